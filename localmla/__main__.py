@@ -1,0 +1,3 @@
+from localmla.cli.main import main
+
+main()

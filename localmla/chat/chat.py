@@ -1,0 +1,124 @@
+"""Joins a model's tokenizer and template to an engine."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from localmla.chat.defaults import choose_sampling, end_tokens
+from localmla.chat.reply import THINK_CLOSE, THINK_OPEN, Detokenizer, ReplyParser
+from localmla.chat.template import ChatTemplate, Message, named_tokens, read_template
+from localmla.chat.tokenizer import open_tokenizer
+from localmla.checkpoint.settings import Settings
+from localmla.engine.engine import Engine, summarize
+from localmla.engine.events import Event, Finished, Token
+from localmla.engine.request import Request
+from localmla.errors import InputError
+
+MAX_PROMPT_CHARACTERS = 2**22  # about a million tokens
+MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
+# Ends of a turn that some checkpoints' configs leave out.
+_TURN_ENDS = ("<|im_end|>", "<|user|>", "<|observation|>")
+_CUT = "\ufdd0"  # a non-character, which Unicode reserves for a program's own use
+
+
+class Turn(NamedTuple):
+    request: Request
+    stops: Sequence[str]
+    in_reasoning: bool
+
+
+class Chat:
+    def __init__(self, folder: Path) -> None:
+        config = Settings.read(folder / "tokenizer_config.json", optional=True)
+        names = named_tokens(Settings.read(folder / "special_tokens_map.json", True), config)
+        self.tokenizer = open_tokenizer(folder, config)
+        self.template = ChatTemplate(read_template(folder, config), names)
+        self.generation = Settings.read(folder / "generation_config.json", optional=True)
+        added = self.tokenizer.added
+        ends = {added[text] for text in (names.get("eos_token"), *_TURN_ENDS) if text in added}
+        self.end_tokens = ends | end_tokens(Settings.read(folder / "config.json"), self.generation)
+        self._bos = added.get(names.get("bos_token", "")) if config.flag("add_bos_token") else None
+        controls = [text for text in added if re.fullmatch(r"[<\[].+[>\]]", text)]
+        controls = [text for text in controls if text not in (THINK_OPEN, THINK_CLOSE)]
+        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+
+    def turn(
+        self,
+        messages: Sequence[Message],
+        max_tokens: int | None,
+        stop: str | Sequence[str] | None,
+        sampling: Mapping[str, Any],
+    ) -> Turn:
+        """Checks everything that needs no engine."""
+        _check_messages(messages)
+        text = self.template.render([{**m, "content": self._guard(m["content"])} for m in messages])
+        prompt = [token for part in text.split(_CUT) for token in self.tokenizer.encode(part)]
+        if self._bos is not None and prompt[:1] != [self._bos]:
+            prompt.insert(0, self._bos)
+        chosen = choose_sampling(self.generation, sampling)
+        request = Request(prompt, max_tokens, chosen, frozenset(self.end_tokens))
+        return Turn(request, _checked_stops(stop), text.rstrip().endswith(THINK_OPEN))
+
+    def reply(self, engine: Engine, turn: Turn) -> Generator[Event, None, None]:
+        """The engine's events, with their text filled in."""
+        detokenizer = Detokenizer(self.tokenizer)
+        parser = ReplyParser(turn.stops, turn.in_reasoning)
+        job = engine.submit(turn.request)
+        count = 0
+        with contextlib.closing(engine.events(job)) as events:
+            for event in events:
+                if isinstance(event, Token):
+                    count += 1
+                    piece = parser.add(detokenizer.add(event.token_id))
+                    yield dataclasses.replace(event, **piece._asdict())
+                    if parser.stopped:
+                        engine.cancel(job)
+                        yield dataclasses.replace(summarize(job, "stop"), completion_tokens=count)
+                        return
+                elif isinstance(event, Finished):
+                    piece = parser.add(detokenizer.flush(), last=True)
+                    reason = "stop" if parser.stopped else event.finish_reason
+                    yield dataclasses.replace(event, finish_reason=reason, **piece._asdict())
+                else:
+                    yield event
+
+    def _guard(self, content: str) -> str:
+        """Marks a cut inside each control token that the text spells, so that it stays text."""
+        return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], content)
+
+
+def _check_messages(messages: Sequence[Message]) -> None:
+    example = 'Pass a list like [{"role": "user", "content": "Hello"}].'
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError(f"There are no messages. {example}")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise InputError(f"Message {number} needs a role and a content, both text. {example}")
+        if message["role"] not in ("system", "user", "assistant", "tool"):
+            raise InputError(
+                f"Message {number} has the role {message['role']!r}. "
+                "Choose system, user, assistant or tool."
+            )
+        if re.search("[\ud800-\udfff]", message["content"]):
+            raise InputError(f"Message {number} is not valid Unicode. Give it as UTF-8.")
+    if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"The messages are over {MAX_PROMPT_CHARACTERS} characters. Shorten them.")
+
+
+def _checked_stops(stop: str | Sequence[str] | None) -> list[str]:
+    stops = list(stop) if isinstance(stop, list | tuple) else [] if stop is None else [stop]
+    texts = [text for text in stops if isinstance(text, str)]
+    if (
+        len(texts) < len(stops)
+        or len(texts) > MAX_STOPS
+        or not all(0 < len(text) <= MAX_STOP_CHARACTERS for text in texts)
+    ):
+        raise InputError(
+            f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters."
+        )
+    return texts

@@ -1,0 +1,79 @@
+"""A checkpoint's own chat template, rendered in a sandbox as transformers renders it."""
+
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from localmla.checkpoint.settings import Settings
+from localmla.errors import InputError, ModelError
+
+Message = Mapping[str, Any]
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(tokens, raise_exception=_refuse, strftime_now=_now)
+        try:
+            self._template = environment.from_string(source)
+        except (TemplateError, RecursionError) as error:
+            raise ModelError(f"The chat template is not valid: {error}. Replace it.") from None
+
+    def render(self, messages: Sequence[Message], **variables: Any) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render({**defaults, **variables, "messages": messages})
+        except InputError:
+            raise
+        except Exception as error:  # a template can fail as any Python expression can
+            raise ModelError(
+                f"The model's chat template failed on these messages: {error}. "
+                "Check their roles and order."
+            ) from None
+
+
+def read_template(folder: Path, config: Settings) -> str:
+    """A file of its own wins over the template in `tokenizer_config.json`."""
+    if (path := folder / "chat_template.jinja").is_file():
+        try:
+            return path.read_text("utf-8-sig")
+        except UnicodeError:
+            raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    for settings in (Settings.read(folder / "chat_template.json", optional=True), config):
+        for template in settings.items("chat_template"):
+            if isinstance(template, dict) and template.get("name") == "default":
+                template = template.get("template")
+            if isinstance(template, str):
+                return template
+    raise ModelError(
+        f"{folder} has no chat template. Use the model's chat or instruct version, or put a "
+        "chat_template.jinja into the folder."
+    )
+
+
+def named_tokens(*configs: Settings) -> dict[str, str]:
+    """Such as `bos_token`. Later configs win."""
+    found = ((name, config.values.get(name)) for config in configs for name in _NAMED_TOKENS)
+    texts = ((name, v.get("content") if isinstance(v, dict) else v) for name, v in found)
+    return {name: text for name, text in texts if isinstance(text, str)}
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _now(pattern: str) -> str:
+    return datetime.datetime.now().strftime(pattern)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InputError(f"The model's chat template refuses these messages: {reason}")

@@ -1,0 +1,100 @@
+"""Text to token ids and back, from `tokenizer.json` or a tiktoken vocabulary."""
+
+import base64
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from localmla.chat.files import VOCABULARIES
+from localmla.checkpoint.settings import Settings
+from localmla.errors import ModelError
+
+# Kimi and Moonlight keep their split rule in code, which localmla does not run.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_TIKTOKEN_SPLIT = "|".join(
+    [
+        r"[\p{Han}]+",
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
+_TIKTOKEN_RESERVED = 256
+_TIKTOKEN_RUN = 25_000  # characters; its regex engine overflows on much longer runs of one kind
+
+
+class Tokenizer(Protocol):
+    added: dict[str, int]  # tokens that are matched whole, control tokens among them
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no token of its own."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Keeps control tokens, and skips ids that the vocabulary lacks."""
+
+
+def open_tokenizer(folder: Path, config: Settings) -> Tokenizer:
+    if (path := folder / "tokenizer.json").is_file():
+        return _JsonTokenizer(path)
+    if (path := folder / "tiktoken.model").is_file():
+        return _TiktokenTokenizer(path, config)
+    raise ModelError(
+        f"{folder} has no {' or '.join(VOCABULARIES)}. Copy one in from the original model."
+    )
+
+
+class _JsonTokenizer:
+    def __init__(self, path: Path) -> None:
+        import tokenizers
+
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"{path} is damaged ({error}). Download the model again.") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        added = self._inner.get_added_tokens_decoder()
+        self.added = {token.content: number for number, token in added.items()}
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._inner.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+
+class _TiktokenTokenizer:
+    def __init__(self, path: Path, config: Settings) -> None:
+        import tiktoken
+
+        try:
+            lines = (line.split() for line in path.read_text("utf-8-sig").splitlines())
+            ranks = {base64.b64decode(piece): int(rank) for piece, rank in filter(None, lines)}
+            if sorted(ranks.values()) != list(range(max(len(ranks), 256))):
+                raise ValueError("ranks are missing")
+        except ValueError as error:
+            raise ModelError(f"{path} is damaged ({error}). Download the model again.") from None
+        names = config.section("added_tokens_decoder")
+        self.added = {
+            str(names.section(str(n)).values.get("content", f"<|reserved_token_{n}|>")): n
+            for n in range(len(ranks), len(ranks) + _TIKTOKEN_RESERVED)
+        }
+        self._inner = tiktoken.Encoding(
+            path.name, pat_str=_TIKTOKEN_SPLIT, mergeable_ranks=ranks, special_tokens=self.added
+        )
+
+    def encode(self, text: str) -> list[int]:
+        runs = re.finditer(r"\s+|\S+", text)
+        cuts = [cut for run in runs for cut in range(*run.span(), _TIKTOKEN_RUN)[1:]]
+        pieces = (text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+        return [n for piece in pieces for n in self._inner.encode(piece, allowed_special="all")]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._inner.decode([n for n in tokens if n < self._inner.n_vocab])

@@ -1,0 +1,1 @@
+"""Commands: parse, call, print. Each imports torch only when it needs it."""

@@ -1,0 +1,87 @@
+"""`bench`: speed on this computer."""
+
+import contextlib
+import dataclasses
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from localmla.cli import common
+from localmla.engine.options import MAX_LANES, Options
+from localmla.engine.request import Sampling
+from localmla.sizes import show_file_size
+from localmla.store import install
+from localmla.store.names import resolve
+from localmla.tui.terminal import Terminal, write_table
+
+if TYPE_CHECKING:
+    from localmla.checkpoint.reader import WeightSource
+    from localmla.engine.benchmark import Measurement
+
+
+def bench(
+    model: common.Model,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The prompt that is timed.")] = 512,
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 64,
+    depth: Annotated[int, typer.Option(min=0, help="Tokens in the context before those.")] = 0,
+    batch: Annotated[int, typer.Option(min=1, max=MAX_LANES, help="Sequences at once.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Runs; the median counts.")] = 3,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Not every sampling knob.")] = False,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Needs only the model's config.json.")
+    ] = False,
+    device: common.Device = "auto",
+    threads: common.Threads = None,
+    vram: common.Vram = None,
+    kv_cache: common.KvCache = "auto",
+    yes: common.Yes = False,
+    as_json: common.Json = False,
+) -> None:
+    """Time prefill and decode on random tokens."""
+    options = Options(device, threads, vram, kv_cache=kv_cache, lanes=batch)
+    terminal = Terminal()
+    source = _weights(model, random_weights, terminal, yes)
+
+    from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
+    from localmla.engine.plan import Footprint
+    from localmla.engine.startup import start_engine
+
+    sampling = Sampling() if greedy else EVERY_KNOB
+    workload = Workload(prompt_tokens, tokens, depth, batch, repeats, sampling)
+    options = dataclasses.replace(options, context=workload.context)
+    with contextlib.closing(start_engine(source, options, terminal)) as engine:
+        footprint = Footprint.of(source.architecture, source.format)
+        result = measure(engine, footprint, workload, terminal)
+    if as_json:
+        asked = {"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth, "batch": batch}
+        common.print_json({**dataclasses.asdict(result), **asked})
+    else:
+        write_table(("", ""), _rows(result))
+
+
+def _weights(model: str, random: bool, terminal: Terminal, yes: bool) -> "WeightSource":
+    if random:
+        architecture = install.architecture_of(resolve(model))
+        from localmla.quant.random_weights import RandomWeights
+
+        return RandomWeights(architecture)
+    folder = install.locate(model, terminal, common.approver(terminal, yes))
+    from localmla.checkpoint.reader import Checkpoint
+
+    return Checkpoint(folder)
+
+
+def _rows(result: "Measurement") -> list[tuple[str, str]]:
+    bandwidth = f"{result.bandwidth_bytes_per_s / 1e9:.0f} GB/s"
+    rows = [
+        ("Kernels", result.kernels),
+        ("Prefill", f"{result.prefill_tps:.1f} tokens/s"),
+        ("Decode", f"{result.decode_tps:.1f} tokens/s"),
+        ("Read per token", show_file_size(result.bytes_per_token)),
+        ("Bandwidth used", f"{result.bandwidth_share:.0%} of a measured {bandwidth}"),
+    ]
+    if result.routing_evenness is not None:
+        rows.append(("Routing evenness", f"{result.routing_evenness:.2f} (1 is even)"))
+    if result.experts_in_ram:
+        rows.append(("Experts on the CPU", f"{result.experts_in_ram:.0%}"))
+    return rows

@@ -1,0 +1,44 @@
+"""The `localmla` command."""
+
+import os
+import sys
+
+import typer
+
+from localmla.cli import bench, models, run
+from localmla.errors import LocalmlaError
+from localmla.tui.terminal import Terminal
+
+app = typer.Typer(
+    help="Run large mixture-of-experts and latent-attention models on this computer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(models.pull)
+app.command()(models.quantize)
+app.command("list")(models.list_models)
+app.command("rm")(models.remove)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="localmla")
+    except LocalmlaError as error:
+        _fail(str(error))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        _fail(f"{place}{error.strerror or error}. Check the path, its permissions and the disk.")
+    except MemoryError:
+        _fail("The RAM ran out. Close other programs, or choose a shorter --context.")
+
+
+def _fail(message: str) -> None:
+    Terminal().notice(f"Error: {message}")
+    sys.exit(1)

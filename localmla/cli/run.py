@@ -1,0 +1,111 @@
+"""`run`: one prompt, one answer."""
+
+import contextlib
+import dataclasses
+import io
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from localmla.cli import common
+from localmla.engine.events import Event, Finished, PromptProgress, Token
+from localmla.engine.options import Options
+from localmla.engine.request import Request, Sampling
+from localmla.errors import InputError
+from localmla.store.install import locate
+from localmla.tui.terminal import Terminal, write
+
+MAX_PIPED_BYTES = 16 * 2**20
+
+
+def run(
+    model: common.Model,
+    prompt: Annotated[str, typer.Argument(help="Piped input is added after it.")] = "",
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 picks the likeliest token.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Keep this much of the chance.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Keep so many tokens; 0 keeps all.")] = None,
+    min_p: Annotated[float | None, typer.Option(help="Cut below this share of the best.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    device: common.Device = "auto",
+    threads: common.Threads = None,
+    vram: common.Vram = None,
+    context: Annotated[int | None, typer.Option(help="Tokens of prompt and reply.")] = None,
+    kv_cache: common.KvCache = "auto",
+    yes: common.Yes = False,
+    as_json: common.Json = False,
+) -> None:
+    """Answer a prompt, pulling the model first if need be."""
+    options = Options(device, threads, vram, context, kv_cache)
+    knobs = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
+    # A mistyped setting is refused before a download, not after it.
+    Request((), max_tokens, Sampling(**{k: v for k, v in knobs.items() if v is not None}))  # type: ignore[arg-type]
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": _whole_prompt(prompt)})
+    terminal = Terminal()
+    folder = locate(model, terminal, common.approver(terminal, yes))
+
+    from localmla.chat.chat import Chat
+    from localmla.checkpoint.reader import Checkpoint
+    from localmla.engine.startup import start_engine
+
+    checkpoint, chat = Checkpoint(folder), Chat(folder)
+    turn = chat.turn(messages, max_tokens, None, {**knobs, "seed": seed})
+    with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:
+        events = _after_prompt(chat.reply(engine, turn), len(turn.request.prompt), terminal)
+        if as_json:
+            _print_document(list(events), engine.runner.kernels.name)
+        else:
+            _stream(events, engine.runner.kernels.name, terminal)
+
+
+def _whole_prompt(argument: str) -> str:
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else _read_piped()
+    prompt = "\n\n".join(part for part in (argument, piped) if part.strip() not in ("", "-"))
+    if not prompt:
+        raise InputError("There is no prompt. Give it as an argument, or pipe it in.")
+    return prompt
+
+
+def _read_piped() -> str:
+    data = sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)
+    if len(data) > MAX_PIPED_BYTES:
+        raise InputError(f"The piped input is over {MAX_PIPED_BYTES // 2**20} MiB. Send less.")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
+    if "\0" in text or any("\udc80" <= character <= "\udcff" for character in set(text)):
+        raise InputError("The piped input is not UTF-8 text. Save it as UTF-8.")
+    return text.strip("\n")
+
+
+def _after_prompt(
+    events: Iterator[Event], prompt_tokens: int, terminal: Terminal
+) -> Iterator[Token | Finished]:
+    with terminal.task("Reading the prompt", prompt_tokens) as advance:
+        done = 0
+        while done < prompt_tokens and isinstance(event := next(events), PromptProgress):
+            advance(event.done - done)
+            done = event.done
+    yield from (event for event in events if isinstance(event, Token | Finished))
+
+
+def _print_document(events: list[Token | Finished], kernels: str) -> None:
+    text, reasoning = "".join(e.text for e in events), "".join(e.reasoning for e in events)
+    whole = dataclasses.replace(events[-1], text=text, reasoning=reasoning)
+    common.print_json({**dataclasses.asdict(whole), "kernels": kernels})
+
+
+def _stream(events: Iterator[Token | Finished], kernels: str, terminal: Terminal) -> None:
+    for event in events:
+        if event.reasoning:
+            terminal.aside(event.reasoning)
+        write(event.text)
+        if isinstance(event, Finished):
+            write("\n")
+            cut = ", cut at the limit" if event.finish_reason == "length" else ""
+            terminal.aside(
+                f"{event.completion_tokens} tokens at {event.decode_tps:.1f}/s{cut}; prompt of "
+                f"{event.prompt_tokens} at {event.prefill_tps:.0f}/s; {kernels}\n"
+            )

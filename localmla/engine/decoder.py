@@ -1,0 +1,107 @@
+"""The one decoder: every family is a choice of the data in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.batch import Batch
+from localmla.engine.cache import Cache
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.weights import (
+    FeedForward,
+    GroupedHeads,
+    LatentHeads,
+    Mlps,
+    Norm,
+    Router,
+    Routing,
+)
+
+
+class Attention(Protocol):
+    def __call__(self, kernels: Kernels, x: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        """All heads' outputs for the residual `x`, whose keys go into the cache."""
+
+
+@dataclass(frozen=True)
+class LatentBlock:
+    norm: Norm
+    inputs: Matrix  # the rows of the query, or of its low-rank form, then latent and key
+    query_up: tuple[Matrix, Norm] | None
+    heads: LatentHeads
+
+    def __call__(self, kernels: Kernels, x: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        projected = kernels.project(x, self.inputs, self.norm)
+        split = projected.shape[1] - sum(self.heads.spec.cache_parts)
+        queries, latents = projected[:, :split], projected[:, split:]
+        if self.query_up:
+            queries = kernels.project(queries, *self.query_up)
+        return kernels.latent_attention(queries, latents, self.heads, cache, batch)
+
+
+@dataclass(frozen=True)
+class GroupedBlock:
+    norm: Norm
+    inputs: Matrix  # the rows of queries, keys and values
+    heads: GroupedHeads
+
+    def __call__(self, kernels: Kernels, x: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        qkv = kernels.project(x, self.inputs, self.norm)
+        return kernels.grouped_attention(qkv, self.heads, cache, batch)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention
+    attention_output: Matrix
+    router: Router | None
+    feed_forward: FeedForward
+    spilled: Mlps | None  # the experts in RAM, when the rest is on a GPU
+
+
+class Spill(Protocol):
+    """Runs spilled experts on the CPU, while the GPU runs the others."""
+
+    def start(self, layer: int, x: Tensor, routing: Routing) -> None: ...
+
+    def finish(self, layer: int, residual: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class Decoder:
+    architecture: Architecture
+    embedding: Matrix
+    layers: tuple[Layer, ...]
+    final_norm: Norm  # with the logits' scale folded in
+    head: Matrix
+
+    def forward(
+        self,
+        kernels: Kernels,
+        tokens: Tensor,
+        batch: Batch,
+        caches: Sequence[Cache],
+        spill: Spill | None = None,
+    ) -> Tensor:
+        """The residual after the last layer, `[tokens, hidden]`."""
+        x = kernels.embed(self.embedding, tokens, self.architecture.embedding_scale)
+        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            heads = layer.attention(kernels, x, cache, batch)
+            kernels.add_projection(
+                x, heads, layer.attention_output, self.architecture.residual_scale
+            )
+            block = layer.feed_forward
+            routing = kernels.route(x, block.norm, layer.router, batch) if layer.router else None
+            if spill and routing:
+                spill.start(number, x, routing)
+            kernels.add_feed_forward(x, block, routing)
+            if spill and routing:
+                spill.finish(number, x)
+        return x
+
+    def logits(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return kernels.project(x, self.head, self.final_norm)

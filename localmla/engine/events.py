@@ -1,0 +1,37 @@
+"""The one stream that every front end reads."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Joining the `text` of all events gives the answer."""
+
+    text: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptProgress(Event):
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token(Event):
+    """A sampled token. Its text may come with a later event, once it is known to be whole."""
+
+    token_id: int
+    reasoning: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished(Event):
+    finish_reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    prefill_tps: float
+    decode_tps: float  # 0 for a reply of one token
+    reasoning: str = ""

@@ -1,0 +1,1 @@
+"""Experts that do not fit in VRAM."""

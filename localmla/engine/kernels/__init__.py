@@ -1,0 +1,1 @@
+"""One interface and three back ends: reference (torch), cpu (C++) and gpu (Triton)."""

@@ -1,0 +1,207 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+
+#include "cache.h"
+#include "linear.h"
+
+namespace localmla {
+namespace {
+
+constexpr int QUERIES_PER_TASK = 128;
+constexpr int FEWEST_KEYS_PER_SPLIT = 128;
+// Expanding a key costs about as much as the absorbed form wastes on so many queries.
+constexpr int FEWEST_TO_EXPAND = 96;
+
+void rotate(const float* x, int width, bool interleaved, Span span, int token, float scale, float* out) {
+  const int half = width / 2, step = interleaved ? 2 : 1, gap = interleaved ? 1 : half;
+  const float *cos = span.rotations + size_t(span.start + token) * width, *sin = cos + half;
+  for (int i = 0; i < half; ++i) {
+    const float a = x[i * step] * scale, b = x[i * step + gap] * scale;
+    out[i * step] = a * cos[i] - b * sin[i];
+    out[i * step + gap] = b * cos[i] + a * sin[i];
+  }
+}
+
+// Queries and outputs are [key heads, tokens, group, features].
+struct Shape {
+  int key_heads, tokens, group;
+  int queries_per_task;
+};
+
+// Folds the results over each range of keys into those of the first.
+void merge_splits(Machine& machine, float* outputs, const float* log_sums, int splits, int queries,
+                  int width) {
+  machine.for_each(queries, [&](int query) {
+    float top = -INFINITY, total = 0;
+    for (int i = 0; i < splits; ++i) top = std::max(top, log_sums[i * queries + query]);
+    for (int i = 0; i < splits; ++i) total += std::exp(log_sums[i * queries + query] - top);
+    auto weight = [&](int i) { return std::exp(log_sums[i * queries + query] - top) / total; };
+    float* out = outputs + size_t(query) * width;
+    const float first_weight = weight(0);
+    for (int i = 0; i < width; ++i) out[i] *= first_weight;
+    for (int i = 1; i < splits; ++i) {
+      machine.leaves.add_scaled(out + size_t(i) * queries * width, width, weight(i), out);
+    }
+  });
+}
+
+// `whole` describes the keys and holds all queries. Its expansion, if any, is that of all heads.
+float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Shape shape, int start) {
+  const int per_head = shape.tokens * shape.group, queries = shape.key_heads * per_head;
+  const int tiles = ceil_div(per_head, shape.queries_per_task), unsplit = shape.key_heads * tiles;
+  const int keys = smaller(start + shape.tokens, whole.window);
+  const int splits =
+      std::clamp(keys / FEWEST_KEYS_PER_SPLIT, 1, ceil_div(2 * machine.pool.threads(), unsplit));
+  float* outputs = scratch.take<float>(size_t(splits) * queries * whole.value_width);
+  float* log_sums = scratch.take<float>(splits * queries);
+  int32_t* positions = scratch.take<int32_t>(per_head);
+  for (int i = 0; i < per_head; ++i) positions[i] = start + i / shape.group;
+
+  machine.pool.run(unsplit * splits, [&](int index) {
+    const int head = index % shape.key_heads, split = index / unsplit;
+    const int tile = tiles - 1 - index % unsplit / shape.key_heads;  // the longest first
+    const int first = tile * shape.queries_per_task;
+    const size_t query = head * per_head + first, result = split * queries + query;
+    AttentionTask task = whole;
+    if (const int rows = whole.expansion.rows / shape.key_heads) {
+      task.expansion = whole.expansion.slice(head * rows, rows);
+    } else {
+      task.head = head;
+    }
+    task.queries += query * task.key_width;
+    task.positions = positions + first;
+    task.count = smaller(shape.queries_per_task, per_head - first);
+    task.outputs = outputs + result * task.value_width;
+    task.log_sums = log_sums + result;
+    const int low = larger(0, task.positions[0] - task.window + 1);
+    const int high = task.positions[task.count - 1] + 1, share = ceil_div(high - low, splits);
+    task.first_key = low + split * share;
+    task.end_key = smaller(high, task.first_key + share);
+    machine.leaves.attend(task);
+  });
+  if (splits > 1) merge_splits(machine, outputs, log_sums, splits, queries, whole.value_width);
+  return outputs;
+}
+
+void copy_by_token(Machine& machine, const float* outputs, Shape shape, int value_width, Rows out) {
+  const size_t run = shape.group * value_width;
+  machine.for_each(shape.tokens, [&](int token) {
+    for (int head = 0; head < shape.key_heads; ++head) {
+      std::copy_n(outputs + (head * shape.tokens + token) * run, run, out[token] + head * run);
+    }
+  });
+}
+
+AttentionTask keys_of(const Cache& cache, Span span, int key_width, int value_offset, int value_width) {
+  AttentionTask task{};
+  task.cache = cache;
+  task.pages = span.pages;
+  task.key_width = key_width;
+  task.value_offset = value_offset;
+  task.value_width = value_width;
+  task.window = INT_MAX;
+  return task;
+}
+
+void attend_expanded(Machine& machine, Rows queries, const LatentHeads& heads, const Cache& cache,
+                     Span span, Rows out) {
+  const int rope = cache.second_width, nope = heads.nope_width, width = rope + nope;
+  Scratch scratch;
+  float* prepared = scratch.take<float>(size_t(heads.heads) * out.count * width);
+  machine.for_each(heads.heads * out.count, [&](int index) {
+    const int token = index % out.count;
+    const float* query = queries[token] + index / out.count * width;
+    float* to = prepared + size_t(index) * width;
+    rotate(query + nope, rope, heads.interleaved, span, token, heads.scale, to);
+    for (int i = 0; i < nope; ++i) to[rope + i] = query[i] * heads.scale;
+  });
+  AttentionTask task = keys_of(cache, span, width, width, heads.value_width);
+  task.expansion = heads.kv_up;
+  task.queries = prepared;
+  const Shape shape{heads.heads, out.count, 1, out.count};
+  const float* outputs = attend(machine, scratch, task, shape, span.start);
+  copy_by_token(machine, outputs, shape, heads.value_width, out);
+}
+
+void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, const Cache& cache,
+                     Span span, Rows out) {
+  const int rank = cache.first_width, rope = cache.second_width, nope = heads.nope_width;
+  const int head_rows = nope + heads.value_width;
+  const Leaves& leaves = machine.leaves;
+  Scratch scratch;
+  float* prepared = scratch.take<float>(size_t(out.count) * heads.heads * cache.width());
+  machine.pool.run(heads.heads, [&](int head) {
+    const Rows from{queries.data + head * (nope + rope), out.count, queries.stride};
+    const Rows to{prepared + head * cache.width(), out.count, heads.heads * cache.width()};
+    leaves.multiply_transposed(heads.kv_up.slice(head * head_rows, nope), from, to);
+    for (int token = 0; token < out.count; ++token) {
+      for (int i = 0; i < rank; ++i) to[token][i] *= heads.scale;
+      rotate(from[token] + nope, rope, heads.interleaved, span, token, heads.scale, to[token] + rank);
+    }
+  });
+  AttentionTask task = keys_of(cache, span, cache.width(), 0, rank);
+  task.queries = prepared;
+  const Shape shape{1, out.count, heads.heads, QUERIES_PER_TASK};
+  const float* mixed = attend(machine, scratch, task, shape, span.start);
+  machine.pool.run(heads.heads, [&](int head) {
+    const Matrix values = heads.kv_up.slice(head * head_rows + nope, heads.value_width);
+    Scratch own;
+    void** operands = allocate_operands(own, values, out.count);
+    for (int token = 0; token < out.count; ++token) {
+      const float* latent = mixed + (size_t(token) * heads.heads + head) * rank;
+      leaves.prepare(values.element, latent, 0, rank, operands[token]);
+    }
+    leaves.multiply(values, operands, {out.data + head * values.rows, out.count, out.stride});
+  });
+}
+
+}  // namespace
+
+void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
+                      const Cache& cache, Span span, Rows out) {
+  const int rank = cache.first_width;
+  machine.for_each(out.count, [&](int token) {
+    Scratch scratch;
+    float* row = scratch.take<float>(cache.width());
+    machine.leaves.normalize(latents[token], rank, heads.latent_norm, row);
+    rotate(latents[token] + rank, cache.second_width, heads.interleaved, span, token, 1, row + rank);
+    store_row(cache, cache.row_number(span.pages, 0, span.start + token), row, row + rank);
+  });
+  const auto form = out.count < FEWEST_TO_EXPAND ? attend_absorbed : attend_expanded;
+  form(machine, queries, heads, cache, span, out);
+}
+
+void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
+                       Span span, Rows out) {
+  const int width = cache.first_width, group = heads.heads / cache.heads;
+  Scratch scratch;
+  float* prepared = scratch.take<float>(size_t(out.count) * heads.heads * width);
+  machine.for_each(out.count, [&](int token) {
+    auto prepare = [&](int head, Norm norm, float scale, float* to) {
+      const float* from = qkv[token] + head * width;
+      if (norm.weight) machine.leaves.normalize(from, width, norm, to);
+      rotate(norm.weight ? to : from, width, false, span, token, scale, to);
+    };
+    Scratch own;
+    float* key = own.take<float>(width);
+    for (int head = 0; head < cache.heads; ++head) {
+      float* queries = prepared + (size_t(head) * out.count + token) * group * width;
+      for (int i = 0; i < group; ++i) {
+        prepare(head * group + i, heads.query_norm, heads.scale, queries + i * width);
+      }
+      prepare(heads.heads + head, heads.key_norm, 1, key);
+      const float* value = qkv[token] + (heads.heads + cache.heads + head) * width;
+      store_row(cache, cache.row_number(span.pages, head, span.start + token), key, value);
+    }
+  });
+  AttentionTask task = keys_of(cache, span, width, width, width);
+  task.window = heads.window;
+  task.queries = prepared;
+  const Shape shape{cache.heads, out.count, group, QUERIES_PER_TASK};
+  copy_by_token(machine, attend(machine, scratch, task, shape, span.start), shape, width, out);
+}
+
+}  // namespace localmla

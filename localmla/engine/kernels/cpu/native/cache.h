@@ -1,0 +1,10 @@
+// Writes rows of the KV cache.
+#pragma once
+
+#include "types.h"
+
+namespace localmla {
+
+void store_row(const Cache& cache, size_t row, const float* first, const float* second);
+
+}  // namespace localmla

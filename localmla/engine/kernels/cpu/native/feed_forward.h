@@ -1,0 +1,33 @@
+// Gated MLPs: a layer's dense one and its routed experts, in two passes over the threads.
+#pragma once
+
+#include <optional>
+
+#include "machine.h"
+
+namespace localmla {
+
+// MLPs of one shape. The matrices' pointers are offsets from an MLP's address.
+struct Mlps {
+  Matrix gate_up, down;
+  const int64_t* addresses;  // 0 for one that is held elsewhere
+  int count;
+};
+
+struct FeedForward {
+  Norm norm;
+  Activation activation;
+  float scale;
+  std::optional<Mlps> dense, experts;
+};
+
+struct Routing {
+  int32_t* experts;  // [tokens, top_k]; -1 for none
+  float* weights;
+  int top_k;
+};
+
+// `out += block(x)`. They may be the same rows.
+void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block, Routing routing);
+
+}  // namespace localmla

@@ -1,0 +1,53 @@
+// The single-threaded loops that each instruction set has its own build of.
+#pragma once
+
+#include "types.h"
+
+namespace localmla {
+
+// Some queries of one sequence, against a range of one head's cached rows.
+struct AttentionTask {
+  Cache cache;
+  const int32_t* pages;
+  int head;
+  // If it has rows, a cached `[latent | rope]` becomes `[rope | expansion @ latent]`.
+  Matrix expansion;
+  int key_width;  // a key leads its row
+  int value_offset, value_width;
+  int window;  // a query sees at most so many keys
+  int first_key, end_key;
+
+  const float* queries;      // [count, key_width], scaled
+  const int32_t* positions;  // [count], ascending
+  int count;
+  float* outputs;   // [count, value_width]
+  float* log_sums;  // [count], of the softmax
+};
+
+struct Leaves {
+  const char* name;
+  // Writes columns of an operand, which is RoundedGroups for packed weights and else floats.
+  void (*prepare)(Element element, const float* x, int first, int count, void* operand);
+  // out[i][row] = operands[i] . matrix[row]
+  void (*multiply)(const Matrix& matrix, const void* const* operands, Rows out);
+  // out[i] = x[i] @ matrix
+  void (*multiply_transposed)(const Matrix& matrix, Rows x, Rows out);
+  void (*expand)(const Matrix& matrix, int row, float* out);
+  void (*normalize)(const float* x, int count, Norm norm, float* out);
+  // gate = activation(gate) * up
+  void (*activate)(Activation activation, float* gate, const float* up, int count);
+  // x = exp((x - top) * factor)
+  void (*exponentiate)(float* x, int count, float top, float factor);
+  // out += factor * x
+  void (*add_scaled)(const float* x, int count, float factor, float* out);
+  void (*attend)(const AttentionTask& task);
+};
+
+SHARED_INLINE size_t operand_bytes(const Matrix& matrix) {
+  return matrix.group ? matrix.columns / ROUNDING_GROUP * sizeof(RoundedGroup)
+                      : matrix.columns * sizeof(float);
+}
+
+extern const Leaves portable, avx2, avx_vnni, avx512_vnni;
+
+}  // namespace localmla

@@ -1,0 +1,197 @@
+// Attention with a running softmax, a page of keys at a time.
+#pragma once
+
+#include "../leaves.h"
+#include "products.h"
+
+namespace localmla {
+namespace {
+
+constexpr float HIDDEN = -__builtin_inff();
+constexpr float LOWEST_TOP = -1e30f;  // finite, so that a query with no keys yields zeros
+
+// Widens cached rows to floats, and expands them if the task says so.
+class KeyReader {
+ public:
+  KeyReader(const AttentionTask& task, Scratch& scratch) : task_(task) {
+    auto page_of = [&](int width) {
+      const int stride = round_up(width, LANES) + LANES;  // a vector may start at any column
+      return Rows{scratch.zeros<float>(PAGE_TOKENS * stride), 0, stride};
+    };
+    wide_ = page_of(task.cache.width());
+    if (!task.expansion.rows) return;
+    expanded_ = page_of(task.cache.second_width + task.expansion.rows);
+    operands_ = scratch.take<uint8_t>(PAGE_TOKENS * operand_bytes(task.expansion));
+  }
+
+  Rows read(int first, int count) {
+    const Cache& cache = task_.cache;
+    const size_t first_row = cache.row_number(task_.pages, task_.head, first);
+    for (int i = 0; i < count; ++i) widen_cached(first_row + i, wide_[i]);
+    if (!task_.expansion.rows) return {wide_.data, count, wide_.stride};
+    const void* latents[PAGE_TOKENS];
+    for (int i = 0; i < count; ++i) {
+      void* latent = operands_ + i * operand_bytes(task_.expansion);
+      prepare(task_.expansion.element, wide_[i], 0, cache.first_width, latent);
+      latents[i] = latent;
+      __builtin_memcpy(expanded_[i], wide_[i] + cache.first_width, 4 * cache.second_width);
+    }
+    multiply(task_.expansion, latents, {expanded_.data + cache.second_width, count, expanded_.stride});
+    return {expanded_.data, count, expanded_.stride};
+  }
+
+ private:
+  void widen_cached(size_t row, float* out) const {
+    const Cache& cache = task_.cache;
+    const size_t start = row * cache.width();
+    if (cache.type == CacheType::float32) {
+      widen_row<Element::float32>(cache.rows + 4 * start, cache.width(), out);
+    } else if (cache.type == CacheType::bfloat16) {
+      widen_row<Element::bfloat16>(cache.rows + 2 * start, cache.width(), out);
+    } else {
+      const int split = cache.first_width;
+      widen_fp8(cache.rows + start, split, cache.scales[2 * row], out);
+      widen_fp8(cache.rows + start + split, cache.second_width, cache.scales[2 * row + 1], out + split);
+    }
+  }
+
+  const AttentionTask& task_;
+  Rows wide_, expanded_{};
+  uint8_t* operands_ = nullptr;
+};
+
+// One query, with keys or features along the lanes. For the few heads of a group in decode.
+class LoneQuery {
+ public:
+  static constexpr int SIZE = 1;
+
+  void start(const AttentionTask& task, int first, Scratch& scratch) {
+    index_ = first;
+    sums_ = scratch.zeros<float>(task.value_width);
+    top_ = LOWEST_TOP;
+    total_ = 0;
+  }
+
+  void add(const AttentionTask& task, Rows keys, int first_key) {
+    const float* query = task.queries + index_ * task.key_width;
+    alignas(64) float scores[PAGE_TOKENS];
+    for (int i = 0; i < PAGE_TOKENS; ++i) {
+      const unsigned distance = task.positions[index_] - first_key - i;
+      const bool seen = i < keys.count && distance < unsigned(task.window);
+      scores[i] = seen ? dot(query, keys[i], task.key_width) : HIDDEN;
+    }
+    Floats tops = splat(top_), totals{};
+    for (int i = 0; i < PAGE_TOKENS; i += LANES) tops = highest(tops, load<Floats>(scores + i));
+    const float top = highest_of(tops), fade = __builtin_expf(top_ - top);
+    exponentiate(scores, PAGE_TOKENS, top, 1);
+    for (int i = 0; i < PAGE_TOKENS; i += LANES) totals += load<Floats>(scores + i);
+    top_ = top;
+    total_ = total_ * fade + sum_of(totals);
+    for (int i = 0; i < task.value_width; ++i) sums_[i] *= fade;
+    multiply_floats([&](int) { return scores; }, 1,
+                    {keys.data + task.value_offset, keys.count, keys.stride}, {sums_, 1, 0},
+                    task.value_width, true);
+  }
+
+  void finish(const AttentionTask& task) const {
+    float* out = task.outputs + index_ * task.value_width;
+    for (int i = 0; i < task.value_width; ++i) out[i] = total_ ? sums_[i] / total_ : 0;
+    task.log_sums[index_] = top_ + __builtin_logf(total_);
+  }
+
+ private:
+  int index_;
+  float *sums_, top_, total_;
+};
+
+// Queries along the lanes, so that the softmax never crosses them.
+template <int VECTORS>
+class QueryTile {
+ public:
+  static constexpr int SIZE = VECTORS * LANES;
+
+  void start(const AttentionTask& task, int first, Scratch& scratch) {
+    first_ = first;
+    count_ = smaller(SIZE, task.count - first);
+    queries_ = {scratch.take<float>(task.key_width * SIZE), task.key_width, SIZE};
+    sums_ = {scratch.zeros<float>(task.value_width * SIZE), task.value_width, SIZE};
+    for (int lane = 0; lane < SIZE; ++lane) {
+      const int index = first + smaller(lane, count_ - 1);
+      const float* query = task.queries + index * task.key_width;
+      for (int i = 0; i < task.key_width; ++i) queries_[i][lane] = query[i];
+      positions_[lane] = task.positions[index];
+      tops_[lane] = LOWEST_TOP;
+      totals_[lane] = 0;
+    }
+  }
+
+  void add(const AttentionTask& task, Rows keys, int first_key) {
+    keys.count = smaller(keys.count, positions_[SIZE - 1] + 1 - first_key);
+    if (keys.count <= 0) return;
+    alignas(64) float memory[PAGE_TOKENS * SIZE];
+    const Rows scores{memory, keys.count, SIZE};
+    multiply_floats([&](int key) { return keys[key]; }, 1, queries_, scores, SIZE, false);
+    for (int lane = 0; lane < SIZE; lane += LANES) {
+      const Words distances = load<Words>(positions_ + lane) - first_key;
+      Floats top = load<Floats>(tops_ + lane);
+      for (int i = 0; i < keys.count; ++i) {
+        const auto seen = distances - i < unsigned(task.window);
+        const Floats score = seen ? load<Floats>(scores[i] + lane) : splat(HIDDEN);
+        store(scores[i] + lane, score);
+        top = highest(top, score);
+      }
+      const Floats fade = exponential(load<Floats>(tops_ + lane) - top);
+      Floats total = load<Floats>(totals_ + lane) * fade;
+      for (int i = 0; i < keys.count; ++i) {
+        const Floats weight = exponential(load<Floats>(scores[i] + lane) - top);
+        store(scores[i] + lane, weight);
+        total += weight;
+      }
+      store(tops_ + lane, top);
+      store(totals_ + lane, total);
+      for (int i = 0; i < sums_.count; ++i) store(sums_[i] + lane, load<Floats>(sums_[i] + lane) * fade);
+    }
+    const float* values = keys.data + task.value_offset;
+    multiply_floats([&](int feature) { return values + feature; }, keys.stride, scores, sums_, SIZE,
+                    true);
+  }
+
+  void finish(const AttentionTask& task) const {
+    for (int lane = 0; lane < count_; ++lane) {
+      float* out = task.outputs + (first_ + lane) * task.value_width;
+      const float factor = totals_[lane] ? 1 / totals_[lane] : 0;
+      for (int i = 0; i < task.value_width; ++i) out[i] = sums_[i][lane] * factor;
+      task.log_sums[first_ + lane] = tops_[lane] + __builtin_logf(totals_[lane]);
+    }
+  }
+
+ private:
+  int first_, count_;
+  Rows queries_, sums_;
+  int32_t positions_[SIZE];
+  float tops_[SIZE], totals_[SIZE];
+};
+
+template <class Tile>
+void attend_in(const AttentionTask& task) {
+  Scratch scratch;
+  KeyReader reader(task, scratch);
+  const int count = ceil_div(task.count, Tile::SIZE);
+  Tile* tiles = scratch.take<Tile>(count);
+  for (int i = 0; i < count; ++i) tiles[i].start(task, i * Tile::SIZE, scratch);
+  for (int first = task.first_key; first < task.end_key;) {
+    const int end = smaller(round_up(first + 1, PAGE_TOKENS), task.end_key);
+    const Rows keys = reader.read(first, end - first);
+    for (int i = 0; i < count; ++i) tiles[i].add(task, keys, first);
+    first = end;
+  }
+  for (int i = 0; i < count; ++i) tiles[i].finish(task);
+}
+
+void attend(const AttentionTask& task) {
+  if (task.count <= LANES / 4) return attend_in<LoneQuery>(task);
+  task.count <= LANES ? attend_in<QueryTile<1>>(task) : attend_in<QueryTile<2>>(task);
+}
+
+}  // namespace
+}  // namespace localmla

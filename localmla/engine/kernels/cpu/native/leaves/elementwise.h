@@ -1,0 +1,139 @@
+// Loops over one row: widening, norms, gates and rounding.
+#pragma once
+
+#include "simd.h"
+
+namespace localmla {
+namespace {
+
+SHARED_INLINE float from_bfloat16(uint16_t bits) {
+  const uint32_t word = uint32_t(bits) << 16;
+  return load<float>(&word);
+}
+
+// Up to LANES of the `count` numbers at `from`.
+template <Element ELEMENT>
+SHARED_INLINE Floats widen(const uint8_t* from, int count) {
+  if constexpr (ELEMENT == Element::float32) return load<Floats>(from, 4 * count);
+  const Words bits = __builtin_convertvector(load<LaneHalves>(from, 2 * count), Words);
+  if constexpr (ELEMENT == Element::bfloat16) return Floats(bits << 16);
+  const Words size = (bits & 0x7fff) << 13;
+  const Words finite = Words(Floats(size) * 0x1p112f);
+  return Floats((size >= (0x7c00 << 13) ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+
+template <Element ELEMENT>
+void widen_row(const uint8_t* from, int count, float* out) {
+  constexpr int BYTES = ELEMENT == Element::float32 ? 4 : 2;
+  for (int i = 0; i < count; i += LANES) {
+    store(out + i, widen<ELEMENT>(from + i * BYTES, count - i), count - i);
+  }
+}
+
+void widen_fp8(const uint8_t* from, int count, float scale, float* out) {
+  for (int i = 0; i < count; i += LANES) {
+    const Words bits = __builtin_convertvector(load<LaneBytes>(from + i, count - i), Words);
+    store(out + i, Floats((bits & 0x7f) << 20 | (bits & 0x80) << 24) * 0x1p120f * scale, count - i);
+  }
+}
+
+void expand(const Matrix& matrix, int row, float* __restrict out) {
+  const Matrix one = matrix.slice(row, 1);
+  const uint8_t* __restrict codes = one.codes;
+  switch (one.element) {
+    case Element::bfloat16: return widen_row<Element::bfloat16>(codes, one.columns, out);
+    case Element::float16: return widen_row<Element::float16>(codes, one.columns, out);
+    case Element::float32: return widen_row<Element::float32>(codes, one.columns, out);
+    default: break;
+  }
+  const int shift = __builtin_ctz(one.group);
+  for (int first = 0; first < one.columns; first += 32, out += 32) {
+    const float scale = from_bfloat16(one.scales[first >> shift]);
+    if (one.element == Element::int8) {
+      for (int i = 0; i < 32; ++i) out[i] = (codes[first + i] - 128) * scale;
+    } else {
+      for (int i = 0; i < 32; ++i) out[i] = ((codes[(first + i) / 2] >> i % 2 * 4 & 15) - 8) * scale;
+    }
+  }
+}
+
+SHARED_INLINE float dot(const float* a, const float* b, int count) {
+  Floats sums{};
+  int i = 0;
+  for (; i + LANES <= count; i += LANES) sums += load<Floats>(a + i) * load<Floats>(b + i);
+  float sum = sum_of(sums);
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+void normalize(const float* x, int count, Norm norm, float* out) {
+  const float factor = 1 / __builtin_sqrtf(dot(x, x, count) / count + norm.eps);
+  for (int i = 0; i < count; ++i) out[i] = x[i] * factor * norm.weight[i];
+}
+
+void activate(Activation activation, float* gate, const float* up, int count) {
+  for (int i = 0; i < count; i += LANES) {
+    Floats x = load_floats(gate + i, count - i);
+    if (activation == Activation::silu) {
+      x /= 1 + exponential(-x);
+    } else if (activation == Activation::gelu_tanh) {
+      x /= 1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x));
+    } else if (activation == Activation::relu) {
+      x = x < 0 ? Floats{} : x;
+    } else {
+      for (int j = 0; j < LANES; ++j) x[j] *= 0.5f + 0.5f * __builtin_erff(x[j] * 0.70710678f);
+    }
+    store(gate + i, x * load_floats(up + i, count - i), count - i);
+  }
+}
+
+void exponentiate(float* x, int count, float top, float factor) {
+  for (int i = 0; i < count; i += LANES) {
+    store(x + i, exponential((load_floats(x + i, count - i) - top) * factor), count - i);
+  }
+}
+
+void add_scaled(const float* __restrict x, int count, float factor, float* __restrict out) {
+  for (int i = 0; i < count; ++i) out[i] += factor * x[i];
+}
+
+void round_group(const float* x, bool split_columns, RoundedGroup& group) {
+  Ints sizes{};  // compared as bits, so that a NaN wins and shows in the step
+  for (int i = 0; i < ROUNDING_GROUP; i += LANES) {
+    sizes = highest(sizes, load<Ints>(x + i) & 0x7fffffff);
+  }
+  const int32_t largest_bits = highest_of(sizes);
+  const float largest = load<float>(&largest_bits);
+  group.step = (largest < 1e-30f ? 1e-30f : largest) / 127;
+  int8_t levels[ROUNDING_GROUP];
+  Ints sums{};
+  for (int i = 0; i < ROUNDING_GROUP; i += LANES) {
+    const Words rounded = Words(load<Floats>(x + i) / group.step + ROUNDER);
+    const LaneBytes bytes = __builtin_convertvector(rounded, LaneBytes);
+    __builtin_memcpy(levels + i, &bytes, LANES);
+    sums += Ints(rounded << 24) >> 24;
+  }
+  group.sum = sum_of(sums);
+  if (split_columns) {
+    for (int i = 0; i < ROUNDING_GROUP / 2; ++i) {
+      group.levels[i] = levels[2 * i];
+      group.levels[ROUNDING_GROUP / 2 + i] = levels[2 * i + 1];
+    }
+  } else {
+    __builtin_memcpy(group.levels, levels, ROUNDING_GROUP);
+  }
+}
+
+void prepare(Element element, const float* x, int first, int count, void* operand) {
+  if (element != Element::int4 && element != Element::int8) {
+    __builtin_memcpy(static_cast<float*>(operand) + first, x, count * sizeof(float));
+    return;
+  }
+  RoundedGroup* group = static_cast<RoundedGroup*>(operand) + first / ROUNDING_GROUP;
+  for (int i = 0; i < count; i += ROUNDING_GROUP) {
+    round_group(x + i, element == Element::int4, *group++);
+  }
+}
+
+}  // namespace
+}  // namespace localmla

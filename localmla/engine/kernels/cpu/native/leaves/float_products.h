@@ -1,0 +1,92 @@
+// Products of floats.
+#pragma once
+
+#include "../scratch.h"
+#include "elementwise.h"
+#include "panels.h"
+
+namespace localmla {
+namespace {
+
+// `c = a @ b`, or `c += a @ b`. Row `i` of `a` starts at `a(i)` and moves on by `a_step`. The rows
+// of `b` are padded to whole vectors; of each row of `c`, `width` numbers are written.
+template <class RowOf>
+void multiply_floats(const RowOf& a, ptrdiff_t a_step, Rows b, Rows c, int width, bool add) {
+  in_tiles<2>(ceil_div(width, LANES), [&](auto vectors, int first_vector) {
+    in_tiles<6>(c.count, [&](auto rows, int first_row) {
+      const int first = first_vector * LANES;
+      const float* from[rows.value];
+      Floats sums[rows.value][vectors.value] = {};
+      for (int i = 0; i < rows.value; ++i) from[i] = a(first_row + i);
+      for (int k = 0; k < b.count; ++k) {
+#pragma GCC unroll 6
+        for (int i = 0; i < rows.value; ++i) {
+#pragma GCC unroll 2
+          for (int j = 0; j < vectors.value; ++j) {
+            sums[i][j] += from[i][k * a_step] * load<Floats>(b[k] + first + j * LANES);
+          }
+        }
+      }
+#pragma GCC unroll 6
+      for (int i = 0; i < rows.value; ++i) {
+#pragma GCC unroll 2
+        for (int j = 0; j < vectors.value; ++j) {
+          float* to = c[first_row + i] + first + j * LANES;
+          const int left = width - first - j * LANES;
+          store(to, add ? sums[i][j] + load_floats(to, left) : sums[i][j], left);
+        }
+      }
+    });
+  });
+}
+
+template <Element ELEMENT>
+void multiply_plain_one(const Matrix& matrix, const float* x, float* out) {
+  constexpr int BYTES = ELEMENT == Element::float32 ? 4 : 2, CHAINS = 4;
+  for (int row = 0; row < matrix.rows; ++row) {
+    const uint8_t* weights = matrix.codes + row * matrix.row_bytes();
+    Floats sums[CHAINS] = {};
+    int i = 0;
+    while (i + CHAINS * LANES <= matrix.columns) {
+      for (int chain = 0; chain < CHAINS; ++chain, i += LANES) {
+        __builtin_prefetch(weights + i * BYTES + 2048);
+        sums[chain] += widen<ELEMENT>(weights + i * BYTES, LANES) * load<Floats>(x + i);
+      }
+    }
+    Floats sum = sums[0] + sums[1] + sums[2] + sums[3];
+    for (int left = matrix.columns - i; left > 0; left -= LANES, i += LANES) {
+      sum += widen<ELEMENT>(weights + i * BYTES, left) * load_floats(x + i, left);
+    }
+    out[row] = sum_of(sum);
+  }
+}
+
+void multiply_plain_many(const Matrix& matrix, const void* const* operands, Rows out) {
+  Scratch scratch;
+  const size_t row_bytes = matrix.columns * sizeof(float);
+  const Rows wide{scratch.take<float>(PANEL_ROWS * matrix.columns), PANEL_ROWS, matrix.columns};
+  auto* panel = scratch.take<PanelColumn>(panel_columns(row_bytes));
+  for (int first = 0; first < matrix.rows; first += PANEL_ROWS) {
+    const int count = smaller(PANEL_ROWS, matrix.rows - first);
+    for (int i = 0; i < count; ++i) expand(matrix, first + i, wide[i]);
+    pack_panel(reinterpret_cast<uint8_t*>(wide.data), count, row_bytes, panel);
+    multiply_floats([&](int i) { return static_cast<const float*>(operands[i]); }, 1,
+                    {reinterpret_cast<float*>(panel), matrix.columns, PANEL_ROWS},
+                    {out.data + first, out.count, out.stride}, count, false);
+  }
+}
+
+void multiply_transposed(const Matrix& matrix, Rows x, Rows out) {
+  constexpr int BAND = 16;  // rows that stay in the first-level cache once widened
+  Scratch scratch;
+  const int stride = round_up(matrix.columns, LANES);
+  Rows band{scratch.zeros<float>(BAND * stride), BAND, stride};
+  for (int first = 0; first < matrix.rows; first += BAND) {
+    band.count = smaller(BAND, matrix.rows - first);
+    for (int i = 0; i < band.count; ++i) expand(matrix, first + i, band[i]);
+    multiply_floats([&](int i) { return x[i] + first; }, 1, band, out, matrix.columns, first > 0);
+  }
+}
+
+}  // namespace
+}  // namespace localmla

@@ -1,0 +1,178 @@
+// Products of int4 or int8 weights by activations rounded to int8.
+#pragma once
+
+#include "../scratch.h"
+#include "elementwise.h"
+#include "panels.h"
+
+namespace localmla {
+namespace {
+
+constexpr uint32_t LOW_NIBBLES = 0x0f0f0f0f;
+
+// What meets one vector of codes in a row.
+struct LaneOperand {
+  Words levels[2];  // for int4, those of the low nibbles and those of the high ones
+  Ints sums;
+  Floats steps;
+};
+
+template <int BITS>
+void spread_over_lanes(const RoundedGroup* groups, int count, LaneOperand* out) {
+  constexpr int GROUP_LANES = BITS, RUN = smaller(GROUP_LANES, LANES);
+  for (int lane = 0; lane < count * GROUP_LANES; lane += RUN) {
+    const RoundedGroup& group = groups[lane / GROUP_LANES];
+    LaneOperand& to = out[lane / LANES];
+    const int place = lane % LANES, word = lane % GROUP_LANES;
+    for (int plane = 0; plane < 8 / BITS; ++plane) {
+      __builtin_memcpy(reinterpret_cast<uint32_t*>(&to.levels[plane]) + place,
+                       group.levels + 16 * plane + 4 * word, 4 * RUN);
+    }
+    if (word == 0) reinterpret_cast<int32_t*>(&to.sums)[place] = group.sum;
+    for (int i = 0; i < RUN; ++i) reinterpret_cast<float*>(&to.steps)[place + i] = group.step;
+  }
+}
+
+// Each of `COUNT` bf16 scales, over its share of the lanes.
+template <int COUNT>
+SHARED_INLINE Floats spread_scales(const uint16_t* scales) {
+  if constexpr (COUNT == 1) return splat(from_bfloat16(*scales));
+  Words pairs = splat_word(scales);
+  if constexpr (COUNT == 4) pairs = LANE < LANES / 2 ? pairs : splat_word(scales + 2);
+  return Floats(pairs << Words(~(LANE * COUNT / LANES) & 1) * 16 & 0xffff0000);
+}
+
+template <int BITS>
+SHARED_INLINE Floats lane_products(Words codes, const LaneOperand& x) {
+  Products<BITS> products;
+  products.start(x.sums);
+  if constexpr (BITS == 4) {
+    products.add(codes & LOW_NIBBLES, x.levels[0]);
+    products.add(codes >> 4 & LOW_NIBBLES, x.levels[1]);
+  } else {
+    products.add(codes, x.levels[0]);
+  }
+  return to_floats(products.total()) * x.steps;
+}
+
+// One token, at the speed of memory. `SCALES` is how many scales a vector of codes spans.
+template <int BITS, int SCALES>
+void stream_rows(const Matrix& matrix, const LaneOperand* x, float* out) {
+  constexpr int ROWS = 4, VECTOR_COLUMNS = 32 * LANES / BITS, PREFETCH_BYTES = 2048;
+  const size_t row_bytes = matrix.row_bytes(), row_scales = matrix.row_scales();
+  const int whole = matrix.columns / VECTOR_COLUMNS, shift = __builtin_ctz(matrix.group);
+  for (int first = 0; first < matrix.rows; first += ROWS) {
+    const uint8_t* codes[ROWS];
+    const uint16_t* scales[ROWS];
+    Floats sums[ROWS] = {};
+    for (int i = 0; i < ROWS; ++i) {
+      const int row = smaller(first + i, matrix.rows - 1);
+      codes[i] = matrix.codes + row * row_bytes;
+      scales[i] = matrix.scales + row * row_scales;
+    }
+    // Rows are read side by side, and fetched in the order that they lie in.
+    const uint8_t* ahead = codes[0] + ROWS * row_bytes + PREFETCH_BYTES;
+    for (size_t i = 0; i < ROWS * row_scales; i += 32) {
+      __builtin_prefetch(scales[0] + 2 * ROWS * row_scales + i);
+    }
+    for (int v = 0; v < whole; ++v, ahead += ROWS * sizeof(Words)) {
+      for (size_t line = 0; line < ROWS * sizeof(Words); line += 64) __builtin_prefetch(ahead + line);
+#pragma GCC unroll 4
+      for (int i = 0; i < ROWS; ++i) {
+        sums[i] += lane_products<BITS>(load<Words>(codes[i] + v * sizeof(Words)), x[v]) *
+                   spread_scales<SCALES>(scales[i] + (v * VECTOR_COLUMNS >> shift));
+      }
+    }
+    const size_t bytes_done = whole * sizeof(Words), scales_done = whole * VECTOR_COLUMNS >> shift;
+#pragma GCC unroll 4
+    for (int i = 0; i < ROWS; ++i) {
+      if (bytes_done < row_bytes) {
+        uint16_t last[4] = {};
+        __builtin_memcpy(last, scales[i] + scales_done, 2 * (row_scales - scales_done));
+        const Words rest = load<Words>(codes[i] + bytes_done, row_bytes - bytes_done);
+        sums[i] += lane_products<BITS>(rest, x[whole]) * spread_scales<SCALES>(last);
+      }
+      if (first + i < matrix.rows) out[first + i] = sum_of(sums[i]);
+    }
+  }
+}
+
+template <int BITS>
+void multiply_packed_one(const Matrix& matrix, const RoundedGroup* groups, float* out) {
+  constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
+  Scratch scratch;
+  auto* x = scratch.zeros<LaneOperand>(ceil_div(matrix.columns, VECTOR_COLUMNS));
+  spread_over_lanes<BITS>(groups, matrix.columns / ROUNDING_GROUP, x);
+  switch (VECTOR_COLUMNS / matrix.group) {
+    case 4: return stream_rows<BITS, 4>(matrix, x, out);
+    case 2: return stream_rows<BITS, 2>(matrix, x, out);
+    default: return stream_rows<BITS, 1>(matrix, x, out);
+  }
+}
+
+using PanelScales = Floats[PANEL_VECTORS];
+
+template <int BITS, int TOKENS>
+void multiply_panel(const PanelColumn* panel, const PanelScales* scales, int groups,
+                    const void* const* operands, Rows out, int rows) {
+  Floats sums[TOKENS][PANEL_VECTORS] = {};
+  for (int g = 0; g < groups; ++g) {
+    auto group = [&](int t) -> auto& { return static_cast<const RoundedGroup*>(operands[t])[g]; };
+    Products<BITS> products[TOKENS][PANEL_VECTORS];
+#pragma GCC unroll 6
+    for (int t = 0; t < TOKENS; ++t) {
+      for (auto& half : products[t]) half.start(group(t).sum + Ints{});
+    }
+#pragma GCC unroll 8
+    for (int quad = 0; quad < ROUNDING_GROUP / 4; ++quad) {
+      PanelColumn codes;
+      for (int h = 0; h < PANEL_VECTORS; ++h) {
+        const Words word = panel[g * BITS + quad % BITS][h];
+        codes[h] = BITS == 8 ? word : word >> quad / 4 * 4 & LOW_NIBBLES;
+      }
+#pragma GCC unroll 6
+      for (int t = 0; t < TOKENS; ++t) {
+        const Words levels = splat_word(group(t).levels + 4 * quad);
+        for (int h = 0; h < PANEL_VECTORS; ++h) products[t][h].add(codes[h], levels);
+      }
+    }
+#pragma GCC unroll 6
+    for (int t = 0; t < TOKENS; ++t) {
+      for (int h = 0; h < PANEL_VECTORS; ++h) {
+        sums[t][h] += to_floats(products[t][h].total()) * (scales[g][h] * group(t).step);
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int t = 0; t < TOKENS; ++t) {
+    store(out[t], sums[t][0], rows);
+    if (rows > LANES) store(out[t] + LANES, sums[t][1], rows - LANES);
+  }
+}
+
+template <int BITS>
+void multiply_packed_many(const Matrix& matrix, const void* const* operands, Rows out) {
+  constexpr int TOKENS = LANES == 16 ? 6 : 4;  // as many as the registers hold
+  const int groups = matrix.columns / ROUNDING_GROUP, shift = __builtin_ctz(matrix.group);
+  Scratch scratch;
+  auto* panel = scratch.take<PanelColumn>(panel_columns(matrix.row_bytes()));
+  auto* scales = scratch.zeros<PanelScales>(groups);
+  for (int first = 0; first < matrix.rows; first += PANEL_ROWS) {
+    const Matrix band = matrix.slice(first, smaller(PANEL_ROWS, matrix.rows - first));
+    pack_panel(band.codes, band.rows, band.row_bytes(), panel);
+    for (int row = 0; row < band.rows; ++row) {
+      const uint16_t* from = band.scales + row * band.row_scales();
+      float* to = reinterpret_cast<float*>(scales) + row;
+      for (int g = 0; g < groups; ++g) {
+        to[g * PANEL_ROWS] = from_bfloat16(from[g * ROUNDING_GROUP >> shift]);
+      }
+    }
+    in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
+      multiply_panel<BITS, tokens.value>(panel, scales, groups, operands + token,
+                                         {out[token] + first, tokens.value, out.stride}, band.rows);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace localmla

@@ -1,0 +1,189 @@
+// Vectors of the widest size that this build may use, and all that differs between builds.
+#pragma once
+
+#include <utility>
+
+#include "../types.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+namespace localmla {
+namespace {
+
+#if defined(__AVX512VNNI__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+
+using Floats [[gnu::vector_size(4 * LANES)]] = float;
+using Ints [[gnu::vector_size(4 * LANES)]] = int32_t;
+using Words [[gnu::vector_size(4 * LANES)]] = uint32_t;
+using Shorts [[gnu::vector_size(4 * LANES)]] = int16_t;
+using LaneHalves [[gnu::vector_size(2 * LANES)]] = uint16_t;
+using LaneBytes [[gnu::vector_size(LANES)]] = uint8_t;
+using EachLane = std::make_integer_sequence<int, LANES>;
+
+template <class Vector>
+SHARED_INLINE Vector load(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+// Reads no more than `bytes`, and fills up with zeros.
+template <class Vector>
+SHARED_INLINE Vector load(const void* from, size_t bytes) {
+  if (__builtin_expect(bytes >= sizeof(Vector), 1)) return load<Vector>(from);
+  Vector vector{};
+  __builtin_memcpy(&vector, from, bytes);
+  return vector;
+}
+
+SHARED_INLINE Floats load_floats(const float* from, int count) {
+  return load<Floats>(from, count * sizeof(float));
+}
+
+SHARED_INLINE void store(float* to, Floats vector, int count = LANES) {
+  if (__builtin_expect(count >= LANES, 1)) {
+    __builtin_memcpy(to, &vector, sizeof vector);
+  } else {
+    const Floats copy = vector;  // keeps `vector` itself in a register
+    __builtin_memcpy(to, &copy, count * sizeof(float));
+  }
+}
+
+template <int... I>
+constexpr Ints count_up(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+constexpr Ints LANE = count_up(EachLane{});
+
+SHARED_INLINE Floats splat(float value) { return value - Floats{}; }
+SHARED_INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
+SHARED_INLINE Floats to_floats(Ints vector) { return __builtin_convertvector(vector, Floats); }
+
+template <class Vector>
+SHARED_INLINE Vector highest(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+template <int BY, class Vector, int... I>
+SHARED_INLINE Vector swap_lanes(Vector vector, std::integer_sequence<int, I...>) {
+  return Vector{vector[I ^ BY]...};
+}
+
+template <int BY = LANES / 2, class Vector, class Combine>
+SHARED_INLINE auto reduce(Vector vector, Combine combine) {
+  vector = combine(vector, swap_lanes<BY>(vector, EachLane{}));
+  if constexpr (BY == 1) {
+    return vector[0];
+  } else {
+    return reduce<BY / 2>(vector, combine);
+  }
+}
+
+template <class Vector>
+SHARED_INLINE auto sum_of(Vector vector) {
+  return reduce(vector, [](Vector a, Vector b) { return a + b; });
+}
+
+template <class Vector>
+SHARED_INLINE auto highest_of(Vector vector) {
+  return reduce(vector, [](Vector a, Vector b) { return highest(a, b); });
+}
+
+template <int FIRST, int... I>
+SHARED_INLINE Words zip(Words a, Words b, std::integer_sequence<int, I...>) {
+  return Words{(I % 2 ? b : a)[FIRST + I / 2]...};
+}
+
+SHARED_INLINE void transpose(Words (&square)[LANES]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < LANES; round *= 2) {
+    Words next[LANES];
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES / 2; ++i) {
+      next[2 * i] = zip<0>(square[i], square[i + LANES / 2], EachLane{});
+      next[2 * i + 1] = zip<LANES / 2>(square[i], square[i + LANES / 2], EachLane{});
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; ++i) square[i] = next[i];
+  }
+}
+
+// Adding this to a small float rounds it to a whole number, which lands in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+SHARED_INLINE Floats exponential(Floats x) {
+  const Floats bounded = x > 88.0f ? splat(88.0f) : x;
+  const Floats rounded = bounded * 1.44269504f + ROUNDER, whole = rounded - ROUNDER;
+  const Floats r = bounded - whole * 0.693359375f + whole * 2.12194440e-4f;
+  Floats series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  const Floats power = Floats((Words(rounded) + 127) << 23);
+  return x < -87.0f ? Floats{} : series * power;
+}
+
+// In each lane, a sum of products of four weight codes by four int8 levels. A code is unsigned and
+// too high by 2^(BITS - 1); `levels_sum` takes that out. One takes up to eight calls of `add`.
+template <int BITS>
+struct Products {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  Ints sums;
+
+  SHARED_INLINE void start(Ints levels_sum) { sums = levels_sum * -(1 << (BITS - 1)); }
+  SHARED_INLINE void add(Words codes, Words levels) {
+#if defined(__AVX512VNNI__)
+    sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(levels)));
+#else
+    sums = Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(levels)));
+#endif
+  }
+  SHARED_INLINE Ints total() const { return sums; }
+#else
+  Ints sums;
+  Shorts nibble_sums;  // 16 products of 15 by 127 still fit
+
+  SHARED_INLINE void start(Ints levels_sum) {
+    sums = BITS == 4 ? levels_sum * -8 : Ints{};
+    nibble_sums = Shorts{};
+  }
+  SHARED_INLINE Ints total() const { return BITS == 4 ? sums + add_pairs(nibble_sums) : sums; }
+#if defined(__AVX2__)
+  SHARED_INLINE static Ints add_pairs(Shorts shorts) {
+    return Ints(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(1)));
+  }
+  SHARED_INLINE void add(Words codes, Words levels) {
+    if constexpr (BITS == 4) {
+      nibble_sums += Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(levels)));
+    } else {  // whole bytes would saturate, so the weights' signs move over to the levels
+      const __m256i weights = __m256i(codes ^ 0x80808080);
+      const __m256i signed_levels = _mm256_sign_epi8(__m256i(levels), weights);
+      sums += add_pairs(Shorts(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed_levels)));
+    }
+  }
+#else
+  SHARED_INLINE static Ints add_pairs(Shorts shorts) {
+    return (Ints(Words(shorts) << 16) >> 16) + (Ints(shorts) >> 16);
+  }
+  SHARED_INLINE void add(Words codes, Words levels) {
+    const Words weights = BITS == 4 ? codes : codes ^ 0x80808080;
+    const Shorts pairs = (Shorts(weights << 8) >> 8) * (Shorts(levels << 8) >> 8) +
+                         (Shorts(weights) >> 8) * (Shorts(levels) >> 8);
+    if constexpr (BITS == 4) {
+      nibble_sums += pairs;
+    } else {
+      sums += add_pairs(pairs);
+    }
+  }
+#endif
+#endif
+};
+
+}  // namespace
+}  // namespace localmla

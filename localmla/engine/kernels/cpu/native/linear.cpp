@@ -1,0 +1,55 @@
+#include "linear.h"
+
+namespace localmla {
+
+void** allocate_operands(Scratch& scratch, const Matrix& matrix, int count) {
+  void** operands = scratch.take<void*>(count);
+  uint8_t* memory = scratch.take<uint8_t>(count * operand_bytes(matrix));
+  for (int i = 0; i < count; ++i) operands[i] = memory + i * operand_bytes(matrix);
+  return operands;
+}
+
+void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm, const Matrix& matrix) {
+  void** operands = allocate_operands(scratch, matrix, x.count);
+  machine.for_each(x.count, [&](int token) {
+    Scratch own;
+    float* row = x[token];
+    if (norm.weight) {
+      row = own.take<float>(matrix.columns);
+      machine.leaves.normalize(x[token], matrix.columns, norm, row);
+    }
+    machine.leaves.prepare(matrix.element, row, 0, matrix.columns, operands[token]);
+  });
+  return operands;
+}
+
+void embed(Machine& machine, const Matrix& table, const int32_t* tokens, float scale, Rows out) {
+  machine.for_each(out.count, [&](int row) {
+    machine.leaves.expand(table, tokens[row], out[row]);
+    for (int i = 0; i < table.columns; ++i) out[row][i] *= scale;
+  });
+}
+
+void project(Machine& machine, Rows x, const Matrix& matrix, Norm norm, Rows out) {
+  Scratch scratch;
+  void** operands = prepare_operands(machine, scratch, x, norm, matrix);
+  machine.split(matrix.rows, BAND_STEP, widest_band(x.count), [&](int first, int count) {
+    const Rows band{out.data + first, out.count, out.stride};
+    machine.leaves.multiply(matrix.slice(first, count), operands, band);
+  });
+}
+
+void add_projection(Machine& machine, Rows residual, Rows x, const Matrix& matrix, float scale) {
+  Scratch scratch;
+  void** operands = prepare_operands(machine, scratch, x, {}, matrix);
+  machine.split(matrix.rows, BAND_STEP, widest_band(x.count), [&](int first, int count) {
+    Scratch own;
+    const Rows band{own.take<float>(x.count * count), x.count, count};
+    machine.leaves.multiply(matrix.slice(first, count), operands, band);
+    for (int i = 0; i < x.count; ++i) {
+      machine.leaves.add_scaled(band[i], count, scale, residual[i] + first);
+    }
+  });
+}
+
+}  // namespace localmla

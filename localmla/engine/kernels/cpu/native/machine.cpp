@@ -1,0 +1,64 @@
+#include "machine.h"
+
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace localmla {
+namespace {
+
+std::vector<const Leaves*> usable_leaves() {
+  std::vector<const Leaves*> usable;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+      usable.push_back(&avx512_vnni);
+    }
+    unsigned eax, ebx, ecx, edx;  // older versions of Clang have no name for AVX-VNNI
+    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4) usable.push_back(&avx_vnni);
+    usable.push_back(&avx2);
+  }
+#endif
+  usable.push_back(&portable);
+  return usable;
+}
+
+const Leaves& leaves_named(const std::string& name) {
+  for (const Leaves* leaves : usable_leaves()) {
+    if (leaves->name == name) return *leaves;
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Leaves* leaves : usable_leaves()) names.push_back(leaves->name);
+  return names;
+}
+
+Machine::Machine(int threads, const std::string& instruction_set)
+    : leaves(leaves_named(instruction_set)), pool(threads) {}
+
+uint64_t read_memory(Machine& machine, const uint64_t* words, size_t count) {
+  constexpr size_t PIECE = 1 << 17, LINE = 8, AHEAD = 512;
+  std::atomic<uint64_t> total{0};
+  machine.pool.run(int((count + PIECE - 1) / PIECE), [&](int piece) {
+    const size_t end = std::min(count, (piece + 1) * PIECE);
+    uint64_t sum = 0;
+    size_t i = piece * PIECE;
+    for (; i + LINE <= end; i += LINE) {
+      __builtin_prefetch(words + i + AHEAD);
+      for (size_t j = 0; j < LINE; ++j) sum += words[i + j];
+    }
+    for (; i < end; ++i) sum += words[i];
+    total += sum;
+  });
+  return total;
+}
+
+}  // namespace localmla

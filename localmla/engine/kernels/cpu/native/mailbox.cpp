@@ -1,0 +1,62 @@
+#include "mailbox.h"
+
+#include <algorithm>
+
+namespace localmla {
+
+MailboxServer::MailboxServer(Machine& machine, Mailbox mailbox, std::vector<FeedForward> layers)
+    : machine_(machine), mailbox_(mailbox), layers_(std::move(layers)), thread_([this] { run(); }) {}
+
+MailboxServer::~MailboxServer() {
+  {
+    std::lock_guard lock(mutex_);
+    closing_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void MailboxServer::expect(int32_t first_ticket, int tokens) {
+  {
+    std::lock_guard lock(mutex_);
+    steps_.push_back({first_ticket, tokens});
+  }
+  wake_.notify_one();
+}
+
+void MailboxServer::run() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [this] { return closing_ || !steps_.empty(); });
+    if (closing_) return;
+    const Step step = steps_.front();
+    steps_.pop_front();
+    lock.unlock();
+    int32_t ticket = step.first_ticket;
+    for (const FeedForward& layer : layers_) {
+      if (!await(ticket, step.tokens)) break;
+      answer(layer, ticket++, step.tokens);
+    }
+  }
+}
+
+// False if the GPU has gone past the ticket, as it does after a time-out.
+bool MailboxServer::await(int32_t ticket, int tokens) const {
+  for (int token = 0; token < tokens && !closing_;) {
+    const uint32_t posted = __atomic_load_n(mailbox_.posted + token, __ATOMIC_ACQUIRE);
+    const int32_t lead = int32_t(posted - uint32_t(ticket));
+    if (lead > 0) return false;
+    lead == 0 ? void(++token) : spin_pause();
+  }
+  return !closing_;
+}
+
+void MailboxServer::answer(const FeedForward& layer, int32_t ticket, int tokens) {
+  const Rows inputs{mailbox_.inputs.data, tokens, mailbox_.inputs.stride};
+  const Rows outputs{mailbox_.outputs.data, tokens, mailbox_.outputs.stride};
+  std::fill_n(outputs.data, tokens * outputs.stride, 0.0f);
+  add_feed_forward(machine_, outputs, inputs, layer, mailbox_.routing);
+  __atomic_store_n(mailbox_.answered, ticket, __ATOMIC_RELEASE);
+}
+
+}  // namespace localmla

@@ -1,0 +1,47 @@
+// Serves a GPU's requests for experts in RAM, through pinned memory and without Python.
+#pragma once
+
+#include <deque>
+
+#include "feed_forward.h"
+
+namespace localmla {
+
+// The GPU fills a token's input and routing, then writes the ticket beside it. When all tokens
+// have theirs, the server fills the outputs and answers with the same ticket.
+struct Mailbox {
+  const int32_t* posted;  // [tokens]
+  int32_t* answered;
+  Rows inputs, outputs;
+  Routing routing;
+};
+
+class MailboxServer {
+ public:
+  MailboxServer(Machine& machine, Mailbox mailbox, std::vector<FeedForward> layers);
+  ~MailboxServer();
+
+  // Announces a step, whose layers will post `first_ticket`, `first_ticket + 1` and so on.
+  void expect(int32_t first_ticket, int tokens);
+
+ private:
+  struct Step {
+    int32_t first_ticket;
+    int tokens;
+  };
+
+  void run();
+  bool await(int32_t ticket, int tokens) const;
+  void answer(const FeedForward& layer, int32_t ticket, int tokens);
+
+  Machine& machine_;
+  const Mailbox mailbox_;
+  const std::vector<FeedForward> layers_;
+  std::deque<Step> steps_;
+  std::atomic<bool> closing_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::thread thread_;
+};
+
+}  // namespace localmla

@@ -1,0 +1,103 @@
+// Python's way in. Buffers arrive as plain addresses, so that nothing here depends on torch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "attention.h"
+#include "linear.h"
+#include "mailbox.h"
+#include "router.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace localmla;
+using namespace nb::literals;
+
+namespace {
+
+struct Address {
+  uintptr_t number;
+
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(number);
+  }
+};
+
+// What Python passes for a parameter of type T.
+template <class T>
+using Passed = std::conditional_t<std::is_pointer_v<T>, Address, T>;
+
+template <class Result, class... Parameters>
+void define(nb::class_<Machine>& machine, const char* name,
+            Result (*function)(Machine&, Parameters...)) {
+  auto call = [function](Machine& self, Passed<Parameters>... arguments) {
+    return function(self, arguments...);
+  };
+  machine.def(name, call, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+
+template <>
+struct nb::detail::type_caster<Address> {
+  NB_TYPE_CASTER(Address, const_name("int"))
+
+  template <class Flags>
+  bool from_python(handle source, Flags, cleanup_list*) noexcept {
+    return try_cast(source, value.number);
+  }
+};
+
+NB_MODULE(_native, module) {
+  nb::enum_<Element>(module, "Element")
+      .value("int4", Element::int4)
+      .value("int8", Element::int8)
+      .value("bfloat16", Element::bfloat16)
+      .value("float16", Element::float16)
+      .value("float32", Element::float32);
+  nb::enum_<CacheType>(module, "CacheType")
+      .value("float32", CacheType::float32)
+      .value("bfloat16", CacheType::bfloat16)
+      .value("fp8", CacheType::fp8);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
+  nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
+  nb::class_<Matrix>(module, "Matrix").def(nb::init<Address, Address, int, int, Element, int>());
+  nb::class_<Cache>(module, "Cache").def(nb::init<Address, Address, CacheType, int, int, int>());
+  nb::class_<Span>(module, "Span").def(nb::init<Address, Address, int>());
+  nb::class_<LatentHeads>(module, "LatentHeads")
+      .def(nb::init<int, int, int, bool, float, Norm, Matrix>());
+  nb::class_<GroupedHeads>(module, "GroupedHeads").def(nb::init<int, int, float, Norm, Norm>());
+  nb::class_<Router>(module, "Router")
+      .def(nb::init<Matrix, Address, Address, bool, int, int, bool, float>());
+  nb::class_<Routing>(module, "Routing").def(nb::init<Address, Address, int>());
+  nb::class_<Mlps>(module, "Mlps").def(nb::init<Matrix, Matrix, Address, int>());
+  nb::class_<FeedForward>(module, "FeedForward")
+      .def(nb::init<Norm, Activation, float, std::optional<Mlps>, std::optional<Mlps>>(), "norm"_a,
+           "activation"_a, "scale"_a, "dense"_a.none(), "experts"_a.none());
+  nb::class_<Mailbox>(module, "Mailbox").def(nb::init<Address, Address, Rows, Rows, Routing>());
+
+  module.def("instruction_sets", instruction_sets);
+  nb::class_<Machine> machine(module, "Machine");
+  machine.def(nb::init<int, const std::string&>());
+  define(machine, "embed", embed);
+  define(machine, "project", project);
+  define(machine, "add_projection", add_projection);
+  define(machine, "latent_attention", latent_attention);
+  define(machine, "grouped_attention", grouped_attention);
+  define(machine, "route", route);
+  define(machine, "add_feed_forward", add_feed_forward);
+  define(machine, "sample", sample);
+  define(machine, "read_memory", read_memory);
+
+  nb::class_<MailboxServer>(module, "MailboxServer")
+      .def(nb::init<Machine&, Mailbox, std::vector<FeedForward>>(), nb::keep_alive<1, 2>())
+      .def("expect", &MailboxServer::expect);
+}

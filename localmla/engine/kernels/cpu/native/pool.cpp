@@ -1,0 +1,83 @@
+#include "pool.h"
+
+#include <chrono>
+#include <utility>
+
+namespace localmla {
+namespace {
+
+// Longer than Python takes between two steps, so that no reply pays for a wake-up.
+constexpr auto SPIN_TIME = std::chrono::milliseconds(2);
+// Now and then a spinner lets other threads run, in case they share its core.
+constexpr unsigned SPINS_PER_YIELD = 1024;
+
+}  // namespace
+
+Pool::Pool(int threads) {
+  for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { work(); });
+}
+
+Pool::~Pool() {
+  {
+    std::lock_guard lock(mutex_);
+    closing_ = true;
+  }
+  wake_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void Pool::dispatch(int count, Call call, const void* task) {
+  std::lock_guard caller(one_caller_);
+  call_ = call;
+  task_ = task;
+  count_ = count;
+  unfinished_ = count;
+  unclaimed_ = count;
+  if (sleepers_ > 0) {
+    std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  while (run_one()) {
+  }
+  for (unsigned spins = 1; unfinished_ > 0; ++spins) {
+    spins % SPINS_PER_YIELD ? spin_pause() : std::this_thread::yield();
+  }
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+bool Pool::run_one() {
+  int left = unclaimed_;
+  while (left > 0 && !unclaimed_.compare_exchange_weak(left, left - 1)) {
+  }
+  if (left <= 0) return false;
+  try {
+    call_(task_, count_ - left);
+  } catch (...) {
+    std::lock_guard lock(mutex_);
+    failure_ = std::current_exception();
+  }
+  --unfinished_;
+  return true;
+}
+
+void Pool::work() {
+  using Clock = std::chrono::steady_clock;
+  auto idle_since = Clock::now();
+  for (unsigned spins = 1; !closing_; ++spins) {
+    if (run_one()) {
+      idle_since = Clock::now();
+    } else if (spins % SPINS_PER_YIELD) {
+      spin_pause();
+    } else if (Clock::now() - idle_since < SPIN_TIME) {
+      std::this_thread::yield();
+    } else {
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      wake_.wait(lock, [this] { return closing_ || unclaimed_ > 0; });
+      --sleepers_;
+      idle_since = Clock::now();
+    }
+  }
+}
+
+}  // namespace localmla

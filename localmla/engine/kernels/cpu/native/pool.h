@@ -1,0 +1,59 @@
+// Threads that spin between the calls of one step, and sleep between replies.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace localmla {
+
+inline void spin_pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return int(workers_.size()) + 1; }
+
+  // Calls `task(0)` to `task(count - 1)` on all threads, the caller's included. It waits for the
+  // tasks and not for the threads, so one that the system has put aside delays nobody.
+  template <class Task>
+  void run(int count, const Task& task) {
+    if (count == 1) return task(0);
+    auto call = [](const void* task, int index) { (*static_cast<const Task*>(task))(index); };
+    dispatch(count, call, &task);
+  }
+
+ private:
+  using Call = void (*)(const void*, int);
+
+  void dispatch(int count, Call call, const void* task);
+  bool run_one();
+  void work();
+
+  // Read only after claiming a task, and until that is finished they cannot change.
+  Call call_ = nullptr;
+  const void* task_ = nullptr;
+  int count_ = 0;
+
+  alignas(64) std::atomic<int> unclaimed_{0};
+  alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<bool> closing_{false};
+  std::exception_ptr failure_;
+  std::mutex mutex_, one_caller_;
+  std::condition_variable wake_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace localmla

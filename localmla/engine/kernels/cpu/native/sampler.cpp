@@ -1,0 +1,74 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+#include "scratch.h"
+
+namespace localmla {
+namespace {
+
+constexpr int32_t NOT_FINITE = -2;
+
+void penalize(float* logits, int count, const Knobs& knobs, const int32_t* seen) {
+  if (knobs.repetition == 1 && knobs.presence == 0 && knobs.frequency == 0) return;
+  for (int i = 0; i < count; ++i) {
+    if (!seen[i]) continue;
+    logits[i] = logits[i] > 0 ? logits[i] / knobs.repetition : logits[i] * knobs.repetition;
+    logits[i] -= knobs.frequency * (seen[i] >> 1) + knobs.presence * (seen[i] > 1);
+  }
+}
+
+// The least weight that top-k and top-p keep.
+float least_kept(const float* weights, int count, const Knobs& knobs) {
+  const int top_k = int(knobs.top_k);
+  const bool ranks = 0 < top_k && top_k < count;
+  if (!ranks && knobs.top_p >= 1) return 0;
+  Scratch scratch;
+  float *kept = scratch.take<float>(count), *end, least = 0;
+  if (ranks) {
+    end = std::partial_sort_copy(weights, weights + count, kept, kept + top_k, std::greater());
+    least = end[-1];
+  }
+  if (knobs.top_p >= 1) return least;
+  double total = 0;
+  for (int i = 0; i < count; ++i) total += weights[i] >= least ? weights[i] : 0;
+  // All weights below this add up to less than top-p leaves out, so they need no sorting.
+  const float bar = std::max(least, float(0.5 * (1 - knobs.top_p) * total / count));
+  end = std::copy_if(weights, weights + count, kept, [&](float weight) { return weight >= bar; });
+  std::sort(kept, end, std::greater());
+  double sum = *kept;
+  while (sum < knobs.top_p * total && kept + 1 < end) sum += *++kept;
+  return *kept;
+}
+
+int32_t draw(const Leaves& leaves, float* logits, int count, const Knobs& knobs, const int32_t* seen) {
+  if (!std::all_of(logits, logits + count, [](float x) { return std::isfinite(x); })) return NOT_FINITE;
+  penalize(logits, count, knobs, seen);
+  int token = int(std::max_element(logits, logits + count) - logits);
+  if (knobs.temperature == 0) return token;
+  float* weights = logits;
+  leaves.exponentiate(weights, count, logits[token], std::min(1 / knobs.temperature, 1e30f));
+  const float least = std::max({least_kept(weights, count, knobs), knobs.min_p, 1e-38f});
+  double total = 0, sum = 0;
+  for (int i = 0; i < count; ++i) total += weights[i] >= least ? weights[i] : 0;
+  for (int i = 0; i < count && sum <= knobs.draw * total; ++i) {
+    if (weights[i] >= least) sum += weights[token = i];
+  }
+  return token;
+}
+
+}  // namespace
+
+void sample(Machine& machine, Rows logits, int vocabulary, const Knobs* knobs, const int32_t* lanes,
+            int32_t* seen, int32_t* tokens) {
+  machine.pool.run(logits.count, [&](int row) {
+    int32_t* counts = seen + size_t(lanes[row]) * vocabulary;
+    tokens[row] = draw(machine.leaves, logits[row], vocabulary, knobs[row], counts);
+    if (tokens[row] != NOT_FINITE) counts[tokens[row]] += 2;
+  });
+}
+
+}  // namespace localmla

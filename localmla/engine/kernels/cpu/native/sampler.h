@@ -1,0 +1,15 @@
+// Draws the next token, by the rules of `sampling_weights` in the torch twin.
+#pragma once
+
+#include "machine.h"
+
+namespace localmla {
+
+struct Knobs {
+  float temperature, top_k, top_p, min_p, repetition, presence, frequency, draw;
+};
+
+void sample(Machine& machine, Rows logits, int vocabulary, const Knobs* knobs, const int32_t* lanes,
+            int32_t* seen, int32_t* tokens);
+
+}  // namespace localmla

@@ -1,0 +1,76 @@
+// Views of memory that Python owns. Nothing here allocates or checks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The leaves are compiled once for each instruction set. A function that they share must never
+// get a body of its own, or the linker could hand an AVX-512 copy to a processor without it.
+#define SHARED_INLINE [[gnu::always_inline]] inline
+
+namespace localmla {
+
+constexpr int PAGE_TOKENS = 64;
+constexpr int ROUNDING_GROUP = 32;
+
+enum class Element { int4, int8, bfloat16, float16, float32 };
+enum class CacheType { float32, bfloat16, fp8 };
+enum class Activation { silu, gelu, gelu_tanh, relu };
+
+SHARED_INLINE constexpr int ceil_div(int count, int step) { return (count + step - 1) / step; }
+SHARED_INLINE constexpr int round_up(int count, int step) { return ceil_div(count, step) * step; }
+SHARED_INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+SHARED_INLINE constexpr int larger(int a, int b) { return a > b ? a : b; }
+
+struct Matrix {
+  const uint8_t* codes;
+  const uint16_t* scales;  // bf16 [rows, columns / group]
+  int rows, columns;
+  Element element;
+  int group;  // 0 for floats
+
+  SHARED_INLINE size_t row_bytes() const {
+    constexpr int bits[] = {4, 8, 16, 16, 32};
+    return size_t(columns) * bits[int(element)] / 8;
+  }
+  SHARED_INLINE size_t row_scales() const { return group ? columns / group : 0; }
+  SHARED_INLINE Matrix slice(int first, int count) const {
+    return {codes + first * row_bytes(), scales + first * row_scales(), count, columns, element,
+            group};
+  }
+};
+
+// Activations rounded to int8. For int4 weights, the even columns come before the odd ones.
+struct RoundedGroup {
+  int8_t levels[ROUNDING_GROUP];
+  float step;
+  int32_t sum;  // of the levels, to take the weights' offset out of a product
+};
+
+struct Rows {
+  float* data;
+  int count;
+  ptrdiff_t stride;
+
+  SHARED_INLINE float* operator[](int row) const { return data + row * stride; }
+};
+
+struct Norm {
+  const float* weight;  // null leaves the input as it is
+  float eps;
+};
+
+struct Cache {
+  uint8_t* rows;  // [pages, heads, PAGE_TOKENS, both parts]
+  float* scales;  // [pages, heads, PAGE_TOKENS, 2], for fp8
+  CacheType type;
+  int heads, first_width, second_width;
+
+  SHARED_INLINE int width() const { return first_width + second_width; }
+  SHARED_INLINE size_t row_number(const int32_t* pages, int head, int position) const {
+    return (size_t(pages[position / PAGE_TOKENS]) * heads + head) * PAGE_TOKENS +
+           position % PAGE_TOKENS;
+  }
+};
+
+}  // namespace localmla

@@ -1,0 +1,109 @@
+"""Tensors and weights as the C++ code sees them: addresses, checked here and trusted there."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.formats import Layout
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
+from localmla.engine.weights import (
+    FeedForward,
+    GroupedHeads,
+    LatentHeads,
+    Mlps,
+    Norm,
+    Router,
+    Routing,
+)
+
+native: Any = _native
+_NO_WINDOW = 2**31 - 1
+
+
+def address(tensor: Tensor | None, dtype: torch.dtype | None = None) -> int:
+    if tensor is None:
+        return 0
+    assert tensor.is_cpu and tensor.is_contiguous() and dtype in (None, tensor.dtype)
+    return tensor.data_ptr()
+
+
+def rows(x: Tensor, width: int) -> Any:
+    (count, columns), (stride, step) = x.shape, x.stride()
+    assert x.is_cpu and x.dtype == torch.float32 and columns == width and step == 1
+    return native.Rows(x.data_ptr(), count, stride)
+
+
+def routing(picks: Routing | None) -> Any:
+    if picks is None:
+        return native.Routing(0, 0, 0)
+    experts, weights = address(picks.experts, torch.int32), address(picks.weights, torch.float32)
+    return native.Routing(experts, weights, picks.experts.shape[1])
+
+
+@functools.singledispatch
+def view(weights: object) -> Any:
+    """It holds no reference, so `weights` must outlive it."""
+    raise TypeError(type(weights))
+
+
+@view.register
+def _norm(norm: Norm | None) -> Any:
+    if norm is None:
+        return native.Norm(0, 0.0)
+    return native.Norm(address(norm.weight, torch.float32), norm.eps)
+
+
+@view.register
+def _matrix(matrix: Matrix) -> Any:
+    return _placed(matrix.layout, address(matrix.codes), address(matrix.scales, torch.bfloat16))
+
+
+@view.register
+def _latent_heads(heads: LatentHeads) -> Any:
+    spec = heads.spec
+    shape = spec.heads, spec.nope_width, spec.value_width
+    weights = view(heads.latent_norm), view(heads.kv_up)
+    return native.LatentHeads(*shape, spec.rope.interleaved, spec.scale, *weights)
+
+
+@view.register
+def _grouped_heads(heads: GroupedHeads) -> Any:
+    spec, norms = heads.spec, (view(heads.query_norm), view(heads.key_norm))
+    return native.GroupedHeads(spec.heads, spec.window or _NO_WINDOW, spec.scale, *norms)
+
+
+@view.register
+def _router(router: Router) -> Any:
+    mixture = router.mixture
+    return native.Router(
+        view(router.matrix),
+        address(router.bias, torch.float32),
+        address(router.usage, torch.int64),
+        mixture.sigmoid,
+        mixture.groups,
+        mixture.kept_groups,
+        mixture.normalize,
+        mixture.scale,
+    )
+
+
+@view.register
+def _mlps(mlps: Mlps) -> Any:
+    gate_up = _placed(mlps.gate_up, 0, mlps.gate_up.scales_offset)
+    down = _placed(mlps.down, mlps.gate_up.nbytes, mlps.gate_up.nbytes + mlps.down.scales_offset)
+    return native.Mlps(gate_up, down, address(mlps.addresses, torch.int64), len(mlps.slots))
+
+
+@view.register
+def _feed_forward(block: FeedForward) -> Any:
+    mlps = (view(mlps) if mlps else None for mlps in (block.dense, block.experts))
+    activation = native.Activation[block.activation]
+    return native.FeedForward(view(block.norm), activation, block.scale, *mlps)
+
+
+def _placed(layout: Layout, codes: int, scales: int) -> Any:
+    element = native.Element[layout.format.element]
+    return native.Matrix(codes, scales, layout.rows, layout.columns, element, layout.format.group)

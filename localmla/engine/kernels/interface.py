@@ -1,0 +1,54 @@
+"""The operations that a back end supplies. They are coarse, so that each back end can fuse.
+
+Activations are `[tokens, features]` with unit stride along features. The residual is float32.
+"""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.batch import Batch
+from localmla.engine.cache import Cache
+from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+
+NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
+ROUNDING_GROUP = 32  # activations that share a scale when rounded to int8
+
+
+class Kernels(Protocol):
+    name: str
+
+    def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+        """`scale * table[tokens]`, in float32."""
+
+    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+        """`norm(x) @ matrix.T`, in float32."""
+
+    def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+        """`residual += scale * x @ matrix.T`."""
+
+    def latent_attention(
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        """Norm, rotate and cache `latents` (`[latent | key]`), then attend: `[tokens, values]`."""
+
+    def grouped_attention(
+        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        """Norm and rotate queries and keys, cache keys and values, then attend."""
+
+    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+        """Pick each token's experts, and count the picks in `router.usage`."""
+
+    def add_feed_forward(
+        self, residual: Tensor, block: FeedForward, routing: Routing | None
+    ) -> None:
+        """`residual += block(residual)`, leaving out the experts that are held elsewhere."""
+
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
+        """Draw an int32 token for each row, by its row of `Sampling.knobs`.
+
+        `seen[lane, token]` is twice the token's count in the reply, plus one if it is in the
+        prompt. The tokens drawn are counted into it. `logits` may be overwritten.
+        """

@@ -1,0 +1,196 @@
+"""The plain torch twin of every kernel, in float32, written to be checked by eye."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from localmla.checkpoint.architecture import Rope
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.batch import PADDING, Batch, Span
+from localmla.engine.cache import FP8_MAX, Cache
+from localmla.engine.kernels.interface import NOT_FINITE, ROUNDING_GROUP
+from localmla.engine.plan import PAGE_TOKENS
+from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+class ReferenceKernels:
+    """With `rounds`, packed weights multiply activations rounded to int8, as in decode."""
+
+    name = "torch"
+
+    def __init__(self, rounds: bool = False) -> None:
+        self.rounds = rounds
+
+    def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+        return table[tokens].expand() * scale
+
+    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+        return self._multiply(normalize(x, norm), matrix)
+
+    def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+        residual += scale * self._multiply(x.float(), matrix)
+
+    def latent_attention(
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        spec = heads.spec
+        queries = queries.unflatten(1, (spec.heads, -1))
+        q_nope, q_rope = queries.split([spec.nope_width, spec.rope.width], -1)
+        queries = torch.cat([q_nope, _rotate(q_rope, spec.rope, batch)], -1)
+        latent, k_rope = latents[:, None].split(list(spec.cache_parts), -1)
+        parts = normalize(latent, heads.latent_norm), _rotate(k_rope, spec.rope, batch)
+        _store(cache, batch, parts)
+        kv_up = heads.kv_up.expand()
+        outputs = []
+        for span in batch.spans:
+            latent, k_rope = _load(cache, batch, span, spec.cache_parts)
+            expanded = (latent[:, 0] @ kv_up.T).unflatten(1, (spec.heads, -1))
+            k_nope, values = expanded.split([spec.nope_width, spec.value_width], -1)
+            keys = torch.cat([k_nope, k_rope.expand(-1, spec.heads, -1)], -1)
+            outputs.append(_attend(queries[span.rows], keys, values, spec.scale, None))
+        return torch.cat(outputs)
+
+    def grouped_attention(
+        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        spec = heads.spec
+        qkv = qkv.unflatten(1, (-1, spec.query_width))
+        queries, keys, values = qkv.split([spec.heads, spec.cache_heads, spec.cache_heads], 1)
+        if heads.query_norm and heads.key_norm:
+            queries, keys = normalize(queries, heads.query_norm), normalize(keys, heads.key_norm)
+        queries = _rotate(queries, spec.rope, batch)
+        _store(cache, batch, (_rotate(keys, spec.rope, batch), values))
+        outputs = []
+        for span in batch.spans:
+            keys, values = (
+                part.repeat_interleave(spec.heads // spec.cache_heads, 1)
+                for part in _load(cache, batch, span, spec.cache_parts)
+            )
+            outputs.append(_attend(queries[span.rows], keys, values, spec.scale, spec.window))
+        return torch.cat(outputs)
+
+    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+        mixture = router.mixture
+        logits = self.project(x, router.matrix, norm)
+        scores = logits.sigmoid() if mixture.sigmoid else logits.softmax(-1)
+        merit = scores if router.bias is None else scores + router.bias
+        if mixture.groups > 1:
+            grouped = merit.unflatten(1, (mixture.groups, -1))
+            group_merit = grouped.topk(2 if mixture.biased else 1).values.sum(-1)
+            kept = torch.zeros_like(group_merit, dtype=torch.bool)
+            kept.scatter_(1, group_merit.topk(mixture.kept_groups).indices, True)
+            merit = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+        experts = merit.topk(mixture.top_k).indices
+        weights = scores.gather(1, experts)
+        if mixture.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        experts[batch.positions == PADDING] = -1
+        router.usage.add_(experts[experts >= 0].bincount(minlength=mixture.experts))
+        return Routing(experts.int(), weights * mixture.scale)
+
+    def add_feed_forward(
+        self, residual: Tensor, block: FeedForward, routing: Routing | None
+    ) -> None:
+        def mlp(x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+            gate, up = self._multiply(x, gate_up).chunk(2, -1)
+            return self._multiply(ACTIVATIONS[block.activation](gate) * up, down)
+
+        x = normalize(residual, block.norm)
+        if block.dense:
+            residual += block.scale * mlp(x, *block.dense.matrices(0))
+        if block.experts and routing:
+            for expert in routing.experts.unique().tolist():
+                if expert >= 0 and (slot := block.experts.slots[expert]) is not None:
+                    rows, picks = torch.where(routing.experts == expert)
+                    weights = block.scale * routing.weights[rows, picks, None]
+                    residual[rows] += weights * mlp(x[rows], *block.experts.matrices(slot))
+
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
+        tokens = []
+        for row, (*settings, draw), lane in zip(logits, knobs.tolist(), lanes, strict=True):
+            token = NOT_FINITE
+            if row.isfinite().all():
+                cumulative = sampling_weights(row, seen[lane], *settings).double().cumsum(0)
+                token = int((cumulative <= draw * cumulative[-1]).sum())
+                token = min(token, int(cumulative.argmax()))
+                seen[lane, token] += 2
+            tokens.append(token)
+        return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if self.rounds and matrix.format.quantized:
+            groups = x.unflatten(1, (-1, ROUNDING_GROUP))
+            step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+            x = ((groups / step).round() * step).flatten(1)
+        return x @ matrix.expand().T
+
+
+def sampling_weights(logits: Tensor, seen: Tensor, *knobs: float) -> Tensor:
+    """Each token's chance, up to a common factor. Tokens that tie are kept or cut together."""
+    temperature, top_k, top_p, min_p, repetition, presence, frequency = knobs
+    penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = torch.where(seen > 0, penalized, logits)
+    logits = logits - frequency * (seen >> 1) - presence * (seen > 1)
+    if temperature == 0:
+        return functional.one_hot(logits.argmax(), len(logits)).float()
+    weights = ((logits - logits.max()) / temperature).exp()
+    ranked = weights.sort(descending=True).values
+    if 0 < top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[int(top_k) - 1]]
+    if top_p < 1:
+        cumulative = ranked.double().cumsum(0)
+        ranked = ranked[: int((cumulative < top_p * cumulative[-1]).sum()) + 1]
+    return weights * (weights >= max(float(ranked[-1]), min_p))
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(x: Tensor, rope: Rope, batch: Batch) -> Tensor:
+    """`x` is `[tokens, heads, rope width]`."""
+    cos, sin = batch.rotations[batch.positions, :, None].unbind(1)
+    a, b = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, -1)
+    pair = a * cos - b * sin, b * cos + a * sin
+    return torch.stack(pair, -1).flatten(-2) if rope.interleaved else torch.cat(pair, -1)
+
+
+def _store(cache: Cache, batch: Batch, parts: tuple[Tensor, Tensor]) -> None:
+    pages = batch.page_table[batch.lanes, batch.positions // PAGE_TOKENS]
+    places = pages, slice(None), batch.positions % PAGE_TOKENS
+    if cache.scales is None:
+        cache.rows[places] = torch.cat(parts, -1).to(cache.rows.dtype)
+        return
+    scales = [part.abs().amax(-1, keepdim=True).clamp(min=1e-30) / FP8_MAX for part in parts]
+    rows = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], -1)
+    cache.rows[places] = rows.to(torch.float8_e4m3fn).view(torch.uint8)
+    cache.scales[places] = torch.cat(scales, -1)
+
+
+def _load(cache: Cache, batch: Batch, span: Span, widths: tuple[int, int]) -> list[Tensor]:
+    """Both parts of a sequence's rows, each `[keys, cache heads, width]`."""
+    positions = torch.arange(span.end, device=cache.rows.device)
+    pages = batch.page_table[span.lane, positions // PAGE_TOKENS]
+    places = pages, slice(None), positions % PAGE_TOKENS
+    if cache.scales is None:
+        return list(cache.rows[places].float().split(list(widths), -1))
+    parts = cache.rows[places].view(torch.float8_e4m3fn).float().split(list(widths), -1)
+    return [part * cache.scales[places][..., i, None] for i, part in enumerate(parts)]
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    """The queries are those of the last positions. Axes: token or key, head, feature."""
+    positions = torch.arange(len(k), device=k.device)
+    distance = positions[-len(q) :, None] - positions
+    hidden = (distance < 0) | (distance >= (window or len(k)))
+    scores = (torch.einsum("thf,khf->htk", q, k) * scale).masked_fill(hidden, -torch.inf)
+    return torch.einsum("htk,khf->thf", scores.softmax(-1), v).flatten(1)

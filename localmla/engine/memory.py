@@ -1,0 +1,46 @@
+"""Large, exact-size allocations."""
+
+import contextlib
+import mmap
+import threading
+
+import torch
+from torch import Tensor
+
+from localmla.errors import ResourceError
+from localmla.sizes import MIB, round_up, show_memory
+
+_HUGE_PAGE = 2 * MIB
+
+
+def allocate(nbytes: int, device: torch.device) -> Tensor:
+    """Bytes of any value. In RAM they lie on huge pages and cost nothing until first written."""
+    if device.type != "cpu" or nbytes < _HUGE_PAGE:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    try:
+        region = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise ResourceError(
+            f"The system refused {show_memory(nbytes)} of RAM. Close other programs, or choose a "
+            "shorter context or a smaller model."
+        ) from None
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+        region.madvise(mmap.MADV_HUGEPAGE)
+    memory = torch.frombuffer(region, dtype=torch.uint8)
+    start = -memory.data_ptr() % _HUGE_PAGE
+    return memory[start : start + nbytes]
+
+
+class Arena:
+    """One allocation, handed out in aligned pieces to any thread."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.device = device
+        self._left = allocate(nbytes, device)
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int) -> Tensor:
+        with self._lock:
+            assert nbytes <= len(self._left), "the footprint is smaller than the weights"
+            piece, self._left = self._left[:nbytes], self._left[round_up(nbytes, 128) :]
+        return piece

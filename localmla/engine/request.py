@@ -1,0 +1,67 @@
+"""What the engine is asked to do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from localmla.errors import InputError
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**24),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: penalties, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # for tokens of the prompt or the reply
+    presence_penalty: float = 0.0  # for tokens of the reply
+    frequency_penalty: float = 0.0  # for each time that a token is in the reply
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_whole("top_k", self.top_k, 0)
+        if self.seed is not None:
+            check_whole("seed", self.seed, -math.inf)
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not low <= value <= high:
+                raise InputError(f"{name} is {value!r}. Choose a number from {low} to {high}.")
+
+    def knobs(self, draw: float) -> tuple[float, ...]:
+        """A row of the samplers' input. `draw` is uniform in [0, 1)."""
+        return (*(getattr(self, name) for name in _RANGES), draw)
+
+
+KNOBS = len(_RANGES) + 1
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # None: until the context is full
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    script: Sequence[int] = ()  # fed in place of the first tokens sampled, to score or time them
+    keep_logits: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_whole("max_tokens", self.max_tokens, 1)
+
+
+def check_whole(name: str, value: object, least: float) -> None:
+    if type(value) is not int or value < least:
+        bound = f" of {least} or more" if math.isfinite(least) else ""
+        raise InputError(f"{name} is {value!r}. Choose a whole number{bound}.")

@@ -1,0 +1,124 @@
+"""Turns a scheduled step into tensors, and runs it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from localmla.engine.batch import PADDING, Batch, Span
+from localmla.engine.cache import Cache
+from localmla.engine.decoder import Decoder, Spill
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.plan import Plan
+from localmla.engine.rope import rotation_table
+from localmla.engine.scheduler import LAST_SAMPLED, Job, Work
+
+
+class Outcome(NamedTuple):
+    tokens: list[int]  # for the work that samples, in order
+    logits: list[Tensor]  # for the work that keeps them, in order
+
+
+Pending = Callable[[], Outcome]  # waits until the step has run
+
+
+class Runner:
+    """Holds what lasts from step to step: the cache, and a row of state for each lane."""
+
+    runs_ahead = False  # whether the next step is launched before the last one's tokens are read
+
+    def __init__(
+        self, decoder: Decoder, kernels: Kernels, plan: Plan, spill: Spill | None = None
+    ) -> None:
+        self.decoder = decoder
+        self.kernels = kernels
+        self.plan = plan
+        self.spill = spill
+        self.device = decoder.head.codes.device
+        spec = decoder.architecture.attention
+        self.caches = [
+            Cache.create(spec, plan.pages, plan.cache_type, self.device) for _ in decoder.layers
+        ]
+        self.rotations = rotation_table(spec.rope, plan.context, self.device)
+        lanes = plan.lanes + 1  # the last is for padding
+        self.page_table = self._zeros(lanes, plan.pages_per_lane)
+        self.seen = self._zeros(lanes, decoder.architecture.vocabulary)
+        self.last_sampled = self._zeros(lanes)
+
+    def launch(self, step: list[Work]) -> Pending:
+        for work in step:
+            if work.start == 0:
+                self._begin(work.job)
+        return self._launch(step)
+
+    def close(self) -> None:
+        """Stop whatever still uses the weights."""
+
+    def _launch(self, step: list[Work]) -> Pending:
+        spans = spans_of(step)
+        tokens, positions, lanes = self._upload(rows_of(step, spans[-1].rows.stop, self.plan.lanes))
+        x = self._forward(tokens, positions, lanes, spans)
+        pairs = list(zip(step, spans, strict=True))
+        kept = [
+            self.decoder.logits(self.kernels, x[span.rows])
+            for work, span in pairs
+            if work.job.request.keep_logits
+        ]
+        last_rows = [span.rows.stop - 1 for work, span in pairs if work.knobs]
+        if not last_rows:
+            return self._download(tokens[:0], kept)
+        rows = self._upload(np.array(last_rows))
+        knobs = self._upload(np.array([work.knobs for work in step if work.knobs], np.float32))
+        logits = self.decoder.logits(self.kernels, x.index_select(0, rows))
+        return self._download(self._sample(logits, knobs, lanes.index_select(0, rows)), kept)
+
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, lanes: Tensor, spans: tuple[Span, ...]
+    ) -> Tensor:
+        if self.runs_ahead:
+            sampled = self.last_sampled.index_select(0, lanes)
+            tokens = torch.where(tokens == LAST_SAMPLED, sampled, tokens).clamp_(min=0)
+        batch = Batch(spans, positions, lanes, self.page_table, self.rotations)
+        return self.decoder.forward(self.kernels, tokens, batch, self.caches, self.spill)
+
+    def _sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor) -> Tensor:
+        tokens = self.kernels.sample(logits, knobs, lanes, self.seen)
+        if self.runs_ahead:
+            self.last_sampled[lanes] = tokens
+        return tokens
+
+    def _begin(self, job: Job) -> None:
+        seen = np.zeros(self.seen.shape[1], np.int32)
+        seen[np.asarray(job.request.prompt)] = 1
+        self.seen[job.lane] = self._upload(seen)
+        self.page_table[job.lane, : len(job.pages)] = self._upload(np.array(job.pages, np.int32))
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def _download(self, tokens: Tensor, logits: list[Tensor]) -> Pending:
+        return lambda: Outcome(tokens.tolist(), [rows.cpu() for rows in logits])
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.device)
+
+
+def spans_of(step: Sequence[Work]) -> tuple[Span, ...]:
+    spans, row = [], 0
+    for work in step:
+        spans.append(Span(row, len(work.tokens), work.job.lane, work.start))
+        row += len(work.tokens)
+    return tuple(spans)
+
+
+def rows_of(step: Sequence[Work], count: int, padding_lane: int) -> np.ndarray:
+    """int32 `[token, position and lane, count]`, with padding after the step's own rows."""
+    rows = np.empty((3, count), np.int32)
+    rows[:] = [[0], [PADDING], [padding_lane]]
+    for work, span in zip(step, spans_of(step), strict=True):
+        rows[0, span.rows] = work.tokens
+        rows[1, span.rows] = np.arange(span.start, span.end)
+        rows[2, span.rows] = span.lane
+    return rows

@@ -1,0 +1,82 @@
+"""Weights as the kernels take them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.architecture import Activation, GroupedAttention, LatentAttention, Mixture
+from localmla.checkpoint.formats import Layout
+from localmla.checkpoint.matrix import Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS normalisation."""
+
+    weight: Tensor  # float32
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class LatentHeads:
+    spec: LatentAttention
+    latent_norm: Norm
+    kv_up: Matrix  # [heads * (nope + value), rank]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedHeads:
+    spec: GroupedAttention
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+
+@dataclass(frozen=True, eq=False)
+class Mlps:
+    """Gated MLPs of one shape, each a single run of bytes: gate and up rows, then down."""
+
+    gate_up: Layout
+    down: Layout
+    memory: Tensor  # uint8 [those held here, bytes of one]
+    slots: tuple[int | None, ...]  # each MLP's row of `memory`, or None if it is elsewhere
+
+    @property
+    def width(self) -> int:
+        return self.down.columns
+
+    @cached_property
+    def addresses(self) -> Tensor:
+        """Where each MLP starts, or 0. This table is all that a kernel knows of placement."""
+        table = [0 if slot is None else self.memory[slot].data_ptr() for slot in self.slots]
+        return torch.tensor(table, dtype=torch.int64, device=self.memory.device)
+
+    def matrices(self, slot: int) -> tuple[Matrix, Matrix]:
+        memory, down_offset = self.memory[slot], self.gate_up.nbytes
+        return Matrix.over(memory, self.gate_up), Matrix.over(memory[down_offset:], self.down)
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    mixture: Mixture
+    matrix: Matrix
+    bias: Tensor | None  # float32
+    usage: Tensor  # int64 [experts]: how often each was picked
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # int32 [tokens, top_k], best first; -1 in a padding row
+    weights: Tensor  # float32 [tokens, top_k]
+
+
+@dataclass(frozen=True, eq=False)
+class FeedForward:
+    """`scale * (dense(x) + sum of weight * expert(x))`, where `x` is the normalised input."""
+
+    norm: Norm
+    activation: Activation
+    scale: float
+    dense: Mlps | None
+    experts: Mlps | None

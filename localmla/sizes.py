@@ -1,0 +1,37 @@
+"""Byte counts, as people type and read them."""
+
+import re
+
+from localmla.errors import InputError
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b|i)?|(%)|(b))", re.IGNORECASE)
+
+
+def parse_size(text: str, whole_bytes: int) -> int:
+    """Read `8GiB`, `8g` (the same), `7.5 GB` (decimal) or `80%` (of `whole_bytes`)."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match or float(match[1]) == 0 or (match[4] and float(match[1]) > 100):
+        raise InputError(f"{text!r} is not a size. Write it like 8GiB, 8g, 7.5GB or 80%.")
+    number, prefix, suffix, percent, _ = match.groups()
+    if percent:
+        return int(float(number) / 100 * whole_bytes)
+    base = 1000 if (suffix or "").lower() == "b" else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def show_memory(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
+
+
+def show_file_size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step

@@ -1,0 +1,1 @@
+"""The catalogue, downloads and installed models."""
