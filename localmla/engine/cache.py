@@ -19,6 +19,7 @@ class Cache:
     rows: Tensor  # [pages, cache heads, PAGE_TOKENS, both parts]; fp8 is held as uint8
     scales: Tensor | None  # float32 [pages, cache heads, PAGE_TOKENS, 2]
     type: CacheType
+    parts: tuple[int, int]
 
     @classmethod
     def create(
@@ -32,7 +33,7 @@ class Cache:
             nbytes = pages * spec.cache_heads * PAGE_TOKENS * width * dtype.itemsize
             return allocate(nbytes, device).view(dtype).view(pages, -1, PAGE_TOKENS, width)
 
-        width = sum(spec.cache_parts)
+        width, parts = sum(spec.cache_parts), spec.cache_parts
         if cache_type == "fp8":
-            return cls(table(width, torch.uint8), table(2, torch.float32), cache_type)
-        return cls(table(width, getattr(torch, cache_type)), None, cache_type)
+            return cls(table(width, torch.uint8), table(2, torch.float32), cache_type, parts)
+        return cls(table(width, getattr(torch, cache_type)), None, cache_type, parts)

@@ -58,8 +58,8 @@ class Runner:
 
     def _launch(self, step: list[Work]) -> Pending:
         spans = spans_of(step)
-        tokens, positions, lanes = self._upload(rows_of(step, spans[-1].rows.stop, self.plan.lanes))
-        x = self._forward(tokens, positions, lanes, spans)
+        rows = self._upload(rows_of(step, spans[-1].rows.stop, self.plan.lanes))
+        x = self._forward(rows, spans)
         pairs = list(zip(step, spans, strict=True))
         kept = [
             self.decoder.logits(self.kernels, x[span.rows])
@@ -68,15 +68,17 @@ class Runner:
         ]
         last_rows = [span.rows.stop - 1 for work, span in pairs if work.knobs]
         if not last_rows:
-            return self._download(tokens[:0], kept)
-        rows = self._upload(np.array(last_rows))
+            return self._download(rows[0, :0], kept)
+        lanes = rows[2]
+        if len(last_rows) < len(x):
+            chosen = self._upload(np.array(last_rows))
+            x, lanes = x.index_select(0, chosen), lanes.index_select(0, chosen)
         knobs = self._upload(np.array([work.knobs for work in step if work.knobs], np.float32))
-        logits = self.decoder.logits(self.kernels, x.index_select(0, rows))
-        return self._download(self._sample(logits, knobs, lanes.index_select(0, rows)), kept)
+        logits = self.decoder.logits(self.kernels, x)
+        return self._download(self._sample(logits, knobs, lanes), kept)
 
-    def _forward(
-        self, tokens: Tensor, positions: Tensor, lanes: Tensor, spans: tuple[Span, ...]
-    ) -> Tensor:
+    def _forward(self, rows: Tensor, spans: tuple[Span, ...]) -> Tensor:
+        tokens, positions, lanes = rows
         if self.runs_ahead:
             sampled = self.last_sampled.index_select(0, lanes)
             tokens = torch.where(tokens == LAST_SAMPLED, sampled, tokens).clamp_(min=0)

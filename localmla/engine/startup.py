@@ -5,6 +5,7 @@ import torch
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine import host
+from localmla.engine.cpu_runner import CpuRunner
 from localmla.engine.decoder import Decoder
 from localmla.engine.engine import Engine
 from localmla.engine.gpu_check import GpuFacts
@@ -60,7 +61,7 @@ def _start_on_cpu(
     cache_type = _cache_type(source, options)
     plan = plan_for_cpu(footprint, host.available_ram(), options.context, options.lanes, cache_type)
     decoder = _load(source, footprint, plan, _CPU, reporter)
-    return Runner(decoder, _cpu_kernels(options), plan)
+    return CpuRunner(decoder, _cpu_kernels(options), plan)
 
 
 def _start_on_gpu(

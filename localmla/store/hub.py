@@ -3,12 +3,14 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from localmla.chat.files import CHAT_FILES, VOCABULARIES
 from localmla.checkpoint.shards import weight_files
@@ -18,12 +20,14 @@ from localmla.reporting import Advance, Reporter
 
 
 class Snapshot:
-    """One revision of a repository. Files in the user's own hub cache are not fetched again."""
+    """One revision of a repository, gathered in a folder.
 
-    def __init__(self, repository: str, folder: Path) -> None:
+    A file that is in the user's own hub cache is linked, and not fetched again.
+    """
+
+    def __init__(self, repository: str, root: Path) -> None:
         self.repository = repository
-        self._own_cache = folder / "cache"
-        self._sizes: dict[str, int] = {}
+        self._remote: dict[str, hub.HfFileMetadata] = {}
         with self._explained():
             if hub.constants.HF_HUB_OFFLINE:
                 cached = Path(hub.hf_hub_download(repository, "config.json")).parent
@@ -33,10 +37,8 @@ class Snapshot:
                 self.revision = info.sha or "main"
                 self.present = {file.rfilename for file in info.siblings or ()}
         if "config.json" not in self.present:
-            raise ModelError(
-                f"{repository} has no config.json. Name a model in transformers' layout."
-            )
-        self.folder = folder / "files"  # links to whichever cache has each
+            raise ModelError(f"{repository} has no config.json. Name a Hugging Face style model.")
+        self.folder = root / re.sub(r"\W", "", self.revision)
 
     def needed(self) -> list[str]:
         if not self.present.intersection(VOCABULARIES):
@@ -46,11 +48,11 @@ class Snapshot:
         return [*sorted(extras), *weights]
 
     def missing_bytes(self, names: list[str]) -> int:
-        with self._explained():
-            for name in names:
-                if name not in self._sizes and not self._cached(name):
-                    self._sizes[name] = self._download(name, dry_run=True).file_size
-        return sum(self._sizes[name] for name in names if not self._cached(name))
+        missing = [name for name in names if not self._at_hand(name)]
+        with self._explained(), ThreadPoolExecutor(8) as pool:
+            sizes = [remote.size or 0 for remote in pool.map(self._describe, missing)]
+        started = [path for path in map(self._partial, missing) if path.exists()]
+        return max(0, sum(sizes) - sum(path.stat().st_size for path in started))
 
     def fetch_all(self, names: list[str], reporter: Reporter) -> Path:
         with reporter.task("Downloading", self.missing_bytes(names)) as advance:
@@ -59,27 +61,52 @@ class Snapshot:
         return self.folder
 
     def fetch(self, name: str, advance: Advance = lambda _: None) -> Path:
-        with self._explained():
-            if not (path := self._cached(name)):
-                path = Path(self._download(name, tqdm_class=_progress_to(advance)))
-                _check_content(path)
+        path, found = self.folder / name, self._at_hand(name)
         self.folder.mkdir(parents=True, exist_ok=True)
-        link = self.folder / name
-        link.unlink(missing_ok=True)
-        link.symlink_to(path.resolve())
-        return link
+        if found is None:
+            self._download(name, advance)
+        elif found != path:
+            path.unlink(missing_ok=True)
+            path.symlink_to(found.resolve())
+        return path
 
-    def _download(self, name: str, **options: Any) -> Any:
-        return hub.hf_hub_download(
-            self.repository, name, revision=self.revision, cache_dir=self._own_cache, **options
-        )
+    def _download(self, name: str, advance: Advance) -> None:
+        """`hf_hub_download` would start a broken file again from its first byte."""
+        partial = self._partial(name)
+        with self._explained(), partial.open("ab") as file:
+            remote = self._describe(name)
+            if file.tell() > (remote.size or 0):
+                file.truncate(file.seek(0))
+            http_get(
+                self._url(name),
+                file,
+                resume_size=file.tell(),
+                headers=build_hf_headers(),
+                expected_size=remote.size,
+                tqdm_class=_progress_to(advance),
+            )
+        # The hub tags a large file with its SHA-256.
+        if re.fullmatch("[0-9a-f]{64}", remote.etag or "") and sha256(partial) != remote.etag:
+            partial.unlink()
+            raise ResourceError(f"{name} arrived damaged, and is removed. Run the command again.")
+        partial.replace(self.folder / name)
 
-    def _cached(self, name: str) -> Path | None:
-        for cache in (None, self._own_cache):
-            found = hub.try_to_load_from_cache(self.repository, name, cache, self.revision)
-            if isinstance(found, str):
-                return Path(found)
-        return None
+    def _describe(self, name: str) -> hub.HfFileMetadata:
+        if name not in self._remote:
+            self._remote[name] = hub.get_hf_file_metadata(self._url(name))
+        return self._remote[name]
+
+    def _url(self, name: str) -> str:
+        return hub.hf_hub_url(self.repository, name, revision=self.revision)
+
+    def _partial(self, name: str) -> Path:
+        return self.folder / f".{name}.partial"
+
+    def _at_hand(self, name: str) -> Path | None:
+        if (self.folder / name).is_file():
+            return self.folder / name
+        found = hub.try_to_load_from_cache(self.repository, name, revision=self.revision)
+        return Path(found) if isinstance(found, str) else None
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -112,26 +139,16 @@ class Snapshot:
         cause = str(error).partition("\n")[0] or type(error).__name__
         return ResourceError(
             f"The download of {self.repository} failed: {cause}. Check the connection and run the "
-            "command again; finished files are kept."
+            "command again; it goes on where it stopped."
         )
 
 
 def _progress_to(advance: Advance) -> type:
     class Forwarder(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            advance(options.get("initial", 0))
             super().__init__(*arguments, **{**options, "disable": True})
 
         def update(self, count: float | None = 1) -> None:
             advance(count or 0)
 
     return cast(type, Forwarder)
-
-
-def _check_content(path: Path) -> None:
-    """The cache names a large file by its SHA-256."""
-    blob = path.resolve()
-    if re.fullmatch("[0-9a-f]{64}", blob.name) and sha256(blob) != blob.name:
-        blob.unlink()
-        path.unlink(missing_ok=True)
-        raise ResourceError(f"{path.name} arrived damaged, and is removed. Run the command again.")

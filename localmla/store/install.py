@@ -102,7 +102,8 @@ def _quantize(
     resuming = slot.download.exists()
     try:
         snapshot = Snapshot(source, slot.download)
-        shutil.rmtree(snapshot.folder, ignore_errors=True)  # links, maybe to another revision
+        for older in set(slot.download.glob("*")) - {snapshot.folder}:
+            shutil.rmtree(older)
         config = Settings.read(snapshot.fetch("config.json"))
         extra_layers = config.whole("num_nextn_predict_layers", 0, least=0, most=16)
         size = installed_bytes(parse_architecture(config), extra_layers)

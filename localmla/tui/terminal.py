@@ -59,4 +59,6 @@ def write_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console = _console(stderr=False)
     if not sys.stdout.isatty():
         console.width = 1000  # a row stays one line for grep
-    console.print(table)
+    with console.capture() as drawn:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))

@@ -52,7 +52,7 @@ class ReferenceKernels:
         kv_up = heads.kv_up.expand()
         outputs = []
         for span in batch.spans:
-            latent, k_rope = _load(cache, batch, span, spec.cache_parts)
+            latent, k_rope = _load(cache, batch, span)
             expanded = (latent[:, 0] @ kv_up.T).unflatten(1, (spec.heads, -1))
             k_nope, values = expanded.split([spec.nope_width, spec.value_width], -1)
             keys = torch.cat([k_nope, k_rope.expand(-1, spec.heads, -1)], -1)
@@ -73,7 +73,7 @@ class ReferenceKernels:
         for span in batch.spans:
             keys, values = (
                 part.repeat_interleave(spec.heads // spec.cache_heads, 1)
-                for part in _load(cache, batch, span, spec.cache_parts)
+                for part in _load(cache, batch, span)
             )
             outputs.append(_attend(queries[span.rows], keys, values, spec.scale, spec.window))
         return torch.cat(outputs)
@@ -176,14 +176,14 @@ def _store(cache: Cache, batch: Batch, parts: tuple[Tensor, Tensor]) -> None:
     cache.scales[places] = torch.cat(scales, -1)
 
 
-def _load(cache: Cache, batch: Batch, span: Span, widths: tuple[int, int]) -> list[Tensor]:
+def _load(cache: Cache, batch: Batch, span: Span) -> list[Tensor]:
     """Both parts of a sequence's rows, each `[keys, cache heads, width]`."""
     positions = torch.arange(span.end, device=cache.rows.device)
     pages = batch.page_table[span.lane, positions // PAGE_TOKENS]
     places = pages, slice(None), positions % PAGE_TOKENS
     if cache.scales is None:
-        return list(cache.rows[places].float().split(list(widths), -1))
-    parts = cache.rows[places].view(torch.float8_e4m3fn).float().split(list(widths), -1)
+        return list(cache.rows[places].float().split(list(cache.parts), -1))
+    parts = cache.rows[places].view(torch.float8_e4m3fn).float().split(list(cache.parts), -1)
     return [part * cache.scales[places][..., i, None] for i, part in enumerate(parts)]
 
 

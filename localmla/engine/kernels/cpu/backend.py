@@ -1,7 +1,9 @@
 """The kernel interface, on the C++ extension."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +23,18 @@ def instruction_sets() -> list[str]:
     return list(native.instruction_sets())
 
 
+@dataclass
+class Recording:
+    """Native calls, which can be made again on whatever their tensors hold by then."""
+
+    calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)  # keeps the calls' addresses valid
+
+    def replay(self) -> None:
+        for function, arguments in self.calls:
+            function(*arguments)
+
+
 class CpuKernels:
     """Between its calls no torch operation may use threads: they would spin against ours."""
 
@@ -29,60 +43,58 @@ class CpuKernels:
         self.name = f"C++ ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
         self.machine = native.Machine(threads, instruction_set)
         self._view = functools.cache(views.view)
+        self._recording: Recording | None = None
+
+    @contextlib.contextmanager
+    def record(self) -> Iterator[Recording]:
+        """Operations inside are noted, and not run."""
+        self._recording = Recording()
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
-        out, out_rows = _new(len(tokens), table.layout.columns)
-        self.machine.embed(self._view(table), address(tokens, torch.int32), scale, out_rows)
+        out = self._new(len(tokens), table.layout.columns)
+        self._call("embed", self._view(table), address(tokens, torch.int32), scale, rows(out))
         return out
 
     def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
         height, width, _ = matrix.layout
-        out, out_rows = _new(x.shape[0], height)
-        self.machine.project(rows(x, width), self._view(matrix), self._view(norm), out_rows)
+        out = self._new(len(x), height)
+        self._call("project", rows(x, width), self._view(matrix), self._view(norm), rows(out))
         return out
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         height, width, _ = matrix.layout
-        self.machine.add_projection(
-            rows(residual, height), rows(x, width), self._view(matrix), scale
-        )
+        operands = rows(residual, height), rows(x, width), self._view(matrix)
+        self._call("add_projection", *operands, scale)
 
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
     ) -> Tensor:
         spec = heads.spec
-        out, _ = _new(queries.shape[0], spec.heads * spec.value_width)
-        weights = self._view(heads), _cache(cache, spec.cache_parts)
-        for span, own_queries, own_latents, own_out in _by_span(batch, queries, latents, out):
-            self.machine.latent_attention(
-                rows(own_queries, spec.heads * spec.query_width),
-                rows(own_latents, sum(spec.cache_parts)),
-                *weights,
-                span,
-                rows(own_out, out.shape[1]),
-            )
+        out = self._new(len(queries), spec.heads * spec.value_width)
+        inputs = rows(queries, spec.heads * spec.query_width), rows(latents, sum(cache.parts))
+        state = self._view(heads), self._view(cache), views.batch(batch)
+        self._call("latent_attention", *inputs, *state, rows(out))
         return out
 
     def grouped_attention(
         self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
     ) -> Tensor:
         spec = heads.spec
-        width = (spec.heads + 2 * spec.cache_heads) * spec.query_width
-        out, _ = _new(qkv.shape[0], spec.heads * spec.value_width)
-        weights = self._view(heads), _cache(cache, spec.cache_parts)
-        for span, own_qkv, own_out in _by_span(batch, qkv, out):
-            self.machine.grouped_attention(
-                rows(own_qkv, width), *weights, span, rows(own_out, out.shape[1])
-            )
+        out = self._new(len(qkv), spec.heads * spec.value_width)
+        inputs = rows(qkv, (spec.heads + 2 * spec.cache_heads) * spec.query_width)
+        state = self._view(heads), self._view(cache), views.batch(batch)
+        self._call("grouped_attention", inputs, *state, rows(out))
         return out
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
-        shape = x.shape[0], router.mixture.top_k
-        routing = Routing(
-            torch.empty(shape, dtype=torch.int32), torch.empty(shape, dtype=torch.float32)
-        )
+        shape = len(x), router.mixture.top_k
+        routing = Routing(self._new(*shape, dtype=torch.int32), self._new(*shape))
         inputs = rows(x, router.matrix.layout.columns)
-        self.machine.route(inputs, self._view(norm), self._view(router), views.routing(routing))
+        self._call("route", inputs, self._view(norm), self._view(router), views.routing(routing))
         return routing
 
     def add_feed_forward(
@@ -94,41 +106,28 @@ class CpuKernels:
         self, out: Tensor, x: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
         """`out += block(x)`."""
-        hidden = block.norm.weight.shape[0]
-        self.machine.add_feed_forward(
-            rows(out, hidden), rows(x, hidden), self._view(block), views.routing(routing)
-        )
+        both = (rows(tensor, len(block.norm.weight)) for tensor in (out, x))
+        self._call("add_feed_forward", *both, self._view(block), views.routing(routing))
 
     def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
         count, vocabulary = logits.shape
         assert knobs.shape == (count, KNOBS) and seen.shape[1] == vocabulary
-        tokens = torch.empty(count, dtype=torch.int32)
+        tokens = self._new(count, dtype=torch.int32)
         state = (address(tensor, torch.int32) for tensor in (lanes, seen, tokens))
-        self.machine.sample(
-            rows(logits, vocabulary), vocabulary, address(knobs, torch.float32), *state
-        )
+        self._call("sample", rows(logits), vocabulary, address(knobs, torch.float32), *state)
         return tokens
 
     def read_memory(self, words: Tensor) -> int:
         return int(self.machine.read_memory(address(words, torch.int64), words.numel()))
 
+    def _call(self, name: str, *arguments: Any) -> None:
+        if self._recording:
+            self._recording.calls.append((getattr(self.machine, name), arguments))
+        else:
+            getattr(self.machine, name)(*arguments)
 
-def _new(count: int, width: int) -> tuple[Tensor, Any]:
-    out = torch.empty(count, width, dtype=torch.float32)
-    return out, native.Rows(out.data_ptr(), count, width)
-
-
-def _cache(cache: Cache, parts: tuple[int, int]) -> Any:
-    _, heads, _, width = cache.rows.shape
-    assert width == sum(parts)
-    memory = address(cache.rows), address(cache.scales, torch.float32)
-    return native.Cache(*memory, native.CacheType[cache.type], heads, *parts)
-
-
-def _by_span(batch: Batch, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
-    """Each span, with its rows of the tensors."""
-    table, lane_bytes = address(batch.page_table, torch.int32), 4 * batch.page_table.shape[1]
-    rotations = address(batch.rotations, torch.float32)
-    for span in batch.spans:
-        own = tensors if len(batch.spans) == 1 else (tensor[span.rows] for tensor in tensors)
-        yield native.Span(table + span.lane * lane_bytes, rotations, span.start), *own
+    def _new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype)
+        if self._recording:
+            self._recording.tensors.append(tensor)
+        return tensor

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from localmla.checkpoint.formats import Layout
 from localmla.checkpoint.matrix import Matrix
+from localmla.engine.batch import Batch
+from localmla.engine.cache import Cache
 from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
 from localmla.engine.weights import (
     FeedForward,
@@ -30,9 +32,9 @@ def address(tensor: Tensor | None, dtype: torch.dtype | None = None) -> int:
     return tensor.data_ptr()
 
 
-def rows(x: Tensor, width: int) -> Any:
+def rows(x: Tensor, width: int | None = None) -> Any:
     (count, columns), (stride, step) = x.shape, x.stride()
-    assert x.is_cpu and x.dtype == torch.float32 and columns == width and step == 1
+    assert x.is_cpu and x.dtype == torch.float32 and width in (None, columns) and step == 1
     return native.Rows(x.data_ptr(), count, stride)
 
 
@@ -41,6 +43,12 @@ def routing(picks: Routing | None) -> Any:
         return native.Routing(0, 0, 0)
     experts, weights = address(picks.experts, torch.int32), address(picks.weights, torch.float32)
     return native.Routing(experts, weights, picks.experts.shape[1])
+
+
+def batch(batch: Batch) -> Any:
+    tables = (address(t, torch.int32) for t in (batch.positions, batch.lanes, batch.page_table))
+    sizes, rotations = [span.count for span in batch.spans], address(batch.rotations, torch.float32)
+    return native.Batch(sizes, *tables, batch.page_table.shape[1], rotations)
 
 
 @functools.singledispatch
@@ -59,6 +67,12 @@ def _norm(norm: Norm | None) -> Any:
 @view.register
 def _matrix(matrix: Matrix) -> Any:
     return _placed(matrix.layout, address(matrix.codes), address(matrix.scales, torch.bfloat16))
+
+
+@view.register
+def _cache(cache: Cache) -> Any:
+    memory = address(cache.rows), address(cache.scales, torch.float32)
+    return native.Cache(*memory, native.CacheType[cache.type], cache.rows.shape[1], *cache.parts)
 
 
 @view.register

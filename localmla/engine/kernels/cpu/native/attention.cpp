@@ -15,6 +15,24 @@ constexpr int FEWEST_KEYS_PER_SPLIT = 128;
 // Expanding a key costs about as much as the absorbed form wastes on so many queries.
 constexpr int FEWEST_TO_EXPAND = 96;
 
+struct Span {
+  const int32_t* pages;
+  const float* rotations;
+  int start;  // the first token's position
+};
+
+// Calls `task(span, own)`, where `own(rows)` gives the span's share of any rows of the batch.
+template <class Task>
+void for_spans(const Batch& batch, const Task& task) {
+  int row = 0;
+  for (const int count : batch.span_sizes) {
+    const int32_t* pages = batch.page_table + batch.lanes[row] * batch.pages_per_lane;
+    task(Span{pages, batch.rotations, batch.positions[row]},
+         [&](Rows rows) { return Rows{rows[row], count, rows.stride}; });
+    row += count;
+  }
+}
+
 void rotate(const float* x, int width, bool interleaved, Span span, int token, float scale, float* out) {
   const int half = width / 2, step = interleaved ? 2 : 1, gap = interleaved ? 1 : half;
   const float *cos = span.rotations + size_t(span.start + token) * width, *sin = cos + half;
@@ -158,9 +176,7 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
   });
 }
 
-}  // namespace
-
-void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
+void latent_span(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
                       const Cache& cache, Span span, Rows out) {
   const int rank = cache.first_width;
   machine.for_each(out.count, [&](int token) {
@@ -174,7 +190,7 @@ void latent_attention(Machine& machine, Rows queries, Rows latents, const Latent
   form(machine, queries, heads, cache, span, out);
 }
 
-void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
+void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
                        Span span, Rows out) {
   const int width = cache.first_width, group = heads.heads / cache.heads;
   Scratch scratch;
@@ -202,6 +218,22 @@ void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, co
   task.queries = prepared;
   const Shape shape{cache.heads, out.count, group, QUERIES_PER_TASK};
   copy_by_token(machine, attend(machine, scratch, task, shape, span.start), shape, width, out);
+}
+
+}  // namespace
+
+void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
+                      const Cache& cache, const Batch& batch, Rows out) {
+  for_spans(batch, [&](Span span, auto own) {
+    latent_span(machine, own(queries), own(latents), heads, cache, span, own(out));
+  });
+}
+
+void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
+                       const Batch& batch, Rows out) {
+  for_spans(batch, [&](Span span, auto own) {
+    grouped_span(machine, own(qkv), heads, cache, span, own(out));
+  });
 }
 
 }  // namespace localmla

@@ -1,14 +1,16 @@
-// MLA and GQA for consecutive tokens of one sequence.
+// MLA and GQA over the paged cache.
 #pragma once
 
 #include "machine.h"
 
 namespace localmla {
 
-struct Span {
-  const int32_t* pages;
+struct Batch {
+  std::vector<int> span_sizes;  // a span is consecutive tokens of one sequence
+  const int32_t *positions, *lanes;
+  const int32_t* page_table;
+  int pages_per_lane;
   const float* rotations;  // [positions, cos and sin, rope width / 2]
-  int start;               // the first token's position
 };
 
 struct LatentHeads {
@@ -26,8 +28,8 @@ struct GroupedHeads {
 };
 
 void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
-                      const Cache& cache, Span span, Rows out);
+                      const Cache& cache, const Batch& batch, Rows out);
 void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
-                       Span span, Rows out);
+                       const Batch& batch, Rows out);
 
 }  // namespace localmla

@@ -1,5 +1,7 @@
 #include "feed_forward.h"
 
+#include <tuple>
+
 #include "linear.h"
 
 namespace localmla {
@@ -12,6 +14,7 @@ struct Job {
   std::vector<float> weights;
   std::vector<const void*> inputs;
   void** hidden = nullptr;
+  Rows outputs{};
 
   int count() const { return int(tokens.size()); }
 };
@@ -43,7 +46,8 @@ void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& blo
   }
 }
 
-void allocate_hidden(Scratch& scratch, std::vector<Job>& jobs) {
+void allocate_results(Scratch& scratch, std::vector<Job>& jobs) {
+  const int width = jobs[0].down.rows;
   size_t rows = 0, bytes = 0;
   for (const Job& job : jobs) {
     rows += job.count();
@@ -51,50 +55,63 @@ void allocate_hidden(Scratch& scratch, std::vector<Job>& jobs) {
   }
   void** row = scratch.take<void*>(rows);
   uint8_t* memory = scratch.take<uint8_t>(bytes);
+  float* outputs = scratch.take<float>(rows * width);
   for (Job& job : jobs) {
     job.hidden = row;
     for (int i = 0; i < job.count(); ++i, memory += operand_bytes(job.down)) *row++ = memory;
+    job.outputs = {outputs, job.count(), width};
+    outputs += size_t(job.count()) * width;
   }
 }
 
-void open_gates(Machine& machine, const std::vector<Job>& jobs, Activation activation) {
-  struct Band {
-    const Job* job;
-    int first, count;
-  };
-  int total = 0;
-  for (const Job& job : jobs) total += job.down.columns;
-  std::vector<Band> bands;
+// Calls `task(job, first, count)` over bands of each job's `height(job)` rows. Memory is fastest in
+// long runs, so bands start tall, and shrink towards the end for the threads to finish together.
+template <class Height, class Task>
+void for_bands(Machine& machine, const std::vector<Job>& jobs, Height height, const Task& task) {
+  int left = 0;
+  for (const Job& job : jobs) left += height(job);
+  std::vector<std::tuple<const Job*, int, int>> bands;
   for (const Job& job : jobs) {
-    const int size = machine.piece_size(total / 4 + 1, BAND_STEP, widest_band(job.count()));
-    for (int first = 0; first < job.down.columns; first += size) {
-      bands.push_back({&job, first, smaller(size, job.down.columns - first)});
+    for (int first = 0, count; first < height(job); first += count, left -= count) {
+      const int most = smaller(widest_band(job.count()), height(job) - first);
+      count = machine.piece_size(left, BAND_STEP, most);
+      bands.emplace_back(&job, first, count);
     }
   }
   machine.pool.run(int(bands.size()), [&](int index) {
     const auto [job, first, count] = bands[index];
+    task(*job, first, count);
+  });
+}
+
+void open_gates(Machine& machine, const std::vector<Job>& jobs, Activation activation) {
+  const Leaves& leaves = machine.leaves;
+  auto width = [](const Job& job) { return job.down.columns; };
+  for_bands(machine, jobs, width, [&](const Job& job, int first, int count) {
     Scratch scratch;
-    const Rows gate{scratch.take<float>(job->count() * count), job->count(), count};
-    const Rows up{scratch.take<float>(job->count() * count), job->count(), count};
-    const Leaves& leaves = machine.leaves;
-    leaves.multiply(job->gate_up.slice(first, count), job->inputs.data(), gate);
-    leaves.multiply(job->gate_up.slice(job->down.columns + first, count), job->inputs.data(), up);
-    leaves.activate(activation, gate.data, up.data, job->count() * count);
-    for (int i = 0; i < job->count(); ++i) {
-      leaves.prepare(job->down.element, gate[i], first, count, job->hidden[i]);
+    const Rows gate{scratch.take<float>(job.count() * count), job.count(), count};
+    const Rows up{scratch.take<float>(job.count() * count), job.count(), count};
+    leaves.multiply(job.gate_up.slice(first, count), job.inputs.data(), gate);
+    leaves.multiply(job.gate_up.slice(width(job) + first, count), job.inputs.data(), up);
+    leaves.activate(activation, gate.data, up.data, job.count() * count);
+    for (int i = 0; i < job.count(); ++i) {
+      leaves.prepare(job.down.element, gate[i], first, count, job.hidden[i]);
     }
   });
 }
 
-// A task owns some output columns for all jobs, so that sums need no lock and keep their order.
 void add_outputs(Machine& machine, const std::vector<Job>& jobs, Rows out) {
-  machine.split(jobs[0].down.rows, BAND_STEP, widest_band(out.count), [&](int first, int count) {
+  auto width = [](const Job& job) { return job.down.rows; };
+  for_bands(machine, jobs, width, [&](const Job& job, int first, int count) {
+    const Rows band{job.outputs.data + first, job.count(), job.outputs.stride};
+    machine.leaves.multiply(job.down.slice(first, count), job.hidden, band);
+  });
+  // A task owns some tokens for all jobs, so that sums need no lock and keep their order.
+  machine.split(out.count, 1, out.count, [&](int first, int count) {
     for (const Job& job : jobs) {
-      Scratch scratch;
-      const Rows band{scratch.take<float>(job.count() * count), job.count(), count};
-      machine.leaves.multiply(job.down.slice(first, count), job.hidden, band);
       for (int i = 0; i < job.count(); ++i) {
-        machine.leaves.add_scaled(band[i], count, job.weights[i], out[job.tokens[i]] + first);
+        if (job.tokens[i] < first || job.tokens[i] >= first + count) continue;
+        machine.leaves.add_scaled(job.outputs[i], width(job), job.weights[i], out[job.tokens[i]]);
       }
     }
   });
@@ -108,7 +125,7 @@ void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& blo
   if (block.dense) add_jobs(machine, scratch, x, block, *block.dense, {nullptr, nullptr, 1}, jobs);
   if (block.experts) add_jobs(machine, scratch, x, block, *block.experts, routing, jobs);
   if (jobs.empty()) return;
-  allocate_hidden(scratch, jobs);
+  allocate_results(scratch, jobs);
   open_gates(machine, jobs, block.activation);
   add_outputs(machine, jobs, out);
 }

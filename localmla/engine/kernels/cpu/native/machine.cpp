@@ -52,7 +52,7 @@ uint64_t read_memory(Machine& machine, const uint64_t* words, size_t count) {
     uint64_t sum = 0;
     size_t i = piece * PIECE;
     for (; i + LINE <= end; i += LINE) {
-      __builtin_prefetch(words + i + AHEAD);
+      __builtin_prefetch(words + i + AHEAD, 0, 2);
       for (size_t j = 0; j < LINE; ++j) sum += words[i + j];
     }
     for (; i < end; ++i) sum += words[i];

@@ -16,11 +16,14 @@ struct Machine {
   Machine(int threads, const std::string& instruction_set);
 
   // Calls `task(first, count)` over pieces of a range, each a multiple of `step` and at most
-  // `most`. There are a few pieces for each thread, so that a slow thread takes fewer.
+  // `most`. Pieces shrink towards the end, so that a slow thread keeps nobody waiting long.
   template <class Task>
   void split(int total, int step, int most, const Task& task) {
-    const int size = piece_size(total, step, most);
-    pool.run(ceil_div(total, size), [&](int i) { task(i * size, smaller(size, total - i * size)); });
+    std::vector<int> ends{0};
+    for (int left = total; left > 0; left = total - ends.back()) {
+      ends.push_back(ends.back() + piece_size(left, step, smaller(most, left)));
+    }
+    pool.run(int(ends.size()) - 1, [&](int i) { task(ends[i], ends[i + 1] - ends[i]); });
   }
 
   template <class Task>
@@ -30,8 +33,8 @@ struct Machine {
     });
   }
 
-  int piece_size(int total, int step, int most) const {
-    return smaller(most, round_up(ceil_div(total, 4 * pool.threads()), step));
+  int piece_size(int left, int step, int most) const {
+    return smaller(most, round_up(ceil_div(left, 2 * pool.threads()), step));
   }
 
   const Leaves& leaves;

@@ -71,7 +71,8 @@ NB_MODULE(_native, module) {
   nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
   nb::class_<Matrix>(module, "Matrix").def(nb::init<Address, Address, int, int, Element, int>());
   nb::class_<Cache>(module, "Cache").def(nb::init<Address, Address, CacheType, int, int, int>());
-  nb::class_<Span>(module, "Span").def(nb::init<Address, Address, int>());
+  nb::class_<Batch>(module, "Batch")
+      .def(nb::init<std::vector<int>, Address, Address, Address, int, Address>());
   nb::class_<LatentHeads>(module, "LatentHeads")
       .def(nb::init<int, int, int, bool, float, Norm, Matrix>());
   nb::class_<GroupedHeads>(module, "GroupedHeads").def(nb::init<int, int, float, Norm, Norm>());

@@ -49,7 +49,7 @@ void multiply_plain_one(const Matrix& matrix, const float* x, float* out) {
     int i = 0;
     while (i + CHAINS * LANES <= matrix.columns) {
       for (int chain = 0; chain < CHAINS; ++chain, i += LANES) {
-        __builtin_prefetch(weights + i * BYTES + 2048);
+        fetch(weights + i * BYTES + PREFETCH_BYTES);
         sums[chain] += widen<ELEMENT>(weights + i * BYTES, LANES) * load<Floats>(x + i);
       }
     }

@@ -58,43 +58,35 @@ SHARED_INLINE Floats lane_products(Words codes, const LaneOperand& x) {
 // One token, at the speed of memory. `SCALES` is how many scales a vector of codes spans.
 template <int BITS, int SCALES>
 void stream_rows(const Matrix& matrix, const LaneOperand* x, float* out) {
-  constexpr int ROWS = 4, VECTOR_COLUMNS = 32 * LANES / BITS, PREFETCH_BYTES = 2048;
+  constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
   const size_t row_bytes = matrix.row_bytes(), row_scales = matrix.row_scales();
-  const int whole = matrix.columns / VECTOR_COLUMNS, shift = __builtin_ctz(matrix.group);
-  for (int first = 0; first < matrix.rows; first += ROWS) {
-    const uint8_t* codes[ROWS];
-    const uint16_t* scales[ROWS];
-    Floats sums[ROWS] = {};
-    for (int i = 0; i < ROWS; ++i) {
-      const int row = smaller(first + i, matrix.rows - 1);
-      codes[i] = matrix.codes + row * row_bytes;
-      scales[i] = matrix.scales + row * row_scales;
-    }
-    // Rows are read side by side, and fetched in the order that they lie in.
-    const uint8_t* ahead = codes[0] + ROWS * row_bytes + PREFETCH_BYTES;
-    for (size_t i = 0; i < ROWS * row_scales; i += 32) {
-      __builtin_prefetch(scales[0] + 2 * ROWS * row_scales + i);
-    }
-    for (int v = 0; v < whole; ++v, ahead += ROWS * sizeof(Words)) {
-      for (size_t line = 0; line < ROWS * sizeof(Words); line += 64) __builtin_prefetch(ahead + line);
-#pragma GCC unroll 4
-      for (int i = 0; i < ROWS; ++i) {
-        sums[i] += lane_products<BITS>(load<Words>(codes[i] + v * sizeof(Words)), x[v]) *
-                   spread_scales<SCALES>(scales[i] + (v * VECTOR_COLUMNS >> shift));
+  const size_t whole = matrix.columns / VECTOR_COLUMNS, shift = __builtin_ctz(matrix.group);
+  const size_t bytes_done = whole * sizeof(Words), scales_done = whole * VECTOR_COLUMNS >> shift;
+  const uint8_t* codes = matrix.codes;
+  const uint16_t* scales = matrix.scales;
+  in_tiles<2>(matrix.rows, [&](auto rows, int first) {
+    Floats sums[rows.value] = {};
+    // The rows are read side by side, and fetched in the order that they lie in.
+    const uint8_t* ahead = codes + PREFETCH_BYTES;
+    for (size_t i = 0; i < rows * row_scales; i += 32) fetch(scales + PREFETCH_BYTES / 8 + i);
+    for (size_t v = 0; v < whole; ++v, ahead += rows * sizeof(Words)) {
+      for (size_t line = 0; line < rows * sizeof(Words); line += 64) fetch(ahead + line);
+      const size_t scale = SCALES > 1 ? v * SCALES : v * VECTOR_COLUMNS >> shift;
+      for (int i = 0; i < rows; ++i) {
+        sums[i] += lane_products<BITS>(load<Words>(codes + i * row_bytes + v * sizeof(Words)), x[v]) *
+                   spread_scales<SCALES>(scales + i * row_scales + scale);
       }
     }
-    const size_t bytes_done = whole * sizeof(Words), scales_done = whole * VECTOR_COLUMNS >> shift;
-#pragma GCC unroll 4
-    for (int i = 0; i < ROWS; ++i) {
-      if (bytes_done < row_bytes) {
+    for (int i = 0; i < rows; ++i, codes += row_bytes, scales += row_scales) {
+      if (__builtin_expect(bytes_done < row_bytes, 0)) {
         uint16_t last[4] = {};
-        __builtin_memcpy(last, scales[i] + scales_done, 2 * (row_scales - scales_done));
-        const Words rest = load<Words>(codes[i] + bytes_done, row_bytes - bytes_done);
+        __builtin_memcpy(last, scales + scales_done, 2 * (row_scales - scales_done));
+        const Words rest = load<Words>(codes + bytes_done, row_bytes - bytes_done);
         sums[i] += lane_products<BITS>(rest, x[whole]) * spread_scales<SCALES>(last);
       }
-      if (first + i < matrix.rows) out[first + i] = sum_of(sums[i]);
+      out[first + i] = sum_of(sums[i]);
     }
-  }
+  });
 }
 
 template <int BITS>

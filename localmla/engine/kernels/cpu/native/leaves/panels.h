@@ -19,7 +19,7 @@ void pack_panel(const uint8_t* rows, int count, size_t row_bytes, PanelColumn* p
 #pragma GCC unroll 16
       for (int i = 0; i < LANES; ++i) {
         const uint8_t* from = rows + smaller(half * LANES + i, count - 1) * row_bytes + offset;
-        __builtin_prefetch(from + PANEL_ROWS * row_bytes, 0, 2);
+        fetch(from + PANEL_ROWS * row_bytes);
         square[i] = load<Words>(from, row_bytes - offset);
       }
       transpose(square);

@@ -57,6 +57,10 @@ SHARED_INLINE void store(float* to, Floats vector, int count = LANES) {
   }
 }
 
+// Into the second-level cache and this far ahead: the best of those tried on Zen 4.
+constexpr int PREFETCH_BYTES = 4096;
+SHARED_INLINE void fetch(const void* soon) { __builtin_prefetch(soon, 0, 2); }
+
 template <int... I>
 constexpr Ints count_up(std::integer_sequence<int, I...>) {
   return Ints{I...};

@@ -1,0 +1,32 @@
+"""Runs steps on the C++ kernels."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from localmla.engine.batch import Span
+from localmla.engine.kernels.cpu.backend import CpuKernels, Recording
+from localmla.engine.runner import Runner
+
+
+class _Recorded(NamedTuple):
+    rows: Tensor
+    recording: Recording
+    residual: Tensor
+
+
+class CpuRunner(Runner):
+    """Decode replays its calls: walking the layers in Python takes a sixth of a small model's step."""
+
+    kernels: CpuKernels
+    _recorded: _Recorded | None = None
+
+    def _forward(self, rows: Tensor, spans: tuple[Span, ...]) -> Tensor:
+        if spans[-1].count > 1:
+            return super()._forward(rows, spans)
+        if not self._recorded or self._recorded.rows.shape != rows.shape:
+            with self.kernels.record() as recording:
+                self._recorded = _Recorded(rows, recording, super()._forward(rows, spans))
+        self._recorded.rows.copy_(rows)
+        self._recorded.recording.replay()
+        return self._recorded.residual
