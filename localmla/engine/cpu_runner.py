@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from localmla.engine.batch import Span
+from localmla.engine.decoder import Spill
 from localmla.engine.kernels.cpu.backend import CpuKernels, Recording
 from localmla.engine.runner import Runner
 
@@ -21,12 +22,12 @@ class CpuRunner(Runner):
     kernels: CpuKernels
     _recorded: _Recorded | None = None
 
-    def _forward(self, rows: Tensor, spans: tuple[Span, ...]) -> Tensor:
+    def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
         if spans[-1].count > 1:
-            return super()._forward(rows, spans)
+            return super()._forward(rows, spans, spill)
         if not self._recorded or self._recorded.rows.shape != rows.shape:
             with self.kernels.record() as recording:
-                self._recorded = _Recorded(rows, recording, super()._forward(rows, spans))
+                self._recorded = _Recorded(rows, recording, super()._forward(rows, spans, spill))
         self._recorded.rows.copy_(rows)
         self._recorded.recording.replay()
         return self._recorded.residual

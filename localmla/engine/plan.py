@@ -18,6 +18,7 @@ SHORTEST_DEFAULT_CONTEXT = 2048
 CPU_CHUNK = 512
 GPU_CHUNKS = (4096, 2048, 1024, 512, 256)
 KEY_BLOCK_BYTES = 96 * MIB  # of expanded keys and values, which a prompt attends to at a time
+LOGIT_ROWS = 64  # the most that are computed at a time
 CUDA_CONTEXT_BYTES = 768 * MIB
 
 
@@ -159,5 +160,6 @@ def _workspace_bytes(architecture: Architecture, chunk: int, lanes: int) -> int:
     if mixture:
         mlp = max(mlp, 2 * mixture.top_k * (mixture.width + hidden) + 2 * mixture.shared_width)
     # Freed blocks of one half of a layer do not always fit the tensors of the other.
+    logits = (32 * lanes + 8 * LOGIT_ROWS) * architecture.vocabulary
     per_token = attention + mlp + 12 * hidden
-    return chunk * per_token + 2 * KEY_BLOCK_BYTES + 32 * lanes * architecture.vocabulary + 64 * MIB
+    return chunk * per_token + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB

@@ -11,7 +11,7 @@ from localmla.engine.batch import PADDING, Batch, Span
 from localmla.engine.cache import Cache
 from localmla.engine.decoder import Decoder, Spill
 from localmla.engine.kernels.interface import Kernels
-from localmla.engine.plan import Plan
+from localmla.engine.plan import LOGIT_ROWS, PAGE_TOKENS, Plan
 from localmla.engine.rope import rotation_table
 from localmla.engine.scheduler import LAST_SAMPLED, Job, Work
 
@@ -42,8 +42,8 @@ class Runner:
             Cache.create(spec, plan.pages, plan.cache_type, self.device) for _ in decoder.layers
         ]
         self.rotations = rotation_table(spec.rope, plan.context, self.device)
-        lanes = plan.lanes + 1  # the last is for padding
-        self.page_table = self._zeros(lanes, plan.pages_per_lane)
+        lanes = plan.lanes + 1  # the last is for padding, which can be a whole chunk
+        self.page_table = self._zeros(lanes, max(plan.pages_per_lane, plan.chunk // PAGE_TOKENS))
         self.seen = self._zeros(lanes, decoder.architecture.vocabulary)
         self.last_sampled = self._zeros(lanes)
 
@@ -59,12 +59,10 @@ class Runner:
     def _launch(self, step: list[Work]) -> Pending:
         spans = spans_of(step)
         rows = self._upload(rows_of(step, spans[-1].rows.stop, self.plan.lanes))
-        x = self._forward(rows, spans)
+        x = self._forward(rows, spans, self.spill)
         pairs = list(zip(step, spans, strict=True))
         kept = [
-            self.decoder.logits(self.kernels, x[span.rows])
-            for work, span in pairs
-            if work.job.request.keep_logits
+            self._all_logits(x[span.rows]) for work, span in pairs if work.job.request.keep_logits
         ]
         last_rows = [span.rows.stop - 1 for work, span in pairs if work.knobs]
         if not last_rows:
@@ -77,13 +75,20 @@ class Runner:
         logits = self.decoder.logits(self.kernels, x)
         return self._download(self._sample(logits, knobs, lanes), kept)
 
-    def _forward(self, rows: Tensor, spans: tuple[Span, ...]) -> Tensor:
+    def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
         tokens, positions, lanes = rows
         if self.runs_ahead:
             sampled = self.last_sampled.index_select(0, lanes)
             tokens = torch.where(tokens == LAST_SAMPLED, sampled, tokens).clamp_(min=0)
         batch = Batch(spans, positions, lanes, self.page_table, self.rotations)
-        return self.decoder.forward(self.kernels, tokens, batch, self.caches, self.spill)
+        return self.decoder.forward(self.kernels, tokens, batch, self.caches, spill)
+
+    def _all_logits(self, x: Tensor) -> Tensor:
+        """On the host, since a whole chunk's would not fit the device's plan."""
+        out = torch.empty(len(x), self.decoder.architecture.vocabulary, dtype=torch.float32)
+        for rows, target in zip(x.split(LOGIT_ROWS), out.split(LOGIT_ROWS), strict=True):
+            target.copy_(self.decoder.logits(self.kernels, rows))
+        return out
 
     def _sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor) -> Tensor:
         tokens = self.kernels.sample(logits, knobs, lanes, self.seen)

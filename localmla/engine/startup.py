@@ -8,6 +8,7 @@ from localmla.engine import host
 from localmla.engine.cpu_runner import CpuRunner
 from localmla.engine.decoder import Decoder
 from localmla.engine.engine import Engine
+from localmla.engine.experts.spill import HostSpill
 from localmla.engine.gpu_check import GpuFacts
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.reference import ReferenceKernels
@@ -67,11 +68,6 @@ def _start_on_cpu(
 def _start_on_gpu(
     source: WeightSource, footprint: Footprint, options: Options, reporter: Reporter
 ) -> Runner:
-    from localmla.engine.experts.handoff import HandOff
-    from localmla.engine.graphs import GraphRunner
-    from localmla.engine.kernels.gpu.backend import GpuKernels
-    from localmla.engine.kernels.gpu.card import Card
-
     cache_type = _cache_type(source, options)
     plan = plan_for_gpu(footprint, _vram(options), options.context, options.lanes, cache_type)
     spilled_bytes = footprint.spilled_bytes(plan.resident_experts)
@@ -82,13 +78,29 @@ def _start_on_gpu(
             f"({show_memory(spilled_bytes)}) do not fit in VRAM, and run on the CPU."
         )
     decoder = _load(source, footprint, plan, torch.device("cuda"), reporter)
-    spill = HandOff(decoder, _cpu_kernels(options), plan, reporter) if spilled_bytes else None
-    if _needs_float32(source):
-        reporter.notice("fp16 and fp32 weights run on plain torch. `localmla quantize` is faster.")
+    spill = HostSpill(decoder, _cpu_kernels(options)) if spilled_bytes else None
+    if not _suits_triton(source):
+        reporter.notice(
+            "This model runs on plain torch, which is slow. The GPU's kernels take quantized or "
+            "bf16 weights (see `localmla quantize`), in widths that 32 divides."
+        )
         return Runner(decoder, ReferenceKernels(), plan, spill)
-    runner = GraphRunner(decoder, GpuKernels(Card.current()), plan, spill)
-    runner.warm_up(reporter)
+
+    from localmla.engine.gpu_runner import GpuRunner
+    from localmla.engine.kernels.gpu.backend import GpuKernels
+    from localmla.engine.kernels.gpu.card import Card
+
+    runner = GpuRunner(decoder, GpuKernels(Card.current(), torch.device("cuda")), plan, spill)
+    runner.warm_up(host.usable_cores(), reporter)
     return runner
+
+
+def _suits_triton(source: WeightSource) -> bool:
+    return all(
+        source.format(entry).element in ("int4", "int8", "bfloat16") and entry.shape[1] % 32 == 0
+        for entry in Inventory(source.architecture)
+        if entry.role not in ("vector", "router")
+    )
 
 
 def _vram(options: Options) -> int:

@@ -32,7 +32,7 @@ void MailboxServer::run() {
     const Step step = steps_.front();
     steps_.pop_front();
     lock.unlock();
-    int32_t ticket = step.first_ticket;
+    uint32_t ticket = step.first_ticket;  // wraps round
     for (const FeedForward& layer : layers_) {
       if (!await(ticket, step.tokens)) break;
       answer(layer, ticket++, step.tokens);

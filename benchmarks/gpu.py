@@ -1,0 +1,139 @@
+"""Checks, times and prints the GPU table, beside llama.cpp if it is named.
+
+python -m benchmarks.gpu [--llama-bench PATH --gguf v2-lite=FILE --gguf qwen3-30b-a3b=FILE]
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import json
+import subprocess
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.shapes import SHAPES
+from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
+from localmla.engine.engine import Engine
+from localmla.engine.options import Options
+from localmla.engine.plan import Footprint
+from localmla.engine.request import Request, Sampling
+from localmla.engine.startup import start_engine
+from localmla.quant.random_weights import RandomWeights
+from localmla.reporting import Reporter
+from tests.kernels.conftest import triton_backend
+from tests.support.lockstep import operation_errors
+from tests.support.shapes import random_model
+
+PROMPT_TOKENS, TOKENS = 4096, 128
+
+
+class Case(NamedTuple):
+    shape: str
+    depth: int = 0
+    batch: int = 1
+    kv_cache: str = "auto"
+    greedy: bool = False
+    vram: str | None = None
+
+    def __str__(self) -> str:
+        changes = (
+            f"{k} {v}" for k, v in self._asdict().items() if v != self._field_defaults.get(k, v)
+        )
+        return ", ".join([self.shape, *changes])
+
+
+CASES = [
+    Case("v2-lite"),
+    Case("v2-lite", greedy=True),
+    Case("v2-lite", depth=16384),
+    Case("v2-lite", depth=65536),
+    Case("v2-lite", depth=65536, kv_cache="fp8"),
+    Case("v2-lite", batch=16),
+    Case("v2-lite", vram="4GiB"),
+    *map(Case, ("qwen3-30b-a3b", "glm-4.7-flash", "minicpm3", "mixtral", "v3")),
+]
+
+
+def weights(shape: str) -> RandomWeights:
+    return random_model(shape, 4 if shape == "v3" else SHAPES[shape]["num_hidden_layers"])
+
+
+def check(shape: str) -> None:
+    source = random_model(shape, vocab_size=5003)
+    errors = operation_errors(source, triton_backend(), list(range(258)), 255)
+    if max(errors.values()) >= 0.02:
+        raise SystemExit(f"{shape} differs from the torch twins: {errors}")
+
+
+def kernel_times(engine: Engine, request: Request, skipped: int, steps: int) -> str:
+    """Kernels overlap, so each is charged from the end of the one before to its own end."""
+    job = engine.submit(request)
+    for _ in range(skipped):
+        engine.step()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(steps):
+            engine.step()
+        torch.cuda.synchronize()
+    engine.cancel(job)
+    on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    on_gpu.sort(key=lambda event: event.time_range.end)
+    times_us: dict[str, list[float]] = collections.defaultdict(list)
+    for before, event in itertools.pairwise(on_gpu):
+        name = event.name if event.name.isidentifier() else "torch and copies"
+        if name in ("_gemv", "_gemm"):
+            name += f" after {before.name}"
+        times_us[name].append(event.time_range.end - before.time_range.end)
+    return "\n".join(
+        f"| `{name}` | {len(own) / steps:.0f} | {sum(own) / len(own):.1f} | {sum(own) / steps:.0f} |"
+        for name, own in times_us.items()
+    )
+
+
+def time_case(case: Case, breakdown: bool) -> str:
+    source = weights(case.shape)
+    sampling = Sampling() if case.greedy else EVERY_KNOB
+    workload = Workload(PROMPT_TOKENS, TOKENS, case.depth, case.batch, 3, sampling)
+    options = Options("cuda", None, case.vram, workload.context, case.kv_cache, case.batch)
+    with contextlib.closing(start_engine(source, options, Reporter())) as engine:
+        if breakdown:
+            request = Request([1] * 64, 64, sampling, script=range(64))
+            print(f"| {case}: kernel | Launches | us each | us a token |", flush=True)
+            print(kernel_times(engine, request, 8, 16) + "\n")
+        footprint = Footprint.of(source.architecture, source.format)
+        result = measure(engine, footprint, workload, Reporter())
+    return f"| {case} | {result.decode_tps:.0f} | {result.bandwidth_share:.0%} | {result.prefill_tps:.0f} |"
+
+
+def time_peer(program: str, gguf: str, case: Case) -> str:
+    prompt = "0" if case.depth else str(PROMPT_TOKENS)
+    work = ["-p", prompt, "-n", str(TOKENS), "-d", str(case.depth), "-r", "3"]
+    command = [program, "-m", gguf, "-fa", "1", "-ub", "4096", "-b", "4096", "-o", "json", *work]
+    runs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return " " + ", ".join(f"{run['avg_ts']:.0f}" for run in reversed(runs)) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--breakdown", action="store_true", help="time each kernel of a token")
+    parser.add_argument("--llama-bench")
+    parser.add_argument("--gguf", action="append", default=[], metavar="SHAPE=FILE")
+    arguments = parser.parse_args()
+    files = dict(pair.split("=", 1) for pair in arguments.gguf)
+    print(torch.cuda.get_device_name())
+    print("| Case | Decode | Of the bandwidth | Prefill | llama.cpp: decode, prefill |")
+    for case in (case for case in CASES if case.shape in arguments.shapes):
+        plain = case == Case(case.shape)
+        if plain:
+            check(case.shape)
+        row = time_case(case, arguments.breakdown and plain and case.shape == "v2-lite")
+        if arguments.llama_bench and case.shape in files and case == Case(case.shape, case.depth):
+            row += time_peer(arguments.llama_bench, files[case.shape], case)
+        print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

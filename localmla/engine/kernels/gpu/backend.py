@@ -1,0 +1,111 @@
+"""The kernel interface, on Triton: picks the kernel that suits the number of tokens."""
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.batch import Batch, Span
+from localmla.engine.cache import Cache
+from localmla.engine.kernels.gpu import (
+    decode_attention,
+    fused_moe,
+    grouped_moe,
+    prompt_attention,
+    rowwise,
+    sampler,
+)
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.gemm import gemm
+from localmla.engine.kernels.gpu.gemv import gemv
+from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
+from localmla.engine.kernels.gpu.router import route
+from localmla.engine.options import MAX_LANES
+from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+
+MOST_FOR_GEMV = 4  # tokens; each reads the weights again, if only from the L2 cache
+LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
+
+
+class GpuKernels:
+    """For packed and bf16 weights, with a bf16 or fp8 cache."""
+
+    def __init__(self, card: Card, device: torch.device) -> None:
+        self.card = card
+        self.device = device
+        self.name = f"Triton ({card.name})"
+        self._arrivals = torch.zeros(MAX_LANES, dtype=torch.int32, device=device)
+
+    def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+        return rowwise.embed(self.card, table, tokens, scale)
+
+    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+        out = x.new_empty(len(x), matrix.layout.rows)
+        self._multiply(x, matrix, norm, out, None)
+        return out
+
+    def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+        self._multiply(x, matrix, None, residual, scale)
+
+    def latent_attention(
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        card, spec = self.card, heads.spec
+        out = queries.new_empty(len(queries), spec.heads * spec.value_width)
+        operands = card, queries, latents, heads, cache, batch
+        decoded, prompts = _divide(batch)
+        if decoded:
+            absorbed = prepare_latent(*operands, range(decoded), absorb=True)
+            mixed = out.new_empty(decoded, spec.heads * spec.rank)
+            decode_attention.attend(card, absorbed, cache, batch, mixed, spec.scale, None)
+            gemv(card, mixed, heads.kv_up, None, out, heads=spec.heads)
+        for span in prompts:
+            own = prepare_latent(*operands, range(span.row, span.rows.stop), absorb=False)
+            prompt_attention.attend(
+                card, own, spec, heads.kv_up, cache, batch, span, out[span.rows]
+            )
+        return out
+
+    def grouped_attention(
+        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        card, spec = self.card, heads.spec
+        out = qkv.new_empty(len(qkv), spec.heads * spec.value_width)
+        queries = prepare_grouped(card, qkv, heads, cache, batch)
+        decoded, prompts = _divide(batch)
+        if decoded:
+            own = queries[:decoded]
+            decode_attention.attend(card, own, cache, batch, out, spec.scale, spec.window)
+        for span in prompts:
+            own = queries[span.rows]
+            prompt_attention.attend(card, own, spec, None, cache, batch, span, out[span.rows])
+        return out
+
+    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+        return route(self.card, x, norm, router, batch.positions)
+
+    def add_feed_forward(
+        self, residual: Tensor, block: FeedForward, routing: Routing | None
+    ) -> None:
+        held = [mlps for mlps in (block.dense, block.experts) if mlps]
+        packed = all(mlps.gate_up.format.quantized and mlps.down.format.quantized for mlps in held)
+        if held:
+            form = fused_moe if packed and len(residual) <= MOST_FOR_GEMV else grouped_moe
+            form.add_feed_forward(self.card, residual, block, routing)
+
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
+        return sampler.sample(self.card, logits, knobs, lanes, seen, self._arrivals)
+
+    def _multiply(
+        self, x: Tensor, matrix: Matrix, norm: Norm | None, out: Tensor, add_scale: float | None
+    ) -> None:
+        assert x.dtype == out.dtype == torch.float32 and x.stride(1) == 1 and out.is_contiguous()
+        if len(x) <= MOST_FOR_GEMV:
+            gemv(self.card, x, matrix, norm, out, add_scale)
+        else:
+            gemm(self.card, rowwise.to_bfloat16(self.card, x, norm), matrix, out, add_scale)
+
+
+def _divide(batch: Batch) -> tuple[int, list[Span]]:
+    """How many leading rows attend as single tokens, and the spans after them."""
+    prompts = [span for span in batch.spans if span.count > LONGEST_DECODED_SPAN]
+    return (prompts[0].row if prompts else len(batch.positions)), prompts

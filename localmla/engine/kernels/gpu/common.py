@@ -1,0 +1,133 @@
+"""What all kernels share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from localmla.checkpoint.formats import Layout
+from localmla.engine.weights import Mlps
+
+# Triton's interpreter runs no inline assembly, so each piece has a plain twin.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_UNALIGNED = ("tokens", "positions", "lanes", "knobs")  # rows of one upload
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, except that no count or offset can cause a compile in mid-reply."""
+    parameters = inspect.signature(function).parameters.values()
+    varying = [p.name for p in parameters if p.annotation is tl.int32 or p.name in _UNALIGNED]
+    return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
+
+
+def power_of_two(count: int, least: int = 1) -> int:
+    return max(least, 1 << (count - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A matrix's shape and format, as compile-time numbers."""
+
+    rows: int
+    columns: int
+    bits: int
+    group: int  # 0 for floats
+    codes_at: int = 0  # bytes from an MLP's address
+    scales_at: int = 0
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Packing":
+        return cls(layout.rows, layout.columns, layout.format.bits, layout.format.group)
+
+    @classmethod
+    def of_mlps(cls, mlps: Mlps) -> tuple["Packing", "Packing"]:
+        """Gate and up, then down."""
+        gate_up, down = (
+            cls(rows, columns, format.bits, format.group, at, at + layout.scales_offset)
+            for layout, at in ((mlps.gate_up, 0), (mlps.down, mlps.gate_up.nbytes))
+            for rows, columns, format in [layout]
+        )
+        return gate_up, down
+
+
+@triton.jit
+def release_next(EARLY: tl.constexpr) -> None:
+    """Lets the next kernel start, once all programs of this one have come here."""
+    if EARLY:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait(EARLY: tl.constexpr) -> None:
+    """Until the kernel before has ended and its writes can be seen."""
+    if EARLY:
+        gdc_wait()
+
+
+@triton.jit
+def begin(EARLY: tl.constexpr) -> None:
+    release_next(EARLY)
+    wait(EARLY)
+
+
+@triton.jit
+def prefetch(start: tl.tensor, nbytes: tl.tensor, EARLY: tl.constexpr) -> None:
+    """Starts a run of bytes on its way into the L2 cache, less its unaligned ends."""
+    if EARLY:
+        first = (start.to(tl.int64) + 15) & -16
+        size = ((start.to(tl.int64) + nbytes - first) & -16).to(tl.int32)
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+            " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r",
+            [first, size],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def pointer(address: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(ELEMENT)), 16)
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x = x * (0.5 + 0.5 * tl.erf(x * 0.70710678))
+    elif ACTIVATION == "gelu_tanh":
+        x = x * tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    else:
+        x = tl.where(x < 0, 0.0, x)
+    return x
+
+
+@triton.jit
+def largest_size(x: tl.tensor) -> tl.tensor:
+    """Along the last axis, which is kept. Sizes are compared as bits, so that a NaN wins."""
+    bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1, keep_dims=True)
+    return tl.maximum(bits, 0x0DA24260).to(tl.float32, bitcast=True)  # at least 1e-30
+
+
+@triton.jit
+def expand(
+    codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, columns: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    """Any few weights in float32. `rows` and `columns` broadcast against each other."""
+    rows = rows.to(tl.int64)
+    if W.group:
+        octets = codes.to(tl.pointer_type(tl.uint8))
+        octet = tl.load(octets + rows * (W.columns * W.bits // 8) + columns // (8 // W.bits))
+        code = octet.to(tl.int32) >> (columns % (8 // W.bits) * 4) & (2**W.bits - 1)
+        scale = tl.load(scales + rows * (W.columns // W.group) + columns // W.group)
+        weights = (code - 2 ** (W.bits - 1)).to(tl.float32) * scale.to(tl.float32)
+    else:
+        weights = tl.load(codes + rows * W.columns + columns).to(tl.float32)
+    return weights

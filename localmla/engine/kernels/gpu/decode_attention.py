@@ -1,0 +1,187 @@
+"""Attention for single tokens, straight from the pages, split along the sequence.
+
+All heads of a group share one read of the cache. For MLA that is every head, in absorbed form.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.engine.batch import Batch
+from localmla.engine.cache import Cache
+from localmla.engine.kernels.gpu import tiles
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import kernel, power_of_two, prefetch, release_next, wait
+from localmla.engine.kernels.gpu.paging import Paging, load_part, pages_of, row_of
+from localmla.sizes import ceil_div
+
+_MERGED_NUMBERS = 4096  # in one program
+
+
+@triton.jit
+def _share_keys(
+    position: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr
+) -> Any:
+    """The first key seen, the start of its tile, and the keys in a split: whole tiles."""
+    low = 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
+    base = low // KEYS * KEYS
+    return low, base, tl.maximum(tl.cdiv(position + 1 - base, splits * KEYS), 1) * KEYS
+
+
+@kernel
+def _attend_split(
+    queries: tl.tensor,
+    positions: tl.tensor,
+    lanes: tl.tensor,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    page_table: tl.tensor,
+    lane_pages: tl.int32,
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    scale: float,
+    HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    C: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // C.heads
+    BLOCKS: tl.constexpr = (GROUP + HEAD_BLOCK - 1) // HEAD_BLOCK
+    VALUES: tl.constexpr = C.first_block
+    release_next(EARLY)
+    head, split, token = tl.program_id(0) // BLOCKS, tl.program_id(1), tl.program_id(2)
+    members = tl.program_id(0) % BLOCKS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+    real, numbers = members < GROUP, token * HEADS + head * GROUP + members
+    position = tl.load(positions + token)
+    pages = page_table + tl.load(lanes + token) * lane_pages
+    low, base, share = _share_keys(position, tl.num_programs(1), WINDOW, KEYS)
+    start = base + split * share
+    end = tl.minimum(start + share, position + 1)
+    if start >= end:
+        if split == 0:  # so that this kernel never ends before the one that it follows
+            wait(EARLY)
+        return
+    first_row = row_of(pages, head, start, C)
+    ROW_BYTES: tl.constexpr = C.width * cache.dtype.element_ty.primitive_bitwidth // 8
+    prefetch(cache + first_row * C.width, tl.minimum(end - start, KEYS) * ROW_BYTES, EARLY)
+    wait(EARLY)
+
+    columns = tl.arange(0, VALUES)[None, :]
+    starts = queries + numbers[:, None] * (C.width if LATENT else C.first)
+    query = tl.load(starts + columns, real[:, None] & (columns < C.first), 0.0)
+    if LATENT:
+        turned = tl.arange(0, C.second_block)[None, :]
+        rope_query = tl.load(starts + C.first + turned, real[:, None] & (turned < C.second), 0.0)
+    top, total = tl.full((HEAD_BLOCK,), -1e30, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
+    sums = tl.zeros((HEAD_BLOCK, VALUES), tl.float32)
+    for first_key in range(start, end, KEYS):
+        keys = first_key + tl.arange(0, KEYS)
+        rows = row_of(pages, head, first_key, C) + tl.arange(0, KEYS)
+        seen = (keys < end) & (keys >= low)
+        first, second = load_part(cache, rows, seen, C, 0), load_part(cache, rows, seen, C, 1)
+        first_scale, second_scale = 1.0, 1.0
+        if cache_scales is not None:
+            first_scale = tl.load(cache_scales + rows * 2, seen, 0.0)[None, :]
+            second_scale = tl.load(cache_scales + rows * 2 + 1, seen, 0.0)[None, :]
+        scores = tl.dot(query, tl.trans(first)) * first_scale
+        if LATENT:
+            scores += tl.dot(rope_query, tl.trans(second)) * second_scale
+        scores = tl.where(seen[None, :], scores * scale, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        fade, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        weights = (weights * (first_scale if LATENT else second_scale)).to(tl.bfloat16)
+        sums = tl.dot(weights, first if LATENT else second, sums * fade[:, None])
+    results = numbers * tl.num_programs(1) + split
+    inside = real[:, None] & (columns < C.first)
+    tl.store(partials + results[:, None] * C.first + columns, sums / total[:, None], inside)
+    tl.store(log_sums + results, top + tl.log2(total), real)
+
+
+@kernel
+def _merge_splits(
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    splits: tl.int32,
+    WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    release_next(EARLY)
+    token = tl.program_id(2)
+    number = token * tl.num_programs(1) + tl.program_id(1)
+    position = tl.load(positions + token)
+    _, base, share = _share_keys(position, splits, WINDOW, KEYS)
+    used = tl.arange(0, SPLITS)[:, None] * share + base <= position
+    results = number * splits + tl.arange(0, SPLITS)[:, None]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    wait(EARLY)
+    logs = tl.load(log_sums + results, used, -1e30)
+    values = tl.load(partials + results * WIDTH + columns, used & (columns < WIDTH), 0.0)
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    merged = tl.sum(values * weights, 0) / tl.sum(weights, 0)
+    tl.store(out + number * WIDTH + columns, merged, columns < WIDTH)
+
+
+def attend(
+    card: Card,
+    queries: Tensor,
+    cache: Cache,
+    batch: Batch,
+    out: Tensor,
+    scale: float,
+    window: int | None,
+) -> None:
+    """For the batch's first `len(queries)` rows. An output is as wide as the cache's first part."""
+    (count, heads, query_width), paging = queries.shape, Paging.of(cache)
+    tile = tiles.decode_attention(card, heads // paging.heads, paging.first_block, paging.width)
+    blocks = paging.heads * ceil_div(heads // paging.heads, tile.queries)
+    programs = card.multiprocessors * tile.programs_per_multiprocessor
+    splits = min(256, max(1, programs // (blocks * power_of_two(count))))
+    partials = out.new_empty(count, heads, splits, paging.first)
+    log_sums = out.new_empty(count, heads, splits)
+    card.launch(
+        _attend_split,
+        (blocks, splits, count),
+        queries,
+        batch.positions,
+        batch.lanes,
+        *pages_of(cache, batch),
+        partials,
+        log_sums,
+        scale * math.log2(math.e),
+        HEADS=heads,
+        LATENT=query_width == paging.width,
+        WINDOW=window,
+        C=paging,
+        HEAD_BLOCK=tile.queries,
+        KEYS=tile.keys,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    columns = min(paging.first_block, _MERGED_NUMBERS // power_of_two(splits))
+    card.launch(
+        _merge_splits,
+        (ceil_div(paging.first, columns), heads, count),
+        partials,
+        log_sums,
+        batch.positions,
+        out,
+        splits,
+        WIDTH=paging.first,
+        WINDOW=window,
+        KEYS=tile.keys,
+        SPLITS=power_of_two(splits),
+        COLUMNS=columns,
+    )

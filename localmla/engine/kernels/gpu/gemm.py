@@ -1,0 +1,198 @@
+"""Matrices times many tokens on tensor cores: one for all tokens, or each expert for its own.
+
+The weights are the left operand, so that they go from unpacking to the product in registers.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.checkpoint.architecture import Activation
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.kernels.gpu import tiles
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import (
+    Packing,
+    activate,
+    begin,
+    kernel,
+    pointer,
+    power_of_two,
+)
+from localmla.sizes import ceil_div
+
+
+class Groups(NamedTuple):
+    """The picks, numbered `token * top_k + k`, by expert."""
+
+    picks: Tensor  # int32 [experts, tokens]
+    counts: Tensor  # int32 [experts]
+    top_k: int
+
+
+@triton.jit
+def _load_weights(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    W: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """bf16 `[rows, DEPTH]`, with zeros past the last column."""
+    if W.group:
+        PER_BYTE: tl.constexpr = 8 // W.bits
+        GROUPS: tl.constexpr = DEPTH // W.group
+        places = start // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
+        octets = codes.to(tl.pointer_type(tl.uint8)) + rows[:, None] * (W.columns // PER_BYTE)
+        octets = _load_columns(octets, places, W.columns // PER_BYTE)
+        groups = start // W.group + tl.arange(0, GROUPS)[None, :]
+        factors = scales + rows[:, None] * (W.columns // W.group)
+        factors = _load_columns(factors, groups, W.columns // W.group)
+        if W.bits == 4:  # with these high bits, a nibble reads as the bf16 number 128 + nibble
+            bits = tl.interleave(octets & 15, octets >> 4).to(tl.int16) | 0x4300
+            levels = bits.to(tl.bfloat16, bitcast=True) - tl.full((1, 1), 136, tl.bfloat16)
+        else:
+            levels = (octets ^ 128).to(tl.int8, bitcast=True).to(tl.bfloat16)
+        grouped = tl.reshape(levels, (rows.shape[0], GROUPS, W.group)) * factors[:, :, None]
+        weights = tl.reshape(grouped, (rows.shape[0], DEPTH))
+    else:
+        columns = start + tl.arange(0, DEPTH)[None, :]
+        weights = _load_columns(codes + rows[:, None] * W.columns, columns, W.columns)
+    return weights
+
+
+@triton.jit
+def _load_columns(rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    if WIDTH % columns.numel == 0:
+        values = tl.load(rows + columns)
+    else:
+        values = tl.load(rows + columns, columns < WIDTH, 0)
+    return values
+
+
+@triton.jit
+def _find_tile(
+    counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
+) -> Any:
+    """Its expert, its first place in that expert's list, and the list's length: 0 past the end."""
+    numbers = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    lengths = tl.load(counts + numbers, numbers < EXPERTS, 0)
+    own_tiles = tl.cdiv(lengths, TOKENS)
+    ends = tl.cumsum(own_tiles)
+    found = (ends - own_tiles <= tile) & (tile < ends)
+    first = tl.sum(tl.where(found, tile - ends + own_tiles, 0)) * TOKENS
+    return tl.sum(tl.where(found, numbers, 0)), first, tl.sum(tl.where(found, lengths, 0))
+
+
+@kernel
+def _gemm(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    addresses: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    count: tl.int32,
+    scale: float,
+    X_STRIDE: tl.constexpr,
+    W: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PICKS_PER_INPUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    OUTPUTS: tl.constexpr = W.rows if ACTIVATION is None else W.rows // 2
+    COLUMNS: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
+    begin(EARLY)
+    first_column, tile = tl.program_id(0) * COLUMNS, tl.program_id(1)
+    expert = 0
+    if picks is None:
+        targets = tile * TOKENS + tl.arange(0, TOKENS)
+        present = targets < count
+    else:
+        expert, first, length = _find_tile(counts, tile, EXPERTS, TOKENS)
+        if length == 0:
+            return
+        places = first + tl.arange(0, TOKENS)
+        present = places < length
+        targets = tl.load(picks + expert * count + places, present, 0)
+    if addresses is not None:
+        address = tl.load(addresses + expert)
+        codes = pointer(address + W.codes_at, tl.int32 if W.group else tl.bfloat16)
+        scales = pointer(address + W.scales_at, tl.bfloat16)
+    lines = tl.arange(0, ROWS)
+    if ACTIVATION is None:
+        rows = tl.minimum(first_column + lines, OUTPUTS - 1)
+    else:  # gate and up rows take turns by eights, which puts each pair into one thread
+        rows = tl.minimum(first_column + lines // 16 * 8 + lines % 8, OUTPUTS - 1)
+        rows += lines // 8 % 2 * OUTPUTS
+    inputs = x + tl.where(present, targets // PICKS_PER_INPUT, 0)[None, :] * X_STRIDE
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    for start in range(0, W.columns, DEPTH):
+        weights = _load_weights(codes, scales, rows, start, W, DEPTH)
+        values = _load_columns(inputs, start + tl.arange(0, DEPTH)[:, None], W.columns)
+        sums = tl.dot(weights, values, sums)
+    if ACTIVATION is not None:
+        gate, up = tl.split(tl.permute(tl.reshape(sums, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
+        sums = tl.reshape(activate(gate, ACTIVATION) * up, (COLUMNS, TOKENS))
+    columns = first_column + tl.arange(0, COLUMNS)[:, None]
+    results = out + targets.to(tl.int64)[None, :] * OUTPUTS + columns
+    inside = present[None, :] & (columns < OUTPUTS)
+    if ADD:
+        sums = tl.load(results, inside) + sums * scale
+    tl.store(results, sums, inside)
+
+
+def gemm(
+    card: Card,
+    x: Tensor,
+    weights: Matrix | tuple[Tensor, Packing],
+    out: Tensor,
+    add_scale: float | None = None,
+    activation: Activation | None = None,
+    groups: Groups | None = None,
+    expected: int | None = None,
+) -> None:
+    """`x` is bf16. `weights` may be a table of MLPs' addresses, with the packing of one matrix.
+
+    With `activation`, the rows are gates and then ups. With `groups`, `out` has a row for each
+    pick, and `x` one for each token or for each pick. Tiles suit the `expected` tokens.
+    """
+    if isinstance(weights, Matrix):
+        memory, packing = (weights.codes, weights.scales, None), Packing.of(weights.layout)
+    else:
+        memory, packing = (None, None, weights[0]), weights[1]  # type: ignore[assignment]
+    experts, count = groups.picks.shape if groups else (1, len(x))
+    top_k = groups.top_k if groups else 1
+    expected = expected or power_of_two(count) * top_k // experts
+    tile = tiles.gemm(card, packing, expected, groups is not None)
+    token_tiles = min(len(out), ceil_div(len(out), tile.tokens) + experts - 1)
+    card.launch(
+        _gemm,
+        (ceil_div(out.shape[1], tile.rows // 2 if activation else tile.rows), token_tiles),
+        x,
+        *memory,
+        *(groups[:2] if groups else (None, None)),
+        out,
+        count,
+        add_scale or 1.0,
+        X_STRIDE=x.stride(0),
+        W=packing,
+        EXPERTS=experts,
+        PICKS_PER_INPUT=len(out) // len(x),
+        ACTIVATION=activation,
+        ADD=add_scale is not None,
+        TOKENS=tile.tokens,
+        ROWS=tile.rows,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

@@ -1,0 +1,79 @@
+"""A matrix times a few tokens, each by itself. Norm, rounding and residual are folded in."""
+
+import triton.language as tl
+from torch import Tensor
+
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.kernels.gpu import tiles
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import Packing, kernel, release_next
+from localmla.engine.kernels.gpu.dp4a import multiply_rows, prefetch_rows
+from localmla.engine.weights import Norm
+from localmla.sizes import ceil_div
+
+
+@kernel
+def _gemv(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    X_STRIDE: tl.constexpr,
+    W: tl.constexpr,
+    HEADS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    release_next(EARLY)
+    token, first, head = tl.program_id(0), tl.program_id(1) * ROWS, tl.program_id(2)
+    skipped = (head + 1) * (W.rows // HEADS) - OUTPUTS
+    outputs = first + tl.arange(0, ROWS)
+    if CHUNKS * 128 < W.columns * W.bits:
+        prefetch_rows(codes, scales, skipped + first, tl.minimum(ROWS, OUTPUTS - first), W, EARLY)
+    rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
+    x += token * X_STRIDE + head * W.columns
+    result = multiply_rows(codes, scales, rows, x, norm, eps, W, CHUNKS, EARLY)
+    places = out + (token * HEADS + head) * OUTPUTS + outputs
+    if ADD:  # one writer each, so this is a plain sum that saves waiting for a load
+        tl.atomic_add(places, result * scale, outputs < OUTPUTS, sem="relaxed")
+    else:
+        tl.store(places, result, outputs < OUTPUTS)
+
+
+def gemv(
+    card: Card,
+    x: Tensor,
+    matrix: Matrix,
+    norm: Norm | None,
+    out: Tensor,
+    add_scale: float | None = None,
+    heads: int = 1,
+) -> None:
+    """With `heads`, each has its own input, and uses the last rows of its band of the matrix."""
+    packing, outputs = Packing.of(matrix.layout), out.shape[1] // heads
+    tile = tiles.gemv(card, packing, out.shape[1])
+    card.launch(
+        _gemv,
+        (len(x), ceil_div(outputs, tile.rows), heads),
+        x,
+        *((norm.weight, norm.eps) if norm else (None, 0.0)),
+        matrix.codes,
+        matrix.scales,
+        out,
+        add_scale or 1.0,
+        X_STRIDE=x.stride(0),
+        W=packing,
+        HEADS=heads,
+        OUTPUTS=outputs,
+        ADD=add_scale is not None,
+        ROWS=tile.rows,
+        CHUNKS=tile.chunks,
+        num_warps=tile.warps,
+        maxnreg=tile.registers,
+    )

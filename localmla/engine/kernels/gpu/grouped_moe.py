@@ -1,0 +1,99 @@
+"""Many tokens through the dense MLP and their experts, each expert's weights read once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import Packing, begin, kernel
+from localmla.engine.kernels.gpu.gemm import Groups, gemm
+from localmla.engine.kernels.gpu.rowwise import to_bfloat16
+from localmla.engine.weights import FeedForward, Mlps, Routing
+from localmla.sizes import ceil_div
+
+_BLOCK = tl.constexpr(512)
+
+
+@kernel
+def _group_picks(
+    experts: tl.tensor,
+    addresses: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    count: tl.int32,
+    TOP_K: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    begin(EARLY)
+    expert, ranks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    held = tl.load(addresses + expert) != 0
+    found = 0
+    for start in range(0, tl.where(held, count, 0), _BLOCK):
+        rows = start + tl.arange(0, _BLOCK)[:, None]
+        numbers = rows * TOP_K + ranks
+        chosen = tl.load(experts + numbers, (rows < count) & (ranks < TOP_K), -1)
+        own = tl.max(tl.where(chosen == expert, numbers, -1), 1)
+        hits = (own >= 0).to(tl.int32)
+        tl.store(picks + expert * count + found + tl.cumsum(hits) - 1, own, own >= 0)
+        found += tl.sum(hits)
+    tl.store(counts + expert, found)
+
+
+@kernel
+def _add_picks(
+    residual: tl.tensor,
+    outputs: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    addresses: tl.tensor,
+    scale: float,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    begin(EARLY)
+    token, columns = tl.program_id(0), tl.program_id(1) * 2 * _BLOCK + tl.arange(0, 2 * _BLOCK)
+    inside = columns < HIDDEN
+    sums = tl.load(residual + token * HIDDEN + columns, inside)
+    for rank in tl.static_range(TOP_K):
+        pick = token * TOP_K + rank
+        expert = tl.load(experts + pick)
+        held = tl.load(addresses + expert, expert >= 0, 0) != 0
+        output = tl.load(outputs + pick * HIDDEN + columns, inside & held, 0.0)
+        sums += output.to(tl.float32) * (tl.load(weights + pick) * scale)
+    tl.store(residual + token * HIDDEN + columns, sums, inside)
+
+
+def add_feed_forward(
+    card: Card, residual: Tensor, block: FeedForward, routing: Routing | None
+) -> None:
+    x = to_bfloat16(card, residual, block.norm)
+    if block.dense:
+        gates, down = ((block.dense.addresses, p) for p in Packing.of_mlps(block.dense))
+        hidden = x.new_empty(len(x), block.dense.width)
+        gemm(card, x, gates, hidden, activation=block.activation)
+        gemm(card, hidden, down, residual, add_scale=block.scale)
+    if block.experts and routing:
+        _add_experts(card, residual, x, block, block.experts, routing)
+
+
+def _add_experts(
+    card: Card, residual: Tensor, x: Tensor, block: FeedForward, mlps: Mlps, routing: Routing
+) -> None:
+    (count, top_k), experts, width = routing.experts.shape, len(mlps.slots), x.shape[1]
+    picks, counts = (
+        x.new_empty(size, dtype=torch.int32) for size in ((experts, count), (experts,))
+    )
+    card.launch(
+        _group_picks, (experts,), routing.experts, mlps.addresses, picks, counts, count, top_k
+    )
+    groups = Groups(picks, counts, top_k)
+    gates, down = ((mlps.addresses, packing) for packing in Packing.of_mlps(mlps))
+    hidden, outputs = x.new_empty(count * top_k, mlps.width), x.new_empty(count * top_k, width)
+    gemm(card, x, gates, hidden, activation=block.activation, groups=groups)
+    gemm(card, hidden, down, outputs, groups=groups)
+    grid = count, ceil_div(width, 2 * _BLOCK.value)
+    card.launch(
+        _add_picks, grid, residual, outputs, *routing, mlps.addresses, block.scale, width, top_k
+    )

@@ -1,0 +1,132 @@
+"""The paged KV cache, as kernels write and read it."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.engine import cache as host_cache
+from localmla.engine import plan
+from localmla.engine.batch import Batch
+from localmla.engine.cache import Cache
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import begin, kernel, largest_size, power_of_two
+from localmla.sizes import ceil_div
+
+PAGE_TOKENS = tl.constexpr(plan.PAGE_TOKENS)
+_FP8_MAX = tl.constexpr(host_cache.FP8_MAX)
+_GATHERED_KEYS = tl.constexpr(8)
+
+
+@dataclass(frozen=True)
+class Paging:
+    """A cache's shape, as compile-time numbers. A block is its part's width, padded for `tl.dot`."""
+
+    heads: int
+    first: int
+    second: int
+    width: int
+    first_block: int
+    second_block: int
+
+    @classmethod
+    def of(cls, cache: Cache) -> "Paging":
+        blocks = (power_of_two(width, 16) for width in cache.parts)
+        return cls(cache.rows.shape[1], *cache.parts, sum(cache.parts), *blocks)
+
+
+def pages_of(cache: Cache, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor, int]:
+    """The arguments that every kernel calls `cache, cache_scales, page_table, lane_pages`."""
+    return cache.rows, cache.scales, batch.page_table, batch.page_table.shape[1]
+
+
+@triton.jit
+def row_of(pages: tl.tensor, head: tl.tensor, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    page = tl.load(pages + position // PAGE_TOKENS).to(tl.int64)
+    return (page * C.heads + head) * PAGE_TOKENS + position % PAGE_TOKENS
+
+
+# Cards before sm_89 have no fp8 type, so e4m3 is made and read as bits.
+@triton.jit
+def _to_fp8(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    normal = ((size + 0x7FFFF + (size >> 20 & 1)) >> 20) - (120 << 3)
+    tiny = (tl.abs(x) + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum counts in 2^-9
+    return (tl.where(tl.abs(x) < 0.015625, tiny, normal) | (bits >> 24 & 128)).to(tl.uint8)
+
+
+@triton.jit
+def _from_fp8(codes: tl.tensor) -> tl.tensor:
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 4 & -0x7810  # 0x87f0
+    return bits.to(tl.bfloat16, bitcast=True) * tl.full((1, 1), 2.0**120, tl.bfloat16)
+
+
+@triton.jit
+def store_part(
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    values: tl.tensor,
+    C: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    """`rows` and `wanted` are `[n, 1]`, and `values` `[n, block]` with zeros as padding."""
+    columns = tl.arange(0, values.shape[1])[None, :]
+    if cache_scales is not None:
+        scale = largest_size(values) / _FP8_MAX
+        tl.store(cache_scales + rows * 2 + PART, scale, wanted)
+        values = _to_fp8(values / scale)
+    inside = columns < (C.second if PART else C.first)
+    tl.store(cache + rows * C.width + PART * C.first + columns, values, wanted & inside)
+
+
+@triton.jit
+def load_part(
+    cache: tl.tensor, rows: tl.tensor, wanted: tl.tensor, C: tl.constexpr, PART: tl.constexpr
+) -> tl.tensor:
+    """bf16 `[rows, block]`, zero where not wanted. From fp8 it is still to be scaled."""
+    columns = tl.arange(0, C.second_block if PART else C.first_block)[None, :]
+    inside = wanted[:, None] & (columns < (C.second if PART else C.first))
+    values = tl.load(cache + rows[:, None] * C.width + PART * C.first + columns, inside, 0)
+    if cache.dtype.element_ty == tl.uint8:
+        values = _from_fp8(values)
+    return values
+
+
+@kernel
+def _gather(
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    page_table: tl.tensor,
+    lane_pages: tl.int32,
+    out: tl.tensor,
+    lane: tl.int32,
+    first_key: tl.int32,
+    count: tl.int32,
+    C: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    begin(EARLY)
+    keys, head = tl.program_id(0) * _GATHERED_KEYS + tl.arange(0, _GATHERED_KEYS), tl.program_id(1)
+    wanted = keys < count
+    rows = row_of(page_table + lane * lane_pages, head, first_key + tl.minimum(keys, count - 1), C)
+    for part in tl.static_range(2):
+        values = load_part(cache, rows, wanted, C, part)
+        if cache_scales is not None:
+            values = values.to(tl.float32) * tl.load(cache_scales + rows * 2 + part)[:, None]
+        columns = tl.arange(0, values.shape[1])[None, :]
+        places = out + (keys[:, None] * C.heads + head) * C.width + part * C.first + columns
+        tl.store(places, values, wanted[:, None] & (columns < (C.second if part else C.first)))
+
+
+def gather(card: Card, cache: Cache, batch: Batch, lane: int, keys: range) -> Tensor:
+    """bf16 `[keys, cache heads * both parts]`."""
+    paging = Paging.of(cache)
+    out = cache.rows.new_empty(len(keys), paging.heads * paging.width, dtype=torch.bfloat16)
+    grid = ceil_div(len(keys), _GATHERED_KEYS.value), paging.heads
+    card.launch(_gather, grid, *pages_of(cache, batch), out, lane, keys.start, len(keys), paging)
+    return out

@@ -1,0 +1,251 @@
+"""From projections to attention's inputs: norms, rotation, the cache's new rows, MLA's absorption.
+
+Queries come out in bf16. The softmax scale is left to the attention kernels.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.engine.batch import Batch
+from localmla.engine.cache import Cache
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import (
+    Packing,
+    expand,
+    kernel,
+    power_of_two,
+    release_next,
+    wait,
+)
+from localmla.engine.kernels.gpu.paging import Paging, pages_of, row_of, store_part
+from localmla.engine.weights import GroupedHeads, LatentHeads
+from localmla.sizes import ceil_div
+
+_ABSORBED_COLUMNS = tl.constexpr(32)
+
+
+@triton.jit
+def _turns(
+    rotations: tl.tensor,
+    position: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> Any:
+    """`[1, BLOCK]` each: a rotated column is `cos * itself + sin * x[partner]`."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    if INTERLEAVED:
+        pairs, partners = columns // 2, columns ^ 1
+    else:
+        pairs, partners = columns % (WIDTH // 2), (columns + WIDTH // 2) % WIDTH
+    angles = rotations + tl.maximum(position, 0) * WIDTH + pairs
+    cos, sin = (
+        tl.load(angles, columns < WIDTH, 0.0),
+        tl.load(angles + WIDTH // 2, columns < WIDTH, 0.0),
+    )
+    return cos, tl.where(columns < partners, -sin, sin), partners
+
+
+@triton.jit
+def _rotated(starts: tl.tensor, turns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    cos, sin, partners = turns
+    columns = tl.arange(0, cos.shape[1])[None, :]
+    inside = columns < WIDTH
+    return (
+        tl.load(starts + columns, inside, 0.0) * cos + tl.load(starts + partners, inside, 0.0) * sin
+    )
+
+
+@kernel
+def _prepare_grouped(
+    qkv: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    eps: float,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    lanes: tl.tensor,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    page_table: tl.tensor,
+    lane_pages: tl.int32,
+    queries: tl.tensor,
+    HEADS: tl.constexpr,
+    C: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program takes a cache head's group of queries, and its key as one more of them."""
+    GROUP: tl.constexpr = HEADS // C.heads
+    release_next(EARLY)
+    token, head = tl.program_id(0), tl.program_id(1)
+    members = tl.arange(0, triton.next_power_of_2(GROUP + 1))[:, None]
+    columns = tl.arange(0, C.first_block)[None, :]
+    inside, is_query = columns < C.first, members < GROUP
+    position = tl.load(positions + token)
+    row = row_of(page_table + tl.load(lanes + token) * lane_pages, head, tl.maximum(position, 0), C)
+    cos, sin, partners = _turns(rotations, position, C.first, C.first_block, False)
+    if query_norm is not None:
+        gains = tl.where(is_query, query_norm, key_norm)
+        cos *= tl.load(gains + columns, inside, 0.0)
+        sin *= tl.load(gains + partners, inside, 0.0)
+    wait(EARLY)
+    qkv += token * (HEADS + 2 * C.heads) * C.first
+    starts = qkv + tl.where(is_query, head * GROUP + members, HEADS + head) * C.first
+    value = tl.load(qkv + (HEADS + C.heads + head) * C.first + columns, inside, 0.0)
+    x = _rotated(starts, (cos, sin, partners), C.first)
+    if query_norm is not None:
+        plain = tl.load(starts + columns, inside, 0.0)
+        x *= tl.rsqrt(tl.sum(plain * plain, 1, keep_dims=True) / C.first + eps)
+    places = queries + (token * HEADS + head * GROUP + members) * C.first + columns
+    tl.store(places, x, is_query & inside)
+    store_part(
+        cache, cache_scales, row + members * 0, (members == GROUP) & (position >= 0), x, C, 0
+    )
+    rows = row + tl.zeros((1, 1), tl.int32)
+    store_part(cache, cache_scales, rows, (rows >= 0) & (position >= 0), value, C, 1)
+
+
+def prepare_grouped(
+    card: Card, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+) -> Tensor:
+    spec, query_norm, key_norm = heads.spec, heads.query_norm, heads.key_norm
+    queries = qkv.new_empty(len(qkv), spec.heads, spec.query_width, dtype=torch.bfloat16)
+    norms = (query_norm.weight, key_norm.weight, key_norm.eps) if query_norm and key_norm else None
+    card.launch(
+        _prepare_grouped,
+        (len(qkv), spec.cache_heads),
+        qkv,
+        *(norms or (None, None, 0.0)),
+        batch.rotations,
+        batch.positions,
+        batch.lanes,
+        *pages_of(cache, batch),
+        queries,
+        HEADS=spec.heads,
+        C=Paging.of(cache),
+    )
+    return queries
+
+
+@kernel
+def _prepare_latent(
+    queries: tl.tensor,
+    latents: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    lanes: tl.tensor,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    page_table: tl.tensor,
+    lane_pages: tl.int32,
+    out: tl.tensor,
+    first_token: tl.int32,
+    QUERY_STRIDE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    NOPE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    W: tl.constexpr,
+    C: tl.constexpr,
+    ABSORB: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A token's first program fills the cache, the next rotate queries, and the rest absorb them."""
+    FIRST: tl.constexpr = C.first if ABSORB else NOPE
+    ROTATORS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    release_next(EARLY)
+    token, task = first_token + tl.program_id(0), tl.program_id(1)
+    queries += token * QUERY_STRIDE
+    out += tl.program_id(0) * HEADS * (FIRST + C.second)
+    features = tl.arange(0, triton.next_power_of_2(NOPE))
+    if task <= ROTATORS:
+        position = tl.load(positions + token)
+        turns = _turns(rotations, position, C.second, C.second_block, INTERLEAVED)
+        if task == 0:
+            pages = page_table + tl.load(lanes + token) * lane_pages
+            rows = row_of(pages, 0, tl.maximum(position, 0), C) + tl.zeros((1, 1), tl.int32)
+            ranks = tl.arange(0, C.first_block)[None, :]
+            gains = tl.load(norm + ranks, ranks < C.first, 0.0)
+            wait(EARLY)
+            latent = tl.load(latents + token * LATENT_STRIDE + ranks, ranks < C.first, 0.0)
+            key = _rotated(latents + token * LATENT_STRIDE + C.first, turns, C.second)
+            latent *= gains * tl.rsqrt(tl.sum(latent * latent, 1, keep_dims=True) / C.first + eps)
+            store_part(cache, cache_scales, rows, (rows >= 0) & (position >= 0), latent, C, 0)
+            store_part(cache, cache_scales, rows, (rows >= 0) & (position >= 0), key, C, 1)
+        else:
+            wait(EARLY)
+            heads = tl.minimum((task - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)[
+                :, None
+            ]
+            starts, targets = queries + heads * (NOPE + C.second), out + heads * (FIRST + C.second)
+            turned = tl.arange(0, C.second_block)[None, :]
+            tl.store(
+                targets + FIRST + turned,
+                _rotated(starts + NOPE, turns, C.second),
+                turned < C.second,
+            )
+            if not ABSORB:
+                within = features[None, :] < NOPE
+                tl.store(targets + features, tl.load(starts + features, within), within)
+    elif ABSORB:
+        head = (task - ROTATORS - 1) // (C.first // _ABSORBED_COLUMNS)
+        block = (task - ROTATORS - 1) % (C.first // _ABSORBED_COLUMNS)
+        columns = block * _ABSORBED_COLUMNS + tl.arange(0, _ABSORBED_COLUMNS)
+        key_rows = head * (W.rows // HEADS) + tl.minimum(features, NOPE - 1)
+        weights = expand(codes, scales, key_rows[:, None], columns[None, :], W)
+        wait(EARLY)
+        query = tl.load(queries + head * (NOPE + C.second) + features, features < NOPE, 0.0)
+        tl.store(out + head * C.width + columns, tl.sum(weights * query[:, None], 0))
+
+
+def prepare_latent(
+    card: Card,
+    queries: Tensor,
+    latents: Tensor,
+    heads: LatentHeads,
+    cache: Cache,
+    batch: Batch,
+    rows: range,
+    absorb: bool,
+) -> Tensor:
+    """The queries of `rows`: `[nope | rope]`, or `[nope @ Wk | rope]` if absorbed."""
+    spec = heads.spec
+    width = sum(cache.parts) if absorb else spec.query_width
+    out = queries.new_empty(len(rows), spec.heads, width, dtype=torch.bfloat16)
+    head_block = min(16, power_of_two(spec.heads))
+    absorbers = spec.heads * spec.rank // _ABSORBED_COLUMNS.value if absorb else 0
+    card.launch(
+        _prepare_latent,
+        (len(rows), 1 + ceil_div(spec.heads, head_block) + absorbers),
+        queries,
+        latents,
+        heads.latent_norm.weight,
+        heads.latent_norm.eps,
+        heads.kv_up.codes,
+        heads.kv_up.scales,
+        batch.rotations,
+        batch.positions,
+        batch.lanes,
+        *pages_of(cache, batch),
+        out,
+        rows.start,
+        QUERY_STRIDE=queries.stride(0),
+        LATENT_STRIDE=latents.stride(0),
+        HEADS=spec.heads,
+        NOPE=spec.nope_width,
+        INTERLEAVED=spec.rope.interleaved,
+        W=Packing.of(heads.kv_up.layout),
+        C=Paging.of(cache),
+        ABSORB=absorb,
+        HEAD_BLOCK=head_block,
+    )
+    return out

@@ -1,0 +1,209 @@
+"""Attention for a chunk of a prompt, over blocks of keys that are gathered (and for MLA expanded).
+
+Each block's result is folded into those before it, so memory does not grow with the prompt.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine import plan
+from localmla.engine.batch import Batch, Span
+from localmla.engine.cache import Cache
+from localmla.engine.kernels.gpu import tiles
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
+from localmla.engine.kernels.gpu.gemm import gemm
+from localmla.engine.kernels.gpu.paging import gather
+from localmla.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A key head's row is `[key | value]`. MLA's heads also share a rotated part, kept apart.
+
+    A key is read in two pieces, so that a width such as 192 needs no padding.
+    """
+
+    heads: int
+    key_heads: int
+    key: int
+    rest: int
+    rope: int
+    values: int
+    rope_stride: int
+    window: int | None
+
+    @classmethod
+    def of(cls, spec: LatentAttention | GroupedAttention) -> "Heads":
+        if isinstance(spec, GroupedAttention):
+            width = spec.query_width
+            return cls(spec.heads, spec.cache_heads, width, 0, 0, width, 0, spec.window)
+        key = 1 << spec.nope_width.bit_length() - 1
+        widths = key, spec.nope_width - key, spec.rope.width, spec.value_width
+        return cls(spec.heads, spec.heads, *widths, sum(spec.cache_parts), None)
+
+
+@triton.jit
+def _load(starts: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """`[starts, WIDTH]`, padded for `tl.dot`."""
+    BLOCK: tl.constexpr = triton.next_power_of_2(WIDTH) if WIDTH > 16 else 16
+    columns = tl.arange(0, BLOCK)[None, :]
+    if BLOCK == WIDTH:
+        values = tl.load(starts[:, None] + columns)
+    else:
+        values = tl.load(starts[:, None] + columns, columns < WIDTH, 0.0)
+    return values
+
+
+@triton.jit
+def _attend_keys(
+    state: tl.tensor,
+    query: tl.tensor,
+    key_rows: tl.tensor,
+    ropes: tl.tensor,
+    last_seen: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    H: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> Any:
+    top, total, sums = state
+    for first in range(start, end, KEYS):
+        keys = first + tl.arange(0, KEYS)
+        read = tl.minimum(keys, end - 1) if MASKED else keys
+        rows = key_rows + read * (H.key_heads * (H.key + H.rest + H.values))
+        scores = tl.dot(query[0], tl.trans(_load(rows, H.key)))
+        if H.rest:
+            scores = tl.dot(query[1], tl.trans(_load(rows + H.key, H.rest)), scores)
+        if H.rope:
+            scores = tl.dot(query[2], tl.trans(_load(ropes + read * H.rope_stride, H.rope)), scores)
+        if MASKED:
+            seen = keys[None, :] <= tl.minimum(last_seen, end - 1)[:, None]
+            if H.window is not None:
+                seen &= keys[None, :] > last_seen[:, None] - H.window
+            scores = tl.where(seen, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        fade, weights = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        values = _load(rows + H.key + H.rest, H.values)
+        sums = tl.dot(weights.to(tl.bfloat16), values, sums * fade[:, None])
+    return top, total, sums
+
+
+@kernel
+def _attend_block(
+    queries: tl.tensor,
+    key_rows: tl.tensor,
+    ropes: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    count: tl.int32,
+    key_count: tl.int32,
+    lead: tl.int32,
+    resume: tl.int32,
+    scale: float,
+    H: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Query `i` sees the block's keys up to `lead + i`."""
+    VALUES: tl.constexpr = triton.next_power_of_2(H.values) if H.values > 16 else 16
+    begin(EARLY)
+    head = tl.program_id(0)
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest start first
+    rows = first + tl.arange(0, QUERIES)
+    numbers = tl.minimum(rows, count - 1) * H.heads + head
+    starts = queries + numbers * (H.key + H.rest + H.rope)
+    main = _load(starts, H.key)
+    query = (
+        main,
+        _load(starts + H.key, H.rest) if H.rest else main,
+        _load(starts + H.key + H.rest, H.rope) if H.rope else main,
+    )
+    key_rows += head // (H.heads // H.key_heads) * (H.key + H.rest + H.values)
+    state = (
+        tl.full((QUERIES,), -1e30, tl.float32),
+        tl.zeros((QUERIES,), tl.float32),
+        tl.zeros((QUERIES, VALUES), tl.float32),
+    )
+    if H.window is None:
+        edge = tl.maximum(tl.minimum(lead + first + 1, key_count), 0) // KEYS * KEYS
+        state = _attend_keys(
+            state, query, key_rows, ropes, lead + rows, 0, edge, scale, H, KEYS, False
+        )
+    else:
+        edge = tl.maximum(lead + first + 1 - H.window, 0)
+    end = tl.minimum(lead + first + QUERIES, key_count)
+    state = _attend_keys(
+        state, query, key_rows, ropes, lead + rows, edge, end, scale, H, KEYS, True
+    )
+    top, total, sums = state
+
+    columns = tl.arange(0, VALUES)[None, :]
+    places = out + numbers[:, None] * H.values + columns
+    inside = (rows < count)[:, None] & (columns < H.values)
+    before = tl.load(log_sums + numbers, (rows < count) & (resume != 0), -float("inf"))
+    new_top = tl.maximum(top, before)
+    fade, kept = tl.exp2(top - new_top), tl.exp2(before - new_top)
+    total = total * fade + kept
+    share = tl.where(total == 0, 0.0, 1 / total)
+    earlier = tl.load(places, inside & (resume != 0), 0.0)
+    tl.store(places, sums * (fade * share)[:, None] + earlier * (kept * share)[:, None], inside)
+    tl.debug_barrier()  # all threads have read the sums that are replaced now
+    tl.store(log_sums + numbers, new_top + tl.log2(total), rows < count)
+
+
+def attend(
+    card: Card,
+    queries: Tensor,
+    spec: LatentAttention | GroupedAttention,
+    kv_up: Matrix | None,
+    cache: Cache,
+    batch: Batch,
+    span: Span,
+    out: Tensor,
+) -> None:
+    """`queries` and `out` are the span's own rows."""
+    heads = Heads.of(spec)
+    key_width = heads.key + heads.rest + heads.values
+    tile = tiles.prompt_attention(card, spec.query_width, power_of_two(spec.value_width))
+    block = plan.KEY_BLOCK_BYTES // (2 * (heads.key_heads * key_width + heads.rope_stride))
+    block = max(1, block // tile.keys) * tile.keys
+    log_sums = out.new_empty(span.count, spec.heads)
+    low = max(0, span.start + 1 - heads.window) if heads.window else 0
+    for first in range(low, span.end, block):
+        keys = range(first, min(first + block, span.end))
+        key_rows, ropes = gather(card, cache, batch, span.lane, keys), None
+        if kv_up:
+            latents, ropes = key_rows.split(list(cache.parts), 1)
+            key_rows = latents.new_empty(len(keys), kv_up.layout.rows)
+            gemm(card, latents, kv_up, key_rows, expected=block)
+        card.launch(
+            _attend_block,
+            (spec.heads, ceil_div(span.count, tile.queries)),
+            queries,
+            key_rows,
+            ropes,
+            out,
+            log_sums,
+            span.count,
+            len(keys),
+            span.start - first,
+            int(first > low),
+            spec.scale * math.log2(math.e),
+            H=heads,
+            QUERIES=tile.queries,
+            KEYS=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )

@@ -1,0 +1,132 @@
+"""Each token's experts, from a product in float32."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two, release_next, wait
+from localmla.engine.kernels.gpu.gemv import gemv
+from localmla.engine.weights import Norm, Router, Routing
+from localmla.sizes import ceil_div
+
+_MOST_FOR_GEMV = 64
+_TOKENS, _EXPERTS, _DEPTH = tl.constexpr(64), tl.constexpr(32), tl.constexpr(64)
+_STRUCK = tl.constexpr(-(2**31))
+
+
+@kernel
+def _router_logits(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    matrix: tl.tensor,
+    logits: tl.tensor,
+    count: tl.int32,
+    HIDDEN: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    begin(EARLY)
+    experts = tl.program_id(0) * _EXPERTS + tl.arange(0, _EXPERTS)[None, :]
+    rows = tl.program_id(1) * _TOKENS + tl.arange(0, _TOKENS)[:, None]
+    sums, squares = (
+        tl.zeros((_TOKENS, _EXPERTS), tl.float32),
+        tl.zeros((_TOKENS, _DEPTH), tl.float32),
+    )
+    for start in range(0, HIDDEN, _DEPTH):
+        columns = start + tl.arange(0, _DEPTH)
+        inside = columns < HIDDEN
+        values = tl.load(x + rows * HIDDEN + columns, (rows < count) & inside, 0.0)
+        known = (experts < EXPERTS) & inside[:, None]
+        weights = tl.load(matrix + experts * HIDDEN + columns[:, None], known, 0.0)
+        squares += values * values
+        values *= tl.load(norm + columns, inside, 0.0)
+        sums = tl.dot(values, weights.to(tl.float32), sums, input_precision="tf32x3")
+    sums *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / HIDDEN + eps)
+    tl.store(logits + rows * EXPERTS + experts, sums, (rows < count) & (experts < EXPERTS))
+
+
+@triton.jit
+def _ordered(x: tl.tensor) -> tl.tensor:
+    """Integers in the floats' order: a warp finds their maximum in one instruction."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), _STRUCK + 1)
+
+
+@triton.jit
+def _rank_best(merits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Each one's rank among the best `COUNT`, or -1. Of equals, the first wins."""
+    numbers = tl.arange(0, merits.shape[0])
+    ranks = tl.full(merits.shape, -1, tl.int32)
+    for rank in tl.static_range(COUNT):
+        best = numbers == tl.min(tl.where(merits == tl.max(merits), numbers, merits.shape[0]))
+        ranks, merits = tl.where(best, rank, ranks), tl.where(best, _STRUCK, merits)
+    return ranks
+
+
+@triton.jit
+def _in_best_groups(merits: tl.tensor, M: tl.constexpr) -> Any:
+    numbers, groups = tl.arange(0, merits.shape[0]), tl.arange(0, triton.next_power_of_2(M.groups))
+    member = numbers[None, :] // (M.experts // M.groups) == groups[:, None]
+    table = tl.where(member, merits[None, :], -float("inf"))
+    group_merits, places = tl.max(table, 1, return_indices=True)
+    if M.biased:
+        group_merits += tl.max(
+            tl.where(numbers[None, :] == places[:, None], -float("inf"), table), 1
+        )
+    ranks = _rank_best(tl.where(groups < M.groups, _ordered(group_merits), _STRUCK), M.kept_groups)
+    return tl.max((member & (ranks[:, None] >= 0)).to(tl.int32), 0) > 0
+
+
+@kernel
+def _pick_experts(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    usage: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    M: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    release_next(EARLY)
+    token, numbers = tl.program_id(0), tl.arange(0, triton.next_power_of_2(M.experts))
+    eligible = numbers < M.experts
+    real = tl.load(positions + token) >= 0
+    offsets = 0.0 if bias is None else tl.load(bias + numbers, eligible, 0.0)
+    wait(EARLY)
+    own = tl.load(logits + token * M.experts + numbers, eligible, -float("inf"))
+    if M.sigmoid:
+        scores = tl.sigmoid(own)
+    else:
+        scores = tl.exp(own - tl.max(own))
+        scores /= tl.sum(scores)
+    if M.groups > 1:
+        eligible &= _in_best_groups(scores + offsets, M)
+    ranks = _rank_best(tl.where(eligible, _ordered(scores + offsets), _STRUCK), M.top_k)
+    picked = ranks >= 0
+    if M.normalize:
+        scores /= tl.sum(tl.where(picked, scores, 0.0)) + 1e-20
+    tl.store(experts + token * M.top_k + ranks, tl.where(real, numbers, -1), picked)
+    tl.store(weights + token * M.top_k + ranks, scores * M.scale, picked)
+    tl.atomic_add(usage + numbers, 1, picked & real, sem="relaxed")
+
+
+def route(card: Card, x: Tensor, norm: Norm, router: Router, positions: Tensor) -> Routing:
+    (count, hidden), mixture = x.shape, router.mixture
+    logits = x.new_empty(count, mixture.experts)
+    if power_of_two(count) <= _MOST_FOR_GEMV:
+        gemv(card, x, router.matrix, norm, logits)
+    else:
+        grid = ceil_div(mixture.experts, _EXPERTS.value), ceil_div(count, _TOKENS.value)
+        operands = x, norm.weight, norm.eps, router.matrix.codes
+        card.launch(_router_logits, grid, *operands, logits, count, hidden, mixture.experts)
+    shape = count, mixture.top_k
+    routing = Routing(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape))
+    state = router.bias, positions, router.usage
+    card.launch(_pick_experts, (count,), logits, *state, *routing, mixture, num_warps=1)
+    return routing

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCALMLA_HOME", str(tmp_path / "home"))
+    torch.manual_seed(0)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def granite_home(tmp_path_factory):
+    """A home in which the README's first command has pulled Granite, and that command's result."""
+    from tests.support.cli import localmla
+
+    home = tmp_path_factory.mktemp("granite")
+    question = "What is the capital of France?"
+    return home, localmla("run", "granite-moe-1b", question, "--json", home=home, timeout_s=900)
+
+
+@pytest.fixture(scope="session")
+def granite(granite_home):
+    [folder] = granite_home[0].glob("models/*/int4")
+    return folder

@@ -1,0 +1,97 @@
+"""Compiles what a model would launch on a card that is not here, and prints what each kernel needs.
+
+usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [fp8] [bf16] [spill] [LANES]
+"""
+
+import json
+import os
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.shapes import cut
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.settings import Settings
+from localmla.engine.experts.spill import HostSpill
+from localmla.engine.gpu_runner import GpuRunner
+from localmla.engine.kernels.cpu.backend import CpuKernels
+from localmla.engine.kernels.gpu.backend import GpuKernels
+from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.loading import Loader
+from localmla.engine.memory import Arena
+from localmla.engine.plan import Footprint, Plan
+from localmla.quant.recipe import recipe_format
+from localmla.sizes import KIB
+
+CARDS = {
+    80: Card("A100", 80, 108, 163 * KIB),
+    86: Card("RTX 3060", 86, 28, 99 * KIB),
+    89: Card("RTX 4090", 89, 128, 99 * KIB),
+    90: Card("H100", 90, 132, 227 * KIB),
+    120: Card("RTX 5090", 120, 170, 99 * KIB),
+}
+CPU = torch.device("cpu")
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+class Blank:
+    """Formats with no numbers. Memory that is never touched costs nothing."""
+
+    def __init__(self, architecture, bf16):
+        self.architecture, self.bf16 = architecture, bf16
+
+    def format(self, entry):
+        return Format("bfloat16") if self.bf16 else recipe_format(self.architecture, entry)
+
+    def vector(self, entry):
+        return torch.zeros(entry.shape)
+
+
+class BlankLoader(Loader):
+    def _fill(self, matrix, entries):
+        pass
+
+
+def blank_runner(card, shape, extras):
+    architecture = parse_architecture(Settings(cut(shape, 2), shape))
+    source = Blank(architecture, "bf16" in extras)
+    nbytes = Footprint.of(architecture, source.format).weight_bytes
+    resident = 1 if "spill" in extras else 1024
+    decoder = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), resident).load(
+        1, lambda: None
+    )
+    lanes = next((int(extra) for extra in extras if extra.isdigit()), 1)
+    plan = Plan(4096, lanes, 4096, "fp8" if "fp8" in extras else "bfloat16", resident, 0)
+    spill = HostSpill(decoder, CpuKernels(1)) if "spill" in extras else None
+    return GpuRunner(decoder, GpuKernels(card, CPU), plan, spill)
+
+
+def compile_all(capability, shape, *extras):
+    card = CARDS[int(capability)]
+    triton.runtime.driver.set_active(AbsentDriver(card.capability))
+    runner = blank_runner(card, shape, extras)
+    with card.compile_only(os.cpu_count()) as kernels:
+        runner.rehearse()
+    return card, kernels
+
+
+if __name__ == "__main__":
+    card, kernels = compile_all(*sys.argv[1:])
+    needs = [{"name": kernel.name, "shared_bytes": kernel.metadata.shared} for kernel in kernels]
+    print(json.dumps({"limit": card.shared_bytes, "kernels": needs}))

@@ -1,0 +1,166 @@
+import dataclasses
+
+import pytest
+import torch
+
+from localmla.checkpoint.architecture import GroupedAttention, LatentAttention, Rope
+from localmla.checkpoint.formats import Format
+from localmla.engine import plan
+from localmla.engine.batch import PADDING
+from localmla.engine.cache import Cache
+from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.engine.rope import rotation_table
+from localmla.engine.weights import GroupedHeads, LatentHeads
+from tests.kernels import parts
+from tests.support.compare import error, worst_row_error
+
+
+def latent(heads, rank, nope, rope, value, interleaved=True):
+    scale = (nope + rope) ** -0.5
+    return LatentAttention(
+        heads, None, rank, nope, value, Rope(rope, 1e4, interleaved), scale, 1e-6
+    )
+
+
+def grouped(heads, cache_heads, width, norms=False, window=None):
+    return GroupedAttention(heads, cache_heads, Rope(width, 1e4, False), width**-0.5, norms, window)
+
+
+SMALL = {
+    "latent": latent(3, 96, 48, 8, 24),
+    "latent, halves": latent(2, 32, 16, 16, 32, interleaved=False),
+    "grouped": grouped(6, 2, 24, norms=True),
+    "windowed": grouped(2, 1, 32, window=40),
+}
+PUBLISHED = {
+    "v2-lite": latent(16, 512, 128, 64, 128),
+    "glm": latent(20, 512, 192, 64, 256),
+    "minicpm3": latent(40, 256, 64, 32, 64, interleaved=False),
+    "v3": latent(128, 512, 128, 64, 128),
+    "qwen3": grouped(32, 4, 128, norms=True),
+    "mixtral": grouped(32, 8, 128, window=1000),
+    "granite": grouped(16, 8, 64),
+}
+
+
+class Rig:
+    """Three lanes on shuffled pages, in a cache whose unused rows hold NaN."""
+
+    def __init__(self, backend, spec, cache_type, context, format=None):
+        self.backend, self.spec, device = backend, spec, backend.device
+        pages = -(-context // plan.PAGE_TOKENS)
+        self.page_table = torch.randperm(3 * pages, device=device).int().view(3, pages)
+        self.rotations = rotation_table(spec.rope, context, device)
+        self.caches = [Cache.create(spec, 3 * pages, cache_type, device) for _ in range(2)]
+        for cache in self.caches:
+            cache.rows.view(torch.uint8).fill_(255)
+            if cache.scales is not None:
+                cache.scales.fill_(torch.nan)
+        if isinstance(spec, LatentAttention):
+            rows = spec.heads * (spec.nope_width + spec.value_width)
+            kv_up = parts.matrix(rows, spec.rank, format or Format("int8", 32), device)
+            self.heads = LatentHeads(spec, parts.norm(spec.rank, device), kv_up)
+        else:
+            norms = (
+                parts.norm(spec.query_width, device) if spec.head_norms else None for _ in "qk"
+            )
+            self.heads = GroupedHeads(spec, *norms)
+
+    def fill(self, lane, count):
+        """Give a lane a past without attending to it."""
+        first, second = self.caches
+        pages = self.page_table[lane, : -(-count // plan.PAGE_TOKENS)]
+        rows = torch.randn(len(pages), *first.rows.shape[1:], device=pages.device)
+        if first.scales is None:
+            first.rows[pages] = second.rows[pages] = rows.to(first.rows.dtype)
+        else:
+            first.rows[pages] = second.rows[pages] = rows.to(torch.float8_e4m3fn).view(torch.uint8)
+            scales = torch.rand_like(first.scales[pages]) + 0.5
+            first.scales[pages] = second.scales[pages] = scales
+
+    def inputs(self, count):
+        spec = self.spec
+        width = spec.heads * spec.query_width + spec.cache_heads * sum(spec.cache_parts)
+        return torch.randn(count, width, device=self.page_table.device)
+
+    def attend(self, kernels, x, cache, batch):
+        if isinstance(self.spec, GroupedAttention):
+            return kernels.grouped_attention(x, self.heads, cache, batch)
+        split = self.spec.heads * self.spec.query_width
+        return kernels.latent_attention(x[:, :split], x[:, split:], self.heads, cache, batch)
+
+    def step(self, *runs):
+        """The worst token's error."""
+        batch = parts.batch(runs, self.page_table, self.rotations)
+        x = self.inputs(len(batch.positions))
+        actual = self.attend(self.backend.kernels, x, self.caches[0], batch)
+        return worst_row_error(actual, self.attend(ReferenceKernels(), x, self.caches[1], batch))
+
+
+@pytest.mark.parametrize("cache_type", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("spec", SMALL)
+def test_ragged_batches_across_page_boundaries(backend, spec, cache_type):
+    rig = Rig(backend, SMALL[spec], cache_type, 320)
+    assert rig.step((0, 0, 63), (1, 0, 1)) < 0.02
+    assert rig.step((0, 63, 1), (1, 1, 130), (2, 0, 3)) < 0.02
+    assert rig.step((0, 64, 1), (1, 131, 1)) < 0.02
+    assert rig.step((1, 132, 140), (0, 65, 9)) < 0.02
+    assert rig.step((1, 272, 1)) < 0.02
+    own, twins = (cache.rows.view(torch.uint8) for cache in rig.caches)
+    assert (own != twins).float().mean() < 0.002  # a tie may round the other way
+
+
+@pytest.mark.parametrize("spec", ["latent", "windowed"])
+def test_keys_in_several_blocks(backend, spec, monkeypatch):
+    monkeypatch.setattr(plan, "KEY_BLOCK_BYTES", 1)
+    rig = Rig(backend, SMALL[spec], "bfloat16", 256, parts.BF16)
+    rig.fill(2, 70)
+    assert rig.step((2, 70, 135)) < 0.02
+    assert rig.step((2, 205, 1)) < 0.02
+
+
+@pytest.mark.parametrize("spec", SMALL)
+def test_float32_is_exact_on_the_cpu(backend, spec):
+    if backend.triton:
+        pytest.skip("float32 runs on torch")
+    rig = Rig(backend, SMALL[spec], "float32", 400, Format("float32"))
+    assert rig.step((0, 0, 300), (1, 0, 20)) < 1e-5
+    assert rig.step((0, 300, 1), (1, 20, 2)) < 1e-5
+
+
+@pytest.mark.parametrize("spec", ["latent", "grouped"])
+def test_padding_leaves_the_cache_and_other_rows_alone(backend, spec):
+    if not backend.triton:
+        pytest.skip("only graphs are padded")
+    rig = Rig(backend, SMALL[spec], "bfloat16", 64)
+    batch = parts.batch([(0, 0, 1), (1, 0, 1)], rig.page_table, rig.rotations)
+    batch.positions[1] = PADDING
+    x = rig.inputs(2)
+    out = rig.attend(backend.kernels, x, rig.caches[0], batch)
+    alone = dataclasses.replace(
+        batch, spans=batch.spans[:1], positions=batch.positions[:1], lanes=batch.lanes[:1]
+    )
+    assert error(out[:1], rig.attend(ReferenceKernels(), x[:1], rig.caches[1], alone)) < 0.02
+    assert out.isfinite().all()
+    assert torch.equal(rig.caches[0].rows.isnan(), rig.caches[1].rows.isnan())
+
+
+@pytest.mark.parametrize("spec", PUBLISHED)
+def test_published_shapes(backend, spec):
+    backend.skip_if_interpreted()
+    rig = Rig(backend, PUBLISHED[spec], "bfloat16", 448, parts.INT8)
+    rig.fill(0, 319)
+    assert rig.step((0, 319, 1), (1, 0, 100)) < 0.02
+    assert rig.step((0, 320, 1)) < 0.02
+
+
+@pytest.mark.parametrize("cache_type", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("spec", ["v2-lite", "qwen3"])
+def test_at_depth(backend, spec, cache_type):
+    backend.skip_if_interpreted()
+    depth = 65535 if backend.triton else 2047
+    rig = Rig(backend, PUBLISHED[spec], cache_type, depth + 200, parts.INT8)
+    rig.fill(1, depth)
+    assert rig.step((1, depth, 1)) < 0.02
+    assert rig.step((1, depth + 1, 1), (0, 0, 2)) < 0.02
+    assert rig.step((1, depth + 2, 130 if backend.triton else 9)) < 0.02

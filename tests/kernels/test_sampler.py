@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from localmla.engine.kernels.interface import NOT_FINITE
+from localmla.engine.kernels.reference import sampling_weights
+from localmla.engine.request import Sampling
+
+SETTINGS = [
+    Sampling(),
+    Sampling(repetition_penalty=3.0, presence_penalty=1.0, frequency_penalty=2.0),
+    Sampling(1.0),
+    Sampling(0.7, top_k=5),
+    Sampling(1.5, top_p=0.6),
+    Sampling(1.0, min_p=0.2),
+    Sampling(2.0, 40, 0.9, 0.05, 1.3, 0.5, -0.2),
+    Sampling(1.0, top_p=0.0),
+    Sampling(1e-30, top_k=10**6),
+]
+
+
+def draw(backend, logits, knobs, seen):
+    device = backend.device
+    lanes = torch.arange(len(logits), dtype=torch.int32, device=device).flip(0)
+    seen = seen.flip(0).to(device)
+    knobs = torch.tensor(knobs, dtype=torch.float32, device=device)
+    tokens = backend.kernels.sample(logits.to(device, copy=True), knobs, lanes, seen)
+    return tokens.tolist(), seen.flip(0).cpu()
+
+
+@pytest.mark.parametrize("vocabulary", [2051, 151936])
+def test_each_draw_lands_in_its_tokens_share(backend, vocabulary):
+    if vocabulary > 10**4:
+        backend.skip_if_interpreted()
+    shape = len(SETTINGS), vocabulary
+    for draws in (torch.rand(shape[0]).tolist(), [0.0, 1 - 1e-9] * shape[0]):
+        logits = torch.randn(shape) * 3
+        seen = torch.randint(0, 8, shape, dtype=torch.int32) * (logits + torch.randn(shape) > 6)
+        knobs = [sampling.knobs(number) for sampling, number in zip(SETTINGS, draws, strict=False)]
+        tokens, counted = draw(backend, logits, knobs, seen)
+        for row, token in enumerate(tokens):
+            weights = sampling_weights(logits[row], seen[row], *knobs[row][:-1]).double()
+            shares = weights / weights.sum()
+            start = shares[:token].sum()
+            assert shares[token] > 0, SETTINGS[row]
+            assert start - 1e-4 <= draws[row] <= start + shares[token] + 1e-4, SETTINGS[row]
+            seen[row, token] += 2
+        assert torch.equal(counted, seen)
+
+
+def test_of_equal_logits_greedy_takes_the_first(backend):
+    logits = torch.zeros(1, 3000)
+    logits[0, [1500, 1501, 2900]] = 1
+    assert draw(backend, logits, [Sampling().knobs(0.9)], (logits * 0).int())[0] == [1500]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_logit_that_is_not_finite_is_reported(backend, bad):
+    logits, seen = torch.randn(3, 1100), torch.zeros(3, 1100, dtype=torch.int32)
+    logits[:2, 1050] = bad
+    knobs = [sampling.knobs(0.5) for sampling in (Sampling(), Sampling(1.0, 5), Sampling())]
+    tokens, counted = draw(backend, logits, knobs, seen)
+    assert tokens == [NOT_FINITE, NOT_FINITE, int(logits[2].argmax())]
+    assert not counted[:2].any()

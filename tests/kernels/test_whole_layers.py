@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from benchmarks.shapes import SHAPES
+from localmla.checkpoint.reader import Checkpoint
+from tests.kernels.conftest import triton_backend
+from tests.support.granite import write_layer
+from tests.support.lockstep import operation_errors
+from tests.support.shapes import random_model
+
+
+@pytest.fixture(scope="module")
+def granite_layer(request, tmp_path_factory):
+    if carried := os.environ.get("LOCALMLA_TEST_LAYER"):
+        return Path(carried)
+    folder = tmp_path_factory.mktemp("layer") / "model"
+    write_layer(request.getfixturevalue("granite"), folder)
+    return folder
+
+
+@pytest.mark.granite
+def test_a_real_granite_layer_on_real_activations(backend, granite_layer):
+    backend.skip_if_interpreted()
+    source = Checkpoint(granite_layer)
+    tokens = list(range(source.architecture.vocabulary))
+    errors = operation_errors(source, backend, tokens, len(tokens) - 12)
+    assert len(errors) == 5 and max(errors.values()) < 0.02, errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_published_shapes_at_full_width(shape):
+    source = random_model(shape, vocab_size=5003)
+    errors = operation_errors(source, triton_backend(), list(range(258)), 255)
+    assert len(errors) >= 4 and max(errors.values()) < 0.02, errors
