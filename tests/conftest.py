@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -39,3 +40,19 @@ def granite_home(tmp_path_factory):
 def granite(granite_home):
     [folder] = granite_home[0].glob("models/*/int4")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_original(tmp_path_factory):
+    from tests.support import tiny
+
+    folder = tmp_path_factory.mktemp("original") / "tiny"
+    tiny.write_model(folder, tiny.tiny("v2-lite"), torch.bfloat16)
+    tiny.write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def tiny_chat(tiny_original, tmp_path):
+    """A bf16 chat model that the test may change."""
+    return shutil.copytree(tiny_original, tmp_path / "tiny")

@@ -67,11 +67,15 @@ class BlankLoader(Loader):
     def _fill(self, matrix, entries):
         pass
 
+    def _mlps(self, every, held, arena):
+        return super()._mlps(every, held[:1], arena)
+
 
 def blank_runner(card, shape, extras):
     architecture = parse_architecture(Settings(cut(shape, 2), shape))
     source = Blank(architecture, "bf16" in extras)
-    nbytes = Footprint.of(architecture, source.format).weight_bytes
+    footprint = Footprint.of(architecture, source.format)
+    nbytes = footprint.weight_bytes - footprint.spilled_bytes(1 if footprint.expert_bytes else 0)
     resident = 1 if "spill" in extras else 1024
     decoder = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), resident).load(
         1, lambda: None

@@ -27,23 +27,28 @@ class Backend(NamedTuple):
             pytest.skip("too large for Triton's interpreter")
 
 
-def triton_backend():
+def triton_backend(desktop=False):
     pytest.importorskip("triton")
     from localmla.engine.kernels.gpu.backend import GpuKernels
     from localmla.engine.kernels.gpu.card import Card
 
     if torch.cuda.is_available():
         card, device = Card.current(), torch.device("cuda")
+        if desktop:  # its tiles and launches, on whatever card is here
+            card = Card("desktop", 86, 28, 99 * KIB)
     else:
         mend_interpreter()
         card, device = Card("interpreter", 86, 4, 99 * KIB), torch.device("cpu")
     return Backend(GpuKernels(card, device), device, True)
 
 
-@pytest.fixture(params=["avx512_vnni", "avx_vnni", "avx2", "portable", "triton"])
+DESKTOP = pytest.param("triton desktop", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["avx512_vnni", "avx_vnni", "avx2", "portable", "triton", DESKTOP])
 def backend(request):
-    if request.param == "triton":
-        return triton_backend()
+    if request.param.startswith("triton"):
+        return triton_backend(desktop=request.param != "triton")
     if request.param not in instruction_sets():
         pytest.skip(f"this processor has no {request.param}")
     return Backend(CpuKernels(3, request.param), torch.device("cpu"), False)

@@ -44,7 +44,7 @@ def test_routing(backend, mixture, tokens):
     routing, usage = routed(backend.kernels, x, norm, router, padded=backend.triton)
     expected, expected_usage = routed(backend.twin(tokens), x, norm, router, padded=backend.triton)
     assert torch.equal(routing.experts, expected.experts)
-    assert error(routing.weights, expected.weights) < 1e-5
+    assert error(routing.weights, expected.weights) < 2e-5
     assert torch.equal(usage, expected_usage)
 
 

@@ -1,5 +1,7 @@
 """The kernel interface, on Triton: picks the kernel that suits the number of tokens."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -13,14 +15,24 @@ from localmla.engine.kernels.gpu import (
     prompt_attention,
     rowwise,
     sampler,
+    tiles,
 )
 from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.common import power_of_two
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
 from localmla.engine.kernels.gpu.router import route
 from localmla.engine.options import MAX_LANES
-from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+from localmla.engine.weights import (
+    FeedForward,
+    GroupedHeads,
+    LatentHeads,
+    Mlps,
+    Norm,
+    Router,
+    Routing,
+)
 
 MOST_FOR_GEMV = 4  # tokens; each reads the weights again, if only from the L2 cache
 LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
@@ -86,11 +98,21 @@ class GpuKernels:
     def add_feed_forward(
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
-        held = [mlps for mlps in (block.dense, block.experts) if mlps]
-        packed = all(mlps.gate_up.format.quantized and mlps.down.format.quantized for mlps in held)
-        if held:
-            form = fused_moe if packed and len(residual) <= MOST_FOR_GEMV else grouped_moe
-            form.add_feed_forward(self.card, residual, block, routing)
+        card, dense, experts, count = self.card, block.dense, block.experts, len(residual)
+        if count <= MOST_FOR_GEMV and _packed(dense) and _packed(experts):
+            if dense or experts:
+                fused_moe.add_feed_forward(card, residual, block, routing)
+            return
+        x = rowwise.to_bfloat16(card, residual, block.norm)
+        if experts and routing:
+            picks = power_of_two(count) * routing.experts.shape[1]
+            if picks <= tiles.MOST_PICKS_EACH * len(experts.slots) and _packed(experts):
+                only_experts = dataclasses.replace(block, dense=None)
+                fused_moe.add_feed_forward(card, residual, only_experts, routing)
+            else:
+                grouped_moe.add_experts(card, residual, x, block, experts, routing)
+        if dense:
+            grouped_moe.add_dense(card, residual, x, block, dense)
 
     def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
         return sampler.sample(self.card, logits, knobs, lanes, seen, self._arrivals)
@@ -103,6 +125,10 @@ class GpuKernels:
             gemv(self.card, x, matrix, norm, out, add_scale)
         else:
             gemm(self.card, rowwise.to_bfloat16(self.card, x, norm), matrix, out, add_scale)
+
+
+def _packed(mlps: Mlps | None) -> bool:
+    return not mlps or (mlps.gate_up.format.quantized and mlps.down.format.quantized)
 
 
 def _divide(batch: Batch) -> tuple[int, list[Span]]:

@@ -118,15 +118,20 @@ def largest_size(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def expand(
-    codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, columns: tl.tensor, W: tl.constexpr
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    W: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Any few weights in float32. `rows` and `columns` broadcast against each other."""
-    rows = rows.to(tl.int64)
+    """float32 `[rows, COLUMNS]`, within one scale's group. `rows` is `[n, 1]`."""
+    rows, columns = rows.to(tl.int64), first + tl.arange(0, COLUMNS)[None, :]
     if W.group:
         octets = codes.to(tl.pointer_type(tl.uint8))
         octet = tl.load(octets + rows * (W.columns * W.bits // 8) + columns // (8 // W.bits))
         code = octet.to(tl.int32) >> (columns % (8 // W.bits) * 4) & (2**W.bits - 1)
-        scale = tl.load(scales + rows * (W.columns // W.group) + columns // W.group)
+        scale = tl.load(scales + rows * (W.columns // W.group) + first // W.group)
         weights = (code - 2 ** (W.bits - 1)).to(tl.float32) * scale.to(tl.float32)
     else:
         weights = tl.load(codes + rows * W.columns + columns).to(tl.float32)

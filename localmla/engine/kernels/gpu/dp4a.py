@@ -121,25 +121,24 @@ def multiply_rows(
     WAIT: tl.constexpr,
 ) -> tl.tensor:
     """`matrix[rows] @ norm(x)`. With `WAIT`, it waits for `x` once the first weights are asked for."""
-    COLUMNS: tl.constexpr = W.columns
     TILE: tl.constexpr = CHUNKS * 128 // W.bits
     GROUP: tl.constexpr = 32 if W.group else 128 // W.bits
     places = tl.arange(0, TILE // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)
     sums = tl.zeros((CHUNKS, rows.shape[0]), tl.float32)
     squares = tl.zeros(places.shape, tl.float32)
-    for start in tl.static_range(0, COLUMNS, TILE):
-        columns = start + places
-        inside = columns < COLUMNS
+    for tile in range((W.columns + TILE - 1) // TILE):
+        columns = tile * TILE + places
+        inside = (columns < W.columns) | (W.columns % TILE == 0)
         if W.group:
-            chunks = start * W.bits // 128 + tl.arange(0, CHUNKS)
-            within = chunks < W.columns * W.bits // 128
+            chunks = tile * CHUNKS + tl.arange(0, CHUNKS)
+            within = (chunks < W.columns * W.bits // 128) | (W.columns % TILE == 0)
             words, factors = load_chunks(codes, scales, rows, chunks, within, W)
         else:
             starts = codes + rows.to(tl.int64)[None, :, None] * W.columns
             weights = tl.load(starts + columns[:, None, :], inside[:, None, :], 0.0)
         if norm is not None:
             gains = tl.load(norm + columns, inside, 0.0)
-        wait(WAIT and start == 0)
+        wait(WAIT)
         values = tl.load(x + columns, inside, 0.0)
         if norm is not None:
             squares += values * values
@@ -150,5 +149,5 @@ def multiply_rows(
             sums += tl.sum(weights.to(tl.float32) * values[:, None, :], 2)
     result = tl.sum(sums, 0)
     if norm is not None:  # rounding does not depend on a common factor, so that comes last
-        result *= tl.rsqrt(tl.sum(tl.sum(squares, 1)) / COLUMNS + eps)
+        result *= tl.rsqrt(tl.sum(tl.sum(squares, 1)) / W.columns + eps)
     return result

@@ -86,41 +86,43 @@ def _open_gates(
     TOP_K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     CHUNKS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     DENSE_GROUPS: tl.constexpr = DENSE.rows // 64
-    token, group = tl.program_id(0), tl.program_id(1)
+    EXPERT_GROUPS: tl.constexpr = EXPERT.rows // 64
+    token, task = tl.program_id(0), tl.program_id(1)
     x += token * HIDDEN
-    steps += token * tl.num_programs(1) + group
-    levels += (token * tl.num_programs(1) + group) * 32
-    if group == 0:
+    if task == 0:
         prefetch(norm, HIDDEN * 4, EARLY)
         if TOP_K:
             prefetch(addresses, EXPERTS * 8, EARLY)
-    if DENSE_GROUPS:  # noqa: SIM102  the outer test is made at compile time
-        if group < DENSE_GROUPS:
-            _prefetch_gates(tl.load(dense), group * 32, DENSE, EARLY)
+    if DENSE_GROUPS > 0 and task < DENSE_GROUPS:
+        _prefetch_gates(tl.load(dense), task * 32, DENSE, EARLY and PREFETCH)
     # Waiting first lets the next kernel read the routing early.
     wait(EARLY)
     release_next(EARLY)
-    if DENSE_GROUPS:  # noqa: SIM102
-        if group < DENSE_GROUPS:
+    if DENSE_GROUPS > 0 and task < DENSE_GROUPS:
+        group = token * tl.num_programs(1) + task
+        _open_group(
+            tl.load(dense), task * 32, x, norm, eps, 1.0, levels + group * 32, steps + group,
+            DENSE, DENSE_DOWN.bits, ACTIVATION, CHUNKS,
+        )  # fmt: skip
+    if TOP_K > 0 and task >= DENSE_GROUPS:
+        # All picks do the same rows at the same time, so that two of one expert share the read.
+        band, rank = (task - DENSE_GROUPS) // TOP_K, (task - DENSE_GROUPS) % TOP_K
+        group = token * tl.num_programs(1) + DENSE_GROUPS + rank * EXPERT_GROUPS + band
+        expert, weight = (
+            tl.load(experts + token * TOP_K + rank),
+            tl.load(weights + token * TOP_K + rank),
+        )
+        address = tl.load(addresses + expert, expert >= 0, 0)
+        if address != 0:
+            _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
             _open_group(
-                tl.load(dense), group * 32, x, norm, eps, 1.0, levels, steps,
-                DENSE, DENSE_DOWN.bits, ACTIVATION, CHUNKS,
+                address, band * 32, x, norm, eps, weight, levels + group * 32, steps + group,
+                EXPERT, EXPERT_DOWN.bits, ACTIVATION, CHUNKS,
             )  # fmt: skip
-    if TOP_K:  # noqa: SIM102
-        if group >= DENSE_GROUPS:
-            pick = token * TOP_K + (group - DENSE_GROUPS) // (EXPERT.rows // 64)
-            first = (group - DENSE_GROUPS) % (EXPERT.rows // 64) * 32
-            expert, weight = tl.load(experts + pick), tl.load(weights + pick)
-            address = tl.load(addresses + expert, expert >= 0, 0)
-            if address != 0:
-                _prefetch_gates(address, first, EXPERT, EARLY)
-                _open_group(
-                    address, first, x, norm, eps, weight, levels, steps,
-                    EXPERT, EXPERT_DOWN.bits, ACTIVATION, CHUNKS,
-                )  # fmt: skip
 
 
 @triton.jit
@@ -225,7 +227,7 @@ def add_feed_forward(
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
     levels = residual.new_empty(count, groups, 32, dtype=torch.uint8)
     steps = residual.new_empty(count, groups)
-    tile = tiles.gates(card, hidden)
+    tile = tiles.gates(count)
     card.launch(
         _open_gates,
         (count, groups),
@@ -245,11 +247,12 @@ def add_feed_forward(
         EXPERTS=len(block.experts.slots) if block.experts else 0,
         TOP_K=top_k,
         ACTIVATION=block.activation,
+        PREFETCH=all(tiles.prefetches(gates, tile.rows) for gates in (dense_gates, expert_gates)),
         CHUNKS=tile.chunks,
         num_warps=tile.warps,
         maxnreg=tile.registers,
     )
-    tile = tiles.downs(card, hidden, groups)
+    tile = tiles.downs(count)
     card.launch(
         _add_downs,
         (count, ceil_div(hidden, tile.rows)),

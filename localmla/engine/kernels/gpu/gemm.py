@@ -14,13 +14,16 @@ from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import (
+    INTERPRETED,
     Packing,
     activate,
-    begin,
     kernel,
     pointer,
     power_of_two,
+    release_next,
+    wait,
 )
+from localmla.engine.kernels.gpu.dp4a import prefetch_rows
 from localmla.sizes import ceil_div
 
 
@@ -30,6 +33,41 @@ class Groups(NamedTuple):
     picks: Tensor  # int32 [experts, tokens]
     counts: Tensor  # int32 [experts]
     top_k: int
+
+
+@triton.jit
+def _unpack_nibbles(octets: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Both weights of each byte, on a new last axis."""
+    if INTERPRETED:
+        low, high = (octets & 15).to(tl.int32) - 8, (octets >> 4).to(tl.int32) - 8
+        low, high = low.to(tl.bfloat16) * scales, high.to(tl.bfloat16) * scales
+    else:  # under the bits 0x43, a nibble reads as the bf16 number 128 + nibble; 0xc308 is -136
+        low, high = tl.inline_asm_elementwise(
+            """{ .reg .b32 pair, one, offset, scale, zero;
+            mov.b32 one, 0x3f803f80; mov.b32 offset, 0xc308c308; mov.b32 zero, 0x80008000;
+            mov.b32 scale, {$3, $3};
+            mul.lo.u32 pair, $2, 0x1001;
+            lop3.b32 pair, pair, 0x000f000f, 0x43004300, 0xea;
+            fma.rn.bf16x2 pair, pair, one, offset;
+            fma.rn.bf16x2 pair, pair, scale, zero;
+            mov.b32 {$0, $1}, pair; }""",
+            "=h,=h,r,h",
+            [octets.to(tl.uint32), scales],
+            dtype=(tl.bfloat16, tl.bfloat16),
+            is_pure=True,
+            pack=1,
+        )
+    return tl.join(low, high)
+
+
+@triton.jit
+def _load_scales(
+    scales: tl.tensor, rows: tl.tensor, start: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    groups = start // W.group + tl.arange(0, DEPTH // W.group)[None, :]
+    return _load_columns(
+        scales + rows[:, None] * (W.columns // W.group), groups, W.columns // W.group
+    )
 
 
 @triton.jit
@@ -44,24 +82,34 @@ def _load_weights(
     """bf16 `[rows, DEPTH]`, with zeros past the last column."""
     if W.group:
         PER_BYTE: tl.constexpr = 8 // W.bits
-        GROUPS: tl.constexpr = DEPTH // W.group
         places = start // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
         octets = codes.to(tl.pointer_type(tl.uint8)) + rows[:, None] * (W.columns // PER_BYTE)
         octets = _load_columns(octets, places, W.columns // PER_BYTE)
-        groups = start // W.group + tl.arange(0, GROUPS)[None, :]
-        factors = scales + rows[:, None] * (W.columns // W.group)
-        factors = _load_columns(factors, groups, W.columns // W.group)
-        if W.bits == 4:  # with these high bits, a nibble reads as the bf16 number 128 + nibble
-            bits = tl.interleave(octets & 15, octets >> 4).to(tl.int16) | 0x4300
-            levels = bits.to(tl.bfloat16, bitcast=True) - tl.full((1, 1), 136, tl.bfloat16)
+        octets = tl.reshape(octets, (rows.shape[0], DEPTH // W.group, W.group // PER_BYTE))
+        factors = _load_scales(scales, rows, start, W, DEPTH)[:, :, None]
+        if W.bits == 4:
+            weights = _unpack_nibbles(octets, factors)
         else:
-            levels = (octets ^ 128).to(tl.int8, bitcast=True).to(tl.bfloat16)
-        grouped = tl.reshape(levels, (rows.shape[0], GROUPS, W.group)) * factors[:, :, None]
-        weights = tl.reshape(grouped, (rows.shape[0], DEPTH))
+            weights = (octets ^ 128).to(tl.int8, bitcast=True).to(tl.bfloat16) * factors
+        weights = tl.reshape(weights, (rows.shape[0], DEPTH))
     else:
         columns = start + tl.arange(0, DEPTH)[None, :]
         weights = _load_columns(codes + rows[:, None] * W.columns, columns, W.columns)
     return weights
+
+
+@triton.jit
+def _settled(sums: tl.tensor) -> tl.tensor:
+    """Makes the loop wait for each product.
+
+    Left running into the next turn, one on sm_90 can find its left operand's registers reused,
+    and gives garbage (Triton 3.6).
+    """
+    if not INTERPRETED:
+        sums = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=f,f", [sums], dtype=tl.float32, is_pure=True, pack=1
+        )
+    return sums
 
 
 @triton.jit
@@ -111,13 +159,14 @@ def _gemm(
 ) -> None:
     OUTPUTS: tl.constexpr = W.rows if ACTIVATION is None else W.rows // 2
     COLUMNS: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
-    begin(EARLY)
+    release_next(EARLY)
     first_column, tile = tl.program_id(0) * COLUMNS, tl.program_id(1)
     expert = 0
     if picks is None:
         targets = tile * TOKENS + tl.arange(0, TOKENS)
         present = targets < count
     else:
+        wait(EARLY)
         expert, first, length = _find_tile(counts, tile, EXPERTS, TOKENS)
         if length == 0:
             return
@@ -128,6 +177,11 @@ def _gemm(
         address = tl.load(addresses + expert)
         codes = pointer(address + W.codes_at, tl.int32 if W.group else tl.bfloat16)
         scales = pointer(address + W.scales_at, tl.bfloat16)
+    if TOKENS == 16:  # so few that memory sets the pace
+        own = tl.minimum(COLUMNS, OUTPUTS - first_column)
+        for half in tl.static_range(ROWS // COLUMNS):
+            prefetch_rows(codes, scales, half * OUTPUTS + first_column, own, W, EARLY)
+    wait(EARLY and picks is None)
     lines = tl.arange(0, ROWS)
     if ACTIVATION is None:
         rows = tl.minimum(first_column + lines, OUTPUTS - 1)
@@ -139,7 +193,7 @@ def _gemm(
     for start in range(0, W.columns, DEPTH):
         weights = _load_weights(codes, scales, rows, start, W, DEPTH)
         values = _load_columns(inputs, start + tl.arange(0, DEPTH)[:, None], W.columns)
-        sums = tl.dot(weights, values, sums)
+        sums = _settled(tl.dot(weights, values, sums))
     if ACTIVATION is not None:
         gate, up = tl.split(tl.permute(tl.reshape(sums, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
         sums = tl.reshape(activate(gate, ACTIVATION) * up, (COLUMNS, TOKENS))

@@ -28,13 +28,14 @@ def _gemv(
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNKS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     release_next(EARLY)
     token, first, head = tl.program_id(0), tl.program_id(1) * ROWS, tl.program_id(2)
     skipped = (head + 1) * (W.rows // HEADS) - OUTPUTS
     outputs = first + tl.arange(0, ROWS)
-    if CHUNKS * 128 < W.columns * W.bits:
+    if PREFETCH and W.columns * W.bits > CHUNKS * 128:
         prefetch_rows(codes, scales, skipped + first, tl.minimum(ROWS, OUTPUTS - first), W, EARLY)
     rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
     x += token * X_STRIDE + head * W.columns
@@ -74,6 +75,7 @@ def gemv(
         ADD=add_scale is not None,
         ROWS=tile.rows,
         CHUNKS=tile.chunks,
+        PREFETCH=tiles.prefetches(packing, tile.rows),
         num_warps=tile.warps,
         maxnreg=tile.registers,
     )

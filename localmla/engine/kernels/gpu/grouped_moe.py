@@ -8,7 +8,6 @@ from torch import Tensor
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import Packing, begin, kernel
 from localmla.engine.kernels.gpu.gemm import Groups, gemm
-from localmla.engine.kernels.gpu.rowwise import to_bfloat16
 from localmla.engine.weights import FeedForward, Mlps, Routing
 from localmla.sizes import ceil_div
 
@@ -65,20 +64,15 @@ def _add_picks(
     tl.store(residual + token * HIDDEN + columns, sums, inside)
 
 
-def add_feed_forward(
-    card: Card, residual: Tensor, block: FeedForward, routing: Routing | None
-) -> None:
-    x = to_bfloat16(card, residual, block.norm)
-    if block.dense:
-        gates, down = ((block.dense.addresses, p) for p in Packing.of_mlps(block.dense))
-        hidden = x.new_empty(len(x), block.dense.width)
-        gemm(card, x, gates, hidden, activation=block.activation)
-        gemm(card, hidden, down, residual, add_scale=block.scale)
-    if block.experts and routing:
-        _add_experts(card, residual, x, block, block.experts, routing)
+def add_dense(card: Card, residual: Tensor, x: Tensor, block: FeedForward, mlps: Mlps) -> None:
+    """`x` is the normalised input, in bf16."""
+    gates, down = ((mlps.addresses, packing) for packing in Packing.of_mlps(mlps))
+    hidden = x.new_empty(len(x), mlps.width)
+    gemm(card, x, gates, hidden, activation=block.activation)
+    gemm(card, hidden, down, residual, add_scale=block.scale)
 
 
-def _add_experts(
+def add_experts(
     card: Card, residual: Tensor, x: Tensor, block: FeedForward, mlps: Mlps, routing: Routing
 ) -> None:
     (count, top_k), experts, width = routing.experts.shape, len(mlps.slots), x.shape[1]

@@ -12,7 +12,13 @@ from localmla.engine import plan
 from localmla.engine.batch import Batch
 from localmla.engine.cache import Cache
 from localmla.engine.kernels.gpu.card import Card
-from localmla.engine.kernels.gpu.common import begin, kernel, largest_size, power_of_two
+from localmla.engine.kernels.gpu.common import (
+    INTERPRETED,
+    begin,
+    kernel,
+    largest_size,
+    power_of_two,
+)
 from localmla.sizes import ceil_div
 
 PAGE_TOKENS = tl.constexpr(plan.PAGE_TOKENS)
@@ -60,8 +66,23 @@ def _to_fp8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _from_fp8(codes: tl.tensor) -> tl.tensor:
-    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 4 & -0x7810  # 0x87f0
-    return bits.to(tl.bfloat16, bitcast=True) * tl.full((1, 1), 2.0**120, tl.bfloat16)
+    """Sign, exponent and mantissa move to their places in bf16, and 2^120 mends the exponent."""
+    if INTERPRETED:
+        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 4 & -0x7810  # 0x87f0
+        values = bits.to(tl.bfloat16, bitcast=True) * tl.full((1, 1), 2.0**120, tl.bfloat16)
+    else:
+        values = tl.inline_asm_elementwise(
+            """{ .reg .b32 a, b, gain, zero; mov.b32 gain, 0x7b807b80; mov.b32 zero, 0x80008000;
+            prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xb3a2;
+            shl.b32 a, a, 4; shl.b32 b, b, 4; and.b32 a, a, 0x87f087f0; and.b32 b, b, 0x87f087f0;
+            fma.rn.bf16x2 $0, a, gain, zero; fma.rn.bf16x2 $1, b, gain, zero; }""",
+            "=r,=r,r",
+            [codes],
+            dtype=tl.bfloat16,
+            is_pure=True,
+            pack=4,
+        )
+    return values
 
 
 @triton.jit

@@ -25,7 +25,7 @@ from localmla.engine.kernels.gpu.paging import Paging, pages_of, row_of, store_p
 from localmla.engine.weights import GroupedHeads, LatentHeads
 from localmla.sizes import ceil_div
 
-_ABSORBED_COLUMNS = tl.constexpr(32)
+_ABSORBED_TOKENS, _ABSORBED_COLUMNS = tl.constexpr(16), tl.constexpr(32)
 
 
 @triton.jit
@@ -131,6 +131,36 @@ def prepare_grouped(
     return queries
 
 
+@triton.jit
+def _absorb(
+    queries: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    task: tl.tensor,
+    count: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    NOPE: tl.constexpr,
+    W: tl.constexpr,
+    C: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Some columns of one head's `nope @ Wk`, for all tokens."""
+    head = task // (C.first // _ABSORBED_COLUMNS)
+    first = task % (C.first // _ABSORBED_COLUMNS) * _ABSORBED_COLUMNS
+    features = tl.arange(0, triton.next_power_of_2(NOPE) if NOPE > 16 else 16)
+    rows = head * (W.rows // HEADS) + tl.minimum(features, NOPE - 1)
+    weights = expand(codes, scales, rows[:, None], first, W, _ABSORBED_COLUMNS).to(tl.bfloat16)
+    wait(EARLY)
+    for start in tl.range(0, count, _ABSORBED_TOKENS, num_stages=1):
+        tokens = start + tl.arange(0, _ABSORBED_TOKENS)[:, None]
+        places = queries + tokens * QUERY_STRIDE + head * (NOPE + C.second) + features
+        nope = tl.load(places, (tokens < count) & (features < NOPE), 0.0)
+        targets = out + (tokens * HEADS + head) * C.width + first + tl.arange(0, _ABSORBED_COLUMNS)
+        tl.store(targets, tl.dot(nope.to(tl.bfloat16), weights), tokens < count)
+
+
 @kernel
 def _prepare_latent(
     queries: tl.tensor,
@@ -148,6 +178,7 @@ def _prepare_latent(
     lane_pages: tl.int32,
     out: tl.tensor,
     first_token: tl.int32,
+    count: tl.int32,
     QUERY_STRIDE: tl.constexpr,
     LATENT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -159,15 +190,13 @@ def _prepare_latent(
     HEAD_BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A token's first program fills the cache, the next rotate queries, and the rest absorb them."""
+    """A token has a program that fills the cache, and some that rotate queries. The rest absorb."""
     FIRST: tl.constexpr = C.first if ABSORB else NOPE
-    ROTATORS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    TASKS: tl.constexpr = 1 + (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     release_next(EARLY)
-    token, task = first_token + tl.program_id(0), tl.program_id(1)
-    queries += token * QUERY_STRIDE
-    out += tl.program_id(0) * HEADS * (FIRST + C.second)
-    features = tl.arange(0, triton.next_power_of_2(NOPE))
-    if task <= ROTATORS:
+    number, task = tl.program_id(0) // TASKS, tl.program_id(0) % TASKS
+    if number < count:
+        token = first_token + number
         position = tl.load(positions + token)
         turns = _turns(rotations, position, C.second, C.second_block, INTERLEAVED)
         if task == 0:
@@ -186,7 +215,10 @@ def _prepare_latent(
             heads = tl.minimum((task - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)[
                 :, None
             ]
-            starts, targets = queries + heads * (NOPE + C.second), out + heads * (FIRST + C.second)
+            starts, targets = (
+                queries + token * QUERY_STRIDE + heads * (NOPE + C.second),
+                out + (number * HEADS + heads) * (FIRST + C.second),
+            )
             turned = tl.arange(0, C.second_block)[None, :]
             tl.store(
                 targets + FIRST + turned,
@@ -194,17 +226,13 @@ def _prepare_latent(
                 turned < C.second,
             )
             if not ABSORB:
-                within = features[None, :] < NOPE
+                features = tl.arange(0, triton.next_power_of_2(NOPE))[None, :]
+                within = features < NOPE
                 tl.store(targets + features, tl.load(starts + features, within), within)
     elif ABSORB:
-        head = (task - ROTATORS - 1) // (C.first // _ABSORBED_COLUMNS)
-        block = (task - ROTATORS - 1) % (C.first // _ABSORBED_COLUMNS)
-        columns = block * _ABSORBED_COLUMNS + tl.arange(0, _ABSORBED_COLUMNS)
-        key_rows = head * (W.rows // HEADS) + tl.minimum(features, NOPE - 1)
-        weights = expand(codes, scales, key_rows[:, None], columns[None, :], W)
-        wait(EARLY)
-        query = tl.load(queries + head * (NOPE + C.second) + features, features < NOPE, 0.0)
-        tl.store(out + head * C.width + columns, tl.sum(weights * query[:, None], 0))
+        task = tl.program_id(0) - count * TASKS
+        own = queries + first_token * QUERY_STRIDE
+        _absorb(own, codes, scales, out, task, count, QUERY_STRIDE, HEADS, NOPE, W, C, EARLY)
 
 
 def prepare_latent(
@@ -225,7 +253,7 @@ def prepare_latent(
     absorbers = spec.heads * spec.rank // _ABSORBED_COLUMNS.value if absorb else 0
     card.launch(
         _prepare_latent,
-        (len(rows), 1 + ceil_div(spec.heads, head_block) + absorbers),
+        (len(rows) * (1 + ceil_div(spec.heads, head_block)) + absorbers,),
         queries,
         latents,
         heads.latent_norm.weight,
@@ -238,6 +266,7 @@ def prepare_latent(
         *pages_of(cache, batch),
         out,
         rows.start,
+        len(rows),
         QUERY_STRIDE=queries.stride(0),
         LATENT_STRIDE=latents.stride(0),
         HEADS=spec.heads,

@@ -14,7 +14,7 @@ from localmla.engine.weights import Norm, Router, Routing
 from localmla.sizes import ceil_div
 
 _MOST_FOR_GEMV = 64
-_TOKENS, _EXPERTS, _DEPTH = tl.constexpr(64), tl.constexpr(32), tl.constexpr(64)
+_TOKENS, _EXPERTS, _DEPTH = tl.constexpr(32), tl.constexpr(64), tl.constexpr(64)
 _STRUCK = tl.constexpr(-(2**31))
 
 
@@ -45,7 +45,12 @@ def _router_logits(
         weights = tl.load(matrix + experts * HIDDEN + columns[:, None], known, 0.0)
         squares += values * values
         values *= tl.load(norm + columns, inside, 0.0)
-        sums = tl.dot(values, weights.to(tl.float32), sums, input_precision="tf32x3")
+        if weights.dtype == tl.bfloat16:  # two bf16 parts hold 16 bits of each activation
+            coarse = values.to(tl.bfloat16)
+            fine = (values - coarse.to(tl.float32)).to(tl.bfloat16)
+            sums += tl.dot(fine, weights, tl.dot(coarse, weights))
+        else:
+            sums += tl.dot(values, weights.to(tl.float32), input_precision="tf32x3")
     sums *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / HIDDEN + eps)
     tl.store(logits + rows * EXPERTS + experts, sums, (rows < count) & (experts < EXPERTS))
 

@@ -18,8 +18,6 @@ from localmla.engine.kernels.gpu.common import (
 from localmla.engine.weights import Norm
 from localmla.sizes import ceil_div
 
-_EMBED_COLUMNS = 512
-
 
 @kernel
 def _embed(
@@ -27,27 +25,24 @@ def _embed(
     scales: tl.tensor,
     tokens: tl.tensor,
     out: tl.tensor,
+    count: tl.int32,
     scale: float,
     W: tl.constexpr,
-    COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     # The first of a step waits before it releases, so that the others may read its inputs early.
     wait(EARLY)
     release_next(EARLY)
-    row = tl.program_id(0)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    x = expand(codes, scales, tl.load(tokens + row), tl.minimum(columns, W.columns - 1), W)
-    tl.store(out + row * W.columns + columns, x * scale, columns < W.columns)
+    rows, first = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * 32
+    x = expand(codes, scales, tl.load(tokens + rows, rows < count, 0), first, W, 32)
+    tl.store(out + rows * W.columns + first + tl.arange(0, 32), x * scale, rows < count)
 
 
 def embed(card: Card, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
     packing = Packing.of(table.layout)
     out = tokens.new_empty(len(tokens), packing.columns, dtype=torch.float32)
-    grid = len(tokens), ceil_div(packing.columns, _EMBED_COLUMNS)
-    card.launch(
-        _embed, grid, table.codes, table.scales, tokens, out, scale, packing, _EMBED_COLUMNS
-    )
+    grid = ceil_div(len(tokens), 16), packing.columns // 32
+    card.launch(_embed, grid, table.codes, table.scales, tokens, out, len(tokens), scale, packing)
     return out
 
 

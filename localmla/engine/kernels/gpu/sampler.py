@@ -19,12 +19,12 @@ from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
 from localmla.sizes import ceil_div
 
 _BLOCK, _DIGIT_BITS, _DIGITS = tl.constexpr(1024), tl.constexpr(5), tl.constexpr(32)
-_WEIGHT_BITS, _ONE = tl.constexpr(30), tl.constexpr(0x3F800000)  # the heaviest weight is 1.0
+_WEIGHT_BITS = tl.constexpr(30)  # the heaviest weight is 1.0, which is 0x3f800000
 _KNOBS, _NOT_FINITE = tl.constexpr(request.KNOBS), tl.constexpr(interface.NOT_FINITE)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _DRAW = map(
     tl.constexpr, range(request.KNOBS)
 )
-# A row's state. The least weights are held as their bits.
+# A row's state.
 _TOP, _TARGET, _LEAST_BY_RANK, _LEAST_BY_MASS, _STATE = map(tl.constexpr, range(5))
 
 
@@ -113,16 +113,14 @@ def _narrow(
     if not needed or tl.load(knobs + _TEMPERATURE) == 0:
         return
     partials += row * BLOCKS * _DIGITS
-    bits = state.to(tl.pointer_type(tl.int32))
-    least = bits + (_LEAST_BY_MASS if BY_MASS else _LEAST_BY_RANK)
+    least = (state + (_LEAST_BY_MASS if BY_MASS else _LEAST_BY_RANK)).to(tl.pointer_type(tl.int32))
     digits = tl.arange(0, _DIGITS)
     bars = tl.load(least) + (digits << shift)
     _, weights = _weights(logits + row * V, knobs, state, block, V)
-    own_bits = weights.to(tl.int32, bitcast=True)
-    measures = tl.full(weights.shape, 1.0, tl.float32)
     if BY_MASS:
-        measures = tl.where(own_bits >= tl.load(bits + _LEAST_BY_RANK), weights, 0.0)
-    sums = tl.sum(tl.where(own_bits[:, None] >= bars[None, :], measures[:, None], 0.0), 0)
+        weights = tl.where(weights >= tl.load(state + _LEAST_BY_RANK), weights, 0.0)
+    reached = weights[:, None] >= bars.to(tl.float32, bitcast=True)[None, :]
+    sums = tl.sum(tl.where(reached, weights[:, None] if BY_MASS else 1.0, 0.0), 0)
     tl.store(partials + block * _DIGITS + digits, sums)
     if _is_last(arrivals + row):
         blocks = tl.arange(0, BLOCKS)[:, None]
@@ -141,9 +139,8 @@ def _narrow(
 def _kept_weights(
     logits: tl.tensor, knobs: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
 ) -> Any:
-    bits = state.to(tl.pointer_type(tl.int32))
-    least = tl.maximum(tl.load(bits + _LEAST_BY_RANK), tl.load(bits + _LEAST_BY_MASS))
-    bar = tl.maximum(tl.minimum(least, _ONE).to(tl.float32, bitcast=True), tl.load(knobs + _MIN_P))
+    least = tl.maximum(tl.load(state + _LEAST_BY_RANK), tl.load(state + _LEAST_BY_MASS))
+    bar = tl.maximum(tl.minimum(least, 1.0), tl.load(knobs + _MIN_P))
     numbers, weights = _weights(logits, knobs, state, block, V)
     return numbers, tl.where(weights >= bar, weights, 0.0)
 

@@ -4,6 +4,11 @@ from typing import NamedTuple
 
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import Packing, power_of_two
+from localmla.sizes import KIB, ceil_div
+
+# With no more picks for each expert than this, reading an expert once for each is still faster.
+MOST_PICKS_EACH = 2
+MOST_PREFETCHED_BYTES = 160 * KIB  # by one program: all that run at once must fit the L2 cache
 
 
 class RowTile(NamedTuple):
@@ -29,40 +34,44 @@ class AttentionTile(NamedTuple):
     programs_per_multiprocessor: int = 1
 
 
+def prefetches(packing: Packing, rows: int) -> bool:
+    return rows * packing.columns * packing.bits // 8 <= MOST_PREFETCHED_BYTES
+
+
 def gemv(card: Card, packing: Packing, outputs: int) -> RowTile:
     chunks = min(256, power_of_two(packing.columns * packing.bits // 128, 2))
-    warps = max(4, chunks // 32)
-    rows = power_of_two(outputs // card.multiprocessors + 1) // 2
-    return RowTile(max(1, min(rows, 8 * 32 * warps // chunks, 32)), chunks, warps)
+    return RowTile(min(16, power_of_two(ceil_div(outputs, card.multiprocessors))), chunks, 8)
 
 
-def gates(card: Card, hidden: int) -> RowTile:
-    return RowTile(64, 32, 8, 80)
+def gates(tokens: int) -> RowTile:
+    return RowTile(64, 32, 8)
 
 
-def downs(card: Card, hidden: int, groups: int) -> RowTile:
-    return RowTile(4, 128, 4)
+def downs(tokens: int) -> RowTile:
+    return RowTile(8, 256, 8) if tokens <= 4 else RowTile(8, 128, 4)
 
 
 def gemm(card: Card, packing: Packing, tokens: int, routed: bool) -> GemmTile:
     """`tokens` is how many a matrix can expect."""
     if tokens <= 16:
         return (
-            GemmTile(16, 64, 128, 4, 4)
+            GemmTile(16, 64, 256, 4, 3)
             if routed
             else GemmTile(16, 32, 256, 4, 4 if card.roomy else 3)
         )
     if tokens <= 128:
         return GemmTile(64, 64, 128, 4, 3)
-    return GemmTile(128, 128, max(64, packing.group), 8, 4 if card.roomy else 2)
+    return GemmTile(128, 128, max(64, packing.group), *((4, 3) if card.roomy else (8, 2)))
 
 
 def decode_attention(card: Card, group: int, value_block: int, row_width: int) -> AttentionTile:
     queries = max(16, min(power_of_two(group), 64, 16384 // value_block))
-    warps = 8 if queries * value_block > 8192 else 4
-    if row_width > 256:
-        return AttentionTile(queries, 32, warps, 5 if card.roomy else 2)
-    return AttentionTile(queries, 64, warps, 3)
+    # The page's number is a load too, so five stages give two buffers of keys.
+    if row_width <= 256:
+        return AttentionTile(queries, 64, 4, 5, 2 if card.roomy else 1)
+    if card.roomy:
+        return AttentionTile(queries, 64, 8, 5)
+    return AttentionTile(queries, 32, 4, 5) if queries == 16 else AttentionTile(queries, 16, 8, 5)
 
 
 def prompt_attention(card: Card, query_width: int, value_block: int) -> AttentionTile:

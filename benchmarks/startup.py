@@ -1,0 +1,53 @@
+"""Seconds from `localmla run` to its first token, on a V2-Lite of random weights on disk.
+
+python -m benchmarks.startup
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from benchmarks.shapes import SHAPES
+from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.matrix import Matrix
+from localmla.quant.compressed import tensors_of
+from tests.support.shapes import random_model
+from tests.support.tiny import write_tokenizer
+
+
+def write_v2_lite(folder: Path) -> None:
+    source, tensors = random_model("v2-lite", 27), {}
+    for entry in Inventory(source.architecture):
+        matrix = (
+            Matrix.plain(source.vector(entry)) if entry.role == "vector" else source.matrix(entry)
+        )
+        tensors.update({name: t.clone() for name, t in tensors_of(entry, matrix).items()})
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(SHAPES["v2-lite"]))
+    write_tokenizer(folder)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_v2_lite(Path(folder))
+        command = [sys.executable, "-m", "localmla", "run", folder, "Hello", "--max-tokens", "1"]
+        variables = {**os.environ, "TRITON_CACHE_DIR": f"{folder}/compiled"}
+        for start in ("The first ever start", "A later start", "A later start"):
+            start_s = time.perf_counter()
+            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+            with subprocess.Popen(command, env=variables, **pipes) as process:
+                process.stdout.read(1)
+                elapsed_s = time.perf_counter() - start_s
+            if process.returncode:
+                raise SystemExit(process.returncode)
+            print(f"| {start} | {elapsed_s:.1f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Tiny random models, built by transformers, which is the reference for their maths."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.shapes import SHAPES
+
+CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_SMALL = {
+    "vocab_size": 261,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "head_dim": 32,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "num_experts_per_tok": 3,
+}
+
+
+def shrunk(config, **changes):
+    """A published config with small sizes. Its rope, scales and router stay as they are."""
+    small = {**config, **{key: size for key, size in _SMALL.items() if config.get(key)}}
+    small["num_key_value_heads"] = 4 if "kv_lora_rank" in config else 2
+    for key in ("n_routed_experts", "num_experts", "num_local_experts"):
+        if key in config:
+            small[key] = 24 if config.get("n_group", 1) > 1 else 6
+    if config["model_type"] == "minicpm3":
+        small["v_head_dim"] = 16
+    if config["model_type"] == "glm4_moe_lite":
+        small.update(rms_norm_eps=1e-6, n_group=1, topk_group=1)  # see latent_eps
+    for key in ("quantization_config", "auto_map"):
+        small.pop(key, None)
+    return {**small, "pad_token_id": None, "bos_token_id": 256, "eos_token_id": 258, **changes}
+
+
+def tiny(shape, **changes):
+    return shrunk(SHAPES[shape], **changes)
+
+
+def write_model(folder, config, dtype=torch.float32, **saving):
+    """Returns the reference model, in float32."""
+    settings = json.loads(json.dumps(config))
+    family = settings.pop("model_type").replace("kimi_k2", "deepseek_v3")
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings), dtype=torch.float32
+    )
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.ndim > 1:
+            tensor.copy_((noise * tensor.shape[-1] ** -0.5).to(dtype))
+        else:
+            tensor.copy_((noise * 0.2 + (0 if name.endswith("bias") else 1)).to(dtype))
+    weights = {name: tensor.to(dtype) for name, tensor in model.state_dict().items()}
+    if config.get("tie_word_embeddings", family == "minicpm3"):
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    model.save_pretrained(folder, state_dict=weights, **saving)
+    write_json(folder / "config.json", config)
+    (folder / "generation_config.json").unlink()
+    return model.eval()
+
+
+def write_tokenizer(folder):
+    """A token for each byte, then the controls."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "<|im_end|>", "add_bos_token": True}
+    write_json(folder / "tokenizer_config.json", {**config, "chat_template": TEMPLATE})
+
+
+def write_json(path, document):
+    path.write_text(json.dumps(document, indent=2))
+
+
+def change_json(path, **changes):
+    write_json(path, {**json.loads(path.read_text()), **changes})
+
+
+def logits_of(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float()

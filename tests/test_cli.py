@@ -1,0 +1,199 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from localmla.store.catalogue import catalogue
+from localmla.tui.terminal import Terminal, printable, write
+from tests.support.cli import command, environment, localmla
+from tests.support.hub import COMMIT, REPOSITORY, Hub
+from tests.support.tiny import change_json
+
+SHORT = ("--max-tokens", 8, "--device", "cpu", "--json")
+
+
+@pytest.fixture
+def hub(tiny_chat, tmp_path):
+    server = Hub(tiny_chat, tmp_path / "hf")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def names(state):
+    return [model["name"] for model in localmla("list", "--json").json()[state]]
+
+
+def weights_downloads(hub):
+    return [start for name, start in hub.downloads if name == "model.safetensors"]
+
+
+def test_run_pulls_once_and_list_and_rm_follow(hub, home):
+    first = localmla("run", REPOSITORY, "Hello", *SHORT, **hub.variables)
+    assert "to download" in first.err and "installed" in first.err
+    answer = first.json()
+    assert answer["completion_tokens"] == 8 and answer["finish_reason"] == "length"
+    assert answer["prompt_tokens"] == 25 and answer["prefill_tps"] > 0 < answer["decode_tps"]
+    [folder] = home.glob("models/*/*")
+    manifest = json.loads((folder / "localmla.json").read_text())
+    assert (manifest["source"], manifest["revision"]) == (REPOSITORY, COMMIT)
+
+    hub.down = True
+    streamed = localmla("run", REPOSITORY.upper(), "Hello", *SHORT[:-1], **hub.variables)
+    assert streamed.out == printable(answer["text"]) + "\n"
+    assert names("installed") == [REPOSITORY.lower()] and names("available") == list(catalogue())
+    assert localmla("rm", REPOSITORY, "--json").json()["freed_bytes"] > 10**5
+    assert (
+        not list(home.glob("models/*")) and "not installed" in localmla("rm", REPOSITORY).refusal()
+    )
+
+
+def test_quantize_into_a_folder_and_never_over_one(tiny_chat, tmp_path):
+    out = tmp_path / "new folder" / "int4"
+    assert localmla("quantize", tiny_chat, "--out", out, "--json").json()["path"] == str(out)
+    assert (out / "localmla.json").exists()
+    before = sorted(tiny_chat.iterdir())
+    assert "not an empty folder" in localmla("quantize", out, "--out", tiny_chat).refusal()
+    assert sorted(tiny_chat.iterdir()) == before
+    assert "is a folder" in localmla("rm", out).refusal()
+
+
+def test_pull_installs_a_folder_under_a_local_name(tiny_chat):
+    assert localmla("pull", tiny_chat).out.startswith("local/tiny is ready")
+    assert "local/tiny" in localmla("list").out
+
+
+def test_an_unsupported_model_is_refused_before_its_weights(hub, home):
+    change_json(hub.folder / "config.json", model_type="llama")
+    assert "llama" in localmla("pull", REPOSITORY, **hub.variables).refusal()
+    assert not weights_downloads(hub) and not list(home.glob("models/*"))
+
+
+def test_a_dropped_download_resumes(hub):
+    # The library writes 10 MiB at a time, so the file must be larger. Stored tables are ignored.
+    path = hub.folder / "model.safetensors"
+    save_file(
+        {**load_file(path), "model.rotary_emb.cos_cached": torch.zeros(5 * 2**20)},
+        hub.folder / "new",
+    )
+    (hub.folder / "new").replace(path)
+    hub.breaks = True
+    assert localmla("pull", REPOSITORY, **hub.variables).refusal()
+    assert names("unfinished") == [REPOSITORY.lower()] and not names("installed")
+    hub.breaks = hub.down = False
+    assert localmla("pull", REPOSITORY, "--json", **hub.variables).json()
+    assert weights_downloads(hub)[-1] > 2**20 and not names("unfinished")
+
+
+def test_a_damaged_download_is_not_installed(hub):
+    hub.corrupts = True
+    assert "arrived damaged" in localmla("pull", REPOSITORY, **hub.variables).refusal()
+    assert not names("installed")
+
+
+def test_the_disk_is_checked_before_a_download(hub):
+    hub.claimed_bytes = 10**15
+    assert "Free some space" in localmla("pull", REPOSITORY, **hub.variables).refusal()
+    assert not weights_downloads(hub)
+
+
+def test_the_hubs_token_and_offline_settings(hub):
+    hub.token = "hf_secret"
+    assert "HF_TOKEN" in localmla("pull", REPOSITORY, **hub.variables).refusal()
+    assert (
+        "HF_HUB_OFFLINE"
+        in localmla("pull", REPOSITORY, HF_HUB_OFFLINE="1", **hub.variables).refusal()
+    )
+    assert "404" in localmla("pull", "makers/other", **hub.variables).refusal()
+    assert localmla("pull", REPOSITORY, "--json", HF_TOKEN="hf_secret", **hub.variables).json()
+
+
+def test_a_terminal_is_asked_before_a_large_download(hub, tmp_path):
+    hub.claimed_bytes = 6 * 10**9
+    if shutil.disk_usage(tmp_path).free < 2 * hub.claimed_bytes:
+        pytest.skip("the check of free space would come first")
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"n\n")
+    done = subprocess.run(
+        command("pull", REPOSITORY),
+        stdin=terminal,
+        capture_output=True,
+        text=True,
+        env=environment(**hub.variables),
+    )
+    assert done.returncode == 1 and "6.0 GB to download" in done.stderr and "[y/N]" in done.stderr
+    assert not weights_downloads(hub)
+
+
+def test_piped_input_joins_the_prompt_however_it_was_saved(tiny_original):
+    settings = ("--system", "Be brief.", "--temperature", 1, "--top-k", 50, "--seed", 7, *SHORT)
+    typed = localmla("run", tiny_original, "Sum up:\n\none\ntwo", *settings).json()
+    saved = "\ufeffone\r\ntwo\r\n\r\n".encode()
+    piped = localmla("run", tiny_original, "Sum up:", *settings, piped=saved).json()
+    assert (piped["text"], piped["prompt_tokens"]) == (typed["text"], typed["prompt_tokens"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "named"),
+    [
+        (["granite-mo-1b", "Hi"], b"", "Did you mean granite-moe-1b?"),
+        (["../no/such/folder", "Hi"], b"", "no catalogue name"),
+        (["granite-moe-1b"], b" \n", "no prompt"),
+        (["granite-moe-1b"], "Hi".encode("utf-16"), "not UTF-8"),
+        (["granite-moe-1b", "Hi", "--top-p", "2"], b"", "top_p is 2.0"),
+        (["granite-moe-1b", "Hi", "--max-tokens", "0"], b"", "max_tokens is 0"),
+        (["granite-moe-1b", "Hi", "--vram", "8"], b"", "8GiB"),
+        (["granite-moe-1b", "Hi", "--device", "tpu"], b"", "auto, cpu, cuda"),
+        (["granite-moe-1b", "Hi", "--threads", "0"], b"", "threads is 0"),
+    ],
+)
+def test_mistakes_are_refused_before_any_download(arguments, piped, named, home):
+    assert named in localmla("run", *arguments, piped=piped).refusal()
+    assert not home.exists()
+
+
+def test_a_prompt_longer_than_the_context(tiny_original):
+    refusal = localmla("run", tiny_original, "Hello", "--context", 10, *SHORT).refusal()
+    assert "25 tokens" in refusal and "holds 10" in refusal
+
+
+def test_a_home_that_cannot_be_written(tiny_original, tmp_path):
+    (tmp_path / "file").touch()
+    assert "file" in localmla("pull", tiny_original, home=tmp_path / "file").refusal()
+
+
+def test_ctrl_c_ends_a_reply_quietly(tiny_chat):
+    change_json(tiny_chat / "tokenizer_config.json", add_bos_token=False)
+    arguments = "run", tiny_chat, "Hello", "--device", "cpu", "--temperature", 0.5, "--seed", 1
+    with subprocess.Popen(
+        command(*arguments), stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment()
+    ) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.communicate()[1]
+
+
+def test_bench_from_a_config_alone(tiny_chat, tmp_path):
+    (tmp_path / "bare").mkdir()
+    shutil.copy(tiny_chat / "config.json", tmp_path / "bare")
+    work = "--prompt-tokens", 40, "--tokens", 8, "--depth", 300, "--batch", 3, "--device", "cpu"
+    result = localmla("bench", tmp_path / "bare", "--random-weights", *work, "--json").json()
+    assert result["prefill_tps"] > 0 < result["decode_tps"] and result["routing_evenness"] > 0.9
+    used = result["decode_tps"] * result["bytes_per_token"] / result["bandwidth_bytes_per_s"]
+    assert result["bandwidth_share"] == pytest.approx(used)
+    assert "no weights" in localmla("bench", tmp_path / "bare").refusal()
+
+
+def test_what_a_model_writes_is_shown_as_text(capsys):
+    text = "[/etc/hosts] [bold :smile: \x1b[2J\x9b\x07\n"
+    write(text)
+    Terminal().aside(text)
+    assert set(capsys.readouterr()) == {"[/etc/hosts] [bold :smile: \\x1b[2J\\x9b\\x07\n"}

@@ -1,0 +1,129 @@
+"""Scheduling, batching and the Python interface."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import localmla
+from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.options import Options
+from localmla.engine.plan import PAGE_TOKENS, Plan
+from localmla.engine.request import Request, Sampling
+from localmla.engine.scheduler import Job, Scheduler
+from localmla.engine.startup import start_engine
+from localmla.reporting import Reporter
+from tests.support.compare import error
+from tests.support.tiny import tiny, write_model
+
+HELLO = [{"role": "user", "content": "Hello"}]
+JOBS = st.lists(st.tuples(st.integers(1, 150), st.integers(1, 20), st.booleans()), max_size=8)
+
+
+@given(JOBS, st.integers(1, 4), st.integers(1, 70))
+def test_the_scheduler_feeds_each_token_once_and_never_shares_a_page(sizes, lanes, chunk):
+    plan = Plan(170, lanes, chunk, "float32", 0, 0)
+    scheduler = Scheduler(plan)
+    jobs = {Job(Request(range(prompt)), reply): cancel for prompt, reply, cancel in sizes}
+    for job in jobs:
+        scheduler.add(job)
+    fed = dict.fromkeys(jobs, 0)
+    while scheduler.running or scheduler.waiting:
+        step = scheduler.next_step()
+        assert 0 < sum(len(work.tokens) for work in step) <= chunk
+        pages = [page for job in scheduler.running for page in job.pages]
+        assert sorted(pages + scheduler.free_pages) == list(range(plan.pages))
+        assert len({job.lane for job in scheduler.running}) == len(scheduler.running)
+        for job, start, tokens, knobs in step:
+            assert start == fed[job]
+            fed[job] += len(tokens)
+            assert fed[job] <= len(job.pages) * PAGE_TOKENS
+            assert bool(knobs) == (fed[job] >= len(job.request.prompt))
+            if fed[job] == job.length or jobs[job]:
+                scheduler.remove(job)
+    assert all(cancel or fed[job] == job.length for job, cancel in jobs.items())
+    assert len(scheduler.free_lanes) == lanes and len(scheduler.free_pages) == plan.pages
+
+
+@pytest.mark.parametrize("shape", ["v3", "qwen3-30b-a3b"])
+def test_a_sequence_is_the_same_alone_and_in_a_batch(shape, tmp_path):
+    write_model(tmp_path, tiny(shape))
+    engine = start_engine(Checkpoint(tmp_path), Options("cpu", context=800, lanes=3), Reporter())
+    requests = [
+        Request(
+            random.Random(n).choices(range(261), k=n),
+            3 + n % 11,
+            Sampling(1.0, seed=n),
+            keep_logits=True,
+        )
+        for n in (700, 1, 65, 5, 130)
+    ]
+    together = [engine.submit(request) for request in requests]
+    for job in together:
+        list(engine.events(job))
+    for request, batched in zip(requests, together, strict=True):
+        list(engine.events(alone := engine.submit(request)))
+        assert batched.output == alone.output
+        assert error(torch.cat(batched.logits), torch.cat(alone.logits)) < 1e-5
+
+
+def test_chat_streams_events(tiny_original):
+    with localmla.load(tiny_original, device="cpu") as model:
+        first, second, other = (
+            list(model.chat(HELLO, max_tokens=10, temperature=1, seed=seed)) for seed in (1, 1, 2)
+        )
+    assert [type(event) for event in first] == [
+        localmla.PromptProgress,
+        *[localmla.Token] * 10,
+        localmla.Finished,
+    ]
+    assert (first[-1].finish_reason, first[-1].completion_tokens) == ("length", 10)
+    assert first[:-1] == second[:-1] != other[:-1]
+
+
+def test_leaving_a_reply_stops_its_work_and_frees_its_place(tiny_original):
+    with localmla.load(tiny_original, device="cpu") as model:
+        reply = model.chat([{"role": "user", "content": "x" * 2000}])
+        assert next(reply).done == 512
+        reply.close()
+        assert not model._engine.scheduler.running
+        assert list(model.chat(HELLO, max_tokens=2))[-1].completion_tokens == 2
+
+
+def test_a_reply_that_is_left_open_does_not_hold_up_the_next(tiny_original):
+    with localmla.load(tiny_original, device="cpu", context=200) as model:
+        left_open = model.chat(HELLO)
+        next(left_open)
+        assert list(model.chat(HELLO, max_tokens=2))[-1].completion_tokens == 2
+        assert list(left_open)[-1].finish_reason in ("stop", "length")
+
+
+def test_the_context_is_used_to_its_last_token_and_never_cut(tiny_original):
+    with localmla.load(tiny_original, device="cpu", context=26) as model:
+        finished = list(model.chat(HELLO))[-1]
+        assert (finished.prompt_tokens, finished.completion_tokens) == (25, 1)
+        assert model.logits(range(26)).shape == (26, 261)
+        with pytest.raises(localmla.InputError, match=r"27 tokens.* holds 26"):
+            model.logits(range(27))
+
+
+@pytest.mark.parametrize("tokens", [[], [261], [-1], [1.5], [[1]], "hi", 7])
+def test_bad_token_ids(tiny_original, tokens):
+    with localmla.load(tiny_original, device="cpu") as model, pytest.raises(localmla.InputError):
+        model.logits(tokens)
+
+
+def test_a_closed_model_says_so(tiny_original):
+    with localmla.load(tiny_original, device="cpu") as model:
+        pass
+    with pytest.raises(localmla.LocalmlaError, match="closed"):
+        model.logits([1])
+
+
+def test_the_light_modules_import_no_torch():
+    code = "import localmla.cli.main, localmla.engine.plan, sys; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,0 +1,118 @@
+"""Every family's maths, against transformers."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import localmla
+from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.engine import Engine
+from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.engine.options import Options
+from localmla.engine.runner import Runner
+from localmla.engine.startup import start_engine
+from localmla.reporting import Reporter
+from tests.support.compare import error
+from tests.support.tiny import change_json, logits_of, tiny, write_model
+
+TOKENS = random.Random(0).choices(range(261), k=131)
+LONG_ROPE = {
+    "type": "longrope",
+    "short_factor": [1 + i / 2 for i in range(16)],
+    "long_factor": [1.5 + i for i in range(16)],
+}
+V2_GROUPS = {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 2}
+VARIANTS = {
+    "deepseek-v2-lite": tiny("v2-lite"),
+    "deepseek-v2": tiny("v2-lite", q_lora_rank=32, routed_scaling_factor=16.0, **V2_GROUPS),
+    "deepseek-v3": tiny("v3"),
+    "moonlight": tiny("v3", q_lora_rank=None, rope_scaling=None, n_group=1, topk_group=1),
+    "kimi-k2": tiny("v3", model_type="kimi_k2", n_group=1, topk_group=1),
+    "v3 with rope in halves": tiny("v3", rope_interleave=False, norm_topk_prob=False),
+    "glm-4.7-flash": tiny("glm-4.7-flash"),
+    "glm with layer types": tiny("glm-4.7-flash", mlp_layer_types=["sparse", "dense", "sparse"]),
+    "minicpm3": tiny(
+        "minicpm3", rope_scaling={**LONG_ROPE, "original_max_position_embeddings": 32768}
+    ),
+    "minicpm3 past its first context": tiny(
+        "minicpm3", rope_scaling={**LONG_ROPE, "original_max_position_embeddings": 64}
+    ),
+    "mixtral": tiny("mixtral"),
+    "mixtral with a window and gelu": tiny("mixtral", sliding_window=20, hidden_act="gelu"),
+    "granite": tiny("granite"),
+    "granite with relu": tiny("granite", hidden_act="relu", tie_word_embeddings=False),
+    "qwen3": tiny("qwen3-30b-a3b", sliding_window=8),
+    "qwen3 with dense layers, yarn and a window": tiny(
+        "qwen3-30b-a3b",
+        mlp_only_layers=[1],
+        norm_topk_prob=False,
+        hidden_act="gelu_pytorch_tanh",
+        use_sliding_window=True,
+        sliding_window=70,
+        rope_scaling={
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 10240,
+        },
+    ),
+}
+
+
+def check_parity(folder, reference, bound=1e-4):
+    expected = logits_of(reference, TOKENS)
+    engine = start_engine(Checkpoint(folder), Options("cpu", context=256), Reporter())
+    twin = Engine(Runner(engine.runner.decoder, ReferenceKernels(), engine.plan))
+    assert error(engine.logits(TOKENS), expected) < bound
+    assert error(engine.logits(TOKENS, prompt_tokens=1), expected) < bound
+    assert error(twin.logits(TOKENS, prompt_tokens=120), expected) < bound
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_float32_logits_in_prefill_and_token_by_token(variant, tmp_path):
+    check_parity(tmp_path, write_model(tmp_path, VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("variant", ["deepseek-v3", "mixtral", "granite"])
+def test_tensors_under_their_in_memory_names(variant, tmp_path):
+    check_parity(tmp_path, write_model(tmp_path, VARIANTS[variant], save_original_format=False))
+
+
+def test_shards(tmp_path):
+    reference = write_model(tmp_path, VARIANTS["qwen3"], max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    check_parity(tmp_path, reference)
+
+
+def test_pickled_weights_with_the_leftovers_that_checkpoints_carry(tmp_path):
+    reference = write_model(tmp_path, VARIANTS["minicpm3"])
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
+    tensors["model.layers.0.self_attn.o_proj.bias"] = torch.zeros(64)
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    check_parity(tmp_path, reference)
+
+
+def test_block_fp8_with_ragged_edges(tmp_path):
+    quantization = {"quant_method": "fp8", "weight_block_size": [40, 24]}
+    write_model(tmp_path, VARIANTS["deepseek-v3"], torch.bfloat16)
+    tensors, name = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    codes, scales = torch.randn(96, 64).to(torch.float8_e4m3fn), torch.rand(3, 3)
+    save_file({**tensors, name: codes, f"{name}_scale_inv": scales}, tmp_path / "model.safetensors")
+    change_json(tmp_path / "config.json", quantization_config=quantization)
+    checkpoint = Checkpoint(tmp_path)
+    expected = codes.float() * scales.repeat_interleave(40, 0).repeat_interleave(24, 1)[:96, :64]
+    actual = checkpoint.matrix(checkpoint.inventory.dense_mlp(0).up).codes
+    assert torch.equal(actual, expected.bfloat16())
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float16, 1e-4), (torch.bfloat16, 0.02)])
+def test_half_precision_folders_load_as_they_are(dtype, bound, tmp_path):
+    expected = logits_of(write_model(tmp_path, VARIANTS["minicpm3"], dtype), TOKENS)
+    with localmla.load(tmp_path, device="cpu") as model:
+        assert model._engine.runner.decoder.head.codes.dtype == dtype
+        logits = model.logits(torch.tensor(TOKENS))
+    assert logits.dtype == torch.float32 and error(logits, expected) < bound
