@@ -6,7 +6,6 @@ python -m benchmarks.gpu [--llama-bench PATH --gguf v2-lite=FILE --gguf qwen3-30
 import argparse
 import collections
 import contextlib
-import itertools
 import json
 import subprocess
 from typing import NamedTuple
@@ -81,15 +80,13 @@ def kernel_times(engine: Engine, request: Request, skipped: int, steps: int) -> 
     on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     on_gpu.sort(key=lambda event: event.time_range.end)
     times_us: dict[str, list[float]] = collections.defaultdict(list)
-    for before, event in itertools.pairwise(on_gpu):
+    for before, event, after in zip(on_gpu, on_gpu[1:], on_gpu[2:], strict=False):
         name = event.name if event.name.isidentifier() else "torch and copies"
-        if name in ("_gemv", "_gemm"):
-            name += f" after {before.name}"
+        if name == "_gemv":
+            name += f"` before `{after.name}"
         times_us[name].append(event.time_range.end - before.time_range.end)
-    return "\n".join(
-        f"| `{name}` | {len(own) / steps:.0f} | {sum(own) / len(own):.1f} | {sum(own) / steps:.0f} |"
-        for name, own in times_us.items()
-    )
+    rows = ((f"`{name}`", len(own) / steps, sum(own) / steps) for name, own in times_us.items())
+    return "\n".join(f"| {name} | {n:.0f} | {us / n:.1f} | {us:.0f} |" for name, n, us in rows)
 
 
 def time_case(case: Case, breakdown: bool) -> str:
@@ -104,7 +101,8 @@ def time_case(case: Case, breakdown: bool) -> str:
             print(kernel_times(engine, request, 8, 16) + "\n")
         footprint = Footprint.of(source.architecture, source.format)
         result = measure(engine, footprint, workload, Reporter())
-    return f"| {case} | {result.decode_tps:.0f} | {result.bandwidth_share:.0%} | {result.prefill_tps:.0f} |"
+    share = f"{result.bandwidth_share:.0%} of {result.bandwidth_bytes_per_s / 1e12:.2f} TB/s"
+    return f"| {case} | {result.decode_tps:.0f} | {share} | {result.prefill_tps:.0f} |"
 
 
 def time_peer(program: str, gguf: str, case: Case) -> str:

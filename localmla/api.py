@@ -71,7 +71,7 @@ def load(
     threads: int | None = None,
     kv_cache: str = "auto",
 ) -> Model:
-    """Load a catalogue name, a hub `org/name` or a folder. One of up to 5 GB is pulled if absent."""
+    """Load a catalogue name, a hub `org/name` or a folder, pulling it if that is under 5 GB."""
     options = Options(device, threads, vram, context, kv_cache)
     folder = locate(model, Reporter(), _refuse_large)
 

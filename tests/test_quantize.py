@@ -77,7 +77,11 @@ def test_a_quantized_model_stays_near_its_original(shape, tmp_path):
     formats = {(e.role, checkpoint.format(e).element) for e in checkpoint.inventory}
     four_bit = "mlp" if shape == "minicpm3" else "expert"
     assert {role for role, element in formats if element == "int4"} == {four_bit}
-    assert {role for role, element in formats if "float" in element} <= {"vector", "router"}
+    assert {role for role, element in formats if "float" in element} <= {
+        "vector",
+        "router",
+        "embedding",
+    }
 
 
 @pytest.mark.parametrize("shape", ["v2-lite", "qwen3-30b-a3b"])

@@ -74,7 +74,7 @@ def _family_name(config: Settings) -> str:
         if not classes or FAMILIES[name].model_class in classes:
             return name
     known = sorted({family.model_class for family in FAMILIES.values()})
-    config.refuse("architectures", f"the one that fits model_type, of {', '.join(known)}")
+    return config.refuse("architectures", f"the one that fits model_type, of {', '.join(known)}")
 
 
 def _refuse_extras(config: Settings) -> None:

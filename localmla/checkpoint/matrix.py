@@ -66,5 +66,5 @@ class Matrix:
         codes = self.codes.view(torch.uint8)
         if self.format.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], -1)
-        levels = codes.view(*self.scales.shape, -1).float() - 2 ** (self.format.bits - 1)
+        levels: Tensor = codes.view(*self.scales.shape, -1).float() - 2 ** (self.format.bits - 1)
         return (levels * self.scales.float()[..., None]).flatten(1)

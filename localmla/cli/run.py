@@ -104,8 +104,9 @@ def _stream(events: Iterator[Token | Finished], kernels: str, terminal: Terminal
         write(event.text)
         if isinstance(event, Finished):
             write("\n")
+            speed = f" at {event.decode_tps:.1f}/s" if event.decode_tps else ""
             cut = ", cut at the limit" if event.finish_reason == "length" else ""
             terminal.aside(
-                f"{event.completion_tokens} tokens at {event.decode_tps:.1f}/s{cut}; prompt of "
-                f"{event.prompt_tokens} at {event.prefill_tps:.0f}/s; {kernels}\n"
+                f"Tokens: {event.completion_tokens} written{speed}{cut}; "
+                f"{event.prompt_tokens} read at {event.prefill_tps:.0f}/s. {kernels}\n"
             )

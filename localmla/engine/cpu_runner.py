@@ -17,7 +17,7 @@ class _Recorded(NamedTuple):
 
 
 class CpuRunner(Runner):
-    """Decode replays its calls: walking the layers in Python takes a sixth of a small model's step."""
+    """Decode replays its calls: walking the layers in Python is a sixth of Granite's step."""
 
     kernels: CpuKernels
     _recorded: _Recorded | None = None

@@ -58,7 +58,7 @@ class GpuRunner(Runner):
             self._replay([], size)()
 
     def rehearse(self, announce: bool = False) -> None:
-        """Launch every variant of every kernel, on padding. They vary by powers of two of tokens."""
+        """Launch every variant of every kernel, on padding. Each power of two may have one."""
         for spans in self._rehearsed_spans():
             rows = self._upload(rows_of([], spans[-1].rows.stop, self.plan.lanes))
             x = self._forward(rows, spans, None)

@@ -1,5 +1,6 @@
 """How much goes where: a pure function from sizes to a placement."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -14,6 +15,7 @@ CacheType = Literal["float32", "bfloat16", "fp8"]
 
 PAGE_TOKENS = 64
 DEFAULT_CONTEXT = 32768
+USABLE_CONTEXT = 8192
 SHORTEST_DEFAULT_CONTEXT = 2048
 CPU_CHUNK = 512
 GPU_CHUNKS = (4096, 2048, 1024, 512, 256)
@@ -109,14 +111,19 @@ def plan_for_gpu(
     experts = architecture.mixture.experts if footprint.expert_bytes and architecture.mixture else 0
     token_bytes = lanes * cache_bytes_per_token(architecture, cache_type)
     room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes
-    # Context and chunk take what all the experts leave, or else a quarter of the room each.
-    share = max(room // 4, (room - footprint.expert_bytes) // 2) if experts else room // 2
+    token_bytes += 4 * architecture.attention.rope.width  # the table of rotations
+
+    def need(context: int, chunk: int) -> int:
+        return (context + PAGE_TOKENS) * token_bytes + _workspace_bytes(architecture, chunk, lanes)
+
+    # Holding every expert is worth a shorter context. Failing that, experts get half the room.
     contexts = _contexts(architecture, context)
-    context = next((c for c in contexts if c * token_bytes <= share), contexts[-1])
-    workspaces = {size: _workspace_bytes(architecture, size, lanes) for size in GPU_CHUNKS}
-    chunk = next((size for size in GPU_CHUNKS if workspaces[size] <= share), GPU_CHUNKS[-1])
-    rotation_bytes = 4 * architecture.attention.rope.width
-    room -= (context + PAGE_TOKENS) * (token_bytes + rotation_bytes) + workspaces[chunk]
+    sizes = [(context, chunk) for context in contexts for chunk in GPU_CHUNKS]
+    usable = [size for size in sizes if size[0] >= min(contexts[0], USABLE_CONTEXT)]
+    whole = (size for size in usable if need(*size) <= room - footprint.expert_bytes)
+    spilling = (size for size in sizes if need(*size) <= (room // 2 if experts else room))
+    context, chunk = next(itertools.chain(whole, spilling), sizes[-1])
+    room -= need(context, chunk)
     if room < 0:
         raise ResourceError(
             f"With a context of {context} tokens this model needs {show_memory(vram_bytes - room)} "

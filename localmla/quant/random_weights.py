@@ -16,6 +16,7 @@ from localmla.quant.recipe import recipe_format
 # A token's own embedding outweighs what the layers add, so routing changes from token to token.
 _EMBEDDING_SIZE = 8.0
 _SLACK = 2**20
+_DISTINCT_FLOAT_ROWS = 8192  # normal numbers are slow to draw
 
 
 class RandomWeights:
@@ -40,8 +41,9 @@ class RandomWeights:
         if entry.role == "embedding":
             size = _EMBEDDING_SIZE / self.architecture.embedding_scale
         if not format.quantized:
-            weights = torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
-            return Matrix.plain(weights.mul_(size).bfloat16())
+            distinct = min(rows, _DISTINCT_FLOAT_ROWS)
+            weights = torch.randn(distinct, columns, generator=torch.Generator().manual_seed(seed))
+            return Matrix.plain(weights.mul_(size).bfloat16()[torch.arange(rows) % distinct])
         scale = size * math.sqrt(12) / 2**format.bits  # levels are uniform
         if scale not in self._scales:
             self._scales[scale] = self._signs * scale

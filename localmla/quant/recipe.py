@@ -13,6 +13,9 @@ def recipe_format(architecture: Architecture, entry: Entry, original: Format = _
     columns = entry.shape[-1]
     if entry.role in ("vector", "router") or original.quantized or columns % 32:
         return original
+    # A token reads one row of it, and other engines cannot open it packed.
+    if entry.role == "embedding" and not architecture.tied_head:
+        return original
     if entry.role == ("expert" if any(architecture.sparse) else "mlp"):
         return Format("int4", 32)
     return Format("int8", 32 if columns % 64 else 64)

@@ -127,8 +127,8 @@ class Snapshot:
             )
         if isinstance(error, errors.GatedRepoError):
             return ModelError(
-                f"{self.repository} is gated. Accept its terms on the hub, then run `hf auth login` "
-                "or set HF_TOKEN."
+                f"{self.repository} is gated. Accept its terms on the hub, then run "
+                "`hf auth login` or set HF_TOKEN."
             )
         refusal = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
         if refusal in (401, 403, 404):

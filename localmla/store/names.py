@@ -13,7 +13,7 @@ _REPOSITORY = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASC
 
 
 def resolve(model: str | os.PathLike[str]) -> Path | str:
-    """A folder, or a repository's `org/name`. A catalogue name wins over a folder; `./` undoes it."""
+    """A folder, or a repository's `org/name`. A catalogue name wins, unless `./` leads it."""
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"{model!r} is no model. Give a name, an org/name or a folder.")
     text = os.fspath(model).strip()

@@ -1,6 +1,7 @@
 """The plain torch twin of every kernel, in float32, written to be checked by eye."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from localmla.engine.kernels.interface import NOT_FINITE, ROUNDING_GROUP
 from localmla.engine.plan import PAGE_TOKENS
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),

@@ -47,7 +47,8 @@ class Card:
     ) -> Iterator[list[Any]]:
         """Inside, a launch only compiles, in parallel. The list has the kernels afterwards."""
         kernels: list[Any] = []
-        self._compiled = requested = []
+        requested: list[Any] = []
+        self._compiled = requested
         try:
             with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
                 yield kernels

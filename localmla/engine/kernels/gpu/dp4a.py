@@ -32,7 +32,7 @@ def _dp4a(codes: tl.tensor, levels: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_groups(groups: tl.tensor) -> Any:
-    """`[groups, 32]` floats to levels, which are the low bytes of int32, and `[groups, 1]` steps."""
+    """`[groups, 32]` floats to levels, as the low bytes of int32, and `[groups, 1]` steps."""
     largest = largest_size(groups)
     # Adding 1.5 * 2^23 rounds to a whole number, which lands in the low bits.
     levels = (groups * (127 / largest) + 12582912.0).to(tl.int32, bitcast=True) & 255
@@ -120,7 +120,7 @@ def multiply_rows(
     CHUNKS: tl.constexpr,
     WAIT: tl.constexpr,
 ) -> tl.tensor:
-    """`matrix[rows] @ norm(x)`. With `WAIT`, it waits for `x` once the first weights are asked for."""
+    """`matrix[rows] @ norm(x)`. With `WAIT`, it asks for weights before it waits for `x`."""
     TILE: tl.constexpr = CHUNKS * 128 // W.bits
     GROUP: tl.constexpr = 32 if W.group else 128 // W.bits
     places = tl.arange(0, TILE // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)

@@ -26,7 +26,7 @@ from localmla.engine.kernels.gpu.dp4a import (
 from localmla.engine.weights import FeedForward, Routing
 from localmla.sizes import ceil_div
 
-# A token's hidden state is groups of 32 levels, each with a step: the dense MLP's, then each pick's.
+# A token's hidden state is groups of 32 levels with a step: the dense MLP's, then each pick's.
 
 
 @triton.jit

@@ -28,7 +28,7 @@ _GATHERED_KEYS = tl.constexpr(8)
 
 @dataclass(frozen=True)
 class Paging:
-    """A cache's shape, as compile-time numbers. A block is its part's width, padded for `tl.dot`."""
+    """A cache's shape, as compile-time numbers. A block is a part, padded for `tl.dot`."""
 
     heads: int
     first: int

@@ -33,7 +33,8 @@ void for_spans(const Batch& batch, const Task& task) {
   }
 }
 
-void rotate(const float* x, int width, bool interleaved, Span span, int token, float scale, float* out) {
+void rotate(const float* x, int width, bool interleaved, Span span, int token, float scale,
+            float* out) {
   const int half = width / 2, step = interleaved ? 2 : 1, gap = interleaved ? 1 : half;
   const float *cos = span.rotations + size_t(span.start + token) * width, *sin = cos + half;
   for (int i = 0; i < half; ++i) {
@@ -67,7 +68,8 @@ void merge_splits(Machine& machine, float* outputs, const float* log_sums, int s
 }
 
 // `whole` describes the keys and holds all queries. Its expansion, if any, is that of all heads.
-float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Shape shape, int start) {
+float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Shape shape,
+              int start) {
   const int per_head = shape.tokens * shape.group, queries = shape.key_heads * per_head;
   const int tiles = ceil_div(per_head, shape.queries_per_task), unsplit = shape.key_heads * tiles;
   const int keys = smaller(start + shape.tokens, whole.window);
@@ -113,7 +115,8 @@ void copy_by_token(Machine& machine, const float* outputs, Shape shape, int valu
   });
 }
 
-AttentionTask keys_of(const Cache& cache, Span span, int key_width, int value_offset, int value_width) {
+AttentionTask keys_of(const Cache& cache, Span span, int key_width, int value_offset,
+                      int value_width) {
   AttentionTask task{};
   task.cache = cache;
   task.pages = span.pages;
@@ -157,7 +160,8 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
     leaves.multiply_transposed(heads.kv_up.slice(head * head_rows, nope), from, to);
     for (int token = 0; token < out.count; ++token) {
       for (int i = 0; i < rank; ++i) to[token][i] *= heads.scale;
-      rotate(from[token] + nope, rope, heads.interleaved, span, token, heads.scale, to[token] + rank);
+      rotate(from[token] + nope, rope, heads.interleaved, span, token, heads.scale,
+             to[token] + rank);
     }
   });
   AttentionTask task = keys_of(cache, span, cache.width(), 0, rank);
@@ -177,13 +181,14 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
 }
 
 void latent_span(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
-                      const Cache& cache, Span span, Rows out) {
+                 const Cache& cache, Span span, Rows out) {
   const int rank = cache.first_width;
   machine.for_each(out.count, [&](int token) {
     Scratch scratch;
     float* row = scratch.take<float>(cache.width());
     machine.leaves.normalize(latents[token], rank, heads.latent_norm, row);
-    rotate(latents[token] + rank, cache.second_width, heads.interleaved, span, token, 1, row + rank);
+    rotate(latents[token] + rank, cache.second_width, heads.interleaved, span, token, 1,
+           row + rank);
     store_row(cache, cache.row_number(span.pages, 0, span.start + token), row, row + rank);
   });
   const auto form = out.count < FEWEST_TO_EXPAND ? attend_absorbed : attend_expanded;
@@ -191,7 +196,7 @@ void latent_span(Machine& machine, Rows queries, Rows latents, const LatentHeads
 }
 
 void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
-                       Span span, Rows out) {
+                  Span span, Rows out) {
   const int width = cache.first_width, group = heads.heads / cache.heads;
   Scratch scratch;
   float* prepared = scratch.take<float>(size_t(out.count) * heads.heads * width);

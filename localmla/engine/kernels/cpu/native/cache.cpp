@@ -24,11 +24,13 @@ uint8_t to_fp8(float value) {
   return code | std::signbit(value) << 7;
 }
 
-void store_part(const Cache& cache, size_t start, const float* part, int count, size_t scale_index) {
+void store_part(const Cache& cache, size_t start, const float* part, int count,
+                size_t scale_index) {
   if (cache.type == CacheType::float32) {
     std::copy_n(part, count, reinterpret_cast<float*>(cache.rows) + start);
   } else if (cache.type == CacheType::bfloat16) {
-    std::transform(part, part + count, reinterpret_cast<uint16_t*>(cache.rows) + start, to_bfloat16);
+    std::transform(part, part + count, reinterpret_cast<uint16_t*>(cache.rows) + start,
+                   to_bfloat16);
   } else {
     float largest = 1e-30f;
     for (int i = 0; i < count; ++i) {

@@ -26,8 +26,8 @@ Matrix placed(Matrix matrix, int64_t address) {
 }
 
 // Adds a job for each MLP that is picked and held here.
-void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& block, const Mlps& mlps,
-              Routing routing, std::vector<Job>& jobs) {
+void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& block,
+              const Mlps& mlps, Routing routing, std::vector<Job>& jobs) {
   std::vector<int> job_of(mlps.count, -1);
   void** inputs = nullptr;
   for (int pick = 0; pick < x.count * routing.top_k; ++pick) {
@@ -119,7 +119,8 @@ void add_outputs(Machine& machine, const std::vector<Job>& jobs, Rows out) {
 
 }  // namespace
 
-void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block, Routing routing) {
+void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
+                      Routing routing) {
   Scratch scratch;
   std::vector<Job> jobs;
   if (block.dense) add_jobs(machine, scratch, x, block, *block.dense, {nullptr, nullptr, 1}, jobs);

@@ -28,6 +28,7 @@ struct Routing {
 };
 
 // `out += block(x)`. They may be the same rows.
-void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block, Routing routing);
+void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
+                      Routing routing);
 
 }  // namespace localmla

@@ -9,7 +9,8 @@ void** allocate_operands(Scratch& scratch, const Matrix& matrix, int count) {
   return operands;
 }
 
-void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm, const Matrix& matrix) {
+void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm,
+                        const Matrix& matrix) {
   void** operands = allocate_operands(scratch, matrix, x.count);
   machine.for_each(x.count, [&](int token) {
     Scratch own;

@@ -16,7 +16,8 @@ inline int widest_band(int tokens) { return tokens > 8 ? 128 : 4096; }
 void** allocate_operands(Scratch& scratch, const Matrix& matrix, int count);
 
 // `norm(x)`, as operands of `matrix`.
-void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm, const Matrix& matrix);
+void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm,
+                        const Matrix& matrix);
 
 void embed(Machine& machine, const Matrix& table, const int32_t* tokens, float scale, Rows out);
 void project(Machine& machine, Rows x, const Matrix& matrix, Norm norm, Rows out);

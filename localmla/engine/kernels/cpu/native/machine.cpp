@@ -18,7 +18,8 @@ std::vector<const Leaves*> usable_leaves() {
       usable.push_back(&avx512_vnni);
     }
     unsigned eax, ebx, ecx, edx;  // older versions of Clang have no name for AVX-VNNI
-    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4) usable.push_back(&avx_vnni);
+    if (__get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4)
+      usable.push_back(&avx_vnni);
     usable.push_back(&avx2);
   }
 #endif

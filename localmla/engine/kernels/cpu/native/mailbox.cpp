@@ -5,7 +5,10 @@
 namespace localmla {
 
 MailboxServer::MailboxServer(Machine& machine, Mailbox mailbox, std::vector<FeedForward> layers)
-    : machine_(machine), mailbox_(mailbox), layers_(std::move(layers)), thread_([this] { run(); }) {}
+    : machine_(machine),
+      mailbox_(mailbox),
+      layers_(std::move(layers)),
+      thread_([this] { run(); }) {}
 
 MailboxServer::~MailboxServer() {
   {

@@ -56,7 +56,8 @@ void route(Machine& machine, Rows x, Norm norm, const Router& router, Routing ou
     Scratch own;
     float* merits = own.take<float>(experts);
     to_scores(machine.leaves, scores[token], experts, router.sigmoid);
-    for (int i = 0; i < experts; ++i) merits[i] = scores[token][i] + (router.bias ? router.bias[i] : 0);
+    for (int i = 0; i < experts; ++i)
+      merits[i] = scores[token][i] + (router.bias ? router.bias[i] : 0);
     if (router.groups > 1) keep_best_groups(router, merits);
     int32_t* picks = out.experts + token * out.top_k;
     float total = 1e-20f;

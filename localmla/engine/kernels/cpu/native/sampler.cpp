@@ -44,8 +44,10 @@ float least_kept(const float* weights, int count, const Knobs& knobs) {
   return *kept;
 }
 
-int32_t draw(const Leaves& leaves, float* logits, int count, const Knobs& knobs, const int32_t* seen) {
-  if (!std::all_of(logits, logits + count, [](float x) { return std::isfinite(x); })) return NOT_FINITE;
+int32_t draw(const Leaves& leaves, float* logits, int count, const Knobs& knobs,
+             const int32_t* seen) {
+  if (!std::all_of(logits, logits + count, [](float x) { return std::isfinite(x); }))
+    return NOT_FINITE;
   penalize(logits, count, knobs, seen);
   int token = int(std::max_element(logits, logits + count) - logits);
   if (knobs.temperature == 0) return token;

@@ -35,8 +35,8 @@ struct Matrix {
   }
   SHARED_INLINE size_t row_scales() const { return group ? columns / group : 0; }
   SHARED_INLINE Matrix slice(int first, int count) const {
-    return {codes + first * row_bytes(), scales + first * row_scales(), count, columns, element,
-            group};
+    return {
+        codes + first * row_bytes(), scales + first * row_scales(), count, columns, element, group};
   }
 };
 

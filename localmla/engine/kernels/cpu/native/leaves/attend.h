@@ -36,7 +36,8 @@ class KeyReader {
       latents[i] = latent;
       __builtin_memcpy(expanded_[i], wide_[i] + cache.first_width, 4 * cache.second_width);
     }
-    multiply(task_.expansion, latents, {expanded_.data + cache.second_width, count, expanded_.stride});
+    multiply(task_.expansion, latents,
+             {expanded_.data + cache.second_width, count, expanded_.stride});
     return {expanded_.data, count, expanded_.stride};
   }
 
@@ -51,7 +52,8 @@ class KeyReader {
     } else {
       const int split = cache.first_width;
       widen_fp8(cache.rows + start, split, cache.scales[2 * row], out);
-      widen_fp8(cache.rows + start + split, cache.second_width, cache.scales[2 * row + 1], out + split);
+      widen_fp8(cache.rows + start + split, cache.second_width, cache.scales[2 * row + 1],
+                out + split);
     }
   }
 
@@ -149,7 +151,8 @@ class QueryTile {
       }
       store(tops_ + lane, top);
       store(totals_ + lane, total);
-      for (int i = 0; i < sums_.count; ++i) store(sums_[i] + lane, load<Floats>(sums_[i] + lane) * fade);
+      for (int i = 0; i < sums_.count; ++i)
+        store(sums_[i] + lane, load<Floats>(sums_[i] + lane) * fade);
     }
     const float* values = keys.data + task.value_offset;
     multiply_floats([&](int feature) { return values + feature; }, keys.stride, scores, sums_, SIZE,

@@ -52,7 +52,8 @@ void expand(const Matrix& matrix, int row, float* __restrict out) {
     if (one.element == Element::int8) {
       for (int i = 0; i < 32; ++i) out[i] = (codes[first + i] - 128) * scale;
     } else {
-      for (int i = 0; i < 32; ++i) out[i] = ((codes[(first + i) / 2] >> i % 2 * 4 & 15) - 8) * scale;
+      for (int i = 0; i < 32; ++i)
+        out[i] = ((codes[(first + i) / 2] >> i % 2 * 4 & 15) - 8) * scale;
     }
   }
 }

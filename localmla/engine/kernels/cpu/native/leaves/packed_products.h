@@ -73,8 +73,9 @@ void stream_rows(const Matrix& matrix, const LaneOperand* x, float* out) {
       for (size_t line = 0; line < rows * sizeof(Words); line += 64) fetch(ahead + line);
       const size_t scale = SCALES > 1 ? v * SCALES : v * VECTOR_COLUMNS >> shift;
       for (int i = 0; i < rows; ++i) {
-        sums[i] += lane_products<BITS>(load<Words>(codes + i * row_bytes + v * sizeof(Words)), x[v]) *
-                   spread_scales<SCALES>(scales + i * row_scales + scale);
+        sums[i] +=
+            lane_products<BITS>(load<Words>(codes + i * row_bytes + v * sizeof(Words)), x[v]) *
+            spread_scales<SCALES>(scales + i * row_scales + scale);
       }
     }
     for (int i = 0; i < rows; ++i, codes += row_bytes, scales += row_scales) {
