@@ -12,17 +12,17 @@ class Span(NamedTuple):
     """Rows of a batch that hold consecutive tokens of one sequence."""
 
     row: int
-    count: int
+    size: int
     lane: int
     start: int  # the position of the first
 
     @property
     def rows(self) -> slice:
-        return slice(self.row, self.row + self.count)
+        return slice(self.row, self.row + self.size)
 
     @property
     def end(self) -> int:
-        return self.start + self.count
+        return self.start + self.size
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class CpuRunner(Runner):
     _recorded: _Recorded | None = None
 
     def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
-        if spans[-1].count > 1:
+        if spans[-1].size > 1:
             return super()._forward(rows, spans, spill)
         if not self._recorded or self._recorded.rows.shape != rows.shape:
             with self.kernels.record() as recording:

@@ -47,7 +47,7 @@ def routing(picks: Routing | None) -> Any:
 
 def batch(batch: Batch) -> Any:
     tables = (address(t, torch.int32) for t in (batch.positions, batch.lanes, batch.page_table))
-    sizes, rotations = [span.count for span in batch.spans], address(batch.rotations, torch.float32)
+    sizes, rotations = [span.size for span in batch.spans], address(batch.rotations, torch.float32)
     return native.Batch(sizes, *tables, batch.page_table.shape[1], rotations)
 
 

@@ -133,5 +133,5 @@ def _packed(mlps: Mlps | None) -> bool:
 
 def _divide(batch: Batch) -> tuple[int, list[Span]]:
     """How many leading rows attend as single tokens, and the spans after them."""
-    prompts = [span for span in batch.spans if span.count > LONGEST_DECODED_SPAN]
+    prompts = [span for span in batch.spans if span.size > LONGEST_DECODED_SPAN]
     return (prompts[0].row if prompts else len(batch.positions)), prompts

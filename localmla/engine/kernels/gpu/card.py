@@ -23,7 +23,7 @@ class Card:
     @classmethod
     def current(cls) -> "Card":
         card = torch.cuda.get_device_properties()
-        shared_bytes = card.shared_memory_per_block_optin
+        shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(
             card.name, 10 * card.major + card.minor, card.multi_processor_count, shared_bytes
         )

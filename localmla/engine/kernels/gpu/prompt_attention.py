@@ -179,7 +179,7 @@ def attend(
     tile = tiles.prompt_attention(card, spec.query_width, power_of_two(spec.value_width))
     block = plan.KEY_BLOCK_BYTES // (2 * (heads.key_heads * key_width + heads.rope_stride))
     block = max(1, block // tile.keys) * tile.keys
-    log_sums = out.new_empty(span.count, spec.heads)
+    log_sums = out.new_empty(span.size, spec.heads)
     low = max(0, span.start + 1 - heads.window) if heads.window else 0
     for first in range(low, span.end, block):
         keys = range(first, min(first + block, span.end))
@@ -190,13 +190,13 @@ def attend(
             gemm(card, latents, kv_up, key_rows, expected=block)
         card.launch(
             _attend_block,
-            (spec.heads, ceil_div(span.count, tile.queries)),
+            (spec.heads, ceil_div(span.size, tile.queries)),
             queries,
             key_rows,
             ropes,
             out,
             log_sums,
-            span.count,
+            span.size,
             len(keys),
             span.start - first,
             int(first > low),

@@ -51,6 +51,7 @@ struct nb::detail::type_caster<Address> {
 };
 
 NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a program may end with a model still loaded
   nb::enum_<Element>(module, "Element")
       .value("int4", Element::int4)
       .value("int8", Element::int8)
