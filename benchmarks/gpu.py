@@ -15,8 +15,8 @@ import torch
 from benchmarks.shapes import SHAPES
 from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
 from localmla.engine.engine import Engine
+from localmla.engine.footprint import Footprint
 from localmla.engine.options import Options
-from localmla.engine.plan import Footprint
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.quant.random_weights import RandomWeights
@@ -34,7 +34,6 @@ class Case(NamedTuple):
     batch: int = 1
     kv_cache: str = "auto"
     greedy: bool = False
-    vram: str | None = None
 
     def __str__(self) -> str:
         changes = (
@@ -50,7 +49,6 @@ CASES = [
     Case("v2-lite", depth=65536),
     Case("v2-lite", depth=65536, kv_cache="fp8"),
     Case("v2-lite", batch=16),
-    Case("v2-lite", vram="4GiB"),
     *map(Case, ("qwen3-30b-a3b", "glm-4.7-flash", "minicpm3", "mixtral", "v3")),
 ]
 
@@ -93,7 +91,7 @@ def time_case(case: Case, breakdown: bool) -> str:
     source = weights(case.shape)
     sampling = Sampling() if case.greedy else EVERY_KNOB
     workload = Workload(PROMPT_TOKENS, TOKENS, case.depth, case.batch, 3, sampling)
-    options = Options("cuda", None, case.vram, workload.context, case.kv_cache, case.batch)
+    options = Options("cuda", None, None, workload.context, case.kv_cache, case.batch)
     with contextlib.closing(start_engine(source, options, Reporter())) as engine:
         if breakdown:
             request = Request([1] * 64, 64, sampling, script=range(64))

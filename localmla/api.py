@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -39,10 +40,11 @@ class Model:
 
     def logits(self, token_ids: Iterable[int]) -> "Tensor":
         """float32 `[tokens, vocabulary]`, on the CPU."""
-        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        if not isinstance(ids, Iterable):
-            raise InputError(f"{ids!r} is no list of token ids.")
-        return self._engine.logits(list(ids))
+        try:
+            ids = [operator.index(token) for token in token_ids]
+        except TypeError:
+            raise InputError("Token ids must be one flat sequence of whole numbers.") from None
+        return self._engine.logits(ids)
 
     def chat(
         self,
@@ -50,10 +52,12 @@ class Model:
         *,
         max_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
+        return_routed_experts: bool = False,
         **sampling: float | None,
     ) -> Generator[Event, None, None]:
         """Stream a reply. Closing the generator stops the work."""
-        return self._chat.reply(self._engine, self._chat.turn(messages, max_tokens, stop, sampling))
+        turn = self._chat.turn(messages, max_tokens, stop, sampling, return_routed_experts)
+        return self._chat.reply(self._engine, turn)
 
     @cached_property
     def _chat(self) -> "Chat":
@@ -68,11 +72,12 @@ def load(
     device: str = "auto",
     context: int | None = None,
     vram: str | int | None = None,
+    ram: str | int | None = None,
     threads: int | None = None,
     kv_cache: str = "auto",
 ) -> Model:
     """Load a catalogue name, a hub `org/name` or a folder, pulling it if that is under 5 GB."""
-    options = Options(device, threads, vram, context, kv_cache)
+    options = Options(device, threads, vram, context, kv_cache, ram=ram)
     folder = locate(model, Reporter(), _refuse_large)
 
     from localmla.checkpoint.reader import Checkpoint

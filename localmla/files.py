@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all."""
+"""Where localmla stores things, and folders that appear whole or not at all."""
 
 import contextlib
 import hashlib
@@ -7,37 +7,67 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
+
 from localmla.errors import InputError, ResourceError
 from localmla.sizes import show_file_size
 
+_PARTIAL = ".partial"
+
+
+def home() -> Path:
+    chosen = os.environ.get("LOCALMLA_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("localmla")
+
 
 def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (
+        not folder.is_dir() or any(not p.name.startswith(_PARTIAL) for p in folder.iterdir())
+    ):
         raise InputError(f"{folder} exists and is not an empty folder. Remove it or name another.")
 
 
+def partial_of(folder: Path) -> Path:
+    """Inside a folder that exists, which may be a mount point or someone's working directory."""
+    return folder / _PARTIAL if folder.is_dir() else folder.with_name(f".{folder.name}{_PARTIAL}")
+
+
 @contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a hidden folder to fill, which takes the name once it is safely on disk."""
+def new_folder(folder: Path, last: str) -> Iterator[Path]:
+    """Yields a hidden folder to fill. Its files arrive once safely on disk, `last` last."""
     from filelock import FileLock
 
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    partial = folder.with_name(f".{folder.name}.partial")
-    lock = partial.with_suffix(".lock")
+    partial = partial_of(folder)
+    lock = partial.with_name(f"{partial.name}.lock")
     with FileLock(lock):
         shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
         try:
             check_unused(folder)
             partial.mkdir()
             yield partial
-            for path in partial.iterdir():
+            paths = sorted(partial.iterdir(), key=lambda path: path.name == last)
+            for path in paths:
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
-            partial.replace(folder)
+            if partial.parent == folder:
+                for path in paths:
+                    path.replace(folder / path.name)
+            else:
+                partial.replace(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
             lock.unlink(missing_ok=True)
+
+
+def remove(path: Path, first: str) -> None:
+    """A file, a link (and not what it leads to), or a folder, starting with its file `first`."""
+    if path.is_dir() and not path.is_symlink():
+        (path / first).unlink(missing_ok=True)
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def check_space(needs: dict[Path, int]) -> None:

@@ -1,11 +1,13 @@
 """From messages to a prompt, and from tokens to text."""
 
 import base64
+import string
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from localmla.chat.chat import Chat
 from localmla.chat.defaults import choose_sampling
@@ -17,7 +19,7 @@ from localmla.engine.plan import Plan
 from localmla.engine.request import Sampling
 from localmla.engine.runner import Outcome
 from localmla.errors import InputError, ModelError
-from tests.support.tiny import TEMPLATE, change_json
+from tests.support.tiny import CONTROLS, TEMPLATE, change_json
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -27,8 +29,8 @@ def reply(folder, said, stop=None, max_tokens=None):
     chat = Chat(folder)
     tokens = iter(chat.tokenizer.encode(said + "<|im_end|>"))
     runner = SimpleNamespace(
-        decoder=SimpleNamespace(architecture=SimpleNamespace(vocabulary=261)),
-        plan=Plan(512, 1, 512, "float32", 0, 0),
+        decoder=SimpleNamespace(architecture=SimpleNamespace(vocabulary=261, max_context=512)),
+        plan=Plan(512, 1, 512, "float32", 0),
         runs_ahead=False,
         launch=lambda step: lambda: Outcome([next(tokens)], []),
     )
@@ -165,3 +167,17 @@ def test_sampling_defaults_come_from_the_checkpoint(own, chosen, expected):
 def test_bad_requests(tiny_original, messages, options, named):
     with pytest.raises(InputError, match=named):
         Chat(tiny_original).turn(messages, None, None, options)
+
+
+def test_guarded_text_gains_no_space_in_a_sentencepiece_vocabulary(tiny_chat):
+    letters = ["\N{LOWER ONE EIGHTH BLOCK}", *string.printable]
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
+    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.save(str(tiny_chat / "tokenizer.json"))
+    assert "a<s>b" in Chat(tiny_chat).tokenizer.decode(prompt(tiny_chat, "a<s>b"))
+
+
+def test_generation_marks_in_a_template_are_passed_over():
+    assert ChatTemplate("a {%- generation %}b{% endgeneration -%} c", {}).render(HELLO) == "abc"

@@ -43,6 +43,7 @@ def test_v2_normalises_or_scales_but_not_both():
         ({"model_type": "llama"}, "llama"),
         ({"architectures": ["MiniMaxM2ForCausalLM"]}, "MiniMaxM2"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
+        ({"rope_scaling": {"factor": 40}}, "type is missing"),
         ({"topk_method": "sinkhorn"}, "sinkhorn"),
         ({"scoring_func": "tanh"}, "tanh"),
         ({"hidden_act": "mish"}, "mish"),
@@ -51,6 +52,11 @@ def test_v2_normalises_or_scales_but_not_both():
         ({"num_hidden_layers": 10**6}, "1 to 256"),
         ({"num_experts_per_tok": 65}, "num_experts_per_tok"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "dense"}},
+            "dense",
+        ),
     ],
 )
 def test_unsupported_configs(changes, named):

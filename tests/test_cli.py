@@ -6,16 +6,18 @@ import pty
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.shapes import SHAPES
 from localmla.store.catalogue import catalogue
 from localmla.tui.terminal import Terminal, printable, write
 from tests.support.cli import command, environment, localmla
 from tests.support.hub import COMMIT, REPOSITORY, Hub
-from tests.support.tiny import change_json
+from tests.support.tiny import change_json, write_json
 
 SHORT = ("--max-tokens", 8, "--device", "cpu", "--json")
 
@@ -89,6 +91,7 @@ def test_a_dropped_download_resumes(hub):
     assert localmla("pull", REPOSITORY, **hub.variables).refusal()
     assert names("unfinished") == [REPOSITORY.lower()] and not names("installed")
     hub.breaks = hub.down = False
+    hub.latest = "b" * 40  # a new commit does not undo the download
     assert localmla("pull", REPOSITORY, "--json", **hub.variables).json()
     assert weights_downloads(hub)[-1] > 2**20 and not names("unfinished")
 
@@ -116,20 +119,17 @@ def test_the_hubs_token_and_offline_settings(hub):
     assert localmla("pull", REPOSITORY, "--json", HF_TOKEN="hf_secret", **hub.variables).json()
 
 
-def test_a_terminal_is_asked_before_a_large_download(hub, tmp_path):
+@pytest.mark.parametrize("stream", ["stdin", "stderr"])
+def test_a_terminal_is_asked_before_a_large_download(hub, tmp_path, stream):
     hub.claimed_bytes = 6 * 10**9
     if shutil.disk_usage(tmp_path).free < 2 * hub.claimed_bytes:
         pytest.skip("the check of free space would come first")
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"n\n")
-    done = subprocess.run(
-        command("pull", REPOSITORY),
-        stdin=terminal,
-        capture_output=True,
-        text=True,
-        env=environment(**hub.variables),
-    )
-    assert done.returncode == 1 and "6.0 GB to download" in done.stderr and "[y/N]" in done.stderr
+    streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, stream: terminal}
+    done = subprocess.run(command("pull", REPOSITORY), env=environment(**hub.variables), **streams)
+    said = done.stderr or os.read(keyboard, 4096)
+    assert done.returncode == 1 and b"6.0 GB to download" in said and b"[y/N]" in said
     assert not weights_downloads(hub)
 
 
@@ -197,3 +197,32 @@ def test_what_a_model_writes_is_shown_as_text(capsys):
     write(text)
     Terminal().aside(text)
     assert set(capsys.readouterr()) == {"[/etc/hosts] [bold :smile: \\x1b[2J\\x9b\\x07\n"}
+
+
+def test_plan_for_a_card_that_is_not_here(tmp_path):
+    write_json(tmp_path / "config.json", SHAPES["v2-lite"])
+    plan = localmla("plan", tmp_path, "--vram", "8g", "--ram", "32 GB", "--json").json()
+    assert plan["fits"] and 0 < plan["experts_in_vram"] < 1 and plan["kv_bytes_per_token"] == 31104
+    assert plan["vram_bytes"] <= 8 * 2**30 and plan["weight_bytes"] == pytest.approx(
+        9.66e9, rel=0.01
+    )
+    assert "tokens/s" in localmla("plan", tmp_path, "--vram", "8g", "--ram", "32 GB").out
+    assert "--vram" in localmla("plan", tmp_path, "--vram", "1g").refusal()
+    refused = localmla("plan", tmp_path, "--ram", "1g", "--json")
+    assert refused.status == 1 and not json.loads(refused.out)["fits"]
+
+
+def test_bench_replays_a_trace(tiny_original, tmp_path):
+    trace = tmp_path / "trace.json"
+    trace.write_text(json.dumps([[[0, 1, 2], [3, 4, 5]]] * 5), "utf-8-sig")
+    work = "--prompt-tokens", 9, "--tokens", 4, "--device", "cpu", "--routing", trace, "--json"
+    assert localmla("bench", tiny_original, *work).json()["routing_evenness"] is None
+    trace.write_text(json.dumps([[[0, 1, 6], [3, 4, 5]]]))
+    assert "from 0 to 5" in localmla("bench", tiny_original, *work).refusal()
+
+
+def test_rm_takes_leftovers_before_the_model(tiny_chat):
+    folder = Path(localmla("pull", tiny_chat, "--json").json()["path"])
+    (folder.parent / "download").mkdir()
+    (folder.parent / "download/shard").write_bytes(b"x")
+    assert "unfinished" in localmla("rm", "local/tiny").out and names("installed") == ["local/tiny"]

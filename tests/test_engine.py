@@ -26,7 +26,7 @@ JOBS = st.lists(st.tuples(st.integers(1, 150), st.integers(1, 20), st.booleans()
 
 @given(JOBS, st.integers(1, 4), st.integers(1, 70))
 def test_the_scheduler_feeds_each_token_once_and_never_shares_a_page(sizes, lanes, chunk):
-    plan = Plan(170, lanes, chunk, "float32", 0, 0)
+    plan = Plan(170, lanes, chunk, "float32", 0)
     scheduler = Scheduler(plan)
     jobs = {Job(Request(range(prompt)), reply): cancel for prompt, reply, cancel in sizes}
     for job in jobs:
@@ -127,3 +127,13 @@ def test_a_closed_model_says_so(tiny_original):
 def test_the_light_modules_import_no_torch():
     code = "import localmla.cli.main, localmla.engine.plan, sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_routed_experts_cover_every_token_fed(tiny_original):
+    with localmla.load(tiny_original, device="CPU") as model:
+        events = list(model.chat(HELLO, max_tokens=5, return_routed_experts=True))
+        usage = model._engine.runner.decoder.layers[2].router.usage.clone()
+        assert not any(event.routed_experts for event in model.chat(HELLO, max_tokens=2))
+    routed = torch.tensor([token for event in events for token in event.routed_experts or ()])
+    assert routed.shape == (25 + 4, 2, 3)
+    assert torch.equal(routed[:, 1].flatten().bincount(minlength=6), usage)

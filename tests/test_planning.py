@@ -1,6 +1,9 @@
 """Sizes, placement, and what the machine allows."""
 
 import dataclasses
+import functools
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -10,15 +13,23 @@ from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
 from localmla.engine import host, startup
+from localmla.engine.footprint import Footprint, cache_bytes_per_token
 from localmla.engine.gpu_check import GpuFacts
-from localmla.engine.plan import Footprint, cache_bytes_per_token, plan_for_cpu, plan_for_gpu
+from localmla.engine.plan import Budget, Wishes, make_plan
 from localmla.errors import InputError, ResourceError
 from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, parse_size
 
-V2_LITE = parse_architecture(Settings(SHAPES["v2-lite"], "v2-lite"))
-FOOTPRINT = Footprint.of(V2_LITE, lambda entry: recipe_format(V2_LITE, entry))
+
+@functools.cache
+def footprint(shape):
+    architecture = parse_architecture(Settings(SHAPES[shape], shape))
+    return Footprint.of(architecture, lambda entry: recipe_format(architecture, entry))
+
+
+FOOTPRINT = footprint("v2-lite")
+V2_LITE = FOOTPRINT.architecture
 USABLE = GpuFacts(True, False, "2.13.0", "13.0", (8, 6), True, True, True)
 
 
@@ -48,28 +59,89 @@ def test_what_a_v2_lite_token_costs():
     assert cache_bytes_per_token(V2_LITE, "fp8") < 0.51 * 31104
 
 
-@given(st.integers(0, 30 * GIB), st.none() | st.integers(1, 163840), st.integers(1, 16))
-def test_a_plan_fits_or_is_refused(vram, context, lanes):
+@given(
+    st.sampled_from(["v2-lite", "mixtral", "minicpm3"]),
+    st.none() | st.integers(0, 300).map(lambda tenths: tenths * GIB // 10),
+    st.integers(0, 400).map(lambda tenths: tenths * GIB // 10),
+    st.none() | st.integers(1, 32768),
+    st.integers(1, 16),
+)
+def test_a_plan_fits_or_is_refused(shape, vram, ram, context, lanes):
+    sizes = footprint(shape)
     try:
-        plan = plan_for_gpu(FOOTPRINT, vram, context, lanes, "bfloat16")
+        plan = make_plan(sizes, Budget(vram, ram), Wishes(context, lanes))
     except ResourceError as refusal:
-        assert "--vram" in str(refusal)
+        assert "iB of" in str(refusal) and "--context" in str(refusal)
         return
-    held = FOOTPRINT.weight_bytes - FOOTPRINT.spilled_bytes(plan.resident_experts)
-    assert held + plan.pages * 64 * 31104 < plan.device_bytes <= vram
-    assert context in (None, plan.context)
+    assert (
+        plan.vram_bytes <= (vram or 0) and plan.ram_bytes <= ram and context in (None, plan.context)
+    )
+    held = plan.resident_experts + plan.ram_experts
+    assert 0 <= plan.resident_experts <= held <= sizes.experts
+    assert not plan.ring_slots or held == sizes.experts
+    cache = plan.pages * 64 * cache_bytes_per_token(sizes.architecture, "bfloat16")
+    copies = (plan.slots + plan.ring_slots) * sizes.one_expert_bytes
+    assert (
+        sizes.dense_bytes + sizes.expert_bytes(held) + cache + copies
+        < plan.vram_bytes + plan.ram_bytes
+    )
 
 
-def test_experts_spill_only_when_they_must():
-    assert 0 < plan_for_gpu(FOOTPRINT, 4 * GIB, None, 1, "bfloat16").resident_experts < 64
-    assert plan_for_gpu(FOOTPRINT, 11 * GIB, None, 1, "bfloat16").resident_experts == 64
+def planned(shape, vram_gib, ram_gib, **wishes):
+    return make_plan(
+        footprint(shape),
+        Budget(vram_gib and int(vram_gib * GIB), int(ram_gib * GIB)),
+        Wishes(**wishes),
+    )
+
+
+def test_the_default_context_is_the_longest_that_leaves_a_pool():
+    assert planned("glm-4.7-flash", 12, 64).context >= 32768
+    assert planned("glm-4.7-flash", 24, 64).context >= 131072
+    assert planned("glm-4.7-flash", 12, 64).slots >= 2 * 4 * 46
+    assert planned("v2-lite", 24, 64).resident_experts == 64
+
+
+def test_deepseek_v3_fits_a_workstation():
+    plan = planned("v3", 24, 512)
+    assert (plan.gpu_layers, plan.ram_experts) == (61, 256) and plan.ring_slots >= 2
+
+
+def test_short_ram_and_vram_add_up():
+    plan = planned("qwen3-30b-a3b", 12, 12, context=8192)
+    assert plan.resident_experts > 0 and plan.resident_experts + plan.ram_experts == 128
+
+
+def test_what_fits_nowhere_else_goes_to_the_cpu_and_the_disk():
+    assert 0 < planned("v3", 8, 512).gpu_layers < 61
+    assert 0 < planned("v2-lite", None, 6).experts_on_disk(FOOTPRINT) < 1
 
 
 def test_refusals_give_the_numbers():
-    with pytest.raises(ResourceError, match=r"8\.8 GiB of RAM, and 4\.0 GiB"):
-        plan_for_cpu(FOOTPRINT, 4 * GIB, None, 1, "bfloat16")
+    with pytest.raises(ResourceError, match=r"at least 2\.\d GiB of RAM, and 1\.0 GiB"):
+        planned("v2-lite", None, 1)
     with pytest.raises(InputError, match="163840"):
-        plan_for_cpu(FOOTPRINT, 16 * GIB, 10**6, 1, "bfloat16")
+        planned("v2-lite", None, 16, context=10**6)
+
+
+def test_slow_cores_get_no_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 14)
+    assert (host.default_threads(False, tmp_path), host.default_threads(True, tmp_path)) == (14, 13)
+    (tmp_path / "cpu_core").mkdir()
+    (tmp_path / "cpu_core/cpus").write_text("0-11\n")
+    for cpu in range(12):
+        (folder := tmp_path / f"system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "core_id").write_text(f"{cpu // 2}\n")
+    assert host.default_threads(True, tmp_path) == 6
+
+
+def test_another_localmla_on_the_gpu_is_noticed():
+    code = "from localmla.engine import host; print(host.other_gpu_user(), flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True) as other:
+        assert other.stdout.readline() == "None\n"
+        assert host.other_gpu_user.__wrapped__() == other.pid
+        other.communicate("\n")
+    assert host.other_gpu_user.__wrapped__() is None
 
 
 def test_a_containers_limits_count(tmp_path):

@@ -148,3 +148,11 @@ def test_format_1_keeps_opening():
     with localmla.load(FORMAT_1, device="cpu") as model:
         events = list(model.chat([{"role": "user", "content": "Hi"}], max_tokens=3))
     assert events[-1].prompt_tokens == 22
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tiny_chat):
+    (out := tiny_chat.parent / "mounted").mkdir()
+    (out / ".partial").mkdir()  # as a killed run leaves it
+    before = out.stat().st_ino
+    names = {path.name for path in quantized(tiny_chat, "mounted").iterdir()}
+    assert out.stat().st_ino == before and names == {*read_manifest(out).sha256, "localmla.json"}

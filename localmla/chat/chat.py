@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from localmla.chat.defaults import choose_sampling, end_tokens
+from localmla.chat.messages import Message, check_messages
 from localmla.chat.reply import THINK_CLOSE, THINK_OPEN, Detokenizer, ReplyParser
-from localmla.chat.template import ChatTemplate, Message, named_tokens, read_template
+from localmla.chat.template import ChatTemplate, named_tokens, read_template
 from localmla.chat.tokenizer import open_tokenizer
 from localmla.checkpoint.settings import Settings
 from localmla.engine.engine import Engine, summarize
@@ -17,7 +18,6 @@ from localmla.engine.events import Event, Finished, Token
 from localmla.engine.request import Request
 from localmla.errors import InputError
 
-MAX_PROMPT_CHARACTERS = 2**22  # about a million tokens
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 # Ends of a turn that some checkpoints' configs leave out.
 _TURN_ENDS = ("<|im_end|>", "<|user|>", "<|observation|>")
@@ -51,15 +51,21 @@ class Chat:
         max_tokens: int | None,
         stop: str | Sequence[str] | None,
         sampling: Mapping[str, Any],
+        keep_routing: bool = False,
     ) -> Turn:
         """Checks everything that needs no engine."""
-        _check_messages(messages)
+        check_messages(messages)
         text = self.template.render([{**m, "content": self._guard(m["content"])} for m in messages])
-        prompt = [token for part in text.split(_CUT) for token in self.tokenizer.encode(part)]
+        first, *others = text.split(_CUT)
+        prompt = self.tokenizer.encode(first)
+        for part in others:
+            prompt += self._encode_continuation(part)
         if self._bos is not None and prompt[:1] != [self._bos]:
             prompt.insert(0, self._bos)
         chosen = choose_sampling(self.generation, sampling)
-        request = Request(prompt, max_tokens, chosen, frozenset(self.end_tokens))
+        request = Request(
+            prompt, max_tokens, chosen, frozenset(self.end_tokens), keep_routing=keep_routing
+        )
         return Turn(request, _checked_stops(stop), text.rstrip().endswith(THINK_OPEN))
 
     def reply(self, engine: Engine, turn: Turn) -> Generator[Event, None, None]:
@@ -85,29 +91,14 @@ class Chat:
                 else:
                     yield event
 
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put at the start of a text."""
+        lead, tokens = self.tokenizer.encode("\n"), self.tokenizer.encode("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenizer.encode(text)
+
     def _guard(self, content: str) -> str:
         """Marks a cut inside each control token that the text spells, so that it stays text."""
         return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], content)
-
-
-def _check_messages(messages: Sequence[Message]) -> None:
-    example = 'Pass a list like [{"role": "user", "content": "Hello"}].'
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InputError(f"There are no messages. {example}")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise InputError(f"Message {number} needs a role and a content, both text. {example}")
-        if message["role"] not in ("system", "user", "assistant", "tool"):
-            raise InputError(
-                f"Message {number} has the role {message['role']!r}. "
-                "Choose system, user, assistant or tool."
-            )
-        if re.search("[\ud800-\udfff]", message["content"]):
-            raise InputError(f"Message {number} is not valid Unicode. Give it as UTF-8.")
-    if sum(len(message["content"]) for message in messages) > MAX_PROMPT_CHARACTERS:
-        raise InputError(f"The messages are over {MAX_PROMPT_CHARACTERS} characters. Shorten them.")
 
 
 def _checked_stops(stop: str | Sequence[str] | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,10 +10,10 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from localmla.chat.messages import Message
 from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
 
-Message = Mapping[str, Any]
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
 
 
@@ -23,6 +24,8 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(tokens, raise_exception=_refuse, strftime_now=_now)
+        # transformers' `generation` blocks only mark text for training.
+        source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source)
         try:
             self._template = environment.from_string(source)
         except (TemplateError, RecursionError) as error:

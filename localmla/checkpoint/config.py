@@ -14,6 +14,7 @@ from localmla.checkpoint.architecture import (
     Yarn,
 )
 from localmla.checkpoint.families import FAMILIES, Family
+from localmla.checkpoint.formats import GROUP_SIZES
 from localmla.checkpoint.settings import Settings
 
 MAX_LAYERS = 256
@@ -82,7 +83,23 @@ def _refuse_extras(config: Settings) -> None:
         if config.flag(key):
             config.refuse(key, "a model without biases")
     if "quantization_config" in config:
-        config.section("quantization_config").choice("quant_method", ("fp8", "compressed-tensors"))
+        _refuse_other_packings(config.section("quantization_config"))
+
+
+def _refuse_other_packings(quantization: Settings) -> None:
+    if quantization.choice("quant_method", ("fp8", "compressed-tensors")) == "fp8":
+        quantization.numbers("weight_block_size", 2)
+        return
+    quantization.choice("format", ("pack-quantized",))
+    groups = quantization.section("config_groups")
+    for name in groups.values:
+        weights = groups.section(name).section("weights")
+        known = {"num_bits": (4, 8), "group_size": GROUP_SIZES, "symmetric": (True,)}
+        for key, choices in known.items():
+            if weights.values.get(key) not in choices:
+                weights.refuse(key, " or ".join(map(str, choices)).lower())
+        if weights.values.get("actorder") in ("group", "dynamic"):
+            weights.refuse("actorder", "columns in their own order")
 
 
 def _norm_eps(config: Settings) -> float:
@@ -139,7 +156,9 @@ def _rope(
     if theta <= 1:
         (rope if "rope_theta" in rope else config).refuse("rope_theta", "a number above 1")
     kind_key = "rope_type" if "rope_type" in rope else "type"
-    kind = rope.choice(kind_key, ("default", "yarn", "longrope"), "default")
+    kind = rope.choice(
+        kind_key, ("default", "yarn", "longrope"), None if "factor" in rope else "default"
+    )
     if kind == "default":
         return Rope(width, theta, interleaved), 1.0
 

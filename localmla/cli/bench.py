@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -30,28 +31,39 @@ def bench(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Needs only the model's config.json.")
     ] = False,
+    routing: Annotated[
+        Path | None, typer.Option(help="Replay the experts in a JSON trace.")
+    ] = None,
+    experts_in_vram: Annotated[float | None, typer.Option(help="Force this share.")] = None,
+    pcie_share: Annotated[float | None, typer.Option(help="Force this share of misses.")] = None,
+    placement: Annotated[str, typer.Option(help="adaptive or fixed.")] = "adaptive",
     device: common.Device = "auto",
     threads: common.Threads = None,
     vram: common.Vram = None,
+    ram: common.Ram = None,
     kv_cache: common.KvCache = "auto",
     yes: common.Yes = False,
     as_json: common.Json = False,
 ) -> None:
     """Time prefill and decode on random tokens."""
-    options = Options(device, threads, vram, kv_cache=kv_cache, lanes=batch)
+    options = Options(
+        device, threads, vram, None, kv_cache, batch, ram, experts_in_vram, pcie_share, placement
+    )
     terminal = Terminal()
     source = _weights(model, random_weights, terminal, yes)
 
     from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
-    from localmla.engine.plan import Footprint
+    from localmla.engine.experts.trace import read_trace
+    from localmla.engine.footprint import Footprint
     from localmla.engine.startup import start_engine
 
     sampling = Sampling() if greedy else EVERY_KNOB
     workload = Workload(prompt_tokens, tokens, depth, batch, repeats, sampling)
-    options = dataclasses.replace(options, context=workload.context)
+    options = dataclasses.replace(options, context=workload.context, keeps_history=False)
+    trace = read_trace(routing, source.architecture) if routing else None
     with contextlib.closing(start_engine(source, options, terminal)) as engine:
         footprint = Footprint.of(source.architecture, source.format)
-        result = measure(engine, footprint, workload, terminal)
+        result = measure(engine, footprint, workload, terminal, trace)
     if as_json:
         asked = {"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth, "batch": batch}
         common.print_json({**dataclasses.asdict(result), **asked})
@@ -82,6 +94,7 @@ def _rows(result: "Measurement") -> list[tuple[str, str]]:
     ]
     if result.routing_evenness is not None:
         rows.append(("Routing evenness", f"{result.routing_evenness:.2f} (1 is even)"))
-    if result.experts_in_ram:
-        rows.append(("Experts on the CPU", f"{result.experts_in_ram:.0%}"))
+    if result.hit_rate is not None and result.ram_share is not None:
+        rows.append(("Picks found in VRAM", f"{result.hit_rate:.0%}"))
+        rows.append(("RAM bandwidth used", f"{result.ram_share:.0%}"))
     return rows

@@ -1,15 +1,22 @@
 """Arguments and habits that several commands share."""
 
 import json
+import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from localmla.engine import host
+from localmla.engine.options import Options
+from localmla.engine.plan import Budget
 from localmla.errors import InputError
-from localmla.sizes import show_file_size
+from localmla.sizes import GIB, show_file_size
 from localmla.store.install import LARGE_DOWNLOAD_BYTES, Approve, Cost
 from localmla.tui.terminal import Terminal
+
+_OVERHEAD_BYTES = 2 * GIB  # the runtime, working space and a short context
 
 
 def _lower(text: str) -> str:
@@ -19,30 +26,46 @@ def _lower(text: str) -> str:
 Model = Annotated[str, typer.Argument(help="A catalogue name, a hub org/name or a folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before a large download.")]
-Device = Annotated[str, typer.Option(help="auto, cpu or cuda.", callback=_lower)]
+Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: the usable cores.")]
 Vram = Annotated[str | None, typer.Option(help="The most VRAM to use: 8GiB, 7.5GB, 80%.")]
-KvCache = Annotated[str, typer.Option(help="auto, or fp8 for half the size.", callback=_lower)]
+Ram = Annotated[str | None, typer.Option(help="The most RAM to use: 32GiB, 80%.")]
+Context = Annotated[int | None, typer.Option(help="Tokens of prompt and reply.")]
+KvCache = Annotated[str, typer.Option(help="auto, or fp8 for half the size.")]
 
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
 
 
+def where_it_runs(weight_bytes: int, budget: Budget) -> str:
+    """From its size alone. `localmla plan` is exact."""
+    vram_room = max(0, (budget.vram_bytes or 0) - _OVERHEAD_BYTES)
+    if weight_bytes <= vram_room:
+        return "in VRAM"
+    if weight_bytes <= vram_room + budget.ram_bytes - _OVERHEAD_BYTES:
+        return "in VRAM and RAM" if vram_room else "in RAM"
+    return "from disk, slowly"
+
+
 def approver(terminal: Terminal, yes: bool) -> Approve:
     def approve(cost: Cost) -> None:
         terminal.notice(
             f"{cost.name}: {show_file_size(cost.download_bytes)} to download, "
-            f"{show_file_size(cost.installed_bytes)} installed."
+            f"{show_file_size(cost.installed_bytes)} installed. "
+            f"It would run {where_it_runs(cost.installed_bytes, host.budget(Options()))}."
         )
-        asks = not yes and cost.download_bytes > LARGE_DOWNLOAD_BYTES and has_keyboard()
-        if asks:
-            terminal.aside("Download it? [y/N] ", style=None)
-            if _lower(sys.stdin.readline()) not in ("y", "yes"):
-                raise InputError("Nothing was downloaded. Answer y, or pass --yes.")
+        if not yes and cost.download_bytes > LARGE_DOWNLOAD_BYTES and not _agrees(terminal):
+            raise InputError("Nothing was downloaded. Answer y, or pass --yes.")
 
     return approve
 
 
-def has_keyboard() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+def _agrees(terminal: Terminal) -> bool:
+    """True with no terminal to ask. When a prompt is piped in, the terminal is that of stderr."""
+    for stream in (sys.stdin, sys.stderr):
+        if stream and stream.isatty():
+            terminal.aside("Download it? [y/N] ", style=None)
+            with Path(os.ttyname(stream.fileno())).open(errors="replace") as keyboard:
+                return _lower(keyboard.readline()) in ("y", "yes")
+    return True

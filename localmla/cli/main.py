@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from localmla.cli import bench, models, run
+from localmla.cli import bench, models, plan, run
 from localmla.errors import LocalmlaError
 from localmla.tui.terminal import Terminal
 
@@ -22,6 +22,7 @@ app.command()(models.pull)
 app.command()(models.quantize)
 app.command("list")(models.list_models)
 app.command("rm")(models.remove)
+app.command()(plan.plan)
 app.command()(bench.bench)
 
 

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from localmla.cli.common import Json, Model, Yes, approver, print_json
+from localmla.cli.common import Json, Model, Yes, approver, print_json, where_it_runs
+from localmla.engine import host
+from localmla.engine.options import Options
 from localmla.errors import InputError
 from localmla.files import folder_bytes
 from localmla.sizes import show_file_size
@@ -43,9 +45,9 @@ def list_models(as_json: Json = False) -> None:
     leftovers = [
         {"name": slot.name, "path": str(slot.root), "size_bytes": nbytes}
         for slot in slots
-        if (nbytes := folder_bytes(slot.root) - (folder_bytes(slot.folder) * slot.installed))
+        if (nbytes := sum(map(folder_bytes, slot.leftovers())))
     ]
-    available = [
+    available: list[dict[str, Any]] = [
         {
             "name": listing.name,
             "repository": listing.repository,
@@ -56,19 +58,22 @@ def list_models(as_json: Json = False) -> None:
         for listing in catalogue().values()
         if not Slot(listing.repository).installed
     ]
+    budget = host.budget(Options())
+    for model in (*installed, *available):
+        model["runs"] = where_it_runs(model["size_bytes"], budget)
     groups = {"installed": installed, "unfinished": leftovers, "available": available}
     if as_json:
         print_json(groups)
         return
     rows = (_row(state, model) for state, models in groups.items() for model in models)
-    write_table(("Model", "State", "Size", "Download", "About"), rows)
+    write_table(("Model", "State", "Size", "Download", "Runs", "About"), rows)
 
 
 def remove(
     model: Annotated[str, typer.Argument(help="A name from `localmla list`.")],
     as_json: Json = False,
 ) -> None:
-    """Remove an installed model, or what an unfinished pull has left."""
+    """Remove what an unfinished pull has left, or else the installed model."""
     source = resolve(model)
     if isinstance(source, Path):
         raise InputError(f"{source} is a folder. rm takes a name from `localmla list`.")
@@ -77,7 +82,8 @@ def remove(
     if as_json:
         print_json({"name": slot.name, "freed_bytes": freed})
     else:
-        write(f"Removed {slot.name}, which frees {show_file_size(freed)}.\n")
+        what = f"the unfinished files of {slot.name}" if slot.installed else slot.name
+        write(f"Removed {what}, which frees {show_file_size(freed)}.\n")
 
 
 def _describe(name: str, folder: Path) -> dict[str, Any]:
@@ -95,4 +101,4 @@ def _report(name: str, folder: Path, as_json: bool) -> None:
 def _row(state: str, model: dict[str, Any]) -> list[str]:
     sizes = (model.get(key) for key in ("size_bytes", "download_bytes"))
     shown = (show_file_size(size) if size else "" for size in sizes)
-    return [model["name"], state, *shown, model.get("description", "")]
+    return [model["name"], state, *shown, model.get("runs", ""), model.get("description", "")]

@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
+from localmla.chat.messages import check_messages
 from localmla.cli import common
 from localmla.engine.events import Event, Finished, PromptProgress, Token
 from localmla.engine.options import Options
-from localmla.engine.request import Request, Sampling
+from localmla.engine.request import Request, Sampling, check_length
 from localmla.errors import InputError
 from localmla.store.install import locate
 from localmla.tui.terminal import Terminal, write
@@ -33,18 +34,20 @@ def run(
     device: common.Device = "auto",
     threads: common.Threads = None,
     vram: common.Vram = None,
-    context: Annotated[int | None, typer.Option(help="Tokens of prompt and reply.")] = None,
+    ram: common.Ram = None,
+    context: common.Context = None,
     kv_cache: common.KvCache = "auto",
     yes: common.Yes = False,
     as_json: common.Json = False,
 ) -> None:
     """Answer a prompt, pulling the model first if need be."""
-    options = Options(device, threads, vram, context, kv_cache)
+    options = Options(device, threads, vram, context, kv_cache, ram=ram)
     knobs = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     # A mistyped setting is refused before a download, not after it.
     Request((), max_tokens, Sampling(**{k: v for k, v in knobs.items() if v is not None}))  # type: ignore[arg-type]
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _whole_prompt(prompt)})
+    check_messages(messages)
     terminal = Terminal()
     folder = locate(model, terminal, common.approver(terminal, yes))
 
@@ -54,7 +57,11 @@ def run(
 
     checkpoint, chat = Checkpoint(folder), Chat(folder)
     turn = chat.turn(messages, max_tokens, None, {**knobs, "seed": seed})
+    longest = checkpoint.architecture.max_context
+    check_length(len(turn.request.prompt), context or longest, longest)
     with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:
+        if context is None and not as_json:
+            terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
         events = _after_prompt(chat.reply(engine, turn), len(turn.request.prompt), terminal)
         if as_json:
             _print_document(list(events), engine.runner.kernels.name)
@@ -94,7 +101,9 @@ def _after_prompt(
 def _print_document(events: list[Token | Finished], kernels: str) -> None:
     text, reasoning = "".join(e.text for e in events), "".join(e.reasoning for e in events)
     whole = dataclasses.replace(events[-1], text=text, reasoning=reasoning)
-    common.print_json({**dataclasses.asdict(whole), "kernels": kernels})
+    document = dataclasses.asdict(whole)
+    del document["routed_experts"]
+    common.print_json({**document, "kernels": kernels})
 
 
 def _stream(events: Iterator[Token | Finished], kernels: str, terminal: Terminal) -> None:

@@ -5,12 +5,14 @@ import statistics
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from localmla.engine.engine import Engine, summarize
+from localmla.engine.footprint import Footprint, cache_bytes_per_token
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.memory import allocate
-from localmla.engine.plan import GPU_CHUNKS, Footprint, cache_bytes_per_token
+from localmla.engine.plan import GPU_CHUNKS
 from localmla.engine.request import Request, Sampling
 from localmla.engine.scheduler import Job
 from localmla.errors import LocalmlaError
@@ -18,7 +20,7 @@ from localmla.reporting import Reporter
 from localmla.sizes import MIB, ceil_div
 
 EVERY_KNOB = Sampling(0.8, 40, 0.95, 0.05, 1.1, 0.1, 0.1, seed=0)
-_PROBE_BYTES = 512 * MIB  # beyond any cache
+_PROBE_BYTES = 1024 * MIB  # beyond any cache
 
 
 @dataclass(frozen=True)
@@ -49,50 +51,64 @@ class Measurement:
     bandwidth_bytes_per_s: float
     bandwidth_share: float
     routing_evenness: float | None  # the picks' entropy over its maximum; None with no experts
-    experts_in_ram: float  # the share that a GPU leaves to the CPU
+    experts_in_vram: float
+    # In decode, when a GPU has experts in RAM:
+    hit_rate: float | None = None
+    ram_share: float | None = None  # what the CPU reads of them, over its threads' plain speed
 
 
 def measure(
-    engine: Engine, footprint: Footprint, workload: Workload, reporter: Reporter
+    engine: Engine,
+    footprint: Footprint,
+    workload: Workload,
+    reporter: Reporter,
+    trace: np.ndarray | None = None,
 ) -> Measurement:
     """Closes the engine, to make room for the measure of bandwidth."""
-    tokens = _RandomTokens(engine)
+    if trace is not None:
+        engine.runner.follow(trace)
+    offload = getattr(engine.runner, "offload", None)
     prefill, decode = [], []
-    with reporter.task("Measuring", workload.repeats + 1) as advance:
-        _run(engine, [Request(tokens(workload.prompt_tokens), 1)])  # warms caches and clocks
-        advance(1)
-        for _ in range(workload.repeats):
-            request = Request(tokens(workload.prompt_tokens), 1, workload.sampling)
-            prefill.append(summarize(_run(engine, [request])[0], "length").prefill_tps)
-            decode.append(_decode_tps(engine, workload, tokens))
+    with reporter.task("Measuring", 2 * workload.repeats + 1) as advance:
+        for _ in range(workload.repeats + 1):  # the first warms caches and clocks
+            prefill.append(prefill_tps(engine, workload.prompt_tokens))
             advance(1)
-    kernels, device, evenness = engine.runner.kernels, engine.runner.device, _evenness(engine)
+        before = offload and offload.report()
+        for _ in range(workload.repeats):
+            decode.append(_decode_tps(engine, workload))
+            advance(1)
+    decode_tps, hit_rate, ram_share = statistics.median(decode), None, None
+    if offload and before:
+        after = offload.report()
+        picks = after.uses.sum() - before.uses.sum()
+        hit_rate = float((after.hits - before.hits) / picks)
+        on_cpu = (after.decoded_on_cpu - before.decoded_on_cpu) / picks * footprint.routed_bytes(1)
+        ram_share = float(decode_tps * on_cpu / _bandwidth(torch.device("cpu"), offload.cpu))
+    kernels, device = engine.runner.kernels, engine.runner.device
+    evenness = _evenness(engine) if trace is None else None
+    del offload
     engine.close()
     bandwidth = _bandwidth(device, kernels if isinstance(kernels, CpuKernels) else None)
     cached = (workload.depth + workload.tokens // 2) * cache_bytes_per_token(
         engine.architecture, engine.plan.cache_type
     )
     token_bytes = int(footprint.step_bytes(workload.batch) / workload.batch + cached)
-    spilled_bytes = footprint.spilled_bytes(engine.plan.resident_experts)
     return Measurement(
         kernels=kernels.name,
-        prefill_tps=statistics.median(prefill),
-        decode_tps=statistics.median(decode),
+        prefill_tps=statistics.median(prefill[1:]),
+        decode_tps=decode_tps,
         bytes_per_token=token_bytes,
         bandwidth_bytes_per_s=bandwidth,
-        bandwidth_share=statistics.median(decode) * token_bytes / bandwidth,
+        bandwidth_share=decode_tps * token_bytes / bandwidth,
         routing_evenness=evenness,
-        experts_in_ram=spilled_bytes / (footprint.expert_bytes or 1),
+        experts_in_vram=engine.plan.experts_in_vram(footprint),
+        hit_rate=hit_rate,
+        ram_share=ram_share,
     )
 
 
-class _RandomTokens:
-    def __init__(self, engine: Engine) -> None:
-        self._vocabulary = range(engine.architecture.vocabulary)
-        self._random = random.Random(0)
-
-    def __call__(self, count: int) -> list[int]:
-        return self._random.choices(self._vocabulary, k=count)
+def _random_tokens(engine: Engine, count: int) -> list[int]:
+    return random.choices(range(engine.architecture.vocabulary), k=count)
 
 
 def _run(engine: Engine, requests: list[Request]) -> list[Job]:
@@ -107,11 +123,21 @@ def _run(engine: Engine, requests: list[Request]) -> list[Job]:
     return jobs
 
 
-def _decode_tps(engine: Engine, workload: Workload, tokens: _RandomTokens) -> float:
+def prefill_tps(engine: Engine, count: int) -> float:
+    request = Request(_random_tokens(engine, count), 1, EVERY_KNOB)
+    return summarize(_run(engine, [request])[0], "length").prefill_tps
+
+
+def _decode_tps(engine: Engine, workload: Workload) -> float:
     # Tokens are sampled, but random ones are fed: random weights would repeat one token for ever.
     count, depth = workload.reply_tokens, max(workload.depth, 1)
     requests = [
-        Request(tokens(depth), count, workload.sampling, script=tokens(count))
+        Request(
+            _random_tokens(engine, depth),
+            count,
+            workload.sampling,
+            script=_random_tokens(engine, count),
+        )
         for _ in range(workload.batch)
     ]
     times_s = [job.token_times_s for job in _run(engine, requests)]
@@ -123,7 +149,7 @@ def _evenness(engine: Engine) -> float | None:
     routers = [layer.router for layer in engine.runner.decoder.layers if layer.router]
     if not routers or routers[0].mixture.experts == 1:
         return None
-    usage = torch.stack([router.usage for router in routers]).double()
+    usage = torch.stack([router.usage.cpu() for router in routers]).double()
     entropy = torch.special.entr(usage / usage.sum(1, keepdim=True)).sum(1).mean()
     return float(entropy / torch.tensor(usage.shape[1]).log())
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
+from localmla.engine.footprint import CacheType
 from localmla.engine.memory import allocate
-from localmla.engine.plan import PAGE_TOKENS, CacheType
+from localmla.engine.plan import PAGE_TOKENS
 
 FP8_MAX = 448.0
 

@@ -14,6 +14,7 @@ class _Recorded(NamedTuple):
     rows: Tensor
     recording: Recording
     residual: Tensor
+    picks: list[Tensor]
 
 
 class CpuRunner(Runner):
@@ -23,11 +24,13 @@ class CpuRunner(Runner):
     _recorded: _Recorded | None = None
 
     def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
-        if spans[-1].size > 1:
+        if spans[-1].size > 1 or spill or self._trace is not None:
             return super()._forward(rows, spans, spill)
         if not self._recorded or self._recorded.rows.shape != rows.shape:
             with self.kernels.record() as recording:
-                self._recorded = _Recorded(rows, recording, super()._forward(rows, spans, spill))
+                x = super()._forward(rows, spans, spill)
+            self._recorded = _Recorded(rows, recording, x, self._picks)
         self._recorded.rows.copy_(rows)
         self._recorded.recording.replay()
+        self._picks = self._recorded.picks
         return self._recorded.residual

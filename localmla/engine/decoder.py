@@ -1,6 +1,6 @@
 """The one decoder: every family is a choice of the data in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -64,9 +64,10 @@ class Layer:
 
 
 class Spill(Protocol):
-    """Runs spilled experts on the CPU, while the GPU runs the others."""
+    """Serves the experts that the main device lacks, while that runs the others."""
 
-    def start(self, layer: int, x: Tensor, routing: Routing) -> None: ...
+    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing:
+        """Returns the routing for the main device's kernels."""
 
     def finish(self, layer: int, residual: Tensor) -> None: ...
 
@@ -79,29 +80,34 @@ class Decoder:
     final_norm: Norm  # with the logits' scale folded in
     head: Matrix
 
-    def forward(
+    def embed(self, kernels: Kernels, tokens: Tensor) -> Tensor:
+        """The residual, `[tokens, hidden]`."""
+        return kernels.embed(self.embedding, tokens, self.architecture.embedding_scale)
+
+    def run_layers(
         self,
         kernels: Kernels,
-        tokens: Tensor,
+        x: Tensor,
         batch: Batch,
         caches: Sequence[Cache],
-        spill: Spill | None = None,
-    ) -> Tensor:
-        """The residual after the last layer, `[tokens, hidden]`."""
-        x = kernels.embed(self.embedding, tokens, self.architecture.embedding_scale)
-        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            heads = layer.attention(kernels, x, cache, batch)
+        numbers: range,
+        on_routing: Callable[[Routing, Batch], Routing],
+        spill: Spill | None,
+    ) -> None:
+        for number in numbers:
+            layer = self.layers[number]
+            heads = layer.attention(kernels, x, caches[number], batch)
             kernels.add_projection(
                 x, heads, layer.attention_output, self.architecture.residual_scale
             )
-            block = layer.feed_forward
-            routing = kernels.route(x, block.norm, layer.router, batch) if layer.router else None
+            block, routing = layer.feed_forward, None
+            if layer.router:
+                routing = on_routing(kernels.route(x, block.norm, layer.router, batch), batch)
             if spill and routing:
-                spill.start(number, x, routing)
-            kernels.add_feed_forward(x, block, routing)
-            if spill and routing:
+                kernels.add_feed_forward(x, block, spill.start(number, x, routing))
                 spill.finish(number, x)
-        return x
+            else:
+                kernels.add_feed_forward(x, block, routing)
 
     def logits(self, kernels: Kernels, x: Tensor) -> Tensor:
         return kernels.project(x, self.head, self.final_norm)

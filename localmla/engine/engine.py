@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from localmla.engine.events import Event, Finished, FinishReason, PromptProgress, Token
 from localmla.engine.kernels.interface import NOT_FINITE
-from localmla.engine.request import Request
-from localmla.engine.runner import Outcome, Pending, Runner
+from localmla.engine.request import Request, check_length
+from localmla.engine.runner import Outcome, Pending, Runner, spans_of
 from localmla.engine.scheduler import Job, Scheduler, Work
-from localmla.errors import InputError, LocalmlaError, ModelError
+from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 
 
 class Engine:
@@ -32,13 +34,7 @@ class Engine:
 
     def submit(self, request: Request) -> Job:
         count, context = len(request.prompt), self.plan.context
-        if count == 0:
-            raise InputError("The prompt has no tokens. Give it some text.")
-        if count > context:
-            raise InputError(
-                f"The prompt has {count} tokens, and the context holds {context}. Shorten the "
-                f"prompt, or raise --context (this model allows {self.architecture.max_context})."
-            )
+        check_length(count, context, self.architecture.max_context)
         vocabulary = self.architecture.vocabulary
         for token in (*request.prompt, *request.script):
             if type(token) is not int or not 0 <= token < vocabulary:
@@ -62,11 +58,16 @@ class Engine:
                 launched, self._in_flight = self._in_flight, launched
             if launched:
                 self._deliver(launched[0], launched[1]())
-        except BaseException:
+        except BaseException as error:
             # Their tokens are counted as fed, and the cache may not hold them.
             for job in list(self.scheduler.running):
                 self._fail(job, LocalmlaError("This reply was interrupted. Ask again."))
             self._in_flight = None
+            if isinstance(error, torch.OutOfMemoryError):
+                raise ResourceError(
+                    "The GPU ran out of memory: another program has taken some since the model "
+                    "loaded. Close it, or start again with a lower --vram."
+                ) from None
             raise
 
     def events(self, job: Job) -> Generator[Event, None, None]:
@@ -98,29 +99,35 @@ class Engine:
     def _deliver(self, step: list[Work], outcome: Outcome) -> None:
         tokens, logits = iter(outcome.tokens), iter(outcome.logits)
         now_s = time.perf_counter()
-        for job, start, fed, knobs in step:
+        for (job, start, fed, knobs), span in zip(step, spans_of(step), strict=True):
             token = next(tokens) if knobs else None
             if job.request.keep_logits:
                 job.logits.append(next(logits))
             if job.ended:
                 continue
+            routed = None
+            if job.request.keep_routing and outcome.routed is not None:
+                routed = outcome.routed[span.rows].tolist()
             if start < len(job.request.prompt):
                 total = len(job.request.prompt)
-                job.events.append(PromptProgress(done=start + len(fed), total=total))
+                done = start + len(fed)
+                job.events.append(PromptProgress(done=done, total=total, routed_experts=routed))
+                routed = None
             if token == NOT_FINITE:
                 problem = "The model produced a NaN or infinite logit. Its weights may be damaged: "
                 self._fail(job, ModelError(problem + "remove it and pull it again."))
             elif token is not None:
                 job.token_times_s.append(now_s)
-                self._accept(job, token)
+                self._accept(job, token, routed)
 
-    def _accept(self, job: Job, token: int) -> None:
+    def _accept(self, job: Job, token: int, routed: list[Any] | None) -> None:
         job.output.append(token)
         stopped = token in job.request.stop_tokens
         if not stopped:
-            job.events.append(Token(token_id=token))
+            job.events.append(Token(token_id=token, routed_experts=routed))
         if stopped or len(job.output) == job.max_tokens:
-            job.events.append(summarize(job, "stop" if stopped else "length"))
+            finished = summarize(job, "stop" if stopped else "length")
+            job.events.append(replace(finished, routed_experts=routed if stopped else None))
             self.cancel(job)
 
     def _fail(self, job: Job, error: LocalmlaError) -> None:

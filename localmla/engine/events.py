@@ -11,6 +11,8 @@ class Event:
     """Joining the `text` of all events gives the answer."""
 
     text: str = ""
+    # On request: for each token fed since the last event, each sparse layer's experts.
+    routed_experts: list[list[list[int]]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

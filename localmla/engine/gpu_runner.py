@@ -9,11 +9,14 @@ from torch import Tensor
 
 from localmla.engine.batch import PADDING, Span
 from localmla.engine.decoder import Decoder
-from localmla.engine.experts.handoff import HandOff
+from localmla.engine.experts.offload import Offload
 from localmla.engine.experts.spill import HostSpill
+from localmla.engine.footprint import LOGIT_ROWS
 from localmla.engine.kernels.gpu.backend import LONGEST_DECODED_SPAN, GpuKernels
 from localmla.engine.kernels.gpu.common import power_of_two
-from localmla.engine.plan import LOGIT_ROWS, Plan
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.options import Options
+from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.request import KNOBS, Sampling
 from localmla.engine.runner import Outcome, Pending, Runner, rows_of
 from localmla.engine.scheduler import Work
@@ -25,22 +28,26 @@ class _Graph(NamedTuple):
     inputs: Tensor  # int32: the batch's rows, then the bits of its knobs
     logits: Tensor
     tokens: Tensor
+    picks: list[Tensor]
 
 
 class GpuRunner(Runner):
     runs_ahead = True
     kernels: GpuKernels
 
-    def __init__(
-        self, decoder: Decoder, kernels: GpuKernels, plan: Plan, spill: HostSpill | None
-    ) -> None:
-        super().__init__(decoder, kernels, plan, spill)
+    def __init__(self, decoder: Decoder, kernels: Kernels, plan: Plan) -> None:
+        super().__init__(decoder, kernels, plan)
+        self.offload: Offload | None = None
         self._buckets = _powers_of_two(plan.lanes)
-        self._graphs: dict[int, _Graph] = {}
-        mixture = decoder.architecture.mixture
-        self._hand_off = None
-        if spill and mixture:
-            self._hand_off = HandOff(spill, kernels, self._buckets[-1], mixture.top_k)
+        self._graphs: dict[tuple[int, bool], _Graph] = {}  # by size, and whether experts can miss
+        self._lane_pages = [0] * plan.lanes  # one more than the last page that each has written
+        self._in_vram = np.ones((0, 0), bool)
+
+    def offload_to(self, host: HostSpill, options: Options, reporter: Reporter) -> None:
+        self.offload = Offload(
+            self.decoder, self.caches, self.kernels, host, self.plan, options, reporter
+        )
+        self.decoder, self.spill = self.offload.decoder, self.offload.streamer
 
     def warm_up(self, threads: int, reporter: Reporter) -> None:
         """Compile and load every kernel that a step can need, and capture the graphs."""
@@ -49,30 +56,43 @@ class GpuRunner(Runner):
             self.kernels.card.compile_only(threads, advance),
         ):
             self.rehearse()
-        self.rehearse(self._hand_off is not None)
-        pool = torch.cuda.graph_pool_handle()
-        for size in reversed(self._buckets):
-            inputs = self._upload(self._inputs_of([], size))
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool):
-                self._graphs[size] = _Graph(graph, inputs, *self._decode(inputs))
-            self._replay([], size)()
+        self.rehearse(announce=True)
+        self._capture()
 
     def rehearse(self, announce: bool = False) -> None:
         """Launch every variant of every kernel, on padding. Each power of two may have one."""
+        if self.offload:
+            self.offload.streamer.rehearsing = True
         for spans in self._rehearsed_spans():
             rows = self._upload(rows_of([], spans[-1].rows.stop, self.plan.lanes))
-            x = self._forward(rows, spans, None)
-            self.decoder.logits(self.kernels, x[:LOGIT_ROWS])
+            self.decoder.logits(self.kernels, self._forward(rows, spans, self.spill)[:LOGIT_ROWS])
         for size in self._buckets:
-            if announce and self._hand_off:
-                self._hand_off.announce(size)
-            self._decode(self._upload(self._inputs_of([], size)))
+            if announce and self.offload:
+                self.offload.hand_off.announce(size)
+            self._decode(self._upload(self._inputs_of([], size)), misses=True)
+        if self.offload:
+            self.offload.streamer.rehearsing = False
+
+    def follow(self, trace: np.ndarray) -> None:
+        super().follow(trace)
+        self._capture()
 
     def close(self) -> None:
         torch.cuda.synchronize()
         self._graphs.clear()
-        if self._hand_off:
-            self._hand_off.close()
+        if self.offload:
+            self.offload.close()
+
+    def _capture(self) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        for size in reversed(self._buckets):
+            for misses in {False, self.offload is not None}:
+                inputs = self._upload(self._inputs_of([], size))
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool):
+                    results = self._decode(inputs, misses)
+                self._graphs[size, misses] = _Graph(graph, inputs, *results, self._picks)
+                self._replay([], size, misses)  # the first is slow
+        torch.cuda.synchronize()
 
     def _rehearsed_spans(self) -> Iterator[tuple[Span, ...]]:
         lanes = self.plan.lanes
@@ -85,29 +105,46 @@ class GpuRunner(Runner):
         return tuple(Span(row, 1, self.plan.lanes, PADDING) for row in range(count))
 
     def _launch(self, step: list[Work]) -> Pending:
-        if all(len(work.tokens) == 1 and work.knobs for work in step):
-            return self._replay(step, power_of_two(len(step)))
-        return super()._launch(step)
+        if self.offload:
+            for job, start, tokens, _ in step:
+                pages = job.pages[
+                    start // PAGE_TOKENS : (start + len(tokens) - 1) // PAGE_TOKENS + 1
+                ]
+                earlier = self._lane_pages[job.lane] if start else 0
+                self._lane_pages[job.lane] = max(earlier, max(pages) + 1)
+            self._in_vram = self.offload.before_step(max(self._lane_pages))
+        if not all(len(work.tokens) == 1 and work.knobs for work in step):
+            return super()._launch(step)
+        graph = self._replay(step, power_of_two(len(step)), misses=not self._in_vram.all())
+        self._picks = graph.picks
+        rows = (row for row, work in enumerate(step) if work.job.request.keep_logits)
+        logits, routed = [graph.logits[row, None] for row in rows], self._routed(step)
+        return self._download(
+            graph.tokens[: len(step)], logits, None if routed is None else routed[: len(step)]
+        )
 
-    def _replay(self, step: list[Work], size: int) -> Pending:
-        graph = self._graphs[size]
+    def _replay(self, step: list[Work], size: int, misses: bool) -> _Graph:
+        graph = self._graphs[size, misses]
         inputs = torch.from_numpy(self._inputs_of(step, size)).pin_memory()
         graph.inputs.copy_(inputs, non_blocking=True)
-        if self._hand_off:
-            self._hand_off.announce(size)
+        if misses and self.offload:
+            self.offload.hand_off.announce(size)
         graph.graph.replay()
-        rows = (row for row, work in enumerate(step) if work.job.request.keep_logits)
-        return self._download(graph.tokens[: len(step)], [graph.logits[row, None] for row in rows])
+        return graph
+
+    def _routed(self, step: list[Work]) -> Tensor | None:
+        return torch.stack(self._picks, 1) if self.offload else super()._routed(step)
 
     def _inputs_of(self, step: list[Work], size: int) -> np.ndarray:
         knobs = [work.knobs for work in step] + [Sampling().knobs(0)] * (size - len(step))
         bits = np.array(knobs, np.float32).view(np.int32)
         return np.concatenate([rows_of(step, size, self.plan.lanes).ravel(), bits.ravel()])
 
-    def _decode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def _decode(self, inputs: Tensor, misses: bool) -> tuple[Tensor, Tensor]:
         size = len(inputs) // (3 + KNOBS)
         rows, knobs = inputs[: 3 * size].view(3, size), inputs[3 * size :].view(size, KNOBS)
-        x = self._forward(rows, self._singles(size), self._hand_off)
+        hand_off = self.offload.hand_off if misses and self.offload else None
+        x = self._forward(rows, self._singles(size), hand_off)
         logits = self.decoder.logits(self.kernels, x)
         return logits, self._sample(logits, knobs.view(torch.float32), rows[2])
 
@@ -116,17 +153,21 @@ class GpuRunner(Runner):
             return torch.from_numpy(array)
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
-    def _download(self, tokens: Tensor, logits: list[Tensor]) -> Pending:
+    def _download(self, tokens: Tensor, logits: list[Tensor], routed: Tensor | None) -> Pending:
         tokens, *logits = (tensor.to("cpu", non_blocking=True) for tensor in (tokens, *logits))
-        done = torch.cuda.Event()
+        picks = None if routed is None else routed.to("cpu", non_blocking=True).numpy()
+        offload, in_vram = self.offload, self._in_vram
+        done = torch.cuda.Event(blocking=not in_vram.all())  # the CPU has better things to do
         done.record()
 
         def outcome() -> Outcome:
             done.synchronize()
-            if self._hand_off and self._hand_off.timed_out():
-                torch.cuda.synchronize()
-                raise self._hand_off.recover()
-            return Outcome(tokens.tolist(), [rows.clone() for rows in logits])
+            if offload and picks is not None:
+                if offload.hand_off.timed_out():
+                    torch.cuda.synchronize()
+                    raise offload.hand_off.recover()
+                offload.after_step(picks, in_vram)
+            return Outcome(tokens.tolist(), [rows.clone() for rows in logits], picks)
 
         return outcome
 

@@ -1,13 +1,98 @@
-"""The cores and RAM that this process may really use, a container's limits included."""
+"""The cores and memory that this process may really use, a container's limits included."""
 
+import contextlib
+import functools
 import math
 import os
+import platform
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-CGROUPS = Path("/sys/fs/cgroup")
+from localmla.engine.options import Options
+from localmla.engine.plan import Budget
+from localmla.errors import InputError
+from localmla.files import home
+from localmla.sizes import GIB, MIB, parse_size
+
+CGROUPS, DEVICES = Path("/sys/fs/cgroup"), Path("/sys/devices")
+_DESKTOP_VRAM_BYTES, _DESKTOP_RAM_SHARE = 1 * GIB, 0.1  # left to other programs by default
+
+
+def budget(options: Options) -> Budget:
+    """Without opening the GPU. Sizes in the options are taken at their word."""
+    card = None if options.device == "cpu" else _card_memory()
+    if card is None and isinstance(options.vram, str) and "%" in options.vram:
+        raise InputError(f"There is no card to take {options.vram} of. Give a size, like 8GiB.")
+    planned = card or (options.vram and options.device != "cpu")
+    return Budget(vram_budget(options, *(card or (0, 0))) if planned else None, ram_budget(options))
+
+
+def vram_budget(options: Options, free_bytes: int, total_bytes: int) -> int:
+    return options.size("vram", total_bytes) or free_bytes - _DESKTOP_VRAM_BYTES
+
+
+def ram_budget(options: Options) -> int:
+    memory = psutil.virtual_memory()
+    spare = min(available_ram(), memory.available - int(_DESKTOP_RAM_SHARE * memory.total))
+    return options.size("ram", memory.total) or spare
+
+
+def pin_budget() -> float:
+    """Windows lends WSL 2 only so much pinned memory."""
+    total = psutil.virtual_memory().total
+    if limit := os.environ.get("LOCALMLA_PIN_LIMIT"):
+        return parse_size(limit, total)
+    return total // 4 if "microsoft" in platform.release().lower() else math.inf
+
+
+@functools.cache
+def other_gpu_user() -> int | None:
+    """Another localmla's process id. Asking also marks this process as a user, until it ends."""
+    own, folder = psutil.Process(), home() / "locks" / "gpu"
+    other = None
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        for mark in folder.iterdir():
+            try:
+                process = psutil.Process(int(mark.name.partition("-")[0]))
+                alive = mark.name == _mark(process)
+            except (psutil.Error, ValueError):
+                alive = False
+            if not alive:
+                mark.unlink(missing_ok=True)
+            elif process != own:
+                other = process.pid
+        (folder / _mark(own)).touch()
+    return other
+
+
+def _mark(process: psutil.Process) -> str:
+    return f"{process.pid}-{process.create_time():.0f}"  # process ids are used again
+
+
+def _card_memory() -> tuple[int, int] | None:
+    """The first card's free and total bytes."""
+    query = ["nvidia-smi", "--query-gpu=memory.free,memory.total", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout
+        free, total = map(int, lines.splitlines()[0].split(","))
+        return free * MIB, total * MIB
+    return None
+
+
+def default_threads(beside_gpu: bool, devices: Path = DEVICES) -> int:
+    """One for each performance core. With many, one is left to the thread that feeds a GPU."""
+    cores = usable_cores()
+    if fast := _words(devices / "cpu_core/cpus"):  # only where there are slow ones too
+        bounds = (part.split("-") for part in fast[0].split(","))
+        numbers = (n for ends in bounds for n in range(int(ends[0]), int(ends[-1]) + 1))
+        ids = {tuple(_words(devices / f"system/cpu/cpu{n}/topology/core_id")) for n in numbers}
+        if len(ids) < cores:
+            return len(ids)
+    return cores - (beside_gpu and cores > 8)
 
 
 def usable_cores(cgroups: Path = CGROUPS) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.architecture import LatentAttention
+from localmla.checkpoint.config import MAX_EXPERTS
 from localmla.checkpoint.formats import Layout
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.matrix import Matrix
@@ -18,15 +19,28 @@ from localmla.errors import ModelError
 
 
 class Loader:
-    """Each layer's first `resident` experts go into `main`, and the others into `spill`."""
+    """Each layer's first `resident` experts go into `main`, and the next `spilled` into `spill`.
 
-    def __init__(self, source: WeightSource, main: Arena, spill: Arena, resident: int) -> None:
+    `front` is another arena for so many of the first layers.
+    """
+
+    def __init__(
+        self,
+        source: WeightSource,
+        main: Arena,
+        spill: Arena,
+        resident: int,
+        spilled: int = MAX_EXPERTS,
+        front: tuple[Arena, int] | None = None,
+    ) -> None:
         self.source = source
         self.architecture = source.architecture
         self.inventory = Inventory(source.architecture)
         self.main = main
         self.spill = spill
         self.resident = resident
+        self.spilled = spilled
+        self.front = front
 
     def load(self, threads: int, on_layer: Callable[[], None]) -> Decoder:
         architecture, inventory = self.architecture, self.inventory
@@ -43,10 +57,13 @@ class Loader:
 
     def _layer(self, number: int) -> Layer:
         architecture, inventory = self.architecture, self.inventory
+        if self.front and number < self.front[1]:
+            return Loader(self.source, self.front[0], self.spill, 0, self.spilled)._layer(number)
         attention_norm, mlp_norm = map(self._norm, inventory.norms(number))
         entries = inventory.attention(number)
         dense, experts = inventory.dense_mlp(number), inventory.experts(number)
-        held, spilled = range(len(experts))[: self.resident], range(self.resident, len(experts))
+        held = range(len(experts))[: self.resident]
+        spilled = range(self.resident, len(experts))[: self.spilled]
         return Layer(
             attention=self._attention(attention_norm, entries),
             attention_output=self._matrix(entries["o_proj"]),
@@ -82,15 +99,21 @@ class Loader:
         usage = torch.zeros(mixture.experts, dtype=torch.int64, device=self.main.device)
         return Router(mixture, self._matrix(matrix), self._vector(bias) if bias else None, usage)
 
-    def _mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
+    def blank_mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
         gate_up, down = self._layout(every[0][:2]), self._layout(every[0][2:])
         memory = arena.take(len(held) * (gate_up.nbytes + down.nbytes)).view(len(held), -1)
         slots = tuple(held.index(i) if i in held else None for i in range(len(every)))
-        mlps = Mlps(gate_up, down, memory, slots)
+        return Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
+
+    def fill_mlp(self, mlps: Mlps, slot: int, entries: MlpEntries) -> None:
+        gate_up, down = mlps.matrices(slot)
+        self._fill(gate_up, entries[:2])
+        self._fill(down, entries[2:])
+
+    def _mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
+        mlps = self.blank_mlps(every, held, arena)
         for slot, number in enumerate(held):
-            gate_up_matrix, down_matrix = mlps.matrices(slot)
-            self._fill(gate_up_matrix, every[number][:2])
-            self._fill(down_matrix, every[number][2:])
+            self.fill_mlp(mlps, slot, every[number])
         return mlps
 
     def _matrix(self, *entries: Entry) -> Matrix:

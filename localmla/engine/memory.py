@@ -10,12 +10,13 @@ from torch import Tensor
 from localmla.errors import ResourceError
 from localmla.sizes import MIB, round_up, show_memory
 
+PAGE_BYTES = mmap.PAGESIZE
 _HUGE_PAGE = 2 * MIB
 
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:
     """Bytes of any value. In RAM they lie on huge pages and cost nothing until first written."""
-    if device.type != "cpu" or nbytes < _HUGE_PAGE:
+    if device.type != "cpu" or nbytes < PAGE_BYTES:
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     try:
         region = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -24,8 +25,9 @@ def allocate(nbytes: int, device: torch.device) -> Tensor:
             f"The system refused {show_memory(nbytes)} of RAM. Close other programs, or choose a "
             "shorter context or a smaller model."
         ) from None
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
-        region.madvise(mmap.MADV_HUGEPAGE)
+    if nbytes >= _HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            region.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(region, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE
     return memory[start : start + nbytes]
@@ -34,13 +36,14 @@ def allocate(nbytes: int, device: torch.device) -> Tensor:
 class Arena:
     """One allocation, handed out in aligned pieces to any thread."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
+    def __init__(self, nbytes: int, device: torch.device, alignment: int = 128) -> None:
         self.device = device
+        self._alignment = alignment
         self._left = allocate(nbytes, device)
         self._lock = threading.Lock()
 
     def take(self, nbytes: int) -> Tensor:
         with self._lock:
             assert nbytes <= len(self._left), "the footprint is smaller than the weights"
-            piece, self._left = self._left[:nbytes], self._left[round_up(nbytes, 128) :]
+            piece, self._left = self._left[:nbytes], self._left[round_up(nbytes, self._alignment) :]
         return piece

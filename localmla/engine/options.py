@@ -8,8 +8,11 @@ from localmla.sizes import parse_size
 
 MAX_THREADS = 1024
 MAX_LANES = 64
-DEVICES = ("auto", "cpu", "cuda")
-KV_CACHES = ("auto", "fp8")
+_CHOICES = {
+    "device": ("auto", "cpu", "cuda"),
+    "kv_cache": ("auto", "fp8"),
+    "placement": ("adaptive", "fixed"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,21 +23,34 @@ class Options:
     context: int | None = None
     kv_cache: str = "auto"
     lanes: int = 1
+    ram: str | int | None = None
+    # For measuring:
+    experts_in_vram: float | None = None
+    pcie_share: float | None = None
+    placement: str = "adaptive"
+    keeps_history: bool = True  # of which experts were used
 
     def __post_init__(self) -> None:
-        for name, choices in (("device", DEVICES), ("kv_cache", KV_CACHES)):
-            if (value := getattr(self, name)) not in choices:
+        for name, choices in _CHOICES.items():
+            object.__setattr__(self, name, value := str(getattr(self, name)).strip().lower())
+            if value not in choices:
                 raise InputError(f"{name} is {value!r}. Choose one of {', '.join(choices)}.")
         for name in ("threads", "context"):
             if (value := getattr(self, name)) is not None:
                 check_whole(name, value, 1)
         if (self.threads or 1) > MAX_THREADS:
             raise InputError(f"threads is {self.threads}. Choose at most {MAX_THREADS}.")
-        self.vram_bytes(1)
+        for name in ("experts_in_vram", "pcie_share"):
+            if (value := getattr(self, name)) is not None and not 0 <= value <= 1:
+                raise InputError(f"{name} is {value}. Choose a number from 0 to 1.")
+        for name in ("vram", "ram"):
+            self.size(name, 1)
 
-    def vram_bytes(self, card_bytes: int) -> int | None:
-        if isinstance(self.vram, str):
-            return parse_size(self.vram, card_bytes)
-        if self.vram is not None:
-            check_whole("vram", self.vram, 1)
-        return self.vram
+    def size(self, name: str, whole_bytes: int) -> int | None:
+        """`vram` or `ram` in bytes."""
+        value: str | int | None = getattr(self, name)
+        if isinstance(value, str):
+            return parse_size(value, whole_bytes)
+        if value is not None:
+            check_whole(name, value, 1)
+        return value

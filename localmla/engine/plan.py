@@ -1,77 +1,56 @@
 """How much goes where: a pure function from sizes to a placement."""
 
-import itertools
-from collections.abc import Callable
+import dataclasses
 from dataclasses import dataclass
-from typing import Literal
 
-from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.formats import Format, Layout
-from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_token, workspace_bytes
 from localmla.errors import InputError, ResourceError
 from localmla.sizes import MIB, ceil_div, show_memory
 
-CacheType = Literal["float32", "bfloat16", "fp8"]
-
 PAGE_TOKENS = 64
-DEFAULT_CONTEXT = 32768
-USABLE_CONTEXT = 8192
-SHORTEST_DEFAULT_CONTEXT = 2048
 CPU_CHUNK = 512
 GPU_CHUNKS = (4096, 2048, 1024, 512, 256)
-KEY_BLOCK_BYTES = 96 * MIB  # of expanded keys and values, which a prompt attends to at a time
-LOGIT_ROWS = 64  # the most that are computed at a time
 CUDA_CONTEXT_BYTES = 768 * MIB
+DISK_SLOTS = 8  # experts that are read from disk at a time
+_PROCESS_BYTES, _CUDA_PROCESS_BYTES = 400 * MIB, 1792 * MIB  # of RAM, for Python and its libraries
+_RING_BYTES = 256 * MIB
+_SHORTEST_CONTEXT, _CRAMPED_CONTEXT = 2048, 8192
+# A desktop's rates in practice, in bytes per second. They serve only to estimate a speed.
+_VRAM_RATE, _RAM_RATE, _DISK_RATE = 250e9, 35e9, 1.5e9
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """A model's weights in memory."""
+class Budget:
+    """For the whole process."""
 
-    architecture: Architecture
-    dense_bytes: int
-    expert_bytes: int  # all routed experts
-    lookup_bytes: int  # of the dense bytes, an embedding of which a token reads one row
+    vram_bytes: int | None  # None: no GPU
+    ram_bytes: int
 
-    @classmethod
-    def of(cls, architecture: Architecture, format_of: Callable[[Entry], Format]) -> "Footprint":
-        def size(entry: Entry) -> int:
-            if entry.role == "vector":
-                return 4 * entry.shape[0]
-            return Layout(entry.shape[0], entry.shape[1], format_of(entry)).nbytes
 
-        inventory = Inventory(architecture)
-        sizes = [(entry.role, size(entry)) for entry in inventory]
-        return cls(
-            architecture,
-            dense_bytes=sum(nbytes for role, nbytes in sizes if role != "expert"),
-            expert_bytes=sum(nbytes for role, nbytes in sizes if role == "expert"),
-            lookup_bytes=0 if architecture.tied_head else size(inventory.embedding),
-        )
-
-    @property
-    def weight_bytes(self) -> int:
-        return self.dense_bytes + self.expert_bytes
-
-    def spilled_bytes(self, resident_experts: int) -> int:
-        experts = self.architecture.mixture.experts if self.architecture.mixture else 1
-        return self.expert_bytes * (experts - resident_experts) // experts
-
-    def step_bytes(self, tokens: int) -> float:
-        """The weights that a step of so many tokens must read, if they are routed evenly."""
-        mixture = self.architecture.mixture
-        touched = 1 - (1 - mixture.top_k / mixture.experts) ** tokens if mixture else 0
-        return self.dense_bytes - self.lookup_bytes + touched * self.expert_bytes
+@dataclass(frozen=True)
+class Wishes:
+    context: int | None = None  # None: the longest that leaves the experts room to work
+    lanes: int = 1
+    cache_type: CacheType = "bfloat16"
+    experts_in_vram: float | None = None  # forces this share, for measuring
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A sparse layer's experts are the resident ones, then those in RAM, then those on disk."""
+
     context: int
     lanes: int  # sequences that can run at once
     chunk: int  # tokens in a step
     cache_type: CacheType
-    resident_experts: int  # in each sparse layer, on the main device; the others are in RAM
-    device_bytes: int  # weights, cache and working space on the main device
+    resident_experts: int  # always on the main device, with no other copy
+    ram_experts: int = 0
+    gpu_layers: int = 0  # the first ones
+    slots: int = 0  # in VRAM, for copies of experts in RAM
+    ring_slots: int = 0  # in VRAM, for prompts; with none, experts in RAM stay there
+    lends_cache: bool = False  # whether unused KV pages serve as more slots
+    vram_bytes: int = 0
+    ram_bytes: int = 0
 
     @property
     def pages_per_lane(self) -> int:
@@ -81,92 +60,154 @@ class Plan:
     def pages(self) -> int:
         return self.lanes * self.pages_per_lane
 
+    def experts_in_vram(self, footprint: Footprint) -> float:
+        """Their share when the context is full."""
+        if not self.gpu_layers or not footprint.experts:
+            return float(bool(self.gpu_layers))
+        return (self.resident_experts + self.slots / footprint.sparse_layers) / footprint.experts
 
-def cache_bytes_per_token(architecture: Architecture, cache_type: CacheType) -> int:
-    spec = architecture.attention
-    width = sum(spec.cache_parts)
-    row_bytes = {"float32": 4 * width, "bfloat16": 2 * width, "fp8": width + 8}[cache_type]
-    return architecture.layers * spec.cache_heads * row_bytes
+    def experts_on_disk(self, footprint: Footprint) -> float:
+        absent = footprint.experts - self.resident_experts - self.ram_experts
+        return absent / (footprint.experts or 1)
+
+    def estimated_tps(self, footprint: Footprint) -> float:
+        """Decode on a typical desktop, with even routing."""
+        routed, on_gpu = footprint.routed_bytes(1), sum(footprint.layer_bytes[: self.gpu_layers])
+        if self.gpu_layers == footprint.architecture.layers:
+            on_gpu = footprint.dense_bytes - footprint.lookup_bytes
+        vram = on_gpu + routed * self.experts_in_vram(footprint)
+        disk = routed * self.experts_on_disk(footprint)
+        ram = footprint.step_bytes(1) - vram
+        return 1 / (vram / _VRAM_RATE + ram / _RAM_RATE + disk / _DISK_RATE)
 
 
-def plan_for_cpu(
-    footprint: Footprint, ram_bytes: int, context: int | None, lanes: int, cache_type: CacheType
-) -> Plan:
-    """The cache takes RAM only as it fills, so only the weights must fit from the start."""
-    architecture = footprint.architecture
-    context = _contexts(architecture, context)[0]
-    check_ram(footprint.weight_bytes, ram_bytes)
-    cache_bytes = lanes * context * cache_bytes_per_token(architecture, cache_type)
-    experts = architecture.mixture.experts if architecture.mixture else 0
-    return Plan(
-        context, lanes, CPU_CHUNK, cache_type, experts, footprint.weight_bytes + cache_bytes
-    )
+def make_plan(footprint: Footprint, budget: Budget, wishes: Wishes) -> Plan:
+    planner = _Planner(footprint, budget, wishes)
+    if budget.vram_bytes is None:
+        return planner.on_cpu()
+    return planner.on_gpu(budget.vram_bytes) or planner.split(budget.vram_bytes)
 
 
-def plan_for_gpu(
-    footprint: Footprint, vram_bytes: int, context: int | None, lanes: int, cache_type: CacheType
-) -> Plan:
-    """`vram_bytes` is for the whole process. What the rest leaves of it goes to experts."""
-    architecture = footprint.architecture
-    experts = architecture.mixture.experts if footprint.expert_bytes and architecture.mixture else 0
-    token_bytes = lanes * cache_bytes_per_token(architecture, cache_type)
-    room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes
-    token_bytes += 4 * architecture.attention.rope.width  # the table of rotations
+class _Planner:
+    def __init__(self, footprint: Footprint, budget: Budget, wishes: Wishes) -> None:
+        self.footprint, self.ram_bytes, self.wishes = footprint, budget.ram_bytes, wishes
+        self.architecture = footprint.architecture
+        self.all_experts = footprint.expert_bytes(footprint.experts)
+        self.contexts = _contexts(self.architecture.max_context, wishes.context)
+        self.cramped = next((c for c in self.contexts if c <= _CRAMPED_CONTEXT), self.contexts[-1])
 
-    def need(context: int, chunk: int) -> int:
-        return (context + PAGE_TOKENS) * token_bytes + _workspace_bytes(architecture, chunk, lanes)
+    def on_cpu(self) -> Plan:
+        fixed = _PROCESS_BYTES + self.footprint.dense_bytes + self._workspace(CPU_CHUNK)
+        room = self.ram_bytes - fixed - self.all_experts
+        context = next((c for c in self.contexts if self._cache(c) <= room), self.cramped)
+        plan = self._with_ram(self._blank(context, CPU_CHUNK), fixed + self._cache(context))
+        return dataclasses.replace(plan, resident_experts=plan.ram_experts, ram_experts=0)
 
-    # Holding every expert is worth a shorter context. Failing that, experts get half the room.
-    contexts = _contexts(architecture, context)
-    sizes = [(context, chunk) for context in contexts for chunk in GPU_CHUNKS]
-    usable = [size for size in sizes if size[0] >= min(contexts[0], USABLE_CONTEXT)]
-    whole = (size for size in usable if need(*size) <= room - footprint.expert_bytes)
-    spilling = (size for size in sizes if need(*size) <= (room // 2 if experts else room))
-    context, chunk = next(itertools.chain(whole, spilling), sizes[-1])
-    room -= need(context, chunk)
-    if room < 0:
-        raise ResourceError(
-            f"With a context of {context} tokens this model needs {show_memory(vram_bytes - room)} "
-            f"of VRAM, besides its experts, and may use {show_memory(max(vram_bytes, 0))}. "
-            "Raise --vram, shorten --context, close other programs or use --device cpu."
+    def on_gpu(self, vram_bytes: int) -> Plan | None:
+        """None if not even the weights besides the experts fit."""
+        footprint = self.footprint
+        room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes
+        most = min(room // 3, room - self._cache(self.contexts[-1]))
+        chunk = next((c for c in GPU_CHUNKS if self._workspace(c) <= most), GPU_CHUNKS[-1])
+        room -= self._workspace(chunk)
+        # A pool works if it holds what a few tokens pick.
+        pool = min(self.all_experts, 2 * footprint.routed_bytes(1) + _RING_BYTES, room // 2)
+        context = next(
+            (c for c in self.contexts if self._cache(c) <= room - pool), self.contexts[-1]
         )
-    resident = min(experts, room * experts // footprint.expert_bytes) if experts else 0
-    expert_bytes = footprint.expert_bytes - footprint.spilled_bytes(resident)
-    return Plan(context, lanes, chunk, cache_type, resident, vram_bytes - room + expert_bytes)
+        room -= self._cache(context)
+        if room < 0:
+            return None
+        plan = dataclasses.replace(self._blank(context, chunk), gpu_layers=self.architecture.layers)
+        plan = self._with_experts(plan, room)
+        copies = (plan.slots + plan.ring_slots) * footprint.one_expert_bytes
+        used = vram_bytes - room + footprint.expert_bytes(plan.resident_experts) + copies
+        return self._with_ram(dataclasses.replace(plan, vram_bytes=used), _CUDA_PROCESS_BYTES)
 
+    def split(self, vram_bytes: int) -> Plan:
+        """The first layers on the GPU, without their experts, and all else on the CPU."""
+        layer_cache = self._cache(self.cramped) // self.architecture.layers
+        sizes = [nbytes + layer_cache for nbytes in self.footprint.layer_bytes]
+        used, layers = CUDA_CONTEXT_BYTES + self._workspace(GPU_CHUNKS[-1]), 0
+        while layers < len(sizes) - 1 and used + sizes[layers] <= vram_bytes:
+            used, layers = used + sizes[layers], layers + 1
+        if not layers:
+            raise ResourceError(
+                f"With a context of {self.cramped} tokens, one layer of this model needs "
+                f"{show_memory(used + sizes[0])} of VRAM, and {show_memory(max(vram_bytes, 0))} "
+                "may be used. Raise --vram, shorten --context, close other programs or use "
+                "--device cpu."
+            )
+        plan = self._blank(self.cramped, GPU_CHUNKS[-1])
+        plan = dataclasses.replace(plan, gpu_layers=layers, vram_bytes=used)
+        rest = self.footprint.outer_bytes + sum(sizes[layers:]) + self._workspace(plan.chunk)
+        return self._with_ram(plan, _CUDA_PROCESS_BYTES + rest)
 
-def check_ram(needed_bytes: int, ram_bytes: int) -> None:
-    if needed_bytes > ram_bytes:
-        raise ResourceError(
-            f"This model needs {show_memory(needed_bytes)} of RAM, and {show_memory(ram_bytes)} "
-            "is available. Close other programs or choose a smaller model (localmla list)."
+    def _with_experts(self, plan: Plan, room: int) -> Plan:
+        footprint, forced = self.footprint, self.wishes.experts_in_vram
+        if not footprint.experts or (room >= self.all_experts and forced in (None, 1)):
+            return dataclasses.replace(plan, resident_experts=footprint.experts)
+        places, layers = room // footprint.one_expert_bytes, footprint.sparse_layers
+        ring = max(
+            2, min(_RING_BYTES // footprint.one_expert_bytes, places // 3, footprint.experts)
+        )
+        ring -= ring % 2
+        # When RAM is short, some experts live in VRAM alone, so that the two add up.
+        ram_room = self.ram_bytes - _CUDA_PROCESS_BYTES
+        resident = max(0, footprint.experts - ram_room // footprint.expert_bytes(1))
+        slots = places - ring - resident * layers
+        if slots < 0 or resident >= footprint.experts or not footprint.suits_triton:
+            return dataclasses.replace(
+                plan, resident_experts=min(places // layers, footprint.experts)
+            )
+        share = 1 if forced is None else forced
+        slots = max(0, min(slots, round((share * footprint.experts - resident) * layers)))
+        return dataclasses.replace(
+            plan,
+            resident_experts=resident,
+            slots=slots,
+            ring_slots=ring,
+            lends_cache=forced is None,
         )
 
+    def _with_ram(self, plan: Plan, fixed_bytes: int) -> Plan:
+        """The experts that are not resident take what RAM is left, and the rest stay on disk."""
+        footprint = self.footprint
+        count = footprint.experts - plan.resident_experts
+        if count and fixed_bytes + footprint.expert_bytes(count) > self.ram_bytes:
+            fixed_bytes += 2 * DISK_SLOTS * footprint.one_expert_bytes
+            count = max(0, (self.ram_bytes - fixed_bytes) // footprint.expert_bytes(1))
+        if fixed_bytes > self.ram_bytes:
+            raise ResourceError(
+                f"With a context of {plan.context} tokens this model needs at least "
+                f"{show_memory(fixed_bytes)} of RAM, and {show_memory(max(self.ram_bytes, 0))} may "
+                "be used. Raise --ram, shorten --context, close other programs or choose a smaller "
+                "model (localmla list)."
+            )
+        used = fixed_bytes + footprint.expert_bytes(count)
+        return dataclasses.replace(plan, ram_experts=count, ram_bytes=used)
 
-def _contexts(architecture: Architecture, wanted: int | None) -> list[int]:
-    """The contexts to try, longest first."""
+    def _blank(self, context: int, chunk: int) -> Plan:
+        return Plan(context, self.wishes.lanes, chunk, self.wishes.cache_type, 0)
+
+    def _cache(self, context: int) -> int:
+        """With the table of rotations."""
+        token_bytes = cache_bytes_per_token(self.architecture, self.wishes.cache_type)
+        rotation_bytes = 4 * self.architecture.attention.rope.width
+        return (context + PAGE_TOKENS) * (self.wishes.lanes * token_bytes + rotation_bytes)
+
+    def _workspace(self, chunk: int) -> int:
+        return workspace_bytes(self.architecture, chunk, self.wishes.lanes)
+
+
+def _contexts(longest: int, wanted: int | None) -> list[int]:
+    """Those to try, longest first."""
     if wanted is None:
-        contexts = [min(architecture.max_context, DEFAULT_CONTEXT)]
-        while contexts[-1] >= 2 * SHORTEST_DEFAULT_CONTEXT:
-            contexts.append(contexts[-1] // 2)
-        return contexts
-    if wanted > architecture.max_context:
+        powers = (1 << power for power in reversed(range(longest.bit_length())))
+        return [longest, *(size for size in powers if _SHORTEST_CONTEXT <= size < longest)]
+    if wanted > longest:
         raise InputError(
-            f"A context of {wanted} tokens is more than this model's {architecture.max_context}. "
+            f"A context of {wanted} tokens is more than this model's {longest}. "
             "Choose a shorter one."
         )
     return [wanted]
-
-
-def _workspace_bytes(architecture: Architecture, chunk: int, lanes: int) -> int:
-    """An upper bound on a GPU step's temporary tensors."""
-    spec, mixture, hidden = architecture.attention, architecture.mixture, architecture.hidden
-    attention = 6 * spec.heads * (spec.query_width + spec.value_width)
-    attention += 4 * spec.cache_heads * sum(spec.cache_parts)
-    mlp = 2 * architecture.dense_width
-    if mixture:
-        mlp = max(mlp, 2 * mixture.top_k * (mixture.width + hidden) + 2 * mixture.shared_width)
-    # Freed blocks of one half of a layer do not always fit the tensors of the other.
-    logits = (32 * lanes + 8 * LOGIT_ROWS) * architecture.vocabulary
-    per_token = attention + mlp + 12 * hidden
-    return chunk * per_token + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB

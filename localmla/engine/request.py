@@ -55,6 +55,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     script: Sequence[int] = ()  # fed in place of the first tokens sampled, to score or time them
     keep_logits: bool = False
+    keep_routing: bool = False
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -65,3 +66,13 @@ def check_whole(name: str, value: object, least: float) -> None:
     if type(value) is not int or value < least:
         bound = f" of {least} or more" if math.isfinite(least) else ""
         raise InputError(f"{name} is {value!r}. Choose a whole number{bound}.")
+
+
+def check_length(count: int, context: int, longest_context: int) -> None:
+    if count == 0:
+        raise InputError("The prompt has no tokens. Give it some text.")
+    if count > context:
+        raise InputError(
+            f"The prompt has {count} tokens, and the context holds {context}. Shorten the "
+            f"prompt, or raise --context (this model allows {longest_context})."
+        )

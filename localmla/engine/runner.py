@@ -10,15 +10,18 @@ from torch import Tensor
 from localmla.engine.batch import PADDING, Batch, Span
 from localmla.engine.cache import Cache
 from localmla.engine.decoder import Decoder, Spill
+from localmla.engine.footprint import LOGIT_ROWS
 from localmla.engine.kernels.interface import Kernels
-from localmla.engine.plan import LOGIT_ROWS, PAGE_TOKENS, Plan
+from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.rope import rotation_table
 from localmla.engine.scheduler import LAST_SAMPLED, Job, Work
+from localmla.engine.weights import Routing
 
 
 class Outcome(NamedTuple):
     tokens: list[int]  # for the work that samples, in order
     logits: list[Tensor]  # for the work that keeps them, in order
+    routed: np.ndarray | None = None  # [rows, sparse layers, top_k], if anyone asked
 
 
 Pending = Callable[[], Outcome]  # waits until the step has run
@@ -39,8 +42,11 @@ class Runner:
         self.device = decoder.head.codes.device
         spec = decoder.architecture.attention
         self.caches = [
-            Cache.create(spec, plan.pages, plan.cache_type, self.device) for _ in decoder.layers
+            Cache.create(spec, plan.pages, plan.cache_type, layer.attention_output.codes.device)
+            for layer in decoder.layers
         ]
+        self._trace: Tensor | None = None
+        self._picks: list[Tensor] = []  # of the last forward pass, for each sparse layer
         self.rotations = rotation_table(spec.rope, plan.context, self.device)
         lanes = plan.lanes + 1  # the last is for padding, which can be a whole chunk
         self.page_table = self._zeros(lanes, max(plan.pages_per_lane, plan.chunk // PAGE_TOKENS))
@@ -52,6 +58,10 @@ class Runner:
             if work.start == 0:
                 self._begin(work.job)
         return self._launch(step)
+
+    def follow(self, trace: np.ndarray) -> None:
+        """For measuring: the token at each position gets this row's experts, round and round."""
+        self._trace = torch.from_numpy(trace).transpose(0, 1).contiguous().to(self.device)
 
     def close(self) -> None:
         """Stop whatever still uses the weights."""
@@ -66,14 +76,14 @@ class Runner:
         ]
         last_rows = [span.rows.stop - 1 for work, span in pairs if work.knobs]
         if not last_rows:
-            return self._download(rows[0, :0], kept)
+            return self._download(rows[0, :0], kept, self._routed(step))
         lanes = rows[2]
         if len(last_rows) < len(x):
             chosen = self._upload(np.array(last_rows))
             x, lanes = x.index_select(0, chosen), lanes.index_select(0, chosen)
         knobs = self._upload(np.array([work.knobs for work in step if work.knobs], np.float32))
         logits = self.decoder.logits(self.kernels, x)
-        return self._download(self._sample(logits, knobs, lanes), kept)
+        return self._download(self._sample(logits, knobs, lanes), kept, self._routed(step))
 
     def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
         tokens, positions, lanes = rows
@@ -81,7 +91,26 @@ class Runner:
             sampled = self.last_sampled.index_select(0, lanes)
             tokens = torch.where(tokens == LAST_SAMPLED, sampled, tokens).clamp_(min=0)
         batch = Batch(spans, positions, lanes, self.page_table, self.rotations)
-        return self.decoder.forward(self.kernels, tokens, batch, self.caches, spill)
+        self._picks = []
+        x = self.decoder.embed(self.kernels, tokens)
+        return self._run_layers(x, batch, spill, range(len(self.caches)))
+
+    def _run_layers(self, x: Tensor, batch: Batch, spill: Spill | None, layers: range) -> Tensor:
+        self.decoder.run_layers(
+            self.kernels, x, batch, self.caches, layers, self._note_routing, spill
+        )
+        return x
+
+    def _note_routing(self, routing: Routing, batch: Batch) -> Routing:
+        if self._trace is not None:
+            own = self._trace[len(self._picks)].to(routing.experts.device)
+            routing = routing._replace(experts=own.index_select(0, batch.positions % len(own)))
+        self._picks.append(routing.experts)
+        return routing
+
+    def _routed(self, step: list[Work]) -> Tensor | None:
+        wanted = self._picks and any(work.job.request.keep_routing for work in step)
+        return torch.stack([picks.to(self.device) for picks in self._picks], 1) if wanted else None
 
     def _all_logits(self, x: Tensor) -> Tensor:
         """On the host, since a whole chunk's would not fit the device's plan."""
@@ -105,8 +134,9 @@ class Runner:
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _download(self, tokens: Tensor, logits: list[Tensor]) -> Pending:
-        return lambda: Outcome(tokens.tolist(), [rows.cpu() for rows in logits])
+    def _download(self, tokens: Tensor, logits: list[Tensor], routed: Tensor | None) -> Pending:
+        picks = None if routed is None else routed.cpu().numpy()
+        return lambda: Outcome(tokens.tolist(), logits, picks)
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.device)

@@ -1,5 +1,7 @@
 """From a source of weights to a running engine: choose the device, plan, load."""
 
+import os
+
 import torch
 
 from localmla.checkpoint.inventory import Inventory
@@ -8,41 +10,102 @@ from localmla.engine import host
 from localmla.engine.cpu_runner import CpuRunner
 from localmla.engine.decoder import Decoder
 from localmla.engine.engine import Engine
+from localmla.engine.experts.disk import DiskExperts
 from localmla.engine.experts.spill import HostSpill
+from localmla.engine.footprint import CacheType, Footprint
 from localmla.engine.gpu_check import GpuFacts
 from localmla.engine.kernels.cpu.backend import CpuKernels
+from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.loading import Loader
-from localmla.engine.memory import Arena
+from localmla.engine.memory import PAGE_BYTES, Arena
 from localmla.engine.options import Options
-from localmla.engine.plan import (
-    CUDA_CONTEXT_BYTES,
-    CacheType,
-    Footprint,
-    Plan,
-    check_ram,
-    plan_for_cpu,
-    plan_for_gpu,
-)
+from localmla.engine.plan import CUDA_CONTEXT_BYTES, Budget, Plan, Wishes, make_plan
 from localmla.engine.runner import Runner
+from localmla.engine.split_runner import SplitRunner
 from localmla.errors import ResourceError
 from localmla.reporting import Reporter
-from localmla.sizes import GIB, show_memory
 
-DESKTOP_VRAM_BYTES = 1 * GIB  # left free for other programs, unless --vram says otherwise
-_CPU = torch.device("cpu")
+_CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 
 
 def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> Engine:
     footprint = Footprint.of(source.architecture, source.format)
-    start = _start_on_gpu if _uses_gpu(options.device, reporter) else _start_on_cpu
+    vram_bytes = _vram_bytes(options, reporter) if _uses_gpu(options.device, reporter) else None
+    budget = Budget(vram_bytes, min(host.available_ram(), host.ram_budget(options)))
+    cache_type = _cache_type(source, options)
+    wishes = Wishes(options.context, options.lanes, cache_type, options.experts_in_vram)
+    plan = make_plan(footprint, budget, wishes)
+    _announce(plan, footprint, reporter)
     try:
-        return Engine(start(source, footprint, options, reporter))
+        return Engine(build_runner(source, footprint, plan, options, reporter))
     except torch.OutOfMemoryError:
         raise ResourceError(
             "The GPU ran out of memory while the model loaded. Close other programs that use it, "
             "or lower --vram."
         ) from None
+
+
+def build_runner(
+    source: WeightSource, footprint: Footprint, plan: Plan, options: Options, reporter: Reporter
+) -> Runner:
+    loader = _loader(source, footprint, plan)
+    with reporter.task("Loading", source.architecture.layers) as advance:
+        decoder = loader.load(min(host.usable_cores(), 8), lambda: advance(1))
+    held = plan.resident_experts + plan.ram_experts
+    if plan.gpu_layers == len(decoder.layers) and plan.resident_experts == footprint.experts:
+        return _gpu_runner(decoder, footprint, plan, None, options, reporter)
+    threads = options.threads or host.default_threads(beside_gpu=plan.gpu_layers > 0)
+    cpu = CpuKernels(threads, os.environ.get("LOCALMLA_INSTRUCTION_SET"))
+    disk = (
+        DiskExperts(loader, held, footprint.one_expert_bytes) if held < footprint.experts else None
+    )
+    spill = HostSpill(decoder, cpu, disk) if plan.resident_experts < footprint.experts else None
+    if not plan.gpu_layers:
+        return CpuRunner(decoder, cpu, plan, spill)
+    if plan.gpu_layers < len(decoder.layers):
+        return SplitRunner(decoder, cpu, _gpu_kernels(footprint), plan, spill)
+    return _gpu_runner(decoder, footprint, plan, spill, options, reporter)
+
+
+def _gpu_runner(
+    decoder: Decoder,
+    footprint: Footprint,
+    plan: Plan,
+    spill: HostSpill | None,
+    options: Options,
+    reporter: Reporter,
+) -> Runner:
+    if not footprint.suits_triton or (spill and not plan.ring_slots):
+        return Runner(decoder, _gpu_kernels(footprint), plan, spill)
+
+    from localmla.engine.gpu_runner import GpuRunner
+
+    runner = GpuRunner(decoder, _gpu_kernels(footprint), plan)
+    if spill:
+        runner.offload_to(spill, options, reporter)
+    runner.warm_up(host.usable_cores(), reporter)
+    return runner
+
+
+def _gpu_kernels(footprint: Footprint) -> Kernels:
+    if not footprint.suits_triton:
+        return ReferenceKernels()
+
+    from localmla.engine.kernels.gpu.backend import GpuKernels
+    from localmla.engine.kernels.gpu.card import Card
+
+    return GpuKernels(Card.current(), _GPU)
+
+
+def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:
+    layers, resident = source.architecture.layers, footprint.expert_bytes(plan.resident_experts)
+    spill = Arena(footprint.expert_bytes(plan.ram_experts) + layers * PAGE_BYTES, _CPU, PAGE_BYTES)
+    front_bytes = sum(footprint.layer_bytes[: plan.gpu_layers]) if plan.gpu_layers < layers else 0
+    device = _GPU if plan.gpu_layers == layers else _CPU
+    main = Arena(footprint.dense_bytes - front_bytes + resident, device)
+    front = (Arena(front_bytes, _GPU), plan.gpu_layers) if front_bytes else None
+    return Loader(source, main, spill, plan.resident_experts, plan.ram_experts, front)
 
 
 def _uses_gpu(device: str, reporter: Reporter) -> bool:
@@ -56,82 +119,47 @@ def _uses_gpu(device: str, reporter: Reporter) -> bool:
     return facts.problem is None
 
 
-def _start_on_cpu(
-    source: WeightSource, footprint: Footprint, options: Options, reporter: Reporter
-) -> Runner:
-    cache_type = _cache_type(source, options)
-    plan = plan_for_cpu(footprint, host.available_ram(), options.context, options.lanes, cache_type)
-    decoder = _load(source, footprint, plan, _CPU, reporter)
-    return CpuRunner(decoder, _cpu_kernels(options), plan)
-
-
-def _start_on_gpu(
-    source: WeightSource, footprint: Footprint, options: Options, reporter: Reporter
-) -> Runner:
-    cache_type = _cache_type(source, options)
-    plan = plan_for_gpu(footprint, _vram(options), options.context, options.lanes, cache_type)
-    spilled_bytes = footprint.spilled_bytes(plan.resident_experts)
-    check_ram(spilled_bytes, host.available_ram())
-    if spilled_bytes:
+def _vram_bytes(options: Options, reporter: Reporter) -> int:
+    if other := host.other_gpu_user():
         reporter.notice(
-            f"{spilled_bytes / footprint.expert_bytes:.0%} of the experts "
-            f"({show_memory(spilled_bytes)}) do not fit in VRAM, and run on the CPU."
+            f"Another localmla (process {other}) holds the GPU. This one gets what is left."
         )
-    decoder = _load(source, footprint, plan, torch.device("cuda"), reporter)
-    spill = HostSpill(decoder, _cpu_kernels(options)) if spilled_bytes else None
-    if not _suits_triton(source):
-        reporter.notice(
-            "This model runs on plain torch, which is slow. The GPU's kernels take quantized or "
-            "bf16 weights (see `localmla quantize`), in widths that 32 divides."
-        )
-        return Runner(decoder, ReferenceKernels(), plan, spill)
-
-    from localmla.engine.gpu_runner import GpuRunner
-    from localmla.engine.kernels.gpu.backend import GpuKernels
-    from localmla.engine.kernels.gpu.card import Card
-
-    runner = GpuRunner(decoder, GpuKernels(Card.current(), torch.device("cuda")), plan, spill)
-    runner.warm_up(host.usable_cores(), reporter)
-    return runner
-
-
-def _suits_triton(source: WeightSource) -> bool:
-    return all(
-        source.format(entry).element in ("int4", "int8", "bfloat16") and entry.shape[1] % 32 == 0
-        for entry in Inventory(source.architecture)
-        if entry.role not in ("vector", "router")
-    )
-
-
-def _vram(options: Options) -> int:
-    """What the whole process may take."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
+    try:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise ResourceError(
+            f"The GPU cannot be opened ({cause}). Close other programs, or use --device cpu."
+        ) from None
     free += CUDA_CONTEXT_BYTES * 2 // 3  # that much of the context exists by now
-    return min(free, options.vram_bytes(total) or free - DESKTOP_VRAM_BYTES)
-
-
-def _cpu_kernels(options: Options) -> CpuKernels:
-    return CpuKernels(options.threads or host.usable_cores())
-
-
-def _needs_float32(source: WeightSource) -> bool:
-    """Whether bf16 activations would be coarser than the weights."""
-    output = Inventory(source.architecture).attention(0)["o_proj"]
-    return source.format(output).element in ("float16", "float32")
+    return min(free, host.vram_budget(options, free, total))
 
 
 def _cache_type(source: WeightSource, options: Options) -> CacheType:
     if options.kv_cache == "fp8":
         return "fp8"
-    return "float32" if _needs_float32(source) else "bfloat16"
+    output = Inventory(source.architecture).attention(0)["o_proj"]
+    # bf16 would be coarser than these weights.
+    return "float32" if source.format(output).element in ("float16", "float32") else "bfloat16"
 
 
-def _load(
-    source: WeightSource, footprint: Footprint, plan: Plan, device: torch.device, reporter: Reporter
-) -> Decoder:
-    spilled_bytes = footprint.spilled_bytes(plan.resident_experts)
-    main, spill = Arena(footprint.weight_bytes - spilled_bytes, device), Arena(spilled_bytes, _CPU)
-    loader = Loader(source, main, spill, plan.resident_experts)
-    with reporter.task("Loading", source.architecture.layers) as advance:
-        return loader.load(min(host.usable_cores(), 8), lambda: advance(1))
+def _announce(plan: Plan, footprint: Footprint, reporter: Reporter) -> None:
+    architecture, in_vram = footprint.architecture, plan.experts_in_vram(footprint)
+    if 0 < plan.gpu_layers < architecture.layers:
+        reporter.notice(
+            f"Only {plan.gpu_layers} of {architecture.layers} layers fit on the GPU. The others, "
+            "and all experts, run on the CPU."
+        )
+    elif plan.gpu_layers and in_vram < 1:
+        reporter.notice(f"At a full context, VRAM holds {in_vram:.0%} of the experts.")
+    if plan.gpu_layers and not footprint.suits_triton:
+        reporter.notice(
+            "This model runs on plain torch, which is slow. The GPU's kernels take quantized or "
+            "bf16 weights (see `localmla quantize`), in widths that 32 divides."
+        )
+    if on_disk := plan.experts_on_disk(footprint):
+        reporter.notice(
+            f"This model is larger than the memory: {on_disk:.0%} of its experts are read from "
+            "disk whenever they are picked. That is slow."
+        )

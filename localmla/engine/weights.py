@@ -1,7 +1,6 @@
 """Weights as the kernels take them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -42,16 +41,21 @@ class Mlps:
     down: Layout
     memory: Tensor  # uint8 [those held here, bytes of one]
     slots: tuple[int | None, ...]  # each MLP's row of `memory`, or None if it is elsewhere
+    addresses: Tensor  # int64: where each starts, or 0. It is all that a kernel knows of placement
 
     @property
     def width(self) -> int:
         return self.down.columns
 
-    @cached_property
-    def addresses(self) -> Tensor:
-        """Where each MLP starts, or 0. This table is all that a kernel knows of placement."""
-        table = [0 if slot is None else self.memory[slot].data_ptr() for slot in self.slots]
-        return torch.tensor(table, dtype=torch.int64, device=self.memory.device)
+    @staticmethod
+    def table(memory: Tensor, slots: tuple[int | None, ...]) -> Tensor:
+        starts = [0 if slot is None else memory[slot].data_ptr() for slot in slots]
+        return torch.tensor(starts, dtype=torch.int64, device=memory.device)
+
+    def bytes_of(self, number: int) -> Tensor:
+        slot = self.slots[number]
+        assert slot is not None
+        return self.memory[slot]
 
     def matrices(self, slot: int) -> tuple[Matrix, Matrix]:
         memory, down_offset = self.memory[slot], self.gate_up.nbytes

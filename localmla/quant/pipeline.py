@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from localmla.chat.files import CHAT_FILES
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.manifest import Manifest
+from localmla.checkpoint.manifest import MANIFEST, Manifest
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import ModelError, ResourceError
@@ -38,8 +38,8 @@ def write_quantized(
         for entry in _entries(checkpoint)
     }
     sizes = {entry: format.stored_bytes(*entry.shape) for entry, format in formats.items()}
-    check_space({out: sum(sizes.values())})
-    with new_folder(out) as folder:
+    with new_folder(out, MANIFEST) as folder:
+        check_space({folder: sum(sizes.values())})
         _write_shards(checkpoint, formats, sizes, folder, reporter)
         config = {**checkpoint.config.values, "quantization_config": quantization_config(formats)}
         config.pop("auto_map", None)  # it points at code, which is not copied

@@ -1,22 +1,14 @@
 """What is stored under `LOCALMLA_HOME`."""
 
-import os
-import shutil
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.errors import ModelError, ResourceError
-from localmla.files import folder_bytes
+from localmla.files import folder_bytes, home, remove
 from localmla.quant.recipe import RECIPE
 from localmla.store.names import short_name
-
-
-def home() -> Path:
-    chosen = os.environ.get("LOCALMLA_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("localmla")
 
 
 @dataclass(frozen=True)
@@ -54,17 +46,26 @@ class Slot:
     def installed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
 
+    def leftovers(self) -> list[Path]:
+        """Of a pull or a `quantize` that did not finish."""
+        return [
+            path for path in self.root.glob("*") if not (path == self.folder and self.installed)
+        ]
+
     def remove(self) -> int:
-        """The bytes freed."""
+        """Leftovers if there are any, and else the model. Returns the bytes freed."""
         from filelock import FileLock, Timeout
 
         if not self.root.exists():
             raise ModelError(f"{self.name} is not installed. See `localmla list`.")
         try:
             with FileLock(self.lock, blocking=False):
-                nbytes = folder_bytes(self.root)
-                (self.folder / MANIFEST).unlink(missing_ok=True)  # half a model must not look whole
-                shutil.rmtree(self.root)
+                doomed = self.leftovers() or [self.folder]
+                nbytes = sum(map(folder_bytes, doomed))
+                for path in doomed:
+                    remove(path, first=MANIFEST)  # half a model must not look whole
+                with contextlib.suppress(OSError):
+                    self.root.rmdir()
         except Timeout:
             raise ResourceError(
                 f"Another localmla is pulling {self.name}. Stop it first."

@@ -33,7 +33,7 @@ class Snapshot:
                 cached = Path(hub.hf_hub_download(repository, "config.json")).parent
                 self.revision, self.present = cached.name, {path.name for path in cached.iterdir()}
             else:
-                info = hub.model_info(repository)
+                info = _revision_to_fetch(repository, root)
                 self.revision = info.sha or "main"
                 self.present = {file.rfilename for file in info.siblings or ()}
         if "config.json" not in self.present:
@@ -141,6 +141,14 @@ class Snapshot:
             f"The download of {self.repository} failed: {cause}. Check the connection and run the "
             "command again; it goes on where it stopped."
         )
+
+
+def _revision_to_fetch(repository: str, root: Path) -> hub.ModelInfo:
+    """The one that is under way, so that a new commit does not undo days of download."""
+    for started in root.glob("*"):
+        with contextlib.suppress(errors.RevisionNotFoundError):
+            return hub.model_info(repository, revision=started.name)
+    return hub.model_info(repository)
 
 
 def _progress_to(advance: Advance) -> type:

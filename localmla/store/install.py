@@ -12,7 +12,7 @@ from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.config import parse_architecture, read_architecture
 from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
-from localmla.files import check_space, check_unused
+from localmla.files import check_space, check_unused, partial_of
 from localmla.quant.recipe import installed_bytes
 from localmla.reporting import Reporter
 from localmla.store.home import Slot
@@ -52,6 +52,8 @@ def pull(source: Path | str, reporter: Reporter, approve: Approve) -> Slot:
 
 def quantize_into(source: Path | str, out: Path, reporter: Reporter, approve: Approve) -> None:
     check_unused(out)
+    if isinstance(source, str) and Slot(source).installed:
+        source = Slot(source).folder
     if isinstance(source, Path):
         _write(source, out, reporter)
         return
@@ -99,6 +101,9 @@ def _quantize(
         raise ModelError(f"{source} is not installed. See `localmla list`.")
     from localmla.store.hub import Snapshot
 
+    shutil.rmtree(
+        partial_of(out), ignore_errors=True
+    )  # left by a killed run, it would count as used
     resuming = slot.download.exists()
     try:
         snapshot = Snapshot(source, slot.download)

@@ -16,14 +16,17 @@ from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
 from localmla.engine.experts.spill import HostSpill
+from localmla.engine.footprint import Footprint
 from localmla.engine.gpu_runner import GpuRunner
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.gpu.backend import GpuKernels
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.loading import Loader
 from localmla.engine.memory import Arena
-from localmla.engine.plan import Footprint, Plan
+from localmla.engine.options import Options
+from localmla.engine.plan import Plan
 from localmla.quant.recipe import recipe_format
+from localmla.reporting import Reporter
 from localmla.sizes import KIB
 
 CARDS = {
@@ -75,15 +78,21 @@ def blank_runner(card, shape, extras):
     architecture = parse_architecture(Settings(cut(shape, 2), shape))
     source = Blank(architecture, "bf16" in extras)
     footprint = Footprint.of(architecture, source.format)
-    nbytes = footprint.weight_bytes - footprint.spilled_bytes(1 if footprint.expert_bytes else 0)
+    nbytes = footprint.dense_bytes + footprint.expert_bytes(1)
     resident = 1 if "spill" in extras else 1024
     decoder = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), resident).load(
         1, lambda: None
     )
     lanes = next((int(extra) for extra in extras if extra.isdigit()), 1)
-    plan = Plan(4096, lanes, 4096, "fp8" if "fp8" in extras else "bfloat16", resident, 0)
-    spill = HostSpill(decoder, CpuKernels(1)) if "spill" in extras else None
-    return GpuRunner(decoder, GpuKernels(card, CPU), plan, spill)
+    cache_type = "fp8" if "fp8" in extras else "bfloat16"
+    runner = GpuRunner(
+        decoder, GpuKernels(card, CPU), Plan(4096, lanes, 4096, cache_type, resident, ring_slots=2)
+    )
+    if "spill" in extras:
+        runner.offload_to(
+            HostSpill(decoder, CpuKernels(1)), Options(keeps_history=False), Reporter()
+        )
+    return runner
 
 
 def compile_all(capability, shape, *extras):

@@ -29,7 +29,7 @@ def mlps(held, hidden, width, format, device):
     gate_up, down = Layout(2 * width, hidden, format), Layout(hidden, width, format)
     memory = torch.empty(sum(held), gate_up.nbytes + down.nbytes, dtype=torch.uint8, device=device)
     slots = tuple(sum(held[:i]) if here else None for i, here in enumerate(held))
-    result = Mlps(gate_up, down, memory, slots)
+    result = Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
     for slot in range(sum(held)):
         for target in result.matrices(slot):
             target.copy_(matrix(*target.layout, device))

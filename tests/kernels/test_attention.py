@@ -5,7 +5,7 @@ import torch
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention, Rope
 from localmla.checkpoint.formats import Format
-from localmla.engine import plan
+from localmla.engine import footprint, plan
 from localmla.engine.batch import PADDING
 from localmla.engine.cache import Cache
 from localmla.engine.kernels.reference import ReferenceKernels
@@ -112,7 +112,7 @@ def test_ragged_batches_across_page_boundaries(backend, spec, cache_type):
 
 @pytest.mark.parametrize("spec", ["latent", "windowed"])
 def test_keys_in_several_blocks(backend, spec, monkeypatch):
-    monkeypatch.setattr(plan, "KEY_BLOCK_BYTES", 1)
+    monkeypatch.setattr(footprint, "KEY_BLOCK_BYTES", 1)
     rig = Rig(backend, SMALL[spec], "bfloat16", 256, parts.BF16)
     rig.fill(2, 70)
     assert rig.step((2, 70, 135)) < 0.02

@@ -14,6 +14,7 @@ class Hub(ThreadingHTTPServer):
         self.folder = folder
         self.downloads = []  # (file, first byte)
         self.token = None
+        self.latest = COMMIT
         self.claimed_bytes = None  # for the weights
         self.breaks = self.corrupts = self.down = False
         self.variables = {
@@ -35,7 +36,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         if path.startswith("/api/"):
             files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
-            info = {"id": REPOSITORY, "sha": COMMIT, "siblings": files}
+            info = {
+                "id": REPOSITORY,
+                "sha": COMMIT if COMMIT in path else hub.latest,
+                "siblings": files,
+            }
             return self._reply(200, json.dumps(info).encode(), {})
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._reply(401, b"", {"X-Error-Code": "GatedRepo"})

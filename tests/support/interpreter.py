@@ -29,6 +29,8 @@ def mend_interpreter():
 
     def arithmetic(self, a, b, operation):
         result = binary_op(self, widen(a), widen(b), operation)
+        if result.data.dtype == bool:  # it labels a comparison with its operands' type
+            return TensorHandle(result.data, tl.int1)
         return narrow(result.data) if is_brain(a) else result
 
     def cast(self, value, target):

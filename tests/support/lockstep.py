@@ -7,10 +7,11 @@ from collections import defaultdict
 import torch
 
 from localmla.engine.engine import Engine
+from localmla.engine.footprint import Footprint
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.loading import Loader
 from localmla.engine.memory import Arena
-from localmla.engine.plan import Footprint, Plan
+from localmla.engine.plan import Plan
 from localmla.engine.runner import Runner
 from tests.support.compare import error
 
@@ -69,6 +70,6 @@ def operation_errors(source, backend, tokens, prompt_tokens):
     arenas = Arena(nbytes, backend.device), Arena(0, torch.device("cpu"))
     decoder = Loader(source, *arenas, 1024).load(2, lambda: None)
     lockstep = Lockstep(backend)
-    plan = Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024, nbytes)
+    plan = Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024)
     Engine(Runner(decoder, lockstep, plan)).logits(tokens, prompt_tokens)
     return dict(lockstep.errors)

@@ -16,6 +16,7 @@ from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.cpu.views import address, native, rows
 from localmla.engine.request import KNOBS
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+from localmla.errors import InputError, ResourceError
 
 
 def instruction_sets() -> list[str]:
@@ -40,8 +41,16 @@ class CpuKernels:
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or instruction_sets()[0]
+        if instruction_set not in instruction_sets():
+            raise InputError(
+                f"This processor has no {instruction_set}. "
+                f"Choose one of {', '.join(instruction_sets())}."
+            )
         self.name = f"C++ ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
-        self.machine = native.Machine(threads, instruction_set)
+        try:
+            self.machine = native.Machine(threads, instruction_set)
+        except RuntimeError:
+            raise ResourceError(f"The system refused {threads} threads. Lower --threads.") from None
         self._view = functools.cache(views.view)
         self._recording: Recording | None = None
 
@@ -107,7 +116,7 @@ class CpuKernels:
     ) -> None:
         """`out += block(x)`."""
         both = (rows(tensor, len(block.norm.weight)) for tensor in (out, x))
-        self._call("add_feed_forward", *both, self._view(block), views.routing(routing))
+        self._call("add_feed_forward", *both, views.view(block), views.routing(routing))
 
     def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
         count, vocabulary = logits.shape
@@ -116,6 +125,11 @@ class CpuKernels:
         state = (address(tensor, torch.int32) for tensor in (lanes, seen, tokens))
         self._call("sample", rows(logits), vocabulary, address(knobs, torch.float32), *state)
         return tokens
+
+    def gather(self, out: Tensor, sources: list[Tensor]) -> None:
+        """Copies bytes into the first rows of `out`."""
+        assert len(sources) <= len(out) and all(s.shape == out.shape[1:] for s in sources)
+        self.machine.gather(address(out, torch.uint8), list(map(address, sources)), out.shape[1])
 
     def read_memory(self, words: Tensor) -> int:
         return int(self.machine.read_memory(address(words, torch.int64), words.numel()))

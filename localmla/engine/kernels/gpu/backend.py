@@ -99,7 +99,7 @@ class GpuKernels:
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
         card, dense, experts, count = self.card, block.dense, block.experts, len(residual)
-        if count <= MOST_FOR_GEMV and _packed(dense) and _packed(experts):
+        if fuses(block, count):
             if dense or experts:
                 fused_moe.add_feed_forward(card, residual, block, routing)
             return
@@ -125,6 +125,10 @@ class GpuKernels:
             gemv(self.card, x, matrix, norm, out, add_scale)
         else:
             gemm(self.card, rowwise.to_bfloat16(self.card, x, norm), matrix, out, add_scale)
+
+
+def fuses(block: FeedForward, tokens: int) -> bool:
+    return tokens <= MOST_FOR_GEMV and _packed(block.dense) and _packed(block.experts)
 
 
 def _packed(mlps: Mlps | None) -> bool:

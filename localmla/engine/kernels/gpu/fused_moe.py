@@ -118,7 +118,8 @@ def _open_gates(
         )
         address = tl.load(addresses + expert, expert >= 0, 0)
         if address != 0:
-            _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
+            if expert < EXPERTS:  # the others lie in RAM, and would cross the bus twice
+                _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
             _open_group(
                 address, band * 32, x, norm, eps, weight, levels + group * 32, steps + group,
                 EXPERT, EXPERT_DOWN.bits, ACTIVATION, CHUNKS,
@@ -131,13 +132,14 @@ def _prefetch_downs(
     experts: tl.tensor,
     first: tl.tensor,
     W: tl.constexpr,
+    EXPERTS: tl.constexpr,
     PICKS: tl.constexpr,
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     for pick in tl.static_range(PICKS if EARLY else 0):
         expert = 0 if experts is None else tl.load(experts + pick)
-        address = tl.load(addresses + expert, expert >= 0, 0)
+        address = tl.load(addresses + expert, (expert >= 0) & (expert < EXPERTS), 0)
         scales = pointer(address + W.scales_at, tl.bfloat16)
         prefetch_rows(
             address + W.codes_at, scales, first, tl.where(address != 0, ROWS, 0), W, EARLY
@@ -188,6 +190,7 @@ def _add_downs(
     HIDDEN: tl.constexpr,
     DENSE: tl.constexpr,
     EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -197,10 +200,10 @@ def _add_downs(
     token, first = tl.program_id(0), tl.program_id(1) * ROWS
     rows = first + tl.arange(0, ROWS)
     if DENSE.columns:
-        _prefetch_downs(dense, None, first, DENSE, 1, ROWS, EARLY)
+        _prefetch_downs(dense, None, first, DENSE, 1, 1, ROWS, EARLY)
     if TOP_K:
         experts += token * TOP_K
-        _prefetch_downs(addresses, experts, first, EXPERT, TOP_K, ROWS, EARLY)
+        _prefetch_downs(addresses, experts, first, EXPERT, EXPERTS, TOP_K, ROWS, EARLY)
     wait(EARLY)
     group = token * ((DENSE.columns + TOP_K * EXPERT.columns) // 32)
     words = levels.to(tl.pointer_type(tl.int32))
@@ -223,6 +226,7 @@ def add_feed_forward(
     expert_gates, expert_down = Packing.of_mlps(block.experts) if block.experts else absent
     tables = [mlps.addresses if mlps else None for mlps in (block.dense, block.experts)]
     experts, weights = routing if routing and block.experts else (None, None)
+    count_of_experts = len(block.experts.slots) if block.experts else 0
     top_k = 0 if experts is None else experts.shape[1]
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
     levels = residual.new_empty(count, groups, 32, dtype=torch.uint8)
@@ -244,7 +248,7 @@ def add_feed_forward(
         DENSE_DOWN=dense_down,
         EXPERT=expert_gates,
         EXPERT_DOWN=expert_down,
-        EXPERTS=len(block.experts.slots) if block.experts else 0,
+        EXPERTS=count_of_experts,
         TOP_K=top_k,
         ACTIVATION=block.activation,
         PREFETCH=all(tiles.prefetches(gates, tile.rows) for gates in (dense_gates, expert_gates)),
@@ -265,6 +269,7 @@ def add_feed_forward(
         HIDDEN=hidden,
         DENSE=dense_down,
         EXPERT=expert_down,
+        EXPERTS=count_of_experts,
         TOP_K=top_k,
         ROWS=tile.rows,
         CHUNKS=tile.chunks,

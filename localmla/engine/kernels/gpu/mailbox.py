@@ -6,7 +6,12 @@ from triton.language.extra.cuda import globaltimer
 
 from localmla.engine.kernels.gpu.common import INTERPRETED, begin, kernel
 
-PATIENCE_S = 20
+PATIENCE_S = 5
+WHOLE_SHARE = 1024
+_WHOLE_SHARE = tl.constexpr(WHOLE_SHARE)
+# The clock: the current layer's start and picks across PCIe, then running totals.
+CLOCK_SIZE = 5
+_START_NS, _PICKS, _GPU_NS, _PCIE_NS, _PCIE_PICKS = map(tl.constexpr, range(CLOCK_SIZE))
 _PATIENCE_NS = tl.constexpr(PATIENCE_S * 10**9)
 
 
@@ -53,27 +58,44 @@ def post(
     x: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
+    addresses: tl.tensor,
+    own_experts: tl.tensor,
     inputs: tl.tensor,
     posted_experts: tl.tensor,
     posted_weights: tl.tensor,
     posted: tl.tensor,
-    first_ticket: tl.tensor,
+    clock: tl.tensor,
+    orders: tl.tensor,
     turn: tl.int32,
     HIDDEN: tl.constexpr,
+    EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    USES_PCIE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """Gives each pick to exactly one side. `orders` has the step's first ticket and PCIe share.
+
+    A pick that the GPU reads from pinned RAM goes by its number in the table's second half.
+    """
     begin(EARLY)
     token = tl.program_id(0)
-    columns, ranks = (
-        tl.arange(0, triton.next_power_of_2(HIDDEN)),
-        tl.arange(0, triton.next_power_of_2(TOP_K)),
-    )
+    columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
+    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
     places, picks = token * HIDDEN + columns, token * TOP_K + ranks
     tl.store(inputs + places, tl.load(x + places, columns < HIDDEN), columns < HIDDEN)
-    tl.store(posted_experts + picks, tl.load(experts + picks, ranks < TOP_K), ranks < TOP_K)
+    chosen = tl.load(experts + picks, ranks < TOP_K, -1)
+    missing = tl.load(addresses + chosen, chosen >= 0, 1) == 0
+    pinned = missing & (tl.load(addresses + EXPERTS + chosen, missing, 0) != 0)
+    share = tl.load(orders + 1) if USES_PCIE else 0
+    # This many make the later of the two sides as early as it can be.
+    allowed = (tl.sum(missing.to(tl.int32)) + 1) * share // _WHOLE_SHARE
+    across = pinned & (tl.cumsum(pinned.to(tl.int32)) <= allowed)
+    tl.store(own_experts + picks, tl.where(across, chosen + EXPERTS, chosen), ranks < TOP_K)
+    tl.store(posted_experts + picks, tl.where(missing != across, chosen, -1), ranks < TOP_K)
     tl.store(posted_weights + picks, tl.load(weights + picks, ranks < TOP_K), ranks < TOP_K)
-    _publish(posted + token, tl.load(first_ticket) + turn)
+    _publish(posted + token, tl.load(orders) + turn)
+    tl.atomic_add(clock + _PICKS, tl.sum(across.to(tl.int64)), sem="relaxed")
+    tl.store(clock + _START_NS, _now_ns(), token == 0)
 
 
 @kernel
@@ -82,14 +104,20 @@ def collect(
     outputs: tl.tensor,
     answered: tl.tensor,
     gave_up: tl.tensor,
-    first_ticket: tl.tensor,
+    clock: tl.tensor,
+    orders: tl.tensor,
     turn: tl.int32,
     HIDDEN: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A time-out sets `gave_up`, which ends every later wait at once."""
     begin(EARLY)
-    ticket, start_ns = tl.load(first_ticket) + turn, _now_ns()
+    ticket, start_ns = tl.load(orders) + turn, _now_ns()
+    if tl.program_id(0) == 0:
+        across = tl.atomic_xchg(clock + _PICKS, 0, sem="relaxed")
+        spent_ns = start_ns - tl.load(clock + _START_NS)
+        tl.atomic_add(clock + tl.where(across > 0, _PCIE_NS, _GPU_NS), spent_ns, sem="relaxed")
+        tl.atomic_add(clock + _PCIE_PICKS, across, sem="relaxed")
     waiting = _read_flag(answered) != ticket
     while waiting:
         late = _now_ns() - start_ns > _PATIENCE_NS

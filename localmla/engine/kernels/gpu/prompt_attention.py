@@ -13,7 +13,7 @@ from torch import Tensor
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine import plan
+from localmla.engine import footprint
 from localmla.engine.batch import Batch, Span
 from localmla.engine.cache import Cache
 from localmla.engine.kernels.gpu import tiles
@@ -177,7 +177,7 @@ def attend(
     heads = Heads.of(spec)
     key_width = heads.key + heads.rest + heads.values
     tile = tiles.prompt_attention(card, spec.query_width, power_of_two(spec.value_width))
-    block = plan.KEY_BLOCK_BYTES // (2 * (heads.key_heads * key_width + heads.rope_stride))
+    block = footprint.KEY_BLOCK_BYTES // (2 * (heads.key_heads * key_width + heads.rope_stride))
     block = max(1, block // tile.keys) * tile.keys
     log_sums = out.new_empty(span.size, spec.heads)
     low = max(0, span.start + 1 - heads.window) if heads.window else 0

@@ -1,5 +1,6 @@
 #include "machine.h"
 
+#include <cstring>
 #include <stdexcept>
 
 #if defined(__x86_64__)
@@ -44,6 +45,18 @@ std::vector<std::string> instruction_sets() {
 
 Machine::Machine(int threads, const std::string& instruction_set)
     : leaves(leaves_named(instruction_set)), pool(threads) {}
+
+void gather(Machine& machine, uint8_t* out, const std::vector<uintptr_t>& sources, int bytes) {
+  constexpr int PIECE = 1 << 20;
+  const int pieces = ceil_div(bytes, PIECE);
+  machine.pool.run(int(sources.size()) * pieces, [&](int index) {
+    const size_t source = index / pieces;
+    const int first = index % pieces * PIECE;
+    std::memcpy(out + source * bytes + first,
+                reinterpret_cast<const uint8_t*>(sources[source]) + first,
+                smaller(PIECE, bytes - first));
+  });
+}
 
 uint64_t read_memory(Machine& machine, const uint64_t* words, size_t count) {
   constexpr size_t PIECE = 1 << 17, LINE = 8, AHEAD = 512;

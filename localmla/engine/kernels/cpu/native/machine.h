@@ -41,6 +41,9 @@ struct Machine {
   Pool pool;
 };
 
+// Copies `bytes` from each address to `out`, one after the other, on all threads.
+void gather(Machine& machine, uint8_t* out, const std::vector<uintptr_t>& sources, int bytes);
+
 // The sum of `count` words, read on all threads: a measure of the memory's speed.
 uint64_t read_memory(Machine& machine, const uint64_t* words, size_t count);
 

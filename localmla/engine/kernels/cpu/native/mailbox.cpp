@@ -1,6 +1,7 @@
 #include "mailbox.h"
 
 #include <algorithm>
+#include <chrono>
 
 namespace localmla {
 
@@ -57,9 +58,15 @@ bool MailboxServer::await(int32_t ticket, int tokens) const {
 void MailboxServer::answer(const FeedForward& layer, int32_t ticket, int tokens) {
   const Rows inputs{mailbox_.inputs.data, tokens, mailbox_.inputs.stride};
   const Rows outputs{mailbox_.outputs.data, tokens, mailbox_.outputs.stride};
+  const auto start = std::chrono::steady_clock::now();
+  const int32_t* experts = mailbox_.routing.experts;
+  const auto picks = std::count_if(experts, experts + tokens * mailbox_.routing.top_k,
+                                   [](int32_t expert) { return expert >= 0; });
   std::fill_n(outputs.data, tokens * outputs.stride, 0.0f);
   add_feed_forward(machine_, outputs, inputs, layer, mailbox_.routing);
   __atomic_store_n(mailbox_.answered, ticket, __ATOMIC_RELEASE);
+  if (picks) busy_ns_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  picks_ += picks;
 }
 
 }  // namespace localmla

@@ -24,6 +24,9 @@ class MailboxServer {
   // Announces a step, whose layers will post `first_ticket`, `first_ticket + 1` and so on.
   void expect(int32_t first_ticket, int tokens);
 
+  // The nanoseconds that it has spent on picks, and how many those were.
+  std::pair<int64_t, int64_t> totals() const { return {busy_ns_, picks_}; }
+
  private:
   struct Step {
     int32_t first_ticket;
@@ -38,6 +41,7 @@ class MailboxServer {
   const Mailbox mailbox_;
   const std::vector<FeedForward> layers_;
   std::deque<Step> steps_;
+  std::atomic<int64_t> busy_ns_{0}, picks_{0};
   std::atomic<bool> closing_{false};
   std::mutex mutex_;
   std::condition_variable wake_;

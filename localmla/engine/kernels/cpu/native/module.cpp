@@ -1,6 +1,7 @@
 // Python's way in. Buffers arrive as plain addresses, so that nothing here depends on torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -97,9 +98,11 @@ NB_MODULE(_native, module) {
   define(machine, "route", route);
   define(machine, "add_feed_forward", add_feed_forward);
   define(machine, "sample", sample);
+  define(machine, "gather", gather);
   define(machine, "read_memory", read_memory);
 
   nb::class_<MailboxServer>(module, "MailboxServer")
       .def(nb::init<Machine&, Mailbox, std::vector<FeedForward>>(), nb::keep_alive<1, 2>())
-      .def("expect", &MailboxServer::expect);
+      .def("expect", &MailboxServer::expect)
+      .def("totals", &MailboxServer::totals);
 }

@@ -40,6 +40,7 @@ class Pool {
   void dispatch(int count, Call call, const void* task);
   bool run_one();
   void work();
+  void close();
 
   // Read only after claiming a task, and until that is finished they cannot change.
   Call call_ = nullptr;

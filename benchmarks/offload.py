@@ -1,0 +1,97 @@
+"""Times a GPU with experts in RAM, beside llama.cpp if it is named.
+
+python -m benchmarks.offload [--trace FILE] [--llama-bench PATH --gguf v2-lite=FILE ...] [CASE ...]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from benchmarks.gpu import weights
+from localmla.engine import host
+from localmla.engine.benchmark import Workload, measure, prefill_tps
+from localmla.engine.experts.trace import read_trace
+from localmla.engine.footprint import Footprint
+from localmla.engine.options import Options
+from localmla.engine.startup import start_engine
+from localmla.reporting import Reporter
+
+PROMPTS, TOKENS = (32, 128, 4096), 64
+ALL_IN_RAM = {"experts_in_vram": 0.0}
+CPU_ONLY = {**ALL_IN_RAM, "pcie_share": 0.0}
+
+
+class Case(NamedTuple):
+    shape: str
+    options: dict
+    variables: dict | None = None
+    peer_layers: int | None = None  # llama.cpp's -ncmoe
+    busy_cores: int = 0
+
+
+CASES = {
+    "v2-lite": Case("v2-lite", ALL_IN_RAM, peer_layers=99),
+    "v2-lite-cpu": Case("v2-lite", CPU_ONLY),
+    "v2-lite-half": Case("v2-lite", {"experts_in_vram": 0.5}, peer_layers=14),
+    "v2-lite-4gib": Case("v2-lite", {"vram": "4GiB"}),
+    "v2-lite-avx2": Case("v2-lite", CPU_ONLY, {"LOCALMLA_INSTRUCTION_SET": "avx2"}),
+    "v2-lite-unpinned": Case("v2-lite", ALL_IN_RAM, {"LOCALMLA_PIN_LIMIT": "512MiB"}),
+    "v2-lite-busy": Case("v2-lite", ALL_IN_RAM, busy_cores=2),
+    "qwen3": Case("qwen3-30b-a3b", ALL_IN_RAM, peer_layers=99),
+    "qwen3-cpu": Case("qwen3-30b-a3b", CPU_ONLY),
+    "mixtral": Case("mixtral", {"vram": "12GiB"}),
+    "granite-adaptive": Case("granite", {"experts_in_vram": 0.5}),
+    "granite-fixed": Case("granite", {"experts_in_vram": 0.5, "placement": "fixed"}),
+}
+
+
+def time_case(case: Case, trace_file: Path | None) -> str:
+    source, traced = weights(case.shape), trace_file and case.shape == "granite"
+    trace = read_trace(trace_file, source.architecture) if traced else None
+    workload = Workload(PROMPTS[-1], 1024 if traced else TOKENS)
+    options = Options("cuda", context=workload.context, keeps_history=False, **case.options)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, case.variables or {}))
+        engine = stack.enter_context(contextlib.closing(start_engine(source, options, Reporter())))
+        for _ in range(case.busy_cores):
+            stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
+        short = [statistics.median(prefill_tps(engine, n) for _ in range(5)) for n in PROMPTS[:-1]]
+        footprint = Footprint.of(source.architecture, source.format)
+        result = measure(engine, footprint, workload, Reporter(), trace)
+    prefills = ", ".join(f"{tps:.0f}" for tps in (*short, result.prefill_tps))
+    return f"{result.decode_tps:.1f} | {result.hit_rate:.0%} | {result.ram_share:.0%} | {prefills}"
+
+
+def time_peer(program: str, gguf: str, layers: int) -> str:
+    work = ["-p", ",".join(map(str, PROMPTS)), "-n", TOKENS, "-r", 2, "-ncmoe", layers]
+    settings = ["-fa", 1, "-ub", 4096, "-b", 4096, "-lm", "none", "-t", host.usable_cores()]
+    command = [program, "-m", gguf, "-o", "json", *map(str, work + settings)]
+    *prefills, decode = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return f"{decode['avg_ts']:.1f} | " + ", ".join(f"{run['avg_ts']:.0f}" for run in prefills)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE")
+    parser.add_argument("--trace", type=Path, help="from benchmarks.routing")
+    parser.add_argument("--llama-bench")
+    parser.add_argument("--gguf", action="append", default=[], metavar="SHAPE=FILE")
+    arguments = parser.parse_args()
+    files = dict(pair.split("=", 1) for pair in arguments.gguf)
+    print(f"| Case | Decode | Hits | RAM share | Prefill of {PROMPTS} | llama.cpp: the same |")
+    for name in arguments.cases:
+        row = time_case(case := CASES[name], arguments.trace)
+        if arguments.llama_bench and case.peer_layers and case.shape in files:
+            row += " | " + time_peer(arguments.llama_bench, files[case.shape], case.peer_layers)
+        print(f"| {name} | {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""`plan`: what would go where."""
+
+import functools
+from typing import Any
+
+import typer
+
+from localmla.cli import common
+from localmla.engine import host
+from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_token
+from localmla.engine.options import Options
+from localmla.engine.plan import Plan, Wishes, make_plan
+from localmla.errors import ResourceError
+from localmla.quant.recipe import recipe_format
+from localmla.sizes import show_memory
+from localmla.store.install import architecture_of
+from localmla.store.names import resolve
+from localmla.tui.terminal import Terminal, write_table
+
+
+def plan(
+    model: common.Model,
+    device: common.Device = "auto",
+    vram: common.Vram = None,
+    ram: common.Ram = None,
+    context: common.Context = None,
+    kv_cache: common.KvCache = "auto",
+    as_json: common.Json = False,
+) -> None:
+    """Show where a model would go in int4. --vram and --ram may name memory that is not here."""
+    options = Options(device, vram=vram, context=context, kv_cache=kv_cache, ram=ram)
+    budget, architecture = host.budget(options), architecture_of(resolve(model))
+    footprint = Footprint.of(architecture, functools.partial(recipe_format, architecture))
+    cache_type: CacheType = "fp8" if options.kv_cache == "fp8" else "bfloat16"
+    sizes = {
+        "weight_bytes": footprint.weight_bytes,
+        "kv_bytes_per_token": cache_bytes_per_token(architecture, cache_type),
+    }
+    try:
+        chosen = make_plan(footprint, budget, Wishes(context, 1, cache_type))
+    except ResourceError as refusal:
+        if not as_json:
+            raise
+        common.print_json({"fits": False, **sizes, "problem": str(refusal)})
+        Terminal().notice(f"Error: {refusal}")
+        raise typer.Exit(1) from None
+    document = {**_describe(chosen, footprint), **sizes}
+    if as_json:
+        common.print_json(document)
+    else:
+        write_table(("", ""), _rows(document, footprint))
+
+
+def _describe(chosen: Plan, footprint: Footprint) -> dict[str, Any]:
+    return {
+        "fits": not chosen.experts_on_disk(footprint),
+        "context": chosen.context,
+        "vram_bytes": chosen.vram_bytes,
+        "ram_bytes": chosen.ram_bytes,
+        "gpu_layers": chosen.gpu_layers,
+        "experts_in_vram": chosen.experts_in_vram(footprint),
+        "experts_on_disk": chosen.experts_on_disk(footprint),
+        "estimated_decode_tps": chosen.estimated_tps(footprint),
+    }
+
+
+def _rows(document: dict[str, Any], footprint: Footprint) -> list[tuple[str, str]]:
+    context, in_vram, on_disk = (
+        document[k] for k in ("context", "experts_in_vram", "experts_on_disk")
+    )
+    cache = show_memory(context * document["kv_bytes_per_token"])
+    shares = f"{in_vram:.0%} in VRAM, {1 - in_vram - on_disk:.0%} in RAM, {on_disk:.0%} on disk"
+    speed = float(f"{document['estimated_decode_tps']:.2g}")
+    return [
+        ("Fits", "yes" if document["fits"] else "no: it runs, slowly, from disk. More RAM helps"),
+        ("Weights", show_memory(document["weight_bytes"])),
+        ("Context", f"{context} tokens, in {cache}"),
+        ("Layers on the GPU", f"{document['gpu_layers']} of {footprint.architecture.layers}"),
+        *([("Experts", f"{shares}, at a full context")] if footprint.experts else []),
+        ("VRAM", show_memory(document["vram_bytes"])),
+        ("RAM", show_memory(document["ram_bytes"])),
+        ("Speed", f"about {speed:g} tokens/s on a typical desktop"),
+    ]

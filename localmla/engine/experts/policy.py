@@ -1,0 +1,75 @@
+"""Which experts deserve a slot in VRAM. It touches no device, so it can replay a trace."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+HALF_LIFE_TOKENS = 64
+STEPS_PER_REVIEW = 4
+MOST_SWAPS = 16  # in one review
+EMPTY = -1
+
+
+class Swap(NamedTuple):
+    slot: int
+    expert: int  # numbered through all layers
+
+
+class Policy:
+    """Counts picks with decay, and swaps only for a lead that is more than chance."""
+
+    def __init__(self, layers: int, experts: int) -> None:
+        self.counts = np.zeros((layers, experts))
+
+    def observe(self, picks: np.ndarray, tokens: int) -> None:
+        """`picks` is `[layers, experts]`: how often these tokens picked each."""
+        fade = 0.5 ** (1 / HALF_LIFE_TOKENS)
+        mean_weight = (1 - fade**tokens) / (1 - fade) / tokens
+        self.counts = self.counts * fade**tokens + picks * mean_weight
+
+    def review(self, holders: dict[int, int], outside: np.ndarray) -> list[Swap]:
+        """`holders` has the slots that may change. `outside` marks who may come in."""
+        experts = self.counts.shape[1]
+        # Among equals, as at a first start, the layers take turns.
+        merits = (self.counts - 1e-9 * np.arange(experts)).ravel()
+        candidates = np.flatnonzero(outside)
+        candidates = candidates[np.argsort(-merits[candidates], kind="stable")]
+        slots, held = np.array(list(holders), int), np.array(list(holders.values()), int)
+        held_merits = np.where(held == EMPTY, -np.inf, merits[held])
+        weakest = np.argsort(held_merits, kind="stable")[: len(candidates)]
+        swaps: list[Swap] = []
+        for index, expert in zip(weakest, candidates, strict=False):
+            if held[index] != EMPTY:
+                ours, theirs = merits[expert], held_merits[index]
+                if len(swaps) >= MOST_SWAPS or ours - theirs < max(
+                    2, abs(1.5 * (ours + theirs)) ** 0.5
+                ):
+                    break
+            swaps.append(Swap(int(slots[index]), int(expert)))
+        return swaps
+
+
+def count_picks(routed: np.ndarray, experts: int) -> np.ndarray:
+    """`[tokens, layers, top_k]` experts to `[layers, experts]` counts."""
+    layers = routed.shape[1]
+    numbers = routed + experts * np.arange(layers)[:, None]
+    return np.bincount(numbers[routed >= 0], minlength=layers * experts).reshape(layers, experts)
+
+
+def replay(trace: np.ndarray, experts: int, share: float) -> tuple[float, float]:
+    """The hit rate and the uploads for each token, from a cold start with this share in VRAM."""
+    policy = Policy(trace.shape[1], experts)
+    holders = dict.fromkeys(range(round(share * policy.counts.size)), EMPTY)
+    outside = np.ones(policy.counts.size, bool)
+    hits = uploads = 0
+    for step, routed in enumerate(trace):
+        if step % STEPS_PER_REVIEW == 0:
+            for slot, expert in policy.review(holders, outside):
+                if holders[slot] != EMPTY:
+                    outside[holders[slot]] = True
+                    uploads += 1
+                holders[slot], outside[expert] = expert, False
+        picks = count_picks(routed[None], experts)
+        hits += int(picks.ravel()[~outside].sum())
+        policy.observe(picks, 1)
+    return hits / trace.size, uploads / len(trace)

@@ -1,0 +1,30 @@
+// Two callers share one pool, with pauses in which its workers fall asleep, and tasks that throw.
+#include <chrono>
+#include <cstdio>
+#include <stdexcept>
+
+#include "pool.h"
+
+int main() {
+  localmla::Pool pool(4);
+  std::atomic<int> rounds{0}, failures_seen{0};
+  auto caller = [&] {
+    for (int round = 0; round < 300; ++round) {
+      std::vector<int> calls(2 + round % 37);
+      try {
+        pool.run(int(calls.size()), [&](int index) {
+          ++calls[index];
+          if (round % 100 == 0 && index == 1) throw std::runtime_error("on purpose");
+        });
+      } catch (const std::runtime_error&) {
+        ++failures_seen;
+      }
+      rounds += calls == std::vector<int>(calls.size(), 1);
+      if (round % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  };
+  std::thread other(caller);
+  caller();
+  other.join();
+  std::printf("{\"rounds\": %d, \"failures_seen\": %d}\n", rounds.load(), failures_seen.load());
+}

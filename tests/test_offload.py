@@ -1,0 +1,230 @@
+"""Experts outside VRAM: the policy, the pool, and every road by which they are served."""
+
+import dataclasses
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.settings import Settings
+from localmla.engine import startup
+from localmla.engine.cache import Cache
+from localmla.engine.engine import Engine
+from localmla.engine.experts import policy, streaming
+from localmla.engine.experts.balance import Balance
+from localmla.engine.experts.bus import Bus
+from localmla.engine.experts.offload import Offload
+from localmla.engine.experts.pool import ExpertPool, Slot, slots_in
+from localmla.engine.experts.spill import HostSpill
+from localmla.engine.footprint import Footprint
+from localmla.engine.kernels.cpu.backend import CpuKernels
+from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.engine.loading import Loader
+from localmla.engine.memory import PAGE_BYTES, Arena
+from localmla.engine.options import Options
+from localmla.engine.plan import Plan
+from localmla.engine.weights import Routing
+from localmla.quant.random_weights import RandomWeights
+from localmla.reporting import Reporter
+from tests.kernels.conftest import triton_backend
+from tests.support.compare import error
+from tests.support.tiny import tiny
+
+CPU = torch.device("cpu")
+PLAN = Plan(256, 4, 64, "bfloat16", 0, 6, slots=3, ring_slots=4)
+
+
+def source(**changes):
+    return RandomWeights(parse_architecture(Settings(tiny("v2-lite", **changes), "tiny")))
+
+
+def decoder_with(resident, device):
+    arenas = Arena(2**20, device), Arena(2**20, CPU, PAGE_BYTES)
+    return Loader(source(), *arenas, resident).load(1, lambda: None)
+
+
+def test_the_policy_follows_a_change_of_subject():
+    random = np.random.default_rng(0)
+    first, second = (random.random((400, 4, 8)).argsort()[..., :2] + start for start in (8, 24))
+    hit_rate, uploads = policy.replay(np.concatenate([first, second]), 32, 0.25)
+    assert hit_rate > 0.85 and uploads < 0.2
+
+
+def test_the_policy_does_not_chase_noise():
+    trace = np.random.default_rng(0).random((600, 26, 64)).argsort()[..., :6]
+    hit_rate, uploads = policy.replay(trace, 64, 0.5)
+    assert hit_rate == pytest.approx(0.5, abs=0.02) and uploads < 2.5
+
+
+def test_a_prompts_quiet_experts_go_to_the_cpu_until_both_sides_end_together():
+    balance = Balance(10**6)
+    balance.cpu_s = balance.pcie_s = 1.0
+    on_cpu, streamed = balance.divide(np.array([500, 1, 0, 1, 300, 1, 400]))
+    assert (on_cpu.tolist(), streamed.tolist()) == ([1, 3, 5], [0, 4, 6])
+    for _ in range(50):
+        balance.saw_cpu(30, 10)
+    assert balance.pcie_share == pytest.approx(0.75, abs=0.01)
+
+
+@given(st.lists(st.tuples(st.integers(0, 11), st.integers(1, 8)), max_size=30))
+def test_the_table_leads_to_the_right_bytes_and_never_into_a_page_in_use(steps):
+    decoder = decoder_with(1, CPU)
+    homes, spec = [layer.spilled for layer in decoder.layers[1:]], decoder.architecture.attention
+    nbytes = homes[0].memory.shape[1]
+    cache = Cache.create(spec, 8, "bfloat16", CPU)
+    slots = [Slot(torch.empty(nbytes, dtype=torch.uint8)), *slots_in(cache, nbytes)[::4]]
+    by_address = {slot.memory.data_ptr(): slot.memory for slot in slots}
+    addresses = np.zeros((2, 12), np.int64)
+    addresses[:, 0] = 1  # resident
+    pool = ExpertPool(homes, addresses, slots, Bus(CPU))
+    for favourite, pages in steps:
+        pool.policy.observe(np.eye(12)[favourite].reshape(2, 6) * 100, 64)
+        pool.yield_pages(pages)
+        pool.review()
+        cache.rows[:pages] = 1
+        for layer, expert in pool.table[:, 1:6].nonzero().tolist():
+            copy = by_address[int(pool.table[layer, 1 + expert])]
+            assert torch.equal(copy, homes[layer].memory[expert])
+    pool.yield_pages(1)
+    for _ in range(2):
+        pool.review()
+        pool.settle()
+    assert pool.in_vram.sum() == 2 + len(slots) > 4
+
+
+def offloaded(resident=0, **options):
+    gpu, device, _ = triton_backend()
+    decoder = decoder_with(resident, device)
+    host = HostSpill(decoder, CpuKernels(2))
+    return gpu, Offload(decoder, [], gpu, host, PLAN, Options(**options), Reporter())
+
+
+def check_layers(gpu, offload, spill, tokens):
+    whole = decoder_with(6, gpu.device)
+    for layer in (1, 2):
+        x = torch.randn(tokens, 64, device=gpu.device) * 0.1
+        weights, experts = torch.rand(tokens, 6, device=gpu.device).topk(3)
+        routing, expected = Routing(experts.int(), weights), x.clone()
+        block = offload.decoder.layers[layer].feed_forward
+        gpu.add_feed_forward(x, block, spill.start(layer, x, routing))
+        spill.finish(layer, x)
+        ReferenceKernels(rounds=True).add_feed_forward(
+            expected, whole.layers[layer].feed_forward, routing
+        )
+        assert error(x, expected) < 0.03
+
+
+@pytest.mark.parametrize(("resident", "share"), [(0, 0.0), (1, 0.5)])
+def test_decode_serves_each_pick_once_through_the_mailbox(resident, share):
+    gpu, offload = offloaded(resident, pcie_share=share)
+    for tokens in (1, 2):
+        offload.hand_off.announce(tokens)
+        check_layers(gpu, offload, offload.hand_off, tokens)
+    offload.hand_off.rebalance()
+    offload.bus.close()
+    totals = offload.hand_off.totals()
+    assert totals.cpu_picks > 0 and (totals.pcie_picks > 0) == (share > 0)
+
+
+@pytest.mark.parametrize("pinning", ["works", "fails"])
+def test_a_prompt_streams_some_experts_and_leaves_others_to_the_cpu(pinning, monkeypatch, caplog):
+    if pinning == "fails":
+        monkeypatch.setattr(Bus, "pin", lambda *_: None)
+    gpu, offload = offloaded()
+    offload.streamer.balance.cpu_s = offload.streamer.balance.pcie_s
+    check_layers(gpu, offload, offload.streamer, 9)
+    offload.close()
+    assert offload.streamer.cpu_s > 0 and offload.streamer.streamed > 0
+    assert ("refused to pin" in caplog.text) == (pinning == "fails") and "VRAM" not in caplog.text
+
+
+def test_a_long_prompt_streams_every_missing_expert(monkeypatch):
+    monkeypatch.setattr(streaming, "_TOKENS_TO_STREAM_ALL", 2)
+    gpu, offload = offloaded(resident=1)
+    check_layers(gpu, offload, offload.streamer, 6)
+    offload.close()
+    assert (offload.streamer.cpu_s, offload.streamer.streamed) == (0, 2 * 5 - PLAN.slots)
+
+
+def test_the_next_start_is_warm(home):
+    _, first = offloaded()
+    first.after_step(np.array([[[5, 4, -1], [3, -1, -1]]] * 9), first.pool.in_vram)
+    assert (first.report().hit_rate, first.report().uses.sum()) == (0, 27)
+    first.close()
+    _, second = offloaded()
+    second.close()
+    assert np.argwhere(second.pool.in_vram).tolist() == [[0, 4], [0, 5], [1, 3]]
+    next(home.glob("cache/*/*.npy")).write_text("damaged")
+    _, third = offloaded()
+    third.close()
+    assert third.pool.in_vram[:, 0].all()
+
+
+@pytest.mark.gpu
+def test_a_wait_that_nobody_answers_ends():
+    gpu, offload = offloaded()
+    for _ in range(2):  # never announced; the second wait ends at once
+        offload.hand_off.finish(2, torch.zeros(1, 64, device=gpu.device))
+    offload.bus.close()
+    assert offload.hand_off.timed_out()
+    assert "no answer" in str(offload.hand_off.recover()) and not offload.hand_off.timed_out()
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [{"resident_experts": 3}, {"ram_experts": 2}, {"gpu_layers": 2, "ram_experts": 24}],
+)
+def test_experts_on_disk_and_split_layers_change_no_logit(placement, monkeypatch):
+    monkeypatch.setattr(startup, "_GPU", CPU)
+    monkeypatch.setattr(startup, "_gpu_kernels", lambda _: CpuKernels(1))
+    weights = source(n_routed_experts=24)
+    sizes, plain = (
+        Footprint.of(weights.architecture, weights.format),
+        Plan(64, 1, 64, "bfloat16", 0),
+    )
+
+    def logits(**changes):
+        plan = dataclasses.replace(plain, **changes)
+        runner = startup.build_runner(weights, sizes, plan, Options(), Reporter())
+        return Engine(runner).logits(list(range(40)), 30)
+
+    assert error(logits(**placement), logits(resident_experts=24)) < 0.002
+
+
+def test_the_thread_pool_under_thread_sanitizer(tmp_path):
+    native = Path(startup.__file__).parent / "kernels/cpu/native"
+    sources = Path(__file__).with_name("pool_stress.cpp"), native / "pool.cpp"
+    build = ["c++", "-std=c++17", "-O1", "-fsanitize=thread", f"-I{native}", *sources]
+    if subprocess.run([*build, "-o", tmp_path / "stress"]).returncode:
+        pytest.skip("this compiler has no ThreadSanitizer")
+    # Its runtime cannot cope with the address randomisation of newer kernels.
+    done = subprocess.run(["setarch", "-R", tmp_path / "stress"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout) == {"rounds": 600, "failures_seen": 6}
+
+
+def test_idle_threads_sleep_and_a_closed_model_lets_them_go():
+    def threads_after_loading():
+        _, offload = offloaded()
+        offload.cpu.read_memory(torch.ones(2**20, dtype=torch.int64))
+        return offload, {thread.id for thread in psutil.Process().threads()}
+
+    threads_after_loading()[0].close()  # torch starts threads of its own, once
+    before = {thread.id for thread in psutil.Process().threads()}
+    offload, after = threads_after_loading()
+    stats = [Path(f"/proc/self/task/{number}/stat") for number in after - before]
+    for _ in range(100):
+        if states := {s.read_text().rpartition(") ")[2][0] for s in stats if s.exists()} - {"S"}:
+            time.sleep(0.1)
+    assert len(stats) >= 2 and not states
+    offload.close()
+    del offload
+    assert not any(stat.exists() for stat in stats)
