@@ -40,7 +40,7 @@ class GpuRunner(Runner):
         self.offload: Offload | None = None
         self._buckets = _powers_of_two(plan.lanes)
         self._graphs: dict[tuple[int, bool], _Graph] = {}  # by size, and whether experts can miss
-        self._lane_pages = [0] * plan.lanes  # one more than the last page that each has written
+        self._lane_pages = [0] * plan.lanes
         self._in_vram = np.ones((0, 0), bool)
 
     def offload_to(self, host: HostSpill, options: Options, reporter: Reporter) -> None:
@@ -106,13 +106,7 @@ class GpuRunner(Runner):
 
     def _launch(self, step: list[Work]) -> Pending:
         if self.offload:
-            for job, start, tokens, _ in step:
-                pages = job.pages[
-                    start // PAGE_TOKENS : (start + len(tokens) - 1) // PAGE_TOKENS + 1
-                ]
-                earlier = self._lane_pages[job.lane] if start else 0
-                self._lane_pages[job.lane] = max(earlier, max(pages) + 1)
-            self._in_vram = self.offload.before_step(max(self._lane_pages))
+            self._in_vram = self.offload.before_step(self._pages_in_use(step))
         if not all(len(work.tokens) == 1 and work.knobs for work in step):
             return super()._launch(step)
         graph = self._replay(step, power_of_two(len(step)), misses=not self._in_vram.all())
@@ -122,6 +116,14 @@ class GpuRunner(Runner):
         return self._download(
             graph.tokens[: len(step)], logits, None if routed is None else routed[: len(step)]
         )
+
+    def _pages_in_use(self, step: list[Work]) -> int:
+        """One more than the last page that any lane has written, or writes in this step."""
+        for job, start, tokens, _ in step:
+            first, last = start // PAGE_TOKENS, (start + len(tokens) - 1) // PAGE_TOKENS
+            earlier = self._lane_pages[job.lane] if start else 0
+            self._lane_pages[job.lane] = max(earlier, max(job.pages[first : last + 1]) + 1)
+        return max(self._lane_pages)
 
     def _replay(self, step: list[Work], size: int, misses: bool) -> _Graph:
         graph = self._graphs[size, misses]
@@ -149,8 +151,6 @@ class GpuRunner(Runner):
         return logits, self._sample(logits, knobs.view(torch.float32), rows[2])
 
     def _upload(self, array: np.ndarray) -> Tensor:
-        if self.device.type == "cpu":  # only compiling, for a card that is not here
-            return torch.from_numpy(array)
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
     def _download(self, tokens: Tensor, logits: list[Tensor], routed: Tensor | None) -> Pending:

@@ -74,6 +74,11 @@ class BlankLoader(Loader):
         return super()._mlps(every, held[:1], arena)
 
 
+class CardlessRunner(GpuRunner):
+    def _upload(self, array):
+        return torch.from_numpy(array)
+
+
 def blank_runner(card, shape, extras):
     architecture = parse_architecture(Settings(cut(shape, 2), shape))
     source = Blank(architecture, "bf16" in extras)
@@ -85,7 +90,7 @@ def blank_runner(card, shape, extras):
     )
     lanes = next((int(extra) for extra in extras if extra.isdigit()), 1)
     cache_type = "fp8" if "fp8" in extras else "bfloat16"
-    runner = GpuRunner(
+    runner = CardlessRunner(
         decoder, GpuKernels(card, CPU), Plan(4096, lanes, 4096, cache_type, resident, ring_slots=2)
     )
     if "spill" in extras:

@@ -18,7 +18,7 @@ EVERY_KERNEL = {
 }
 # Between them, these have the widest tiles, and launch every kernel.
 MODELS = [("glm-4.7-flash", "spill"), ("qwen3-30b-a3b", "fp8")]
-MORE_MODELS = {86: [("minicpm3", "fp8"), ("v3", "bf16")]}
+MORE_MODELS = {86: [("minicpm3", "fp8"), ("v3", "bf16")], 89: [("v2-lite",)], 120: [("mixtral",)]}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])

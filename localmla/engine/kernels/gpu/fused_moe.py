@@ -231,7 +231,7 @@ def add_feed_forward(
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
     levels = residual.new_empty(count, groups, 32, dtype=torch.uint8)
     steps = residual.new_empty(count, groups)
-    tile = tiles.gates(count)
+    tile = tiles.GATES
     card.launch(
         _open_gates,
         (count, groups),
@@ -254,7 +254,6 @@ def add_feed_forward(
         PREFETCH=all(tiles.prefetches(gates, tile.rows) for gates in (dense_gates, expert_gates)),
         CHUNKS=tile.chunks,
         num_warps=tile.warps,
-        maxnreg=tile.registers,
     )
     tile = tiles.downs(count)
     card.launch(
@@ -274,5 +273,4 @@ def add_feed_forward(
         ROWS=tile.rows,
         CHUNKS=tile.chunks,
         num_warps=tile.warps,
-        maxnreg=tile.registers,
     )

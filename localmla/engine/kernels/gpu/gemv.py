@@ -77,5 +77,4 @@ def gemv(
         CHUNKS=tile.chunks,
         PREFETCH=tiles.prefetches(packing, tile.rows),
         num_warps=tile.warps,
-        maxnreg=tile.registers,
     )

@@ -1,4 +1,7 @@
-"""How each kernel's work is cut up. Chosen by rule, so nothing is tuned while a model runs."""
+"""How each kernel's work is cut up. Chosen by rule, so nothing is tuned while a model runs.
+
+The sizes are the best of those tried on an H100. A desktop card's follow from its shared memory.
+"""
 
 from typing import NamedTuple
 
@@ -15,7 +18,6 @@ class RowTile(NamedTuple):
     rows: int
     chunks: int
     warps: int
-    registers: int | None = None  # a cap for each thread, to fit more programs at once
 
 
 class GemmTile(NamedTuple):
@@ -34,6 +36,9 @@ class AttentionTile(NamedTuple):
     programs_per_multiprocessor: int = 1
 
 
+GATES = RowTile(64, 32, 8)  # the gate and up rows of one rounding group
+
+
 def prefetches(packing: Packing, rows: int) -> bool:
     return rows * packing.columns * packing.bits // 8 <= MOST_PREFETCHED_BYTES
 
@@ -43,22 +48,16 @@ def gemv(card: Card, packing: Packing, outputs: int) -> RowTile:
     return RowTile(min(16, power_of_two(ceil_div(outputs, card.multiprocessors))), chunks, 8)
 
 
-def gates(tokens: int) -> RowTile:
-    return RowTile(64, 32, 8)
-
-
 def downs(tokens: int) -> RowTile:
     return RowTile(8, 256, 8) if tokens <= 4 else RowTile(8, 128, 4)
 
 
 def gemm(card: Card, packing: Packing, tokens: int, routed: bool) -> GemmTile:
     """`tokens` is how many a matrix can expect."""
+    if tokens <= 16 and routed:
+        return GemmTile(16, 64, 256, 4, 3)
     if tokens <= 16:
-        return (
-            GemmTile(16, 64, 256, 4, 3)
-            if routed
-            else GemmTile(16, 32, 256, 4, 4 if card.roomy else 3)
-        )
+        return GemmTile(16, 32, 256, 4, 4 if card.roomy else 3)
     if tokens <= 128:
         return GemmTile(64, 64, 128, 4, 3)
     return GemmTile(128, 128, max(64, packing.group), *((4, 3) if card.roomy else (8, 2)))
