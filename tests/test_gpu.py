@@ -16,7 +16,7 @@ from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 from tests.support.cli import localmla
-from tests.support.compare import error
+from tests.support.compare import typical_error
 from tests.support.shapes import random_model
 
 pytestmark = pytest.mark.gpu
@@ -25,13 +25,6 @@ TOKENS = random.Random(0).choices(range(30000), k=2**17)
 
 def started(source, device="cuda", **options):
     return contextlib.closing(start_engine(source, Options(device, **options), Reporter()))
-
-
-def typical_error(actual, expected):
-    """Over tokens. A few are far off, where a near tie sent them to another expert."""
-    return float(
-        torch.tensor([error(a, e) for a, e in zip(actual, expected, strict=True)]).median()
-    )
 
 
 def replies(engine, requests):

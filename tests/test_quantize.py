@@ -17,7 +17,7 @@ from localmla.files import sha256
 from localmla.quant import pipeline
 from localmla.quant.rounding import quantize
 from localmla.reporting import Reporter
-from tests.support.compare import error
+from tests.support.compare import error, typical_error
 from tests.support.tiny import change_json, logits_of, tiny, write_model
 
 INT4, INT8 = Format("int4", 32), Format("int8", 64)
@@ -33,10 +33,6 @@ def quantized(source, name="int4"):
 def logits(folder):
     with localmla.load(folder, device="cpu") as model:
         return model.logits(TOKENS)
-
-
-def typical_error(actual, expected):
-    return torch.tensor([error(a, e) for a, e in zip(actual, expected, strict=True)]).median()
 
 
 def test_the_search_beats_plain_rounding():

@@ -47,7 +47,16 @@ def bench(
 ) -> None:
     """Time prefill and decode on random tokens."""
     options = Options(
-        device, threads, vram, None, kv_cache, batch, ram, experts_in_vram, pcie_share, placement
+        device,
+        threads,
+        vram,
+        kv_cache=kv_cache,
+        lanes=batch,
+        ram=ram,
+        experts_in_vram=experts_in_vram,
+        pcie_share=pcie_share,
+        placement=placement,
+        keeps_history=False,
     )
     terminal = Terminal()
     source = _weights(model, random_weights, terminal, yes)
@@ -59,7 +68,7 @@ def bench(
 
     sampling = Sampling() if greedy else EVERY_KNOB
     workload = Workload(prompt_tokens, tokens, depth, batch, repeats, sampling)
-    options = dataclasses.replace(options, context=workload.context, keeps_history=False)
+    options = dataclasses.replace(options, context=workload.context)
     trace = read_trace(routing, source.architecture) if routing else None
     with contextlib.closing(start_engine(source, options, terminal)) as engine:
         footprint = Footprint.of(source.architecture, source.format)

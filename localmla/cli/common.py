@@ -19,10 +19,6 @@ from localmla.tui.terminal import Terminal
 _OVERHEAD_BYTES = 2 * GIB  # the runtime, working space and a short context
 
 
-def _lower(text: str) -> str:
-    return text.strip().lower()
-
-
 Model = Annotated[str, typer.Argument(help="A catalogue name, a hub org/name or a folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before a large download.")]
@@ -67,5 +63,5 @@ def _agrees(terminal: Terminal) -> bool:
         if stream and stream.isatty():
             terminal.aside("Download it? [y/N] ", style=None)
             with Path(os.ttyname(stream.fileno())).open(errors="replace") as keyboard:
-                return _lower(keyboard.readline()) in ("y", "yes")
+                return keyboard.readline().strip().lower() in ("y", "yes")
     return True

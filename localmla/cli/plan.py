@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import typer
-
 from localmla.cli import common
 from localmla.engine import host
 from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_token
@@ -15,7 +13,7 @@ from localmla.quant.recipe import recipe_format
 from localmla.sizes import show_memory
 from localmla.store.install import architecture_of
 from localmla.store.names import resolve
-from localmla.tui.terminal import Terminal, write_table
+from localmla.tui.terminal import write_table
 
 
 def plan(
@@ -39,11 +37,9 @@ def plan(
     try:
         chosen = make_plan(footprint, budget, Wishes(context, 1, cache_type))
     except ResourceError as refusal:
-        if not as_json:
-            raise
-        common.print_json({"fits": False, **sizes, "problem": str(refusal)})
-        Terminal().notice(f"Error: {refusal}")
-        raise typer.Exit(1) from None
+        if as_json:
+            common.print_json({"fits": False, **sizes, "problem": str(refusal)})
+        raise
     document = {**_describe(chosen, footprint), **sizes}
     if as_json:
         common.print_json(document)

@@ -101,9 +101,8 @@ def _quantize(
         raise ModelError(f"{source} is not installed. See `localmla list`.")
     from localmla.store.hub import Snapshot
 
-    shutil.rmtree(
-        partial_of(out), ignore_errors=True
-    )  # left by a killed run, it would count as used
+    # What a killed run has left would count against the free space.
+    shutil.rmtree(partial_of(out), ignore_errors=True)
     resuming = slot.download.exists()
     try:
         snapshot = Snapshot(source, slot.download)
