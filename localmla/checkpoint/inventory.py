@@ -95,6 +95,25 @@ class Inventory:
             for name, shape in shapes.items()
         }
 
+    def attention_inputs(self, layer: int) -> list[Entry]:
+        """The matrices that multiply the layer's input."""
+        names = ("q_proj", "q_a_proj", "kv_a_proj_with_mqa", "k_proj", "v_proj")
+        entries = self.attention(layer)
+        return [entries[name] for name in names if name in entries]
+
+    def alike(self, layer: int) -> list[list[Entry]]:
+        """Sets of matrices that must share a format, because one kernel multiplies them.
+
+        Those that also share an input, such as an MLP's gate and up, must share their order.
+        """
+        sets = [self.attention_inputs(layer)]
+        if dense := self.dense_mlp(layer):
+            sets.append([dense.gate, dense.up])
+        if experts := self.experts(layer):
+            sets.append([entry for expert in experts for entry in expert[:2]])
+            sets.append([expert.down for expert in experts])
+        return sets
+
     def dense_mlp(self, layer: int) -> MlpEntries | None:
         """The MLP that every token runs: a dense layer's own, or the shared experts."""
         mixture = self.architecture.mixture

@@ -17,7 +17,11 @@ _DTYPES = {
     "F16": "float16",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
+    "I64": "int64",
     "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
 }
 
 
@@ -25,6 +29,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[Any], Any]  # takes an index such as `...` and gives a tensor
+    file: str = ""  # the name of its shard
 
 
 def weight_files(present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
@@ -72,6 +77,7 @@ def _open_safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
             tuple(view.get_shape()),
             dtype,
             lambda index: file.get_tensor(name) if index is ... else view[index],
+            path.name,
         )
 
     return ((name, stored(name)) for name in file.offset_keys())
@@ -91,4 +97,4 @@ def _open_pickle(path: Path) -> Iterator[tuple[str, Stored]]:
         )
     for name, tensor in state.items():
         dtype = str(tensor.dtype).removeprefix("torch.")
-        yield name, Stored(tuple(tensor.shape), dtype, tensor.detach().__getitem__)
+        yield name, Stored(tuple(tensor.shape), dtype, tensor.detach().__getitem__, path.name)

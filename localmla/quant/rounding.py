@@ -1,29 +1,54 @@
-"""Floats to whole numbers and scales, with no calibration data."""
+"""Floats to codes and scales, with no calibration data. It works on the weights' device."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.matrix import Matrix
+from localmla.engine.cache import FP8_MAX
+from localmla.sizes import round_up
 
 # The levels that a group's largest weight is tried at. They are negative, because that side has
 # one level more; the scale's sign turns the group round where need be.
 _TRIED_LEVELS = {4: (-7.0, -7.5, -7.75, -8.0, -8.25, -8.5, -9.0), 8: (-128.0,)}
-_WEIGHTS_AT_A_TIME = 2**18  # so that the search stays in the cache
+_WEIGHTS_AT_A_TIME = {"cpu": 2**18, "cuda": 2**24}  # a CPU's search stays in its cache
 
 
 def quantize(weights: Tensor, format: Format) -> Matrix:
-    rows = max(1, _WEIGHTS_AT_A_TIME // weights.shape[1])
-    bands = [_quantize_band(band.float(), format) for band in weights.split(rows)]
-    scales = torch.cat([band.scales for band in bands if band.scales is not None])
-    return Matrix(torch.cat([band.codes for band in bands]), scales, format)
+    """To a format with no zeros and no order."""
+    rows = round_up(
+        max(1, _WEIGHTS_AT_A_TIME[weights.device.type] // weights.shape[1]), format.band
+    )
+    rounder = {"fp8": _to_fp8, "nf4": _to_nf4}.get(format.element, _to_integers)
+    pieces = [rounder(piece.float(), format) for piece in weights.split(rows)]
+    scales = torch.cat([piece.scales for piece in pieces if piece.scales is not None])
+    return Matrix(torch.cat([piece.codes for piece in pieces]), scales, format)
 
 
-def _quantize_band(weights: Tensor, format: Format) -> Matrix:
-    groups = weights.reshape(-1, format.group)
-    scales = _best_scales(groups, format.bits).bfloat16()
+def _to_integers(weights: Tensor, format: Format) -> Matrix:
+    groups = weights.reshape(-1, min(format.group, weights.shape[1]))
+    scales = _best_scales(groups, format.bits).to(getattr(torch, format.scale))
     levels = _round(groups / torch.where(scales == 0, 1, scales.float()), format.bits)
     return Matrix.pack(levels.view(weights.shape), scales.view(len(weights), -1), format)
+
+
+def _to_fp8(weights: Tensor, format: Format) -> Matrix:
+    (rows, columns), (bands, groups) = weights.shape, format.grid(*weights.shape)
+    group = min(format.group, columns)
+    padded = functional.pad(weights, (0, groups * group - columns, 0, bands * format.band - rows))
+    blocks = padded.view(bands, format.band, groups, group)
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp_(min=1e-30) / FP8_MAX
+    codes = (blocks / scales).view(padded.shape)[:rows, :columns].to(torch.float8_e4m3fn)
+    return Matrix(codes.contiguous().view(torch.int32), scales.view(bands, groups), format)
+
+
+def _to_nf4(weights: Tensor, format: Format) -> Matrix:
+    from bitsandbytes.functional import quantize_4bit
+
+    codes, state = quantize_4bit(weights.contiguous(), blocksize=format.group, quant_type="nf4")
+    words = codes.view(len(weights), -1).view(torch.int32)
+    return Matrix(words, state.absmax.view(len(weights), -1), format)
 
 
 def _best_scales(groups: Tensor, bits: int) -> Tensor:

@@ -106,8 +106,8 @@ def _router(router: Router) -> Any:
 
 @view.register
 def _mlps(mlps: Mlps) -> Any:
-    gate_up = _placed(mlps.gate_up, 0, mlps.gate_up.scales_offset)
-    down = _placed(mlps.down, mlps.gate_up.nbytes, mlps.gate_up.nbytes + mlps.down.scales_offset)
+    gate_up = _placed(mlps.gate_up, 0, mlps.gate_up.offsets[1])
+    down = _placed(mlps.down, mlps.gate_up.nbytes, mlps.gate_up.nbytes + mlps.down.offsets[1])
     return native.Mlps(gate_up, down, address(mlps.addresses, torch.int64), len(mlps.slots))
 
 

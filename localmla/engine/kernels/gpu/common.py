@@ -47,7 +47,7 @@ class Packing:
     def of_mlps(cls, mlps: Mlps) -> tuple["Packing", "Packing"]:
         """Gate and up, then down."""
         gate_up, down = (
-            cls(rows, columns, format.bits, format.group, at, at + layout.scales_offset)
+            cls(rows, columns, format.bits, format.group, at, at + layout.offsets[1])
             for layout, at in ((mlps.gate_up, 0), (mlps.down, mlps.gate_up.nbytes))
             for rows, columns, format in [layout]
         )
