@@ -10,6 +10,7 @@ from localmla.engine import host
 from localmla.engine.options import Options
 from localmla.errors import InputError
 from localmla.files import folder_bytes
+from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_file_size
 from localmla.store import install
 from localmla.store.catalogue import catalogue
@@ -28,13 +29,22 @@ def pull(model: Model, yes: Yes = False, as_json: Json = False) -> None:
 def quantize(
     source: Model,
     out: Annotated[Path, typer.Option(help="A new or empty folder for the result.")],
+    scheme: str | None = None,
+    group_size: int | None = None,
+    recipe: Path | None = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Quantize a model into a folder."""
     terminal = Terminal()
     out = out.expanduser().absolute()
-    install.quantize_into(resolve(source), out, terminal, approver(terminal, yes))
+    install.quantize_into(
+        resolve(source),
+        out,
+        terminal,
+        approver(terminal, yes),
+        make_recipe(scheme, group_size, recipe),
+    )
     _report(str(out), out, as_json)
 
 

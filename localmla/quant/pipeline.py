@@ -19,7 +19,7 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import ModelError, ResourceError
 from localmla.files import check_space, new_folder, sha256
 from localmla.quant.compressed import quantization_config, tensors_of
-from localmla.quant.recipe import RECIPE, recipe_format
+from localmla.quant.recipe import Recipe
 from localmla.quant.rounding import quantize
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, MIB
@@ -30,11 +30,17 @@ _MOST_SHARDS = 32
 
 
 def write_quantized(
-    source: Path, out: Path, reporter: Reporter, repository: str | None, revision: str | None
+    source: Path,
+    out: Path,
+    reporter: Reporter,
+    repository: str | None,
+    revision: str | None,
+    recipe: Recipe | None = None,
 ) -> None:
-    checkpoint = Checkpoint(source)
+    checkpoint, recipe = Checkpoint(source), recipe or Recipe()
+    recipe.check(checkpoint.architecture)
     formats = {
-        entry: recipe_format(checkpoint.architecture, entry, checkpoint.format(entry))
+        entry: recipe.format(checkpoint.architecture, entry, checkpoint.format(entry))
         for entry in _entries(checkpoint)
     }
     sizes = {entry: format.stored_bytes(*entry.shape) for entry, format in formats.items()}
@@ -48,7 +54,7 @@ def write_quantized(
             if path.is_file() and (path.name in CHAT_FILES or path.name.startswith("LICENSE")):
                 shutil.copyfile(path, folder / path.name)
         checksums = {path.name: sha256(path) for path in sorted(folder.iterdir())}
-        Manifest(RECIPE, repository, revision, checksums).write(folder)
+        Manifest(recipe.name, repository, revision, checksums).write(folder)
 
 
 def _entries(checkpoint: Checkpoint) -> list[Entry]:
@@ -107,7 +113,7 @@ def _convert(checkpoint: Checkpoint, entry: Entry, format: Format) -> Matrix:
     matrix = checkpoint.matrix(entry)
     if not matrix.format.quantized and not torch.stack(matrix.codes.aminmax()).isfinite().all():
         raise ModelError(f"{entry.name} holds a NaN or infinite weight. Download the model again.")
-    return matrix if matrix.format == format else quantize(matrix.codes, format)
+    return matrix if matrix.format == format else quantize(matrix.expand(), format)
 
 
 def _write_json(path: Path, document: Mapping[str, Any]) -> None:

@@ -1,30 +1,168 @@
 """Which format each tensor gets."""
 
+import difflib
+import re
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from typing import Any
+
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.formats import Format
+from localmla.checkpoint.formats import FP8, GROUP_SIZES, NF4, W8A8, Format
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.errors import InputError
 
-RECIPE = "int4"
+DEFAULT_SCHEME = "int4"
+SCHEMES = ("int4", "w8a8", "fp8", "nf4", "none")
+RULE_SCHEMES = (*SCHEMES, "int8")
+ROLES = ("embedding", "head", "attention", "mlp", "expert")
+_DEFAULT_GROUPS = {"int4": 32, "int8": 64, "nf4": NF4.group}
 _BFLOAT16 = Format("bfloat16")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
-def recipe_format(architecture: Architecture, entry: Entry, original: Format = _BFLOAT16) -> Format:
-    """Routed experts hold most of the bytes and matter least each, so they alone get 4 bits."""
-    columns = entry.shape[-1]
-    if entry.role in ("vector", "router") or original.quantized or columns % 32:
-        return original
-    # A token reads one row of it, and other engines cannot open it packed.
-    if entry.role == "embedding" and not architecture.tied_head:
-        return original
-    if entry.role == ("expert" if any(architecture.sparse) else "mlp"):
-        return Format("int4", 32)
-    return Format("int8", 32 if columns % 64 else 64)
+@dataclass(frozen=True)
+class Rule:
+    """Gives a scheme to the matrices that meet all its conditions. An empty one is always met."""
+
+    scheme: str
+    group_size: int | None = None
+    roles: tuple[str, ...] = ()
+    layers: tuple[int, ...] = ()  # a negative one counts from the end
+    tensors: tuple[str, ...] = ()  # the last parts of names, such as `o_proj`
+
+    def covers(self, architecture: Architecture, entry: Entry) -> bool:
+        tied = entry.role == "embedding" and architecture.tied_head
+        if self.roles and entry.role not in self.roles and not (tied and "head" in self.roles):
+            return False
+        if self.tensors and _short_name(entry) not in self.tensors:
+            return False
+        if not self.layers:
+            return True
+        match = _LAYER.match(entry.name)
+        if not match or (layer := int(match[1])) >= architecture.layers:
+            return False
+        return layer in self.layers or layer - architecture.layers in self.layers
 
 
-def installed_bytes(architecture: Architecture, prediction_layers: int = 0) -> int:
-    """From the config alone, and so for a bf16 original."""
-    inventory = Inventory(architecture)
-    entries = list(inventory)
-    for extra in range(prediction_layers):
-        entries += inventory.layer(architecture.layers + extra)
-    return sum(recipe_format(architecture, entry).stored_bytes(*entry.shape) for entry in entries)
+@dataclass(frozen=True)
+class Recipe:
+    scheme: str | None = None  # None is int4, but keeps what a source has quantized already
+    group_size: int | None = None
+    rules: tuple[Rule, ...] = ()  # the last that covers a matrix wins
+    title: str | None = None  # of the file that it came from
+
+    @property
+    def name(self) -> str:
+        """What follows the colon in `model:int4-g64`."""
+        if self.title:
+            return self.title
+        usual = self.group_size in (None, _DEFAULT_GROUPS["int4"])
+        return (self.scheme or DEFAULT_SCHEME) + ("" if usual else f"-g{self.group_size}")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As in a recipe file."""
+        scheme = self.scheme or DEFAULT_SCHEME
+        settings: dict[str, Any] = {"scheme": scheme}
+        if scheme == "int4":
+            settings["group_size"] = self.group_size or _DEFAULT_GROUPS[scheme]
+        if self.rules:
+            settings["rule"] = [
+                {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(rule).items() if v}
+                for rule in self.rules
+            ]
+        return settings
+
+    def format(
+        self, architecture: Architecture, entry: Entry, original: Format = _BFLOAT16
+    ) -> Format:
+        columns = entry.shape[-1]
+        if entry.role not in ROLES or columns % 32:
+            return original
+        rule = self._rule_for(architecture, entry) or self._usual_rule(architecture, entry)
+        if rule.scheme == "none":
+            return original
+        if rule.scheme in ("w8a8", "fp8"):
+            return W8A8 if rule.scheme == "w8a8" else FP8
+        most = rule.group_size or _DEFAULT_GROUPS[rule.scheme]
+        group = max(size for size in GROUP_SIZES if size <= most and columns % size == 0)
+        if rule.scheme == "nf4":
+            return NF4._replace(group=group)
+        return Format("int4" if rule.scheme == "int4" else "int8", group)
+
+    def insists_on(self, architecture: Architecture, entry: Entry) -> bool:
+        """Whether the user has chosen this matrix's scheme."""
+        return bool(self.scheme or self._rule_for(architecture, entry))
+
+    def installed_bytes(self, architecture: Architecture, prediction_layers: int = 0) -> int:
+        """From the config alone, and so for a bf16 original."""
+        inventory = Inventory(architecture)
+        entries = list(inventory)
+        for extra in range(prediction_layers):
+            entries += inventory.layer(architecture.layers + extra)
+        return sum(self.format(architecture, e).stored_bytes(*e.shape) for e in entries)
+
+    def check(self, architecture: Architecture) -> None:
+        """Refuses rules that miss this model, or that part matrices which must be alike."""
+        if not self.rules:
+            return
+        inventory = Inventory(architecture)
+        matrices = [entry for entry in inventory if entry.role in ROLES]
+        for number, rule in enumerate(self.rules, 1):
+            _check_rule(rule, f"Rule {number} of the recipe", architecture, matrices)
+        for layer in range(architecture.layers):
+            for first, *others in inventory.alike(layer):
+                format = self.format(architecture, first)
+                if odd := next((e for e in others if self.format(architecture, e) != format), None):
+                    raise InputError(
+                        f"The recipe gives {first.name} and {odd.name} different formats, but "
+                        "they are multiplied as one matrix. Name both in the rule's tensors."
+                    )
+
+    def _rule_for(self, architecture: Architecture, entry: Entry) -> Rule | None:
+        return next((r for r in reversed(self.rules) if r.covers(architecture, entry)), None)
+
+    def _usual_rule(self, architecture: Architecture, entry: Entry) -> Rule:
+        scheme = self.scheme or DEFAULT_SCHEME
+        # A token reads one row of an untied embedding, and other engines cannot open it packed.
+        if scheme == "none" or (entry.role == "embedding" and not architecture.tied_head):
+            return Rule("none")
+        # Every token reads the whole head. At 8 bits, small groups are the most exact.
+        if entry.role in ("embedding", "head"):
+            return Rule("int8")
+        # Routed experts hold most of the bytes and matter least each, so they alone get 4 bits.
+        bulk = "expert" if any(architecture.sparse) else "mlp"
+        if scheme in ("int4", "nf4") and entry.role != bulk:
+            return Rule("int8")
+        return Rule(scheme, self.group_size)
+
+
+def recipe_format(architecture: Architecture, entry: Entry) -> Format:
+    """By the default recipe, for a bf16 original."""
+    return Recipe().format(architecture, entry)
+
+
+def choose(word: str, choices: Collection[str], what: str) -> str:
+    """`word` in lower case, if it is one of the choices."""
+    if (chosen := word.strip().lower()) in choices:
+        return chosen
+    near = difflib.get_close_matches(chosen[:100], choices, 1)
+    hint = f"Did you mean {near[0]}? " if near else ""
+    raise InputError(f"{what} {word[:100]!r} is not known. {hint}Choose from {', '.join(choices)}.")
+
+
+def _check_rule(rule: Rule, title: str, architecture: Architecture, matrices: list[Entry]) -> None:
+    count = architecture.layers
+    if outside := [layer for layer in rule.layers if not -count <= layer < count]:
+        raise InputError(
+            f"{title} names layer {outside[0]}. This model's layers are 0 to {count - 1}."
+        )
+    names = sorted({_short_name(entry) for entry in matrices})
+    for tensor in rule.tensors:
+        choose(tensor, names, f"{title}: the tensor")
+    if not any(rule.covers(architecture, entry) for entry in matrices):
+        raise InputError(f"{title} covers no matrix of this model. Widen it or remove it.")
+
+
+def _short_name(entry: Entry) -> str:
+    return entry.name.rpartition(".")[2]

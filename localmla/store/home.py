@@ -7,7 +7,7 @@ from pathlib import Path
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.errors import ModelError, ResourceError
 from localmla.files import folder_bytes, home, remove
-from localmla.quant.recipe import RECIPE
+from localmla.quant.recipe import DEFAULT_SCHEME
 from localmla.store.names import short_name
 
 
@@ -32,7 +32,7 @@ class Slot:
 
     @property
     def folder(self) -> Path:
-        return self.root / RECIPE
+        return self.root / DEFAULT_SCHEME
 
     @property
     def download(self) -> Path:

@@ -13,7 +13,7 @@ from localmla.checkpoint.config import parse_architecture, read_architecture
 from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
 from localmla.files import check_space, check_unused, partial_of
-from localmla.quant.recipe import installed_bytes
+from localmla.quant.recipe import Recipe
 from localmla.reporting import Reporter
 from localmla.store.home import Slot
 from localmla.store.names import LOCAL, local_name, resolve
@@ -50,12 +50,14 @@ def pull(source: Path | str, reporter: Reporter, approve: Approve) -> Slot:
     return slot
 
 
-def quantize_into(source: Path | str, out: Path, reporter: Reporter, approve: Approve) -> None:
+def quantize_into(
+    source: Path | str, out: Path, reporter: Reporter, approve: Approve, recipe: Recipe
+) -> None:
     check_unused(out)
     if isinstance(source, str) and Slot(source).installed:
         source = Slot(source).folder
     if isinstance(source, Path):
-        _write(source, out, reporter)
+        _write(source, out, reporter, recipe=recipe)
         return
     with _working_in(slot := Slot(source), reporter):
         _quantize(source, slot, out, reporter, approve)
@@ -110,7 +112,7 @@ def _quantize(
             shutil.rmtree(older)
         config = Settings.read(snapshot.fetch("config.json"))
         extra_layers = config.whole("num_nextn_predict_layers", 0, least=0, most=16)
-        size = installed_bytes(parse_architecture(config), extra_layers)
+        size = Recipe().installed_bytes(parse_architecture(config), extra_layers)
         names = snapshot.needed()
         cost = Cost(slot.name, snapshot.missing_bytes(names), size)
         check_space({slot.download: cost.download_bytes, out: cost.installed_bytes})
@@ -129,8 +131,9 @@ def _write(
     reporter: Reporter,
     repository: str | None = None,
     revision: str | None = None,
+    recipe: Recipe | None = None,
 ) -> None:
     read_architecture(source)  # refuses a bad config without the wait for torch
     from localmla.quant.pipeline import write_quantized
 
-    write_quantized(source, out, reporter, repository, revision)
+    write_quantized(source, out, reporter, repository, revision, recipe)
