@@ -51,7 +51,7 @@ def test_v2_normalises_or_scales_but_not_both():
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 10**6}, "1 to 256"),
         ({"num_experts_per_tok": 65}, "num_experts_per_tok"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
         (
             {"quantization_config": {"quant_method": "compressed-tensors", "format": "dense"}},
@@ -102,7 +102,7 @@ def test_a_config_that_is_no_object(tiny_chat, text):
             lambda tensors: tensors.update({NAME: torch.zeros(3, 4)}),
             rf"{NAME} has the shape \[3, 4\]",
         ),
-        (lambda tensors: tensors.update({NAME: tensors[NAME].long()}), f"{NAME} is I64"),
+        (lambda tensors: tensors.update({NAME: tensors[NAME].long()}), f"{NAME} is int64"),
         (lambda tensors: tensors.update({"vision.weight": torch.ones(2)}), "vision.weight has no"),
         (lambda tensors: tensors.update({"lm_head.bias": torch.ones(261)}), "lm_head.bias has no"),
     ],

@@ -14,7 +14,7 @@ from localmla.checkpoint.architecture import (
     Yarn,
 )
 from localmla.checkpoint.families import FAMILIES, Family
-from localmla.checkpoint.formats import GROUP_SIZES
+from localmla.checkpoint.quantization import parse_quantization
 from localmla.checkpoint.settings import Settings
 
 MAX_LAYERS = 256
@@ -83,23 +83,7 @@ def _refuse_extras(config: Settings) -> None:
         if config.flag(key):
             config.refuse(key, "a model without biases")
     if "quantization_config" in config:
-        _refuse_other_packings(config.section("quantization_config"))
-
-
-def _refuse_other_packings(quantization: Settings) -> None:
-    if quantization.choice("quant_method", ("fp8", "compressed-tensors")) == "fp8":
-        quantization.numbers("weight_block_size", 2)
-        return
-    quantization.choice("format", ("pack-quantized",))
-    groups = quantization.section("config_groups")
-    for name in groups.values:
-        weights = groups.section(name).section("weights")
-        known = {"num_bits": (4, 8), "group_size": GROUP_SIZES, "symmetric": (True,)}
-        for key, choices in known.items():
-            if weights.values.get(key) not in choices:
-                weights.refuse(key, " or ".join(map(str, choices)).lower())
-        if weights.values.get("actorder") in ("group", "dynamic"):
-            weights.refuse("actorder", "columns in their own order")
+        parse_quantization(config.section("quantization_config"))
 
 
 def _norm_eps(config: Settings) -> float:

@@ -1,5 +1,7 @@
-"""The names and the config section of the compressed-tensors format."""
+"""The stored form of every format: compressed-tensors' names and config, or bitsandbytes' nf4."""
 
+import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,46 +9,123 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Format
+from localmla.checkpoint.formats import WHOLE_ROW, Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.matrix import NF4_LEVELS, Matrix, unpack_codes
+from localmla.checkpoint.packings import bits, nf4
+from localmla.checkpoint.packings.recast import recast
 
 
 def tensors_of(entry: Entry, matrix: Matrix) -> dict[str, Tensor]:
     if matrix.scales is None:
         name = entry.name if entry.role == "vector" else f"{entry.name}.weight"
-        return {name: matrix.codes.clone(memory_format=torch.contiguous_format)}
+        return {name: matrix.codes.contiguous()}
+    parts = _nf4_parts(matrix) if matrix.format.element == "nf4" else _compressed_parts(matrix)
+    return {f"{entry.name}.{name}": tensor.contiguous() for name, tensor in parts.items()}
+
+
+def _compressed_parts(matrix: Matrix) -> dict[str, Tensor]:
+    rows, columns, format = matrix.layout
+    assert matrix.scales is not None
+    codes, parts = matrix.codes.contiguous(), {"weight_scale": matrix.scales}
+    if matrix.order is not None:  # the file has the inputs' order, and each column's group
+        places = matrix.order.argsort()
+        codes = bits.pack(unpack_codes(codes, format).index_select(1, places), format)
+        parts["weight_g_idx"] = (places // format.group).int()
+    if matrix.zeros is not None:
+        parts["weight_zero_point"] = bits.pack(matrix.zeros.T, format).T
+    if _storage(format) == "float-quantized":
+        return {"weight": codes.view(torch.float8_e4m3fn), **parts}
+    if _storage(format) == "int-quantized":
+        return {"weight": (codes.view(torch.uint8) ^ 128).view(torch.int8), **parts}
+    return {"weight_packed": codes, **parts, "weight_shape": torch.tensor([rows, columns])}
+
+
+def _nf4_parts(matrix: Matrix) -> dict[str, Tensor]:
+    rows, columns, format = matrix.layout
+    block = math.gcd(format.group, columns, max(nf4.BLOCK_SIZES))  # blocks run on past a row's end
+    scales = recast(matrix, format._replace(group=block, scale="float32")).scales
+    assert scales is not None
+    state = {"quant_type": "nf4", "blocksize": block, "dtype": "bfloat16", "shape": [rows, columns]}
     return {
-        f"{entry.name}.weight_packed": matrix.codes.contiguous(),
-        f"{entry.name}.weight_scale": matrix.scales.contiguous(),
-        f"{entry.name}.weight_shape": torch.tensor(entry.shape),
+        "weight": matrix.codes.contiguous().view(torch.uint8).view(-1, 1),
+        "weight.absmax": scales.flatten(),
+        "weight.quant_map": torch.tensor(NF4_LEVELS),
+        nf4.STATE: torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8),
     }
 
 
+def _storage(format: Format) -> str:
+    if format.element == "fp8":
+        return "float-quantized"
+    by_channel = format.element == "int8" and format.group == WHOLE_ROW and not format.zeros
+    return "int-quantized" if by_channel else "pack-quantized"
+
+
 def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
-    targets: dict[Format, set[str]] = {}
-    for entry, format in formats.items():
-        if format.quantized:
-            pattern = re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(entry.name))
-            targets.setdefault(format, set()).add(f"re:{pattern}$")
+    if {format.element for format in formats.values() if format.quantized} == {"nf4"}:
+        return _bitsandbytes_config(formats)
+    groups = _targets(formats)
+    storages = {_storage(format) for format in groups} or {"pack-quantized"}
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": storages.pop() if len(storages) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "ignore": [],
         "config_groups": {
-            f"group_{number}": {
-                "format": "pack-quantized",
-                "targets": sorted(patterns),
-                "weights": {
-                    "type": "int",
-                    "num_bits": format.bits,
-                    "strategy": "group",
-                    "group_size": format.group,
-                    "symmetric": True,
-                    "dynamic": False,
-                },
-            }
-            for number, (format, patterns) in enumerate(sorted(targets.items()))
+            f"group_{number}": _config_group(format, targets)
+            for number, (format, targets) in enumerate(groups.items())
         },
+    }
+
+
+def _targets(formats: Mapping[Entry, Format]) -> dict[Format, list[str]]:
+    """One pattern serves all layers if they agree, and otherwise lists its layers."""
+    layers: dict[str, dict[Format, set[int]]] = {}
+    for entry, format in formats.items():
+        pattern = re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(entry.name))
+        numbers = map(int, re.findall(r"layers\.(\d+)", entry.name))
+        layers.setdefault(pattern, {}).setdefault(format, set()).update(numbers)
+    targets: dict[Format, list[str]] = {}
+    for pattern, by_format in sorted(layers.items()):
+        for format, some in by_format.items():
+            if format.quantized and format.element != "nf4":
+                which = r"\d+" if len(by_format) == 1 else f"({'|'.join(map(str, sorted(some)))})"
+                target = pattern.replace(r"\d+", which, 1)
+                targets.setdefault(format, []).append(f"re:{target}$")
+    # transformers reads all routed experts by the first group that mentions experts, even shared.
+    routed = {format for entry, format in formats.items() if entry.role == "expert"}
+    return {f: targets[f] for f in sorted(targets, key=lambda f: (f not in routed, f))}
+
+
+def _config_group(format: Format, targets: list[str]) -> dict[str, Any]:
+    kind = {"type": "int" if format.integer else "float", "num_bits": format.bits}
+    span: dict[str, Any] = {"strategy": "group", "group_size": format.group}
+    if format.band > 1:
+        span = {"strategy": "block", "block_structure": [format.band, format.group]}
+    elif format.group == WHOLE_ROW:
+        span = {"strategy": "channel"}
+    weights = {**kind, **span, "symmetric": not format.zeros, "dynamic": False}
+    if format.ordered:
+        weights["actorder"] = "group"
+    group = {"format": _storage(format), "targets": targets, "weights": weights}
+    if _storage(format) == "pack-quantized":
+        return group
+    span = {"strategy": "token"}
+    if format.band > 1:
+        span = {"strategy": "group", "group_size": format.group}
+    return {**group, "input_activations": {**kind, **span, "symmetric": True, "dynamic": True}}
+
+
+def _bitsandbytes_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
+    floats = [e.name for e, f in formats.items() if not f.quantized and e.role != "vector"]
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_compute_dtype": "bfloat16",
+        "bnb_4bit_use_double_quant": False,
+        "llm_int8_skip_modules": floats
+        if "lm_head" in {e.name for e in formats}
+        else [*floats, "lm_head"],
     }

@@ -1,0 +1,146 @@
+"""Finds each entry among the tensors of a folder in Hugging Face's layout."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.packings import awq, block_fp8, compressed_tensors, gptq, nf4
+from localmla.checkpoint.packings.found import Found, Packed, plain, settle
+from localmla.checkpoint.packings.recast import recast
+from localmla.checkpoint.packings.table import Shape, Table
+from localmla.checkpoint.quantization import Quantization
+from localmla.checkpoint.shards import Stored
+
+# Rotary tables, and the scales that other engines round activations and the cache with.
+_UNUSED = re.compile(
+    r".*(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"
+    r"|\.(input|output|q|k|v|kv)_(scale|zero_point)|[._]activation_scale)"
+)
+# Names that the stacks of all experts go by: gate and up together, then down.
+STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
+_STACK_PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_g_idx")
+_CODES = ("weight", "weight_packed", "qweight")
+
+
+class Folder:
+    def __init__(self, table: Table, inventory: Inventory, quantization: Quantization) -> None:
+        self.inventory = inventory
+        self.quantization = quantization
+        renamed = {on_disk(name, inventory): stored for name, stored in table.items()}
+        self.table = Table(renamed, table.origin)
+
+    def find_all(self) -> dict[Entry, Found]:
+        inventory, layers = self.inventory, self.inventory.architecture.layers
+        # The config's count of MTP layers is often wrong; their tensors are not.
+        last = next(
+            n for n in itertools.count(layers) if not self._has(f"model.layers.{n}.eh_proj")
+        )
+        found = {entry: self._find(entry) for entry in inventory.outer()}
+        for layer in range(last):
+            found.update(self._stacked_experts(layer))
+            entries = list(inventory.layer(layer))
+            if layer >= layers:
+                entries += (e for e in inventory.prediction_tables(layer) if self._has(e.name))
+            found.update((entry, self._find(entry)) for entry in entries if entry not in found)
+        self.table.refuse_surplus(self._surplus())
+        return found
+
+    def _has(self, name: str, marks: tuple[str, ...] = _CODES) -> bool:
+        return any(f"{name}.{mark}" in self.table for mark in marks)
+
+    def _find(self, entry: Entry) -> Found:
+        if entry.role == "vector":
+            return plain(self.table.claim(entry.name, entry.shape))
+        if packed := self._packed(entry.name, entry.shape):
+            return settle(entry, packed)
+        return plain(self.table.claim(f"{entry.name}.weight", entry.shape))
+
+    def _packed(self, name: str, shape: Shape) -> Packed | None:
+        """Each matrix says for itself how it is packed, since a model may leave some as floats."""
+        for packing in (block_fp8, compressed_tensors, nf4):
+            if self._has(name, packing.MARKS):
+                return packing.find(self.table, name, shape, self.quantization)
+        if not self._has(name, ("qweight",)):
+            return None
+        if self.quantization.method not in ("awq", "gptq"):
+            raise self.table.mismatch(f"{name} is packed, but no config says by AWQ or by GPTQ")
+        find = awq.find if self.quantization.method == "awq" else gptq.find
+        return find(self.table, name, shape, self.quantization)
+
+    def _stacked_experts(self, layer: int) -> Iterator[tuple[Entry, Found]]:
+        block, experts = self.inventory.block(layer), self.inventory.experts(layer)
+        for gate_up, down in STACKS if experts else ():
+            if self._unstack(f"{block}.{gate_up}", len(experts)):
+                if not self._unstack(f"{block}.{down}", len(experts)):
+                    raise self.table.mismatch(f"the tensor {block}.{down} is missing")
+                for number, expert in enumerate(experts):
+                    yield from self._halves(f"{block}.{gate_up}.{number}", expert)
+                    yield (
+                        expert.down,
+                        self._find(expert.down._replace(name=f"{block}.{down}.{number}")),
+                    )
+
+    def _unstack(self, stack: str, count: int) -> bool:
+        """Files each expert's share of a stack's tensors as the module `STACK.NUMBER`."""
+        weight = stack if stack.endswith("_proj") else f"{stack}.weight"
+        parts = [part for part in _STACK_PARTS if weight + part in self.table]
+        self.table.pop(f"{weight}_shape", None)
+        for part in parts:
+            shape, dtype = self.table[weight + part][:2]
+            stored = self.table.claim(weight + part, (count, *shape[1:]), (dtype,))
+            for number in range(count):
+                self.table[f"{stack}.{number}.weight{part}"] = _expert_of(stored, number)
+        return bool(parts)
+
+    def _halves(self, name: str, expert: MlpEntries) -> Iterator[tuple[Entry, Found]]:
+        width, hidden = expert.gate.shape
+        both = self._packed(name, (2 * width, hidden)) or self.table.claim(
+            f"{name}.weight", (2 * width, hidden)
+        )
+        for entry, rows in (expert.gate, slice(0, width)), (expert.up, slice(width, 2 * width)):
+            if isinstance(both, Packed):
+                yield entry, settle(entry, _packed_rows(both, rows))
+            else:
+                yield entry, plain(_stored_rows(both, rows))
+
+    def _surplus(self) -> Iterator[str]:
+        tied = self.inventory.architecture.tied_head
+        for name, stored in self.table.items():
+            if name.endswith(".bias"):
+                if stored.read(...).any():
+                    yield name
+            elif not (_UNUSED.fullmatch(name) or (tied and name.startswith("lm_head."))):
+                yield name
+
+
+def on_disk(name: str, inventory: Inventory) -> str:
+    """Accepts the names that transformers' modules have in memory."""
+    names = inventory.architecture.names
+    name = name.replace(".mlp.", f".{names.block}.")
+    return name.replace(".router.weight", f".{names.router}.weight")
+
+
+def _expert_of(stack: Stored, number: int) -> Stored:
+    def read(rows: Any) -> Any:
+        return stack.read(number if rows is ... else (number, rows))
+
+    return stack._replace(shape=stack.shape[1:], read=read)
+
+
+def _stored_rows(stored: Stored, rows: slice) -> Stored:
+    shape = (rows.stop - rows.start, *stored.shape[1:])
+    return stored._replace(shape=shape, read=lambda _: stored.read(rows))
+
+
+def _packed_rows(packed: Packed, rows: slice) -> Packed:
+    """One of two equal halves, which may part in the middle of a band."""
+    format = packed.format._replace(band=math.gcd(packed.format.band, rows.stop - rows.start))
+
+    def read() -> Matrix:
+        return recast(packed.read(), format)[rows]
+
+    return packed._replace(format=format, read=read)

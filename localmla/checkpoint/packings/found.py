@@ -1,0 +1,127 @@
+"""From a matrix as its file has it to one that the kernels take, checked on the way."""
+
+import hashlib
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.formats import WHOLE_ROW, Element, Float, Format
+from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.matrix import Matrix, unpack_codes
+from localmla.checkpoint.packings import bits
+from localmla.checkpoint.packings.recast import expanded, recast
+from localmla.checkpoint.packings.table import damaged
+from localmla.checkpoint.shards import Stored
+from localmla.errors import ModelError
+
+
+class Found(NamedTuple):
+    """A matrix that has not been read yet."""
+
+    format: Format
+    read: Callable[[], Matrix]
+    files: frozenset[str]
+    kept: bool = False  # whether it is stored as it is, unless a scheme is asked for
+    order: bytes = b""  # a digest of its columns' order
+    floats_because: str = ""  # why it is no longer quantized
+
+
+class Packed(NamedTuple):
+    """A quantized matrix in any group, band and width, with its columns in the inputs' order."""
+
+    format: Format
+    read: Callable[[], Matrix]  # a symmetric one may bring zeros, to be checked
+    files: frozenset[str]
+    group_index: Stored | None = None  # each column's group
+    kept: bool = True
+
+
+def files_of(*parts: Stored | None) -> frozenset[str]:
+    return frozenset(part.file for part in parts if part)
+
+
+def plain(stored: Stored) -> Found:
+    format = Format(cast(Element, stored.dtype))
+    return Found(format, lambda: Matrix(stored.read(...), None, format), files_of(stored))
+
+
+def as_floats(found: Found, columns: int, dtype: Float, because: str) -> Found:
+    return Found(
+        Format(dtype),
+        lambda: expanded(found.read(), columns, dtype),
+        found.files,
+        floats_because=because if found.format.quantized else found.floats_because,
+    )
+
+
+def settle(entry: Entry, packed: Packed) -> Found:
+    columns, order = entry.shape[1], _order(entry, packed)
+    digest = b"" if order is None else hashlib.sha256(order.numpy()).digest()
+
+    def read() -> Matrix:
+        matrix = _checked(entry.name, packed.read())
+        return _reordered(matrix, _order(entry, packed)) if digest else matrix
+
+    format = packed.format._replace(ordered=bool(digest))
+    found = Found(format, read, packed.files, packed.kept, digest)
+    native = _native(format, columns)
+    if entry.role == "router":
+        return as_floats(found, columns, "float32", "routers run in floats")
+    if columns % 32:
+        return as_floats(found, columns, "bfloat16", "32 does not divide their width")
+    if native.group < 32:
+        return as_floats(found, columns, "bfloat16", "32 does not divide their group size")
+    if digest and entry.role == "embedding":
+        return as_floats(found, columns, "bfloat16", "an embedding cannot be reordered")
+    return found._replace(format=native, read=lambda: recast(read(), native))
+
+
+def _native(format: Format, columns: int) -> Format:
+    """The nearest format whose groups and bands divide these."""
+    group = format.group & -format.group
+    if group != format.group >= columns:
+        group = WHOLE_ROW
+    banded = format.element == "fp8" and max(group, format.band) < WHOLE_ROW
+    return format._replace(group=group, band=format.band if banded else 1)
+
+
+def _order(entry: Entry, packed: Packed) -> Tensor | None:
+    """The columns, sorted by group. None if that is how they lie."""
+    if packed.group_index is None:
+        return None
+    index = packed.group_index.read(...).long()
+    in_turn = torch.arange(len(index)) // packed.format.group
+    if torch.equal(index, in_turn) or (index == -1).all():  # compressed-tensors' "not set"
+        return None
+    groups, order = index.sort(stable=True)
+    if not torch.equal(groups, in_turn):
+        raise damaged(entry.name, "has a g_idx that does not deal its columns into equal groups")
+    return order.int()
+
+
+def _reordered(matrix: Matrix, order: Tensor | None) -> Matrix:
+    assert order is not None
+    format = matrix.format._replace(ordered=True)
+    codes = bits.pack(unpack_codes(matrix.codes, format).index_select(1, order), format)
+    return Matrix(codes, matrix.scales, format, matrix.zeros, order)
+
+
+def _checked(name: str, matrix: Matrix) -> Matrix:
+    format = matrix.format
+    assert matrix.scales is not None
+    if not torch.stack(matrix.scales.aminmax()).isfinite().all():
+        raise damaged(name, "has a NaN or infinite scale")
+    if format.element == "fp8":  # whose NaNs are the highest signed and unsigned bytes
+        signed, unsigned = matrix.codes.view(torch.int8), matrix.codes.view(torch.uint8)
+        if signed.max() == 127 or unsigned.max() == 255:
+            raise damaged(name, "holds a NaN weight")
+    if matrix.zeros is None or format.zeros:
+        return matrix
+    if (matrix.zeros != 2 ** (format.bits - 1)).any():
+        raise ModelError(
+            f"{name} has zero points off the middle, though its config says symmetric. Mend the "
+            "config (for GPTQ, sym or checkpoint_format), or download the model again."
+        )
+    return Matrix(matrix.codes, matrix.scales, format)

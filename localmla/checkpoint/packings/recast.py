@@ -1,0 +1,56 @@
+"""The same weights in another format."""
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.formats import Float, Format
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.packings import bits
+
+_WEIGHTS_AT_A_TIME = 2**22
+
+
+def recast(matrix: Matrix, format: Format) -> Matrix:
+    """Exactly. The format may have more bits, finer groups and bands, zeros or an order."""
+    if matrix.format == format:
+        return matrix
+    _, columns, old = matrix.layout
+    assert matrix.scales is not None
+    codes = bits.repacked(matrix.codes, old.bits, columns, format)
+    scales = _regridded(matrix.scales, matrix, format).to(getattr(torch, format.scale))
+    zeros, order = None, matrix.order
+    if matrix.zeros is not None:
+        zeros = bits.recentred(_regridded(matrix.zeros, matrix, format), old.bits, format)
+    elif format.zeros:
+        zeros = torch.full(scales.shape, 2 ** (format.bits - 1), dtype=torch.uint8)
+    if format.ordered and order is None:
+        order = torch.arange(columns, dtype=torch.int32)
+    return Matrix(codes, scales, format, zeros, order)
+
+
+def expanded(matrix: Matrix, columns: int, dtype: Float) -> Matrix:
+    """As floats, without the columns that only fill up a row's last word."""
+    if matrix.scales is None:
+        return Matrix.plain(matrix.codes.to(getattr(torch, dtype)))
+    format = matrix.format._replace(band=1, ordered=False)
+    scales = _regridded(matrix.scales, matrix, format)
+    zeros = None if matrix.zeros is None else _regridded(matrix.zeros, matrix, format)
+    by_row = Matrix(matrix.codes, scales, format, zeros)
+    inputs = slice(columns) if matrix.order is None else matrix.order.argsort()
+    weights = torch.empty(len(matrix.codes), columns, dtype=getattr(torch, dtype))
+    for rows in row_runs(*weights.shape):
+        weights[rows] = by_row[rows].expand()[:, inputs]
+    return Matrix.plain(weights)
+
+
+def row_runs(rows: int, columns: int) -> list[slice]:
+    """Pieces of a matrix that take little memory in float32."""
+    step = max(1, _WEIGHTS_AT_A_TIME // columns)
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def _regridded(grid: Tensor, matrix: Matrix, format: Format) -> Tensor:
+    rows, columns, old = matrix.layout
+    bands = torch.arange(0, rows, format.band) // old.band
+    groups = torch.arange(0, columns, format.group) // old.group
+    return grid[bands][:, groups.clamp_(max=grid.shape[1] - 1)]

@@ -1,0 +1,70 @@
+"""A checkpoint's tensors, each handed out once, so that what is left over can be named."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from localmla.checkpoint.quantization import Scheme
+from localmla.checkpoint.shards import Stored
+from localmla.errors import ModelError
+from localmla.sizes import ceil_div
+
+FLOATS = ("float32", "float16", "bfloat16")
+Shape = tuple[int, ...]
+_ADVICE = (
+    "Check that config.json and the weights belong together, "
+    "or start from the maker's original model."
+)
+
+
+class Table(dict[str, Stored]):
+    def __init__(self, tensors: dict[str, Stored], origin: Path, advice: str = _ADVICE) -> None:
+        super().__init__(tensors)
+        self.origin = origin
+        self.advice = advice
+
+    def shape(self, name: str) -> Shape:
+        if name not in self:
+            raise self.mismatch(f"the tensor {name} is missing")
+        return self[name].shape
+
+    def claim(self, name: str, shape: Shape, dtypes: tuple[str, ...] = FLOATS) -> Stored:
+        if (found := self.shape(name)) != shape:
+            raise self.mismatch(
+                f"the tensor {name} has the shape {list(found)}, "
+                f"where the config implies {list(shape)}"
+            )
+        if (dtype := self[name].dtype) not in dtypes:
+            raise self.mismatch(
+                f"the tensor {name} is {dtype}, where localmla reads {' or '.join(dtypes)}"
+            )
+        return self.pop(name)
+
+    def scheme(
+        self, name: str, shape: Shape, schemes: Iterable[Scheme], fits: Callable[[Scheme], bool]
+    ) -> Scheme:
+        """Which of the config's schemes a matrix is in.
+
+        Its tensors' shapes decide, so the config's patterns for names are never run.
+        """
+        fitting = sorted(filter(fits, schemes), key=lambda s: (s.symmetric, s.group, s.band))
+        meanings = {(s.bits, min(s.band, shape[0]), min(s.group, shape[1])) for s in fitting}
+        if len(meanings) != 1:
+            count = "several" if meanings else "none"
+            raise self.mismatch(f"the tensors of {name} fit {count} of the config's schemes")
+        return fitting[0]
+
+    def refuse_surplus(self, names: Iterator[str]) -> None:
+        if surplus := sorted(names):
+            more = f" (and {len(surplus) - 1} more)" if len(surplus) > 1 else ""
+            raise self.mismatch(f"the tensor {surplus[0]}{more} has no place in this model")
+
+    def mismatch(self, problem: str) -> ModelError:
+        return ModelError(f"In {self.origin}, {problem}. {self.advice}")
+
+
+def grid_of(scheme: Scheme, rows: int, columns: int) -> tuple[int, int]:
+    return ceil_div(rows, scheme.band), ceil_div(columns, scheme.group)
+
+
+def damaged(name: str, problem: str) -> ModelError:
+    return ModelError(f"{name} {problem}. The file is damaged: download the model again.")

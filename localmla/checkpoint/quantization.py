@@ -1,0 +1,139 @@
+"""What a config says about how its weights are packed. It needs no torch."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from localmla.checkpoint.formats import WHOLE_ROW
+from localmla.checkpoint.settings import Settings
+
+Method = Literal["none", "fp8", "compressed-tensors", "awq", "gptq", "bitsandbytes"]
+# Where AWQ's and GPTQ's tools put their settings before config.json had a place for them.
+PACKING_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
+
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+)
+
+
+class Scheme(NamedTuple):
+    """One way of rounding. A checkpoint may mix several."""
+
+    bits: int
+    group: int
+    band: int = 1
+    symmetric: bool = True
+    integer: bool = True
+
+
+class Quantization(NamedTuple):
+    method: Method = "none"
+    schemes: tuple[Scheme, ...] = ()
+    variant: str = ""  # AWQ's gemm or gemv; GPTQ's gptq or gptq_v2
+    reordered: bool = False  # GPTQ's desc_act
+
+
+def read_quantization(folder: Path, config: Settings) -> Quantization:
+    if "quantization_config" in config:
+        return parse_quantization(config.section("quantization_config"))
+    for name, method in PACKING_FILES.items():
+        if (folder / name).is_file():
+            return parse_quantization(Settings.read(folder / name).over({"quant_method": method}))
+    return Quantization()
+
+
+def parse_quantization(settings: Settings) -> Quantization:
+    parsers = {
+        "fp8": _block_fp8,
+        "compressed-tensors": _compressed_tensors,
+        "awq": _awq,
+        "gptq": _gptq,
+        "bitsandbytes": _bitsandbytes,
+    }
+    return parsers[settings.choice("quant_method", tuple(parsers))](settings)
+
+
+def _block_fp8(settings: Settings) -> Quantization:
+    band, group = _block(settings, "weight_block_size")
+    return Quantization("fp8", (Scheme(8, group, band, integer=False),))
+
+
+def _compressed_tensors(settings: Settings) -> Quantization:
+    settings.choice("format", _COMPRESSED_FORMATS)
+    if settings.section("transform_config").values:
+        settings.refuse("transform_config", "weights that take their inputs unrotated")
+    groups = settings.section("config_groups")
+    schemes = (
+        _compressed_scheme(groups.section(name).section("weights"))
+        for name in groups.values
+        if "weights" in groups.section(name)
+    )
+    return Quantization("compressed-tensors", tuple(dict.fromkeys(schemes)))
+
+
+def _compressed_scheme(weights: Settings) -> Scheme:
+    integer = weights.choice("type", ("int", "float"), "int") == "int"
+    bits = weights.whole("num_bits", 8, least=2 if integer else 8, most=8)
+    symmetric = weights.flag("symmetric", True)
+    if not (integer or symmetric):
+        weights.refuse("symmetric", "true for fp8")
+    group = _group(weights, "group_size", -1)
+    implied = "group" if group < WHOLE_ROW else "channel" if "group_size" in weights else "tensor"
+    strategy = weights.choice("strategy", ("group", "channel", "tensor", "block"), implied)
+    band = WHOLE_ROW if strategy == "tensor" else 1
+    if strategy == "block":
+        band, group = _block(weights, "block_structure")
+    return Scheme(bits, group, band, symmetric, integer)
+
+
+def _awq(settings: Settings) -> Quantization:
+    settings.whole("w_bit" if "w_bit" in settings else "bits", 4, least=4, most=4)
+    if settings.values.get("backend") == "llm-awq":
+        settings.refuse("backend", "AutoAWQ's packing")
+    group = _group(settings, "q_group_size" if "q_group_size" in settings else "group_size", 128)
+    keys = ("version", "checkpoint_format", "format")
+    key = next((key for key in keys if key in settings), "version")
+    variant = settings.choice(key, ("gemm", "gemv"), "gemm")
+    return Quantization("awq", (Scheme(4, group, symmetric=False),), variant)
+
+
+def _gptq(settings: Settings) -> Quantization:
+    if settings.flag("is_marlin_format"):
+        settings.refuse("is_marlin_format", "GPTQ's own packing")
+    key = "checkpoint_format" if "checkpoint_format" in settings else "format"
+    variant = settings.choice(key, ("gptq", "gptq_v2"), "gptq")
+    dynamic = settings.section("dynamic")  # GPTQModel's exceptions for some modules
+    exceptions = [name for name in dynamic.values if not name.startswith("-:")]
+    cases = [settings, *(dynamic.section(name).over(settings.values) for name in exceptions)]
+    schemes = (
+        Scheme(
+            case.whole("bits", least=2, most=8),
+            _group(case, "group_size", -1),
+            symmetric=case.flag("sym"),
+        )
+        for case in cases
+    )
+    reordered = any(case.flag("desc_act", True) for case in cases)
+    return Quantization("gptq", tuple(dict.fromkeys(schemes)), variant, reordered)
+
+
+def _bitsandbytes(settings: Settings) -> Quantization:
+    if settings.flag("load_in_8bit"):
+        settings.refuse("load_in_8bit", "nf4, or the unquantized model")
+    settings.choice("bnb_4bit_quant_type", ("nf4",))
+    return Quantization("bitsandbytes")
+
+
+def _group(settings: Settings, key: str, default: int) -> int:
+    group = settings.whole(key, default, least=-1)
+    return group if group > 0 else WHOLE_ROW
+
+
+def _block(settings: Settings, key: str) -> tuple[int, int]:
+    sides = settings.numbers(key, 2)
+    if any(type(side) is not int or side > WHOLE_ROW for side in sides):
+        settings.refuse(key, "two whole numbers")
+    return int(sides[0]), int(sides[1])
