@@ -137,10 +137,12 @@ class Inventory:
         mixture = self.architecture.mixture
         if not (mixture and self._is_sparse(layer)):
             return []
-        return [
-            self._mlp(f"{self.block(layer)}.experts.{expert}", mixture.width, "expert")
-            for expert in range(mixture.experts)
-        ]
+        return [self.expert(layer, number) for number in range(mixture.experts)]
+
+    def expert(self, layer: int, number: int) -> MlpEntries:
+        mixture = self.architecture.mixture
+        assert mixture
+        return self._mlp(f"{self.block(layer)}.experts.{number}", mixture.width, "expert")
 
     def block(self, layer: int) -> str:
         return f"model.layers.{layer}.{self.architecture.names.block}"

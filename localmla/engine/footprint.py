@@ -1,12 +1,11 @@
 """How many bytes a model's weights, cache and working space take."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.formats import Format, Layout
-from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
+from localmla.engine.layouts import FormatOf, joined, mlp_layouts
 from localmla.sizes import MIB
 
 CacheType = Literal["float32", "bfloat16", "fp8"]
@@ -20,40 +19,52 @@ class Footprint:
     architecture: Architecture
     outer_bytes: int  # the embedding, the last norm and the head
     layer_bytes: tuple[int, ...]  # without routed experts
-    one_expert_bytes: int
+    expert_sizes: tuple[int, ...]  # the bytes of one, in each sparse layer
     lookup_bytes: int  # of the outer bytes, an embedding of which a token reads one row
+    exact: bool  # whether the weights are finer than bf16
     suits_triton: bool
 
     @classmethod
-    def of(cls, architecture: Architecture, format_of: Callable[[Entry], Format]) -> "Footprint":
-        def size(entries: Iterable[Entry]) -> int:
-            return sum(
-                4 * e.shape[0]
-                if e.role == "vector"
-                else Layout(e.shape[0], e.shape[1], format_of(e)).nbytes
-                for e in entries
-            )
+    def of(cls, architecture: Architecture, format_of: FormatOf) -> "Footprint":
+        inventory, widths = Inventory(architecture), set()
 
-        inventory = Inventory(architecture)
-        layers = [
-            [entry for entry in inventory.layer(layer) if entry.role != "expert"]
-            for layer in range(architecture.layers)
-        ]
-        sparse = [layer for layer, has_experts in enumerate(architecture.sparse) if has_experts]
-        expert = list(inventory.experts(sparse[0])[0]) if sparse else []
-        entries = [*inventory.outer(), *expert, *(entry for layer in layers for entry in layer)]
+        def size(*entries: Entry) -> int:
+            if entries[0].role == "vector":
+                return 4 * entries[0].shape[0]
+            widths.add(entries[0].shape[1])
+            return joined(entries, format_of).nbytes
+
+        def mlp_size(entries: MlpEntries | None) -> int:
+            layouts = mlp_layouts(entries, format_of) if entries else ()
+            widths.update(layout.columns for layout in layouts)
+            return sum(layout.nbytes for layout in layouts)
+
+        def layer_size(layer: int) -> int:
+            inputs = inventory.attention_inputs(layer)
+            others = [entry for entry in inventory.attention(layer).values() if entry not in inputs]
+            others += [*inventory.norms(layer), *inventory.router(layer)]
+            return size(*inputs) + sum(map(size, others)) + mlp_size(inventory.dense_mlp(layer))
+
+        layers = range(architecture.layers)
+        exact = format_of(inventory.attention(0)["o_proj"]).element in ("float16", "float32")
         return cls(
             architecture,
-            outer_bytes=size(inventory.outer()),
-            layer_bytes=tuple(map(size, layers)),
-            one_expert_bytes=size(expert),
-            lookup_bytes=0 if architecture.tied_head else size([inventory.embedding]),
-            suits_triton=all(
-                format_of(e).element in ("int4", "int8", "bfloat16") and e.shape[1] % 32 == 0
-                for e in entries
-                if e.role not in ("vector", "router")
+            outer_bytes=sum(map(size, inventory.outer())),
+            layer_bytes=tuple(map(layer_size, layers)),
+            expert_sizes=tuple(
+                mlp_size(inventory.expert(layer, 0))
+                for layer in layers
+                if architecture.sparse[layer]
             ),
+            lookup_bytes=0 if architecture.tied_head else size(inventory.embedding),
+            exact=exact,
+            suits_triton=not exact and all(width % 32 == 0 for width in widths),
         )
+
+    @property
+    def one_expert_bytes(self) -> int:
+        """Of a slot that can hold any."""
+        return max(self.expert_sizes, default=0)
 
     @property
     def sparse_layers(self) -> int:
@@ -74,7 +85,7 @@ class Footprint:
         return self.dense_bytes + self.expert_bytes(self.experts)
 
     def expert_bytes(self, in_each_layer: int) -> int:
-        return in_each_layer * self.sparse_layers * self.one_expert_bytes
+        return in_each_layer * sum(self.expert_sizes)
 
     def routed_bytes(self, tokens: int) -> float:
         """The experts that a step of so many tokens must read, if they are routed evenly."""

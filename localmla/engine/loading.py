@@ -1,5 +1,6 @@
 """Builds a decoder from a source of weights, each tensor copied once to where it will stay."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.decoder import Attention, Decoder, GroupedBlock, LatentBlock, Layer
+from localmla.engine.layouts import joined, mlp_layouts, presorted
 from localmla.engine.memory import Arena
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Mlps, Norm, Router
 from localmla.errors import ModelError
@@ -21,7 +23,7 @@ from localmla.errors import ModelError
 class Loader:
     """Each layer's first `resident` experts go into `main`, and the next `spilled` into `spill`.
 
-    `front` is another arena for so many of the first layers.
+    `front` is another arena for so many of the first layers, and `lookup` one for the embedding.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Loader:
         resident: int,
         spilled: int = MAX_EXPERTS,
         front: tuple[Arena, int] | None = None,
+        lookup: Arena | None = None,
     ) -> None:
         self.source = source
         self.architecture = source.architecture
@@ -41,24 +44,28 @@ class Loader:
         self.resident = resident
         self.spilled = spilled
         self.front = front
+        self.lookup = lookup or main
 
     def load(self, threads: int, on_layer: Callable[[], None]) -> Decoder:
-        architecture, inventory = self.architecture, self.inventory
-        embedding = self._matrix(inventory.embedding)
-        head = embedding if architecture.tied_head else self._matrix(inventory.head)
-        scaled = self._vector(inventory.final_norm) * architecture.logit_scale
-        layers = []
+        outer, layers = self.outer(), []
         with ThreadPoolExecutor(threads) as pool:
-            for layer in pool.map(self._layer, range(architecture.layers)):
+            for layer in pool.map(self.layer, range(self.architecture.layers)):
                 layers.append(layer)
                 on_layer()
-        final_norm = Norm(scaled, architecture.norm_eps)
-        return Decoder(architecture, embedding, tuple(layers), final_norm, head)
+        return dataclasses.replace(outer, layers=tuple(layers))
 
-    def _layer(self, number: int) -> Layer:
+    def outer(self) -> Decoder:
+        """With no layers."""
+        architecture, inventory = self.architecture, self.inventory
+        embedding = self._matrix(inventory.embedding, arena=self.lookup)
+        head = embedding if architecture.tied_head else self._matrix(inventory.head)
+        scaled = self._vector(inventory.final_norm) * architecture.logit_scale
+        return Decoder(architecture, embedding, (), Norm(scaled, architecture.norm_eps), head)
+
+    def layer(self, number: int) -> Layer:
         architecture, inventory = self.architecture, self.inventory
         if self.front and number < self.front[1]:
-            return Loader(self.source, self.front[0], self.spill, 0, self.spilled)._layer(number)
+            return Loader(self.source, self.front[0], self.spill, 0, self.spilled).layer(number)
         attention_norm, mlp_norm = map(self._norm, inventory.norms(number))
         entries = inventory.attention(number)
         dense, experts = inventory.dense_mlp(number), inventory.experts(number)
@@ -89,9 +96,12 @@ class Loader:
             query_norm = self._norm(entries["q_a_layernorm"], spec.latent_eps)
             query_up = self._matrix(entries["q_b_proj"]), query_norm
         latent_norm = self._norm(entries["kv_a_layernorm"], spec.latent_eps)
-        heads = LatentHeads(spec, latent_norm, self._matrix(entries["kv_b_proj"]))
         inputs = self._matrix(query, entries["kv_a_proj_with_mqa"])
-        return LatentBlock(norm, inputs, query_up, heads)
+        kv_up = self._blank(presorted(entries["kv_b_proj"], self.source.format), self.main)
+        if (order := self._fill(kv_up, [entries["kv_b_proj"]])) is not None:
+            _sort_rows(inputs, query.shape[0], order)
+            latent_norm.weight.copy_(latent_norm.weight[order])
+        return LatentBlock(norm, inputs, query_up, LatentHeads(spec, latent_norm, kv_up))
 
     def _router(self, matrix: Entry, bias: Entry | None = None) -> Router:
         mixture = self.architecture.mixture
@@ -99,47 +109,60 @@ class Loader:
         usage = torch.zeros(mixture.experts, dtype=torch.int64, device=self.main.device)
         return Router(mixture, self._matrix(matrix), self._vector(bias) if bias else None, usage)
 
-    def blank_mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
-        gate_up, down = self._layout(every[0][:2]), self._layout(every[0][2:])
-        memory = arena.take(len(held) * (gate_up.nbytes + down.nbytes)).view(len(held), -1)
-        slots = tuple(held.index(i) if i in held else None for i in range(len(every)))
-        return Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
-
     def fill_mlp(self, mlps: Mlps, slot: int, entries: MlpEntries) -> None:
         gate_up, down = mlps.matrices(slot)
         self._fill(gate_up, entries[:2])
-        self._fill(down, entries[2:])
+        if (order := self._fill(down, entries[2:])) is not None:
+            for first in (0, mlps.width):
+                _sort_rows(gate_up, first, order)
 
     def _mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
-        mlps = self.blank_mlps(every, held, arena)
+        gate_up, down = mlp_layouts(every[0], self.source.format)
+        memory = arena.take(len(held) * (gate_up.nbytes + down.nbytes)).view(len(held), -1)
+        slots = tuple(held.index(i) if i in held else None for i in range(len(every)))
+        mlps = Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
         for slot, number in enumerate(held):
             self.fill_mlp(mlps, slot, every[number])
         return mlps
 
-    def _matrix(self, *entries: Entry) -> Matrix:
+    def _matrix(self, *entries: Entry, arena: Arena | None = None) -> Matrix:
         """The entries' rows, one below the other."""
-        layout = self._layout(entries)
-        matrix = Matrix.over(self.main.take(layout.nbytes), layout)
+        matrix = self._blank(joined(entries, self.source.format), arena or self.main)
         self._fill(matrix, entries)
         return matrix
 
-    def _layout(self, entries: Sequence[Entry]) -> Layout:
-        rows = sum(entry.shape[0] for entry in entries)
-        return Layout(rows, entries[0].shape[1], self.source.format(entries[0]))
+    def _blank(self, layout: Layout, arena: Arena) -> Matrix:
+        return Matrix.over(arena.take(layout.nbytes), layout)
 
-    def _fill(self, matrix: Matrix, entries: Sequence[Entry]) -> None:
+    def _fill(self, matrix: Matrix, entries: Sequence[Entry]) -> Tensor | None:
+        """Returns the order that the stored columns have, if any."""
         row = 0
         for entry in entries:
-            if self.source.format(entry) != matrix.format:
+            stored = self.source.matrix(entry)
+            if stored.format.band % matrix.format.band == 0:
+                stored = stored.in_bands(matrix.format.band)
+            if stored.format._replace(ordered=matrix.format.ordered) != matrix.format:
                 raise ModelError(
                     f"{entry.name} is not stored like the matrices that it is multiplied with. "
                     "Quantize the original model with `localmla quantize`."
                 )
-            matrix[row : row + entry.shape[0]].copy_(self.source.matrix(entry))
+            matrix[row : row + entry.shape[0]].copy_(stored)
             row += entry.shape[0]
+        return stored.order
 
     def _norm(self, entry: Entry, eps: float | None = None) -> Norm:
         return Norm(self._vector(entry), eps or self.architecture.norm_eps)
 
     def _vector(self, entry: Entry) -> Tensor:
         return self.source.vector(entry).to(self.main.device, torch.float32, copy=True)
+
+
+def _sort_rows(matrix: Matrix, first: int, order: Tensor) -> None:
+    """Those from `first` on, so that their outputs come in the order of the next matrix."""
+    if matrix.format.band > 1:
+        raise ModelError(
+            "This model mixes block fp8 with reordered columns. Quantize it again with "
+            "`localmla quantize --scheme int4`."
+        )
+    rows = matrix[first : first + len(order)]
+    rows.copy_(rows[order.to(matrix.codes.device)])

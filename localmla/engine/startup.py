@@ -4,7 +4,6 @@ import os
 
 import torch
 
-from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine import host
 from localmla.engine.cpu_runner import CpuRunner
@@ -33,7 +32,7 @@ def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> 
     footprint = Footprint.of(source.architecture, source.format)
     vram_bytes = _vram_bytes(options, reporter) if _uses_gpu(options.device, reporter) else None
     budget = Budget(vram_bytes, min(host.available_ram(), host.ram_budget(options)))
-    cache_type = _cache_type(source, options)
+    cache_type = _cache_type(footprint, options)
     wishes = Wishes(options.context, options.lanes, cache_type, options.experts_in_vram)
     plan = make_plan(footprint, budget, wishes)
     _announce(plan, footprint, reporter)
@@ -136,12 +135,10 @@ def _vram_bytes(options: Options, reporter: Reporter) -> int:
     return min(free, host.vram_budget(options, free, total))
 
 
-def _cache_type(source: WeightSource, options: Options) -> CacheType:
+def _cache_type(footprint: Footprint, options: Options) -> CacheType:
     if options.kv_cache == "fp8":
         return "fp8"
-    output = Inventory(source.architecture).attention(0)["o_proj"]
-    # bf16 would be coarser than these weights.
-    return "float32" if source.format(output).element in ("float16", "float32") else "bfloat16"
+    return "float32" if footprint.exact else "bfloat16"
 
 
 def _announce(plan: Plan, footprint: Footprint, reporter: Reporter) -> None:

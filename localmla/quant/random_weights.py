@@ -1,5 +1,6 @@
 """Full-size packed weights from a config alone, for timing."""
 
+import functools
 import math
 import zlib
 
@@ -11,28 +12,31 @@ from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.matrix import Matrix
+from localmla.engine.layouts import FormatOf
 from localmla.quant.recipe import recipe_format
 
 # A token's own embedding outweighs what the layers add, so routing changes from token to token.
 _EMBEDDING_SIZE = 8.0
 _SLACK = 2**20
 _DISTINCT_FLOAT_ROWS = 8192  # normal numbers are slow to draw
+_LEVEL_SIZES = {"int4": 16 / 12**0.5, "int8": 256 / 12**0.5, "fp8": 0.62, "nf4": 0.52}  # their RMS
 
 
 class RandomWeights:
     """Each matrix is a window on one pool of random numbers, which the loader then copies."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, format_of: FormatOf | None = None) -> None:
         self.architecture = architecture
+        self._format_of = format_of or functools.partial(recipe_format, architecture)
         largest = max(math.prod(entry.shape) for entry in Inventory(architecture))
         random = np.random.default_rng(0)
         words = random.integers(-(2**31), 2**31, largest // 4 + _SLACK, dtype=np.int32)
         self._words = torch.from_numpy(words)
         self._signs = (self._words[: largest // 32 + _SLACK] & 2).sub_(1).bfloat16()
-        self._scales: dict[float, Tensor] = {}
+        self._scales: dict[tuple[float, str], Tensor] = {}
 
     def format(self, entry: Entry) -> Format:
-        return recipe_format(self.architecture, entry)
+        return self._format_of(entry)
 
     def matrix(self, entry: Entry) -> Matrix:
         rows, columns = entry.shape
@@ -43,14 +47,28 @@ class RandomWeights:
         if not format.quantized:
             distinct = min(rows, _DISTINCT_FLOAT_ROWS)
             weights = torch.randn(distinct, columns, generator=torch.Generator().manual_seed(seed))
-            return Matrix.plain(weights.mul_(size).bfloat16()[torch.arange(rows) % distinct])
-        scale = size * math.sqrt(12) / 2**format.bits  # levels are uniform
+            weights = weights.mul_(size).to(getattr(torch, format.element))
+            return Matrix.plain(weights[torch.arange(rows) % distinct])
+        scale = size / _LEVEL_SIZES[format.element], format.scale
         if scale not in self._scales:
-            self._scales[scale] = self._signs * scale
-        start = seed % _SLACK
-        codes = self._words[start : start + rows * columns * format.bits // 32]
-        scales = self._scales[scale][start : start + rows * columns // format.group]
-        return Matrix(codes.view(rows, -1), scales.view(rows, -1), format)
+            self._scales[scale] = self._signs.to(getattr(torch, format.scale)) * scale[0]
+
+        def window(pool: Tensor, *shape: int) -> Tensor:
+            return pool[seed % _SLACK :][: math.prod(shape)].view(shape)
+
+        words = self._fp8_words if format.element == "fp8" else self._words
+        grid, zeros, order = format.grid(rows, columns), None, None
+        if format.zeros:
+            zeros = (window(self._words, *grid) & 3).add_(2 ** (format.bits - 1) - 2).byte()
+        if format.ordered:  # the same for matrices that share an input
+            order = torch.randperm(columns, generator=torch.Generator().manual_seed(columns)).int()
+        codes = window(words, rows, columns * format.bits // 32)
+        return Matrix(codes, window(self._scales[scale], *grid), format, zeros, order)
 
     def vector(self, entry: Entry) -> Tensor:
         return torch.full(entry.shape, 0.0 if entry.name.endswith("bias") else 1.0)
+
+    @functools.cached_property
+    def _fp8_words(self) -> Tensor:
+        """Without the top bit of each exponent, none is a NaN."""
+        return self._words & ~0x40404040
