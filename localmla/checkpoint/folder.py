@@ -3,7 +3,9 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
@@ -27,11 +29,17 @@ _CODES = ("weight", "weight_packed", "qweight")
 
 
 class Folder:
-    def __init__(self, table: Table, inventory: Inventory, quantization: Quantization) -> None:
+    def __init__(
+        self,
+        path: Path,
+        tensors: dict[str, Stored],
+        inventory: Inventory,
+        quantization: Quantization,
+    ) -> None:
         self.inventory = inventory
         self.quantization = quantization
-        renamed = {on_disk(name, inventory): stored for name, stored in table.items()}
-        self.table = Table(renamed, table.origin)
+        renamed = {on_disk(name, inventory): stored for name, stored in tensors.items()}
+        self.table = Table(renamed, path)
 
     def find_all(self) -> dict[Entry, Found]:
         inventory, layers = self.inventory, self.inventory.architecture.layers
@@ -40,12 +48,14 @@ class Folder:
             n for n in itertools.count(layers) if not self._has(f"model.layers.{n}.eh_proj")
         )
         found = {entry: self._find(entry) for entry in inventory.outer()}
+        each = _at_once if self.quantization.reordered else map
         for layer in range(last):
             found.update(self._stacked_experts(layer))
             entries = list(inventory.layer(layer))
             if layer >= layers:
                 entries += (e for e in inventory.prediction_tables(layer) if self._has(e.name))
-            found.update((entry, self._find(entry)) for entry in entries if entry not in found)
+            entries = [entry for entry in entries if entry not in found]
+            found.update(zip(entries, each(self._find, entries), strict=True))
         self.table.refuse_surplus(self._surplus())
         return found
 
@@ -109,12 +119,19 @@ class Folder:
 
     def _surplus(self) -> Iterator[str]:
         tied = self.inventory.architecture.tied_head
-        for name, stored in self.table.items():
-            if name.endswith(".bias"):
-                if stored.read(...).any():
-                    yield name
-            elif not (_UNUSED.fullmatch(name) or (tied and name.startswith("lm_head."))):
+        biases = [name for name in self.table if name.endswith(".bias")]
+        yield from itertools.compress(
+            biases, _at_once(lambda b: self.table[b].read(...).any(), biases)
+        )
+        for name in self.table.keys() - biases:
+            if not (_UNUSED.fullmatch(name) or (tied and name.startswith("lm_head."))):
                 yield name
+
+
+def _at_once(read: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    """For thousands of small reads, each of which may be a request to the hub."""
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(read, items))
 
 
 def on_disk(name: str, inventory: Inventory) -> str:

@@ -10,6 +10,7 @@ Method = Literal["none", "fp8", "compressed-tensors", "awq", "gptq", "bitsandbyt
 # Where AWQ's and GPTQ's tools put their settings before config.json had a place for them.
 PACKING_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
 
+_UNROTATED = "weights that take their inputs unrotated"
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -33,7 +34,7 @@ class Quantization(NamedTuple):
     method: Method = "none"
     schemes: tuple[Scheme, ...] = ()
     variant: str = ""  # AWQ's gemm or gemv; GPTQ's gptq or gptq_v2
-    reordered: bool = False  # GPTQ's desc_act
+    reordered: bool = False  # whether g_idx may reorder columns
 
 
 def read_quantization(folder: Path, config: Settings) -> Quantization:
@@ -64,14 +65,12 @@ def _block_fp8(settings: Settings) -> Quantization:
 def _compressed_tensors(settings: Settings) -> Quantization:
     settings.choice("format", _COMPRESSED_FORMATS)
     if settings.section("transform_config").values:
-        settings.refuse("transform_config", "weights that take their inputs unrotated")
+        settings.refuse("transform_config", _UNROTATED)
     groups = settings.section("config_groups")
-    schemes = (
-        _compressed_scheme(groups.section(name).section("weights"))
-        for name in groups.values
-        if "weights" in groups.section(name)
-    )
-    return Quantization("compressed-tensors", tuple(dict.fromkeys(schemes)))
+    cases = [groups.section(name).section("weights") for name in groups.values]
+    schemes = dict.fromkeys(_compressed_scheme(case) for case in cases if case.values)
+    reordered = any(case.values.get("actorder") in (True, "group", "dynamic") for case in cases)
+    return Quantization("compressed-tensors", tuple(schemes), reordered=reordered)
 
 
 def _compressed_scheme(weights: Settings) -> Scheme:
@@ -103,21 +102,21 @@ def _awq(settings: Settings) -> Quantization:
 def _gptq(settings: Settings) -> Quantization:
     if settings.flag("is_marlin_format"):
         settings.refuse("is_marlin_format", "GPTQ's own packing")
+    if "rotation" in settings:
+        settings.refuse("rotation", _UNROTATED)
     key = "checkpoint_format" if "checkpoint_format" in settings else "format"
     variant = settings.choice(key, ("gptq", "gptq_v2"), "gptq")
     dynamic = settings.section("dynamic")  # GPTQModel's exceptions for some modules
     exceptions = [name for name in dynamic.values if not name.startswith("-:")]
     cases = [settings, *(dynamic.section(name).over(settings.values) for name in exceptions)]
-    schemes = (
-        Scheme(
-            case.whole("bits", least=2, most=8),
-            _group(case, "group_size", -1),
-            symmetric=case.flag("sym"),
-        )
-        for case in cases
-    )
     reordered = any(case.flag("desc_act", True) for case in cases)
-    return Quantization("gptq", tuple(dict.fromkeys(schemes)), variant, reordered)
+    return Quantization("gptq", tuple(dict.fromkeys(map(_gptq_scheme, cases))), variant, reordered)
+
+
+def _gptq_scheme(settings: Settings) -> Scheme:
+    if (bits := settings.whole("bits")) not in (2, 3, 4, 8):
+        settings.refuse("bits", "2, 3, 4 or 8")
+    return Scheme(bits, _group(settings, "group_size", -1), symmetric=settings.flag("sym"))
 
 
 def _bitsandbytes(settings: Settings) -> Quantization:

@@ -15,7 +15,6 @@ from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.alike import make_alike
 from localmla.checkpoint.packings.found import Found
-from localmla.checkpoint.packings.table import Table
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import Stored, open_tensors
@@ -38,11 +37,14 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path, tensors: dict[str, Stored] | None = None) -> None:
+        self._hold(self._open_folder(folder, tensors))
+
+    def _open_folder(self, folder: Path, tensors: dict[str, Stored] | None) -> dict[Entry, Found]:
         read_manifest(folder)
         self._describe(folder, Settings.read(folder / "config.json"))
         quantization = read_quantization(folder, self.config)
-        table = Table(open_tensors(folder) if tensors is None else tensors, folder)
-        self._hold(Folder(table, self.inventory, quantization).find_all())
+        tensors = open_tensors(folder) if tensors is None else tensors
+        return Folder(folder, tensors, self.inventory, quantization).find_all()
 
     def _describe(self, folder: Path, config: Settings) -> None:
         self.folder = self.tokenizer_folder = folder

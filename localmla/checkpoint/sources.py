@@ -16,7 +16,8 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 def kind_of(path: Path) -> Literal["model", "gguf", "adapter"]:
     if path.is_file():
-        return "gguf"
+        with path.open("rb") as file:
+            return "gguf" if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF" else "model"
     if any(any(path.glob(f"{name}*")) for name in WEIGHT_FILES):
         return "model"
     if (path / ADAPTER_CONFIG).is_file():
@@ -25,7 +26,8 @@ def kind_of(path: Path) -> Literal["model", "gguf", "adapter"]:
 
 
 def gguf_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if path.suffix.lower() == ".gguf")
+    paths = (path for path in folder.glob("[!.]*") if path.suffix.lower() == ".gguf")
+    return sorted(path for path in paths if path.is_file())
 
 
 def base_hint(path: Path) -> str | None:

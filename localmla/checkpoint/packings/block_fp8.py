@@ -10,7 +10,7 @@ from localmla.checkpoint.packings.table import FLOATS, Shape, Table
 from localmla.checkpoint.quantization import Quantization
 
 MARKS = ("weight_scale_inv",)
-_EXPONENTS = ("uint8", "float8_e8m0fnu", "F8_E8M0")  # ue8m0: a byte stands for 2^(byte - 127)
+_EXPONENTS = ("uint8", "float8_e8m0fnu")  # ue8m0: a byte stands for 2^(byte - 127)
 
 
 def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> Packed:

@@ -43,8 +43,13 @@ def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> P
 
 
 def _zero_points(words: Tensor, width: int, rows: int, variant: str) -> Tensor:
-    points = bits.unpack(words, width, rows)
-    return points if variant == "gptq_v2" else (points + 1) & 2**width - 1
+    """The first version stores each one too small."""
+    if variant == "gptq_v2":
+        return bits.unpack(words, width, rows)
+    if width == 3:
+        return (bits.unpack(words, width, rows) + 1) & 7
+    # GPTQModel takes the ones from the whole word, so a zero point of 0 borrows from its neighbour.
+    return bits.unpack(words + (2**32 - 1) // (2**width - 1), width, rows)
 
 
 def _check_in_turn(name: str, index: Tensor, group: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from localmla.checkpoint.quantization import Scheme
-from localmla.checkpoint.shards import Stored
+from localmla.checkpoint.shards import DamagedError, Stored
 from localmla.errors import ModelError
 from localmla.sizes import ceil_div
 
@@ -27,13 +27,13 @@ class Table(dict[str, Stored]):
             raise self.mismatch(f"the tensor {name} is missing")
         return self[name].shape
 
-    def claim(self, name: str, shape: Shape, dtypes: tuple[str, ...] = FLOATS) -> Stored:
+    def claim(self, name: str, shape: Shape, dtypes: tuple[str, ...] | None = FLOATS) -> Stored:
         if (found := self.shape(name)) != shape:
             raise self.mismatch(
                 f"the tensor {name} has the shape {list(found)}, "
                 f"where the config implies {list(shape)}"
             )
-        if (dtype := self[name].dtype) not in dtypes:
+        if dtypes and (dtype := self[name].dtype) not in dtypes:
             raise self.mismatch(
                 f"the tensor {name} is {dtype}, where localmla reads {' or '.join(dtypes)}"
             )
@@ -66,5 +66,5 @@ def grid_of(scheme: Scheme, rows: int, columns: int) -> tuple[int, int]:
     return ceil_div(rows, scheme.band), ceil_div(columns, scheme.group)
 
 
-def damaged(name: str, problem: str) -> ModelError:
-    return ModelError(f"{name} {problem}. The file is damaged: download the model again.")
+def damaged(name: str, problem: str) -> DamagedError:
+    return DamagedError(f"{name} {problem}. The file is damaged: download the model again.")

@@ -1,0 +1,180 @@
+"""A GGUF file's weights, back under the names and in the order that its original has."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.gguf_file import open_gguf
+from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.packings import ggml
+from localmla.checkpoint.packings.found import Found, files_of
+from localmla.checkpoint.packings.table import FLOATS, Shape, Table
+from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.shards import Stored
+
+# llama.cpp's name for each family but DeepSeek's and its relatives.
+_ARCHITECTURES = {
+    "granitemoe": "granitemoe",
+    "minicpm3": "minicpm3",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+}
+_PAIRED_ROPE = ("llama", "granitemoe")  # whose query and key rows it reorders
+_ATTENTION = {
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "o_proj": "attn_output",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "q_a_proj": "attn_q_a",
+    "q_a_layernorm": "attn_q_a_norm",
+    "q_b_proj": "attn_q_b",
+    "kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "kv_a_layernorm": "attn_kv_a_norm",
+    "kv_b_proj": "attn_kv_b",
+}
+_MLP = ("ffn_gate", "ffn_up", "ffn_down")
+_IMPLIED_BY_CONFIG = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
+_ADVICE = "Name the model that it was made from with --base."
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, path: Path, base: Path) -> None:
+        config = Settings.read(base / "config.json")
+        unpacked = {k: v for k, v in config.values.items() if k != "quantization_config"}
+        self._describe(base, Settings(unpacked, config.origin))
+        metadata, tensors = open_gguf(path)
+        self._table = Table(tensors, path, _ADVICE)
+        self._kind = _ARCHITECTURES.get(self.architecture.family, "deepseek2")
+        self._check_base(metadata)
+        self._hold(dict(self._find_all()))
+        self._table.refuse_surplus(n for n in self._table if not _IMPLIED_BY_CONFIG.fullmatch(n))
+        if others := sorted({t.dtype for t in tensors.values()} - {*FLOATS, *ggml.KEPT}):
+            self.notices.insert(
+                0,
+                f"The {', '.join(others)} weights of {path.name} are expanded and quantized again, "
+                "which adds to their error. The original model gives a better result.",
+            )
+
+    def _check_base(self, metadata: Settings) -> None:
+        """What the tensors' shapes would not give away."""
+        attention, mixture = self.architecture.attention, self.architecture.mixture
+        if (kind := metadata.values.get("general.architecture")) != self._kind:
+            raise self._table.mismatch(f"the architecture is {kind!r:.40}, not {self._kind!r}")
+        expected = {
+            "attention.head_count": attention.heads,
+            "rope.freq_base": attention.rope.theta,
+            "expert_used_count": mixture.top_k if mixture else 0,
+        }
+        for key, value in expected.items():
+            found = metadata.number(f"{kind}.{key}", value, zero=True)
+            if not math.isclose(found, value, rel_tol=1e-6):
+                raise self._table.mismatch(f"{key} is {found:g}, where the config has {value:g}")
+
+    def _find_all(self) -> Iterator[tuple[Entry, Found]]:
+        inventory = self.inventory
+        if self.architecture.tied_head:
+            self._table.pop("output.weight", None)
+        for entry, name in zip(
+            inventory.outer(), ("token_embd", "output_norm", "output"), strict=False
+        ):
+            yield entry, ggml.find(entry, self._claim(f"{name}.weight", entry.shape))
+        for layer in itertools.count():
+            predicts = f"blk.{layer}.nextn.eh_proj.weight" in self._table
+            if layer >= self.architecture.layers and not predicts:
+                return
+            yield from self._attention(layer)
+            for entry, stored in itertools.chain(self._experts(layer), self._others(layer)):
+                yield entry, ggml.find(entry, stored)
+
+    def _claim(self, name: str, shape: Shape) -> Stored:
+        return self._table.claim(name, shape, None)
+
+    def _attention(self, layer: int) -> Iterator[tuple[Entry, Found]]:
+        spec = self.architecture.attention
+        for short, entry in self.inventory.attention(layer).items():
+            name = f"blk.{layer}.{_ATTENTION[short]}.weight"
+            if isinstance(spec, LatentAttention) and short == "kv_b_proj":
+                halves = f"blk.{layer}.attn_k_b.weight", f"blk.{layer}.attn_v_b.weight"
+                if name not in self._table:
+                    yield entry, self._joined(entry, spec, *halves)
+                    continue
+                for half in halves:  # some files have both forms
+                    self._table.pop(half, None)
+            stored = self._claim(name, entry.shape)
+            if short in ("q_proj", "k_proj") and self._kind in _PAIRED_ROPE:
+                assert isinstance(spec, GroupedAttention)
+                stored = _unpaired(stored, spec.query_width)
+            yield entry, ggml.find(entry, stored)
+
+    def _joined(self, entry: Entry, spec: LatentAttention, keys: str, values: str) -> Found:
+        """The keys' half is transposed, and its groups with it, so it cannot keep its codes."""
+        key = self._claim(keys, (spec.heads, spec.rank, spec.nope_width))
+        value = self._claim(values, (spec.heads, spec.value_width, spec.rank))
+        dtypes = {ggml.float_type(entry, half) for half in (key, value)}
+        format = Format(dtypes.pop() if len(dtypes) == 1 else "float32")
+
+        def read() -> Matrix:
+            heads = ggml.floats(entry, key).mT, ggml.floats(entry, value)
+            return Matrix.plain(torch.cat(heads, 1).flatten(0, 1))
+
+        lost = not ggml.KEPT.keys().isdisjoint((key.dtype, value.dtype))
+        because = "GGUF stores half of each transposed" if lost else ""
+        return Found(format, read, files_of(key, value), floats_because=because)
+
+    def _experts(self, layer: int) -> Iterator[tuple[Entry, Stored]]:
+        experts = self.inventory.experts(layer)
+        fused = f"blk.{layer}.ffn_gate_up_exps.weight"
+        stacks = {f"blk.{layer}.{name}_exps.weight": [n] for n, name in enumerate(_MLP)}
+        if fused in self._table:
+            stacks = {fused: [0, 1], f"blk.{layer}.ffn_down_exps.weight": [2]}
+        for name, members in stacks.items() if experts else ():
+            rows, columns = experts[0][members[0]].shape
+            stack = self._claim(name, (len(experts), len(members) * rows, columns))
+            for number, (expert, member) in enumerate(itertools.product(experts, members)):
+                yield expert[member], _rows_of(stack, number * rows, rows)
+
+    def _others(self, layer: int) -> Iterator[tuple[Entry, Stored]]:
+        inventory = self.inventory
+        router, dense = inventory.router(layer), inventory.dense_mlp(layer)
+        shared = "_shexp" if router else ""
+        names = {
+            **dict(
+                zip(inventory.norms(layer), ("attn_norm.weight", "ffn_norm.weight"), strict=True)
+            ),
+            **dict(zip(router, ("ffn_gate_inp.weight", "exp_probs_b.bias"), strict=False)),
+            **dict(zip(dense or (), (f"{name}{shared}.weight" for name in _MLP), strict=False)),
+        }
+        if layer >= self.architecture.layers:
+            tables = inventory.prediction_tables(layer)
+            for entry in [*inventory.layer(layer), *tables]:
+                short = entry.name.split(".", 3)[3].removesuffix(".weight").replace(".", "_")
+                name = f"nextn.{short}.weight"
+                required = short in ("eh_proj", "enorm", "hnorm", "shared_head_norm")
+                if required or f"blk.{layer}.{name}" in self._table:
+                    names[entry] = name
+        for entry, name in names.items():
+            yield entry, self._claim(f"blk.{layer}.{name}", entry.shape)
+
+
+def _rows_of(stack: Stored, first: int, count: int) -> Stored:
+    def read(rows: slice) -> torch.Tensor:
+        start, stop, _ = rows.indices(count)
+        return stack.read(slice(first + start, first + stop))
+
+    return stack._replace(shape=(count, stack.shape[-1]), read=read)
+
+
+def _unpaired(stored: Stored, head_width: int) -> Stored:
+    """llama.cpp puts a head's rows i and i + width / 2, which rotate together, side by side."""
+    places = torch.arange(stored.shape[0]).view(-1, head_width // 2, 2).mT.flatten()
+    return stored._replace(read=lambda rows: stored.read(slice(None))[places[rows]])

@@ -1,0 +1,116 @@
+"""The smallest models that other tools take, with weights that their names decide."""
+
+import hashlib
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.shapes import SHAPES
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.settings import Settings
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/sources"
+_SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "moe_intermediate_size": 32,
+    "head_dim": 16,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 0,
+    "n_routed_experts": 2,
+    "n_shared_experts": 1,
+    "num_experts": 2,
+    "num_local_experts": 2,
+    "num_experts_per_tok": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+
+
+def micro(shape, **changes):
+    config = {k: v for k, v in SHAPES[shape].items() if k != "quantization_config"}
+    config.update({key: size for key, size in _SIZES.items() if config.get(key)})
+    config.update(vocab_size=8, num_attention_heads=2, num_key_value_heads=1)
+    config.update(num_hidden_layers=1, num_nextn_predict_layers=0)
+    if "kv_lora_rank" in config:
+        config.update(num_key_value_heads=2, v_head_dim=16)
+    return {**config, **changes}
+
+
+def inventory_of(config):
+    return Inventory(parse_architecture(Settings(config, "config.json")))
+
+
+def entries_of(config):
+    inventory = inventory_of(config)
+    entries = list(inventory)
+    if config.get("num_nextn_predict_layers"):
+        layer = inventory.architecture.layers
+        entries += [*inventory.layer(layer), *inventory.prediction_tables(layer)]
+    return entries
+
+
+def weights_of(entry):
+    """From numpy's old generator, whose numbers never change."""
+    noise = np.random.RandomState(zlib.crc32(entry.name.encode())).randn(*entry.shape)
+    weights = 1 + noise / 5 if entry.role == "vector" else noise * entry.shape[-1] ** -0.5
+    return torch.from_numpy(weights).half()
+
+
+def tensors_for(config):
+    return {
+        entry.name if entry.role == "vector" else f"{entry.name}.weight": weights_of(entry)
+        for entry in entries_of(config)
+    }
+
+
+def write_folder(folder, config, packed=None):
+    """Plain weights, but for the modules that have tensors in `packed`."""
+    packed = packed or {}
+    replaced = {name.split(".weight")[0].removesuffix(".qweight") + ".weight" for name in packed}
+    plain = {name: t for name, t in tensors_for(config).items() if name not in replaced}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({**plain, **packed}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def digest(weights):
+    """Of the values in fp16, in which AWQ's and GPTQ's tools expand them. Zero has no sign."""
+    return hashlib.sha256((weights.half() + 0).contiguous().numpy()).hexdigest()[:16]
+
+
+GGUF_MODELS = {
+    **{shape: micro(shape) for shape in SHAPES},
+    "v2-lite": micro("v2-lite", num_hidden_layers=2, first_k_dense_replace=1),
+    "glm-4.7-flash": micro("glm-4.7-flash", num_nextn_predict_layers=1),
+}
+PACKED_MODEL = micro("mixtral", hidden_size=64, intermediate_size=64)
+
+
+def read_all(checkpoint):
+    """Each matrix in float32, after a check that it is one that the kernels take."""
+    weights = {}
+    for entry in filter(checkpoint.__contains__, entries_of(checkpoint.config.values)):
+        matrix, format = checkpoint.matrix(entry), checkpoint.format(entry)
+        assert matrix.format == format
+        if format.quantized:
+            assert entry.shape[1] % 32 == 0 and format.group >= 32 and format.group.bit_count() == 1
+            room = Matrix.over(torch.empty(matrix.layout.nbytes, dtype=torch.uint8), matrix.layout)
+            for own, due in zip(matrix.parts, room.parts, strict=True):
+                assert own is due is None or (own.shape, own.dtype) == (due.shape, due.dtype)
+        if format.ordered:
+            assert sorted(matrix.order.tolist()) == list(range(entry.shape[1]))
+        weights[entry] = matrix.expand()
+        assert weights[entry].shape == entry.shape
+    return weights

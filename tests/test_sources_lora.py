@@ -1,0 +1,149 @@
+"""Adapters that PEFT saved, against the model that PEFT runs."""
+
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from localmla.checkpoint.formats import W8A8
+from localmla.checkpoint.sources import base_hint, kind_of, open_source
+from localmla.engine.options import Options
+from localmla.engine.startup import start_engine
+from localmla.errors import ModelError
+from localmla.quant.compressed import quantization_config, tensors_of
+from localmla.quant.rounding import quantize
+from localmla.reporting import Reporter
+from tests.support.compare import error
+from tests.support.sources import inventory_of, micro, read_all, weights_of, write_folder
+from tests.support.tiny import logits_of, tiny, write_json, write_model
+
+TOKENS = list(range(3, 250, 9))
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def train(folder, shape, vocabulary=None, **options):
+    """Saves a base and an adapter with random weights, and returns the logits of the two."""
+    model = write_model(folder / "base", tiny(shape, num_hidden_layers=2))
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **options)).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) / 10
+    embeddings = bool(vocabulary) or "embed_tokens" in options["target_modules"]
+    model.save_pretrained(folder / "adapter", save_embedding_layers=embeddings)
+    return logits_of(model, TOKENS)
+
+
+def merged_logits(folder):
+    checkpoint = open_source(folder / "adapter", folder / "base")
+    engine = start_engine(checkpoint, Options("cpu", context=256), Reporter())
+    return engine.logits(TOKENS)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("v2-lite", {"target_modules": "all-linear"}),
+        (
+            "v3",
+            {
+                "target_modules": ["q_b_proj", "kv_b_proj", "o_proj", "lm_head"],
+                "use_rslora": True,
+                "rank_pattern": {"o_proj": 2},
+                "alpha_pattern": {r"1\.self_attn\.o_.*": 20, "proj": 1},
+            },
+        ),
+        ("minicpm3", {"target_modules": ["embed_tokens", "up_proj"]}),
+        ("minicpm3", {"target_modules": ["up_proj"], "modules_to_save": ["lm_head", "model.norm"]}),
+        ("minicpm3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        (
+            "granite",
+            {
+                "target_modules": ["q_proj"],
+                "modules_to_save": ["embed_tokens"],
+                "ensure_weight_tying": True,
+            },
+        ),
+        ("granite", {"target_modules": [], "target_parameters": [*STACKS, "router.weight"]}),
+        (
+            "mixtral",
+            {
+                "target_modules": ["k_proj"],
+                "target_parameters": [*STACKS, "gate.weight"],
+                "alpha_pattern": {"down_proj": 1, "gate.weight": 2},
+            },
+        ),
+        ("qwen3-30b-a3b", {"target_modules": ["q_proj", "v_proj"], "use_dora": True}),
+        ("qwen3-30b-a3b", {"target_modules": ["q_proj"], "vocabulary": 270}),
+    ],
+)
+def test_the_merged_model_is_the_one_that_peft_runs(shape, options, tmp_path):
+    expected = train(tmp_path, shape, **options)
+    assert error(merged_logits(tmp_path), expected) < 1e-4
+
+
+MODEL = micro("granite", hidden_size=64)
+INVENTORY = inventory_of(MODEL)
+QUERY = INVENTORY.attention(0)["q_proj"]
+
+
+def write_adapter(folder, module=QUERY.name, sides=QUERY.shape, ranks=2, **settings):
+    a, b = torch.randn(ranks, sides[1]), torch.randn(sides[0], ranks)
+    (folder / "adapter").mkdir()
+    tensors = {f"base_model.model.{module}.lora_{k}.weight": t for k, t in (("A", a), ("B", b))}
+    save_file(tensors, folder / "adapter/adapter_model.safetensors")
+    config = {
+        "peft_type": "LORA",
+        "r": 2,
+        "lora_alpha": 4,
+        "base_model_name_or_path": "ibm/granite",
+    }
+    write_json(folder / "adapter/adapter_config.json", {**config, **settings})
+    return folder / "adapter", a, b
+
+
+def test_stacks_as_peft_saved_them_before_0_19_1(tmp_path):
+    """Granite's gate and up together are square, so only the version tells which way they lie."""
+    module = f"{INVENTORY.block(0)}.input_linear"
+    adapter, a, b = write_adapter(tmp_path, module, (64, 64), 4, peft_version="0.18.1")
+    weights = read_all(open_source(adapter, write_folder(tmp_path / "base", MODEL)))
+    updates = 2 * torch.einsum("ore,eri->eio", b.view(64, 2, 2), a.view(2, 2, 64))
+    for expert, update in zip(INVENTORY.experts(0), updates, strict=True):
+        for entry, half in zip(expert[:2], update.chunk(2), strict=True):
+            assert error(weights[entry], weights_of(entry) + half) < 1e-3
+
+
+def test_a_quantized_base_and_an_adapter_with_a_tokenizer(tmp_path):
+    matrices = {e: quantize(weights_of(e), W8A8) for e in INVENTORY.attention(0).values()}
+    packed = {k: t for e, m in matrices.items() for k, t in tensors_of(e, m).items()}
+    config = {**MODEL, "quantization_config": quantization_config(dict.fromkeys(matrices, W8A8))}
+    adapter, a, b = write_adapter(tmp_path)
+    (adapter / "tokenizer.json").touch()
+    assert (kind_of(adapter), base_hint(adapter)) == ("adapter", "ibm/granite")
+    checkpoint = open_source(adapter, write_folder(tmp_path / "base", config, packed))
+    assert error(read_all(checkpoint)[QUERY], matrices[QUERY].expand() + 2 * b @ a) < 0.004
+    assert [checkpoint.keeps_values(entry) for entry in matrices] == [False, False, False, True]
+    assert "adapter is merged" in checkpoint.notices[0]
+    assert (checkpoint.folder, checkpoint.tokenizer_folder) == (tmp_path / "base", adapter)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"sides": (64, 48)}, r"lora_A.weight has the shape \[2, 48\].*--base"),
+        ({"module": "model.layers.5.self_attn.q_proj"}, "has no place.*--base"),
+        ({"module": "model.norm.weight", "sides": (64, 64)}, "has no place"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"alora_invocation_tokens": [1]}, "alora"),
+        ({"use_dora": True}, "lora_magnitude_vector is missing"),
+        ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        ({"lora_alpha": 1e20}, "infinite once the adapter is merged"),
+    ],
+)
+def test_adapters_that_cannot_be_merged(options, named, tmp_path):
+    adapter = write_adapter(tmp_path, **options)[0]
+    with pytest.raises(ModelError, match=named):
+        read_all(open_source(adapter, write_folder(tmp_path / "base", MODEL)))
