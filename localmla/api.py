@@ -12,7 +12,8 @@ from localmla.engine.options import Options
 from localmla.errors import InputError
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
-from localmla.store.install import LARGE_DOWNLOAD_BYTES, Cost, locate
+from localmla.store.install import LARGE_DOWNLOAD_BYTES, locate
+from localmla.store.making import Cost
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,7 +77,7 @@ def load(
     threads: int | None = None,
     kv_cache: str = "auto",
 ) -> Model:
-    """Load a catalogue name, a hub `org/name` or a folder, pulling it if that is under 5 GB."""
+    """Load a `name[:scheme]`, a hub `org/name` or a folder, pulling it if that is under 5 GB."""
     options = Options(device, threads, vram, context, kv_cache, ram=ram)
     folder = locate(model, Reporter(), _refuse_large)
 

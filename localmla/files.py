@@ -1,4 +1,4 @@
-"""Where localmla stores things, and folders that appear whole or not at all."""
+"""Where localmla stores things, and files and folders that appear whole or not at all."""
 
 import contextlib
 import hashlib
@@ -32,33 +32,68 @@ def partial_of(folder: Path) -> Path:
     return folder / _PARTIAL if folder.is_dir() else folder.with_name(f".{folder.name}{_PARTIAL}")
 
 
+def journal_of(partial: Path) -> Path:
+    """The file that says how far the work in a partial folder has come."""
+    return partial.with_name(f"{partial.name}.journal")
+
+
 @contextlib.contextmanager
 def new_folder(folder: Path, last: str) -> Iterator[Path]:
-    """Yields a hidden folder to fill. Its files arrive once safely on disk, `last` last."""
+    """Yields a hidden folder to fill. Its files arrive once safely on disk, `last` last.
+
+    If the work stops after it has written a journal, the next call yields that folder as it was.
+    """
     from filelock import FileLock
 
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_of(folder)
-    lock = partial.with_name(f"{partial.name}.lock")
+    lock, journal = partial.with_name(f"{partial.name}.lock"), journal_of(partial)
     with FileLock(lock):
-        shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
         try:
             check_unused(folder)
-            partial.mkdir()
+            if not (journal.exists() and partial.exists()):
+                start_again(partial)
             yield partial
-            paths = sorted(partial.iterdir(), key=lambda path: path.name == last)
-            for path in paths:
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            if partial.parent == folder:
-                for path in paths:
-                    path.replace(folder / path.name)
-            else:
-                partial.replace(folder)
+            _publish(partial, folder, last)
+            journal.unlink(missing_ok=True)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            if not journal.exists():
+                shutil.rmtree(partial, ignore_errors=True)
             lock.unlink(missing_ok=True)
+
+
+def start_again(partial: Path) -> None:
+    journal_of(partial).unlink(missing_ok=True)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+
+
+def _publish(partial: Path, folder: Path, last: str) -> None:
+    paths = sorted(partial.iterdir(), key=lambda path: path.name == last)
+    for path in paths:
+        flush(path)
+    if partial.parent == folder:
+        for path in paths:
+            path.replace(folder / path.name)
+    else:
+        partial.replace(folder)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """After a crash, the file has its old content or the new."""
+    draft = path.with_name(f"{path.name}.new")
+    try:
+        draft.write_bytes(data)
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def remove(path: Path, first: str) -> None:
@@ -70,13 +105,13 @@ def remove(path: Path, first: str) -> None:
         path.unlink(missing_ok=True)
 
 
-def check_space(needs: dict[Path, int]) -> None:
+def check_space(*needs: tuple[Path, int]) -> None:
     """The folders need not exist yet, and may share a disk."""
     disks: dict[int, tuple[Path, int]] = {}
-    for folder, nbytes in needs.items():
+    for folder, nbytes in needs:
         existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
         disk = existing.stat().st_dev
-        disks[disk] = existing, nbytes + disks.get(disk, (existing, 0))[1]
+        disks[disk] = existing, max(0, nbytes) + disks.get(disk, (existing, 0))[1]
     for folder, nbytes in disks.values():
         if (free := shutil.disk_usage(folder).free) < nbytes:
             raise ResourceError(
@@ -87,7 +122,19 @@ def check_space(needs: dict[Path, int]) -> None:
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
+    return sum(status.st_size for status in _files_in(folder))
+
+
+def written_bytes(folder: Path) -> int:
+    """Without the holes of files that are still being filled."""
+    return sum(min(status.st_size, 512 * status.st_blocks) for status in _files_in(folder))
+
+
+def _files_in(folder: Path) -> Iterator[os.stat_result]:
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # a pull may be at work there
+            if not path.is_dir():
+                yield path.lstat()
 
 
 def sha256(path: Path) -> str:

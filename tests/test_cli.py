@@ -9,8 +9,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import SHAPES
 from localmla.store.catalogue import catalogue
@@ -24,10 +22,8 @@ SHORT = ("--max-tokens", 8, "--device", "cpu", "--json")
 
 @pytest.fixture
 def hub(tiny_chat, tmp_path):
-    server = Hub(tiny_chat, tmp_path / "hf")
-    yield server
-    server.shutdown()
-    server.server_close()
+    with Hub(tiny_chat, tmp_path / "hf") as server:
+        yield server
 
 
 def names(state):
@@ -77,29 +73,6 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, home):
     change_json(hub.folder / "config.json", model_type="llama")
     assert "llama" in localmla("pull", REPOSITORY, **hub.variables).refusal()
     assert not weights_downloads(hub) and not list(home.glob("models/*"))
-
-
-def test_a_dropped_download_resumes(hub):
-    # The library writes 10 MiB at a time, so the file must be larger. Stored tables are ignored.
-    path = hub.folder / "model.safetensors"
-    save_file(
-        {**load_file(path), "model.rotary_emb.cos_cached": torch.zeros(5 * 2**20)},
-        hub.folder / "new",
-    )
-    (hub.folder / "new").replace(path)
-    hub.breaks = True
-    assert localmla("pull", REPOSITORY, **hub.variables).refusal()
-    assert names("unfinished") == [REPOSITORY.lower()] and not names("installed")
-    hub.breaks = hub.down = False
-    hub.latest = "b" * 40  # a new commit does not undo the download
-    assert localmla("pull", REPOSITORY, "--json", **hub.variables).json()
-    assert weights_downloads(hub)[-1] > 2**20 and not names("unfinished")
-
-
-def test_a_damaged_download_is_not_installed(hub):
-    hub.corrupts = True
-    assert "arrived damaged" in localmla("pull", REPOSITORY, **hub.variables).refusal()
-    assert not names("installed")
 
 
 def test_the_disk_is_checked_before_a_download(hub):

@@ -14,9 +14,10 @@ from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import ModelError, ResourceError
 from localmla.files import sha256
-from localmla.quant import pipeline
 from localmla.quant.rounding import quantize
 from localmla.reporting import Reporter
+from localmla.store.install import quantize_into
+from localmla.store.making import Order
 from tests.support.compare import error, typical_error
 from tests.support.tiny import change_json, logits_of, tiny, write_model
 
@@ -26,7 +27,7 @@ FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 
 
 def quantized(source, name="int4"):
-    pipeline.write_quantized(source, source.parent / name, Reporter(), None, None)
+    quantize_into(Order(source), source.parent / name, Reporter(), print)
     return source.parent / name
 
 

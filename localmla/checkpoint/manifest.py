@@ -1,26 +1,85 @@
-"""`localmla.json`: the mark of a finished, quantized model."""
+"""`localmla.json`: the mark of a finished, quantized model, and what is known about it."""
 
 import dataclasses
+import functools
 import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, cast, get_args
 
+from localmla.checkpoint.formats import GROUP_SIZES, Element, Float, Format
+from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
+from localmla.files import replace_file
 
 MANIFEST = "localmla.json"
-FORMAT_VERSION = 1
+MODEL_CARD = "README.md"
+FORMAT_VERSION = 2
+
+_ANY_EXPERT = functools.partial(re.compile(r"(?<=\.experts\.)\d+").sub, "*")
+_ANY_LAYER = functools.partial(re.compile(r"(?<=\.layers\.)\d+").sub, "*")
+_FLOATS: tuple[str, ...] = get_args(Float)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Manifest:
-    recipe: str
+    """The first release wrote no field after `sha256`."""
+
+    format_version: int
+    recipe: str  # the name that follows the colon in `model:int4`
     source: str | None  # the hub repository; a local folder's path is not recorded
     revision: str | None
     sha256: dict[str, str]  # by file name
+    base: str | None = None  # the repository that went with an adapter or a GGUF file
+    licence: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    kept_values: bool = False  # whether the source's own rounding stands in for the recipe's
+    formats: dict[str, Format] = field(default_factory=dict)  # by name; `*` is any number
+    bits_per_weight: float | None = None
+    largest_errors: dict[str, float] = field(default_factory=dict)
+    quality: dict[str, Any] | None = None
+
+    def format_of(self, entry: Entry) -> Format | None:
+        name = _ANY_EXPERT(entry.name)
+        return self.formats.get(name) or self.formats.get(_ANY_LAYER(name))
+
+    def document(self) -> dict[str, Any]:
+        formats = {name: format._asdict() for name, format in self.formats.items()}
+        return {**dataclasses.asdict(self), "formats": formats}
 
     def write(self, folder: Path) -> None:
-        document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        (folder / MANIFEST).write_text(json.dumps(document, indent=2) + "\n", "utf-8")
+        replace_file(folder / MANIFEST, (json.dumps(self.document(), indent=2) + "\n").encode())
+
+
+def format_table(formats: Mapping[Entry, Format]) -> dict[str, Format]:
+    """One line serves all experts of a layer, and all layers if they agree."""
+    lines: dict[str, dict[str, Format]] = {}
+    for entry, format in formats.items():
+        if entry.role != "vector":
+            name = _ANY_EXPERT(entry.name)
+            lines.setdefault(_ANY_LAYER(name), {})[name] = format
+    table = {}
+    for pattern, by_layer in lines.items():
+        first, *others = set(by_layer.values())
+        table.update(by_layer if others else {pattern: first})
+    return table
+
+
+def oldest_version(formats: Mapping[Entry, Format]) -> int:
+    """Format 1 has plain int4 and int8 groups, and experts of one size in all layers."""
+    plain = all(
+        format.integer
+        and format == Format(format.element, format.group)
+        and format.group in GROUP_SIZES
+        and entry.shape[1] % format.group == 0
+        for entry, format in formats.items()
+        if format.quantized
+    )
+    experts = {(e.name.rpartition(".")[2], f) for e, f in formats.items() if e.role == "expert"}
+    return 1 if plain and len(experts) == len(dict(experts)) else 2
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -32,9 +91,42 @@ def read_manifest(folder: Path) -> Manifest | None:
             f"{folder} is stored in format {version}, and this localmla reads up to "
             f"{FORMAT_VERSION}. Upgrade localmla."
         )
+    checksums, formats, errors = map(settings.section, ("sha256", "formats", "largest_errors"))
+    if not all(re.fullmatch(r"[^./\0][^/\0]{0,200}", name) for name in checksums.values):
+        settings.refuse("sha256", "the names of files beside it")
     return Manifest(
+        format_version=version,
         recipe=str(settings.values.get("recipe")),
-        source=settings.values.get("source"),
-        revision=settings.values.get("revision"),
-        sha256=dict(settings.section("sha256").values),
+        source=_text(settings, "source"),
+        revision=_text(settings, "revision"),
+        sha256=dict(checksums.values),
+        base=_text(settings, "base"),
+        licence=_text(settings, "licence"),
+        settings=dict(settings.section("settings").values),
+        kept_values=settings.flag("kept_values"),
+        formats={name: _format(formats.section(name)) for name in formats.values},
+        bits_per_weight=settings.number("bits_per_weight", 0, zero=True) or None,
+        largest_errors={name: errors.number(name, zero=True) for name in errors.values},
+        quality=dict(settings.section("quality").values) or None,
+    )
+
+
+def record_quality(folder: Path, result: Mapping[str, Any]) -> None:
+    """The latest result stands. A folder that localmla did not write is left alone."""
+    if manifest := read_manifest(folder):
+        dataclasses.replace(manifest, quality=dict(result)).write(folder)
+
+
+def _text(settings: Settings, key: str) -> str | None:
+    return str(settings.values[key]) if key in settings else None
+
+
+def _format(settings: Settings) -> Format:
+    return Format(
+        cast(Element, settings.choice("element", ("int4", "int8", "fp8", "nf4", *_FLOATS))),
+        settings.whole("group", least=0),
+        cast(Float, settings.choice("scale", _FLOATS)),
+        settings.whole("band"),
+        settings.flag("zeros"),
+        settings.flag("ordered"),
     )

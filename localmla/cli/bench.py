@@ -10,9 +10,11 @@ import typer
 from localmla.cli import common
 from localmla.engine.options import MAX_LANES, Options
 from localmla.engine.request import Sampling
+from localmla.errors import InputError
+from localmla.quant.recipe import Recipe
+from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_file_size
 from localmla.store import install
-from localmla.store.names import resolve
 from localmla.tui.terminal import Terminal, write_table
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ def bench(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Needs only the model's config.json.")
     ] = False,
+    scheme: common.Scheme = None,
+    group_size: common.GroupSize = None,
     routing: Annotated[
         Path | None, typer.Option(help="Replay the experts in a JSON trace.")
     ] = None,
@@ -59,7 +63,7 @@ def bench(
         keeps_history=False,
     )
     terminal = Terminal()
-    source = _weights(model, random_weights, terminal, yes)
+    source = _weights(model, random_weights, make_recipe(scheme, group_size), terminal, yes)
 
     from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
     from localmla.engine.experts.trace import read_trace
@@ -80,12 +84,18 @@ def bench(
         write_table(("", ""), _rows(result))
 
 
-def _weights(model: str, random: bool, terminal: Terminal, yes: bool) -> "WeightSource":
+def _weights(
+    model: str, random: bool, recipe: Recipe, terminal: Terminal, yes: bool
+) -> "WeightSource":
     if random:
-        architecture = install.architecture_of(resolve(model))
+        architecture, format_of = install.shape_of(model, recipe, terminal)
         from localmla.quant.random_weights import RandomWeights
 
-        return RandomWeights(architecture)
+        return RandomWeights(architecture, format_of)
+    if recipe.scheme:
+        raise InputError(
+            f"--scheme goes with --random-weights. Real weights are named as MODEL:{recipe.name}."
+        )
     folder = install.locate(model, terminal, common.approver(terminal, yes))
     from localmla.checkpoint.reader import Checkpoint
 

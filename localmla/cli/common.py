@@ -13,13 +13,19 @@ from localmla.engine.options import Options
 from localmla.engine.plan import Budget
 from localmla.errors import InputError
 from localmla.sizes import GIB, show_file_size
-from localmla.store.install import LARGE_DOWNLOAD_BYTES, Approve, Cost
+from localmla.store.catalogue import catalogue
+from localmla.store.install import LARGE_DOWNLOAD_BYTES
+from localmla.store.making import Approve, Cost
 from localmla.tui.terminal import Terminal
 
 _OVERHEAD_BYTES = 2 * GIB  # the runtime, working space and a short context
 
 
-Model = Annotated[str, typer.Argument(help="A catalogue name, a hub org/name or a folder.")]
+Model = Annotated[
+    str, typer.Argument(help="A name or hub org/name, with any :scheme, or a folder.")
+]
+Scheme = Annotated[str | None, typer.Option(help="int4, w8a8, fp8, nf4 or none.")]
+GroupSize = Annotated[int | None, typer.Option(help="For int4: 32, 64 or 128.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before a large download.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
@@ -51,6 +57,12 @@ def approver(terminal: Terminal, yes: bool) -> Approve:
             f"{show_file_size(cost.installed_bytes)} installed. "
             f"It would run {where_it_runs(cost.installed_bytes, host.budget(Options()))}."
         )
+        listing = catalogue().get(cost.name)
+        if listing and listing.ready_quantized and listing.ready_gb * 1e9 < cost.download_bytes:
+            terminal.notice(
+                f"A ready-quantized one is a smaller download, of about {listing.ready_gb:g} GB: "
+                f"localmla pull {listing.ready_quantized} --name {listing.name}"
+            )
         if not yes and cost.download_bytes > LARGE_DOWNLOAD_BYTES and not _agrees(terminal):
             raise InputError("Nothing was downloaded. Answer y, or pass --yes.")
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from localmla.cli import bench, models, plan, run
+from localmla.cli import bench, evaluate, making, models, plan, run, showing
 from localmla.errors import LocalmlaError
 from localmla.tui.terminal import Terminal
 
@@ -18,9 +18,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
-app.command()(models.pull)
-app.command()(models.quantize)
+app.command()(making.pull)
+app.command()(making.quantize)
 app.command("list")(models.list_models)
+app.command()(showing.show)
+app.command()(showing.verify)
+app.command("eval")(evaluate.evaluate)
 app.command("rm")(models.remove)
 app.command()(plan.plan)
 app.command()(bench.bench)

@@ -1,77 +1,50 @@
-"""`pull`, `quantize`, `list` and `rm`."""
+"""`list` and `rm`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from localmla.cli.common import Json, Model, Yes, approver, print_json, where_it_runs
+from localmla.cli.common import Json, print_json, where_it_runs
 from localmla.engine import host
 from localmla.engine.options import Options
 from localmla.errors import InputError
-from localmla.files import folder_bytes
-from localmla.quant.recipe_file import make_recipe
+from localmla.files import folder_bytes, written_bytes
 from localmla.sizes import show_file_size
-from localmla.store import install
-from localmla.store.catalogue import catalogue
-from localmla.store.home import Slot
+from localmla.store.catalogue import Listing, catalogue
+from localmla.store.home import SOURCE, Slot
 from localmla.store.names import resolve
-from localmla.tui.terminal import Terminal, write, write_table
-
-
-def pull(model: Model, yes: Yes = False, as_json: Json = False) -> None:
-    """Download a model, quantize it and install it."""
-    terminal = Terminal()
-    slot = install.pull(resolve(model), terminal, approver(terminal, yes))
-    _report(slot.name, slot.folder, as_json)
-
-
-def quantize(
-    source: Model,
-    out: Annotated[Path, typer.Option(help="A new or empty folder for the result.")],
-    scheme: str | None = None,
-    group_size: int | None = None,
-    recipe: Path | None = None,
-    yes: Yes = False,
-    as_json: Json = False,
-) -> None:
-    """Quantize a model into a folder."""
-    terminal = Terminal()
-    out = out.expanduser().absolute()
-    install.quantize_into(
-        resolve(source),
-        out,
-        terminal,
-        approver(terminal, yes),
-        make_recipe(scheme, group_size, recipe),
-    )
-    _report(str(out), out, as_json)
+from localmla.tui.terminal import write, write_table
 
 
 def list_models(as_json: Json = False) -> None:
     """Show the installed models, and those on offer."""
     slots = Slot.all()
-    installed = [_describe(slot.name, slot.folder) for slot in slots if slot.installed]
-    leftovers = [
-        {"name": slot.name, "path": str(slot.root), "size_bytes": nbytes}
+    installed = [
+        {**_describe(each.name, each.folder, folder_bytes(each.folder)), "scheme": each.scheme}
         for slot in slots
-        if (nbytes := sum(map(folder_bytes, slot.leftovers())))
+        for each in slot.schemes()
     ]
-    available: list[dict[str, Any]] = [
-        {
-            "name": listing.name,
-            "repository": listing.repository,
-            "description": listing.description,
-            "download_bytes": round(listing.download_gb * 1e9),
-            "size_bytes": round(listing.installed_gb * 1e9),
-        }
-        for listing in catalogue().values()
-        if not Slot(listing.repository).installed
+    kept = [
+        _describe(f"{slot.name}:{SOURCE}", folder, folder_bytes(folder))
+        for slot in slots
+        for folder in (slot.root / SOURCE).glob("*")
     ]
+    unfinished = [
+        _describe(slot.name, slot.root, sum(map(written_bytes, leftovers)))
+        for slot in slots
+        if (leftovers := slot.leftovers())
+    ]
+    available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
     budget = host.budget(Options())
     for model in (*installed, *available):
         model["runs"] = where_it_runs(model["size_bytes"], budget)
-    groups = {"installed": installed, "unfinished": leftovers, "available": available}
+    groups = {
+        "installed": installed,
+        "kept": kept,
+        "unfinished": unfinished,
+        "available": available,
+    }
     if as_json:
         print_json(groups)
         return
@@ -84,31 +57,37 @@ def remove(
     as_json: Json = False,
 ) -> None:
     """Remove what an unfinished pull has left, or else the installed model."""
-    source = resolve(model)
-    if isinstance(source, Path):
-        raise InputError(f"{source} is a folder. rm takes a name from `localmla list`.")
-    slot = Slot(source)
-    freed = slot.remove()
+    slot = resolve(model)
+    if isinstance(slot, Path):
+        what = "folder" if slot.is_dir() else "file"
+        raise InputError(f"{slot} is a {what}. rm takes a name from `localmla list`.")
+    what, freed = slot.remove()
     if as_json:
         print_json({"name": slot.name, "freed_bytes": freed})
     else:
-        what = f"the unfinished files of {slot.name}" if slot.installed else slot.name
         write(f"Removed {what}, which frees {show_file_size(freed)}.\n")
 
 
-def _describe(name: str, folder: Path) -> dict[str, Any]:
-    return {"name": name, "path": str(folder), "size_bytes": folder_bytes(folder)}
+def _describe(name: str, folder: Path, nbytes: int) -> dict[str, Any]:
+    return {"name": name, "path": str(folder), "size_bytes": nbytes}
 
 
-def _report(name: str, folder: Path, as_json: bool) -> None:
-    model = _describe(name, folder)
-    if as_json:
-        print_json(model)
-    else:
-        write(f"{name} is ready ({show_file_size(model['size_bytes'])}).\n")
+def _offer(listing: Listing) -> dict[str, Any]:
+    ready = {"repository": listing.ready_quantized, "download_bytes": round(listing.ready_gb * 1e9)}
+    return {
+        "name": listing.name,
+        "repository": listing.repository,
+        "description": listing.description,
+        "download_bytes": round(listing.download_gb * 1e9),
+        "size_bytes": round(listing.installed_gb * 1e9),
+        "ready_quantized": ready if listing.ready_quantized else None,
+    }
 
 
 def _row(state: str, model: dict[str, Any]) -> list[str]:
     sizes = (model.get(key) for key in ("size_bytes", "download_bytes"))
     shown = (show_file_size(size) if size else "" for size in sizes)
-    return [model["name"], state, *shown, model.get("runs", ""), model.get("description", "")]
+    about = model.get("description") or model.get("scheme", "")
+    if ready := model.get("ready_quantized"):
+        about += f". {ready['repository']} is {show_file_size(ready['download_bytes'])}"
+    return [model["name"], state, *shown, model.get("runs", ""), about]

@@ -1,6 +1,5 @@
 """`plan`: what would go where."""
 
-import functools
 from typing import Any
 
 from localmla.cli import common
@@ -9,15 +8,16 @@ from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_toke
 from localmla.engine.options import Options
 from localmla.engine.plan import Plan, Wishes, make_plan
 from localmla.errors import ResourceError
-from localmla.quant.recipe import recipe_format
+from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_memory
-from localmla.store.install import architecture_of
-from localmla.store.names import resolve
-from localmla.tui.terminal import write_table
+from localmla.store.install import shape_of
+from localmla.tui.terminal import Terminal, write_table
 
 
 def plan(
     model: common.Model,
+    scheme: common.Scheme = None,
+    group_size: common.GroupSize = None,
     device: common.Device = "auto",
     vram: common.Vram = None,
     ram: common.Ram = None,
@@ -25,10 +25,11 @@ def plan(
     kv_cache: common.KvCache = "auto",
     as_json: common.Json = False,
 ) -> None:
-    """Show where a model would go in int4. --vram and --ram may name memory that is not here."""
+    """Show where a model would go. --vram and --ram may name memory that is not here."""
     options = Options(device, vram=vram, context=context, kv_cache=kv_cache, ram=ram)
-    budget, architecture = host.budget(options), architecture_of(resolve(model))
-    footprint = Footprint.of(architecture, functools.partial(recipe_format, architecture))
+    budget, recipe = host.budget(options), make_recipe(scheme, group_size)
+    architecture, format_of = shape_of(model, recipe, Terminal())
+    footprint = Footprint.of(architecture, format_of)
     cache_type: CacheType = "fp8" if options.kv_cache == "fp8" else "bfloat16"
     sizes = {
         "weight_bytes": footprint.weight_bytes,

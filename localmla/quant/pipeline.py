@@ -1,120 +1,251 @@
-"""Writes a checkpoint again in the recipe's formats, a shard at a time."""
+"""Writes a checkpoint again in a recipe's formats, in the order in which its files arrive."""
 
+import contextlib
+import dataclasses
+import hashlib
+import itertools
 import json
-import shutil
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
-from localmla.chat.files import CHAT_FILES
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.manifest import MANIFEST, Manifest
+from localmla.checkpoint.manifest import (
+    MANIFEST,
+    MODEL_CARD,
+    Manifest,
+    format_table,
+    oldest_version,
+)
 from localmla.checkpoint.matrix import Matrix
-from localmla.checkpoint.reader import Checkpoint
-from localmla.errors import ModelError, ResourceError
-from localmla.files import check_space, new_folder, sha256
-from localmla.quant.compressed import quantization_config, tensors_of
-from localmla.quant.recipe import Recipe
-from localmla.quant.rounding import quantize
+from localmla.checkpoint.shards import DamagedError
+from localmla.engine.gpu_check import GpuFacts
+from localmla.errors import ResourceError
+from localmla.files import (
+    check_space,
+    flush,
+    journal_of,
+    new_folder,
+    sha256,
+    start_again,
+    written_bytes,
+)
+from localmla.quant import extras
+from localmla.quant.compressed import quantization_config
+from localmla.quant.convert import Converter
+from localmla.quant.job import Source, Wanted
+from localmla.quant.journal import Journal
+from localmla.quant.targets import Targets
+from localmla.quant.writer import Shard, index_of, lay_out
 from localmla.reporting import Reporter
-from localmla.sizes import GIB, MIB
+from localmla.sizes import GIB
 
-# A shard is held in RAM until it is written, so small models get small ones.
-_SHARD_BYTES = (128 * MIB, 2 * GIB)
-_MOST_SHARDS = 32
+_BATCH_WEIGHTS = 2**30  # the most work that a kill undoes
+_HASHING_THREADS = 4
+_REPORTED_ERRORS = 5
+_GPU_BYTES = 2 * GIB  # what must be free there, for the context and some pieces
 
 
 def write_quantized(
-    source: Path,
-    out: Path,
-    reporter: Reporter,
-    repository: str | None,
-    revision: str | None,
-    recipe: Recipe | None = None,
+    source: Source, wanted: Wanted, targets: Targets, out: Path, reporter: Reporter
 ) -> None:
-    checkpoint, recipe = Checkpoint(source), recipe or Recipe()
-    recipe.check(checkpoint.architecture)
-    formats = {
-        entry: recipe.format(checkpoint.architecture, entry, checkpoint.format(entry))
-        for entry in _entries(checkpoint)
-    }
-    sizes = {entry: format.stored_bytes(*entry.shape) for entry, format in formats.items()}
+    """If it is stopped, the same call goes on from there, to the same bytes."""
     with new_folder(out, MANIFEST) as folder:
-        check_space({folder: sum(sizes.values())})
-        _write_shards(checkpoint, formats, sizes, folder, reporter)
-        config = {**checkpoint.config.values, "quantization_config": quantization_config(formats)}
-        config.pop("auto_map", None)  # it points at code, which is not copied
-        _write_json(folder / "config.json", config)
-        for path in source.iterdir():
-            if path.is_file() and (path.name in CHAT_FILES or path.name.startswith("LICENSE")):
-                shutil.copyfile(path, folder / path.name)
-        checksums = {path.name: sha256(path) for path in sorted(folder.iterdir())}
-        Manifest(recipe.name, repository, revision, checksums).write(folder)
+        run = _Run(source, wanted, targets, folder)
+        try:
+            run.fill_shards(reporter)
+        except DamagedError:
+            start_again(folder)
+            raise
+        except torch.OutOfMemoryError:
+            raise ResourceError(
+                "The GPU ran out of memory. Close other programs that use it, or set "
+                "CUDA_VISIBLE_DEVICES= to work on the CPU, and run the command again."
+            ) from None
+        run.finish()
 
 
-def _entries(checkpoint: Checkpoint) -> list[Entry]:
-    entries = list(checkpoint.inventory)
-    for layer in checkpoint.prediction_layers:
-        entries += checkpoint.inventory.layer(layer)
-        for own, main in checkpoint.inventory.prediction_tables(layer).items():
-            if own in checkpoint and not _same(checkpoint.matrix(own), checkpoint.matrix(main)):
-                entries.append(own)
-    return entries
+class _Run:
+    def __init__(self, source: Source, wanted: Wanted, targets: Targets, folder: Path) -> None:
+        self._source, self._wanted, self._targets, self._folder = source, wanted, targets, folder
+        self._checkpoint, self._formats = source.checkpoint, targets.formats
+        self._shards = lay_out(folder, targets.formats, targets.repeats)
+        self._shard_of = {entry: shard for shard in self._shards for entry in shard.entries}
+        self._journal = self._resume()
+        self._checksums: dict[Shard, Future[str]] = {}
+        check_space((folder, sum(s.data_bytes for s in self._shards) - written_bytes(folder)))
+        for shard in self._shards:
+            shard.create()
+
+    def _resume(self) -> Journal:
+        identity = hashlib.sha256(
+            json.dumps([self._source.identity, self._wanted.settings]).encode()
+        )
+        for shard in self._shards:
+            identity.update(shard.header)
+        journal = Journal.read(journal_of(self._folder), identity.hexdigest())
+        lasting = [s for s in self._shards if s.entries[0] not in self._targets.repeats]
+        if journal and all(shard.path.exists() for shard in lasting):
+            return journal
+        start_again(self._folder)
+        return Journal(identity.hexdigest())
+
+    def fill_shards(self, reporter: Reporter) -> None:
+        with Converter(_device()) as converter, ThreadPoolExecutor(_HASHING_THREADS) as hashers:
+            self._round_all(converter, hashers, reporter)
+            if self._awaits_calibration:
+                self._calibrate(converter, reporter)
+            self._hash_finished(self._shards, hashers)
+
+    @property
+    def _awaits_calibration(self) -> bool:
+        return self._wanted.calibrate and not self._journal.calibrated
+
+    def _round_all(
+        self, converter: Converter, hashers: ThreadPoolExecutor, reporter: Reporter
+    ) -> None:
+        feed, files_of = self._source.feed, self._checkpoint.files_of
+        last_file = {
+            entry: max(files_of(entry), default="")
+            for entry in self._formats
+            if entry.name not in self._journal.errors
+        }
+        pending = sorted(last_file, key=last_file.__getitem__)
+        needed_until = {file: last_file[entry] for entry in pending for file in files_of(entry)}
+        with (
+            feed.supplying(sorted(needed_until)),
+            reporter.task("Quantizing", _weights(self._formats)) as advance,
+        ):
+            advance(_weights(self._formats) - _weights(pending))
+            for file, entries in itertools.groupby(pending, last_file.__getitem__):
+                feed.wait_for(file)
+                for batch in _batches(entries):
+                    errors = converter.map(lambda e: self._round(e, converter), batch, self._bytes)
+                    for entry, error in zip(batch, errors, strict=True):
+                        self._journal.errors[entry.name] = error
+                        advance(math.prod(entry.shape))
+                    touched = {self._shard_of[entry] for entry in batch}
+                    self._commit(touched)
+                    self._hash_finished(touched, hashers)
+                for spent in (name for name, until in needed_until.items() if until == file):
+                    feed.release(spent)
+
+    def _round(self, entry: Entry, converter: Converter) -> float:
+        original, repeats = self._checkpoint.matrix(entry), self._targets.repeats
+        if entry in repeats or entry in repeats.values():
+            self._journal.digests[entry.name] = _digest(original)
+        matrix, error = converter.convert(entry, original, self._formats[entry])
+        del original
+        self._shard_of[entry].write(entry, matrix)
+        return error
+
+    def _bytes(self, entry: Entry) -> int:
+        """While it is worked on. A reader may unpack it on the way."""
+        formats = self._checkpoint.format(entry), self._formats[entry]
+        return math.prod(entry.shape) + sum(f.stored_bytes(*entry.shape) for f in formats)
+
+    def _calibrate(self, converter: Converter, reporter: Reporter) -> None:
+        """It writes over the data-free results that it can improve."""
+        from localmla.quant.calibration import calibrate
+
+        checkpoint, data = self._checkpoint, self._wanted.calibration_data
+        for entry, matrix in calibrate(checkpoint, self._formats, data, reporter):
+            self._journal.errors[entry.name] = converter.error(checkpoint.matrix(entry), matrix)
+            self._shard_of[entry].write(entry, matrix.to(torch.device("cpu")))
+        self._journal.calibrated = True
+        self._commit(self._shards)
+
+    def _commit(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            flush(shard.path)
+        self._journal.write(journal_of(self._folder))
+
+    def _hash_finished(self, shards: Iterable[Shard], hashers: ThreadPoolExecutor) -> None:
+        for shard in shards:
+            finished = all(entry.name in self._journal.errors for entry in shard.entries)
+            if finished and not self._awaits_calibration and shard not in self._checksums:
+                self._checksums[shard] = hashers.submit(sha256, shard.path)
+
+    def finish(self) -> None:
+        folder, digests = self._folder, self._journal.digests
+        formats, shards = dict(self._formats), list(self._shards)
+        for own, main in self._targets.repeats.items():
+            if digests[own.name] == digests[main.name]:
+                del formats[own]
+                shards.remove(self._shard_of[own])
+        # With those copies goes whatever a killed run has left of the steps below.
+        for path in set(folder.iterdir()) - {shard.path for shard in shards}:
+            path.unlink()
+        extras.write_json(folder / "model.safetensors.index.json", index_of(shards))
+        config = extras.without_paths(self._checkpoint.config.values)
+        for key in ("auto_map", "quantization_config"):  # the first points at code
+            config.pop(key, None)
+        if any(format.quantized for format in formats.values()):
+            config["quantization_config"] = quantization_config(formats)
+        extras.write_json(folder / "config.json", config)
+        extras.copy_chat_files(self._checkpoint.tokenizer_folder, self._checkpoint.folder, folder)
+        origins = [f for f in (self._source.own_folder, self._checkpoint.folder) if f]
+        extras.copy_licences(origins, folder)
+        terms = extras.licence_terms(origins)
+        manifest = self._manifest(formats, shards, terms.get("license_name", terms.get("license")))
+        card = extras.model_card(manifest, self._checkpoint.architecture.family, terms)
+        (folder / MODEL_CARD).write_text(card, "utf-8")
+        known = {shard.path: self._checksums[shard].result() for shard in shards}
+        checksums = {p.name: known.get(p) or sha256(p) for p in sorted(folder.iterdir())}
+        dataclasses.replace(manifest, sha256=checksums).write(folder)
+
+    def _manifest(
+        self, formats: dict[Entry, Format], shards: list[Shard], licence: str | None
+    ) -> Manifest:
+        source, errors = self._source, self._journal.errors
+        worst = sorted(errors, key=lambda name: (-errors[name], name))[:_REPORTED_ERRORS]
+        return Manifest(
+            format_version=oldest_version(formats),
+            recipe=self._wanted.name(self._targets.scheme),
+            source=source.repository,
+            revision=source.revision,
+            sha256={},
+            base=source.base,
+            licence=licence,
+            settings=self._wanted.settings,
+            kept_values=self._targets.kept_values,
+            formats=format_table(formats),
+            bits_per_weight=round(8 * sum(s.data_bytes for s in shards) / _weights(formats), 2),
+            largest_errors={name: round(errors[name], 5) for name in worst if errors[name]},
+        )
 
 
-def _same(a: Matrix, b: Matrix) -> bool:
-    return a.scales is None and a.format == b.format and torch.equal(a.codes, b.codes)
+def _device() -> torch.device:
+    if GpuFacts.gather().problem is None:
+        with contextlib.suppress(RuntimeError):  # other programs have filled it
+            if torch.cuda.mem_get_info()[0] > _GPU_BYTES:
+                return torch.device("cuda")
+    return torch.device("cpu")
 
 
-def _write_shards(
-    checkpoint: Checkpoint,
-    formats: Mapping[Entry, Format],
-    sizes: Mapping[Entry, int],
-    folder: Path,
-    reporter: Reporter,
-) -> None:
-    shards, weight_map, total_bytes = _split(sizes), {}, sum(sizes.values())
-    with reporter.task("Quantizing", total_bytes) as advance:
-        for number, entries in enumerate(shards, 1):
-            tensors = {}
-            for entry in entries:
-                tensors.update(tensors_of(entry, _convert(checkpoint, entry, formats[entry])))
-                advance(sizes[entry])
-            name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            try:
-                save_file(tensors, folder / name, {"format": "pt"})
-            except SafetensorError as error:
-                raise ResourceError(f"Cannot write {name}: {error}. Is the disk full?") from None
-            (folder / name).chmod(folder.stat().st_mode & 0o666)  # it ignores the umask
-            weight_map.update(dict.fromkeys(tensors, name))
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    _write_json(folder / "model.safetensors.index.json", index)
+def _weights(entries: Iterable[Entry]) -> int:
+    return sum(math.prod(entry.shape) for entry in entries)
 
 
-def _split(sizes: Mapping[Entry, int]) -> list[list[Entry]]:
-    most = min(max(sum(sizes.values()) // _MOST_SHARDS, _SHARD_BYTES[0]), _SHARD_BYTES[1])
-    shards: list[list[Entry]] = []
-    room = 0
-    for entry, nbytes in sizes.items():
-        if nbytes > room:
-            shards.append([])
-            room = most
-        shards[-1].append(entry)
-        room -= nbytes
-    return shards
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    weights = 0
+    for entry in entries:
+        batch.append(entry)
+        if (weights := weights + math.prod(entry.shape)) >= _BATCH_WEIGHTS:
+            yield batch
+            batch, weights = [], 0
+    if batch:
+        yield batch
 
 
-def _convert(checkpoint: Checkpoint, entry: Entry, format: Format) -> Matrix:
-    matrix = checkpoint.matrix(entry)
-    if not matrix.format.quantized and not torch.stack(matrix.codes.aminmax()).isfinite().all():
-        raise ModelError(f"{entry.name} holds a NaN or infinite weight. Download the model again.")
-    return matrix if matrix.format == format else quantize(matrix.expand(), format)
-
-
-def _write_json(path: Path, document: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(document, indent=2) + "\n", "utf-8")
+def _digest(matrix: Matrix) -> str:
+    digest = hashlib.sha256()
+    for part in matrix.parts:
+        if part is not None:
+            digest.update(part.contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -110,12 +110,15 @@ class Recipe:
         matrices = [entry for entry in inventory if entry.role in ROLES]
         for number, rule in enumerate(self.rules, 1):
             _check_rule(rule, f"Rule {number} of the recipe", architecture, matrices)
+
+        def fate(entry: Entry) -> tuple[Format, bool]:
+            return self.format(architecture, entry), self.insists_on(architecture, entry)
+
         for layer in range(architecture.layers):
             for first, *others in inventory.alike(layer):
-                format = self.format(architecture, first)
-                if odd := next((e for e in others if self.format(architecture, e) != format), None):
+                if odd := next((entry for entry in others if fate(entry) != fate(first)), None):
                     raise InputError(
-                        f"The recipe gives {first.name} and {odd.name} different formats, but "
+                        f"The recipe treats {first.name} and {odd.name} differently, but "
                         "they are multiplied as one matrix. Name both in the rule's tensors."
                     )
 

@@ -1,162 +1,156 @@
-"""Downloads from the Hugging Face hub, with the library's own token, endpoint and offline mode."""
+"""The Hugging Face hub, with the library's own token, endpoint and offline mode."""
 
 import contextlib
 import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import NamedTuple, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
-from localmla.chat.files import CHAT_FILES, VOCABULARIES
-from localmla.checkpoint.shards import weight_files
 from localmla.errors import LocalmlaError, ModelError, ResourceError
-from localmla.files import sha256
-from localmla.reporting import Advance, Reporter
+from localmla.reporting import Reporter
+
+_Answer = TypeVar("_Answer")
+
+_PAUSES_S = (0.25, 1, 2, 4, 8, 15, 30, 60)  # between tries that get no further
+_FIRST_PAUSES_S = _PAUSES_S[:3]  # with no network at all, say so soon
+_TOO_MANY_REQUESTS = 429
 
 
-class Snapshot:
-    """One revision of a repository, gathered in a folder.
+class RemoteFile(NamedTuple):
+    size: int
+    sha256: str | None  # the hub tags only large files with it
 
-    A file that is in the user's own hub cache is linked, and not fetched again.
-    """
 
-    def __init__(self, repository: str, root: Path) -> None:
-        self.repository = repository
-        self._remote: dict[str, hub.HfFileMetadata] = {}
-        with self._explained():
-            if hub.constants.HF_HUB_OFFLINE:
-                cached = Path(hub.hf_hub_download(repository, "config.json")).parent
-                self.revision, self.present = cached.name, {path.name for path in cached.iterdir()}
-            else:
-                info = _revision_to_fetch(repository, root)
-                self.revision = info.sha or "main"
-                self.present = {file.rfilename for file in info.siblings or ()}
-        if "config.json" not in self.present:
-            raise ModelError(f"{repository} has no config.json. Name a Hugging Face style model.")
-        self.folder = root / re.sub(r"\W", "", self.revision)
+class Repository:
+    """One revision: the first of `revisions` that still exists, or else the newest."""
 
-    def needed(self) -> list[str]:
-        if not self.present.intersection(VOCABULARIES):
-            raise ModelError(f"{self.repository} has no {' or '.join(VOCABULARIES)}. Name another.")
-        weights = weight_files(self.present, self.fetch)
-        extras = [n for n in self.present if n in CHAT_FILES or re.fullmatch(r"LICENSE[^/]*", n)]
-        return [*sorted(extras), *weights]
+    def __init__(self, name: str, revisions: Iterable[str], reporter: Reporter) -> None:
+        self.name = name
+        self._reporter = reporter
+        self._described: dict[str, RemoteFile] = {}
+        self.revision, self.files = self._ask(lambda: self._listing(revisions), _FIRST_PAUSES_S)
 
-    def missing_bytes(self, names: list[str]) -> int:
-        missing = [name for name in names if not self._at_hand(name)]
-        with self._explained(), ThreadPoolExecutor(8) as pool:
-            sizes = [remote.size or 0 for remote in pool.map(self._describe, missing)]
-        started = [path for path in map(self._partial, missing) if path.exists()]
-        return max(0, sum(sizes) - sum(path.stat().st_size for path in started))
+    def _listing(self, revisions: Iterable[str]) -> tuple[str, set[str]]:
+        if hub.constants.HF_HUB_OFFLINE:
+            cached = Path(hub.hf_hub_download(self.name, "config.json")).parent
+            return cached.name, {path.name for path in cached.iterdir()}
+        api, info = hub.HfApi(), None
+        for revision in revisions:
+            with contextlib.suppress(errors.RevisionNotFoundError):
+                info = info or api.model_info(self.name, revision=revision)
+        info = info or api.model_info(self.name)
+        return re.sub(r"\W", "", info.sha or "main"), {f.rfilename for f in info.siblings or ()}
 
-    def fetch_all(self, names: list[str], reporter: Reporter) -> Path:
-        with reporter.task("Downloading", self.missing_bytes(names)) as advance:
-            for name in names:
-                self.fetch(name, advance)
-        return self.folder
-
-    def fetch(self, name: str, advance: Advance = lambda _: None) -> Path:
-        path, found = self.folder / name, self._at_hand(name)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if found is None:
-            self._download(name, advance)
-        elif found != path:
-            path.unlink(missing_ok=True)
-            path.symlink_to(found.resolve())
-        return path
-
-    def _download(self, name: str, advance: Advance) -> None:
-        """`hf_hub_download` would start a broken file again from its first byte."""
-        partial = self._partial(name)
-        with self._explained(), partial.open("ab") as file:
-            remote = self._describe(name)
-            if file.tell() > (remote.size or 0):
-                file.truncate(file.seek(0))
-            http_get(
-                self._url(name),
-                file,
-                resume_size=file.tell(),
-                headers=build_hf_headers(),
-                expected_size=remote.size,
-                tqdm_class=_progress_to(advance),
-            )
-        # The hub tags a large file with its SHA-256.
-        if re.fullmatch("[0-9a-f]{64}", remote.etag or "") and sha256(partial) != remote.etag:
-            partial.unlink()
-            raise ResourceError(f"{name} arrived damaged, and is removed. Run the command again.")
-        partial.replace(self.folder / name)
-
-    def _describe(self, name: str) -> hub.HfFileMetadata:
-        if name not in self._remote:
-            self._remote[name] = hub.get_hf_file_metadata(self._url(name))
-        return self._remote[name]
-
-    def _url(self, name: str) -> str:
-        return hub.hf_hub_url(self.repository, name, revision=self.revision)
-
-    def _partial(self, name: str) -> Path:
-        return self.folder / f".{name}.partial"
-
-    def _at_hand(self, name: str) -> Path | None:
-        if (self.folder / name).is_file():
-            return self.folder / name
-        found = hub.try_to_load_from_cache(self.repository, name, revision=self.revision)
+    def cached(self, file: str) -> Path | None:
+        """In the user's own hub cache."""
+        found = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except LocalmlaError:
-            raise
-        except Exception as error:  # the HTTP client, and so its errors, vary with the version
-            if isinstance(error, OSError) and error.errno:  # a fault of the disk
-                raise
-            raise self._explain(error) from None
+    def describe(self, file: str) -> RemoteFile:
+        if file not in self._described:
+            if file not in self.files and not hub.constants.HF_HUB_OFFLINE:
+                raise ModelError(f"{self.name} has no {file}. Name a repository that is whole.")
+            found = self._ask(lambda: hub.get_hf_file_metadata(self._url(file)), _PAUSES_S)
+            if found.size is None:
+                raise ResourceError(f"The hub does not tell the size of {file}. Check HF_ENDPOINT.")
+            checksum = found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
+            self._described[file] = RemoteFile(found.size, checksum)
+        return self._described[file]
 
-    def _explain(self, error: Exception) -> LocalmlaError:
+    def stream(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        """Those bytes of a file, going on from the last one whenever the connection breaks.
+
+        `hf_hub_download` would delete what it has got of a file, and start it again.
+        """
+        pauses_s = iter(_PAUSES_S)
+        while start < stop:
+            try:
+                for chunk in self._request(file, start, stop):
+                    start, pauses_s = start + len(chunk), iter(_PAUSES_S)
+                    yield chunk
+            except Exception as error:
+                self._pause_after(error, next(pauses_s, None))
+
+    def _request(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
+        if stop < self.describe(file).size:
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+        elif start:
+            headers["Range"] = f"bytes={start}-"
+        with http_stream_backoff(
+            "GET",
+            self._url(file),
+            headers=headers,
+            timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            retry_on_exceptions=(),
+            retry_on_status_codes=_TOO_MANY_REQUESTS,  # it knows how long the hub wants us to wait
+        ) as response:
+            hf_raise_for_status(response)
+            position = start if response.status_code == 206 else 0  # a proxy may ignore the range
+            for chunk in response.iter_bytes():
+                if wanted := chunk[max(0, start - position) : stop - position]:
+                    yield wanted
+                if (position := position + len(chunk)) > stop:
+                    break
+        if position < stop:
+            raise ConnectionError(f"{file} ended after {position:,} of {stop:,} bytes")
+
+    def _url(self, file: str) -> str:
+        return hub.hf_hub_url(self.name, file, revision=self.revision)
+
+    def _ask(self, question: Callable[[], _Answer], pauses_s: Sequence[float]) -> _Answer:
+        remaining = iter(pauses_s)
+        while True:
+            try:
+                return question()
+            except Exception as error:
+                self._pause_after(error, next(remaining, None))
+
+    def _pause_after(self, error: Exception, pause_s: float | None) -> None:
+        """Or raises. The HTTP client, and so its errors, vary with the library's version."""
+        if isinstance(error, LocalmlaError):
+            raise error
+        if refusal := self._refusal(error):
+            raise refusal from None
+        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        if pause_s is None:
+            raise ResourceError(
+                f"The download of {self.name} failed: {cause}. Check the connection and run the "
+                "command again; it goes on where it stopped."
+            ) from None
+        if pause_s >= 2:
+            self._reporter.notice(
+                f"The hub does not answer ({cause}). Trying again in {pause_s} s."
+            )
+        time.sleep(pause_s)
+
+    def _refusal(self, error: Exception) -> LocalmlaError | None:
+        """A fault that no other try would mend."""
         if hub.constants.HF_HUB_OFFLINE:
             return ResourceError(
-                f"{self.repository} is not all in the hub's cache, and HF_HUB_OFFLINE is set. "
+                f"{self.name} is not all in the hub's cache, and HF_HUB_OFFLINE is set. "
                 "Unset it to download the model."
             )
         if isinstance(error, errors.GatedRepoError):
             return ModelError(
-                f"{self.repository} is gated. Accept its terms on the hub, then run "
+                f"{self.name} is gated. Accept its terms on the hub, then run "
                 "`hf auth login` or set HF_TOKEN."
             )
-        refusal = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if refusal in (401, 403, 404):
+        if isinstance(error, errors.HFValidationError):
+            return ModelError(f"{self.name} is no folder here, and no name on the hub. Check it.")
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if status in (401, 403, 404):
             return ModelError(
-                f"{self.repository} is no folder here, and the hub does not give it out (HTTP "
-                f"{refusal}). Check the name; for a private model run `hf auth login`."
+                f"{self.name} is no folder here, and the hub does not give it out (HTTP "
+                f"{status}). Check the name; for a private model run `hf auth login`."
             )
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        return ResourceError(
-            f"The download of {self.repository} failed: {cause}. Check the connection and run the "
-            "command again; it goes on where it stopped."
-        )
-
-
-def _revision_to_fetch(repository: str, root: Path) -> hub.ModelInfo:
-    """The one that is under way, so that a new commit does not undo days of download."""
-    for started in root.glob("*"):
-        with contextlib.suppress(errors.RevisionNotFoundError):
-            return hub.model_info(repository, revision=started.name)
-    return hub.model_info(repository)
-
-
-def _progress_to(advance: Advance) -> type:
-    class Forwarder(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **{**options, "disable": True})
-
-        def update(self, count: float | None = 1) -> None:
-            advance(count or 0)
-
-    return cast(type, Forwarder)
+        return None

@@ -1,139 +1,204 @@
-"""From a name or a folder to a quantized model on disk."""
+"""From a name or a folder to a model on disk."""
 
-import contextlib
+import dataclasses
+import functools
 import os
+import re
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.config import parse_architecture, read_architecture
-from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.config import read_architecture
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.manifest import Manifest, read_manifest
+from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
-from localmla.files import check_space, check_unused, partial_of
-from localmla.quant.recipe import Recipe
+from localmla.files import check_space, check_unused
+from localmla.quant.job import Wanted
+from localmla.quant.recipe import SCHEMES, Recipe, choose
 from localmla.reporting import Reporter
-from localmla.store.home import Slot
-from localmla.store.names import LOCAL, local_name, resolve
+from localmla.store.home import SOURCE, Slot
+from localmla.store.making import Approve, Cost, Order, make
+from localmla.store.names import local_name, resolve
+from localmla.store.shared import manifest_of
 
 LARGE_DOWNLOAD_BYTES = 5 * 10**9
+_SPELT_OUT = re.compile(rf"(int4)-g(64|128)(-calibrated)?|({'|'.join(SCHEMES)})(-calibrated)?")
+
+Model = str | os.PathLike[str]
 
 
-class Cost(NamedTuple):
-    name: str
-    download_bytes: int
-    installed_bytes: int
-
-
-Approve = Callable[[Cost], None]  # raises to decline
-
-
-def locate(model: str | os.PathLike[str], reporter: Reporter, approve: Approve) -> Path:
+def locate(model: Model, reporter: Reporter, approve: Approve) -> Path:
     """A folder to run: the one named, or the installed model, pulled if need be."""
     source = resolve(model)
-    return source if isinstance(source, Path) else pull(source, reporter, approve).folder
+    if isinstance(source, Path):
+        return _runnable(source)
+    return _folder_of(source) or pull(Order(source), None, reporter, approve).folder
 
 
-def pull(source: Path | str, reporter: Reporter, approve: Approve) -> Slot:
-    slot = Slot(local_name(source) if isinstance(source, Path) else source)
-    if slot.installed and isinstance(source, Path):
-        raise InputError(
-            f"{slot.name} is installed already. To replace it: localmla rm {slot.name}"
-        )
-    if not slot.installed:
-        with _working_in(slot, reporter):
-            if not slot.installed:  # by the process that we waited for
-                shutil.rmtree(slot.folder, ignore_errors=True)  # left by a removal that was killed
-                _quantize(source, slot, slot.folder, reporter, approve)
-    return slot
+def installed_folder(model: Model) -> Path:
+    """The same, but it never pulls."""
+    source = resolve(model)
+    if isinstance(source, Path):
+        return _runnable(source)
+    if folder := _folder_of(source):
+        return folder
+    raise source.not_installed()
 
 
-def quantize_into(
-    source: Path | str, out: Path, reporter: Reporter, approve: Approve, recipe: Recipe
-) -> None:
+def original_folder(model: Model, reporter: Reporter, approve: Approve) -> Path:
+    """For a bare name the hub's own files, which are kept as `--keep-source` keeps them."""
+    slot = resolve(model)
+    if isinstance(slot, Path) or slot.scheme or not slot.on_hub:
+        return installed_folder(model)
+    if kept := slot.kept_source():
+        return _runnable(kept)
+    from localmla.store.snapshot import Snapshot
+
+    with Snapshot.of(slot, reporter) as snapshot:
+        if snapshot.kind != "model":
+            raise ModelError(f"{slot.name} is no whole model. Name the original one.")
+        read_architecture(snapshot.fetch("config.json").parent)
+        if nbytes := snapshot.missing_bytes(snapshot.weights()):
+            check_space((snapshot.folder, nbytes))
+            approve(Cost(f"{slot.name}:{SOURCE}", nbytes, nbytes))
+        return snapshot.keep(reporter)
+
+
+def pull(order: Order, name: Slot | None, reporter: Reporter, approve: Approve) -> Slot:
+    source = order.source
+    target = name or (local_name(source) if isinstance(source, Path) else Slot(source.repository))
+    nothing_new = not name and order.wanted.is_default
+    if nothing_new and isinstance(source, Slot) and source.scheme and source.installed:
+        return source
+    order = _spelt_out(order)
+    if found := _made_already(order, target):
+        return found
+    with target.locked(reporter):
+        if found := _made_already(order, target):  # by the process that we waited for
+            return found
+        destination = functools.partial(_free_folder, target)
+        folder = make(_from_installed(order), destination, reporter, approve)
+    return Slot(target.repository, folder.name)
+
+
+def quantize_into(order: Order, out: Path, reporter: Reporter, approve: Approve) -> None:
     check_unused(out)
-    if isinstance(source, str) and Slot(source).installed:
-        source = Slot(source).folder
+    make(_from_installed(_spelt_out(order)), lambda *_: out, reporter, approve)
+
+
+def shape_of(
+    model: Model, recipe: Recipe, reporter: Reporter
+) -> tuple[Architecture, Callable[[Entry], Format]]:
+    """The formats that a model has, or would have by a recipe. It downloads only a config."""
+    source, folder = resolve(model), None
     if isinstance(source, Path):
-        _write(source, out, reporter, recipe=recipe)
-        return
-    with _working_in(slot := Slot(source), reporter):
-        _quantize(source, slot, out, reporter, approve)
+        folder = source
+    elif not recipe.scheme:
+        folder = _folder_of(source)
+    if folder is None:
+        order = _spelt_out(Order(source, Wanted(recipe)))
+        assert isinstance(order.source, Slot)
+        architecture, recipe = _architecture_of(order.source, reporter), order.wanted.recipe
+    else:
+        architecture = read_architecture(folder)
+    manifest = read_manifest(folder) if folder and not recipe.scheme else None
+
+    def format_of(entry: Entry) -> Format:
+        return (manifest and manifest.format_of(entry)) or recipe.format(architecture, entry)
+
+    return architecture, format_of
 
 
-def architecture_of(source: Path | str) -> Architecture:
-    """Downloads no more than a config."""
-    if isinstance(source, Path):
-        return read_architecture(source)
-    if Slot(source).installed:
-        return read_architecture(Slot(source).folder)
-    from localmla.store.hub import Snapshot
+def _architecture_of(slot: Slot, reporter: Reporter) -> Architecture:
+    if slot.scheme and not slot.find():
+        raise slot.not_installed()
+    if folder := next((each.folder for each in slot.schemes()), slot.kept_source()):
+        return read_architecture(folder)
+    if not slot.on_hub:
+        raise slot.not_installed()
+    from localmla.store.snapshot import Snapshot
 
-    with tempfile.TemporaryDirectory() as folder:
-        return read_architecture(Snapshot(source, Path(folder)).fetch("config.json").parent)
-
-
-@contextlib.contextmanager
-def _working_in(slot: Slot, reporter: Reporter) -> Iterator[None]:
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(slot.lock)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        reporter.notice(f"Waiting for another localmla that is pulling {slot.name}.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            slot.root.rmdir()  # only if nothing came of it
-        lock.release()
+    with Snapshot.for_a_look(slot, reporter) as snapshot:
+        return read_architecture(snapshot.fetch("config.json").parent)
 
 
-def _quantize(
-    source: Path | str, slot: Slot, out: Path, reporter: Reporter, approve: Approve
-) -> None:
-    if isinstance(source, Path):
-        _write(source, out, reporter)
-        return
-    if source.lower().startswith(LOCAL):
-        raise ModelError(f"{source} is not installed. See `localmla list`.")
-    from localmla.store.hub import Snapshot
-
-    # What a killed run has left would count against the free space.
-    shutil.rmtree(partial_of(out), ignore_errors=True)
-    resuming = slot.download.exists()
-    try:
-        snapshot = Snapshot(source, slot.download)
-        for older in set(slot.download.glob("*")) - {snapshot.folder}:
-            shutil.rmtree(older)
-        config = Settings.read(snapshot.fetch("config.json"))
-        extra_layers = config.whole("num_nextn_predict_layers", 0, least=0, most=16)
-        size = Recipe().installed_bytes(parse_architecture(config), extra_layers)
-        names = snapshot.needed()
-        cost = Cost(slot.name, snapshot.missing_bytes(names), size)
-        check_space({slot.download: cost.download_bytes, out: cost.installed_bytes})
-        approve(cost)
-    except BaseException:
-        if not resuming:  # nothing worth keeping has arrived
-            shutil.rmtree(slot.download, ignore_errors=True)
-        raise
-    _write(snapshot.fetch_all(names, reporter), out, reporter, source, snapshot.revision)
-    shutil.rmtree(slot.download)
+def _runnable(path: Path) -> Path:
+    if (kind := kind_of(path)) != "model":
+        what = "GGUF" if kind == "gguf" else "an adapter"
+        raise ModelError(f"{path} is {what}. Install it with `localmla pull {path} --base MODEL`.")
+    return path
 
 
-def _write(
-    source: Path,
-    out: Path,
-    reporter: Reporter,
-    repository: str | None = None,
-    revision: str | None = None,
-    recipe: Recipe | None = None,
-) -> None:
-    read_architecture(source)  # refuses a bad config without the wait for torch
-    from localmla.quant.pipeline import write_quantized
+def _folder_of(slot: Slot) -> Path | None:
+    if slot.scheme == SOURCE:
+        return slot.kept_source()
+    found = slot.find()
+    return found.folder if found else None
 
-    write_quantized(source, out, reporter, repository, revision, recipe)
+
+def _spelt_out(order: Order) -> Order:
+    """`name:w8a8` asks for that scheme. Beside another `--scheme`, it is the source."""
+    slot, wanted = order.source, order.wanted
+    if not isinstance(slot, Slot) or slot.scheme in (None, SOURCE):
+        return order
+    match = _SPELT_OUT.fullmatch(slot.scheme or "")
+    scheme = match and (match[1] or match[4])
+    if slot.installed and (wanted.is_default or wanted.recipe.scheme not in (None, scheme)):
+        return order
+    if not (match and slot.on_hub):
+        if not slot.find() and not slot.schemes():
+            choose(slot.scheme or "", SCHEMES, "The scheme")
+        return order
+    if wanted.recipe.scheme not in (None, scheme):
+        raise InputError(
+            f"{slot.bare_name}:{slot.scheme} and the scheme {wanted.recipe.scheme} disagree. "
+            "Leave one out."
+        )
+    group_size = int(match[2]) if match[2] else wanted.recipe.group_size
+    recipe = dataclasses.replace(wanted.recipe, scheme=scheme, group_size=group_size)
+    calibrate = wanted.calibrate or bool(match[3] or match[5])
+    return dataclasses.replace(
+        order,
+        source=dataclasses.replace(slot, scheme=None),
+        wanted=dataclasses.replace(wanted, recipe=recipe, calibrate=calibrate),
+    )
+
+
+def _made_already(order: Order, target: Slot) -> Slot | None:
+    """Only a repository is known to be the same source as last time."""
+    source = order.source
+    if not isinstance(source, Slot) or source.scheme or source.file or order.base:
+        return None
+    for slot in target.schemes():
+        manifest = manifest_of(slot.folder)
+        same = (
+            source.root == target.root
+            or (manifest.source or "").lower() == source.repository.lower()
+        )
+        if same and target.scheme in (None, slot.scheme) and order.wanted.is_met_by(manifest):
+            return slot
+    return None
+
+
+def _from_installed(order: Order) -> Order:
+    """What is installed already is copied. A model that is on no hub can only be its own source."""
+    source = order.source
+    if not isinstance(source, Slot) or source.scheme:
+        return order
+    found = _made_already(order, source) or (None if source.on_hub else source.find())
+    return dataclasses.replace(order, source=found) if found else order
+
+
+def _free_folder(target: Slot, scheme: str, copied: Manifest | None) -> Path:
+    slot = target if target.scheme else target.in_scheme(scheme)
+    if not slot.installed:
+        shutil.rmtree(slot.folder, ignore_errors=True)  # left by a removal that was killed
+    elif not (copied and copied.sha256 == manifest_of(slot.folder).sha256):
+        raise InputError(
+            f"{slot.name} is installed already. To replace it: localmla rm {slot.bare_name}:"
+            f"{slot.scheme}. To have both, give this one a --name."
+        )
+    return slot.folder

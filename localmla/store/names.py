@@ -7,36 +7,70 @@ from pathlib import Path
 
 from localmla.errors import InputError, ModelError
 from localmla.store.catalogue import catalogue
+from localmla.store.home import LOCAL, SCHEME_NAME, Slot
 
-LOCAL = "local/"  # leads the name of a model that was installed from a folder
-_REPOSITORY = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_WORD = r"(?!.*(?:--|\.\.))\w[\w.-]{0,95}"
+_OWN_NAME = re.compile(_WORD, re.ASCII)
+_REPOSITORY = re.compile(f"{_WORD}/{_WORD}", re.ASCII)
+_GGUF_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.{1,200}\.gguf)", re.IGNORECASE)
 
 
-def resolve(model: str | os.PathLike[str]) -> Path | str:
-    """A folder, or a repository's `org/name`. A catalogue name wins, unless `./` leads it."""
+def resolve(model: str | os.PathLike[str]) -> Path | Slot:
+    """A folder or GGUF file, or a model's slot. A known name wins, unless `./` leads it."""
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"{model!r} is no model. Give a name, an org/name or a folder.")
     text = os.fspath(model).strip()
-    if isinstance(model, str) and (listing := catalogue().get(text.lower())):
-        return listing.repository
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111  pathlib's raises on an unknown user
-    if text and os.path.isdir(folder):  # noqa: PTH112  pathlib's raises on a name that is too long
-        return folder
-    if os.path.isfile(folder):  # noqa: PTH113
-        raise ModelError(f"{folder} is a file. Name the model's folder, which holds config.json.")
-    if isinstance(model, str) and _REPOSITORY.fullmatch(text):
-        return text
-    near = difflib.get_close_matches(text.lower(), catalogue(), 1)
+    slot = _parse(text) if isinstance(model, str) else None
+    if slot and "/" not in text and (slot.on_hub or slot.root.is_dir()):
+        return slot
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  pathlib's raises on an unknown user
+    if text and os.path.isdir(path):  # noqa: PTH112  pathlib's raises on a name that is too long
+        return path
+    if os.path.isfile(path):  # noqa: PTH113
+        if path.suffix.lower() == ".gguf":
+            return path
+        raise ModelError(f"{path} is a file. Name the model's folder, which holds config.json.")
+    if slot and "/" in slot.repository:
+        return slot
+    known = [*catalogue(), *(slot.bare_name for slot in Slot.all())]
+    near = difflib.get_close_matches(text[:200].lower().partition(":")[0], known, 1)
     hint = f"Did you mean {near[0]}?" if near else "See `localmla list`."
     raise ModelError(f"{text[:200]!r} is no catalogue name, hub org/name or folder. {hint}")
 
 
-def short_name(repository: str) -> str:
-    names = {listing.repository.lower(): name for name, listing in catalogue().items()}
-    return names.get(repository.lower(), repository)
+def resolve_source(model: str) -> Path | Slot:
+    """A folder is not hidden by the name that its own result was installed under."""
+    found = resolve(model)
+    hidden = isinstance(found, Slot) and "/" not in found.repository and Path(model).is_dir()
+    return Path(model) if hidden else found
 
 
-def local_name(folder: Path) -> str:
-    return LOCAL + (
-        "-".join(re.findall(r"\w+(?:\.\w+)*", folder.resolve().name, re.ASCII)) or "model"
-    )
+def parse_name(name: str) -> Slot:
+    """What `--name` gives."""
+    slot = _parse(name.strip())
+    if slot is None or slot.file or (slot.scheme and slot.in_scheme(slot.scheme) != slot):
+        raise InputError(
+            f"{name[:200]!r} cannot be a model's name. Use letters, digits, dots and single "
+            "hyphens, as in my-model or my-model:small."
+        )
+    return slot
+
+
+def local_name(path: Path) -> Slot:
+    name = path.resolve().name if path.is_dir() else re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+    words = "-".join(re.findall(r"\w+(?:\.\w+)*", name, re.ASCII))
+    return Slot(LOCAL + (words[:96] or "model"))
+
+
+def _parse(text: str) -> Slot | None:
+    name, colon, after = text.partition(":")
+    if colon and not SCHEME_NAME.fullmatch(after.lower()):
+        return None
+    scheme, file = after.lower() or None, None
+    if listing := catalogue().get(name.lower()):
+        return Slot(listing.repository, scheme)
+    if match := _GGUF_ON_HUB.fullmatch(name):
+        name, file = match.groups()
+    if _REPOSITORY.fullmatch(name):
+        return Slot(name, scheme, file)
+    return Slot(name.lower(), scheme) if _OWN_NAME.fullmatch(name) else None

@@ -4,10 +4,14 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from localmla.reporting import Advance, Reporter
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -26,6 +30,7 @@ class Terminal(Reporter):
 
     def __init__(self) -> None:
         self._console = _console(stderr=True)
+        self._progress: Progress | None = None  # shared by tasks that run side by side
 
     def notice(self, text: str) -> None:
         self.aside(text + "\n", style=None)
@@ -40,8 +45,13 @@ class Terminal(Reporter):
             return
         from rich.progress import Progress
 
-        with Progress(console=self._console, transient=True, redirect_stdout=False) as progress:
+        with contextlib.ExitStack() as stack:
+            if (progress := self._progress) is None:
+                progress = Progress(console=self._console, transient=True, redirect_stdout=False)
+                self._progress = stack.enter_context(progress)
+                stack.callback(setattr, self, "_progress", None)
             bar = progress.add_task(description, total=total)
+            stack.callback(progress.remove_task, bar)
             yield lambda amount: progress.advance(bar, amount)
 
 

@@ -1,10 +1,13 @@
 """Runs the command as a user does."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 from typing import NamedTuple
+from unittest import mock
 
 
 class Result(NamedTuple):
@@ -40,3 +43,21 @@ def localmla(*arguments, piped=b"", home=None, timeout_s=300, **variables):
         timeout=timeout_s,
     )
     return Result(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+
+def localmla_here(*arguments):
+    """The same within this process, which spares the seconds that torch takes to import."""
+    from localmla.cli.main import main
+
+    out, err, status = io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", ["localmla", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as ending:
+            status = ending.code
+    out.seek(0)
+    return Result(status, out.read(), err.getvalue())

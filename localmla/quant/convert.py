@@ -1,0 +1,138 @@
+"""Brings a checkpoint's matrices to their formats, on many threads and in bounded memory."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.formats import Format, Layout
+from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.shards import DamagedError
+from localmla.engine import host
+from localmla.quant.rounding import quantize
+from localmla.sizes import MIB, round_up
+
+_Result = TypeVar("_Result")
+
+_BYTES_IN_FLIGHT = 512 * MIB  # of matrices and their results. A larger one is worked on alone
+_PIECE_WEIGHTS = {"cpu": 2**19, "cuda": 2**23}
+_MOST_THREADS = 32
+_GPU_THREADS = 2  # one copies while the other launches kernels
+
+
+class Converter:
+    """Threads take whole matrices, and share out pieces of each to be rounded.
+
+    Each runs torch on one core, so that no result depends on how many there are.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._torch_threads = torch.get_num_threads()
+        cores = min(host.usable_cores(), _MOST_THREADS)
+        pool = functools.partial(
+            ThreadPoolExecutor, initializer=torch.set_num_threads, initargs=(1,)
+        )
+        self._matrices = pool(cores + 1)  # the spare one waits for the disk
+        self._pieces = pool(cores if device.type == "cpu" else _GPU_THREADS)
+        self._budget = _Budget(_BYTES_IN_FLIGHT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._matrices.shutdown(cancel_futures=True)
+        self._pieces.shutdown()
+        torch.set_num_threads(self._torch_threads)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def map(
+        self,
+        work: Callable[[Entry], _Result],
+        entries: Iterable[Entry],
+        bytes_of: Callable[[Entry], int],
+    ) -> Iterator[_Result]:
+        def within_budget(entry: Entry) -> _Result:
+            with self._budget.holding(bytes_of(entry)):
+                return work(entry)
+
+        return self._matrices.map(within_budget, entries)
+
+    def convert(self, entry: Entry, source: Matrix, format: Format) -> tuple[Matrix, float]:
+        """The matrix in that format, and its relative error."""
+        if source.format == format:
+            _check_finite(entry, source)
+            return source, 0.0
+        layout = Layout(entry.shape[0], entry.shape[1], format)
+        result = Matrix.over(torch.empty(layout.nbytes, dtype=torch.uint8), layout)
+
+        def round_piece(rows: slice, weights: Tensor) -> Matrix:
+            _check_finite(entry, Matrix.plain(weights))
+            piece = quantize(weights, format)
+            result[rows].copy_(piece)
+            return piece
+
+        return result, self._compare(source, format.band, round_piece)
+
+    def error(self, source: Matrix, result: Matrix) -> float:
+        return self._compare(source, 1, lambda rows, _: result[rows].to(self._device))
+
+    def _compare(
+        self, source: Matrix, band: int, result_for: Callable[[slice, Tensor], Matrix]
+    ) -> float:
+        """The size of the difference over that of the source, a piece at a time."""
+        height, columns, _ = source.layout
+        step = round_up(max(1, _PIECE_WEIGHTS[self._device.type] // columns), band)
+
+        def norms(start: int) -> list[float]:
+            rows = slice(start, min(start + step, height))
+            weights = source[rows].to(self._device).expand()
+            difference = result_for(rows, weights).expand() - weights
+            return torch.stack([difference.norm(), weights.norm()]).tolist()
+
+        differences, sizes = zip(*self._pieces.map(norms, range(0, height, step)), strict=True)
+        size = math.hypot(*sizes)
+        return math.hypot(*differences) / size if 0 < size < math.inf else 0.0
+
+
+def _check_finite(entry: Entry, matrix: Matrix) -> None:
+    numbers = matrix.codes if matrix.scales is None else matrix.scales
+    finite = bool(torch.stack(numbers.aminmax()).isfinite().all())
+    if matrix.format.element == "fp8":  # the largest code of either sign is its NaN
+        codes = matrix.codes.view(torch.uint8)
+        finite = finite and int(codes.amax()) != 255 and int(codes.view(torch.int8).amax()) != 127
+    if not finite:
+        raise DamagedError(
+            f"{entry.name} holds a NaN or infinite weight. Download the model again, or take it "
+            "from another source."
+        )
+
+
+class _Budget:
+    """Lets work start while its bytes fit, or when nothing else is under way."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._held_bytes = 0
+        self._queue = threading.Lock()  # small jobs do not overtake a large one
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, nbytes: int) -> Iterator[None]:
+        with self._queue, self._changed:
+            self._changed.wait_for(lambda: self._held_bytes <= max(0, self._most_bytes - nbytes))
+            self._held_bytes += nbytes
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held_bytes -= nbytes
+                self._changed.notify_all()

@@ -1,0 +1,41 @@
+"""A quantized model's formats, in words."""
+
+import re
+
+from localmla.checkpoint.formats import WHOLE_ROW, Format
+from localmla.checkpoint.manifest import Manifest
+
+# The first that fits a matrix's name says what kind it is.
+_KINDS = {
+    "Routed experts": r"\.experts\.",
+    "Shared experts": r"\.shared_experts\.",
+    "Attention": r"\.self_attn\.|\.eh_proj$",
+    "Embedding": r"\.embed_tokens$",
+    "Head": r"head$",
+    "Routers": r"\.gate$|\.router\.",
+    "Dense MLPs": r"",
+}
+
+
+def describe(format: Format) -> str:
+    if not format.quantized:
+        return format.element
+    span = f"in groups of {format.group}"
+    if format.band > 1:
+        span = (
+            "per tensor"
+            if format.band == WHOLE_ROW
+            else f"in {format.band} x {format.group} blocks"
+        )
+    elif format.group == WHOLE_ROW:
+        span = "per channel"
+    extras = ["zero points"] * format.zeros + ["a column order"] * format.ordered
+    return f"{format.element} {span}" + (f" with {' and '.join(extras)}" if extras else "")
+
+
+def formats_by_kind(manifest: Manifest) -> dict[str, str]:
+    found: dict[str, set[str]] = {}
+    for name, format in manifest.formats.items():
+        kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))
+        found.setdefault(kind, set()).add(describe(format))
+    return {kind: "; ".join(sorted(found[kind])) for kind in _KINDS if kind in found}

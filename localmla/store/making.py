@@ -1,0 +1,245 @@
+"""From a source to a quantized folder. Whatever can be refused is refused before a download."""
+
+import contextlib
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from localmla.chat.files import VOCABULARIES
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
+from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.shards import DamagedError
+from localmla.checkpoint.sources import ADAPTER_CONFIG, base_hint, open_source
+from localmla.errors import InputError, ModelError, ResourceError
+from localmla.files import check_space, partial_of, written_bytes
+from localmla.quant.job import Feed, Source, Wanted
+from localmla.reporting import Reporter
+from localmla.sizes import show_file_size
+from localmla.store import shared
+from localmla.store.home import SOURCE, Slot
+from localmla.store.names import resolve_source
+from localmla.store.origin import Origin
+
+if TYPE_CHECKING:
+    from localmla.store.snapshot import Snapshot
+    from localmla.store.streaming import ShardStream
+
+
+class Cost(NamedTuple):
+    name: str
+    download_bytes: int
+    installed_bytes: int
+
+
+Approve = Callable[[Cost], None]  # raises to decline
+# The folder for a result, by the name of its scheme. It raises if that is taken, unless by a
+# model with these very checksums.
+Destination = Callable[[str, Manifest | None], Path]
+
+
+@dataclass(frozen=True)
+class Order:
+    source: Path | Slot
+    wanted: Wanted = field(default_factory=Wanted)
+    base: str | None = None
+    keep_source: bool = False
+
+
+def make(order: Order, destination: Destination, reporter: Reporter, approve: Approve) -> Path:
+    try:
+        with contextlib.ExitStack() as stack:
+            return _Making(order, destination, reporter, approve, stack).run()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ResourceError(
+            f"The disk is full ({error.strerror}). Free some space and run the command again; it "
+            "goes on where it stopped."
+        ) from None
+    except DamagedError as error:
+        if isinstance(order.source, Slot) and order.source.download.exists():
+            fix = f"`localmla rm {order.source.bare_name}` removes what has been downloaded."
+            raise DamagedError(f"{error} {fix}") from None
+        raise
+
+
+@dataclass
+class _Making:
+    order: Order
+    destination: Destination
+    reporter: Reporter
+    approve: Approve
+    stack: contextlib.ExitStack
+    snapshots: "dict[Origin, Snapshot]" = field(default_factory=dict)  # the origins on the hub
+
+    def run(self) -> Path:
+        wanted, origin = self.order.wanted, self._open(self.order.source)
+        if origin.kind == "model" and MANIFEST in origin.present and not self.order.base:
+            manifest = shared.manifest_of(origin.fetch(MANIFEST).parent)
+            if wanted.is_default or wanted.is_met_by(manifest):
+                return self._copy(origin, manifest)
+        base = self._base_of(origin)
+        model = base or origin  # which has the config
+        config = Settings.read(model.fetch("config.json"))
+        wanted.check(parse_architecture(config))
+        if model in self.snapshots and not set(model.present) & set(VOCABULARIES):
+            raise ModelError(
+                f"{model.repository} has no {' or '.join(VOCABULARIES)}. Name another."
+            )
+        # Of a GGUF file's base, only the config and the tokenizer count.
+        weights = {o: o.weights() for o in {origin, origin if origin.kind == "gguf" else model}}
+        stream = self._stream(model, weights)
+        self._weigh(config, origin, model, weights, stream)
+        for each in {origin, model}:
+            each.fetch_all([*each.small_files(), *weights.get(each, ())], self.reporter)
+        out = self._quantize(origin, base, stream)
+        if self.order.keep_source:
+            for each, snapshot in self.snapshots.items():
+                if each is origin or origin.kind == "adapter":
+                    self.reporter.notice(f"The source is kept in {snapshot.keep(self.reporter)}.")
+        return out
+
+    def _open(self, source: Path | Slot, needs_weights: bool = True) -> Origin:
+        if isinstance(source, Path):
+            return Origin.at(source)
+        if source.scheme not in (None, SOURCE):
+            if found := source.find():
+                return Origin.at(found.folder)
+            raise source.not_installed()
+        if kept := source.kept_source():
+            path = kept / Path(source.file).name if source.file else kept
+            if path.exists():
+                return Origin(path, source.repository, kept.name)
+        if source.scheme or not source.on_hub:
+            raise source.not_installed()
+        from localmla.store.snapshot import Snapshot
+
+        opened = Snapshot.of if needs_weights else Snapshot.for_a_look
+        snapshot = self.stack.enter_context(opened(source, self.reporter))
+        self.snapshots[snapshot] = snapshot
+        return snapshot
+
+    def _base_of(self, origin: Origin) -> Origin | None:
+        name = self.order.base
+        if origin.kind == "model":
+            if name:
+                raise InputError("The source is a whole model. Leave out --base.")
+            return None
+        if origin.kind == "gguf" and not name:
+            if "config.json" in origin.present and set(origin.present) & set(VOCABULARIES):
+                return origin
+            raise InputError(
+                "A GGUF file needs the config and tokenizer of its original model. Name that with "
+                "--base MODEL."
+            )
+        name = name or base_hint(origin.fetch(ADAPTER_CONFIG).parent)
+        if not name:
+            raise InputError("The adapter does not name its base. Name it with --base MODEL.")
+        try:
+            base = resolve_source(name)
+        except ModelError as error:
+            raise ModelError(f"The base {error} Name another with --base MODEL.") from None
+        # An adapter is merged into the original, if there is one. Any scheme has a config.
+        if isinstance(base, Slot) and not base.scheme and base.schemes():
+            base = base.schemes()[0] if origin.kind == "gguf" or not base.on_hub else base
+        if (found := self._open(base, origin.kind == "adapter")).kind != "model":
+            raise InputError(f"The base {name} is no whole model. Name the original with --base.")
+        return found
+
+    def _stream(self, model: Origin, weights: dict[Origin, list[str]]) -> "ShardStream | None":
+        """Takes over the model's shards, if their headers can be read ahead of them."""
+        shards, snapshot = weights.get(model, []), self.snapshots.get(model)
+        if not snapshot or self.order.wanted.calibrate or len(shards) < 2:
+            return None
+        if not all(shard.endswith(".safetensors") for shard in shards):
+            return None
+        from localmla.store.streaming import ShardStream
+
+        return ShardStream(snapshot, weights.pop(model), not self.order.keep_source, self.reporter)
+
+    def _weigh(
+        self,
+        config: Settings,
+        origin: Origin,
+        model: Origin,
+        weights: dict[Origin, list[str]],
+        stream: "ShardStream | None",
+    ) -> None:
+        """Checks the free space, from the config and the sizes of the files, and asks."""
+        wanted = self.order.wanted
+        out = self.destination(wanted.name(), None)
+        if not self.snapshots:
+            return
+        whole = sum(
+            o.missing_bytes([*o.small_files(), *weights.get(o, ())]) for o in {origin, model}
+        )
+        download = whole + (stream.missing_bytes() if stream else 0)
+        room = whole + (stream.room_bytes() if stream else 0)
+        extra_layers = config.whole("num_nextn_predict_layers", 0, least=0, most=16)
+        size = wanted.recipe.installed_bytes(parse_architecture(config), extra_layers)
+        if wanted.recipe.scheme == "none" and "quantization_config" in config:
+            size = min(size, download)
+        held = next(iter(self.snapshots)).folder
+        check_space((held, room), (out, size - written_bytes(partial_of(out))))
+        if wanted.calibrate and whole:
+            self.reporter.notice(
+                f"Calibration keeps the whole source until it is done: {show_file_size(whole)} "
+                f"of disk, beside {show_file_size(size)} for the result."
+            )
+        self.approve(Cost(self._title, download, size))
+
+    def _quantize(self, origin: Origin, base: Origin | None, stream: "ShardStream | None") -> Path:
+        from localmla.quant.pipeline import write_quantized
+        from localmla.quant.targets import choose_targets
+
+        wanted = self.order.wanted
+        tensors = stream.tensors() if stream else None
+        checkpoint = open_source(origin.path, base.folder if base else None, tensors)
+        targets = choose_targets(checkpoint, wanted.recipe)
+        made = {f.element for e, f in targets.formats.items() if f != checkpoint.format(e)}
+        if wanted.calibrate and "int4" not in made:
+            raise InputError(
+                "The source is quantized already, which leaves --calibrate nothing to improve. "
+                "Start from the original model, or drop --calibrate."
+            )
+        for notice in targets.notices:
+            self.reporter.notice(notice)
+        # A lone file may lie among others that have nothing to do with it.
+        has_folder = base not in (None, origin) and (origin.path.is_dir() or origin.repository)
+        source = Source(
+            checkpoint,
+            identity=origin.identity + (base.identity if base else ""),
+            feed=stream or Feed(),
+            repository=origin.repository,
+            revision=origin.revision,
+            base=base.repository if base else None,
+            own_folder=origin.folder if has_folder else None,
+        )
+        out = self.destination(wanted.name(targets.scheme), None)
+        write_quantized(source, wanted, targets, out, self.reporter)
+        return out
+
+    def _copy(self, origin: Origin, manifest: Manifest) -> Path:
+        out = self.destination(manifest.recipe, manifest)
+        if read_manifest(out):  # it is the same model
+            return out
+        names = [name for name in manifest.sha256 if name in origin.present]
+        download = origin.missing_bytes(names)
+        if snapshot := self.snapshots.get(origin):
+            size = sum(map(snapshot.size_of, names))
+            linked = sum(snapshot.size_of(name) for name in names if not snapshot.hub.cached(name))
+            check_space((origin.folder, download), (out, size - linked))
+            self.approve(Cost(self._title, download, size))
+        else:
+            check_space((out, sum((origin.folder / name).stat().st_size for name in names)))
+        origin.fetch_all(names, self.reporter)
+        shared.copy_unchanged(origin.folder, out, self._title, bool(snapshot), self.reporter)
+        return out
+
+    @property
+    def _title(self) -> str:
+        source = self.order.source
+        return source.name if isinstance(source, Slot) else str(source)
