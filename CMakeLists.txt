@@ -24,7 +24,7 @@ endfunction()
 
 add_leaves(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX2 -mavx2 -mfma -mtune=skylake)  # the generic tuning splits unaligned loads
+  set(AVX2 -mavx2 -mfma -mf16c -mtune=skylake)  # the generic tuning splits unaligned loads
   add_leaves(avx2 ${AVX2})
   add_leaves(avx_vnni ${AVX2} -mavxvnni)
   add_leaves(avx512_vnni ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)

@@ -23,7 +23,7 @@ from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from tests.kernels.conftest import triton_backend
 from tests.support.lockstep import operation_errors
-from tests.support.shapes import random_model
+from tests.support.shapes import SCHEMES, random_model
 
 PROMPT_TOKENS, TOKENS = 4096, 128
 
@@ -34,6 +34,7 @@ class Case(NamedTuple):
     batch: int = 1
     kv_cache: str = "auto"
     greedy: bool = False
+    scheme: str = "int4"
 
     def __str__(self) -> str:
         changes = (
@@ -49,12 +50,14 @@ CASES = [
     Case("v2-lite", depth=65536),
     Case("v2-lite", depth=65536, kv_cache="fp8"),
     Case("v2-lite", batch=16),
+    *(Case("v2-lite", scheme=scheme) for scheme in SCHEMES),
     *map(Case, ("qwen3-30b-a3b", "glm-4.7-flash", "minicpm3", "mixtral", "v3")),
 ]
 
 
-def weights(shape: str) -> RandomWeights:
-    return random_model(shape, 4 if shape == "v3" else SHAPES[shape]["num_hidden_layers"])
+def weights(shape: str, scheme: str = "int4", v3_layers: int = 4) -> RandomWeights:
+    layers = v3_layers if shape == "v3" else SHAPES[shape]["num_hidden_layers"]
+    return random_model(shape, layers, scheme)
 
 
 def check(shape: str) -> None:
@@ -88,7 +91,7 @@ def kernel_times(engine: Engine, request: Request, skipped: int, steps: int) -> 
 
 
 def time_case(case: Case, breakdown: bool) -> str:
-    source = weights(case.shape)
+    source = weights(case.shape, case.scheme)
     sampling = Sampling() if case.greedy else EVERY_KNOB
     workload = Workload(PROMPT_TOKENS, TOKENS, case.depth, case.batch, 3, sampling)
     options = Options("cuda", None, None, workload.context, case.kv_cache, case.batch)

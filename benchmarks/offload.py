@@ -24,6 +24,7 @@ from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 
 PROMPTS, TOKENS = (32, 128, 4096), 64
+V3_LAYERS = 17  # 16 of them have experts, which take 95 GiB
 ALL_IN_RAM = {"experts_in_vram": 0.0}
 CPU_ONLY = {**ALL_IN_RAM, "pcie_share": 0.0}
 
@@ -47,13 +48,15 @@ CASES = {
     "qwen3": Case("qwen3-30b-a3b", ALL_IN_RAM, peer_layers=99),
     "qwen3-cpu": Case("qwen3-30b-a3b", CPU_ONLY),
     "mixtral": Case("mixtral", {"vram": "12GiB"}),
+    "v3": Case("v3", {"vram": "24GiB"}),
     "granite-adaptive": Case("granite", {"experts_in_vram": 0.5}),
     "granite-fixed": Case("granite", {"experts_in_vram": 0.5, "placement": "fixed"}),
 }
 
 
 def time_case(case: Case, trace_file: Path | None) -> str:
-    source, traced = weights(case.shape), trace_file and case.shape == "granite"
+    source = weights(case.shape, v3_layers=V3_LAYERS)
+    traced = trace_file and case.shape == "granite"
     trace = read_trace(trace_file, source.architecture) if traced else None
     workload = Workload(PROMPTS[-1], 1024 if traced else TOKENS)
     options = Options("cuda", context=workload.context, keeps_history=False, **case.options)
@@ -66,7 +69,10 @@ def time_case(case: Case, trace_file: Path | None) -> str:
         footprint = Footprint.of(source.architecture, source.format)
         result = measure(engine, footprint, workload, Reporter(), trace)
     prefills = ", ".join(f"{tps:.0f}" for tps in (*short, result.prefill_tps))
-    return f"{result.decode_tps:.1f} | {result.hit_rate:.0%} | {result.ram_share:.0%} | {prefills}"
+    times_s = result.experts_gpu_s, result.experts_cpu_s, result.experts_pcie_s
+    shares = f"{result.hit_rate:.0%} | {result.ram_share:.0%}"
+    busy = ", ".join(f"{seconds * 1e3:.1f}" for seconds in times_s)
+    return f"{result.decode_tps:.1f} | {shares} | {busy} | {prefills}"
 
 
 def time_peer(program: str, gguf: str, layers: int) -> str:
@@ -85,7 +91,8 @@ def main() -> None:
     parser.add_argument("--gguf", action="append", default=[], metavar="SHAPE=FILE")
     arguments = parser.parse_args()
     files = dict(pair.split("=", 1) for pair in arguments.gguf)
-    print(f"| Case | Decode | Hits | RAM share | Prefill of {PROMPTS} | llama.cpp: the same |")
+    columns = f"Decode | Hits | RAM share | ms on GPU, CPU, PCIe | Prefill of {PROMPTS}"
+    print(f"| Case | {columns} | llama.cpp: decode, prefill |")
     for name in arguments.cases:
         row = time_case(case := CASES[name], arguments.trace)
         if arguments.llama_bench and case.peer_layers and case.shape in files:

@@ -11,10 +11,18 @@ int main() {
   auto caller = [&] {
     for (int round = 0; round < 300; ++round) {
       std::vector<int> calls(2 + round % 37);
+      localmla::Countdown earlier;
+      for (size_t i = 1; i < calls.size(); ++i) earlier.add();
       try {
-        pool.run(int(calls.size()), [&](int index) {
-          ++calls[index];
-          if (round % 100 == 0 && index == 1) throw std::runtime_error("on purpose");
+        pool.run(int(calls.size()), [&](size_t index) {
+          if (index + 1 == calls.size()) {  // the last task reads what the first wrote
+            earlier.wait();
+            return void(calls[index] += calls[0]);
+          }
+          earlier.count([&] {
+            ++calls[index];
+            if (round % 100 == 0 && index == 0) throw std::runtime_error("on purpose");
+          });
         });
       } catch (const std::runtime_error&) {
         ++failures_seen;

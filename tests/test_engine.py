@@ -1,23 +1,33 @@
 """Scheduling, batching and the Python interface."""
 
+import itertools
 import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import localmla
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.settings import Settings
+from localmla.engine.engine import Engine
 from localmla.engine.options import Options
 from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.request import Request, Sampling
+from localmla.engine.runner import Runner, StepLostError
 from localmla.engine.scheduler import Job, Scheduler
 from localmla.engine.startup import start_engine
+from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from tests.support.compare import error
+from tests.support.shapes import SCHEMES, formats
 from tests.support.tiny import tiny, write_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -137,3 +147,55 @@ def test_routed_experts_cover_every_token_fed(tiny_original):
     routed = torch.tensor([token for event in events for token in event.routed_experts or ()])
     assert routed.shape == (25 + 4, 2, 3)
     assert torch.equal(routed[:, 1].flatten().bincount(minlength=6), usage)
+
+
+class Expanded:
+    """The same weights, as plain floats."""
+
+    def __init__(self, source):
+        self.architecture, self.vector = source.architecture, source.vector
+        self.format = lambda _: Format("float32")
+        self.matrix = lambda entry: Matrix.plain(source.matrix(entry).expand())
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("shape", ["v3", "qwen3-30b-a3b"])
+def test_every_format_gives_the_logits_of_its_values(shape, scheme):
+    config = tiny(shape, hidden_size=160, moe_intermediate_size=160, kv_lora_rank=160)
+    architecture = parse_architecture(Settings(config, shape))
+    source, logits = RandomWeights(architecture, formats(architecture, scheme)), []
+    source.vector = lambda entry: torch.linspace(0.5, 1.5, *entry.shape)
+    for weights in (source, Expanded(source)):
+        engine = start_engine(weights, Options("cpu", context=128, threads=1), Reporter())
+        engine.runner.follow(np.zeros((1, 3, 3), np.int32) + np.arange(3, dtype=np.int32))
+        logits.append(engine.logits(range(110), 100))
+    assert error(*logits) < 0.01
+
+
+@pytest.mark.parametrize("lost", [{0}, {1}, {4, 9}])
+def test_a_lost_step_is_tried_again_and_changes_no_token(tiny_original, lost):
+    def replies(lost):
+        options = Options("cpu", context=600, lanes=2)
+        loaded = start_engine(Checkpoint(tiny_original), options, Reporter()).runner
+        engine = Engine(runner := Runner(loaded.decoder, loaded.kernels, loaded.plan))
+        launch, numbers = runner.launch, itertools.count()
+
+        def lose():
+            raise StepLostError("lost")
+
+        def unreliable(step):
+            pending = launch(step)
+            if next(numbers) not in lost:
+                return pending
+            runner.last_sampled.fill_(7)
+            runner.seen.add_(1)
+            return lose
+
+        runner.runs_ahead, runner.launch = True, unreliable
+        sampling = Sampling(1.0, repetition_penalty=3.0, frequency_penalty=2.0, seed=1)
+        jobs = [engine.submit(Request([5, 6] * n, 7, sampling)) for n in (3, 280, 9)]
+        return [[e.token_id for e in engine.events(job) if hasattr(e, "token_id")] for job in jobs]
+
+    assert replies(lost) == replies(set())
+    with pytest.raises(localmla.ResourceError, match="lost"):
+        replies(range(min(lost), 99))

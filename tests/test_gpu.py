@@ -4,20 +4,26 @@ import contextlib
 import dataclasses
 import json
 import random
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
 
 from benchmarks.shapes import cut
+from localmla.engine.experts.bus import Bus
 from localmla.engine.options import Options
 from localmla.engine.plan import CUDA_CONTEXT_BYTES
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
+from localmla.errors import ResourceError
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 from tests.support.cli import localmla
 from tests.support.compare import typical_error
-from tests.support.shapes import random_model
+from tests.support.shapes import SCHEMES, random_model
 
 pytestmark = pytest.mark.gpu
 TOKENS = random.Random(0).choices(range(30000), k=2**17)
@@ -141,3 +147,74 @@ def test_bench_uses_the_gpu(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(cut("v2-lite", 2)))
     result = localmla("bench", tmp_path, "--random-weights", "--json").json()
     assert result["kernels"].startswith("Triton") and result["routing_evenness"] > 0.95
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_agrees_with_the_cpu_in_vram_and_spilled(scheme):
+    source = random_model("v2-lite", 3, scheme, vocab_size=30000)
+    with started(source, "cpu", context=512, threads=2) as engine:
+        expected = engine.logits(TOKENS[:400])
+    for options in ({}, {"experts_in_vram": 0.3, "pcie_share": 0.5}):
+        with started(source, context=512, threads=2, **options) as engine:
+            assert engine.runner.kernels.name.startswith("Triton")
+            assert typical_error(engine.logits(TOKENS[:400]), expected) < 0.02
+            assert typical_error(engine.logits(TOKENS[:140], 100), expected[:140]) < 0.02
+
+
+SPILLED_REPLY = """
+from tests.test_gpu import *
+with started(random_model("v2-lite", 4), context=4096, experts_in_vram=0, threads=2) as engine:
+    job = engine.submit(Request(TOKENS[:9], 1500, script=TOKENS[:1500]))
+    launch, launches = engine.runner.launch, []
+    engine.runner.launch = lambda step: launches.append(None) or launch(step)
+    try:
+        for count, event in enumerate(engine.events(job)):
+            if count == 50:
+                print("replying", flush=True)
+    except KeyboardInterrupt:
+        job = replies(engine, [Request(TOKENS[:9], 5)])[0]
+    print(json.dumps({"tokens": len(job.output), "launches": len(launches)}))
+"""
+
+
+@pytest.mark.parametrize("key", ["Ctrl-C", "Ctrl-Z"])
+def test_a_key_in_mid_step_hangs_nothing(key):
+    command = [sys.executable, "-c", SPILLED_REPLY]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "replying\n"
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT if key == "Ctrl-C" else signal.SIGSTOP)
+        if key == "Ctrl-Z":
+            time.sleep(8)  # the GPU gives up after 5
+            process.send_signal(signal.SIGCONT)
+        result = json.loads(process.communicate(timeout=120)[0])
+    assert result["tokens"] == (5 if key == "Ctrl-C" else 1500)
+    assert key == "Ctrl-C" or result["launches"] > 1500
+
+
+def test_a_dead_worker_is_an_error():
+    with started(random_model("v2-lite"), context=256, experts_in_vram=0, threads=2) as engine:
+        engine.runner.offload.hand_off.mailbox.close()
+        with pytest.raises(ResourceError, match="no answer"):
+            replies(engine, [Request(TOKENS[:9], 5)])
+
+
+def test_a_refused_pin_costs_only_speed(in_plenty, monkeypatch, caplog):
+    source, expected = in_plenty
+    monkeypatch.setattr(Bus, "pin", lambda *_: None)
+    with started(source, context=2048, experts_in_vram=0.4, threads=2) as engine:
+        assert engine.plan.embedding_in_ram and "refused to pin" in caplog.text
+        assert typical_error(engine.logits(TOKENS[:400], 300), expected) < 0.02
+
+
+def test_vram_that_goes_during_the_load_is_an_error():
+    class Thief(Reporter):
+        def task(self, *arguments):
+            torch.cuda.set_per_process_memory_fraction(0.001)  # other tests may share the card
+            return super().task(*arguments)
+
+    try:
+        with pytest.raises(ResourceError, match="ran out of memory while the model loaded"):
+            start_engine(random_model("v2-lite", 3), Options("cuda"), Thief())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
 from localmla.engine import startup
 from localmla.engine.cache import Cache
@@ -31,8 +32,10 @@ from localmla.engine.loading import Loader
 from localmla.engine.memory import PAGE_BYTES, Arena
 from localmla.engine.options import Options
 from localmla.engine.plan import Plan
+from localmla.engine.runner import StepLostError
 from localmla.engine.weights import Routing
 from localmla.quant.random_weights import RandomWeights
+from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
 from tests.kernels.conftest import triton_backend
 from tests.support.compare import error
@@ -43,7 +46,14 @@ PLAN = Plan(256, 4, 64, "bfloat16", 0, 6, slots=3, ring_slots=4)
 
 
 def source(**changes):
-    return RandomWeights(parse_architecture(Settings(tiny("v2-lite", **changes), "tiny")))
+    """Its two sparse layers' experts differ in size."""
+    architecture = parse_architecture(Settings(tiny("v2-lite", **changes), "tiny"))
+
+    def format_of(entry):
+        wider = entry.role == "expert" and ".layers.2." in entry.name
+        return Format("int8", 32) if wider else recipe_format(architecture, entry)
+
+    return RandomWeights(architecture, format_of)
 
 
 def decoder_with(resident, device):
@@ -78,7 +88,7 @@ def test_a_prompts_quiet_experts_go_to_the_cpu_until_both_sides_end_together():
 def test_the_table_leads_to_the_right_bytes_and_never_into_a_page_in_use(steps):
     decoder = decoder_with(1, CPU)
     homes, spec = [layer.spilled for layer in decoder.layers[1:]], decoder.architecture.attention
-    nbytes = homes[0].memory.shape[1]
+    nbytes = homes[1].memory.shape[1]
     cache = Cache.create(spec, 8, "bfloat16", CPU)
     slots = [Slot(torch.empty(nbytes, dtype=torch.uint8)), *slots_in(cache, nbytes)[::4]]
     by_address = {slot.memory.data_ptr(): slot.memory for slot in slots}
@@ -92,7 +102,8 @@ def test_the_table_leads_to_the_right_bytes_and_never_into_a_page_in_use(steps):
         cache.rows[:pages] = 1
         for layer, expert in pool.table[:, 1:6].nonzero().tolist():
             copy = by_address[int(pool.table[layer, 1 + expert])]
-            assert torch.equal(copy, homes[layer].memory[expert])
+            own = homes[layer].memory[expert]
+            assert torch.equal(copy[: len(own)], own)
     pool.yield_pages(1)
     for _ in range(2):
         pool.review()
@@ -142,7 +153,7 @@ def test_a_prompt_streams_some_experts_and_leaves_others_to_the_cpu(pinning, mon
     offload.streamer.balance.cpu_s = offload.streamer.balance.pcie_s
     check_layers(gpu, offload, offload.streamer, 9)
     offload.close()
-    assert offload.streamer.cpu_s > 0 and offload.streamer.streamed > 0
+    assert offload.report().cpu_s > 0 and offload.streamer.streamed > 0
     assert ("refused to pin" in caplog.text) == (pinning == "fails") and "VRAM" not in caplog.text
 
 
@@ -151,7 +162,7 @@ def test_a_long_prompt_streams_every_missing_expert(monkeypatch):
     gpu, offload = offloaded(resident=1)
     check_layers(gpu, offload, offload.streamer, 6)
     offload.close()
-    assert (offload.streamer.cpu_s, offload.streamer.streamed) == (0, 2 * 5 - PLAN.slots)
+    assert (offload.report().cpu_s, offload.streamer.streamed) == (0, 2 * 5 - PLAN.slots)
 
 
 def test_the_next_start_is_warm(home):
@@ -174,8 +185,9 @@ def test_a_wait_that_nobody_answers_ends():
     for _ in range(2):  # never announced; the second wait ends at once
         offload.hand_off.finish(2, torch.zeros(1, 64, device=gpu.device))
     offload.bus.close()
-    assert offload.hand_off.timed_out()
-    assert "no answer" in str(offload.hand_off.recover()) and not offload.hand_off.timed_out()
+    with pytest.raises(StepLostError, match="no answer"):
+        offload.check_answers()
+    offload.check_answers()
 
 
 @pytest.mark.parametrize(
@@ -184,7 +196,7 @@ def test_a_wait_that_nobody_answers_ends():
 )
 def test_experts_on_disk_and_split_layers_change_no_logit(placement, monkeypatch):
     monkeypatch.setattr(startup, "_GPU", CPU)
-    monkeypatch.setattr(startup, "_gpu_kernels", lambda _: CpuKernels(1))
+    monkeypatch.setattr(startup, "gpu_kernels", lambda _: CpuKernels(1))
     weights = source(n_routed_experts=24)
     sizes, plain = (
         Footprint.of(weights.architecture, weights.format),

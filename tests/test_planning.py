@@ -164,13 +164,13 @@ def test_a_containers_limits_count(tmp_path):
 )
 def test_an_unused_card_is_announced_with_its_fix(fault, fix, monkeypatch, caplog):
     monkeypatch.setattr(GpuFacts, "gather", lambda: dataclasses.replace(USABLE, **fault))
-    assert not startup._uses_gpu("auto", Reporter())
+    assert not startup.uses_gpu("auto", Reporter())
     with pytest.raises(ResourceError, match=fix):
-        startup._uses_gpu("cuda", Reporter())
+        startup.uses_gpu("cuda", Reporter())
     assert "Running on the CPU" in caplog.text and GpuFacts.gather().problem in caplog.text
 
 
 @pytest.mark.parametrize("card", [False, True])
 def test_nothing_is_announced_when_all_is_as_expected(card, monkeypatch, caplog):
     monkeypatch.setattr(GpuFacts, "gather", lambda: dataclasses.replace(USABLE, card=card))
-    assert startup._uses_gpu("auto", Reporter()) == card and not caplog.text
+    assert startup.uses_gpu("auto", Reporter()) == card and not caplog.text

@@ -55,6 +55,10 @@ class Measurement:
     # In decode, when a GPU has experts in RAM:
     hit_rate: float | None = None
     ram_share: float | None = None  # what the CPU reads of them, over its threads' plain speed
+    # For a token, side by side. A layer that reads across PCIe counts there, and not for the GPU.
+    experts_gpu_s: float | None = None
+    experts_cpu_s: float | None = None
+    experts_pcie_s: float | None = None
 
 
 def measure(
@@ -73,17 +77,20 @@ def measure(
         for _ in range(workload.repeats + 1):  # the first warms caches and clocks
             prefill.append(prefill_tps(engine, workload.prompt_tokens))
             advance(1)
-        before = offload and offload.report()
+        before = engine.runner.expert_report()
         for _ in range(workload.repeats):
             decode.append(_decode_tps(engine, workload))
             advance(1)
     decode_tps, hit_rate, ram_share = statistics.median(decode), None, None
-    if offload and before:
-        after = offload.report()
+    busy_s, mixture = {}, engine.architecture.mixture
+    if offload and mixture and before and (after := engine.runner.expert_report()):
         picks = after.uses.sum() - before.uses.sum()
         hit_rate = float((after.hits - before.hits) / picks)
         on_cpu = (after.decoded_on_cpu - before.decoded_on_cpu) / picks * footprint.routed_bytes(1)
         ram_share = float(decode_tps * on_cpu / _bandwidth(torch.device("cpu"), offload.cpu))
+        tokens = picks / footprint.sparse_layers / mixture.top_k
+        for name in ("gpu_s", "cpu_s", "pcie_s"):
+            busy_s[f"experts_{name}"] = float(getattr(after, name) - getattr(before, name)) / tokens
     kernels, device = engine.runner.kernels, engine.runner.device
     evenness = _evenness(engine) if trace is None else None
     del offload
@@ -104,6 +111,7 @@ def measure(
         experts_in_vram=engine.plan.experts_in_vram(footprint),
         hit_rate=hit_rate,
         ram_share=ram_share,
+        **busy_s,
     )
 
 

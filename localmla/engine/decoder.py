@@ -1,6 +1,6 @@
 """The one decoder: every family is a choice of the data in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -62,6 +62,12 @@ class Layer:
     feed_forward: FeedForward
     spilled: Mlps | None  # the experts in RAM, when the rest is on a GPU
 
+    @property
+    def kind(self) -> Hashable:
+        """Layers of one kind launch the same kernels."""
+        mlps = self.feed_forward.dense, self.feed_forward.experts
+        return self.attention_output.layout, *(own and (own.gate_up, own.down) for own in mlps)
+
 
 class Spill(Protocol):
     """Serves the experts that the main device lacks, while that runs the others."""
@@ -90,7 +96,7 @@ class Decoder:
         x: Tensor,
         batch: Batch,
         caches: Sequence[Cache],
-        numbers: range,
+        numbers: Sequence[int],
         on_routing: Callable[[Routing, Batch], Routing],
         spill: Spill | None,
     ) -> None:

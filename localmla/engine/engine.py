@@ -11,7 +11,7 @@ from torch import Tensor
 from localmla.engine.events import Event, Finished, FinishReason, PromptProgress, Token
 from localmla.engine.kernels.interface import NOT_FINITE
 from localmla.engine.request import Request, check_length
-from localmla.engine.runner import Outcome, Pending, Runner, spans_of
+from localmla.engine.runner import Outcome, Pending, Runner, StepLostError, spans_of
 from localmla.engine.scheduler import Job, Scheduler, Work
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 
@@ -57,7 +57,7 @@ class Engine:
             if runner.runs_ahead:
                 launched, self._in_flight = self._in_flight, launched
             if launched:
-                self._deliver(launched[0], launched[1]())
+                self._deliver(launched[0], self._await(*launched))
         except BaseException as error:
             # Their tokens are counted as fed, and the cache may not hold them.
             for job in list(self.scheduler.running):
@@ -95,6 +95,17 @@ class Engine:
         if self._runner:
             self._runner.close()
         self._runner = self._in_flight = None
+
+    def _await(self, step: list[Work], pending: Pending) -> Outcome:
+        """A lost step is tried once more, and so is the one after it. Ctrl-Z loses them."""
+        try:
+            return pending()
+        except StepLostError:
+            ahead = self._in_flight[0] if self._in_flight else []
+        self.runner.rewind(ahead + step)
+        outcome = self.runner.launch(step)()
+        self._in_flight = (ahead, self.runner.launch(ahead)) if ahead else None
+        return outcome
 
     def _deliver(self, step: list[Work], outcome: Outcome) -> None:
         tokens, logits = iter(outcome.tokens), iter(outcome.logits)

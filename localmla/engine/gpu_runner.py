@@ -10,6 +10,7 @@ from torch import Tensor
 from localmla.engine.batch import PADDING, Span
 from localmla.engine.decoder import Decoder
 from localmla.engine.experts.offload import Offload
+from localmla.engine.experts.report import ExpertReport
 from localmla.engine.experts.spill import HostSpill
 from localmla.engine.footprint import LOGIT_ROWS
 from localmla.engine.kernels.gpu.backend import LONGEST_DECODED_SPAN, GpuKernels
@@ -63,15 +64,21 @@ class GpuRunner(Runner):
         """Launch every variant of every kernel, on padding. Each power of two may have one."""
         if self.offload:
             self.offload.streamer.rehearsing = True
+        layers = list(enumerate(self.decoder.layers))
+        one_of_each = sorted({layer.kind: number for number, layer in reversed(layers)}.values())
         for spans in self._rehearsed_spans():
             rows = self._upload(rows_of([], spans[-1].rows.stop, self.plan.lanes))
-            self.decoder.logits(self.kernels, self._forward(rows, spans, self.spill)[:LOGIT_ROWS])
+            x = self._run_layers(*self._embed(rows, spans), self.spill, one_of_each)
+            self.decoder.logits(self.kernels, x[:LOGIT_ROWS])
         for size in self._buckets:
             if announce and self.offload:
                 self.offload.hand_off.announce(size)
             self._decode(self._upload(self._inputs_of([], size)), misses=True)
         if self.offload:
             self.offload.streamer.rehearsing = False
+
+    def expert_report(self) -> ExpertReport | None:
+        return self.offload.report() if self.offload else None
 
     def follow(self, trace: np.ndarray) -> None:
         super().follow(trace)
@@ -163,9 +170,7 @@ class GpuRunner(Runner):
         def outcome() -> Outcome:
             done.synchronize()
             if offload and picks is not None:
-                if offload.hand_off.timed_out():
-                    torch.cuda.synchronize()
-                    raise offload.hand_off.recover()
+                offload.check_answers()
                 offload.after_step(picks, in_vram)
             return Outcome(tokens.tolist(), [rows.clone() for rows in logits], picks)
 

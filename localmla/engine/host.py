@@ -27,7 +27,8 @@ def budget(options: Options) -> Budget:
     if card is None and isinstance(options.vram, str) and "%" in options.vram:
         raise InputError(f"There is no card to take {options.vram} of. Give a size, like 8GiB.")
     planned = card or (options.vram and options.device != "cpu")
-    return Budget(vram_budget(options, *(card or (0, 0))) if planned else None, ram_budget(options))
+    vram_bytes = vram_budget(options, *(card or (0, 0))) if planned else None
+    return Budget(vram_bytes, ram_budget(options), pin_budget())
 
 
 def vram_budget(options: Options, free_bytes: int, total_bytes: int) -> int:

@@ -79,10 +79,10 @@ class Loader:
                 mlp_norm,
                 architecture.activation,
                 architecture.residual_scale,
-                dense=self._mlps([dense], range(1), self.main) if dense else None,
-                experts=self._mlps(experts, held, self.main) if held else None,
+                dense=self.mlps([dense], range(1), self.main) if dense else None,
+                experts=self.mlps(experts, held, self.main) if held else None,
             ),
-            spilled=self._mlps(experts, spilled, self.spill) if spilled else None,
+            spilled=self.mlps(experts, spilled, self.spill) if spilled else None,
         )
 
     def _attention(self, norm: Norm, entries: dict[str, Entry]) -> Attention:
@@ -116,7 +116,7 @@ class Loader:
             for first in (0, mlps.width):
                 _sort_rows(gate_up, first, order)
 
-    def _mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
+    def mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
         gate_up, down = mlp_layouts(every[0], self.source.format)
         memory = arena.take(len(held) * (gate_up.nbytes + down.nbytes)).view(len(held), -1)
         slots = tuple(held.index(i) if i in held else None for i in range(len(every)))

@@ -1,6 +1,7 @@
 """How much goes where: a pure function from sizes to a placement."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_token, workspace_bytes
@@ -25,6 +26,7 @@ class Budget:
 
     vram_bytes: int | None  # None: no GPU
     ram_bytes: int
+    pin_bytes: float = math.inf  # of that RAM
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Plan:
     slots: int = 0  # in VRAM, for copies of experts in RAM
     ring_slots: int = 0  # in VRAM, for prompts; with none, experts in RAM stay there
     lends_cache: bool = False  # whether unused KV pages serve as more slots
+    embedding_in_ram: bool = False  # pinned, since a token reads only one row of it
     vram_bytes: int = 0
     ram_bytes: int = 0
 
@@ -91,7 +94,7 @@ def make_plan(footprint: Footprint, budget: Budget, wishes: Wishes) -> Plan:
 class _Planner:
     def __init__(self, footprint: Footprint, budget: Budget, wishes: Wishes) -> None:
         self.footprint, self.ram_bytes, self.wishes = footprint, budget.ram_bytes, wishes
-        self.architecture = footprint.architecture
+        self.architecture, self.pin_bytes = footprint.architecture, budget.pin_bytes
         self.all_experts = footprint.expert_bytes(footprint.experts)
         self.contexts = _contexts(self.architecture.max_context, wishes.context)
         self.cramped = next((c for c in self.contexts if c <= _CRAMPED_CONTEXT), self.contexts[-1])
@@ -122,7 +125,9 @@ class _Planner:
         plan = self._with_experts(plan, room)
         copies = (plan.slots + plan.ring_slots) * footprint.one_expert_bytes
         used = vram_bytes - room + footprint.expert_bytes(plan.resident_experts) + copies
-        return self._with_ram(dataclasses.replace(plan, vram_bytes=used), _CUDA_PROCESS_BYTES)
+        moved = footprint.lookup_bytes * plan.embedding_in_ram
+        plan = dataclasses.replace(plan, vram_bytes=used - moved)
+        return self._with_ram(plan, _CUDA_PROCESS_BYTES + moved)
 
     def split(self, vram_bytes: int) -> Plan:
         """The first layers on the GPU, without their experts, and all else on the CPU."""
@@ -160,6 +165,9 @@ class _Planner:
             return dataclasses.replace(
                 plan, resident_experts=min(places // layers, footprint.experts)
             )
+        lookup = footprint.lookup_bytes
+        moves = lookup > 0 and self.all_experts + lookup <= min(ram_room, self.pin_bytes)
+        slots += moves * lookup // footprint.one_expert_bytes
         share = 1 if forced is None else forced
         slots = max(0, min(slots, round((share * footprint.experts - resident) * layers)))
         return dataclasses.replace(
@@ -168,6 +176,7 @@ class _Planner:
             slots=slots,
             ring_slots=ring,
             lends_cache=forced is None,
+            embedding_in_ram=moves,
         )
 
     def _with_ram(self, plan: Plan, fixed_bytes: int) -> Plan:

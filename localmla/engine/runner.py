@@ -10,12 +10,18 @@ from torch import Tensor
 from localmla.engine.batch import PADDING, Batch, Span
 from localmla.engine.cache import Cache
 from localmla.engine.decoder import Decoder, Spill
+from localmla.engine.experts.report import ExpertReport
 from localmla.engine.footprint import LOGIT_ROWS
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.rope import rotation_table
 from localmla.engine.scheduler import LAST_SAMPLED, Job, Work
 from localmla.engine.weights import Routing
+from localmla.errors import ResourceError
+
+
+class StepLostError(ResourceError):
+    """The steps under way gave no usable result. After `rewind`, they can be launched again."""
 
 
 class Outcome(NamedTuple):
@@ -59,6 +65,17 @@ class Runner:
                 self._begin(work.job)
         return self._launch(step)
 
+    def rewind(self, step: list[Work]) -> None:
+        """Puts its lanes back to the last tokens that their jobs have got."""
+        for work in step:
+            self._begin(work.job)
+            if work.job.output:
+                self.last_sampled[work.job.lane] = work.job.output[-1]
+
+    def expert_report(self) -> ExpertReport | None:
+        """None unless VRAM caches experts that lie in RAM."""
+        return None
+
     def follow(self, trace: np.ndarray) -> None:
         """For measuring: the token at each position gets this row's experts, round and round."""
         self._trace = torch.from_numpy(trace).transpose(0, 1).contiguous().to(self.device)
@@ -86,16 +103,20 @@ class Runner:
         return self._download(self._sample(logits, knobs, lanes), kept, self._routed(step))
 
     def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
+        return self._run_layers(*self._embed(rows, spans), spill, range(len(self.caches)))
+
+    def _embed(self, rows: Tensor, spans: tuple[Span, ...]) -> tuple[Tensor, Batch]:
         tokens, positions, lanes = rows
         if self.runs_ahead:
             sampled = self.last_sampled.index_select(0, lanes)
             tokens = torch.where(tokens == LAST_SAMPLED, sampled, tokens).clamp_(min=0)
         batch = Batch(spans, positions, lanes, self.page_table, self.rotations)
         self._picks = []
-        x = self.decoder.embed(self.kernels, tokens)
-        return self._run_layers(x, batch, spill, range(len(self.caches)))
+        return self.decoder.embed(self.kernels, tokens), batch
 
-    def _run_layers(self, x: Tensor, batch: Batch, spill: Spill | None, layers: range) -> Tensor:
+    def _run_layers(
+        self, x: Tensor, batch: Batch, spill: Spill | None, layers: Sequence[int]
+    ) -> Tensor:
         self.decoder.run_layers(
             self.kernels, x, batch, self.caches, layers, self._note_routing, spill
         )
@@ -128,6 +149,7 @@ class Runner:
     def _begin(self, job: Job) -> None:
         seen = np.zeros(self.seen.shape[1], np.int32)
         seen[np.asarray(job.request.prompt)] = 1
+        np.add.at(seen, job.output, 2)
         self.seen[job.lane] = self._upload(seen)
         self.page_table[job.lane, : len(job.pages)] = self._upload(np.array(job.pages, np.int32))
 

@@ -1,6 +1,7 @@
 """Runs a model of which only the first layers fit on the GPU."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -21,7 +22,9 @@ class SplitRunner(Runner):
         self._gpu, self._gpu_device = gpu, self.caches[0].rows.device
         self._gpu_rotations = self.rotations.to(self._gpu_device)
 
-    def _run_layers(self, x: Tensor, batch: Batch, spill: Spill | None, layers: range) -> Tensor:
+    def _run_layers(
+        self, x: Tensor, batch: Batch, spill: Spill | None, layers: Sequence[int]
+    ) -> Tensor:
         names = ("positions", "lanes", "page_table")
         moved = {name: getattr(batch, name).to(self._gpu_device) for name in names}
         there = dataclasses.replace(batch, rotations=self._gpu_rotations, **moved)

@@ -30,8 +30,10 @@ _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 
 def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> Engine:
     footprint = Footprint.of(source.architecture, source.format)
-    vram_bytes = _vram_bytes(options, reporter) if _uses_gpu(options.device, reporter) else None
-    budget = Budget(vram_bytes, min(host.available_ram(), host.ram_budget(options)))
+    vram_bytes = _vram_bytes(options, reporter) if uses_gpu(options.device, reporter) else None
+    budget = Budget(
+        vram_bytes, min(host.available_ram(), host.ram_budget(options)), host.pin_budget()
+    )
     cache_type = _cache_type(footprint, options)
     wishes = Wishes(options.context, options.lanes, cache_type, options.experts_in_vram)
     plan = make_plan(footprint, budget, wishes)
@@ -63,7 +65,7 @@ def build_runner(
     if not plan.gpu_layers:
         return CpuRunner(decoder, cpu, plan, spill)
     if plan.gpu_layers < len(decoder.layers):
-        return SplitRunner(decoder, cpu, _gpu_kernels(footprint), plan, spill)
+        return SplitRunner(decoder, cpu, gpu_kernels(footprint), plan, spill)
     return _gpu_runner(decoder, footprint, plan, spill, options, reporter)
 
 
@@ -76,18 +78,18 @@ def _gpu_runner(
     reporter: Reporter,
 ) -> Runner:
     if not footprint.suits_triton or (spill and not plan.ring_slots):
-        return Runner(decoder, _gpu_kernels(footprint), plan, spill)
+        return Runner(decoder, gpu_kernels(footprint), plan, spill)
 
     from localmla.engine.gpu_runner import GpuRunner
 
-    runner = GpuRunner(decoder, _gpu_kernels(footprint), plan)
+    runner = GpuRunner(decoder, gpu_kernels(footprint), plan)
     if spill:
         runner.offload_to(spill, options, reporter)
     runner.warm_up(host.usable_cores(), reporter)
     return runner
 
 
-def _gpu_kernels(footprint: Footprint) -> Kernels:
+def gpu_kernels(footprint: Footprint) -> Kernels:
     if not footprint.suits_triton:
         return ReferenceKernels()
 
@@ -102,12 +104,14 @@ def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:
     spill = Arena(footprint.expert_bytes(plan.ram_experts) + layers * PAGE_BYTES, _CPU, PAGE_BYTES)
     front_bytes = sum(footprint.layer_bytes[: plan.gpu_layers]) if plan.gpu_layers < layers else 0
     device = _GPU if plan.gpu_layers == layers else _CPU
-    main = Arena(footprint.dense_bytes - front_bytes + resident, device)
+    lookup_bytes = footprint.lookup_bytes * plan.embedding_in_ram
+    main = Arena(footprint.dense_bytes - front_bytes - lookup_bytes + resident, device)
+    lookup = Arena(lookup_bytes, _CPU) if lookup_bytes else None
     front = (Arena(front_bytes, _GPU), plan.gpu_layers) if front_bytes else None
-    return Loader(source, main, spill, plan.resident_experts, plan.ram_experts, front)
+    return Loader(source, main, spill, plan.resident_experts, plan.ram_experts, front, lookup)
 
 
-def _uses_gpu(device: str, reporter: Reporter) -> bool:
+def uses_gpu(device: str, reporter: Reporter) -> bool:
     if device == "cpu":
         return False
     facts = GpuFacts.gather()

@@ -1,6 +1,6 @@
 """Compiles what a model would launch on a card that is not here, and prints what each kernel needs.
 
-usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [fp8] [bf16] [spill] [LANES]
+usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [SCHEME] [fp8-cache] [spill] [LANES]
 """
 
 import json
@@ -13,7 +13,6 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.shapes import cut
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
 from localmla.engine.experts.spill import HostSpill
 from localmla.engine.footprint import Footprint
@@ -25,9 +24,9 @@ from localmla.engine.loading import Loader
 from localmla.engine.memory import Arena
 from localmla.engine.options import Options
 from localmla.engine.plan import Plan
-from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
 from localmla.sizes import KIB
+from tests.support.shapes import SCHEMES, formats
 
 CARDS = {
     80: Card("A100", 80, 108, 163 * KIB),
@@ -56,11 +55,8 @@ class AbsentDriver:
 class Blank:
     """Formats with no numbers. Memory that is never touched costs nothing."""
 
-    def __init__(self, architecture, bf16):
-        self.architecture, self.bf16 = architecture, bf16
-
-    def format(self, entry):
-        return Format("bfloat16") if self.bf16 else recipe_format(self.architecture, entry)
+    def __init__(self, architecture, scheme):
+        self.architecture, self.format = architecture, formats(architecture, scheme)
 
     def vector(self, entry):
         return torch.zeros(entry.shape)
@@ -70,8 +66,8 @@ class BlankLoader(Loader):
     def _fill(self, matrix, entries):
         pass
 
-    def _mlps(self, every, held, arena):
-        return super()._mlps(every, held[:1], arena)
+    def mlps(self, every, held, arena):
+        return super().mlps(every, held[:1], arena)
 
 
 class CardlessRunner(GpuRunner):
@@ -81,7 +77,7 @@ class CardlessRunner(GpuRunner):
 
 def blank_runner(card, shape, extras):
     architecture = parse_architecture(Settings(cut(shape, 2), shape))
-    source = Blank(architecture, "bf16" in extras)
+    source = Blank(architecture, next((s for s in [*SCHEMES, "none"] if s in extras), "int4"))
     footprint = Footprint.of(architecture, source.format)
     nbytes = footprint.dense_bytes + footprint.expert_bytes(1)
     resident = 1 if "spill" in extras else 1024
@@ -89,7 +85,7 @@ def blank_runner(card, shape, extras):
         1, lambda: None
     )
     lanes = next((int(extra) for extra in extras if extra.isdigit()), 1)
-    cache_type = "fp8" if "fp8" in extras else "bfloat16"
+    cache_type = "fp8" if "fp8-cache" in extras else "bfloat16"
     runner = CardlessRunner(
         decoder, GpuKernels(card, CPU), Plan(4096, lanes, 4096, cache_type, resident, ring_slots=2)
     )

@@ -9,18 +9,34 @@ from localmla.sizes import KIB
 from tests.support.interpreter import mend_interpreter
 
 
+class TensorCoreTwin(ReferenceKernels):
+    def __init__(self, card):
+        super().__init__()
+        self.has_fp8 = card.capability >= 89
+
+    def _multiply(self, x, matrix):
+        self.byte_products = self.has_fp8 or matrix.format.integer
+        return super()._multiply(x, matrix)
+
+
 class Backend(NamedTuple):
     kernels: object
     device: torch.device
     triton: bool
 
     def twin(self, tokens):
-        """The reference, rounding activations to int8 where this back end does."""
-        return ReferenceKernels(rounds=not self.triton or tokens <= 4)
+        """The reference, rounding activations where this back end does."""
+        if self.triton and tokens > 4:
+            return TensorCoreTwin(self.kernels.card)
+        return ReferenceKernels(rounds=True)
 
-    def tolerance(self, tokens):
-        """A level may round the other way, and tensor cores take bf16."""
-        return 8e-3 if self.triton and tokens > 4 else 2e-3
+    def tolerance(self, tokens, format=None):
+        """A level may round the other way, and tensor cores take bf16.
+
+        For nf4, Triton rounds activations that the twin leaves as they are.
+        """
+        nf4 = format and format.element == "nf4"
+        return 8e-3 + 4e-3 * bool(nf4) if self.triton and (tokens > 4 or nf4) else 2e-3
 
     def skip_if_interpreted(self):
         if self.triton and self.device.type == "cpu":
@@ -38,7 +54,7 @@ def triton_backend(desktop=False):
             card = Card("desktop", 86, 28, 99 * KIB)
     else:
         mend_interpreter()
-        card, device = Card("interpreter", 86, 4, 99 * KIB), torch.device("cpu")
+        card, device = Card("interpreter", 86 if desktop else 89, 4, 99 * KIB), torch.device("cpu")
     return Backend(GpuKernels(card, device), device, True)
 
 

@@ -1,23 +1,36 @@
 """Random weights and batches for kernels to work on."""
 
+import math
+
 import torch
 
-from localmla.checkpoint.formats import Format, Layout
-from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.formats import WHOLE_ROW, Format, Layout
+from localmla.checkpoint.matrix import Matrix, pack_codes
 from localmla.engine.batch import Batch, Span
 from localmla.engine.weights import Mlps, Norm
 
 INT4, INT8, BF16 = Format("int4", 32), Format("int8", 64), Format("bfloat16")
+AWQ = Format("int4", 128, "float16", zeros=True)
+GPTQ = Format("int4", 64, "float16", zeros=True, ordered=True)
+Q4_0 = Format("int4", 32, "float16")
+BY_CHANNEL = Format("int8", WHOLE_ROW, "bfloat16", zeros=True)
 
 
 def matrix(rows, columns, format, device):
     if not format.quantized:
         weights = torch.randn(rows, columns, device=device) * columns**-0.5
         return Matrix.plain(weights.to(getattr(torch, format.element)))
-    half = 2 ** (format.bits - 1)
-    levels = torch.randint(-half, half, (rows, columns), device=device, dtype=torch.int16)
-    scales = torch.randn(rows, columns // format.group, device=device) * 2 / half * columns**-0.5
-    return Matrix.pack(levels, scales.bfloat16(), format)
+    count, grid = 2**format.bits, format.grid(rows, columns)
+    codes = torch.randint(count, (rows, columns), dtype=torch.uint8)
+    size = {"fp8": 100, "nf4": 0.5}.get(format.element, count / 4)
+    if format.element == "fp8":
+        codes[codes % 128 == 127] = 0  # NaN
+    scales = (torch.randn(grid) / size * columns**-0.5).to(getattr(torch, format.scale))
+    zeros = (
+        torch.randint(count // 4, count * 3 // 4, grid, dtype=torch.uint8) if format.zeros else None
+    )
+    order = torch.randperm(columns).int() if format.ordered else None
+    return Matrix(pack_codes(codes, format), scales, format, zeros, order).to(device)
 
 
 def norm(width, device):
@@ -26,7 +39,8 @@ def norm(width, device):
 
 def mlps(held, hidden, width, format, device):
     """`held` says for each whether it is here."""
-    gate_up, down = Layout(2 * width, hidden, format), Layout(hidden, width, format)
+    gate_up = Layout(2 * width, hidden, format._replace(band=math.gcd(format.band, width)))
+    down = Layout(hidden, width, format._replace(ordered=False))
     memory = torch.empty(sum(held), gate_up.nbytes + down.nbytes, dtype=torch.uint8, device=device)
     slots = tuple(sum(held[:i]) if here else None for i, here in enumerate(held))
     result = Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))

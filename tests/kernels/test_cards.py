@@ -17,8 +17,14 @@ EVERY_KERNEL = {
     name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
 }
 # Between them, these have the widest tiles, and launch every kernel.
-MODELS = [("glm-4.7-flash", "spill"), ("qwen3-30b-a3b", "fp8")]
-MORE_MODELS = {86: [("minicpm3", "fp8"), ("v3", "bf16")], 89: [("v2-lite",)], 120: [("mixtral",)]}
+MODELS = [("glm-4.7-flash", "spill"), ("qwen3-30b-a3b", "fp8-cache")]
+MORE_MODELS = {
+    80: [("granite", "nf4")],
+    86: [("minicpm3", "fp8-cache", "fp8"), ("v3", "none")],
+    89: [("v2-lite", "fp8")],
+    90: [("granite", "gptq")],
+    120: [("mixtral", "w8a8")],
+}
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])

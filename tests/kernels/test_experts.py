@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from localmla.checkpoint.architecture import Mixture
-from localmla.checkpoint.formats import Format
+from localmla.checkpoint.formats import FP8, NF4, W8A8, Format
 from localmla.engine.batch import PADDING
 from localmla.engine.weights import FeedForward, Router, Routing
 from tests.kernels import parts
-from tests.kernels.parts import BF16, INT4, INT8
+from tests.kernels.parts import AWQ, BF16, GPTQ, INT4, INT8
 from tests.support.compare import error, worst_row_error
 
 MIXTURES = {
@@ -78,7 +78,10 @@ def check_feed_forward(backend, tokens, hidden, dense, experts, top_k=3, activat
     actual, expected = x.clone(), x.clone()
     backend.kernels.add_feed_forward(actual, block, routing)
     backend.twin(tokens).add_feed_forward(expected, block, routing)
-    assert worst_row_error(actual, expected) < (0.015 if backend.triton else 0.005)
+    # Tensor cores' hidden state passes through bf16, so some of its coarse levels round otherwise.
+    coarse = {FP8, NF4, W8A8} & {mlps[-1] for mlps in (dense, experts) if mlps}
+    tolerance = 0.005 if not backend.triton else 0.05 if coarse else 0.015
+    assert worst_row_error(actual, expected) < tolerance
 
 
 SOME_ELSEWHERE = [True, False, True, True, True, False, True]
@@ -97,6 +100,12 @@ SOME_ELSEWHERE = [True, False, True, True, True, False, True]
 )
 def test_feed_forward(backend, tokens, dense, experts):
     check_feed_forward(backend, tokens, 192, dense, experts)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize(("dense", "experts"), [(FP8, W8A8), (GPTQ, FP8), (NF4, GPTQ), (AWQ, NF4)])
+def test_feed_forward_in_other_formats(backend, tokens, dense, experts):
+    check_feed_forward(backend, tokens, 192, (160, dense), ([True, False, True], 160, experts), 2)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu"])

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from localmla.checkpoint.formats import Format
+from localmla.checkpoint.formats import FP8, NF4, W8A8, WHOLE_ROW, Format
 from tests.kernels import parts
-from tests.kernels.parts import BF16, INT4, INT8
+from tests.kernels.conftest import triton_backend
+from tests.kernels.parts import AWQ, BF16, BY_CHANNEL, GPTQ, INT4, INT8, Q4_0
 from tests.support.compare import error, worst_row_error
 
 RAGGED = [
@@ -15,20 +16,30 @@ RAGGED = [
     (9, 4288, INT8),
     (40, 384, Format("int8", 128)),
     (35, 224, BF16),
+    (17, 96, Format("float16")),
+    (37, 288, W8A8),
+    (141, 288, FP8),
+    (19, 160, Format("fp8", 32)),
+    (21, 320, NF4),
+    (35, 288, AWQ),
+    (18, 192, GPTQ),
+    (35, 160, Q4_0),
+    (17, 160, BY_CHANNEL),
 ]
 
 
 def check_products(backend, tokens, rows, columns, format):
     device, twin = backend.device, backend.twin(tokens)
+    tolerance = backend.tolerance(tokens, format)
     matrix, norm = parts.matrix(rows, columns, format, device), parts.norm(columns, device)
     x = torch.randn(tokens, columns + 32, device=device)[:, :columns]
     projected = backend.kernels.project(x, matrix, norm)
-    assert worst_row_error(projected, twin.project(x, matrix, norm)) < backend.tolerance(tokens)
+    assert worst_row_error(projected, twin.project(x, matrix, norm)) < tolerance
     residual = torch.randn(tokens, rows, device=device) * 0.1
     expected = residual.clone()
     backend.kernels.add_projection(residual, x, matrix, 0.7)
     twin.add_projection(expected, x, matrix, 0.7)
-    assert error(residual, expected) < backend.tolerance(tokens)
+    assert error(residual, expected) < tolerance
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 17])
@@ -38,7 +49,10 @@ def test_ragged_products(backend, tokens, rows, columns, format):
 
 
 @pytest.mark.parametrize("tokens", [1, 70, 261])
-@pytest.mark.parametrize(("rows", "columns", "format"), [(576, 10944, INT8), (2050, 10944, INT4)])
+@pytest.mark.parametrize(
+    ("rows", "columns", "format"),
+    [(2050, 10944, INT4), *((576, 10944, f) for f in (INT8, W8A8, FP8, NF4, GPTQ))],
+)
 def test_awkward_published_sizes(backend, tokens, rows, columns, format):
     backend.skip_if_interpreted()
     check_products(backend, tokens, rows, columns, format)
@@ -55,16 +69,18 @@ def test_the_cpu_takes_floats_of_any_width_exactly(backend, tokens, element):
     assert error(backend.kernels.project(x, matrix, norm), expected) < 1e-6
 
 
-@pytest.mark.parametrize("format", [INT4, INT8, BF16])
+@pytest.mark.parametrize(
+    "format", [INT4, INT8, BF16, AWQ, NF4, FP8._replace(band=16), Format("fp8", WHOLE_ROW)]
+)
 def test_embedding(backend, format):
     table = parts.matrix(50, 576, format, backend.device)
     tokens = torch.tensor([49, 0, 7, 7], dtype=torch.int32, device=backend.device)
     expected = backend.twin(4).embed(table, tokens, 12.0)
-    assert error(backend.kernels.embed(table, tokens, 12.0), expected) < 1e-6
+    assert error(backend.kernels.embed(table, tokens, 12.0), expected) < 3e-5
 
 
 @pytest.mark.parametrize("tokens", [1, 6])
-@pytest.mark.parametrize("format", [INT4, INT8])
+@pytest.mark.parametrize("format", [INT4, INT8, W8A8, FP8])
 def test_extreme_activations(backend, tokens, format):
     """Past fp16's range they stay finite, zeros stay zeros, and a NaN is not rounded away."""
     matrix = parts.matrix(8, 128, format, backend.device)
@@ -80,3 +96,18 @@ def test_extreme_activations(backend, tokens, format):
     assert not product(backend.kernels, x * 0).any()
     x[0, 77] = torch.nan
     assert product(backend.kernels, x)[0].isnan().all()
+
+
+def test_fp8_is_widened_on_a_card_without_it():
+    check_products(triton_backend(desktop=True), 17, 141, 288, FP8)
+
+
+@pytest.mark.parametrize("format", [W8A8, FP8])
+def test_an_outlier_coarsens_only_its_own_block(backend, format):
+    matrix = parts.matrix(40, 1024, format, backend.device)
+    matrix.codes[:, :32] = -0x7F7F7F80 if format.integer else 0  # zeros
+    x = torch.randn(6, 1024, device=backend.device)
+    x[:, 5] = 1e6
+    out = x.new_zeros(6, 40)
+    backend.kernels.add_projection(out, x, matrix, 1.0)
+    assert error(out, x @ matrix.expand().T) < (0.01 if format.integer else 0.04)

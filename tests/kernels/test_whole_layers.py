@@ -8,7 +8,7 @@ from localmla.checkpoint.reader import Checkpoint
 from tests.kernels.conftest import triton_backend
 from tests.support.granite import write_layer
 from tests.support.lockstep import operation_errors
-from tests.support.shapes import random_model
+from tests.support.shapes import SCHEMES, random_model
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +30,10 @@ def test_a_real_granite_layer_on_real_activations(backend, granite_layer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", SHAPES)
-def test_published_shapes_at_full_width(shape):
-    source = random_model(shape, vocab_size=5003)
+@pytest.mark.parametrize(
+    ("shape", "scheme"), [*((s, "int4") for s in SHAPES), *(("v2-lite", s) for s in SCHEMES)]
+)
+def test_published_shapes_at_full_width(shape, scheme):
+    source = random_model(shape, scheme=scheme, vocab_size=5003)
     errors = operation_errors(source, triton_backend(), list(range(258)), 255)
-    assert len(errors) >= 4 and max(errors.values()) < 0.02, errors
+    assert len(errors) >= 4 and max(errors.values()) < (0.04 if scheme == "fp8" else 0.02), errors

@@ -1,8 +1,27 @@
+import functools
+
 from benchmarks.shapes import cut
 from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
 from localmla.quant.random_weights import RandomWeights
+from localmla.quant.recipe import Recipe
+
+IMPORTED = {
+    "awq": Format("int4", 128, "float16", zeros=True),
+    "gptq": Format("int4", 128, "float16", zeros=True, ordered=True),
+}
+SCHEMES = ["w8a8", "fp8", "nf4", *IMPORTED]  # besides the default
 
 
-def random_model(shape, layers=2, **changes):
-    return RandomWeights(parse_architecture(Settings({**cut(shape, layers), **changes}, shape)))
+def formats(architecture, scheme):
+    """One of our schemes, or what a ready-quantized model holds."""
+    if scheme not in IMPORTED:
+        return functools.partial(Recipe(scheme).format, architecture)
+    packed = ("attention", "mlp", "expert")
+    return lambda entry: IMPORTED[scheme] if entry.role in packed else Format("float16")
+
+
+def random_model(shape, layers=2, scheme="int4", **changes):
+    architecture = parse_architecture(Settings({**cut(shape, layers), **changes}, shape))
+    return RandomWeights(architecture, formats(architecture, scheme))

@@ -64,9 +64,12 @@ class Bus:
                 target.copy_(source, non_blocking=True)
         return Upload(start, self._stamp())
 
-    def close(self) -> None:
+    def drain(self) -> None:
         if self._real:
             torch.cuda.synchronize()
+
+    def close(self) -> None:
+        self.drain()
         _unpin(self._driver, self._pinned)
 
     def _stamp(self) -> Any:

@@ -1,7 +1,6 @@
 """Everything that serves a GPU with experts from RAM, joined up."""
 
 import dataclasses
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,35 +12,20 @@ from localmla.engine.experts.balance import Balance
 from localmla.engine.experts.bus import Bus
 from localmla.engine.experts.handoff import HandOff
 from localmla.engine.experts.policy import STEPS_PER_REVIEW, count_picks
-from localmla.engine.experts.pool import ExpertPool, Slot, slots_in
+from localmla.engine.experts.pool import ExpertPool, Slot, slot_bytes, slots_in
+from localmla.engine.experts.report import ExpertReport
 from localmla.engine.experts.spill import HostSpill
 from localmla.engine.experts.streaming import Streamer
 from localmla.engine.host import pin_budget
 from localmla.engine.kernels.gpu.backend import GpuKernels
 from localmla.engine.kernels.gpu.common import power_of_two
+from localmla.engine.kernels.gpu.mailbox import PATIENCE_S
 from localmla.engine.options import Options
 from localmla.engine.plan import Plan
+from localmla.engine.runner import StepLostError
 from localmla.engine.weights import Mlps
 from localmla.reporting import Reporter
-from localmla.sizes import show_memory
-
-
-@dataclass(frozen=True)
-class ExpertReport:
-    """Since the model was loaded. Times are those of layers with experts, and overlap."""
-
-    uses: np.ndarray  # [sparse layers, experts]
-    in_vram: np.ndarray  # the same shape, now
-    hits: int
-    uploads: int
-    decoded_on_cpu: int  # picks
-    gpu_s: float
-    cpu_s: float
-    pcie_s: float
-
-    @property
-    def hit_rate(self) -> float:
-        return self.hits / max(1, int(self.uses.sum()))
+from localmla.sizes import ceil_div, show_memory
 
 
 class Offload:
@@ -58,12 +42,17 @@ class Offload:
         self.bus, self.cpu = Bus(gpu.device), host.kernels
         self._adapts = options.placement == "adaptive"
         homes = [layer.spilled for layer in decoder.layers if layer.spilled]
-        expert_bytes, experts = homes[0].memory.shape[1], len(homes[0].slots)
-        memory = torch.empty(plan.slots, expert_bytes, dtype=torch.uint8, device=gpu.device)
+        expert_bytes, experts = slot_bytes(homes), len(homes[0].slots)
+        count, budget, table = plan.slots, pin_budget(), decoder.embedding
+        if plan.embedding_in_ram:
+            budget -= (nbytes := table.layout.nbytes)
+            if self.bus.pin(table.codes.view(torch.uint8).as_strided((nbytes,), (1,))) is None:
+                decoder = dataclasses.replace(decoder, embedding=table.to(gpu.device))
+                count = max(0, count - ceil_div(nbytes, expert_bytes))
+        memory = torch.empty(count, expert_bytes, dtype=torch.uint8, device=gpu.device)
         slots = [Slot(row) for row in memory]
         if plan.lends_cache:
             slots += [slot for cache in caches for slot in slots_in(cache, expert_bytes)]
-        budget = pin_budget()
         if budget < sum(home.memory.numel() for home in homes):
             budget -= plan.ring_slots * expert_bytes  # for the buffer that the others pass through
         resident = [
@@ -81,6 +70,7 @@ class Offload:
         self.hand_off = HandOff(
             self.decoder, host, gpu, self.bus, balance, power_of_two(plan.lanes)
         )
+        self._mailboxes = self.hand_off.mailbox, self.streamer.mailbox
         self._uses, self._hits, self._steps = np.zeros((len(homes), experts), np.int64), 0, 0
         self._history = history.history_file(decoder) if options.keeps_history else None
         if self._history:
@@ -103,6 +93,17 @@ class Offload:
         self._hits += int(picks[in_vram].sum())
         self.pool.policy.observe(picks, len(routed))
 
+    def check_answers(self) -> None:
+        """Of the steps that have run."""
+        if any(mailbox.gave_up for mailbox in self._mailboxes):
+            self.bus.drain()
+            for mailbox in self._mailboxes:
+                mailbox.gave_up.zero_()
+            raise StepLostError(
+                f"The CPU gave the GPU no answer for {PATIENCE_S} seconds, twice. The computer may "
+                "be swapping: close other programs, and start again."
+            )
+
     def report(self) -> ExpertReport:
         seen = self.hand_off.totals()
         return ExpertReport(
@@ -112,14 +113,15 @@ class Offload:
             uploads=self.pool.uploads,
             decoded_on_cpu=seen.cpu_picks,
             gpu_s=seen.gpu_s,
-            cpu_s=seen.cpu_s + self.streamer.cpu_s,
+            cpu_s=seen.cpu_s + self.streamer.mailbox.served()[0],
             pcie_s=seen.pcie_s + self.streamer.pcie_s,
         )
 
     def close(self) -> None:
         self.streamer.close()
         self.bus.close()
-        self.hand_off.close()
+        for mailbox in self._mailboxes:
+            mailbox.close()
         if self._history and self._uses.any():
             history.save_counts(self._history, self.pool.policy.counts)
 

@@ -19,6 +19,10 @@ class Slot(NamedTuple):
     pages: float = np.inf  # it is free while no more KV pages than this are in use
 
 
+def slot_bytes(homes: Sequence[Mlps]) -> int:
+    return max(home.memory.shape[1] for home in homes)
+
+
 def slots_in(cache: Cache, expert_bytes: int) -> list[Slot]:
     """Pages are used from the first one on, so a cache lends from its end."""
     memory = cache.rows.view(torch.uint8).flatten()
@@ -37,7 +41,8 @@ class ExpertPool:
     def __init__(
         self, homes: Sequence[Mlps], addresses: np.ndarray, slots: Sequence[Slot], bus: Bus
     ) -> None:
-        self._homes, self._slots, self._bus = homes, slots, bus
+        self.homes, self._slots, self._bus = homes, slots, bus
+        self.slot_bytes = slot_bytes(homes)
         self._experts: int = addresses.shape[1] // 2
         self.policy = Policy(len(homes), self._experts)
         self.addresses = addresses  # the host's copy of the table
@@ -67,7 +72,7 @@ class ExpertPool:
         if changed or swaps:
             self._bus.write(self.table, self.addresses)
         if swaps:
-            pairs = [(self._slots[slot].memory, self._home_of(expert)) for slot, expert in swaps]
+            pairs = list(map(self._copy_for, swaps))
             self._arriving = self._bus.upload(pairs, self._bus.mark()), swaps
             self.uploads += len(swaps)
 
@@ -104,6 +109,7 @@ class ExpertPool:
             self._holders[slot] = expert
         return bool(swaps)
 
-    def _home_of(self, expert: int) -> Tensor:
-        layer, number = divmod(expert, self._experts)
-        return self._homes[layer].bytes_of(number)
+    def _copy_for(self, swap: Swap) -> tuple[Tensor, Tensor]:
+        layer, number = divmod(swap.expert, self._experts)
+        source = self.homes[layer].bytes_of(number)
+        return self._slots[swap.slot].memory[: len(source)], source

@@ -2,7 +2,9 @@
 
 import itertools
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,57 +15,63 @@ from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.weights import Mlps
 
 
-class Ring:
-    """Waves of experts are taken and released in the order in which they were sent."""
+class Wave(NamedTuple):
+    home: Mlps
+    experts: np.ndarray  # ascending
+    pinned: bool
 
-    def __init__(self, slots: int, like: Mlps, bus: Bus, stager: CpuKernels | None) -> None:
+
+class Ring:
+    """Waves are taken and released in the order in which they were sent.
+
+    With a `stager`, experts that are not pinned pass through memory that is. A thread copies them
+    there, while the caller launches kernels.
+    """
+
+    def __init__(
+        self, slots: int, slot_bytes: int, experts: int, bus: Bus, stager: CpuKernels | None
+    ) -> None:
         self.wave_size = slots // 2
         self._bus, self._stager = bus, stager
-        shape = 2, self.wave_size, like.memory.shape[1]
+        shape = 2, self.wave_size * slot_bytes
         self._halves = torch.empty(shape, dtype=torch.uint8, device=bus.device)
-        self._tables = [like.addresses.to(bus.device, copy=True) for _ in range(2)]
-        if stager:  # experts that are not pinned pass through memory that is
+        self._tables = [torch.zeros(experts, dtype=torch.int64, device=bus.device) for _ in "ab"]
+        if stager:
             self._staging = torch.empty(shape, dtype=torch.uint8)
             bus.pin(self._staging.flatten())
+        self._sender = ThreadPoolExecutor(1)
         self._freed: list[Any] = [None, None]  # when the kernels are done with each half
         self._latest: list[Upload | None] = [None, None]
+        self._sent: deque[Callable[[], Upload]] = deque()  # each waits until its copy is queued
         self._untimed: deque[tuple[Upload, int]] = deque()
-        self._sent = self._taken = 0
+        self._half = 0  # of the oldest wave
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._sent) < 2
 
     def drop_waves(self) -> None:
-        """Those of a step that was interrupted."""
-        if self._taken != self._sent:
-            self._taken, self._freed = self._sent, [self._bus.mark()] * 2
+        while self._sent:
+            self.take()
+            self.release()
 
-    def send(self, home: Mlps, wave: np.ndarray, pinned: bool) -> None:
-        half, self._sent = self._sent % 2, self._sent + 1
-        slots = self._halves[half]
-        table = np.zeros(len(home.slots), np.int64)
-        table[wave] = slots.data_ptr() + np.arange(len(wave)) * slots.shape[1]
-        pairs = [(self._tables[half], self._bus.staged(table, torch.int64))]
-        if pinned or not self._stager:
-            starts = np.flatnonzero(np.diff(wave, prepend=-2) != 1).tolist()  # of neighbours
-            for start, end in itertools.pairwise([*starts, len(wave)]):
-                first = home.slots[wave[start]] or 0
-                pairs.append((slots[start:end], home.memory[first : first + end - start]))
+    def send(self, wave: Wave) -> None:
+        half = (self._half + len(self._sent)) % 2
+        if self._stager:
+            self._sent.append(self._sender.submit(self._upload, wave, half).result)
         else:
-            if earlier := self._latest[half]:
-                earlier.seconds()  # waits, since it may still read this half of the staging
-            self._stager.gather(self._staging[half], [home.bytes_of(expert) for expert in wave])
-            pairs.append((slots[: len(wave)], self._staging[half, : len(wave)]))
-        self._latest[half] = upload = self._bus.upload(pairs, self._freed[half])
-        self._untimed.append((upload, len(wave)))
+            upload = self._upload(wave, half)
+            self._sent.append(lambda: upload)
 
     def take(self) -> Tensor:
         """The next wave's table of addresses. Kernels queued from now on wait for the wave."""
-        upload = self._latest[self._taken % 2]
-        assert upload
-        upload.hold_kernels()
-        return self._tables[self._taken % 2]
+        self._sent[0]().hold_kernels()
+        return self._tables[self._half]
 
     def release(self) -> None:
-        self._freed[self._taken % 2] = self._bus.mark()
-        self._taken += 1
+        self._freed[self._half] = self._bus.mark()
+        self._sent.popleft()
+        self._half = 1 - self._half
 
     def arrivals(self) -> tuple[float, int]:
         """The seconds and the experts of the uploads that have ended since the last call."""
@@ -72,3 +80,28 @@ class Ring:
             upload, count = self._untimed.popleft()
             seconds, experts = seconds + upload.seconds(), experts + count
         return seconds, experts
+
+    def close(self) -> None:
+        self._sender.shutdown()
+
+    def _upload(self, wave: Wave, half: int) -> Upload:
+        home, experts, pinned = wave
+        count, nbytes = len(experts), home.memory.shape[1]
+        slots = self._halves[half, : count * nbytes].view(count, nbytes)
+        table = np.zeros(len(home.slots), np.int64)
+        table[experts] = slots.data_ptr() + np.arange(count) * nbytes
+        pairs = [(self._tables[half], self._bus.staged(table, torch.int64))]
+        if pinned or not self._stager:
+            starts = np.flatnonzero(np.diff(experts, prepend=-2) != 1).tolist()  # of neighbours
+            for start, end in itertools.pairwise([*starts, count]):
+                first = home.slots[experts[start]] or 0
+                pairs.append((slots[start:end], home.memory[first : first + end - start]))
+        else:
+            if earlier := self._latest[half]:
+                earlier.seconds()  # waits, since it may still read this half of the staging
+            staged = self._staging[half, : count * nbytes].view(count, nbytes)
+            self._stager.gather(staged, [home.bytes_of(expert) for expert in experts])
+            pairs.append((slots, staged))
+        self._latest[half] = upload = self._bus.upload(pairs, self._freed[half])
+        self._untimed.append((upload, count))
+        return upload

@@ -25,6 +25,7 @@ class HostSpill:
                 self.blocks[number] = dataclasses.replace(
                     block, norm=norm, dense=None, experts=layer.spilled
                 )
+        self.turns = {layer: turn for turn, layer in enumerate(self.blocks)}
 
     def start(self, layer: int, x: Tensor, routing: Routing) -> Routing:
         self._routing = Routing(routing.experts.cpu(), routing.weights.cpu())

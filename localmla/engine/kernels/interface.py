@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from localmla.checkpoint.formats import WHOLE_ROW, Format
 from localmla.checkpoint.matrix import Matrix
 from localmla.engine.batch import Batch
 from localmla.engine.cache import Cache
@@ -14,6 +15,13 @@ from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm
 
 NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
 ROUNDING_GROUP = 32  # activations that share a scale when rounded to int8
+ROUNDING_BLOCK = 128  # the same for tensor cores: an outlier coarsens only its own block
+
+
+def has_byte_products(format: Format) -> bool:
+    """Whether tensor cores can take the codes as they are, with activations in the same type."""
+    plain = format.bits == 8 and not format.zeros and not format.ordered
+    return plain and format.group >= (WHOLE_ROW if format.integer else ROUNDING_BLOCK)
 
 
 class Kernels(Protocol):

@@ -1,5 +1,6 @@
 """The plain torch twin of every kernel, in float32, written to be checked by eye."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -11,7 +12,12 @@ from localmla.checkpoint.architecture import Rope
 from localmla.checkpoint.matrix import Matrix
 from localmla.engine.batch import PADDING, Batch, Span
 from localmla.engine.cache import FP8_MAX, Cache
-from localmla.engine.kernels.interface import NOT_FINITE, ROUNDING_GROUP
+from localmla.engine.kernels.interface import (
+    NOT_FINITE,
+    ROUNDING_BLOCK,
+    ROUNDING_GROUP,
+    has_byte_products,
+)
 from localmla.engine.plan import PAGE_TOKENS
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
 
@@ -24,12 +30,16 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceKernels:
-    """With `rounds`, packed weights multiply activations rounded to int8, as in decode."""
+    """With `rounds`, integer weights multiply activations rounded to int8, as in decode.
+
+    With `byte_products`, activations are rounded as for a GPU's 8-bit tensor cores, for the weights
+    that those take.
+    """
 
     name = "torch"
 
-    def __init__(self, rounds: bool = False) -> None:
-        self.rounds = rounds
+    def __init__(self, rounds: bool = False, byte_products: bool = False) -> None:
+        self.rounds, self.byte_products = rounds, byte_products
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return table[tokens].expand() * scale
@@ -128,11 +138,22 @@ class ReferenceKernels:
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
     def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self.rounds and matrix.format.quantized:
-            groups = x.unflatten(1, (-1, ROUNDING_GROUP))
-            step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-            x = ((groups / step).round() * step).flatten(1)
-        return x @ matrix.expand().T
+        weights = dataclasses.replace(matrix, order=None).expand()
+        if matrix.order is not None:
+            x = x[:, matrix.order]
+        if self.byte_products and has_byte_products(matrix.format):
+            x = _rounded(x, ROUNDING_BLOCK, matrix.format.integer)
+        elif self.rounds and matrix.format.integer:
+            x = _rounded(x, ROUNDING_GROUP, True)
+        return x @ weights.T
+
+
+def _rounded(x: Tensor, group: int, integer: bool) -> Tensor:
+    """To int8 or e4m3, with a step for each group of columns."""
+    groups = functional.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
+    step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (127 if integer else FP8_MAX)
+    levels = (groups / step).round() if integer else (groups / step).to(torch.float8_e4m3fn).float()
+    return (levels * step).flatten(1)[:, : x.shape[1]]
 
 
 def sampling_weights(logits: Tensor, seen: Tensor, *knobs: float) -> Tensor:

@@ -66,7 +66,8 @@ def _norm(norm: Norm | None) -> Any:
 
 @view.register
 def _matrix(matrix: Matrix) -> Any:
-    return _placed(matrix.layout, address(matrix.codes), address(matrix.scales, torch.bfloat16))
+    assert matrix.scales is None or matrix.scales.dtype == getattr(torch, matrix.format.scale)
+    return _placed(matrix.layout, *map(address, matrix.parts))
 
 
 @view.register
@@ -106,8 +107,8 @@ def _router(router: Router) -> Any:
 
 @view.register
 def _mlps(mlps: Mlps) -> Any:
-    gate_up = _placed(mlps.gate_up, 0, mlps.gate_up.offsets[1])
-    down = _placed(mlps.down, mlps.gate_up.nbytes, mlps.gate_up.nbytes + mlps.down.offsets[1])
+    gate_up = _placed(mlps.gate_up, *mlps.gate_up.offsets[:4])
+    down = _placed(mlps.down, *(mlps.gate_up.nbytes + at for at in mlps.down.offsets[:4]))
     return native.Mlps(gate_up, down, address(mlps.addresses, torch.int64), len(mlps.slots))
 
 
@@ -118,6 +119,8 @@ def _feed_forward(block: FeedForward) -> Any:
     return native.FeedForward(view(block.norm), activation, block.scale, *mlps)
 
 
-def _placed(layout: Layout, codes: int, scales: int) -> Any:
-    element = native.Element[layout.format.element]
-    return native.Matrix(codes, scales, layout.rows, layout.columns, element, layout.format.group)
+def _placed(layout: Layout, codes: int, scales: int, zeros: int, order: int) -> Any:
+    rows, columns, format = layout
+    parts = codes, scales, zeros * format.zeros, order * format.ordered
+    elements = native.Element[format.element], native.Element[format.scale]
+    return native.Matrix(*parts, rows, columns, *elements, format.group, format.band)

@@ -39,7 +39,7 @@ LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
 
 
 class GpuKernels:
-    """For packed and bf16 weights, with a bf16 or fp8 cache."""
+    """For a bf16 or fp8 cache."""
 
     def __init__(self, card: Card, device: torch.device) -> None:
         self.card = card
@@ -103,16 +103,14 @@ class GpuKernels:
             if dense or experts:
                 fused_moe.add_feed_forward(card, residual, block, routing)
             return
-        x = rowwise.to_bfloat16(card, residual, block.norm)
-        if experts and routing:
-            picks = power_of_two(count) * routing.experts.shape[1]
-            if picks <= tiles.MOST_PICKS_EACH * len(experts.slots) and _packed(experts):
-                only_experts = dataclasses.replace(block, dense=None)
-                fused_moe.add_feed_forward(card, residual, only_experts, routing)
-            else:
-                grouped_moe.add_experts(card, residual, x, block, experts, routing)
-        if dense:
-            grouped_moe.add_dense(card, residual, x, block, dense)
+        routed, shared = _operands(card, residual, block, routing)
+        if experts and routing and routed:
+            grouped_moe.add_experts(card, residual, routed, block, experts, routing)
+        elif experts:
+            only_experts = dataclasses.replace(block, dense=None)
+            fused_moe.add_feed_forward(card, residual, only_experts, routing)
+        if dense and shared:
+            grouped_moe.add_dense(card, residual, shared, block, dense)
 
     def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
         return sampler.sample(self.card, logits, knobs, lanes, seen, self._arrivals)
@@ -124,11 +122,31 @@ class GpuKernels:
         if len(x) <= MOST_FOR_GEMV:
             gemv(self.card, x, matrix, norm, out, add_scale)
         else:
-            gemm(self.card, rowwise.to_bfloat16(self.card, x, norm), matrix, out, add_scale)
+            gemm(
+                self.card,
+                rowwise.to_operand(self.card, x, norm, matrix.format),
+                matrix,
+                out,
+                add_scale,
+            )
 
 
 def fuses(block: FeedForward, tokens: int) -> bool:
     return tokens <= MOST_FOR_GEMV and _packed(block.dense) and _packed(block.experts)
+
+
+def _operands(
+    card: Card, residual: Tensor, block: FeedForward, routing: Routing | None
+) -> list[rowwise.Operand | None]:
+    """The experts' input, unless so few picks are better fused; then the dense MLP's."""
+    experts = block.experts
+    if experts and routing and _packed(experts):
+        picks = power_of_two(len(residual)) * routing.experts.shape[1]
+        experts = experts if picks > tiles.MOST_PICKS_EACH * len(experts.slots) else None
+    formats = [mlps.gate_up.format if mlps else None for mlps in (experts, block.dense)]
+    types = {rowwise.operand_type(card, format): format for format in formats if format}
+    made = {dtype: rowwise.to_operand(card, residual, block.norm, f) for dtype, f in types.items()}
+    return [format and made[rowwise.operand_type(card, format)] for format in formats]
 
 
 def _packed(mlps: Mlps | None) -> bool:

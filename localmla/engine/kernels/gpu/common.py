@@ -2,15 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-from localmla.checkpoint.formats import Layout
-from localmla.engine.weights import Mlps
 
 # Triton's interpreter runs no inline assembly, so each piece has a plain twin.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -26,32 +22,6 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def power_of_two(count: int, least: int = 1) -> int:
     return max(least, 1 << (count - 1).bit_length())
-
-
-@dataclass(frozen=True)
-class Packing:
-    """A matrix's shape and format, as compile-time numbers."""
-
-    rows: int
-    columns: int
-    bits: int
-    group: int  # 0 for floats
-    codes_at: int = 0  # bytes from an MLP's address
-    scales_at: int = 0
-
-    @classmethod
-    def of(cls, layout: Layout) -> "Packing":
-        return cls(layout.rows, layout.columns, layout.format.bits, layout.format.group)
-
-    @classmethod
-    def of_mlps(cls, mlps: Mlps) -> tuple["Packing", "Packing"]:
-        """Gate and up, then down."""
-        gate_up, down = (
-            cls(rows, columns, format.bits, format.group, at, at + layout.offsets[1])
-            for layout, at in ((mlps.gate_up, 0), (mlps.down, mlps.gate_up.nbytes))
-            for rows, columns, format in [layout]
-        )
-        return gate_up, down
 
 
 @triton.jit
@@ -114,25 +84,3 @@ def largest_size(x: tl.tensor) -> tl.tensor:
     """Along the last axis, which is kept. Sizes are compared as bits, so that a NaN wins."""
     bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1, keep_dims=True)
     return tl.maximum(bits, 0x0DA24260).to(tl.float32, bitcast=True)  # at least 1e-30
-
-
-@triton.jit
-def expand(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    first: tl.tensor,
-    W: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """float32 `[rows, COLUMNS]`, within one scale's group. `rows` is `[n, 1]`."""
-    rows, columns = rows.to(tl.int64), first + tl.arange(0, COLUMNS)[None, :]
-    if W.group:
-        octets = codes.to(tl.pointer_type(tl.uint8))
-        octet = tl.load(octets + rows * (W.columns * W.bits // 8) + columns // (8 // W.bits))
-        code = octet.to(tl.int32) >> (columns % (8 // W.bits) * 4) & (2**W.bits - 1)
-        scale = tl.load(scales + rows * (W.columns // W.group) + first // W.group)
-        weights = (code - 2 ** (W.bits - 1)).to(tl.float32) * scale.to(tl.float32)
-    else:
-        weights = tl.load(codes + rows * W.columns + columns).to(tl.float32)
-    return weights

@@ -7,35 +7,34 @@ from torch import Tensor
 
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.chunks import (
+    load_chunks,
+    multiply_chunks,
+    multiply_rows,
+    plane_and_place,
+    round_groups,
+)
 from localmla.engine.kernels.gpu.common import (
-    Packing,
     activate,
     kernel,
-    pointer,
     prefetch,
     release_next,
     wait,
 )
-from localmla.engine.kernels.gpu.dp4a import (
-    load_chunks,
-    multiply_chunks,
-    multiply_rows,
-    prefetch_rows,
-    round_groups,
-)
+from localmla.engine.kernels.gpu.packed import matrix_at, packings_of, prefetch_rows
 from localmla.engine.weights import FeedForward, Routing
 from localmla.sizes import ceil_div
 
 # A token's hidden state is groups of 32 levels with a step: the dense MLP's, then each pick's.
+# A group has ROOM bytes, in which each chunk's planes follow one another.
 
 
 @triton.jit
 def _prefetch_gates(
     address: tl.tensor, first: tl.tensor, W: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
-    codes, scales = pointer(address, tl.int32), pointer(address + W.scales_at, tl.bfloat16)
-    prefetch_rows(codes, scales, first, 32, W, EARLY)
-    prefetch_rows(codes, scales, W.rows // 2 + first, 32, W, EARLY)
+    prefetch_rows(matrix_at(address, W), first, 32, W, EARLY)
+    prefetch_rows(matrix_at(address, W), W.rows // 2 + first, 32, W, EARLY)
 
 
 @triton.jit
@@ -49,20 +48,23 @@ def _open_group(
     levels: tl.tensor,
     step: tl.tensor,
     W: tl.constexpr,
-    DOWN_BITS: tl.constexpr,
+    DOWN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    codes, scales = pointer(address, tl.int32), pointer(address + W.scales_at, tl.bfloat16)
     rows = first + tl.arange(0, 64) % 32 + tl.arange(0, 64) // 32 * (W.rows // 2)
-    both = multiply_rows(codes, scales, rows, x, norm, eps, W, CHUNKS, False)
+    both = multiply_rows(matrix_at(address, W), rows, x, norm, eps, W, CHUNKS, False)
     both, is_up = tl.reshape(both, (2, 32)), tl.arange(0, 2)[:, None] == 1
     gate, up = tl.sum(tl.where(is_up, 0.0, both), 0), tl.sum(tl.where(is_up, both, 0.0), 0)
-    rounded, own_step = round_groups((activate(gate, ACTIVATION) * up)[None, :])
-    places = tl.arange(0, 32)[None, :]
-    if DOWN_BITS == 4:
-        places = places // 2 + places % 2 * 16
-    tl.store(levels + places, rounded.to(tl.uint8))
+    rounded, own_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)
+    columns = tl.arange(0, 32)[None, :]
+    word = columns // (32 // DOWN.bits)
+    plane, place = plane_and_place(columns % (32 // DOWN.bits), DOWN)
+    if DOWN.element == "fp8":
+        halves = levels.to(tl.pointer_type(tl.uint16))
+        tl.store(halves + word // 4 * 16 + plane * 8 + word % 4 * 2 + place, rounded.to(tl.uint16))
+    else:
+        tl.store(levels + plane * 16 + word * 4 + place, rounded.to(tl.uint8))
     tl.store(step + tl.zeros((1, 1), tl.int32), own_step * weight)
 
 
@@ -84,6 +86,7 @@ def _open_gates(
     EXPERT_DOWN: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    ROOM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     CHUNKS: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -105,8 +108,8 @@ def _open_gates(
     if DENSE_GROUPS > 0 and task < DENSE_GROUPS:
         group = token * tl.num_programs(1) + task
         _open_group(
-            tl.load(dense), task * 32, x, norm, eps, 1.0, levels + group * 32, steps + group,
-            DENSE, DENSE_DOWN.bits, ACTIVATION, CHUNKS,
+            tl.load(dense), task * 32, x, norm, eps, 1.0, levels + group * ROOM, steps + group,
+            DENSE, DENSE_DOWN, ACTIVATION, CHUNKS,
         )  # fmt: skip
     if TOP_K > 0 and task >= DENSE_GROUPS:
         # All picks do the same rows at the same time, so that two of one expert share the read.
@@ -121,8 +124,8 @@ def _open_gates(
             if expert < EXPERTS:  # the others lie in RAM, and would cross the bus twice
                 _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
             _open_group(
-                address, band * 32, x, norm, eps, weight, levels + group * 32, steps + group,
-                EXPERT, EXPERT_DOWN.bits, ACTIVATION, CHUNKS,
+                address, band * 32, x, norm, eps, weight, levels + group * ROOM, steps + group,
+                EXPERT, EXPERT_DOWN, ACTIVATION, CHUNKS,
             )  # fmt: skip
 
 
@@ -140,10 +143,7 @@ def _prefetch_downs(
     for pick in tl.static_range(PICKS if EARLY else 0):
         expert = 0 if experts is None else tl.load(experts + pick)
         address = tl.load(addresses + expert, (expert >= 0) & (expert < EXPERTS), 0)
-        scales = pointer(address + W.scales_at, tl.bfloat16)
-        prefetch_rows(
-            address + W.codes_at, scales, first, tl.where(address != 0, ROWS, 0), W, EARLY
-        )
+        prefetch_rows(matrix_at(address, W), first, tl.where(address != 0, ROWS, 0), W, EARLY)
 
 
 @triton.jit
@@ -155,10 +155,12 @@ def _sum_downs(
     steps: tl.tensor,
     W: tl.constexpr,
     PICKS: tl.constexpr,
+    ROOM: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> tl.tensor:
     """The picks' rows are taken as one long row, which keeps all threads busy at any width."""
     ROW_CHUNKS: tl.constexpr = W.columns * W.bits // 128
+    CHUNK_WORDS: tl.constexpr = 4 if W.element == "int8" else 8
     sums = tl.zeros((CHUNKS, rows.shape[0]), tl.float32)
     for start in tl.static_range(0, PICKS * ROW_CHUNKS, CHUNKS):
         chunks = start + tl.arange(0, CHUNKS)
@@ -167,14 +169,15 @@ def _sum_downs(
             expert = tl.load(experts + chunks // ROW_CHUNKS, expert == 0, -1)
         address = tl.load(addresses + expert, expert >= 0, 0)
         held = address != 0
-        codes = pointer(address + W.codes_at, tl.int32)
-        scales = pointer(address + W.scales_at, tl.bfloat16)
-        words, factors = load_chunks(codes, scales, rows, chunks % ROW_CHUNKS, held, W)
-        places = levels + chunks[:, None] * (32 // W.bits) + tl.arange(0, 4)
-        even = tl.load(places, held[:, None], 0)
-        odd = tl.load(places + 4, held[:, None], 0) if W.bits == 4 else even
-        step = tl.load(steps + chunks // (W.bits // 4), held, 0.0)
-        sums += multiply_chunks(words, even, odd, W.bits) * (factors.to(tl.float32) * step[:, None])
+        loaded = load_chunks(matrix_at(address, W), rows, chunks % ROW_CHUNKS, held, W)
+        groups = chunks // (W.bits // 4)
+        starts = groups * (ROOM // 4) + chunks % (W.bits // 4) * CHUNK_WORDS
+        places = levels.to(tl.pointer_type(tl.int32)) + starts[:, None] + tl.arange(0, 4)
+        first = tl.load(places, held[:, None], 0)
+        second = first if W.element == "int8" else tl.load(places + 4, held[:, None], 0)
+        sums += (
+            multiply_chunks(loaded, first, second, W) * tl.load(steps + groups, held, 0.0)[:, None]
+        )
     return sums
 
 
@@ -192,6 +195,7 @@ def _add_downs(
     EXPERT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    ROOM: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNKS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -206,14 +210,13 @@ def _add_downs(
         _prefetch_downs(addresses, experts, first, EXPERT, EXPERTS, TOP_K, ROWS, EARLY)
     wait(EARLY)
     group = token * ((DENSE.columns + TOP_K * EXPERT.columns) // 32)
-    words = levels.to(tl.pointer_type(tl.int32))
     sums = tl.zeros((CHUNKS, ROWS), tl.float32)
+    levels, steps = levels + group * ROOM, steps + group
     if DENSE.columns:
-        sums += _sum_downs(dense, None, rows, words + group * 8, steps + group, DENSE, 1, CHUNKS)
-        group += DENSE.columns // 32
+        sums += _sum_downs(dense, None, rows, levels, steps, DENSE, 1, ROOM, CHUNKS)
+        levels, steps = levels + DENSE.columns // 32 * ROOM, steps + DENSE.columns // 32
     if TOP_K:
-        words += group * 8
-        sums += _sum_downs(addresses, experts, rows, words, steps + group, EXPERT, TOP_K, CHUNKS)
+        sums += _sum_downs(addresses, experts, rows, levels, steps, EXPERT, TOP_K, ROOM, CHUNKS)
     tl.atomic_add(residual + token * HIDDEN + rows, tl.sum(sums, 0) * scale, sem="relaxed")
 
 
@@ -221,15 +224,15 @@ def add_feed_forward(
     card: Card, residual: Tensor, block: FeedForward, routing: Routing | None
 ) -> None:
     count, hidden = residual.shape
-    absent = Packing(0, 0, 0, 0), Packing(0, 0, 0, 0)
-    dense_gates, dense_down = Packing.of_mlps(block.dense) if block.dense else absent
-    expert_gates, expert_down = Packing.of_mlps(block.experts) if block.experts else absent
+    dense_gates, dense_down = packings_of(block.dense)
+    expert_gates, expert_down = packings_of(block.experts)
+    room = 64 if "fp8" in (dense_down.element, expert_down.element) else 32
     tables = [mlps.addresses if mlps else None for mlps in (block.dense, block.experts)]
     experts, weights = routing if routing and block.experts else (None, None)
     count_of_experts = len(block.experts.slots) if block.experts else 0
     top_k = 0 if experts is None else experts.shape[1]
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
-    levels = residual.new_empty(count, groups, 32, dtype=torch.uint8)
+    levels = residual.new_empty(count, groups, room, dtype=torch.uint8)
     steps = residual.new_empty(count, groups)
     tile = tiles.GATES
     card.launch(
@@ -250,6 +253,7 @@ def add_feed_forward(
         EXPERT_DOWN=expert_down,
         EXPERTS=count_of_experts,
         TOP_K=top_k,
+        ROOM=room,
         ACTIVATION=block.activation,
         PREFETCH=all(tiles.prefetches(gates, tile.rows) for gates in (dense_gates, expert_gates)),
         CHUNKS=tile.chunks,
@@ -270,6 +274,7 @@ def add_feed_forward(
         EXPERT=expert_down,
         EXPERTS=count_of_experts,
         TOP_K=top_k,
+        ROOM=room,
         ROWS=tile.rows,
         CHUNKS=tile.chunks,
         num_warps=tile.warps,

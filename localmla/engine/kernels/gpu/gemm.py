@@ -15,15 +15,23 @@ from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import (
     INTERPRETED,
-    Packing,
     activate,
     kernel,
-    pointer,
     power_of_two,
     release_next,
     wait,
 )
-from localmla.engine.kernels.gpu.dp4a import prefetch_rows
+from localmla.engine.kernels.gpu.fp8 import from_fp8
+from localmla.engine.kernels.gpu.packed import (
+    Packing,
+    groups_before,
+    matrix_at,
+    nf4_level,
+    packing_of,
+    parts_of,
+    prefetch_rows,
+)
+from localmla.engine.kernels.gpu.rowwise import Operand
 from localmla.sizes import ceil_div
 
 
@@ -36,23 +44,23 @@ class Groups(NamedTuple):
 
 
 @triton.jit
-def _unpack_nibbles(octets: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def _unpack_nibbles(octets: tl.tensor, scales: tl.tensor, zeros: tl.tensor) -> tl.tensor:
     """Both weights of each byte, on a new last axis."""
     if INTERPRETED:
-        low, high = (octets & 15).to(tl.int32) - 8, (octets >> 4).to(tl.int32) - 8
+        low, high = (octets & 15).to(tl.int32) - zeros, (octets >> 4).to(tl.int32) - zeros
         low, high = low.to(tl.bfloat16) * scales, high.to(tl.bfloat16) * scales
-    else:  # under the bits 0x43, a nibble reads as the bf16 number 128 + nibble; 0xc308 is -136
+    else:  # under the bits 0x43, a nibble reads as the bf16 number 128 + nibble
         low, high = tl.inline_asm_elementwise(
             """{ .reg .b32 pair, one, offset, scale, zero;
-            mov.b32 one, 0x3f803f80; mov.b32 offset, 0xc308c308; mov.b32 zero, 0x80008000;
-            mov.b32 scale, {$3, $3};
+            mov.b32 one, 0x3f803f80; mov.b32 zero, 0x80008000;
+            mov.b32 scale, {$3, $3}; mov.b32 offset, {$4, $4};
             mul.lo.u32 pair, $2, 0x1001;
             lop3.b32 pair, pair, 0x000f000f, 0x43004300, 0xea;
             fma.rn.bf16x2 pair, pair, one, offset;
             fma.rn.bf16x2 pair, pair, scale, zero;
             mov.b32 {$0, $1}, pair; }""",
-            "=h,=h,r,h",
-            [octets.to(tl.uint32), scales],
+            "=h,=h,r,h,h",
+            [octets.to(tl.uint32), scales, (zeros | 0xC300).to(tl.uint16)],
             dtype=(tl.bfloat16, tl.bfloat16),
             is_pure=True,
             pack=1,
@@ -61,41 +69,72 @@ def _unpack_nibbles(octets: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_scales(
-    scales: tl.tensor, rows: tl.tensor, start: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr
+def _load_groups(
+    grid: tl.tensor, rows: tl.tensor, start: tl.tensor, W: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
-    groups = start // W.group + tl.arange(0, DEPTH // W.group)[None, :]
-    return _load_columns(
-        scales + rows[:, None] * (W.columns // W.group), groups, W.columns // W.group
-    )
+    """`[rows, COUNT]` scales or zeros, from the column `start` on."""
+    groups = start // W.group + tl.arange(0, COUNT)[None, :]
+    return _load_columns(grid + groups_before(rows, W)[:, None], groups, W.groups)
+
+
+@triton.jit
+def _load_octets(
+    codes: tl.tensor, rows: tl.tensor, start: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    PER_BYTE: tl.constexpr = 8 // W.bits
+    places = start // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
+    octets = codes.to(tl.pointer_type(tl.uint8)) + rows[:, None] * (W.columns // PER_BYTE)
+    return _load_columns(octets, places, W.columns // PER_BYTE)
 
 
 @triton.jit
 def _load_weights(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    start: tl.tensor,
-    W: tl.constexpr,
-    DEPTH: tl.constexpr,
+    matrix: tl.tuple, rows: tl.tensor, start: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """bf16 `[rows, DEPTH]`, with zeros past the last column."""
+    """bf16 `[rows, DEPTH]`, finite past the last column."""
+    codes, scales, zeros, _ = matrix
     if W.group:
-        PER_BYTE: tl.constexpr = 8 // W.bits
-        places = start // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
-        octets = codes.to(tl.pointer_type(tl.uint8)) + rows[:, None] * (W.columns // PER_BYTE)
-        octets = _load_columns(octets, places, W.columns // PER_BYTE)
-        octets = tl.reshape(octets, (rows.shape[0], DEPTH // W.group, W.group // PER_BYTE))
-        factors = _load_scales(scales, rows, start, W, DEPTH)[:, :, None]
-        if W.bits == 4:
-            weights = _unpack_nibbles(octets, factors)
+        GROUPS: tl.constexpr = (DEPTH + W.group - 1) // W.group
+        octets = _load_octets(codes, rows, start, W, DEPTH)
+        octets = tl.reshape(octets, (rows.shape[0], GROUPS, DEPTH * W.bits // 8 // GROUPS))
+        factors = _load_groups(scales, rows, start, W, GROUPS)[:, :, None]
+        if W.zeros:
+            zero = _load_groups(zeros, rows, start, W, GROUPS)[:, :, None].to(tl.int32)
         else:
-            weights = (octets ^ 128).to(tl.int8, bitcast=True).to(tl.bfloat16) * factors
-        weights = tl.reshape(weights, (rows.shape[0], DEPTH))
+            zero = tl.full((1, 1, 1), 2 ** (W.bits - 1), tl.int32)
+        if W.element == "int4":
+            weights = _unpack_nibbles(octets, factors.to(tl.bfloat16), zero)
+        elif W.element == "nf4":
+            weights = tl.join(nf4_level(octets >> 4) * factors, nf4_level(octets) * factors)
+        elif W.element == "fp8":
+            weights = from_fp8(octets).to(tl.float32) * factors
+        elif W.zeros:
+            weights = (octets.to(tl.int32) - zero).to(tl.float32) * factors
+        else:
+            levels = (octets ^ 128).to(tl.int8, bitcast=True).to(tl.bfloat16)
+            weights = levels * factors.to(tl.bfloat16)
+        weights = tl.reshape(weights.to(tl.bfloat16), (rows.shape[0], DEPTH))
     else:
         columns = start + tl.arange(0, DEPTH)[None, :]
         weights = _load_columns(codes + rows[:, None] * W.columns, columns, W.columns)
-    return weights
+    return weights.to(tl.bfloat16)
+
+
+@triton.jit
+def _multiply_bytes(
+    matrix: tl.tuple, rows: tl.tensor, start: tl.tensor, values: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    """One block of columns, on 8-bit tensor cores. It lacks the activations' steps."""
+    octets = _load_octets(matrix[0], rows, start, W, values.shape[0])
+    if W.element == "int8":
+        sums = tl.dot((octets ^ 128).to(tl.int8, bitcast=True), values, out_dtype=tl.int32)
+    elif INTERPRETED:
+        sums = tl.dot(from_fp8(octets), from_fp8(values))
+    else:
+        sums = tl.dot(
+            octets.to(tl.float8e4nv, bitcast=True), values.to(tl.float8e4nv, bitcast=True)
+        )
+    return sums.to(tl.float32) * _load_groups(matrix[1], rows, start, W, 1).to(tl.float32)
 
 
 @triton.jit
@@ -138,8 +177,8 @@ def _find_tile(
 @kernel
 def _gemm(
     x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    steps: tl.tensor,
+    matrix: tl.tuple,
     addresses: tl.tensor,
     picks: tl.tensor,
     counts: tl.tensor,
@@ -174,13 +213,11 @@ def _gemm(
         present = places < length
         targets = tl.load(picks + expert * count + places, present, 0)
     if addresses is not None:
-        address = tl.load(addresses + expert)
-        codes = pointer(address + W.codes_at, tl.int32 if W.group else tl.bfloat16)
-        scales = pointer(address + W.scales_at, tl.bfloat16)
+        matrix = matrix_at(tl.load(addresses + expert), W)
     if TOKENS == 16:  # so few that memory sets the pace
         own = tl.minimum(COLUMNS, OUTPUTS - first_column)
         for half in tl.static_range(ROWS // COLUMNS):
-            prefetch_rows(codes, scales, half * OUTPUTS + first_column, own, W, EARLY)
+            prefetch_rows(matrix, half * OUTPUTS + first_column, own, W, EARLY)
     wait(EARLY and picks is None)
     lines = tl.arange(0, ROWS)
     if ACTIVATION is None:
@@ -188,12 +225,23 @@ def _gemm(
     else:  # gate and up rows take turns by eights, which puts each pair into one thread
         rows = tl.minimum(first_column + lines // 16 * 8 + lines % 8, OUTPUTS - 1)
         rows += lines // 8 % 2 * OUTPUTS
-    inputs = x + tl.where(present, targets // PICKS_PER_INPUT, 0)[None, :] * X_STRIDE
+    tokens = tl.where(present, targets // PICKS_PER_INPUT, 0)[None, :]
+    inputs = x + tokens * X_STRIDE
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, W.columns, DEPTH):
-        weights = _load_weights(codes, scales, rows, start, W, DEPTH)
-        values = _load_columns(inputs, start + tl.arange(0, DEPTH)[:, None], W.columns)
-        sums = _settled(tl.dot(weights, values, sums))
+        depths = start + tl.arange(0, DEPTH)[:, None]
+        if steps is not None:
+            step = tl.load(steps + tokens * tl.cdiv(W.columns, DEPTH) + start // DEPTH)
+            values = _load_columns(inputs, depths, W.columns)
+            sums += _multiply_bytes(matrix, rows, start, values, W) * step
+        else:
+            weights = _load_weights(matrix, rows, start, W, DEPTH)
+            if W.ordered:
+                order = _load_columns(matrix[3], depths, W.columns)
+                values = tl.load(inputs + order, depths < W.columns, 0.0)
+            else:
+                values = _load_columns(inputs, depths, W.columns)
+            sums = _settled(tl.dot(weights, values, sums))
     if ACTIVATION is not None:
         gate, up = tl.split(tl.permute(tl.reshape(sums, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
         sums = tl.reshape(activate(gate, ACTIVATION) * up, (COLUMNS, TOKENS))
@@ -207,7 +255,7 @@ def _gemm(
 
 def gemm(
     card: Card,
-    x: Tensor,
+    operand: Operand,
     weights: Matrix | tuple[Tensor, Packing],
     out: Tensor,
     add_scale: float | None = None,
@@ -215,25 +263,28 @@ def gemm(
     groups: Groups | None = None,
     expected: int | None = None,
 ) -> None:
-    """`x` is bf16. `weights` may be a table of MLPs' addresses, with the packing of one matrix.
+    """`weights` may be a table of MLPs' addresses, with the packing of one matrix.
 
     With `activation`, the rows are gates and then ups. With `groups`, `out` has a row for each
-    pick, and `x` one for each token or for each pick. Tiles suit the `expected` tokens.
+    pick, and the operand one for each token or for each pick. Tiles suit the `expected` tokens.
     """
     if isinstance(weights, Matrix):
-        memory, packing = (weights.codes, weights.scales, None), Packing.of(weights.layout)
+        parts, addresses, packing = parts_of(weights), None, packing_of(weights.layout)
     else:
-        memory, packing = (None, None, weights[0]), weights[1]  # type: ignore[assignment]
+        parts, (addresses, packing) = None, weights
+    x, steps = operand
     experts, count = groups.picks.shape if groups else (1, len(x))
     top_k = groups.top_k if groups else 1
     expected = expected or power_of_two(count) * top_k // experts
-    tile = tiles.gemm(card, packing, expected, groups is not None)
+    tile = tiles.gemm(card, packing, expected, groups is not None, steps is not None)
     token_tiles = min(len(out), ceil_div(len(out), tile.tokens) + experts - 1)
     card.launch(
         _gemm,
         (ceil_div(out.shape[1], tile.rows // 2 if activation else tile.rows), token_tiles),
         x,
-        *memory,
+        steps,
+        parts,
+        addresses,
         *(groups[:2] if groups else (None, None)),
         out,
         count,

@@ -6,8 +6,9 @@ from torch import Tensor
 from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.card import Card
-from localmla.engine.kernels.gpu.common import Packing, kernel, release_next
-from localmla.engine.kernels.gpu.dp4a import multiply_rows, prefetch_rows
+from localmla.engine.kernels.gpu.chunks import multiply_rows
+from localmla.engine.kernels.gpu.common import kernel, release_next
+from localmla.engine.kernels.gpu.packed import packing_of, parts_of, prefetch_rows
 from localmla.engine.weights import Norm
 from localmla.sizes import ceil_div
 
@@ -17,8 +18,7 @@ def _gemv(
     x: tl.tensor,
     norm: tl.tensor,
     eps: float,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    matrix: tl.tuple,
     out: tl.tensor,
     scale: float,
     X_STRIDE: tl.constexpr,
@@ -36,10 +36,10 @@ def _gemv(
     skipped = (head + 1) * (W.rows // HEADS) - OUTPUTS
     outputs = first + tl.arange(0, ROWS)
     if PREFETCH and W.columns * W.bits > CHUNKS * 128:
-        prefetch_rows(codes, scales, skipped + first, tl.minimum(ROWS, OUTPUTS - first), W, EARLY)
+        prefetch_rows(matrix, skipped + first, tl.minimum(ROWS, OUTPUTS - first), W, EARLY)
     rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
     x += token * X_STRIDE + head * W.columns
-    result = multiply_rows(codes, scales, rows, x, norm, eps, W, CHUNKS, EARLY)
+    result = multiply_rows(matrix, rows, x, norm, eps, W, CHUNKS, EARLY)
     places = out + (token * HEADS + head) * OUTPUTS + outputs
     if ADD:  # one writer each, so this is a plain sum that saves waiting for a load
         tl.atomic_add(places, result * scale, outputs < OUTPUTS, sem="relaxed")
@@ -57,15 +57,14 @@ def gemv(
     heads: int = 1,
 ) -> None:
     """With `heads`, each has its own input, and uses the last rows of its band of the matrix."""
-    packing, outputs = Packing.of(matrix.layout), out.shape[1] // heads
+    packing, outputs = packing_of(matrix.layout), out.shape[1] // heads
     tile = tiles.gemv(card, packing, out.shape[1])
     card.launch(
         _gemv,
         (len(x), ceil_div(outputs, tile.rows), heads),
         x,
         *((norm.weight, norm.eps) if norm else (None, 0.0)),
-        matrix.codes,
-        matrix.scales,
+        parts_of(matrix),
         out,
         add_scale or 1.0,
         X_STRIDE=x.stride(0),

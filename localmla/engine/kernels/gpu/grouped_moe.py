@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from localmla.engine.kernels.gpu.card import Card
-from localmla.engine.kernels.gpu.common import Packing, begin, kernel
+from localmla.engine.kernels.gpu.common import begin, kernel
 from localmla.engine.kernels.gpu.gemm import Groups, gemm
+from localmla.engine.kernels.gpu.packed import packings_of
+from localmla.engine.kernels.gpu.rowwise import Operand, to_operand
 from localmla.engine.weights import FeedForward, Mlps, Routing
 from localmla.sizes import ceil_div
 
@@ -64,30 +66,39 @@ def _add_picks(
     tl.store(residual + token * HIDDEN + columns, sums, inside)
 
 
-def add_dense(card: Card, residual: Tensor, x: Tensor, block: FeedForward, mlps: Mlps) -> None:
-    """`x` is the normalised input, in bf16."""
-    gates, down = ((mlps.addresses, packing) for packing in Packing.of_mlps(mlps))
-    hidden = x.new_empty(len(x), mlps.width)
-    gemm(card, x, gates, hidden, activation=block.activation)
-    gemm(card, hidden, down, residual, add_scale=block.scale)
+def add_dense(card: Card, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps) -> None:
+    """`x` is the normalised input."""
+    _run_mlps(card, x, block, mlps, residual, block.scale, None)
 
 
 def add_experts(
-    card: Card, residual: Tensor, x: Tensor, block: FeedForward, mlps: Mlps, routing: Routing
+    card: Card, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps, routing: Routing
 ) -> None:
-    (count, top_k), experts, width = routing.experts.shape, len(mlps.slots), x.shape[1]
-    picks, counts = (
-        x.new_empty(size, dtype=torch.int32) for size in ((experts, count), (experts,))
-    )
+    (count, top_k), experts, width = routing.experts.shape, len(mlps.slots), residual.shape[1]
+    picks, counts = (routing.experts.new_empty(size) for size in ((experts, count), (experts,)))
     card.launch(
         _group_picks, (experts,), routing.experts, mlps.addresses, picks, counts, count, top_k
     )
-    groups = Groups(picks, counts, top_k)
-    gates, down = ((mlps.addresses, packing) for packing in Packing.of_mlps(mlps))
-    hidden, outputs = x.new_empty(count * top_k, mlps.width), x.new_empty(count * top_k, width)
-    gemm(card, x, gates, hidden, activation=block.activation, groups=groups)
-    gemm(card, hidden, down, outputs, groups=groups)
+    outputs = residual.new_empty(count * top_k, width, dtype=torch.bfloat16)
+    _run_mlps(card, x, block, mlps, outputs, None, Groups(picks, counts, top_k))
     grid = count, ceil_div(width, 2 * _BLOCK.value)
     card.launch(
         _add_picks, grid, residual, outputs, *routing, mlps.addresses, block.scale, width, top_k
+    )
+
+
+def _run_mlps(
+    card: Card,
+    x: Operand,
+    block: FeedForward,
+    mlps: Mlps,
+    out: Tensor,
+    add_scale: float | None,
+    groups: Groups | None,
+) -> None:
+    gates, down = ((mlps.addresses, packing) for packing in packings_of(mlps))
+    hidden = out.new_empty(len(out), mlps.width, dtype=torch.bfloat16)
+    gemm(card, x, gates, hidden, activation=block.activation, groups=groups)
+    gemm(
+        card, to_operand(card, hidden, None, mlps.down.format), down, out, add_scale, groups=groups
     )

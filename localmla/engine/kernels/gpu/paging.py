@@ -7,22 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine import cache as host_cache
 from localmla.engine import plan
 from localmla.engine.batch import Batch
 from localmla.engine.cache import Cache
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import (
-    INTERPRETED,
     begin,
     kernel,
     largest_size,
     power_of_two,
 )
+from localmla.engine.kernels.gpu.fp8 import FP8_MAX, from_fp8, to_fp8
 from localmla.sizes import ceil_div
 
 PAGE_TOKENS = tl.constexpr(plan.PAGE_TOKENS)
-_FP8_MAX = tl.constexpr(host_cache.FP8_MAX)
 _GATHERED_KEYS = tl.constexpr(8)
 
 
@@ -54,37 +52,6 @@ def row_of(pages: tl.tensor, head: tl.tensor, position: tl.tensor, C: tl.constex
     return (page * C.heads + head) * PAGE_TOKENS + position % PAGE_TOKENS
 
 
-# Cards before sm_89 have no fp8 type, so e4m3 is made and read as bits.
-@triton.jit
-def _to_fp8(x: tl.tensor) -> tl.tensor:
-    bits = x.to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
-    normal = ((size + 0x7FFFF + (size >> 20 & 1)) >> 20) - (120 << 3)
-    tiny = (tl.abs(x) + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum counts in 2^-9
-    return (tl.where(tl.abs(x) < 0.015625, tiny, normal) | (bits >> 24 & 128)).to(tl.uint8)
-
-
-@triton.jit
-def _from_fp8(codes: tl.tensor) -> tl.tensor:
-    """Sign, exponent and mantissa move to their places in bf16, and 2^120 mends the exponent."""
-    if INTERPRETED:
-        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 4 & -0x7810  # 0x87f0
-        values = bits.to(tl.bfloat16, bitcast=True) * tl.full((1, 1), 2.0**120, tl.bfloat16)
-    else:
-        values = tl.inline_asm_elementwise(
-            """{ .reg .b32 a, b, gain, zero; mov.b32 gain, 0x7b807b80; mov.b32 zero, 0x80008000;
-            prmt.b32 a, $2, 0, 0x9180; prmt.b32 b, $2, 0, 0xb3a2;
-            shl.b32 a, a, 4; shl.b32 b, b, 4; and.b32 a, a, 0x87f087f0; and.b32 b, b, 0x87f087f0;
-            fma.rn.bf16x2 $0, a, gain, zero; fma.rn.bf16x2 $1, b, gain, zero; }""",
-            "=r,=r,r",
-            [codes],
-            dtype=tl.bfloat16,
-            is_pure=True,
-            pack=4,
-        )
-    return values
-
-
 @triton.jit
 def store_part(
     cache: tl.tensor,
@@ -98,9 +65,9 @@ def store_part(
     """`rows` and `wanted` are `[n, 1]`, and `values` `[n, block]` with zeros as padding."""
     columns = tl.arange(0, values.shape[1])[None, :]
     if cache_scales is not None:
-        scale = largest_size(values) / _FP8_MAX
+        scale = largest_size(values) / FP8_MAX
         tl.store(cache_scales + rows * 2 + PART, scale, wanted)
-        values = _to_fp8(values / scale)
+        values = to_fp8(values / scale)
     inside = columns < (C.second if PART else C.first)
     tl.store(cache + rows * C.width + PART * C.first + columns, values, wanted & inside)
 
@@ -114,7 +81,7 @@ def load_part(
     inside = wanted[:, None] & (columns < (C.second if PART else C.first))
     values = tl.load(cache + rows[:, None] * C.width + PART * C.first + columns, inside, 0)
     if cache.dtype.element_ty == tl.uint8:
-        values = _from_fp8(values)
+        values = from_fp8(values)
     return values
 
 

@@ -14,13 +14,12 @@ from localmla.engine.batch import Batch
 from localmla.engine.cache import Cache
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import (
-    Packing,
-    expand,
     kernel,
     power_of_two,
     release_next,
     wait,
 )
+from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
 from localmla.engine.kernels.gpu.paging import Paging, pages_of, row_of, store_part
 from localmla.engine.weights import GroupedHeads, LatentHeads
 from localmla.sizes import ceil_div
@@ -134,8 +133,7 @@ def prepare_grouped(
 @triton.jit
 def _absorb(
     queries: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    kv_up: tl.tuple,
     out: tl.tensor,
     task: tl.tensor,
     count: tl.tensor,
@@ -151,7 +149,7 @@ def _absorb(
     first = task % (C.first // _ABSORBED_COLUMNS) * _ABSORBED_COLUMNS
     features = tl.arange(0, triton.next_power_of_2(NOPE) if NOPE > 16 else 16)
     rows = head * (W.rows // HEADS) + tl.minimum(features, NOPE - 1)
-    weights = expand(codes, scales, rows[:, None], first, W, _ABSORBED_COLUMNS).to(tl.bfloat16)
+    weights = expand(kv_up, rows[:, None], first, W, _ABSORBED_COLUMNS).to(tl.bfloat16)
     wait(EARLY)
     for start in tl.range(0, count, _ABSORBED_TOKENS, num_stages=1):
         tokens = start + tl.arange(0, _ABSORBED_TOKENS)[:, None]
@@ -167,8 +165,7 @@ def _prepare_latent(
     latents: tl.tensor,
     norm: tl.tensor,
     eps: float,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    kv_up: tl.tuple,
     rotations: tl.tensor,
     positions: tl.tensor,
     lanes: tl.tensor,
@@ -232,7 +229,7 @@ def _prepare_latent(
     elif ABSORB:
         task = tl.program_id(0) - count * TASKS
         own = queries + first_token * QUERY_STRIDE
-        _absorb(own, codes, scales, out, task, count, QUERY_STRIDE, HEADS, NOPE, W, C, EARLY)
+        _absorb(own, kv_up, out, task, count, QUERY_STRIDE, HEADS, NOPE, W, C, EARLY)
 
 
 def prepare_latent(
@@ -258,8 +255,7 @@ def prepare_latent(
         latents,
         heads.latent_norm.weight,
         heads.latent_norm.eps,
-        heads.kv_up.codes,
-        heads.kv_up.scales,
+        parts_of(heads.kv_up),
         batch.rotations,
         batch.positions,
         batch.lanes,
@@ -272,7 +268,7 @@ def prepare_latent(
         HEADS=spec.heads,
         NOPE=spec.nope_width,
         INTERLEAVED=spec.rope.interleaved,
-        W=Packing.of(heads.kv_up.layout),
+        W=packing_of(heads.kv_up.layout),
         C=Paging.of(cache),
         ABSORB=absorb,
         HEAD_BLOCK=head_block,

@@ -21,6 +21,7 @@ from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.paging import gather
+from localmla.engine.kernels.gpu.rowwise import Operand
 from localmla.sizes import ceil_div
 
 
@@ -187,7 +188,7 @@ def attend(
         if kv_up:
             latents, ropes = key_rows.split(list(cache.parts), 1)
             key_rows = latents.new_empty(len(keys), kv_up.layout.rows)
-            gemm(card, latents, kv_up, key_rows, expected=block)
+            gemm(card, Operand(latents), kv_up, key_rows, expected=block)
         card.launch(
             _attend_block,
             (spec.heads, ceil_div(span.size, tile.queries)),

@@ -1,28 +1,41 @@
 """Kernels that make one row of activations from another."""
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from localmla.checkpoint.formats import Format
 from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import (
-    Packing,
     begin,
-    expand,
     kernel,
+    largest_size,
     power_of_two,
     release_next,
     wait,
 )
+from localmla.engine.kernels.gpu.fp8 import FP8_MAX, to_fp8
+from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
+from localmla.engine.kernels.interface import ROUNDING_BLOCK, has_byte_products
 from localmla.engine.weights import Norm
 from localmla.sizes import ceil_div
+
+_BLOCK = tl.constexpr(ROUNDING_BLOCK)
+
+
+class Operand(NamedTuple):
+    """Activations as tensor cores take them: bf16, or bytes with a step for each block."""
+
+    values: Tensor
+    steps: Tensor | None = None
 
 
 @kernel
 def _embed(
-    codes: tl.tensor,
-    scales: tl.tensor,
+    table: tl.tuple,
     tokens: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
@@ -34,45 +47,65 @@ def _embed(
     wait(EARLY)
     release_next(EARLY)
     rows, first = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * 32
-    x = expand(codes, scales, tl.load(tokens + rows, rows < count, 0), first, W, 32)
+    x = expand(table, tl.load(tokens + rows, rows < count, 0), first, W, 32)
     tl.store(out + rows * W.columns + first + tl.arange(0, 32), x * scale, rows < count)
 
 
 def embed(card: Card, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
-    packing = Packing.of(table.layout)
+    packing = packing_of(table.layout)
     out = tokens.new_empty(len(tokens), packing.columns, dtype=torch.float32)
     grid = ceil_div(len(tokens), 16), packing.columns // 32
-    card.launch(_embed, grid, table.codes, table.scales, tokens, out, len(tokens), scale, packing)
+    card.launch(_embed, grid, parts_of(table), tokens, out, len(tokens), scale, packing)
     return out
 
 
 @kernel
-def _to_bfloat16(
+def _to_operand(
     x: tl.tensor,
     norm: tl.tensor,
     eps: float,
     out: tl.tensor,
+    steps: tl.tensor,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     begin(EARLY)
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)[:, None]
+    columns = blocks * _BLOCK + tl.arange(0, _BLOCK)
     inside = columns < WIDTH
-    values = tl.load(x + row * STRIDE + columns, inside, 0.0)
+    values = tl.load(x + row * STRIDE + columns, inside, 0.0).to(tl.float32)
     if norm is not None:
-        values *= tl.load(norm + columns, inside) * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+        squares = tl.sum(tl.sum(values * values, 1))
+        values *= tl.load(norm + columns, inside, 0.0) * tl.rsqrt(squares / WIDTH + eps)
+    if steps is not None:
+        step = largest_size(values) / (127 if out.dtype.element_ty == tl.int8 else FP8_MAX)
+        tl.store(steps + row * tl.cdiv(WIDTH, _BLOCK) + blocks, step, blocks * _BLOCK < WIDTH)
+        if out.dtype.element_ty == tl.int8:
+            values = (values / step + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        else:
+            values = to_fp8(values / step)
     tl.store(out + row * WIDTH + columns, values, inside)
 
 
-def to_bfloat16(card: Card, x: Tensor, norm: Norm | None) -> Tensor:
-    count, width = x.shape
-    out = x.new_empty(count, width, dtype=torch.bfloat16)
+def operand_type(card: Card, format: Format) -> torch.dtype:
+    """fp8 is held as uint8."""
+    if has_byte_products(format) and (format.integer or card.capability >= 89):
+        return torch.int8 if format.integer else torch.uint8
+    return torch.bfloat16
+
+
+def to_operand(card: Card, x: Tensor, norm: Norm | None, format: Format) -> Operand:
+    """`norm(x)`, for weights in this format."""
+    (count, width), dtype = x.shape, operand_type(card, format)
+    if x.dtype == dtype and not norm:
+        return Operand(x)
+    blocks, steps = ceil_div(width, ROUNDING_BLOCK), None
+    if dtype != torch.bfloat16:
+        steps = x.new_empty(count, blocks, dtype=torch.float32)
+    out = Operand(x.new_empty(count, width, dtype=dtype), steps)
     norming = (norm.weight, norm.eps) if norm else (None, 0.0)
-    block = power_of_two(width)
-    warps = 4 if block <= 4096 else 16
-    card.launch(
-        _to_bfloat16, (count,), x, *norming, out, x.stride(0), width, block, num_warps=warps
-    )
+    sizes, warps = (x.stride(0), width, power_of_two(blocks)), 4 if width <= 4096 else 16
+    card.launch(_to_operand, (count,), x, *norming, *out, *sizes, num_warps=warps)
     return out

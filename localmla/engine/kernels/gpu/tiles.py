@@ -6,7 +6,9 @@ The sizes are the best of those tried on an H100. A desktop card's follow from i
 from typing import NamedTuple
 
 from localmla.engine.kernels.gpu.card import Card
-from localmla.engine.kernels.gpu.common import Packing, power_of_two
+from localmla.engine.kernels.gpu.common import power_of_two
+from localmla.engine.kernels.gpu.packed import Packing
+from localmla.engine.kernels.interface import ROUNDING_BLOCK
 from localmla.sizes import KIB, ceil_div
 
 # With no more picks for each expert than this, reading an expert once for each is still faster.
@@ -52,15 +54,26 @@ def downs(tokens: int) -> RowTile:
     return RowTile(8, 256, 8) if tokens <= 4 else RowTile(8, 128, 4)
 
 
-def gemm(card: Card, packing: Packing, tokens: int, routed: bool) -> GemmTile:
-    """`tokens` is how many a matrix can expect."""
+def gemm(card: Card, packing: Packing, tokens: int, routed: bool, rounded: bool) -> GemmTile:
+    """`tokens` is how many a matrix can expect. `rounded` ones have 8 bits."""
+    if rounded:  # a block's sums are kept apart, which takes twice the registers
+        if tokens <= 128:
+            return GemmTile(16 if tokens <= 16 else 64, 64, ROUNDING_BLOCK, 4, 4)
+        return GemmTile(128, 128, ROUNDING_BLOCK, 8, 3)
+    if packing.bits > 16:
+        return GemmTile(16 if tokens <= 16 else 64, 64, 64, 4, 2)
     if tokens <= 16 and routed:
         return GemmTile(16, 64, 256, 4, 3)
     if tokens <= 16:
         return GemmTile(16, 32, 256, 4, 4 if card.roomy else 3)
     if tokens <= 128:
         return GemmTile(64, 64, 128, 4, 3)
-    return GemmTile(128, 128, max(64, packing.group), *((4, 3) if card.roomy else (8, 2)))
+    return GemmTile(
+        128,
+        128,
+        128 if packing.group == 128 and packing.bits == 4 else 64,
+        *((4, 3) if card.roomy else (8, 2)),
+    )
 
 
 def decode_attention(card: Card, group: int, value_block: int, row_width: int) -> AttentionTile:

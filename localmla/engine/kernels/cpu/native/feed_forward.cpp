@@ -1,6 +1,6 @@
 #include "feed_forward.h"
 
-#include <tuple>
+#include <algorithm>
 
 #include "linear.h"
 
@@ -12,7 +12,7 @@ struct Job {
   Matrix gate_up, down;
   std::vector<int> tokens;
   std::vector<float> weights;
-  std::vector<const void*> inputs;
+  std::vector<void*> inputs;
   void** hidden = nullptr;
   Rows outputs{};
 
@@ -20,8 +20,13 @@ struct Job {
 };
 
 Matrix placed(Matrix matrix, int64_t address) {
-  matrix.codes = reinterpret_cast<const uint8_t*>(address + intptr_t(matrix.codes));
-  matrix.scales = reinterpret_cast<const uint16_t*>(address + intptr_t(matrix.scales));
+  auto place = [address](auto*& part) {
+    part = reinterpret_cast<decltype(+part)>(address + intptr_t(part));
+  };
+  place(matrix.codes);
+  place(matrix.scales);
+  if (matrix.zeros) place(matrix.zeros);
+  if (matrix.order) place(matrix.order);
   return matrix;
 }
 
@@ -33,7 +38,9 @@ void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& blo
   for (int pick = 0; pick < x.count * routing.top_k; ++pick) {
     const int token = pick / routing.top_k, mlp = routing.experts ? routing.experts[pick] : 0;
     if (mlp < 0 || !mlps.addresses[mlp]) continue;
-    if (!inputs) inputs = prepare_operands(machine, scratch, x, block.norm, mlps.gate_up);
+    if (!inputs && !mlps.gate_up.order) {
+      inputs = prepare_operands(machine, scratch, x, block.norm, mlps.gate_up);
+    }
     if (job_of[mlp] < 0) {
       job_of[mlp] = int(jobs.size());
       const int64_t address = mlps.addresses[mlp];
@@ -42,8 +49,30 @@ void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& blo
     Job& job = jobs[job_of[mlp]];
     job.tokens.push_back(token);
     job.weights.push_back(block.scale * (routing.weights ? routing.weights[pick] : 1));
-    job.inputs.push_back(inputs[token]);
+    if (inputs) job.inputs.push_back(inputs[token]);
   }
+}
+
+// An MLP with an order of its own cannot share its inputs with others.
+void prepare_own_inputs(Machine& machine, Scratch& scratch, Rows x, Norm norm,
+                        std::vector<Job>& jobs) {
+  size_t bytes = 0;
+  for (const Job& job : jobs) {
+    if (job.gate_up.order) bytes += job.count() * operand_bytes(job.gate_up);
+  }
+  if (!bytes) return;
+  uint8_t* memory = scratch.take<uint8_t>(bytes);
+  for (Job& job : jobs) {
+    for (; job.inputs.size() < job.tokens.size(); memory += operand_bytes(job.gate_up)) {
+      job.inputs.push_back(memory);
+    }
+  }
+  machine.for_each(int(jobs.size()), [&](int number) {
+    const Job& job = jobs[number];
+    for (int i = 0; job.gate_up.order && i < job.count(); ++i) {
+      prepare_operand(machine.leaves, x[job.tokens[i]], norm, job.gate_up, job.inputs[i]);
+    }
+  });
 }
 
 void allocate_results(Scratch& scratch, std::vector<Job>& jobs) {
@@ -64,57 +93,66 @@ void allocate_results(Scratch& scratch, std::vector<Job>& jobs) {
   }
 }
 
-// Calls `task(job, first, count)` over bands of each job's `height(job)` rows. Memory is fastest in
-// long runs, so bands start tall, and shrink towards the end for the threads to finish together.
-template <class Height, class Task>
-void for_bands(Machine& machine, const std::vector<Job>& jobs, Height height, const Task& task) {
-  int left = 0;
-  for (const Job& job : jobs) left += height(job);
-  std::vector<std::tuple<const Job*, int, int>> bands;
-  for (const Job& job : jobs) {
-    for (int first = 0, count; first < height(job); first += count, left -= count) {
-      const int most = smaller(widest_band(job.count()), height(job) - first);
-      count = machine.piece_size(left, BAND_STEP, most);
-      bands.emplace_back(&job, first, count);
-    }
-  }
-  machine.pool.run(int(bands.size()), [&](int index) {
-    const auto [job, first, count] = bands[index];
-    task(*job, first, count);
-  });
-}
+// Some of a job's gates, or of its down rows; or some columns of the sum over all jobs.
+struct Band {
+  enum { gates, down, sum } stage;
+  int job, first, count;
+};
 
-void open_gates(Machine& machine, const std::vector<Job>& jobs, Activation activation) {
-  const Leaves& leaves = machine.leaves;
-  auto width = [](const Job& job) { return job.down.columns; };
-  for_bands(machine, jobs, width, [&](const Job& job, int first, int count) {
-    Scratch scratch;
-    const Rows gate{scratch.take<float>(job.count() * count), job.count(), count};
-    const Rows up{scratch.take<float>(job.count() * count), job.count(), count};
-    leaves.multiply(job.gate_up.slice(first, count), job.inputs.data(), gate);
-    leaves.multiply(job.gate_up.slice(width(job) + first, count), job.inputs.data(), up);
-    leaves.activate(activation, gate.data, up.data, job.count() * count);
-    for (int i = 0; i < job.count(); ++i) {
-      leaves.prepare(job.down.element, gate[i], first, count, job.hidden[i]);
-    }
-  });
-}
-
-void add_outputs(Machine& machine, const std::vector<Job>& jobs, Rows out) {
-  auto width = [](const Job& job) { return job.down.rows; };
-  for_bands(machine, jobs, width, [&](const Job& job, int first, int count) {
-    const Rows band{job.outputs.data + first, job.count(), job.outputs.stride};
-    machine.leaves.multiply(job.down.slice(first, count), job.hidden, band);
-  });
-  // A task owns some tokens for all jobs, so that sums need no lock and keep their order.
-  machine.split(out.count, 1, out.count, [&](int first, int count) {
-    for (const Job& job : jobs) {
-      for (int i = 0; i < job.count(); ++i) {
-        if (job.tokens[i] < first || job.tokens[i] >= first + count) continue;
-        machine.leaves.add_scaled(job.outputs[i], width(job), job.weights[i], out[job.tokens[i]]);
+// Memory is fastest in long runs, so bands start tall. They shrink as the work runs out that does
+// not depend on them, for the threads to finish together.
+std::vector<Band> cut_bands(const Machine& machine, const std::vector<Job>& jobs) {
+  constexpr size_t SMALLEST_BYTES = 32 << 10;
+  auto bytes = [](const Matrix& matrix) { return matrix.rows * matrix.row_bytes(); };
+  size_t left = 0;
+  for (const Job& job : jobs) left += bytes(job.gate_up) + bytes(job.down);
+  std::vector<Band> bands;
+  for (const auto stage : {Band::gates, Band::down}) {
+    const size_t waiting = stage == Band::gates ? bytes(jobs.back().down) : 0;
+    for (int number = 0; number < int(jobs.size()); ++number) {
+      const Job& job = jobs[number];
+      const int height = stage == Band::gates ? job.down.columns : job.down.rows;
+      const size_t row_bytes = bytes(stage == Band::gates ? job.gate_up : job.down) / height;
+      for (int first = 0, count; first < height; first += count, left -= count * row_bytes) {
+        const size_t share = (left - waiting) / (2 * machine.pool.threads());
+        count = round_up(int(std::max(share, SMALLEST_BYTES) / row_bytes) + 1, BAND_STEP);
+        count = std::min({count, widest_band(job.count()), height - first});
+        bands.push_back({stage, number, first, count});
       }
     }
-  });
+  }
+  const int width = jobs[0].down.rows, step = round_up(ceil_div(width, machine.pool.threads()), 64);
+  for (int first = 0; first < width; first += step) {
+    bands.push_back({Band::sum, 0, first, smaller(step, width - first)});
+  }
+  return bands;
+}
+
+void open_gates(const Leaves& leaves, const Job& job, Activation activation, int first, int count) {
+  Scratch scratch;
+  const Rows gate{scratch.take<float>(job.count() * count), job.count(), count};
+  const Rows up{scratch.take<float>(job.count() * count), job.count(), count};
+  leaves.multiply(job.gate_up.slice(first, count), job.inputs.data(), gate);
+  leaves.multiply(job.gate_up.slice(job.down.columns + first, count), job.inputs.data(), up);
+  leaves.activate(activation, gate.data, up.data, job.count() * count);
+  for (int i = 0; i < job.count(); ++i) {
+    leaves.prepare(job.down.element, gate[i], first, count, job.hidden[i]);
+  }
+}
+
+void multiply_down(const Leaves& leaves, const Job& job, int first, int count) {
+  const Rows band{job.outputs.data + first, job.count(), job.outputs.stride};
+  leaves.multiply(job.down.slice(first, count), job.hidden, band);
+}
+
+// One task owns these columns for all jobs, so that sums need no lock and keep their order.
+void add_outputs(const Leaves& leaves, const std::vector<Job>& jobs, Rows out, int first,
+                 int count) {
+  for (const Job& job : jobs) {
+    for (int i = 0; i < job.count(); ++i) {
+      leaves.add_scaled(job.outputs[i] + first, count, job.weights[i], out[job.tokens[i]] + first);
+    }
+  }
 }
 
 }  // namespace
@@ -126,9 +164,29 @@ void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& blo
   if (block.dense) add_jobs(machine, scratch, x, block, *block.dense, {nullptr, nullptr, 1}, jobs);
   if (block.experts) add_jobs(machine, scratch, x, block, *block.experts, routing, jobs);
   if (jobs.empty()) return;
+  prepare_own_inputs(machine, scratch, x, block.norm, jobs);
   allocate_results(scratch, jobs);
-  open_gates(machine, jobs, block.activation);
-  add_outputs(machine, jobs, out);
+
+  const std::vector<Band> bands = cut_bands(machine, jobs);
+  std::vector<Countdown> gates(jobs.size());
+  Countdown downs;
+  for (const Band& band : bands) {
+    if (band.stage != Band::sum) (band.stage == Band::gates ? gates[band.job] : downs).add();
+  }
+  machine.pool.run(int(bands.size()), [&](int index) {
+    const Band& band = bands[index];
+    const Job& job = jobs[band.job];
+    if (band.stage == Band::gates) {
+      gates[band.job].count(
+          [&] { open_gates(machine.leaves, job, block.activation, band.first, band.count); });
+    } else if (band.stage == Band::down) {
+      gates[band.job].wait();
+      downs.count([&] { multiply_down(machine.leaves, job, band.first, band.count); });
+    } else {
+      downs.wait();
+      add_outputs(machine.leaves, jobs, out, band.first, band.count);
+    }
+  });
 }
 
 }  // namespace localmla

@@ -1,4 +1,4 @@
-// Gated MLPs: a layer's dense one and its routed experts, in two passes over the threads.
+// Gated MLPs: a layer's dense one and its routed experts, in one pass over the threads.
 #pragma once
 
 #include <optional>

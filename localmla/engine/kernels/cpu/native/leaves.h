@@ -26,12 +26,13 @@ struct AttentionTask {
 
 struct Leaves {
   const char* name;
-  // Writes columns of an operand, which is RoundedGroups for packed weights and else floats.
+  // Writes columns of an operand, which is RoundedGroups for integer weights and else floats.
   void (*prepare)(Element element, const float* x, int first, int count, void* operand);
   // out[i][row] = operands[i] . matrix[row]
   void (*multiply)(const Matrix& matrix, const void* const* operands, Rows out);
   // out[i] = x[i] @ matrix
   void (*multiply_transposed)(const Matrix& matrix, Rows x, Rows out);
+  // In the order in which the columns are stored.
   void (*expand)(const Matrix& matrix, int row, float* out);
   void (*normalize)(const float* x, int count, Norm norm, float* out);
   // gate = activation(gate) * up
@@ -44,8 +45,8 @@ struct Leaves {
 };
 
 SHARED_INLINE size_t operand_bytes(const Matrix& matrix) {
-  return matrix.group ? matrix.columns / ROUNDING_GROUP * sizeof(RoundedGroup)
-                      : matrix.columns * sizeof(float);
+  return matrix.integer() ? matrix.columns / ROUNDING_GROUP * sizeof(RoundedGroup)
+                          : matrix.columns * sizeof(float);
 }
 
 extern const Leaves portable, avx2, avx_vnni, avx512_vnni;

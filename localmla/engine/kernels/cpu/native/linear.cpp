@@ -9,17 +9,27 @@ void** allocate_operands(Scratch& scratch, const Matrix& matrix, int count) {
   return operands;
 }
 
+void prepare_operand(const Leaves& leaves, const float* x, Norm norm, const Matrix& matrix,
+                     void* operand) {
+  Scratch scratch;
+  if (norm.weight) {
+    float* normalized = scratch.take<float>(matrix.columns);
+    leaves.normalize(x, matrix.columns, norm, normalized);
+    x = normalized;
+  }
+  if (matrix.order) {
+    float* sorted = scratch.take<float>(matrix.columns);
+    for (int i = 0; i < matrix.columns; ++i) sorted[i] = x[matrix.order[i]];
+    x = sorted;
+  }
+  leaves.prepare(matrix.element, x, 0, matrix.columns, operand);
+}
+
 void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm,
                         const Matrix& matrix) {
   void** operands = allocate_operands(scratch, matrix, x.count);
   machine.for_each(x.count, [&](int token) {
-    Scratch own;
-    float* row = x[token];
-    if (norm.weight) {
-      row = own.take<float>(matrix.columns);
-      machine.leaves.normalize(x[token], matrix.columns, norm, row);
-    }
-    machine.leaves.prepare(matrix.element, row, 0, matrix.columns, operands[token]);
+    prepare_operand(machine.leaves, x[token], norm, matrix, operands[token]);
   });
   return operands;
 }

@@ -15,7 +15,9 @@ inline int widest_band(int tokens) { return tokens > 8 ? 128 : 4096; }
 // Room for `count` operands of `matrix`.
 void** allocate_operands(Scratch& scratch, const Matrix& matrix, int count);
 
-// `norm(x)`, as operands of `matrix`.
+// `norm(x)`, as an operand of `matrix`; then the same for all rows.
+void prepare_operand(const Leaves& leaves, const float* x, Norm norm, const Matrix& matrix,
+                     void* operand);
 void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm,
                         const Matrix& matrix);
 

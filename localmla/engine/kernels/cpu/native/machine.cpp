@@ -5,6 +5,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <emmintrin.h>
 #endif
 
 namespace localmla {
@@ -35,6 +36,20 @@ const Leaves& leaves_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
+// What is only written is not read into the cache first, which saves a third of the traffic.
+void copy_past_cache(uint8_t* to, const uint8_t* from, int bytes) {
+#if defined(__x86_64__)
+  for (int i = 0; i < bytes; i += 16) {
+    if (i % 64 == 0) __builtin_prefetch(from + i + 2048, 0, 2);
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
+                     _mm_load_si128(reinterpret_cast<const __m128i*>(from + i)));
+  }
+  _mm_sfence();
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -52,9 +67,9 @@ void gather(Machine& machine, uint8_t* out, const std::vector<uintptr_t>& source
   machine.pool.run(int(sources.size()) * pieces, [&](int index) {
     const size_t source = index / pieces;
     const int first = index % pieces * PIECE;
-    std::memcpy(out + source * bytes + first,
-                reinterpret_cast<const uint8_t*>(sources[source]) + first,
-                smaller(PIECE, bytes - first));
+    copy_past_cache(out + source * bytes + first,
+                    reinterpret_cast<const uint8_t*>(sources[source]) + first,
+                    smaller(PIECE, bytes - first));
   });
 }
 

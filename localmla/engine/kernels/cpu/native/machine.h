@@ -21,7 +21,8 @@ struct Machine {
   void split(int total, int step, int most, const Task& task) {
     std::vector<int> ends{0};
     for (int left = total; left > 0; left = total - ends.back()) {
-      ends.push_back(ends.back() + piece_size(left, step, smaller(most, left)));
+      const int share = round_up(ceil_div(left, 2 * pool.threads()), step);
+      ends.push_back(ends.back() + smaller(share, smaller(most, left)));
     }
     pool.run(int(ends.size()) - 1, [&](int i) { task(ends[i], ends[i + 1] - ends[i]); });
   }
@@ -33,15 +34,12 @@ struct Machine {
     });
   }
 
-  int piece_size(int left, int step, int most) const {
-    return smaller(most, round_up(ceil_div(left, 2 * pool.threads()), step));
-  }
-
   const Leaves& leaves;
   Pool pool;
 };
 
-// Copies `bytes` from each address to `out`, one after the other, on all threads.
+// Copies `bytes` from each address to `out`, one after the other, on all threads. Both are
+// aligned to 16 bytes, and so is the size.
 void gather(Machine& machine, uint8_t* out, const std::vector<uintptr_t>& sources, int bytes);
 
 // The sum of `count` words, read on all threads: a measure of the memory's speed.

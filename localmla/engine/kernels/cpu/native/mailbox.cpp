@@ -11,19 +11,19 @@ MailboxServer::MailboxServer(Machine& machine, Mailbox mailbox, std::vector<Feed
       layers_(std::move(layers)),
       thread_([this] { run(); }) {}
 
-MailboxServer::~MailboxServer() {
+void MailboxServer::stop() {
   {
     std::lock_guard lock(mutex_);
     closing_ = true;
   }
   wake_.notify_one();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
-void MailboxServer::expect(int32_t first_ticket, int tokens) {
+void MailboxServer::expect(int32_t first_ticket, int tokens, int first_layer, int layers) {
   {
     std::lock_guard lock(mutex_);
-    steps_.push_back({first_ticket, tokens});
+    steps_.push_back({first_ticket, tokens, first_layer, layers});
   }
   wake_.notify_one();
 }
@@ -37,9 +37,11 @@ void MailboxServer::run() {
     steps_.pop_front();
     lock.unlock();
     uint32_t ticket = step.first_ticket;  // wraps round
-    for (const FeedForward& layer : layers_) {
-      if (!await(ticket, step.tokens)) break;
-      answer(layer, ticket++, step.tokens);
+    try {
+      for (int i = 0; i < step.layers && await(ticket, step.tokens); ++i) {
+        answer(layers_.at(step.first_layer + i), ticket++, step.tokens);
+      }
+    } catch (const std::exception&) {  // with no answer the GPU gives up, and Python reports that
     }
   }
 }
@@ -64,9 +66,9 @@ void MailboxServer::answer(const FeedForward& layer, int32_t ticket, int tokens)
                                    [](int32_t expert) { return expert >= 0; });
   std::fill_n(outputs.data, tokens * outputs.stride, 0.0f);
   add_feed_forward(machine_, outputs, inputs, layer, mailbox_.routing);
-  __atomic_store_n(mailbox_.answered, ticket, __ATOMIC_RELEASE);
   if (picks) busy_ns_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
   picks_ += picks;
+  __atomic_store_n(mailbox_.answered, ticket, __ATOMIC_RELEASE);
 }
 
 }  // namespace localmla

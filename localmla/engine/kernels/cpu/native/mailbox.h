@@ -19,10 +19,11 @@ struct Mailbox {
 class MailboxServer {
  public:
   MailboxServer(Machine& machine, Mailbox mailbox, std::vector<FeedForward> layers);
-  ~MailboxServer();
+  ~MailboxServer() { stop(); }
+  void stop();
 
-  // Announces a step, whose layers will post `first_ticket`, `first_ticket + 1` and so on.
-  void expect(int32_t first_ticket, int tokens);
+  // Announces some layers, which will post `first_ticket`, `first_ticket + 1` and so on.
+  void expect(int32_t first_ticket, int tokens, int first_layer, int layers);
 
   // The nanoseconds that it has spent on picks, and how many those were.
   std::pair<int64_t, int64_t> totals() const { return {busy_ns_, picks_}; }
@@ -30,7 +31,7 @@ class MailboxServer {
  private:
   struct Step {
     int32_t first_ticket;
-    int tokens;
+    int tokens, first_layer, layers;
   };
 
   void run();

@@ -56,6 +56,8 @@ NB_MODULE(_native, module) {
   nb::enum_<Element>(module, "Element")
       .value("int4", Element::int4)
       .value("int8", Element::int8)
+      .value("fp8", Element::fp8)
+      .value("nf4", Element::nf4)
       .value("bfloat16", Element::bfloat16)
       .value("float16", Element::float16)
       .value("float32", Element::float32);
@@ -71,7 +73,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
   nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
-  nb::class_<Matrix>(module, "Matrix").def(nb::init<Address, Address, int, int, Element, int>());
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<Address, Address, Address, Address, int, int, Element, Element, int, int>());
   nb::class_<Cache>(module, "Cache").def(nb::init<Address, Address, CacheType, int, int, int>());
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<std::vector<int>, Address, Address, Address, int, Address>());
@@ -104,5 +107,6 @@ NB_MODULE(_native, module) {
   nb::class_<MailboxServer>(module, "MailboxServer")
       .def(nb::init<Machine&, Mailbox, std::vector<FeedForward>>(), nb::keep_alive<1, 2>())
       .def("expect", &MailboxServer::expect)
+      .def("stop", &MailboxServer::stop)
       .def("totals", &MailboxServer::totals);
 }

@@ -9,9 +9,17 @@ namespace {
 // Longer than Python takes between two steps, so that no reply pays for a wake-up.
 constexpr auto SPIN_TIME = std::chrono::milliseconds(2);
 // Now and then a spinner lets other threads run, in case they share its core.
-constexpr unsigned SPINS_PER_YIELD = 1024;
+constexpr unsigned SPINS_PER_YIELD = 2048;
+
+void await_zero(const std::atomic<int>& left) {
+  for (unsigned spins = 1; left > 0; ++spins) {
+    spins % SPINS_PER_YIELD ? spin_pause() : std::this_thread::yield();
+  }
+}
 
 }  // namespace
+
+void Countdown::wait() const { await_zero(left_); }
 
 Pool::Pool(int threads) {
   try {
@@ -46,9 +54,7 @@ void Pool::dispatch(int count, Call call, const void* task) {
   }
   while (run_one()) {
   }
-  for (unsigned spins = 1; unfinished_ > 0; ++spins) {
-    spins % SPINS_PER_YIELD ? spin_pause() : std::this_thread::yield();
-  }
+  await_zero(unfinished_);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
@@ -72,9 +78,11 @@ void Pool::work() {
   auto idle_since = Clock::now();
   for (unsigned spins = 1; !closing_; ++spins) {
     if (run_one()) {
-      idle_since = Clock::now();
+      spins = 0;
     } else if (spins % SPINS_PER_YIELD) {
       spin_pause();
+    } else if (spins == SPINS_PER_YIELD) {
+      idle_since = Clock::now();
     } else if (Clock::now() - idle_since < SPIN_TIME) {
       std::this_thread::yield();
     } else {
@@ -82,7 +90,7 @@ void Pool::work() {
       ++sleepers_;
       wake_.wait(lock, [this] { return closing_ || unclaimed_ > 0; });
       --sleepers_;
-      idle_since = Clock::now();
+      spins = 0;
     }
   }
 }

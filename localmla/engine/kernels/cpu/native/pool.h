@@ -18,6 +18,25 @@ inline void spin_pause() {
 #endif
 }
 
+// Lets a task wait for earlier ones of the same run, which are all under way by then.
+class alignas(64) Countdown {
+ public:
+  void add() { ++left_; }
+  void wait() const;
+
+  template <class Work>
+  void count(const Work& work) {
+    struct Done {  // also if the work throws
+      std::atomic<int>& left;
+      ~Done() { --left; }
+    } done{left_};
+    work();
+  }
+
+ private:
+  std::atomic<int> left_{0};
+};
+
 class Pool {
  public:
   explicit Pool(int threads);
@@ -25,8 +44,8 @@ class Pool {
 
   int threads() const { return int(workers_.size()) + 1; }
 
-  // Calls `task(0)` to `task(count - 1)` on all threads, the caller's included. It waits for the
-  // tasks and not for the threads, so one that the system has put aside delays nobody.
+  // Starts `task(0)` to `task(count - 1)` in order, on all threads, the caller's included. It waits
+  // for the tasks and not for the threads, so one that the system has put aside delays nobody.
   template <class Task>
   void run(int count, const Task& task) {
     if (count == 1) return task(0);

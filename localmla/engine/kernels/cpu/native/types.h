@@ -13,7 +13,7 @@ namespace localmla {
 constexpr int PAGE_TOKENS = 64;
 constexpr int ROUNDING_GROUP = 32;
 
-enum class Element { int4, int8, bfloat16, float16, float32 };
+enum class Element { int4, int8, fp8, nf4, bfloat16, float16, float32 };
 enum class CacheType { float32, bfloat16, fp8 };
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
@@ -22,21 +22,35 @@ SHARED_INLINE constexpr int round_up(int count, int step) { return ceil_div(coun
 SHARED_INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
 SHARED_INLINE constexpr int larger(int a, int b) { return a > b ? a : b; }
 
-struct Matrix {
-  const uint8_t* codes;
-  const uint16_t* scales;  // bf16 [rows, columns / group]
-  int rows, columns;
-  Element element;
-  int group;  // 0 for floats
+SHARED_INLINE constexpr int bits_of(Element element) {
+  constexpr int bits[] = {4, 8, 8, 4, 16, 16, 32};
+  return bits[int(element)];
+}
 
-  SHARED_INLINE size_t row_bytes() const {
-    constexpr int bits[] = {4, 8, 16, 16, 32};
-    return size_t(columns) * bits[int(element)] / 8;
+// As `Matrix` and `Format` in Python. The parts that it lacks are null.
+struct Matrix {
+  const uint8_t *codes, *scales, *zeros;
+  const int32_t* order;
+  int rows, columns;
+  Element element, scale_element;
+  int group, band;    // no group for floats
+  int first_row = 0;  // of a slice, whose scales and zeros stay where they are
+
+  SHARED_INLINE bool integer() const { return element <= Element::int8; }
+  SHARED_INLINE size_t row_bytes() const { return size_t(columns) * bits_of(element) / 8; }
+  SHARED_INLINE int row_groups() const { return ceil_div(columns, group); }
+  SHARED_INLINE size_t groups_before(int row) const {
+    return size_t(band == 1 ? first_row + row : (first_row + row) / band) * row_groups();
   }
-  SHARED_INLINE size_t row_scales() const { return group ? columns / group : 0; }
+  SHARED_INLINE const uint8_t* scales_of(int row) const {
+    return scales + groups_before(row) * bits_of(scale_element) / 8;
+  }
   SHARED_INLINE Matrix slice(int first, int count) const {
-    return {
-        codes + first * row_bytes(), scales + first * row_scales(), count, columns, element, group};
+    Matrix part = *this;
+    part.codes += first * row_bytes();
+    part.first_row += first;
+    part.rows = count;
+    return part;
   }
 };
 

@@ -51,9 +51,9 @@ class KeyReader {
       widen_row<Element::bfloat16>(cache.rows + 2 * start, cache.width(), out);
     } else {
       const int split = cache.first_width;
-      widen_fp8(cache.rows + start, split, cache.scales[2 * row], out);
-      widen_fp8(cache.rows + start + split, cache.second_width, cache.scales[2 * row + 1],
-                out + split);
+      widen_row<Element::fp8>(cache.rows + start, split, out, cache.scales[2 * row]);
+      widen_row<Element::fp8>(cache.rows + start + split, cache.second_width, out + split,
+                              cache.scales[2 * row + 1]);
     }
   }
 

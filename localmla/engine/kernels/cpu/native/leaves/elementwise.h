@@ -1,62 +1,10 @@
-// Loops over one row: widening, norms, gates and rounding.
+// Loops over one row: norms, gates and rounding.
 #pragma once
 
-#include "simd.h"
+#include "widening.h"
 
 namespace localmla {
 namespace {
-
-SHARED_INLINE float from_bfloat16(uint16_t bits) {
-  const uint32_t word = uint32_t(bits) << 16;
-  return load<float>(&word);
-}
-
-// Up to LANES of the `count` numbers at `from`.
-template <Element ELEMENT>
-SHARED_INLINE Floats widen(const uint8_t* from, int count) {
-  if constexpr (ELEMENT == Element::float32) return load<Floats>(from, 4 * count);
-  const Words bits = __builtin_convertvector(load<LaneHalves>(from, 2 * count), Words);
-  if constexpr (ELEMENT == Element::bfloat16) return Floats(bits << 16);
-  const Words size = (bits & 0x7fff) << 13;
-  const Words finite = Words(Floats(size) * 0x1p112f);
-  return Floats((size >= (0x7c00 << 13) ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
-}
-
-template <Element ELEMENT>
-void widen_row(const uint8_t* from, int count, float* out) {
-  constexpr int BYTES = ELEMENT == Element::float32 ? 4 : 2;
-  for (int i = 0; i < count; i += LANES) {
-    store(out + i, widen<ELEMENT>(from + i * BYTES, count - i), count - i);
-  }
-}
-
-void widen_fp8(const uint8_t* from, int count, float scale, float* out) {
-  for (int i = 0; i < count; i += LANES) {
-    const Words bits = __builtin_convertvector(load<LaneBytes>(from + i, count - i), Words);
-    store(out + i, Floats((bits & 0x7f) << 20 | (bits & 0x80) << 24) * 0x1p120f * scale, count - i);
-  }
-}
-
-void expand(const Matrix& matrix, int row, float* __restrict out) {
-  const Matrix one = matrix.slice(row, 1);
-  const uint8_t* __restrict codes = one.codes;
-  switch (one.element) {
-    case Element::bfloat16: return widen_row<Element::bfloat16>(codes, one.columns, out);
-    case Element::float16: return widen_row<Element::float16>(codes, one.columns, out);
-    case Element::float32: return widen_row<Element::float32>(codes, one.columns, out);
-    default: break;
-  }
-  const int shift = __builtin_ctz(one.group);
-  for (int first = 0; first < one.columns; first += 32, out += 32) {
-    const float scale = from_bfloat16(one.scales[first >> shift]);
-    if (one.element == Element::int8) {
-      for (int i = 0; i < 32; ++i) out[i] = (codes[first + i] - 128) * scale;
-    } else {
-      for (int i = 0; i < 32; ++i)
-        out[i] = ((codes[(first + i) / 2] >> i % 2 * 4 & 15) - 8) * scale;
-    }
-  }
-}
 
 SHARED_INLINE float dot(const float* a, const float* b, int count) {
   Floats sums{};

@@ -42,7 +42,7 @@ void multiply_floats(const RowOf& a, ptrdiff_t a_step, Rows b, Rows c, int width
 
 template <Element ELEMENT>
 void multiply_plain_one(const Matrix& matrix, const float* x, float* out) {
-  constexpr int BYTES = ELEMENT == Element::float32 ? 4 : 2, CHAINS = 4;
+  constexpr int BYTES = bits_of(ELEMENT) / 8, CHAINS = 4;
   for (int row = 0; row < matrix.rows; ++row) {
     const uint8_t* weights = matrix.codes + row * matrix.row_bytes();
     Floats sums[CHAINS] = {};
@@ -59,6 +59,39 @@ void multiply_plain_one(const Matrix& matrix, const float* x, float* out) {
     }
     out[row] = sum_of(sum);
   }
+}
+
+// For fp8 and nf4, whose codes are no whole numbers.
+template <Element ELEMENT>
+void multiply_scaled_one(const Matrix& matrix, const float* x, float* out) {
+  constexpr int BITS = bits_of(ELEMENT);
+  const int shift = __builtin_ctz(matrix.group), groups = matrix.row_groups();
+  const size_t row_bytes = matrix.row_bytes();
+  Scratch scratch;
+  float* room = scratch.take<float>(4 * groups);
+  in_tiles<4>(matrix.rows, [&](auto rows, int first) {
+    const uint8_t* codes = matrix.codes + first * row_bytes;
+    const uint8_t* ahead = codes + rows * row_bytes + PREFETCH_BYTES / 2;
+    const float* scales[rows.value];
+    for (int i = 0; i < rows; ++i)
+      scales[i] = widen_scales(matrix, first + i, 1, room + i * groups);
+    Floats sums[rows.value] = {};
+    for (int start = 0; start < matrix.columns; start += 32, ahead += rows * 4 * BITS) {
+      for (int line = 0; line < rows * 4 * BITS; line += 64) fetch(ahead + line);
+#pragma GCC unroll 4
+      for (int i = 0; i < rows.value; ++i) {
+        Floats part{};
+        for (int j = start; j < start + 32; j += LANES) {
+          part += widen<ELEMENT>(codes + i * row_bytes + size_t(j) * BITS / 8, LANES) *
+                  load<Floats>(x + j);
+        }
+        sums[i] += part * scales[i][start >> shift];
+      }
+    }
+    for (int i = 0; i < rows; ++i) {
+      out[first + i] = sum_of(sums[i]) * (ELEMENT == Element::fp8 ? FP8_GAIN : 1);
+    }
+  });
 }
 
 void multiply_plain_many(const Matrix& matrix, const void* const* operands, Rows out) {

@@ -42,6 +42,13 @@ SHARED_INLINE Floats spread_scales(const uint16_t* scales) {
   return Floats(pairs << Words(~(LANE * COUNT / LANES) & 1) * 16 & 0xffff0000);
 }
 
+template <int COUNT>
+SHARED_INLINE Floats spread_scales(const float* scales) {
+  Floats spread = splat(scales[0]);
+  for (int i = 1; i < COUNT; ++i) spread = LANE < i * LANES / COUNT ? spread : splat(scales[i]);
+  return spread;
+}
+
 template <int BITS>
 SHARED_INLINE Floats lane_products(Words codes, const LaneOperand& x) {
   Products<BITS> products;
@@ -56,19 +63,19 @@ SHARED_INLINE Floats lane_products(Words codes, const LaneOperand& x) {
 }
 
 // One token, at the speed of memory. `SCALES` is how many scales a vector of codes spans.
-template <int BITS, int SCALES>
-void stream_rows(const Matrix& matrix, const LaneOperand* x, float* out) {
+template <int BITS, int SCALES, class Scale>
+void stream_rows(const Matrix& matrix, const Scale* scales, const LaneOperand* x, float* out) {
   constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
-  const size_t row_bytes = matrix.row_bytes(), row_scales = matrix.row_scales();
+  const size_t row_bytes = matrix.row_bytes(), row_scales = matrix.row_groups();
   const size_t whole = matrix.columns / VECTOR_COLUMNS, shift = __builtin_ctz(matrix.group);
   const size_t bytes_done = whole * sizeof(Words), scales_done = whole * VECTOR_COLUMNS >> shift;
   const uint8_t* codes = matrix.codes;
-  const uint16_t* scales = matrix.scales;
   in_tiles<2>(matrix.rows, [&](auto rows, int first) {
     Floats sums[rows.value] = {};
     // The rows are read side by side, and fetched in the order that they lie in.
     const uint8_t* ahead = codes + PREFETCH_BYTES;
-    for (size_t i = 0; i < rows * row_scales; i += 32) fetch(scales + PREFETCH_BYTES / 8 + i);
+    for (size_t i = 0; i < rows * row_scales; i += 64 / sizeof(Scale))
+      fetch(scales + PREFETCH_BYTES / 8 + i);
     for (size_t v = 0; v < whole; ++v, ahead += rows * sizeof(Words)) {
       for (size_t line = 0; line < rows * sizeof(Words); line += 64) fetch(ahead + line);
       const size_t scale = SCALES > 1 ? v * SCALES : v * VECTOR_COLUMNS >> shift;
@@ -80,8 +87,8 @@ void stream_rows(const Matrix& matrix, const LaneOperand* x, float* out) {
     }
     for (int i = 0; i < rows; ++i, codes += row_bytes, scales += row_scales) {
       if (__builtin_expect(bytes_done < row_bytes, 0)) {
-        uint16_t last[4] = {};
-        __builtin_memcpy(last, scales + scales_done, 2 * (row_scales - scales_done));
+        Scale last[4] = {};
+        __builtin_memcpy(last, scales + scales_done, sizeof(Scale) * (row_scales - scales_done));
         const Words rest = load<Words>(codes + bytes_done, row_bytes - bytes_done);
         sums[i] += lane_products<BITS>(rest, x[whole]) * spread_scales<SCALES>(last);
       }
@@ -93,13 +100,24 @@ void stream_rows(const Matrix& matrix, const LaneOperand* x, float* out) {
 template <int BITS>
 void multiply_packed_one(const Matrix& matrix, const RoundedGroup* groups, float* out) {
   constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
+  for (int line = 0; line < PREFETCH_BYTES; line += 64) fetch(matrix.codes + line);
   Scratch scratch;
   auto* x = scratch.zeros<LaneOperand>(ceil_div(matrix.columns, VECTOR_COLUMNS));
   spread_over_lanes<BITS>(groups, matrix.columns / ROUNDING_GROUP, x);
-  switch (VECTOR_COLUMNS / matrix.group) {
-    case 4: return stream_rows<BITS, 4>(matrix, x, out);
-    case 2: return stream_rows<BITS, 2>(matrix, x, out);
-    default: return stream_rows<BITS, 1>(matrix, x, out);
+  auto stream = [&](const Matrix& rows, const auto* scales, float* to) {
+    switch (VECTOR_COLUMNS / matrix.group) {
+      case 4: return stream_rows<BITS, 4>(rows, scales, x, to);
+      case 2: return stream_rows<BITS, 2>(rows, scales, x, to);
+      default: return stream_rows<BITS, 1>(rows, scales, x, to);
+    }
+  };
+  if (matrix.scale_element == Element::bfloat16) {
+    return stream(matrix, reinterpret_cast<const uint16_t*>(matrix.scales_of(0)), out);
+  }
+  float* room = scratch.take<float>(PANEL_ROWS * matrix.row_groups());
+  for (int first = 0; first < matrix.rows; first += PANEL_ROWS) {
+    const int count = smaller(PANEL_ROWS, matrix.rows - first);
+    stream(matrix.slice(first, count), widen_scales(matrix, first, count, room), out + first);
   }
 }
 
@@ -150,20 +168,42 @@ void multiply_packed_many(const Matrix& matrix, const void* const* operands, Row
   Scratch scratch;
   auto* panel = scratch.take<PanelColumn>(panel_columns(matrix.row_bytes()));
   auto* scales = scratch.zeros<PanelScales>(groups);
+  float* room = scratch.take<float>(PANEL_ROWS * matrix.row_groups());
   for (int first = 0; first < matrix.rows; first += PANEL_ROWS) {
     const Matrix band = matrix.slice(first, smaller(PANEL_ROWS, matrix.rows - first));
     pack_panel(band.codes, band.rows, band.row_bytes(), panel);
-    for (int row = 0; row < band.rows; ++row) {
-      const uint16_t* from = band.scales + row * band.row_scales();
+    const float* from = widen_scales(band, 0, band.rows, room);
+    for (int row = 0; row < band.rows; ++row, from += band.row_groups()) {
       float* to = reinterpret_cast<float*>(scales) + row;
-      for (int g = 0; g < groups; ++g) {
-        to[g * PANEL_ROWS] = from_bfloat16(from[g * ROUNDING_GROUP >> shift]);
-      }
+      for (int g = 0; g < groups; ++g) to[g * PANEL_ROWS] = from[g * ROUNDING_GROUP >> shift];
     }
     in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
       multiply_panel<BITS, tokens.value>(panel, scales, groups, operands + token,
                                          {out[token] + first, tokens.value, out.stride}, band.rows);
     });
+  }
+}
+
+// The products above take the middle code for zero. A group's own zero moves all its weights alike.
+void shift_by_zeros(const Matrix& matrix, const void* const* operands, Rows out) {
+  const int groups = matrix.row_groups(), stride = round_up(groups, LANES);
+  const int middle = 1 << (bits_of(matrix.element) - 1), shift = __builtin_ctz(matrix.group);
+  Scratch scratch;
+  const Rows sums{scratch.zeros<float>(out.count * stride), out.count, stride};
+  for (int token = 0; token < out.count; ++token) {
+    const auto* x = static_cast<const RoundedGroup*>(operands[token]);
+    for (int i = 0; i < matrix.columns; i += ROUNDING_GROUP, ++x) {
+      sums[token][i >> shift] += x->sum * x->step;
+    }
+  }
+  float *room = scratch.take<float>(groups), *moves = scratch.zeros<float>(stride);
+  for (int row = 0; row < matrix.rows; ++row) {
+    const float* scales = widen_scales(matrix, row, 1, room);
+    const uint8_t* zeros = matrix.zeros + matrix.groups_before(row);
+    for (int g = 0; g < groups; ++g) moves[g] = (middle - zeros[g]) * scales[g];
+    for (int token = 0; token < out.count; ++token) {
+      out[token][row] += dot(moves, sums[token], stride);
+    }
   }
 }
 

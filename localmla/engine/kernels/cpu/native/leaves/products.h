@@ -15,6 +15,8 @@ void multiply_one(const Matrix& matrix, const void* operand, float* out) {
   switch (matrix.element) {
     case Element::int4: return multiply_packed_one<4>(matrix, groups, out);
     case Element::int8: return multiply_packed_one<8>(matrix, groups, out);
+    case Element::fp8: return multiply_scaled_one<Element::fp8>(matrix, floats, out);
+    case Element::nf4: return multiply_scaled_one<Element::nf4>(matrix, floats, out);
     case Element::bfloat16: return multiply_plain_one<Element::bfloat16>(matrix, floats, out);
     case Element::float16: return multiply_plain_one<Element::float16>(matrix, floats, out);
     case Element::float32: return multiply_plain_one<Element::float32>(matrix, floats, out);
@@ -31,6 +33,7 @@ void multiply(const Matrix& matrix, const void* const* operands, Rows out) {
   } else {
     multiply_plain_many(matrix, operands, out);
   }
+  if (matrix.zeros) shift_by_zeros(matrix, operands, out);
 }
 
 }  // namespace

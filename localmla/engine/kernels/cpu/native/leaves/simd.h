@@ -53,7 +53,7 @@ SHARED_INLINE void store(float* to, Floats vector, int count = LANES) {
     __builtin_memcpy(to, &vector, sizeof vector);
   } else {
     const Floats copy = vector;  // keeps `vector` itself in a register
-    __builtin_memcpy(to, &copy, count * sizeof(float));
+    __builtin_memcpy(to, &copy, unsigned(count) * sizeof(float));
   }
 }
 
@@ -119,6 +119,42 @@ SHARED_INLINE void transpose(Words (&square)[LANES]) {
     for (int i = 0; i < LANES; ++i) square[i] = next[i];
   }
 }
+
+#if defined(__AVX512VNNI__)
+SHARED_INLINE LaneHalves extend_signs(LaneBytes bytes) {
+  return LaneHalves(_mm256_cvtepi8_epi16(__m128i(bytes)));
+}
+SHARED_INLINE Floats from_halves(LaneHalves bits) {
+  return _mm512_maskz_cvtph_ps(-1, __m256i(bits));
+}
+// By the low four bits of each lane.
+SHARED_INLINE Floats look_up(const float (&table)[16], Words places) {
+  return _mm512_maskz_permutexvar_ps(-1, __m512i(places), load<Floats>(table));
+}
+#elif defined(__AVX2__)
+SHARED_INLINE LaneHalves extend_signs(LaneBytes bytes) {
+  return LaneHalves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(int64_t(bytes))));
+}
+SHARED_INLINE Floats from_halves(LaneHalves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+SHARED_INLINE Floats look_up(const float (&table)[16], Words places) {
+  const __m256 low = _mm256_permutevar8x32_ps(load<Floats>(table), __m256i(places));
+  const __m256 high = _mm256_permutevar8x32_ps(load<Floats>(table + 8), __m256i(places));
+  return _mm256_blendv_ps(low, high, __m256(places << 28));
+}
+#else
+SHARED_INLINE LaneHalves extend_signs(LaneBytes bytes) {
+  return (__builtin_convertvector(bytes, LaneHalves) ^ 0x80) - 0x80;
+}
+SHARED_INLINE Floats from_halves(LaneHalves halves) {
+  const Words bits = __builtin_convertvector(halves, Words), size = (bits & 0x7fff) << 13;
+  const Words finite = Words(Floats(size) * 0x1p112f);
+  return Floats((size >= (0x7c00 << 13) ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+SHARED_INLINE Floats look_up(const float (&table)[16], Words places) {
+  places &= 15;
+  return Floats{table[places[0]], table[places[1]], table[places[2]], table[places[3]]};
+}
+#endif
 
 // Adding this to a small float rounds it to a whole number, which lands in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;

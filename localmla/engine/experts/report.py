@@ -1,0 +1,23 @@
+"""What the experts have done, for whoever shows it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class ExpertReport:
+    """Since the model was loaded. Times are those of layers with experts, and overlap."""
+
+    uses: np.ndarray  # [sparse layers, experts]
+    in_vram: np.ndarray  # the same shape, now
+    hits: int
+    uploads: int
+    decoded_on_cpu: int  # picks
+    gpu_s: float
+    cpu_s: float
+    pcie_s: float
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, int(self.uses.sum()))
