@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture, read_architecture
+from localmla.checkpoint.manifest import FORMAT_VERSION
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
+from tests.support.sources import ANY_JSON
 from tests.support.tiny import change_json, write_json
 
 NAME = "model.layers.1.mlp.experts.2.up_proj.weight"
@@ -62,13 +64,6 @@ def test_v2_normalises_or_scales_but_not_both():
 def test_unsupported_configs(changes, named):
     with pytest.raises(ModelError, match=named):
         parse("v2-lite", **changes)
-
-
-ANY_JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4), inner),
-    max_leaves=3,
-)
 
 
 @given(st.sampled_from(sorted(SHAPES)), st.data(), ANY_JSON)
@@ -143,6 +138,6 @@ def test_code_in_a_checkpoint_is_never_run(tiny_chat):
 
 def test_a_newer_format_asks_for_an_upgrade(tiny_chat):
     (tiny_chat / "localmla.json").write_text(json.dumps({}))
-    change_json(tiny_chat / "localmla.json", format_version=2)
+    change_json(tiny_chat / "localmla.json", format_version=FORMAT_VERSION + 1)
     with pytest.raises(ModelError, match="Upgrade"):
         Checkpoint(tiny_chat)

@@ -1,21 +1,30 @@
 """Quantized checkpoints, as each format's own library writes them and expands them again."""
 
+import contextlib
 import json
 
 import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+import localmla
 from localmla.checkpoint.formats import FP8, NF4, WHOLE_ROW, Format
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_tensors
 from localmla.errors import ModelError
+from tests.support.cli import localmla_here
+from tests.support.compare import typical_error
 from tests.support.sources import (
-    FIXTURES,
+    ANY_JSON,
+    CASES,
+    OUTPUT,
     PACKED_MODEL,
     digest,
+    fixture_tensors,
     inventory_of,
     micro,
     read_all,
@@ -23,15 +32,8 @@ from tests.support.sources import (
     write_folder,
 )
 
-CASES = json.loads((FIXTURES / "packed.json").read_text())
 INVENTORY = inventory_of(PACKED_MODEL)
-OUTPUT = INVENTORY.attention(0)["o_proj"]
 HALF_INT4 = Format("int4", 32, "float16")
-
-
-def fixture_tensors(case):
-    tensors = load_file(FIXTURES / "packed.safetensors")
-    return {n.split("/")[1]: t.clone() for n, t in tensors.items() if n.startswith(f"{case}/")}
 
 
 def opened(folder, quantization, tensors, config=PACKED_MODEL):
@@ -63,6 +65,31 @@ def test_weights_keep_the_values_that_their_tool_gives(case, format, tmp_path):
         "digests"
     ]
     assert {checkpoint.format(entry) for entry in kept} == {format} and not checkpoint.notices
+
+
+@pytest.mark.parametrize("case", ["awq-gemm-whole", "autogptq-4-desc_act-whole"])
+def test_quantize_stores_them_unchanged_and_the_kernels_run_them(case, tmp_path):
+    weights = read_all(opened(tmp_path / "source", CASES[case]["config"], fixture_tensors(case)))
+    result = localmla_here("quantize", tmp_path / "source", "--out", tmp_path / "out")
+    assert result.status == 0, result.err
+    stored = {e.name: digest(w) for e, w in read_all(Checkpoint(tmp_path / "out")).items()}
+    assert CASES[case]["digests"].items() <= stored.items()
+    floats = {f"{e.name}.weight": w for e, w in weights.items() if e.role != "vector"}
+    logits = []
+    for folder in tmp_path / "out", write_folder(tmp_path / "floats", PACKED_MODEL, floats):
+        with localmla.load(folder, device="cpu", context=256) as model:
+            logits.append(model.logits(list(range(8))))
+    assert typical_error(*logits) < 0.03
+
+
+@given(st.sampled_from(sorted(CASES)), st.data(), ANY_JSON)
+def test_any_setting_is_read_or_refused(tmp_path_factory, case, data, value):
+    config = holder = json.loads(json.dumps(CASES[case]["config"]))
+    if "config_groups" in config and data.draw(st.booleans()):
+        holder = config["config_groups"]["group_0"]["weights"]
+    holder[data.draw(st.sampled_from([*holder, "dynamic", "strategy"]))] = value
+    with contextlib.suppress(ModelError):
+        assert read_all(opened(tmp_path_factory.mktemp("any"), config, fixture_tensors(case)))
 
 
 def test_groups_of_16_are_read_as_floats(tmp_path):

@@ -25,6 +25,11 @@ _UNUSED = re.compile(
 # Names that the stacks of all experts go by: gate and up together, then down.
 STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
 _STACK_PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_g_idx")
+_PACKINGS: dict[tuple[str, ...], Callable[[Table, str, Shape, Quantization], Packed]] = {
+    ("weight_scale_inv",): block_fp8.find,
+    ("weight_packed", "weight_scale"): compressed_tensors.find,
+    (nf4.STATE,): nf4.find,
+}
 _CODES = ("weight", "weight_packed", "qweight")
 
 
@@ -71,9 +76,9 @@ class Folder:
 
     def _packed(self, name: str, shape: Shape) -> Packed | None:
         """Each matrix says for itself how it is packed, since a model may leave some as floats."""
-        for packing in (block_fp8, compressed_tensors, nf4):
-            if self._has(name, packing.MARKS):
-                return packing.find(self.table, name, shape, self.quantization)
+        for marks, find in _PACKINGS.items():
+            if self._has(name, marks):
+                return find(self.table, name, shape, self.quantization)
         if not self._has(name, ("qweight",)):
             return None
         if self.quantization.method not in ("awq", "gptq"):

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -167,7 +168,7 @@ class GgufCheckpoint(Checkpoint):
 
 
 def _rows_of(stack: Stored, first: int, count: int) -> Stored:
-    def read(rows: slice) -> torch.Tensor:
+    def read(rows: slice) -> Any:
         start, stop, _ = rows.indices(count)
         return stack.read(slice(first + start, first + stop))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import WHOLE_ROW, Format
+from localmla.checkpoint.formats import W8A8, WHOLE_ROW, Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import NF4_LEVELS, Matrix, unpack_codes
 from localmla.checkpoint.packings import bits, nf4
@@ -21,13 +21,13 @@ def tensors_of(entry: Entry, matrix: Matrix) -> dict[str, Tensor]:
         name = entry.name if entry.role == "vector" else f"{entry.name}.weight"
         return {name: matrix.codes.contiguous()}
     parts = _nf4_parts(matrix) if matrix.format.element == "nf4" else _compressed_parts(matrix)
-    return {f"{entry.name}.{name}": tensor.contiguous() for name, tensor in parts.items()}
+    return {f"{entry.name}.{name}": bits.row_major(tensor) for name, tensor in parts.items()}
 
 
 def _compressed_parts(matrix: Matrix) -> dict[str, Tensor]:
     rows, columns, format = matrix.layout
     assert matrix.scales is not None
-    codes, parts = matrix.codes.contiguous(), {"weight_scale": matrix.scales}
+    codes, parts = matrix.codes, {"weight_scale": matrix.scales}
     if matrix.order is not None:  # the file has the inputs' order, and each column's group
         places = matrix.order.argsort()
         codes = bits.pack(unpack_codes(codes, format).index_select(1, places), format)
@@ -63,20 +63,39 @@ def _storage(format: Format) -> str:
 
 
 def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
-    if {format.element for format in formats.values() if format.quantized} == {"nf4"}:
-        return _bitsandbytes_config(formats)
-    groups = _targets(formats)
-    storages = {_storage(format) for format in groups} or {"pack-quantized"}
+    """Empty for a model of floats that needs none.
+
+    Where transformers would load wrong weights and go on, the config makes it stop.
+    """
+    elements = {format.element for format in formats.values() if format.quantized}
+    misread = _granite_is_misread(formats)
+    if elements <= {"nf4"} and not misread:
+        return _bitsandbytes_config(formats) if elements else {}
+    groups = [_config_group(format, targets) for format, targets in _targets(formats).items()]
+    storages = {group["format"] for group in groups} or {"pack-quantized"}
+    expert_formats = {format for entry, format in formats.items() if entry.role == "expert"}
+    # It unpacks all experts by the first group, and with no group it does not check the status.
+    if len(expert_formats) > 1 or not groups:
+        groups.insert(0, _config_group(W8A8, ["re:^no module: stops a misreading of experts$"]))
     return {
         "quant_method": "compressed-tensors",
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
+        "quantization_status": "experts stored singly: run with localmla"
+        if misread
+        else "compressed",
         "ignore": [],
-        "config_groups": {
-            f"group_{number}": _config_group(format, targets)
-            for number, (format, targets) in enumerate(groups.items())
-        },
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
     }
+
+
+def _granite_is_misread(formats: Mapping[Entry, Format]) -> bool:
+    """transformers knows its experts only as stacks, and makes up random ones in their place.
+
+    A packed embedding stops it before that.
+    """
+    granite = any(entry.name.endswith(".router.layer") for entry in formats)
+    embeddings = (format for entry, format in formats.items() if entry.role == "embedding")
+    return granite and not any(f.integer and _storage(f) == "pack-quantized" for f in embeddings)
 
 
 def _targets(formats: Mapping[Entry, Format]) -> dict[Format, list[str]]:
@@ -118,14 +137,14 @@ def _config_group(format: Format, targets: list[str]) -> dict[str, Any]:
 
 
 def _bitsandbytes_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
-    floats = [e.name for e, f in formats.items() if not f.quantized and e.role != "vector"]
+    floats = {e.name for e, f in formats.items() if not f.quantized and e.role != "vector"}
+    if all(entry.role != "head" for entry in formats):
+        floats.add("lm_head")  # a tied head is no matrix of its own
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_compute_dtype": "bfloat16",
         "bnb_4bit_use_double_quant": False,
-        "llm_int8_skip_modules": floats
-        if "lm_head" in {e.name for e in formats}
-        else [*floats, "lm_head"],
+        "llm_int8_skip_modules": sorted(floats),
     }

@@ -7,15 +7,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.settings import Settings
+from localmla.quant.compressed import quantization_config, tensors_of
+from localmla.quant.rounding import quantize
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/sources"
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4), inner),
+    max_leaves=3,
+)
 _SIZES = {
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -96,6 +104,13 @@ GGUF_MODELS = {
     "glm-4.7-flash": micro("glm-4.7-flash", num_nextn_predict_layers=1),
 }
 PACKED_MODEL = micro("mixtral", hidden_size=64, intermediate_size=64)
+OUTPUT = inventory_of(PACKED_MODEL).attention(0)["o_proj"]  # which every case has packed
+CASES = json.loads((FIXTURES / "packed.json").read_text())
+
+
+def fixture_tensors(case):
+    tensors = load_file(FIXTURES / "packed.safetensors")
+    return {n.split("/")[1]: t.clone() for n, t in tensors.items() if n.startswith(f"{case}/")}
 
 
 def read_all(checkpoint):
@@ -114,3 +129,29 @@ def read_all(checkpoint):
         weights[entry] = matrix.expand()
         assert weights[entry].shape == entry.shape
     return weights
+
+
+def rounded(weights, format):
+    """In any format. Zeros and order are arbitrary, but the same for matrices of one shape."""
+    if not format.quantized:
+        return Matrix.plain(weights.to(getattr(torch, format.element)))
+    random, order = torch.Generator().manual_seed(0), None
+    if format.ordered:
+        order = torch.randperm(weights.shape[1], generator=random).int()
+        weights = weights[:, order]
+    matrix = quantize(weights, format._replace(zeros=False, ordered=False))
+    zeros = torch.randint(-1, 2, matrix.scales.shape, generator=random) + 2 ** (format.bits - 1)
+    return Matrix(
+        matrix.codes, matrix.scales, format, zeros.byte() if format.zeros else None, order
+    )
+
+
+def store(folder, config, matrices):
+    tensors = {name: t for e, m in matrices.items() for name, t in tensors_of(e, m).items()}
+    quantization = quantization_config({entry: m.format for entry, m in matrices.items()})
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(
+        json.dumps({**config, "quantization_config": quantization or None})
+    )
+    return folder

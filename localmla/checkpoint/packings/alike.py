@@ -43,7 +43,7 @@ def _quantized_holder(formats: set[Format]) -> Format | None:
 
 
 def _widest(dtypes: Iterable[Float]) -> Float:
-    first, *others = set(dtypes) or {cast(Float, "bfloat16")}
+    first, *others = set(dtypes) or {"bfloat16"}
     return "float32" if others else first
 
 

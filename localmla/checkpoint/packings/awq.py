@@ -25,7 +25,7 @@ def _find_gemm(table: Table, name: str, shape: Shape, scheme: Scheme) -> Packed:
     format = bits.integer_format(scheme, scales.dtype)
 
     def by_row(packed: Tensor) -> Tensor:
-        nibbles = bits.unpack(packed, 4, 8 * words).T.unflatten(0, (words, 8))
+        nibbles: Tensor = bits.unpack(packed, 4, 8 * words).T.unflatten(0, (words, 8))
         return nibbles[:, _NIBBLE_OF_ROW].flatten(0, 1)[:rows].contiguous()
 
     def read() -> Matrix:

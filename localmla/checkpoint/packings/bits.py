@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from localmla.checkpoint.formats import Float, Format
+from localmla.checkpoint.formats import Element, Float, Format
 from localmla.checkpoint.matrix import pack_codes
 from localmla.checkpoint.quantization import Scheme
 from localmla.sizes import ceil_div
@@ -17,9 +17,14 @@ def word_count(codes: int, bits: int) -> int:
     return ceil_div(codes * bits, 32)
 
 
+def row_major(tensor: Tensor) -> Tensor:
+    """`contiguous` leaves an axis of length 1 any stride, which a view as bytes then refuses."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
+
+
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row, as uint8."""
-    octets = words.flatten().view(torch.uint8).view(len(words), -1)
+    octets = row_major(words).view(torch.uint8)
     if 8 % bits == 0:
         codes = [octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
         return torch.stack(codes, -1).flatten(1)[:, :count]
@@ -32,20 +37,20 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 def pack(codes: Tensor, format: Format) -> Tensor:
     """Fills up each row's last word."""
     spare = -codes.shape[1] % (32 // format.bits)
-    return pack_codes(functional.pad(codes, (0, spare)) if spare else codes, format)
+    return pack_codes(functional.pad(codes, (0, spare)) if spare else row_major(codes), format)
 
 
 def integer_format(scheme: Scheme, scale: str) -> Format:
-    element = "int4" if scheme.bits <= 4 else "int8"
+    element: Element = "int4" if scheme.bits <= 4 else "int8"
     return Format(element, scheme.group, cast(Float, scale), scheme.band, not scheme.symmetric)
 
 
 def recentred(codes: Tensor, bits: int, format: Format) -> Tensor:
     """Codes or zeros of fewer bits than the format's, moved from their middle to its."""
-    return codes + (2 ** (format.bits - 1) - 2 ** (bits - 1))
+    return codes + ((1 << format.bits - 1) - (1 << bits - 1))
 
 
 def repacked(words: Tensor, bits: int, columns: int, format: Format) -> Tensor:
     if bits == format.bits:
-        return words.contiguous()
+        return row_major(words)
     return pack(recentred(unpack(words, bits, columns), bits, format), format)

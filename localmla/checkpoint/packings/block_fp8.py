@@ -9,7 +9,6 @@ from localmla.checkpoint.packings.found import Packed, files_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table
 from localmla.checkpoint.quantization import Quantization
 
-MARKS = ("weight_scale_inv",)
 _EXPONENTS = ("uint8", "float8_e8m0fnu")  # ue8m0: a byte stands for 2^(byte - 127)
 
 

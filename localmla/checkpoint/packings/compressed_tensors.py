@@ -14,8 +14,6 @@ from localmla.checkpoint.packings.table import Shape, Table, grid_of
 from localmla.checkpoint.quantization import Quantization, Scheme
 from localmla.checkpoint.shards import Stored
 
-MARKS = ("weight_packed", "weight_scale")
-
 
 def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> Packed:
     rows, columns = shape
@@ -70,10 +68,11 @@ def _claim_zeros(table: Table, name: str, scheme: Scheme, grid: tuple[int, int])
 
 
 def _read_zeros(zeros: Stored, scheme: Scheme, format: Format, grid: tuple[int, int]) -> Tensor:
+    stored: Tensor = zeros.read(...)
     if zeros.dtype == "int32":
-        points = bits.unpack(zeros.read(...).T, scheme.bits, grid[0]).T.contiguous()
+        points = bits.unpack(stored.T, scheme.bits, grid[0]).T.contiguous()
         return bits.recentred(points, scheme.bits, format)
-    return zeros.read(...).reshape(grid).view(torch.uint8) + 2 ** (format.bits - 1)
+    return _offset(stored.reshape(grid))
 
 
 def _offset(levels: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def as_floats(found: Found, columns: int, dtype: Float, because: str) -> Found:
 
 def settle(entry: Entry, packed: Packed) -> Found:
     columns, order = entry.shape[1], _order(entry, packed)
-    digest = b"" if order is None else hashlib.sha256(order.numpy()).digest()
+    digest = b"" if order is None else hashlib.sha256(order.numpy().tobytes()).digest()
 
     def read() -> Matrix:
         matrix = _checked(entry.name, packed.read())
@@ -91,7 +91,7 @@ def _order(entry: Entry, packed: Packed) -> Tensor | None:
     """The columns, sorted by group. None if that is how they lie."""
     if packed.group_index is None:
         return None
-    index = packed.group_index.read(...).long()
+    index: Tensor = packed.group_index.read(...).long()
     in_turn = torch.arange(len(index)) // packed.format.group
     if torch.equal(index, in_turn) or (index == -1).all():  # compressed-tensors' "not set"
         return None

@@ -43,7 +43,8 @@ def float_type(entry: Entry, stored: Stored) -> Element:
 
 def floats(entry: Entry, stored: Stored) -> Tensor:
     if stored.dtype in FLOATS:
-        return stored.read(slice(None)).view(getattr(torch, stored.dtype)).view(stored.shape)
+        octets: Tensor = stored.read(slice(None))
+        return octets.view(getattr(torch, stored.dtype)).view(stored.shape)
     weights = torch.empty(stored.shape, dtype=getattr(torch, float_type(entry, stored)))
     by_row, kind = weights.view(-1, stored.shape[-1]), gguf.GGMLQuantizationType[stored.dtype]
     for rows in row_runs(*by_row.shape):

@@ -17,7 +17,6 @@ from localmla.checkpoint.shards import Stored
 from localmla.sizes import ceil_div
 
 STATE = "weight.quant_state.bitsandbytes__nf4"
-MARKS = (STATE,)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _NESTED_BLOCK = 256
 _MAX_STATE_BYTES = 4096
@@ -72,6 +71,6 @@ def _read_state(name: str, state: Stored, shape: Shape, block: int) -> Settings:
 
 def _expand(codes: Tensor, nested: list[Stored], settings: Settings) -> Tensor:
     settings.whole("nested_blocksize", least=_NESTED_BLOCK, most=_NESTED_BLOCK)
-    levels, scales = (part.read(...).float() for part in nested)
-    spread = scales.repeat_interleave(_NESTED_BLOCK)[: len(codes)]
+    levels: Tensor = nested[0].read(...).float()
+    spread: Tensor = nested[1].read(...).float().repeat_interleave(_NESTED_BLOCK)[: len(codes)]
     return levels[codes.int()] * spread + settings.number("nested_offset", zero=True)
