@@ -157,6 +157,20 @@ def test_a_prompt_streams_some_experts_and_leaves_others_to_the_cpu(pinning, mon
     assert ("refused to pin" in caplog.text) == (pinning == "fails") and "VRAM" not in caplog.text
 
 
+def test_experts_that_are_sent_ahead_of_the_router_are_served_once():
+    gpu, offload = offloaded()
+    balance, sent = offload.streamer.balance, []
+    balance.cpu_s = balance.pcie_s = 1.0
+    offload.streamer.finish = lambda *a, finish=offload.streamer.finish: (
+        sent.append(offload.streamer._ahead.tolist()),
+        finish(*a),
+    )
+    offload.pool.policy.counts[1, 4] = 5
+    check_layers(gpu, offload, offload.streamer, 9)
+    offload.close()
+    assert sent == [[4], []]
+
+
 def test_a_long_prompt_streams_every_missing_expert(monkeypatch):
     monkeypatch.setattr(streaming, "_TOKENS_TO_STREAM_ALL", 2)
     gpu, offload = offloaded(resident=1)

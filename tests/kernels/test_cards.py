@@ -16,7 +16,7 @@ SOURCES = (Path(localmla.__file__).parent / "engine/kernels/gpu").glob("*.py")
 EVERY_KERNEL = {
     name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
 }
-# Between them, these have the widest tiles, and launch every kernel.
+# Between them, these have the widest tiles, and launch every kernel but one.
 MODELS = [("glm-4.7-flash", "spill"), ("qwen3-30b-a3b", "fp8-cache")]
 MORE_MODELS = {
     80: [("granite", "nf4")],
@@ -36,4 +36,4 @@ def test_all_kernels_fit(capability, tmp_path):
         report = json.loads(subprocess.check_output(program, env=variables))
         assert not [k for k in report["kernels"] if k["shared_bytes"] > report["limit"]], model
         compiled |= {kernel["name"] for kernel in report["kernels"]}
-    assert compiled >= EVERY_KERNEL
+    assert EVERY_KERNEL - compiled == (set() if capability == 90 else {"_sort_columns"})

@@ -28,12 +28,15 @@ class Balance:
         if experts:
             self.pcie_s = _blend(self.pcie_s, seconds / experts)
 
-    def divide(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From each expert's tokens in a prompt: those for the CPU, and those to be streamed."""
+    def divide(self, tokens: np.ndarray, backlog_s: float = 0) -> tuple[np.ndarray, np.ndarray]:
+        """From each expert's tokens in a prompt: those for the CPU, and those to be streamed.
+
+        The bus is still busy for `backlog_s`.
+        """
         wanted = np.flatnonzero(tokens)
         wanted = wanted[np.argsort(tokens[wanted], kind="stable")]
         cpu_s = np.concatenate([[0], np.cumsum(cpu_work(tokens[wanted])) * self.cpu_s])
-        pcie_s = np.arange(len(wanted), -1, -1) * self.pcie_s
+        pcie_s = np.arange(len(wanted), -1, -1) * self.pcie_s + backlog_s
         count = int(np.argmin(np.maximum(cpu_s, pcie_s)))
         return wanted[:count], np.sort(wanted[count:])
 

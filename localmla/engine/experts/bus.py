@@ -52,17 +52,17 @@ class Bus:
 
     def mark(self) -> Any:
         """An event after the kernels that are queued."""
-        return torch.cuda.current_stream().record_event() if self._real else None
+        return _stamp(torch.cuda.current_stream()) if self._real else None
 
     def upload(self, pairs: Sequence[tuple[Tensor, Tensor]], after: Any) -> "Upload":
         """Copies each `(target, source)` once the event `after` has come."""
         if self._stream and after:
             self._stream.wait_event(after)
-        start = self._stamp()
+        start = _stamp(self._stream)
         with torch.cuda.stream(self._stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
-        return Upload(start, self._stamp())
+        return Upload(start, _stamp(self._stream))
 
     def drain(self) -> None:
         if self._real:
@@ -72,8 +72,9 @@ class Bus:
         self.drain()
         _unpin(self._driver, self._pinned)
 
-    def _stamp(self) -> Any:
-        return self._stream and self._stream.record_event(torch.cuda.Event(enable_timing=True))
+
+def _stamp(stream: Any) -> Any:
+    return stream and stream.record_event(torch.cuda.Event(enable_timing=True))
 
 
 def _unpin(driver: Any, pinned: list[Tensor]) -> None:
@@ -96,6 +97,12 @@ class Upload:
         """Those queued from now on wait for it."""
         if self._end:
             self._end.wait()
+
+    def lead_s(self, mark: Any) -> float:
+        """For how long it had run at an event that has come."""
+        if not self._start or not self._start.query():
+            return 0.0
+        return max(0.0, float(self._start.elapsed_time(mark)) / 1e3)
 
     def seconds(self) -> float:
         """Waits for it."""

@@ -63,9 +63,13 @@ class Ring:
             upload = self._upload(wave, half)
             self._sent.append(lambda: upload)
 
+    @property
+    def oldest(self) -> Upload:
+        return self._sent[0]()
+
     def take(self) -> Tensor:
         """The next wave's table of addresses. Kernels queued from now on wait for the wave."""
-        self._sent[0]().hold_kernels()
+        self.oldest.hold_kernels()
         return self._tables[self._half]
 
     def release(self) -> None:

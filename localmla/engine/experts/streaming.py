@@ -21,6 +21,12 @@ from localmla.engine.weights import Routing
 # From so many tokens for the average expert, all are streamed. Not waiting for the router keeps the
 # bus busy through attention, which gains more than the CPU's help would.
 _TOKENS_TO_STREAM_ALL = 32
+# With fewer, the likeliest experts are sent ahead of the router, if most will be picked and the bus
+# takes longer for a layer than its launches do.
+_TOKENS_TO_SEND_AHEAD, _LAUNCHES_S = 2, 2.5e-3
+
+
+_NONE = np.zeros(0, int)
 
 
 class Streamer:
@@ -30,6 +36,7 @@ class Streamer:
         self, decoder: Decoder, host: HostSpill, pool: ExpertPool, card: Card, bus: Bus, plan: Plan
     ) -> None:
         self._layers, self._turns, self._pool, self._card = decoder.layers, host.turns, pool, card
+        self._bus, self._ahead = bus, _NONE
         self._pinned = pool.addresses[:, -1] != 0
         mixture = decoder.architecture.mixture
         assert mixture
@@ -47,16 +54,21 @@ class Streamer:
 
     def start(self, layer: int, x: Tensor, routing: Routing) -> Routing:
         turn, missing = self._turns[layer], ~self._pool.in_vram
-        self._routing, self._ticket = routing, None
+        self._routing = routing
+        self._ticket: int | None = None
         if turn == 0:  # a step may have been interrupted
             self._ring.drop_waves()
             self._unsent.clear()
+            self._ahead = _NONE
             self._wave_counts = [0] * len(self._turns)
         if self.rehearsing:
-            self._unsent.append(Wave(self._pool.homes[turn], np.zeros(0, int), True))
+            self._unsent.append(Wave(self._pool.homes[turn], _NONE, True))
             self._wave_counts[turn] = 1
         elif len(x) <= self._most_shared and missing[turn].any():
-            self._queue(turn, self._share_out(turn, x, routing, missing[turn]))
+            streamed = self._share_out(turn, x, routing, missing[turn])
+            self._queue(turn, streamed)
+            self._ahead = self._likeliest(turn + 1, missing, len(self._ahead) + len(streamed))
+            self._queue(turn + 1, self._ahead)
         elif len(x) > self._most_shared and turn == 0:
             for later, absent in enumerate(missing):
                 self._queue(later, np.flatnonzero(absent))
@@ -90,8 +102,21 @@ class Streamer:
         for first in firsts:
             own = experts[first : first + firsts.step]
             self._unsent.append(Wave(self._pool.homes[turn], own, self._pinned[turn]))
-        self._wave_counts[turn] = len(firsts)
+            self._wave_counts[turn] += 1
         self.streamed += len(experts)
+
+    def _likeliest(self, turn: int, missing: np.ndarray, streamed_before: int) -> np.ndarray:
+        """Those that keep the bus busy until this layer's router has chosen."""
+        if (
+            turn == len(missing)
+            or not self._pinned[turn]
+            or self._routing.experts.numel() < _TOKENS_TO_SEND_AHEAD * missing.shape[1]
+            or streamed_before * self.balance.pcie_s < _LAUNCHES_S
+        ):
+            return _NONE
+        absent = np.flatnonzero(missing[turn])
+        ranks = np.argsort(-self._pool.policy.counts[turn, absent], kind="stable")
+        return np.sort(absent[ranks[: min(self._ring.wave_size, streamed_before // 2)]])
 
     def _fill_ring(self) -> None:
         while self._unsent and self._ring.has_room:
@@ -102,11 +127,15 @@ class Streamer:
         box, count = self.mailbox, len(x)
         box.inputs[:count].copy_(x, non_blocking=True)
         box.routing.weights[:count].copy_(routing.weights, non_blocking=True)
+        routed = self._bus.mark()
         picks = box.routing.experts[:count].copy_(routing.experts).numpy()  # a layer's one wait
         before_s, self._cpu_s = self._cpu_s, box.served()[0]
         self.balance.saw_cpu(self._cpu_s - before_s, self._cpu_work)
         tokens = np.bincount(picks.ravel(), minlength=len(missing)) * missing
-        on_cpu, streamed = self.balance.divide(tokens)
+        tokens[self._ahead], backlog_s = 0, len(self._ahead) * self.balance.pcie_s
+        if backlog_s:
+            backlog_s = max(0, backlog_s - self._ring.oldest.lead_s(routed))
+        on_cpu, streamed = self.balance.divide(tokens, backlog_s)
         self._cpu_work = float(cpu_work(tokens[on_cpu]).sum())
         if len(on_cpu):
             kept = np.full(len(missing), -1, np.int32)

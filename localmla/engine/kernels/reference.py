@@ -138,7 +138,7 @@ class ReferenceKernels:
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
     def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        weights = dataclasses.replace(matrix, order=None).expand()
+        weights: Tensor = dataclasses.replace(matrix, order=None).expand()
         if matrix.order is not None:
             x = x[:, matrix.order]
         if self.byte_products and has_byte_products(matrix.format):

@@ -31,7 +31,7 @@ from localmla.engine.kernels.gpu.packed import (
     parts_of,
     prefetch_rows,
 )
-from localmla.engine.kernels.gpu.rowwise import Operand
+from localmla.engine.kernels.gpu.rowwise import Operand, sort_columns
 from localmla.sizes import ceil_div
 
 
@@ -40,7 +40,7 @@ class Groups(NamedTuple):
 
     picks: Tensor  # int32 [experts, tokens]
     counts: Tensor  # int32 [experts]
-    top_k: int
+    experts: Tensor  # int32 [tokens, top_k]
 
 
 @triton.jit
@@ -230,18 +230,13 @@ def _gemm(
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for start in range(0, W.columns, DEPTH):
         depths = start + tl.arange(0, DEPTH)[:, None]
-        if steps is not None:
+        if steps is None:
+            weights = _load_weights(matrix, rows, start, W, DEPTH)
+            sums = _settled(tl.dot(weights, _load_columns(inputs, depths, W.columns), sums))
+        else:
             step = tl.load(steps + tokens * tl.cdiv(W.columns, DEPTH) + start // DEPTH)
             values = _load_columns(inputs, depths, W.columns)
             sums += _multiply_bytes(matrix, rows, start, values, W) * step
-        else:
-            weights = _load_weights(matrix, rows, start, W, DEPTH)
-            if W.ordered:
-                order = _load_columns(matrix[3], depths, W.columns)
-                values = tl.load(inputs + order, depths < W.columns, 0.0)
-            else:
-                values = _load_columns(inputs, depths, W.columns)
-            sums = _settled(tl.dot(weights, values, sums))
     if ACTIVATION is not None:
         gate, up = tl.split(tl.permute(tl.reshape(sums, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
         sums = tl.reshape(activate(gate, ACTIVATION) * up, (COLUMNS, TOKENS))
@@ -273,8 +268,10 @@ def gemm(
     else:
         parts, (addresses, packing) = None, weights
     x, steps = operand
+    if packing.ordered:
+        x = sort_columns(card, x, parts, addresses, groups.experts if groups else None, packing)
     experts, count = groups.picks.shape if groups else (1, len(x))
-    top_k = groups.top_k if groups else 1
+    top_k = groups.experts.shape[1] if groups else 1
     expected = expected or power_of_two(count) * top_k // experts
     tile = tiles.gemm(card, packing, expected, groups is not None, steps is not None)
     token_tiles = min(len(out), ceil_div(len(out), tile.tokens) + experts - 1)

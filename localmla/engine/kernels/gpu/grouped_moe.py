@@ -80,7 +80,7 @@ def add_experts(
         _group_picks, (experts,), routing.experts, mlps.addresses, picks, counts, count, top_k
     )
     outputs = residual.new_empty(count * top_k, width, dtype=torch.bfloat16)
-    _run_mlps(card, x, block, mlps, outputs, None, Groups(picks, counts, top_k))
+    _run_mlps(card, x, block, mlps, outputs, None, Groups(picks, counts, routing.experts))
     grid = count, ceil_div(width, 2 * _BLOCK.value)
     card.launch(
         _add_picks, grid, residual, outputs, *routing, mlps.addresses, block.scale, width, top_k

@@ -18,12 +18,12 @@ from localmla.engine.kernels.gpu.common import (
     wait,
 )
 from localmla.engine.kernels.gpu.fp8 import FP8_MAX, to_fp8
-from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
+from localmla.engine.kernels.gpu.packed import Packing, expand, matrix_at, packing_of, parts_of
 from localmla.engine.kernels.interface import ROUNDING_BLOCK, has_byte_products
 from localmla.engine.weights import Norm
 from localmla.sizes import ceil_div
 
-_BLOCK = tl.constexpr(ROUNDING_BLOCK)
+_BLOCK, _SORTED = tl.constexpr(ROUNDING_BLOCK), tl.constexpr(2048)
 
 
 class Operand(NamedTuple):
@@ -108,4 +108,47 @@ def to_operand(card: Card, x: Tensor, norm: Norm | None, format: Format) -> Oper
     norming = (norm.weight, norm.eps) if norm else (None, 0.0)
     sizes, warps = (x.stride(0), width, power_of_two(blocks)), 4 if width <= 4096 else 16
     card.launch(_to_operand, (count,), x, *norming, *out, *sizes, num_warps=warps)
+    return out
+
+
+@kernel
+def _sort_columns(
+    x: tl.tensor,
+    matrix: tl.tuple,
+    addresses: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    W: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    begin(EARLY)
+    pick, columns = (
+        tl.program_id(0).to(tl.int64),
+        tl.program_id(1) * _SORTED + tl.arange(0, _SORTED),
+    )
+    inside = columns < W.columns
+    if addresses is not None:
+        expert = 0 if experts is None else tl.load(experts + pick)
+        address = tl.load(addresses + expert, expert >= 0, 0)
+        matrix = matrix_at(address, W)
+        inside &= address != 0
+    order = tl.load(matrix[3] + columns, inside, 0)
+    values = tl.load(x + pick // TOP_K * W.columns + order, inside)
+    tl.store(out + pick * W.columns + columns, values, inside)
+
+
+def sort_columns(
+    card: Card,
+    x: Tensor,
+    parts: tuple[Tensor, ...] | None,
+    addresses: Tensor | None,
+    experts: Tensor | None,
+    packing: Packing,
+) -> Tensor:
+    """`x` in the order of a matrix or an MLP, or a row for each pick in that of its expert."""
+    top_k = 1 if experts is None else experts.shape[1]
+    out = x.new_empty(len(x) * top_k, packing.columns)
+    grid = len(out), ceil_div(packing.columns, _SORTED.value)
+    card.launch(_sort_columns, grid, x, parts, addresses, experts, out, top_k, packing)
     return out
