@@ -1,9 +1,17 @@
 """The one stream that every front end reads."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
+
+
+class Logprobs(NamedTuple):
+    """Of the model's own distribution, before any penalty, bias, grammar or temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +27,7 @@ class Event:
 class PromptProgress(Event):
     done: int
     total: int
+    logprobs: list[Logprobs] | None = None  # on request; the prompt's first token has none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +36,7 @@ class Token(Event):
 
     token_id: int
     reasoning: str = ""
+    logprobs: Logprobs | None = None  # on request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,3 +47,4 @@ class Finished(Event):
     prefill_tps: float
     decode_tps: float  # 0 for a reply of one token
     reasoning: str = ""
+    cached_tokens: int = 0  # of the prompt, which were not computed again

@@ -24,6 +24,7 @@ class Options:
     kv_cache: str = "auto"
     lanes: int = 1
     ram: str | int | None = None
+    shares_context: bool = False  # whether all lanes together hold one context, or each its own
     # For measuring:
     experts_in_vram: float | None = None
     pcie_share: float | None = None

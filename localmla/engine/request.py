@@ -1,11 +1,13 @@
 """What the engine is asked to do."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from localmla.errors import InputError
 
+MAX_LOGPROBS, MAX_BIAS = 20, 100
 _RANGES = {
     "temperature": (0, 100),
     "top_k": (0, 2**24),
@@ -47,6 +49,15 @@ class Sampling:
 KNOBS = len(_RANGES) + 1
 
 
+class Guide(Protocol):
+    """Follows one reply, and says what may come next."""
+
+    def allowed(self) -> Any:
+        """An int32 array with a bit for each token, low bits first, or None for any token."""
+
+    def accept(self, token: int) -> None: ...
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
@@ -56,10 +67,18 @@ class Request:
     script: Sequence[int] = ()  # fed in place of the first tokens sampled, to score or time them
     keep_logits: bool = False
     keep_routing: bool = False
+    logprobs: int | None = None  # how many alternatives come with each token's own
+    scores_prompt: bool = False  # whether the prompt's tokens get them too
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    guide: Guide | None = None  # a LocalmlaError from it ends only this request
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_whole("max_tokens", self.max_tokens, 1)
+        if self.logprobs is not None and self.logprobs not in range(MAX_LOGPROBS + 1):
+            raise InputError(f"logprobs is {self.logprobs!r}. Choose from 0 to {MAX_LOGPROBS}.")
+        if not all(abs(bias) <= MAX_BIAS for bias in self.logit_bias.values()):
+            raise InputError(f"A logit_bias must lie between -{MAX_BIAS} and {MAX_BIAS}.")
 
 
 def check_whole(name: str, value: object, least: float) -> None:
