@@ -1,91 +1,111 @@
-"""Granite's KL divergence from the original: our kernels, beside a GGUF file's weights.
+"""Granite's KL divergence from the original: our schemes, beside llama.cpp's files.
 
-python -m benchmarks.quality --prose wikitext-2-valid.txt [--gguf granite-q4_k_m.gguf]
+python -m benchmarks.quality --prose FILE --imatrix-text OUT
+python -m benchmarks.quality --prose FILE --results JSON [--gguf NAME=FILE] [--model NAME=FOLDER]
 
-The GGUF's weights are expanded and run in fp32, so that it is spared the rounding of activations.
+The first writes text for `llama-imatrix`, from the same sources as the scored passages and apart
+from them. The second adds rows to JSON, which `benchmarks.quality_plot` draws.
+
+A GGUF's weights are expanded and run in fp32, so that it is spared the rounding of activations.
 """
 
 import argparse
 import inspect
+import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import gguf
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import snapshot_download
 
-import localmla
+from localmla.chat.encoder import Encoder
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.sources import open_source
+from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.files import folder_bytes
-from localmla.store.home import Slot
-from tests.support.compare import divergence
+from localmla.quant.backends import real_backend
+from localmla.quant.evaluation import measure
+from localmla.quant.passages import PASSAGE_TOKENS
+from localmla.reporting import Reporter
 from tests.support.granite import REPOSITORY
 
-PASSAGES_EACH, LENGTH = 4, 512
-HALF = LENGTH // 2
+PARTS = 4  # of each text; each starts with a scored passage
+IMATRIX_TOKENS = slice(1536, 1536 + 2750)  # of each part: 33k in all
+CPU = torch.device("cpu")
 
 
-def passages(prose: Path) -> list[list[int]]:
-    """Evenly spaced, from prose, Python's documentation and Python's source."""
-    tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
-    found = []
+class Expanded:
+    """A source's weights in float32."""
+
+    def __init__(self, source: Checkpoint) -> None:
+        self.architecture, self.vector = source.architecture, source.vector
+        self.format = lambda entry: Format("float32")
+        self.matrix = lambda entry: Matrix.plain(source.matrix(entry).expand())
+
+
+def parts_of_texts(prose: Path, encoder: Encoder) -> list[list[int]]:
+    """Of prose, Python's documentation and Python's source."""
+    parts = []
     for text in (prose.read_text("utf-8"), "\n".join(topics.values()), inspect.getsource(argparse)):
-        tokens = tokenizer(text[:300_000])["input_ids"]
-        step = len(tokens) // PASSAGES_EACH
-        found += [tokens[i * step : i * step + LENGTH] for i in range(PASSAGES_EACH)]
-    return found
+        tokens = encoder.encode(text[:300_000])
+        step = len(tokens) // PARTS
+        parts += [tokens[part * step : (part + 1) * step] for part in range(PARTS)]
+    return parts
 
 
-def take_gguf_weights(model: torch.nn.Module, path: Path) -> None:
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-
-    def read(name: str) -> torch.Tensor:
-        tensor = stored[f"{name}.weight"]
-        return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-
-    def halves(weights: torch.Tensor) -> torch.Tensor:
-        """GGUF interleaves each head's rotary pairs."""
-        width = model.config.hidden_size // model.config.num_attention_heads
-        return weights.unflatten(0, (-1, width // 2, 2)).transpose(1, 2).flatten(0, 2)
-
-    model.model.embed_tokens.weight.copy_(read("token_embd"))
-    for number, layer in enumerate(model.model.layers):
-        attention, experts, block = layer.self_attn, layer.block_sparse_moe.experts, f"blk.{number}"
-        attention.q_proj.weight.copy_(halves(read(f"{block}.attn_q")))
-        attention.k_proj.weight.copy_(halves(read(f"{block}.attn_k")))
-        attention.v_proj.weight.copy_(read(f"{block}.attn_v"))
-        attention.o_proj.weight.copy_(read(f"{block}.attn_output"))
-        gate, up = read(f"{block}.ffn_gate_exps"), read(f"{block}.ffn_up_exps")
-        experts.gate_up_proj.copy_(torch.cat([gate, up], 1))
-        experts.down_proj.copy_(read(f"{block}.ffn_down_exps"))
+def cases(arguments: argparse.Namespace, original: Checkpoint):
+    """Each row's name, bytes, weights and kernels."""
+    for name, path in arguments.gguf:
+        source = Expanded(open_source(path, original.folder))
+        yield name, path.stat().st_size, source, real_backend(source, CPU)
+    variants = (
+        (arguments.model, {}),
+        (arguments.fp8_cache, {"cache_type": "fp8"}),
+        (arguments.gpu_rounding, {"kernels": lambda: ReferenceKernels(byte_products=True)}),
+    )
+    for models, changes in variants:
+        for name, path in models:
+            source = Checkpoint(path)
+            yield name, folder_bytes(path), source, real_backend(source, CPU)._replace(**changes)
 
 
-@torch.no_grad()
+def named_path(text: str) -> tuple[str, Path]:
+    name, _, path = text.partition("=")
+    return name, Path(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prose", type=Path, required=True)
-    parser.add_argument("--gguf", type=Path)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--imatrix-text", type=Path)
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".json"))
+    for flag, about in {
+        "--gguf": "a peer's file",
+        "--model": "one of ours, on the C++ kernels",
+        "--fp8-cache": "the same, with an fp8 cache",
+        "--gpu-rounding": "one of ours on the torch twins, which round as a GPU does in prompts",
+    }.items():
+        parser.add_argument(flag, type=named_path, action="append", default=[], help=about)
     arguments = parser.parse_args()
-    texts = passages(arguments.prose)
-    model = AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32)
-    originals = [model(torch.tensor([text])).logits[0, HALF:].clone() for text in texts]
-
-    def report(name: str, nbytes: int, logits_of) -> None:
-        pairs = ((logits_of(text)[HALF:], own) for text, own in zip(texts, originals, strict=True))
-        scores = [(divergence(a, b), (a.argmax(1) == b.argmax(1)).float().mean()) for a, b in pairs]
-        kl, same = torch.tensor(scores).mean(0)
-        print(f"| {name} | {nbytes / 1e6:.0f} MB | {kl:.4f} | {same:.1%} |", flush=True)
-
-    print("| Weights and kernels | Size | KL | Same top token |")
-    if arguments.gguf:
-        take_gguf_weights(model, arguments.gguf)
-        size = arguments.gguf.stat().st_size
-        report(arguments.gguf.name, size, lambda text: model(torch.tensor([text])).logits[0])
-    for kv_cache in ("auto", "fp8"):
-        with localmla.load(REPOSITORY, device=arguments.device, kv_cache=kv_cache) as ours:
-            size, engine = folder_bytes(Slot(REPOSITORY).folder), ours._engine
-            report(f"int4, prefill, cache {kv_cache}", size, engine.logits)
-            report(f"int4, decode, cache {kv_cache}", size, lambda t, e=engine: e.logits(t, 1))
+    original = Checkpoint(Path(snapshot_download(REPOSITORY)))
+    encoder = Encoder(original.folder)
+    parts = parts_of_texts(arguments.prose, encoder)
+    if arguments.imatrix_text:
+        texts = (encoder.tokenizer.decode(part[IMATRIX_TOKENS]) for part in parts)
+        arguments.imatrix_text.write_text("\n".join(texts), "utf-8")
+    passages = [part[:PASSAGE_TOKENS] for part in parts]
+    for name, nbytes, source, backend in cases(arguments, original):
+        quality = measure(source, original, passages, backend, Reporter())
+        row = {"bytes": nbytes, "peer": isinstance(source, Expanded), **quality._asdict()}
+        rows = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
+        arguments.results.write_text(json.dumps({**rows, name: row}, indent=2) + "\n")
+        print(
+            f"| {name} | {nbytes / 1e6:,.0f} MB | {quality.kl_mean:.4f} | {quality.kl_p99:.3f} "
+            f"| {quality.top_token_agreement:.1%} | {quality.perplexity:.2f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -2,16 +2,14 @@
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from localmla.chat.defaults import choose_sampling, end_tokens
+from localmla.chat.encoder import Encoder
 from localmla.chat.messages import Message, check_messages
-from localmla.chat.reply import THINK_CLOSE, THINK_OPEN, Detokenizer, ReplyParser
-from localmla.chat.template import ChatTemplate, named_tokens, read_template
-from localmla.chat.tokenizer import open_tokenizer
+from localmla.chat.reply import THINK_OPEN, Detokenizer, ReplyParser
 from localmla.checkpoint.settings import Settings
 from localmla.engine.engine import Engine, summarize
 from localmla.engine.events import Event, Finished, Token
@@ -21,7 +19,6 @@ from localmla.errors import InputError
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 # Ends of a turn that some checkpoints' configs leave out.
 _TURN_ENDS = ("<|im_end|>", "<|user|>", "<|observation|>")
-_CUT = "\ufdd0"  # a non-character, which Unicode reserves for a program's own use
 
 
 class Turn(NamedTuple):
@@ -32,18 +29,12 @@ class Turn(NamedTuple):
 
 class Chat:
     def __init__(self, folder: Path) -> None:
-        config = Settings.read(folder / "tokenizer_config.json", optional=True)
-        names = named_tokens(Settings.read(folder / "special_tokens_map.json", True), config)
-        self.tokenizer = open_tokenizer(folder, config)
-        self.template = ChatTemplate(read_template(folder, config), names)
+        self.encoder = encoder = Encoder(folder)
+        self.tokenizer, self.template = encoder.tokenizer, encoder.template
         self.generation = Settings.read(folder / "generation_config.json", optional=True)
-        added = self.tokenizer.added
-        ends = {added[text] for text in (names.get("eos_token"), *_TURN_ENDS) if text in added}
+        added, eos = self.tokenizer.added, encoder.names.get("eos_token")
+        ends = {added[text] for text in (eos, *_TURN_ENDS) if text in added}
         self.end_tokens = ends | end_tokens(Settings.read(folder / "config.json"), self.generation)
-        self._bos = added.get(names.get("bos_token", "")) if config.flag("add_bos_token") else None
-        controls = [text for text in added if re.fullmatch(r"[<\[].+[>\]]", text)]
-        controls = [text for text in controls if text not in (THINK_OPEN, THINK_CLOSE)]
-        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
 
     def turn(
         self,
@@ -55,13 +46,8 @@ class Chat:
     ) -> Turn:
         """Checks everything that needs no engine."""
         check_messages(messages)
-        text = self.template.render([{**m, "content": self._guard(m["content"])} for m in messages])
-        first, *others = text.split(_CUT)
-        prompt = self.tokenizer.encode(first)
-        for part in others:
-            prompt += self._encode_continuation(part)
-        if self._bos is not None and prompt[:1] != [self._bos]:
-            prompt.insert(0, self._bos)
+        text = self.encoder.render(messages)
+        prompt = self.encoder.encode(text)
         chosen = choose_sampling(self.generation, sampling)
         request = Request(
             prompt, max_tokens, chosen, frozenset(self.end_tokens), keep_routing=keep_routing
@@ -90,15 +76,6 @@ class Chat:
                     yield dataclasses.replace(event, finish_reason=reason, **piece._asdict())
                 else:
                     yield event
-
-    def _encode_continuation(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put at the start of a text."""
-        lead, tokens = self.tokenizer.encode("\n"), self.tokenizer.encode("\n" + text)
-        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenizer.encode(text)
-
-    def _guard(self, content: str) -> str:
-        """Marks a cut inside each control token that the text spells, so that it stays text."""
-        return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], content)
 
 
 def _checked_stops(stop: str | Sequence[str] | None) -> list[str]:

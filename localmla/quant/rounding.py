@@ -1,5 +1,12 @@
 """Floats to codes and scales, with no calibration data. It works on the weights' device."""
 
+import functools
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,6 +20,7 @@ from localmla.sizes import round_up
 # one level more; the scale's sign turns the group round where need be.
 _TRIED_LEVELS = {4: (-7.0, -7.5, -7.75, -8.0, -8.25, -8.5, -9.0), 8: (-128.0,)}
 _WEIGHTS_AT_A_TIME = {"cpu": 2**18, "cuda": 2**24}  # a CPU's search stays in its cache
+_IMPORTING = threading.Lock()
 
 
 def quantize(weights: Tensor, format: Format) -> Matrix:
@@ -26,10 +34,17 @@ def quantize(weights: Tensor, format: Format) -> Matrix:
     return Matrix(torch.cat([piece.codes for piece in pieces]), scales, format)
 
 
+def round_groups(
+    groups: Tensor, format: Format, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Whole levels and a scale for each run of the last axis. `importance` weighs the errors."""
+    scales = _best_scales(groups, format.bits, importance).to(getattr(torch, format.scale))
+    return _round(groups / torch.where(scales == 0, 1, scales.float()), format.bits), scales
+
+
 def _to_integers(weights: Tensor, format: Format) -> Matrix:
     groups = weights.reshape(-1, min(format.group, weights.shape[1]))
-    scales = _best_scales(groups, format.bits).to(getattr(torch, format.scale))
-    levels = _round(groups / torch.where(scales == 0, 1, scales.float()), format.bits)
+    levels, scales = round_groups(groups, format)
     return Matrix.pack(levels.view(weights.shape), scales.view(len(weights), -1), format)
 
 
@@ -44,23 +59,44 @@ def _to_fp8(weights: Tensor, format: Format) -> Matrix:
 
 
 def _to_nf4(weights: Tensor, format: Format) -> Matrix:
-    from bitsandbytes.functional import quantize_4bit
-
-    codes, state = quantize_4bit(weights.contiguous(), blocksize=format.group, quant_type="nf4")
+    codes, state = _quantize_4bit()(weights.contiguous(), blocksize=format.group, quant_type="nf4")
     words = codes.view(len(weights), -1).view(torch.int32)
     return Matrix(words, state.absmax.view(len(weights), -1), format)
 
 
-def _best_scales(groups: Tensor, bits: int) -> Tensor:
+@functools.cache
+def _quantize_4bit() -> Callable[..., tuple[Tensor, Any]]:
+    """bitsandbytes' import would fetch a kernel from the hub and run it, or warn that it cannot."""
+    with _IMPORTING:
+        logger, kernels = logging.getLogger("bitsandbytes"), sys.modules.get("kernels")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        sys.modules["kernels"] = None  # type: ignore[assignment]  # which makes its import fail
+        try:
+            from bitsandbytes.functional import quantize_4bit
+        finally:
+            logger.setLevel(level)
+            del sys.modules["kernels"]
+            if kernels:
+                sys.modules["kernels"] = kernels
+    return quantize_4bit
+
+
+def _best_scales(groups: Tensor, bits: int, importance: Tensor | None) -> Tensor:
     """Rounds at each tried level, refits the scale by least squares, and keeps the best."""
-    low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
+
+    def weighted(x: Tensor) -> Tensor:
+        return x if importance is None else x * importance
+
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     peak = torch.where(high > -low, high, low)
     unit = groups / torch.where(peak == 0, 1, peak)
+    wanted = weighted(unit)
     best_fit, best_scale = torch.zeros_like(peak), torch.zeros_like(peak)
     for level in _TRIED_LEVELS[bits]:
         levels = _round(unit * level, bits)
-        overlap = (levels * unit).sum(1, keepdim=True)
-        scale = overlap / levels.square_().sum(1, keepdim=True).clamp_(min=1)
+        overlap = (levels * wanted).sum(-1, keepdim=True)
+        scale = overlap / weighted(levels.square_()).sum(-1, keepdim=True).clamp_(min=1e-30)
         fit = overlap * scale  # the squared error is the group's energy less this
         best_scale = torch.where(fit > best_fit, scale, best_scale)
         best_fit = torch.maximum(fit, best_fit)

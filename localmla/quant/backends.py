@@ -1,0 +1,54 @@
+"""Where, and on which kernels, calibration and `eval` run a model."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from localmla.checkpoint.reader import WeightSource
+from localmla.engine import host
+from localmla.engine.footprint import CacheType, Footprint
+from localmla.engine.kernels.cpu.backend import CpuKernels
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.engine.startup import gpu_kernels, uses_gpu
+from localmla.errors import ResourceError
+from localmla.reporting import Reporter
+
+
+class Backend(NamedTuple):
+    device: torch.device
+    kernels: Callable[[], Kernels]  # made anew for each load, as they may keep what they have seen
+    cache_type: CacheType
+
+
+def choose_device(wish: str, reporter: Reporter) -> torch.device:
+    return torch.device("cuda" if uses_gpu(wish, reporter) else "cpu")
+
+
+def real_backend(source: WeightSource, device: torch.device) -> Backend:
+    """The kernels and the cache that `run` would use."""
+    footprint = Footprint.of(source.architecture, source.format)
+    cache_type: CacheType = "float32" if footprint.exact else "bfloat16"
+    if device.type == "cuda":
+        return Backend(device, lambda: gpu_kernels(footprint), cache_type)
+    threads = host.default_threads(beside_gpu=False)
+    instruction_set = os.environ.get("LOCALMLA_INSTRUCTION_SET")
+    return Backend(device, lambda: CpuKernels(threads, instruction_set), cache_type)
+
+
+def exact_backend(device: torch.device) -> Backend:
+    return Backend(device, ReferenceKernels, "float32")
+
+
+@contextlib.contextmanager
+def explained_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ResourceError(
+            "The GPU ran out of memory. Close other programs that use it, or run on the CPU by "
+            "setting CUDA_VISIBLE_DEVICES to nothing."
+        ) from None

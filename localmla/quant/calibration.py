@@ -1,0 +1,229 @@
+"""Rounds int4 matrices by what they multiply on some text, a layer at a time.
+
+Each layer sees the text as the calibrated MLPs before it have left it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from localmla.chat.encoder import Encoder
+from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.inventory import Entry, MlpEntries
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.reader import Checkpoint, WeightSource
+from localmla.engine.decoder import GroupedBlock, LatentBlock
+from localmla.engine.kernels.reference import ACTIVATIONS, normalize
+from localmla.engine.weights import Routing
+from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
+from localmla.quant.gptq import HIDDEN_DAMPING, RESIDUAL_DAMPING, Moments, round_with_feedback
+from localmla.quant.passages import read_passages
+from localmla.quant.walk import Visit, Walk, in_batches
+from localmla.quant.writing import write_passages
+from localmla.reporting import Reporter
+from localmla.sizes import GIB, MIB
+
+Matrices = dict[Entry, Matrix]
+
+_FEWEST_TOKENS, _TOKENS_AN_EXPERT = 32768, 8192
+_RESIDUAL_BYTES = 1 * GIB
+_WORKING_BYTES = {"cpu": 512 * MIB, "cuda": 3 * GIB}  # for a batch of experts
+_ROWS_AT_A_TIME = 4096
+
+
+def calibrate(
+    checkpoint: Checkpoint, formats: Mapping[Entry, Format], data: Path | None, reporter: Reporter
+) -> Iterator[tuple[Entry, Matrix]]:
+    """The matrices that it improves, on the CPU. With no `data` the model writes the text."""
+    architecture, inventory = checkpoint.architecture, checkpoint.inventory
+    by_layer = [
+        {
+            entry: formats[entry]
+            for entry in inventory.layer(layer)
+            if improves(entry, formats[entry]) and formats[entry] != checkpoint.format(entry)
+        }
+        for layer in range(architecture.layers)
+    ]
+    while by_layer and not by_layer[-1]:
+        by_layer.pop()
+    if not by_layer:
+        reporter.notice("No layer has weights to round to int4, so nothing is calibrated.")
+        return
+    device, encoder = choose_device("auto", reporter), Encoder(checkpoint.folder)
+    tokens = token_budget(architecture)
+    with explained_memory():
+        if data:
+            passages = read_passages(data, encoder, architecture, tokens)
+        else:
+            passages = write_passages(checkpoint, encoder, tokens, device, reporter)
+        if (count := sum(map(len, passages))) < tokens // 4:
+            reporter.notice(
+                f"The calibration text has {count:,} tokens, and this model can use {tokens:,}. "
+                "More text gives a better result."
+            )
+        # On a GPU the torch twins are fast enough, compile nothing and add in a fixed order.
+        cuda = device.type == "cuda"
+        walk = Walk(
+            checkpoint,
+            passages,
+            exact_backend(device) if cuda else real_backend(checkpoint, device),
+        )
+        with reporter.task("Calibrating", len(by_layer)) as advance:
+            for number, wanted in enumerate(by_layer):
+                yield from _Layer(Visit(walk, number), wanted).calibrate()
+                advance(1)
+
+
+def improves(entry: Entry, format: Format) -> bool:
+    """At 8 bits there is next to nothing to gain, and nf4 is bitsandbytes' to make."""
+    plain_int4 = format.element == "int4" and not (format.zeros or format.ordered)
+    multiplied = entry.role in ("attention", "mlp", "expert")
+    return plain_int4 and multiplied and entry.shape[1] % format.group == 0
+
+
+def token_budget(architecture: Architecture) -> int:
+    mixture, most = architecture.mixture, _RESIDUAL_BYTES // (4 * architecture.hidden)
+    for_experts = _TOKENS_AN_EXPERT * mixture.experts // mixture.top_k if mixture else 0
+    return min(max(_FEWEST_TOKENS, for_experts), most, 4 * _FEWEST_TOKENS)
+
+
+class _Layer:
+    def __init__(self, visit: Visit, formats: Mapping[Entry, Format]) -> None:
+        self._visit, self._formats = visit, formats
+        self._source, self._residual = visit.walk.source, visit.walk.residual
+        self._device = self._residual.device
+
+    def calibrate(self) -> Iterator[tuple[Entry, Matrix]]:
+        visit, source = self._visit, self._source
+        yield from self._attention().items()
+        if routing := visit.route():
+            most = _WORKING_BYTES[self._device.type] // _working_bytes(visit.experts[0])
+            for held in in_batches(range(len(visit.experts)), most):
+                mlps = [visit.experts[number] for number in held]
+                matrices = self._mlps(mlps, [_tokens_of(number, routing) for number in held])
+                visit.run_experts(_Overlay(source, self._formats, matrices), held, routing)
+                yield from matrices.items()
+        rows = torch.arange(len(self._residual), device=self._device)
+        matrices = self._mlps([visit.dense], [(rows, torch.ones_like(rows))]) if visit.dense else {}
+        visit.finish(_Overlay(source, self._formats, matrices))
+        yield from matrices.items()
+
+    def _attention(self) -> Matrices:
+        visit = self._visit
+        entries, first = (
+            visit.inventory.attention(visit.number),
+            visit.inventory.attention_inputs(visit.number),
+        )
+        readers = {
+            name: [entries[name]] for name in ("q_b_proj", "kv_b_proj", "o_proj") if name in entries
+        }
+        readers["first"] = first
+        moments = {
+            name: Moments(sharing[0].shape[1], RESIDUAL_DAMPING, self._device)
+            for name, sharing in readers.items()
+            if sharing[0] in self._formats
+        }
+
+        def listen(x: Tensor, heads: Tensor) -> None:
+            inputs = {"o_proj": heads, **self._attention_inputs(x)}
+            for name, own in moments.items():
+                own.add(inputs[name])
+
+        visit.attend(listen if moments else None)
+        matrices: Matrices = {}
+        for name, own in moments.items():
+            matrices |= self._round([readers[name]], own.hessian()[None])
+        return matrices
+
+    def _attention_inputs(self, x: Tensor) -> dict[str, Tensor]:
+        block = self._visit.layer.attention
+        assert isinstance(block, LatentBlock | GroupedBlock)
+        inputs = {"first": normalize(x, block.norm)}
+        if isinstance(block, LatentBlock):
+            projected = self._visit.kernels.project(x, block.inputs, block.norm)
+            parts = block.heads.spec.cache_parts
+            queries, latents, _ = projected.split([projected.shape[1] - sum(parts), *parts], 1)
+            inputs["kv_b_proj"] = normalize(latents, block.heads.latent_norm)
+            if block.query_up:
+                inputs["q_b_proj"] = normalize(queries, block.query_up[1])
+        return inputs
+
+    def _mlps(
+        self, mlps: Sequence[MlpEntries], tokens: Sequence[tuple[Tensor, Tensor]]
+    ) -> Matrices:
+        """`tokens` has each one's rows of the residual, and their router weights."""
+        matrices: Matrices = {}
+        if mlps[0].gate in self._formats:
+            hessians = torch.stack([self._hessian(None, *own) for own in tokens])
+            matrices |= self._round([mlp[:2] for mlp in mlps], hessians)
+        if mlps[0].down in self._formats:
+            pairs = zip(mlps, tokens, strict=True)
+            hessians = torch.stack([self._hessian(self._weights(m[:2]), *own) for m, own in pairs])
+            matrices |= self._round([mlp[2:] for mlp in mlps], hessians)
+        return matrices
+
+    def _hessian(self, gate_up: Tensor | None, rows: Tensor, shares: Tensor) -> Tensor:
+        """Of an MLP's input or, given its first weights, of its hidden units."""
+        block = self._visit.layer.feed_forward
+        if gate_up is None:
+            moments = Moments(self._residual.shape[1], RESIDUAL_DAMPING, self._device)
+        else:
+            moments = Moments(len(gate_up) // 2, HIDDEN_DAMPING, self._device)
+        for some, share in zip(
+            rows.split(_ROWS_AT_A_TIME), shares.split(_ROWS_AT_A_TIME), strict=True
+        ):
+            x = self._residual[some]
+            inputs = normalize(x, block.norm)
+            if gate_up is not None:
+                gate, up = (inputs @ gate_up.T).chunk(2, 1)
+                inputs = ACTIVATIONS[block.activation](gate).mul_(up)
+            # An error counts against the size of the residual that it is added to.
+            weights = share.abs() / (x.square().mean(1) + block.norm.eps)
+            moments.add(inputs.mul_(weights.sqrt_()[:, None]))
+        return moments.hessian()
+
+    def _round(self, stacks: Sequence[Sequence[Entry]], hessians: Tensor) -> Matrices:
+        """A stack's entries share their input, and are rounded as one matrix."""
+        weights = torch.stack([self._weights(stack) for stack in stacks])
+        rounded = round_with_feedback(weights, hessians, self._formats[stacks[0][0]])
+        matrices = {}
+        for stack, matrix in zip(stacks, rounded, strict=True):
+            row = 0
+            for entry in stack:
+                matrices[entry] = matrix[row : (row := row + entry.shape[0])].to(
+                    torch.device("cpu")
+                )
+        return matrices
+
+    def _weights(self, stack: Sequence[Entry]) -> Tensor:
+        return torch.cat([self._source.matrix(entry).to(self._device).expand() for entry in stack])
+
+
+class _Overlay:
+    """A source in which some entries have new formats, and a batch of them new matrices."""
+
+    def __init__(
+        self, source: WeightSource, formats: Mapping[Entry, Format], matrices: Matrices
+    ) -> None:
+        self.architecture, self.vector = source.architecture, source.vector
+        self._source, self._formats, self._matrices = source, formats, matrices
+
+    def format(self, entry: Entry) -> Format:
+        return self._formats.get(entry) or self._source.format(entry)
+
+    def matrix(self, entry: Entry) -> Matrix:
+        return self._matrices[entry] if entry in self._formats else self._source.matrix(entry)
+
+
+def _tokens_of(expert: int, routing: Routing) -> tuple[Tensor, Tensor]:
+    rows, picks = torch.where(routing.experts == expert)
+    return rows, routing.weights[rows, picks]
+
+
+def _working_bytes(mlp: MlpEntries) -> int:
+    """Four copies each of the largest Hessian, and of gate and up, in float32."""
+    return 4 * 4 * (max(mlp.gate.shape) ** 2 + 2 * math.prod(mlp.gate.shape))

@@ -1,0 +1,155 @@
+"""How far a model's predictions have moved from its original's."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from localmla.chat.encoder import Encoder
+from localmla.checkpoint.reader import Checkpoint, WeightSource
+from localmla.engine.kernels.reference import normalize
+from localmla.errors import ModelError
+from localmla.quant.backends import (
+    Backend,
+    choose_device,
+    exact_backend,
+    explained_memory,
+    real_backend,
+)
+from localmla.quant.passages import Passage, read_passages
+from localmla.quant.results import fingerprint, remembered
+from localmla.quant.walk import Walk, load_outer
+from localmla.reporting import Reporter
+
+MOST_TOKENS = 32768
+_LOGIT_ROWS = 256  # at a time
+
+
+class Quality(NamedTuple):
+    tokens: int  # that were scored
+    kernels: str
+    kl_mean: float
+    kl_p99: float
+    top_token_agreement: float
+    perplexity: float
+    original_perplexity: float
+
+
+def evaluate_folder(
+    folder: Path, original_folder: Path, text: Path, device: str, reporter: Reporter
+) -> Quality:
+    model, original = Checkpoint(folder), Checkpoint(original_folder)
+    ours, theirs = (dataclasses.asdict(each.architecture) for each in (model, original))
+    if differing := [key for key in ours if ours[key] != theirs[key] and key != "max_context"]:
+        raise _unrelated(f"their configs differ in {', '.join(differing)}")
+    passages, own_passages = (
+        read_passages(text, Encoder(each.folder), original.architecture, MOST_TOKENS)
+        for each in (original, model)
+    )
+    if passages != own_passages:
+        raise _unrelated("their tokenizers or chat templates make different tokens of this text")
+    if sum(map(len, passages)) >= MOST_TOKENS - 1:
+        reporter.notice(f"Taking {MOST_TOKENS:,} tokens, from all over {text.name}.")
+    if any(original.format(entry).quantized for entry in original.inventory):
+        reporter.notice("The original is quantized itself. What that has cost is not counted.")
+    backend = real_backend(model, choose_device(device, reporter))
+    return measure(model, original, passages, backend, reporter)
+
+
+@explained_memory()
+def measure(
+    model: WeightSource,
+    original: WeightSource,
+    passages: Sequence[Passage],
+    backend: Backend,
+    reporter: Reporter,
+) -> Quality:
+    """The original runs in float32, and its last residual is kept for the next model."""
+    exact = exact_backend(backend.device)
+    passages = sorted(passages, key=len)
+    wanted = remembered(
+        "residual",
+        (fingerprint(original, reporter), passages),
+        lambda: _last_residual(original, passages, exact, "original", reporter),
+        reporter,
+    )
+    found = _last_residual(model, passages, backend, "model", reporter)
+    kl, same, own_loss, original_loss = _compare(
+        model, found, original, wanted, passages, backend, reporter
+    ).double()
+    return Quality(
+        tokens=len(kl),
+        kernels=backend.kernels().name,
+        kl_mean=float(kl.mean()),
+        kl_p99=float(kl.quantile(0.99)),
+        top_token_agreement=float(same.mean()),
+        perplexity=_perplexity(own_loss),
+        original_perplexity=_perplexity(original_loss),
+    )
+
+
+def _last_residual(
+    source: WeightSource,
+    passages: Sequence[Passage],
+    backend: Backend,
+    title: str,
+    reporter: Reporter,
+) -> Tensor:
+    with reporter.task(f"Running the {title}", source.architecture.layers) as advance:
+        walk = Walk(source, passages, backend)
+        for number in range(source.architecture.layers):
+            walk.run_layer(number)
+            advance(1)
+    return walk.residual.cpu()
+
+
+def _compare(
+    model: WeightSource,
+    found: Tensor,
+    original: WeightSource,
+    wanted: Tensor,
+    passages: Sequence[Passage],
+    backend: Backend,
+    reporter: Reporter,
+) -> Tensor:
+    """`[KL, same top token and both losses, predicted tokens]`."""
+    device, kernels = backend.device, backend.kernels()
+    ours, theirs = load_outer(model, device), load_outer(original, device)
+    head, norm = theirs.head.expand(), theirs.final_norm
+    del theirs
+    following = torch.tensor([token for passage in passages for token in _to_predict(passage)])
+    scored = torch.where(following >= 0)[0]
+    scores = []
+    with reporter.task("Comparing", len(scored)) as advance:
+        for rows in scored.split(_LOGIT_ROWS):
+            own = ours.logits(kernels, found[rows].to(device)).log_softmax(1)
+            true = (normalize(wanted[rows].to(device), norm) @ head.T).log_softmax(1)
+            tokens = following[rows, None].to(device)
+            losses = (-logs.gather(1, tokens)[:, 0] for logs in (own, true))
+            kl = (true.exp() * (true - own)).sum(1).clamp_(min=0)
+            scores.append(torch.stack([kl, (own.argmax(1) == true.argmax(1)).float(), *losses]))
+            advance(len(rows))
+    if not (table := torch.cat(scores, 1).cpu()).isfinite().all():
+        raise ModelError("A logit is NaN or infinite. Check both models with `localmla verify`.")
+    return table
+
+
+def _to_predict(passage: Passage) -> list[int]:
+    """The token after each, or -1. The first half is only context, as in llama.cpp's measure."""
+    skipped = min(len(passage) // 2, len(passage) - 2)
+    return [-1] * skipped + passage[skipped + 1 :] + [-1]
+
+
+def _perplexity(losses: Tensor) -> float:
+    return math.exp(min(float(losses.mean()), 700))  # JSON has no infinity
+
+
+def _unrelated(cause: str) -> ModelError:
+    return ModelError(
+        f"These are not versions of one model: {cause}. Give --against the original that the "
+        "model was made from; `localmla show MODEL` names it."
+    )

@@ -1,0 +1,123 @@
+"""GPTQ (Frantar et al., 2022) in steps of a whole group of columns, for many matrices at once.
+
+A row's rounding errors `e` cost `e @ H @ e`, where `H` holds the second moments of the inputs.
+Each group is first moved to make up for the errors so far, and only then gets its scale. On
+Granite that beats scales fixed beforehand, and feedback inside a group adds nothing to it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.matrix import Matrix
+from localmla.quant.rounding import round_groups
+
+_STRIP = 256  # columns of the moments that one product adds to
+
+
+class Damping(NamedTuple):
+    """The identity's weight in `H`, over the moments' mean: `least + scarce * columns / tokens`."""
+
+    least: float
+    scarce: float
+
+
+# Both were chosen on Granite, by the error on other text than the calibration's. An MLP's hidden
+# units fire rarely, so a sample says less about them.
+RESIDUAL_DAMPING, HIDDEN_DAMPING = Damping(0.15, 1.2), Damping(0.5, 5.0)
+
+
+class Moments:
+    """Of the inputs of one matrix."""
+
+    def __init__(self, columns: int, damping: Damping, device: torch.device) -> None:
+        self._lower = torch.zeros(columns, columns, device=device)  # the triangle that counts
+        self._damping = damping
+        self._tokens = 0
+
+    def add(self, inputs: Tensor) -> None:
+        for start in range(0, len(self._lower), _STRIP):
+            strip = slice(start, start + _STRIP)
+            self._lower[start:, strip].addmm_(inputs[:, start:].T, inputs[:, strip])
+        self._tokens += len(inputs)
+
+    def hessian(self) -> Tensor:
+        """With fewer tokens it nears the identity, which gives the data-free result."""
+        least, scarce = self._damping
+        trust = self._tokens / (least * self._tokens + scarce * len(self._lower))
+        hessian = self._lower.tril().add_(self._lower.tril(-1).T)
+        hessian.div_(self._lower.diagonal().mean().clamp(min=1e-30)).mul_(trust)
+        hessian.diagonal().add_(1)
+        return hessian
+
+
+def round_with_feedback(weights: Tensor, hessians: Tensor, format: Format) -> list[Matrix]:
+    """`weights` are float32 `[matrices, rows, columns]`, with a Hessian for each matrix."""
+    size, columns = format.group, weights.shape[2]
+    ranking = (
+        hessians.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size)).amax(2).argsort(stable=True)
+    )
+    order = (ranking[..., None] * size + torch.arange(size, device=weights.device)).flatten(1)
+    hessians = _columns(_columns(hessians, order).mT, order)
+    state = _Rounding(_columns(weights, order), format)
+    # The groups that matter most come last in this order, and are rounded first.
+    groups = [slice(start, start + size) for start in reversed(range(0, columns, size))]
+    factors = torch.linalg.cholesky_ex(hessians).L
+    for group in groups:
+        own, done = factors[:, group, group], slice(group.stop, None)
+        pull = state.errors[..., done] @ factors[:, done, group]
+        shift = torch.linalg.solve_triangular(own, pull, upper=False, left=False)
+        state.round(group, shift, own.square().sum(2))
+    del factors
+    for group in groups:
+        state.round_again(group, hessians[:, :, group])
+    levels, scales = (
+        _columns(state.levels, order.argsort()),
+        _columns(state.scales, ranking.argsort()),
+    )
+    return [Matrix.pack(*parts, format) for parts in zip(levels, scales, strict=True)]
+
+
+class _Rounding:
+    def __init__(self, weights: Tensor, format: Format) -> None:
+        self.weights, self.format = weights, format
+        self.errors = torch.zeros_like(weights)
+        self.levels = torch.zeros_like(weights, dtype=torch.int8)
+        self.scales = torch.zeros_like(
+            weights[..., :: format.group], dtype=getattr(torch, format.scale)
+        )
+
+    def round(self, group: slice, shift: Tensor, importance: Tensor) -> None:
+        for kept, new in zip(self._parts(group), self._try(group, shift, importance), strict=True):
+            kept.copy_(new)
+
+    def round_again(self, group: slice, coupling: Tensor) -> None:
+        """Against the errors of all other groups. A row keeps whichever result costs less."""
+        own, before = coupling[:, group], self.errors[..., group].clone()
+        self.errors[..., group] = 0
+        shift = self.errors @ coupling @ torch.linalg.inv_ex(own).inverse
+        self.errors[..., group] = before
+        tried = self._try(group, shift, own.diagonal(dim1=1, dim2=2))
+        old_cost, new_cost = (
+            (miss @ own).mul_(miss).sum(2, keepdim=True)
+            for miss in (before + shift, tried[0] + shift)
+        )
+        for kept, new in zip(self._parts(group), tried, strict=True):
+            kept.copy_(torch.where(new_cost < old_cost, new, kept))
+
+    def _try(
+        self, group: slice, shift: Tensor, importance: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        weights = self.weights[..., group]
+        levels, scales = round_groups(weights + shift, self.format, importance[:, None])
+        return weights - levels * scales.float(), levels, scales
+
+    def _parts(self, group: slice) -> tuple[Tensor, Tensor, Tensor]:
+        number = group.start // self.format.group
+        return self.errors[..., group], self.levels[..., group], self.scales[..., number, None]
+
+
+def _columns(matrices: Tensor, order: Tensor) -> Tensor:
+    return matrices.gather(2, order[:, None].expand(-1, matrices.shape[1], -1))

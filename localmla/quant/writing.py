@@ -1,0 +1,127 @@
+"""Has the data-free int4 model write its own calibration text."""
+
+import gc
+import itertools
+import threading
+import tomllib
+from collections.abc import Sequence
+from importlib import resources
+
+import torch
+from torch import Tensor
+
+from localmla.chat.encoder import Encoder
+from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.reader import WeightSource
+from localmla.engine import host
+from localmla.engine.engine import Engine
+from localmla.engine.footprint import Footprint
+from localmla.engine.options import MAX_LANES, Options
+from localmla.engine.plan import Wishes, make_plan
+from localmla.engine.request import Request, Sampling
+from localmla.engine.startup import start_engine
+from localmla.errors import LocalmlaError, ModelError, ResourceError
+from localmla.quant.corpus import Document
+from localmla.quant.passages import Passage, encode
+from localmla.quant.recipe import recipe_format
+from localmla.quant.results import fingerprint, remembered
+from localmla.quant.rounding import quantize
+from localmla.reporting import Reporter
+from localmla.sizes import ceil_div, show_memory
+
+_PASSAGE_TOKENS = 256  # many short passages cover more subjects than a few long ones
+
+
+class Rounded:
+    """A source in the default recipe, quantized as it is read."""
+
+    def __init__(self, source: WeightSource, device: torch.device) -> None:
+        self.architecture, self.vector = source.architecture, source.vector
+        self._source, self._device = source, device
+        self._lock = threading.Lock()  # the loader's threads would each take working space
+
+    def format(self, entry: Entry) -> Format:
+        format = recipe_format(self.architecture, entry)
+        return format if format.quantized else self._source.format(entry)
+
+    def matrix(self, entry: Entry) -> Matrix:
+        matrix, format = self._source.matrix(entry), self.format(entry)
+        if matrix.format == format:
+            return matrix
+        with self._lock:
+            matrix = matrix.to(self._device)
+            return quantize(matrix.expand() if matrix.format.quantized else matrix.codes, format)
+
+
+def write_passages(
+    source: WeightSource, encoder: Encoder, tokens: int, device: torch.device, reporter: Reporter
+) -> list[Passage]:
+    """They are kept: a GPU that shares its work with the CPU may not write the same twice."""
+    architecture = source.architecture
+    length = min(_PASSAGE_TOKENS, architecture.max_context)
+    seeds = (prompt[: length - 1] for prompt in _seeds(encoder, architecture))
+    prompts = list(itertools.islice(itertools.cycle(seeds), ceil_div(tokens, length)))
+
+    def write() -> Tensor:
+        rounded = Rounded(source, device)
+        engine = start_engine(rounded, _options(rounded, length, device), reporter)
+        try:
+            return torch.tensor(_continue(engine, prompts, length, reporter), dtype=torch.int32)
+        finally:
+            engine.close()
+            gc.collect()  # the walk that follows needs the model's memory
+
+    key = fingerprint(source, reporter), prompts, length
+    return remembered("text", key, write, reporter).tolist()
+
+
+def _seeds(encoder: Encoder, architecture: Architecture) -> list[Passage]:
+    seeds = tomllib.loads(resources.files(__package__).joinpath("seeds.toml").read_text("utf-8"))
+
+    def ask(question: str) -> Passage:
+        chat: Document = [{"role": "user", "content": question}]
+        try:
+            return encode(chat, encoder, architecture, to_answer=True)
+        except ModelError:  # a base model has no template
+            return encode(f"{question}\n\n", encoder, architecture)
+
+    texts = [encode(text, encoder, architecture) for text in seeds["texts"]]
+    return [*texts, *map(ask, seeds["questions"])]
+
+
+def _options(source: WeightSource, length: int, device: torch.device) -> Options:
+    """Refuses a model that would read its experts from disk, and so round them at every pick."""
+    options = Options(device.type, context=length, lanes=MAX_LANES, keeps_history=False)
+    footprint = Footprint.of(source.architecture, source.format)
+    plan = make_plan(footprint, host.budget(options), Wishes(length, options.lanes))
+    if plan.experts_on_disk(footprint):
+        raise ResourceError(
+            f"To write its own calibration text, this model must fit into memory, and it takes "
+            f"{show_memory(footprint.weight_bytes)}. Close other programs, or give text with "
+            "--calibration-data."
+        )
+    return options
+
+
+def _continue(
+    engine: Engine, prompts: Sequence[Passage], length: int, reporter: Reporter
+) -> list[Passage]:
+    """Samples the model's own distribution, and goes on past the end of a text or a turn."""
+    jobs = [
+        engine.submit(Request(prompt, length - len(prompt), Sampling(1.0, seed=number)))
+        for number, prompt in enumerate(prompts)
+    ]
+    total = sum(job.max_tokens for job in jobs)
+    with reporter.task("Writing calibration text", total) as advance:
+        written = 0
+        while not all(job.ended for job in jobs):
+            engine.step()
+            before, written = written, sum(len(job.output) for job in jobs)
+            advance(written - before)
+    for job in jobs:
+        if isinstance(error := job.events[-1], LocalmlaError):
+            raise error
+    return [[*job.request.prompt, *job.output] for job in jobs]

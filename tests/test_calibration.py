@@ -1,0 +1,237 @@
+"""GPTQ, the text that it runs on, and `--calibrate`."""
+
+import datetime
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.shapes import SHAPES
+from localmla.chat import template
+from localmla.chat.encoder import Encoder
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.settings import Settings
+from localmla.engine import host
+from localmla.engine.plan import Budget
+from localmla.errors import InputError, ResourceError
+from localmla.quant import calibration, corpus, writing
+from localmla.quant.corpus import read_documents
+from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_with_feedback
+from localmla.quant.passages import PASSAGE_TOKENS, read_passages
+from localmla.quant.recipe import Recipe, Rule
+from localmla.quant.rounding import quantize
+from localmla.reporting import Reporter
+from localmla.sizes import GIB
+from tests.support import tiny
+from tests.support.cli import localmla_here
+from tests.support.compare import error
+
+CPU, BOS = torch.device("cpu"), 256
+TEXT = "".join(
+    f"Line {n}: the ferry leaves at {n * 7 % 24} and takes {n} minutes.\n" for n in range(40)
+)
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    return tmp_path / "text.txt"
+
+
+def hessian_of(inputs):
+    moments = Moments(inputs.shape[1], RESIDUAL_DAMPING, CPU)
+    for part in inputs.split(1000):
+        moments.add(part)
+    return moments.hessian()
+
+
+def correlated(tokens, columns=384):
+    mixing = torch.randn(24, columns, generator=torch.Generator().manual_seed(columns))
+    return torch.randn(tokens, 24) @ mixing + torch.randn(tokens, columns)
+
+
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_feedback_lowers_the_error_on_unseen_inputs(group):
+    weights, format, unseen = torch.randn(2, 48, 384), Format("int4", group), correlated(500)
+    hessians = torch.stack([hessian_of(correlated(3000)), hessian_of(correlated(3000).flip(1))])
+    rounded = round_with_feedback(weights, hessians, format)
+    for own, matrix, inputs in zip(weights, rounded, (unseen, unseen.flip(1)), strict=True):
+        errors = [
+            error(inputs @ m.expand().T, inputs @ own.T) for m in (matrix, quantize(own, format))
+        ]
+        assert matrix.format == format and errors[0] < 0.7 * errors[1]
+
+
+def test_few_tokens_lead_smoothly_to_the_data_free_result():
+    weights, format, inputs = torch.randn(48, 384), Format("int4", 32), correlated(2000)
+    weights[3], weights[:, 32:64] = 0, 0
+    hessians = torch.stack([hessian_of(inputs[:count]) for count in (0, 1, 10, 100, 2000)])
+    rounded = round_with_feedback(weights.expand(5, -1, -1), hessians, format)
+    distances = [error(m.expand(), quantize(weights, format).expand()) for m in rounded]
+    assert distances[0] == 0 and distances == sorted(set(distances))
+    assert error(rounded[1].expand(), weights) < 1.05 * error(rounded[0].expand(), weights)
+
+
+def calibrated(folder, recipe, data):
+    checkpoint = Checkpoint(folder)
+    formats = {e: recipe.format(checkpoint.architecture, e) for e in checkpoint.inventory}
+    return formats, dict(calibration.calibrate(checkpoint, formats, data, Reporter()))
+
+
+@pytest.mark.parametrize("shape", ["glm-4.7-flash", "granite", "minicpm3"])
+def test_each_matrix_is_fitted_to_its_own_inputs(shape, tmp_path, text, monkeypatch):
+    """transformers says what each matrix multiplies."""
+    model = tiny.write_model(
+        tmp_path,
+        tiny.tiny(shape, num_hidden_layers=2, kv_lora_rank=64, q_lora_rank=64)
+        if shape != "granite"
+        else tiny.tiny(shape),
+        torch.bfloat16,
+    )
+    tiny.write_tokenizer(tmp_path)
+    monkeypatch.setitem(calibration._WORKING_BYTES, "cpu", 2**19)  # experts in several batches
+    recipe = Recipe(rules=(Rule("int4", roles=("attention", "mlp", "expert")),))
+    formats, matrices = calibrated(tmp_path, recipe, text)
+    assert matrices.keys() == {entry for entry, f in formats.items() if f.element == "int4"}
+    inputs, checkpoint = {}, Checkpoint(tmp_path)
+    for name, module in model.named_modules():
+        module.register_forward_pre_hook(lambda _, given, name=name: inputs.update({name: given}))
+    tiny.logits_of(model, Encoder(tmp_path).encode(TEXT[700:1200]))
+
+    def output_error(entry, matrix):
+        x, weights = inputs[entry.name][0].flatten(0, -2), checkpoint.matrix(entry).expand()
+        return error(x @ matrix.expand().T, x @ weights.T)
+
+    seen = [entry for entry in matrices if entry.name in inputs]
+    plain = {entry: quantize(checkpoint.matrix(entry).codes, formats[entry]) for entry in seen}
+    ratios = {e.name: output_error(e, matrices[e]) / output_error(e, plain[e]) for e in seen}
+    assert len(ratios) >= 10 and max(ratios.values()) < 1, ratios
+
+
+def test_calibrating_lowers_the_divergence_and_repeats_exactly(tiny_original, text, tmp_path):
+    def made(name, *flags):
+        localmla_here("quantize", tiny_original, "--out", tmp_path / name, *flags, "--json").json()
+        return b"".join(p.read_bytes() for p in sorted((tmp_path / name).glob("*.safetensors")))
+
+    def divergence(name):
+        flags = "--against", tiny_original, "--text", unseen, "--json"
+        return localmla_here("eval", tmp_path / name, *flags).json()["kl_mean"]
+
+    (unseen := tmp_path / "unseen.txt").write_text(TEXT.replace("1", "5").replace("2", "8") * 2)
+    flags = "--calibrate", "--calibration-data", text
+    assert made("first", *flags) == made("second", *flags) != made("plain")
+    assert divergence("first") < 0.9 * divergence("plain")
+    assert not any(b"ferry" in path.read_bytes() for path in (tmp_path / "first").iterdir())
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_the_model_writes_the_same_text_each_time(tiny_chat, has_template, tmp_path, monkeypatch):
+    if not has_template:
+        tiny.change_json(tiny_chat / "tokenizer_config.json", chat_template=None)
+    monkeypatch.setattr(writing, "_PASSAGE_TOKENS", 48)
+    checkpoint, encoder = Checkpoint(tiny_chat), Encoder(tiny_chat)
+    passages = writing.write_passages(checkpoint, encoder, 130 * 48, CPU, Reporter())
+    assert len(set(map(tuple, passages))) > 120 and {len(p) for p in passages} == {48}
+    assert all(passage[0] == BOS != passage[1] for passage in passages)
+    assert any(passage[1] == BOS + 1 for passage in passages) == has_template
+    monkeypatch.setenv("LOCALMLA_HOME", str(tmp_path / "elsewhere"))
+    assert writing.write_passages(checkpoint, encoder, 130 * 48, CPU, Reporter()) == passages
+
+
+def test_calibrate_needs_no_file(tiny_original, tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "token_budget", lambda _: 1024)
+    for name, flags in {"plain": [], "own": ["--calibrate"]}.items():
+        localmla_here("quantize", tiny_original, "--out", tmp_path / name, *flags, "--json").json()
+    plain, own = Checkpoint(tmp_path / "plain"), Checkpoint(tmp_path / "own")
+    changed = {
+        e.role for e in own.inventory if not own.matrix(e).codes.equal(plain.matrix(e).codes)
+    }
+    assert changed == {"expert"}
+
+
+def test_v2_lite_can_write_in_8_gib_of_vram_and_12_of_ram(monkeypatch):
+    architecture = parse_architecture(Settings(SHAPES["v2-lite"], "v2-lite"))
+    source = writing.Rounded(
+        SimpleNamespace(
+            architecture=architecture, vector=None, format=lambda _: Format("bfloat16")
+        ),
+        CPU,
+    )
+    for budget in (Budget(7 * GIB, int(10.8 * GIB)), Budget(None, int(10.8 * GIB))):
+        monkeypatch.setattr(host, "budget", lambda _, budget=budget: budget)
+        assert writing._options(source, 256, CPU).lanes >= 32
+    monkeypatch.setattr(host, "budget", lambda _: Budget(None, 6 * GIB))
+    with pytest.raises(ResourceError, match="--calibration-data"):
+        writing._options(source, 256, CPU)
+
+
+def passages_of(folder, path, most=10**6):
+    return read_passages(path, Encoder(folder), Checkpoint(folder).architecture, most)
+
+
+def test_every_passage_starts_with_one_bos(tiny_original, tmp_path):
+    records = [{"text": "<s>" + TEXT}, {"messages": CHAT}, {"text": ""}]
+    (path := tmp_path / "mixed").write_text("\n".join(map(json.dumps, records)))
+    passages = passages_of(tiny_original, path)
+    assert all(p[0] == BOS and BOS not in p[1:] and len(p) <= PASSAGE_TOKENS for p in passages)
+    decoded = "".join(Encoder(tiny_original).tokenizer.decode(p[1:]) for p in passages)
+    chat = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
+    assert decoded in ("<s>" + TEXT + chat, chat + "<s>" + TEXT)
+
+
+def test_a_long_text_is_sampled_from_all_over(tiny_original, tmp_path):
+    (path := tmp_path / "long.txt").write_text("".join(letter * 50_000 for letter in "abcd"))
+    passages = passages_of(tiny_original, path, 100_000)
+    assert sum(map(len, passages)) == 100_000 and len({p[1] for p in passages}) == 4
+
+
+def test_a_template_that_tells_the_date_gives_the_same_tokens_each_day(tiny_chat, monkeypatch):
+    (tiny_chat / "chat_template.jinja").write_text("{{ strftime_now('%F') }}" + tiny.TEMPLATE)
+    (path := tiny_chat / "chat.jsonl").write_text(json.dumps({"messages": CHAT}))
+    today = passages_of(tiny_chat, path)
+    monkeypatch.setattr(template, "_now", datetime.date(2040, 2, 3).strftime)
+    assert passages_of(tiny_chat, path) == today
+
+
+@given(
+    texts=st.lists(st.text(st.characters(codec="utf-8")).filter(str.strip), min_size=1, max_size=4),
+    ending=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    bom=st.sampled_from(["", "\ufeff"]),
+    name=st.sampled_from(["a.jsonl", "A.JSONL", "a.txt"]),
+    escaped=st.booleans(),
+)
+def test_json_lines_read_the_same_however_saved(
+    tmp_path_factory, texts, ending, bom, name, escaped
+):
+    lines = (json.dumps({"id": 1, "text": text}, ensure_ascii=escaped) for text in texts)
+    (path := tmp_path_factory.getbasetemp() / name).write_bytes((bom + ending.join(lines)).encode())
+    assert read_documents(path) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", b" \r\n", "holds no text"),
+        ("a.txt", "text".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt", b"x" * 2**18, "is over"),
+        ("a.txt", b'{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
+        ("a.json", b'[{"text": "a"}]', "one object a line"),
+        ("a.jsonl", b'{"prompt": "a"}', 'no "text"'),
+        ("a.jsonl", b'{"text": "\\ud800"}', "not valid Unicode"),
+        ("a.jsonl", b'\n{"messages": [{"role": "user"}]}', "line 2: Message 1"),
+        ("a.jsonl", b"[" * 100_000, "nested"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused(name, content, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "MAX_FILE_BYTES", 2**17)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        read_documents(tmp_path / name)
