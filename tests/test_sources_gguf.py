@@ -110,6 +110,11 @@ def test_a_base_that_does_not_match(shape, changes, named, tmp_path):
         open_source(FIXTURES / "v2-lite.gguf", base_of(shape, tmp_path, **changes))
 
 
+def test_a_head_in_the_file_is_used_though_the_base_ties_it(tmp_path):
+    base = base_of("mixtral", tmp_path, tie_word_embeddings=True)
+    assert worst_error(open_source(FIXTURES / "mixtral.gguf", base), "mixtral") < 0.01
+
+
 def test_no_base():
     with pytest.raises(LocalmlaError, match="--base MODEL"):
         open_source(FIXTURES / "v2-lite.gguf", None)

@@ -79,6 +79,8 @@ def test_any_formats_are_read_back(tmp_path_factory, attention, first, second):
 def test_ragged_edges_are_read_back_in_the_same_format(format, tmp_path):
     config = micro("minicpm3", hidden_size=160, intermediate_size=224, qk_rope_head_dim=6)
     matrices = matrices_of(config, lambda _: format)
+    embedding = inventory_of(config).embedding  # its scheme also fits the matrices of width 32
+    matrices[embedding] = rounded(weights_of(embedding), INT8)
     checkpoint = Checkpoint(store(tmp_path / "model", config, matrices))
     for entry, weights in read_all(checkpoint).items():
         assert checkpoint.format(entry) == matrices[entry].format

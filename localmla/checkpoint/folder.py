@@ -23,7 +23,7 @@ _UNUSED = re.compile(
     r"|\.(input|output|q|k|v|kv)_(scale|zero_point)|[._]activation_scale)"
 )
 # Names that the stacks of all experts go by: gate and up together, then down.
-STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
+_STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
 _STACK_PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_g_idx")
 _PACKINGS: dict[tuple[str, ...], Callable[[Table, str, Shape, Quantization], Packed]] = {
     ("weight_scale_inv",): block_fp8.find,
@@ -49,9 +49,9 @@ class Folder:
     def find_all(self) -> dict[Entry, Found]:
         inventory, layers = self.inventory, self.inventory.architecture.layers
         # The config's count of MTP layers is often wrong; their tensors are not.
-        last = next(
-            n for n in itertools.count(layers) if not self._has(f"model.layers.{n}.eh_proj")
-        )
+        last = layers
+        while self._has(f"model.layers.{last}.eh_proj"):
+            last += 1
         found = {entry: self._find(entry) for entry in inventory.outer()}
         each = _at_once if self.quantization.reordered else map
         for layer in range(last):
@@ -88,16 +88,14 @@ class Folder:
 
     def _stacked_experts(self, layer: int) -> Iterator[tuple[Entry, Found]]:
         block, experts = self.inventory.block(layer), self.inventory.experts(layer)
-        for gate_up, down in STACKS if experts else ():
+        for gate_up, down in _STACKS if experts else ():
             if self._unstack(f"{block}.{gate_up}", len(experts)):
                 if not self._unstack(f"{block}.{down}", len(experts)):
                     raise self.table.mismatch(f"the tensor {block}.{down} is missing")
                 for number, expert in enumerate(experts):
                     yield from self._halves(f"{block}.{gate_up}.{number}", expert)
-                    yield (
-                        expert.down,
-                        self._find(expert.down._replace(name=f"{block}.{down}.{number}")),
-                    )
+                    in_stack = expert.down._replace(name=f"{block}.{down}.{number}")
+                    yield expert.down, self._find(in_stack)
 
     def _unstack(self, stack: str, count: int) -> bool:
         """Files each expert's share of a stack's tensors as the module `STACK.NUMBER`."""
@@ -113,9 +111,8 @@ class Folder:
 
     def _halves(self, name: str, expert: MlpEntries) -> Iterator[tuple[Entry, Found]]:
         width, hidden = expert.gate.shape
-        both = self._packed(name, (2 * width, hidden)) or self.table.claim(
-            f"{name}.weight", (2 * width, hidden)
-        )
+        shape = (2 * width, hidden)
+        both = self._packed(name, shape) or self.table.claim(f"{name}.weight", shape)
         for entry, rows in (expert.gate, slice(0, width)), (expert.up, slice(width, 2 * width)):
             if isinstance(both, Packed):
                 yield entry, settle(entry, _packed_rows(both, rows))
@@ -125,9 +122,8 @@ class Folder:
     def _surplus(self) -> Iterator[str]:
         tied = self.inventory.architecture.tied_head
         biases = [name for name in self.table if name.endswith(".bias")]
-        yield from itertools.compress(
-            biases, _at_once(lambda b: self.table[b].read(...).any(), biases)
-        )
+        nonzero = _at_once(lambda name: self.table[name].read(...).any(), biases)
+        yield from itertools.compress(biases, nonzero)
         for name in self.table.keys() - biases:
             if not (_UNUSED.fullmatch(name) or (tied and name.startswith("lm_head."))):
                 yield name

@@ -44,6 +44,7 @@ _ATTENTION = {
     "kv_b_proj": "attn_kv_b",
 }
 _MLP = ("ffn_gate", "ffn_up", "ffn_down")
+_PREDICTION = ("eh_proj", "enorm", "hnorm", "shared_head_norm")
 _IMPLIED_BY_CONFIG = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
 _ADVICE = "Name the model that it was made from with --base."
 
@@ -51,9 +52,11 @@ _ADVICE = "Name the model that it was made from with --base."
 class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, base: Path) -> None:
         config = Settings.read(base / "config.json")
-        unpacked = {k: v for k, v in config.values.items() if k != "quantization_config"}
-        self._describe(base, Settings(unpacked, config.origin))
         metadata, tensors = open_gguf(path)
+        values = {k: v for k, v in config.values.items() if k != "quantization_config"}
+        if "output.weight" in tensors:  # a fine-tune may have trained a head of its own
+            values["tie_word_embeddings"] = False
+        self._describe(base, Settings(values, config.origin))
         self._table = Table(tensors, path, _ADVICE)
         self._kind = _ARCHITECTURES.get(self.architecture.family, "deepseek2")
         self._check_base(metadata)
@@ -82,19 +85,16 @@ class GgufCheckpoint(Checkpoint):
                 raise self._table.mismatch(f"{key} is {found:g}, where the config has {value:g}")
 
     def _find_all(self) -> Iterator[tuple[Entry, Found]]:
-        inventory = self.inventory
-        if self.architecture.tied_head:
-            self._table.pop("output.weight", None)
-        for entry, name in zip(
-            inventory.outer(), ("token_embd", "output_norm", "output"), strict=False
-        ):
+        names = ("token_embd", "output_norm", "output")
+        for entry, name in zip(self.inventory.outer(), names, strict=False):
             yield entry, ggml.find(entry, self._claim(f"{name}.weight", entry.shape))
         for layer in itertools.count():
-            predicts = f"blk.{layer}.nextn.eh_proj.weight" in self._table
-            if layer >= self.architecture.layers and not predicts:
+            predicts = layer >= self.architecture.layers
+            if predicts and f"blk.{layer}.nextn.eh_proj.weight" not in self._table:
                 return
             yield from self._attention(layer)
-            for entry, stored in itertools.chain(self._experts(layer), self._others(layer)):
+            extras = self._prediction(layer) if predicts else ()
+            for entry, stored in (*self._experts(layer), *self._others(layer), *extras):
                 yield entry, ggml.find(entry, stored)
 
     def _claim(self, name: str, shape: Shape) -> Stored:
@@ -148,23 +148,22 @@ class GgufCheckpoint(Checkpoint):
         inventory = self.inventory
         router, dense = inventory.router(layer), inventory.dense_mlp(layer)
         shared = "_shexp" if router else ""
-        names = {
-            **dict(
-                zip(inventory.norms(layer), ("attn_norm.weight", "ffn_norm.weight"), strict=True)
-            ),
-            **dict(zip(router, ("ffn_gate_inp.weight", "exp_probs_b.bias"), strict=False)),
-            **dict(zip(dense or (), (f"{name}{shared}.weight" for name in _MLP), strict=False)),
-        }
-        if layer >= self.architecture.layers:
-            tables = inventory.prediction_tables(layer)
-            for entry in [*inventory.layer(layer), *tables]:
-                short = entry.name.split(".", 3)[3].removesuffix(".weight").replace(".", "_")
-                name = f"nextn.{short}.weight"
-                required = short in ("eh_proj", "enorm", "hnorm", "shared_head_norm")
-                if required or f"blk.{layer}.{name}" in self._table:
-                    names[entry] = name
-        for entry, name in names.items():
+        pairs = [
+            *zip(inventory.norms(layer), ("attn_norm.weight", "ffn_norm.weight"), strict=True),
+            *zip(router, ("ffn_gate_inp.weight", "exp_probs_b.bias"), strict=False),
+            *zip(dense or (), (f"{name}{shared}.weight" for name in _MLP), strict=False),
+        ]
+        for entry, name in pairs:
             yield entry, self._claim(f"blk.{layer}.{name}", entry.shape)
+
+    def _prediction(self, layer: int) -> Iterator[tuple[Entry, Stored]]:
+        """What an MTP layer has beyond an ordinary one."""
+        optional = self.inventory.prediction_tables(layer)
+        for entry in [*self.inventory.layer(layer), *optional]:
+            short = entry.name.split(".", 3)[3].removesuffix(".weight").replace(".", "_")
+            name = f"blk.{layer}.nextn.{short}.weight"
+            if short in _PREDICTION or (entry in optional and name in self._table):
+                yield entry, self._claim(name, entry.shape)
 
 
 def _rows_of(stack: Stored, first: int, count: int) -> Stored:

@@ -16,10 +16,10 @@ from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.found import Found, as_floats, plain
 from localmla.checkpoint.packings.recast import row_runs
-from localmla.checkpoint.packings.table import Table, damaged
+from localmla.checkpoint.packings.table import Table
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.shards import Stored, open_file
+from localmla.checkpoint.shards import DamagedError, Stored, open_file
 from localmla.checkpoint.sources import ADAPTER_WEIGHTS
 from localmla.errors import ModelError
 
@@ -45,9 +45,9 @@ class MergedCheckpoint(Checkpoint):
         self._describe(base, _config_after(self.config, table))
         after = self.inventory
         tables = {after.embedding: found[before.embedding], after.head: found[before.head]}
-        if after.embedding != before.embedding:  # the adapter must then bring both whole
-            for entry in tables:
-                table.shape(f"{entry.name}.weight")
+        if after.embedding != before.embedding:
+            if "lm_head.weight" not in table:
+                raise table.mismatch("the embedding has another size than the base's, and no head")
             found = {e: f for e, f in found.items() if e.role not in ("embedding", "head")}
         found.update(tables)
         _Adapter(table, config, after).merge_into(found)
@@ -55,9 +55,7 @@ class MergedCheckpoint(Checkpoint):
         if any((adapter / name).is_file() for name in _TOKENIZERS):
             self.tokenizer_folder = adapter
         if before.architecture.tied_head and not self.architecture.tied_head:
-            self.notices.append(
-                "The adapter unties the embedding and the head, so both are stored."
-            )
+            self.notices.append("The adapter unties the head, which is then stored apart.")
 
 
 def _open_adapter(folder: Path) -> Table:
@@ -96,10 +94,8 @@ class _Adapter:
             if (entry := entries.get(self._entry_name(module))) and entry.role != "vector":
                 updates[entry] = self._matrix(module, entry)
         for name in list(self.table):  # modules that were trained whole
-            entry = entries.get(self._entry_name(name)) or entries.get(
-                self._entry_name(name.removesuffix(".weight"))
-            )
-            if entry:
+            own = on_disk(name, self.inventory)
+            if entry := entries.get(own) or entries.get(own.removesuffix(".weight")):
                 found[entry] = _replaced(entry, found[entry], self.table.claim(name, entry.shape))
         self.table.refuse_surplus(iter(self.table))
         for entry, update in updates.items():
@@ -115,10 +111,11 @@ class _Adapter:
     def _matrix(self, module: str, entry: Entry) -> _Update:
         rows, columns = entry.shape
         if entry.role == "embedding":
+            if self.config.dora:
+                raise ModelError(f"{module} is an embedding with DoRA. Merge it with PEFT first.")
             a, b = self._claim(f"{module}.lora_embedding_{{}}", columns, rows)
-            return _Update(
-                lambda: (a.read(...).T, b.read(...).T), self.config.scale(module, a.shape[0])
-            )
+            scale = self.config.scale(module, a.shape[0])
+            return _Update(lambda: (a.read(...).T, b.read(...).T), scale)
         a, b = self._claim(f"{module}.lora_{{}}.weight", rows, columns)
         lengths = None
         if self.config.dora:
@@ -175,6 +172,7 @@ class _Stack(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def _last_read(stored: Stored) -> Tensor:
+    """Every expert of a layer takes columns from the same B."""
     return cast(Tensor, stored.read(...))
 
 
@@ -203,7 +201,10 @@ def _merged(entry: Entry, base: Found, update: _Update) -> Found:
                 piece *= (lengths[rows] / piece.norm(dim=1).clamp_(min=1e-30))[:, None]
             weights[rows] = piece
             if not weights[rows].isfinite().all():
-                raise damaged(entry.name, "is NaN or infinite once the adapter is merged")
+                raise DamagedError(
+                    f"{entry.name} is NaN or infinite once the adapter is merged. "
+                    "Use an adapter from before its training diverged, and a sound base."
+                )
         return Matrix.plain(weights)
 
     because = "the adapter is merged into them" if base.format.quantized else base.floats_because

@@ -31,7 +31,9 @@ def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> P
             and grid_of(scheme, *shape) == (*scales_shape, 1, 1)[:2]
         )
 
-    schemes = (s if in_words else s._replace(bits=8) for s in quantization.schemes)
+    schemes = sorted(quantization.schemes)
+    if not in_words:  # a narrow matrix is then more likely per channel than one group wide
+        schemes = [scheme._replace(bits=8) for scheme in reversed(schemes)]
     scheme = table.scheme(name, shape, schemes, fits)
     grid = grid_of(scheme, *shape)
     scales = table.claim(f"{name}.weight_scale", scales_shape[:2])

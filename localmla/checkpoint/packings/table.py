@@ -44,9 +44,10 @@ class Table(dict[str, Stored]):
     ) -> Scheme:
         """Which of the config's schemes a matrix is in.
 
-        Its tensors' shapes decide, so the config's patterns for names are never run.
+        Its tensors' shapes decide, so the config's patterns for names are never run. Of schemes
+        that come to the same, the first is taken.
         """
-        fitting = sorted(filter(fits, schemes), key=lambda s: (s.symmetric, s.group, s.band))
+        fitting = sorted(filter(fits, schemes), key=lambda scheme: scheme.symmetric)
         meanings = {(s.bits, min(s.band, shape[0]), min(s.group, shape[1])) for s in fitting}
         if len(meanings) != 1:
             count = "several" if meanings else "none"
