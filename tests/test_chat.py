@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from localmla.chat.answer import merged
+from localmla.chat.ask import Text
 from localmla.chat.chat import Chat
 from localmla.chat.defaults import choose_sampling
 from localmla.chat.reply import ReplyParser
@@ -81,11 +83,12 @@ def test_how_text_is_cut_up_changes_nothing(fragments, stops, in_reasoning):
     def parsed(pieces):
         parser = ReplyParser(stops, in_reasoning)
         parts = [*map(parser.add, pieces), parser.add("", last=True)]
-        return ["".join(side) for side in zip(*parts, strict=True)], parser.stopped
+        return list(merged([piece for part in parts for piece in part])), parser.stop
 
     whole = "".join(fragments)
     assert parsed(whole) == parsed(fragments) == parsed([whole])
-    assert not any(stop in parsed(whole)[0][1] for stop in stops)
+    texts = [piece.text for piece in parsed(whole)[0] if isinstance(piece, Text)]
+    assert not any(stop in text for stop in stops for text in texts)
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("{{ bos_token }}", "")])

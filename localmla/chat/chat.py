@@ -6,14 +6,17 @@ from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from localmla.chat.answer import Answer
+from localmla.chat.ask import Ask, Piece, PromptTooLongError, Reasoning, Text
 from localmla.chat.defaults import choose_sampling, end_tokens
 from localmla.chat.encoder import Encoder
 from localmla.chat.messages import Message, check_messages
 from localmla.chat.reply import THINK_OPEN, Detokenizer, ReplyParser
+from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.settings import Settings
 from localmla.engine.engine import Engine, summarize
 from localmla.engine.events import Event, Finished, Token
-from localmla.engine.request import Request
+from localmla.engine.request import Request, check_length
 from localmla.errors import InputError
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
@@ -30,7 +33,7 @@ class Turn(NamedTuple):
 class Chat:
     def __init__(self, folder: Path) -> None:
         self.encoder = encoder = Encoder(folder)
-        self.tokenizer, self.template = encoder.tokenizer, encoder.template
+        self.tokenizer = encoder.tokenizer
         self.generation = Settings.read(folder / "generation_config.json", optional=True)
         added, eos = self.tokenizer.added, encoder.names.get("eos_token")
         ends = {added[text] for text in (eos, *_TURN_ENDS) if text in added}
@@ -64,18 +67,54 @@ class Chat:
             for event in events:
                 if isinstance(event, Token):
                     count += 1
-                    piece = parser.add(detokenizer.add(event.token_id))
-                    yield dataclasses.replace(event, **piece._asdict())
+                    pieces = parser.add(detokenizer.add(event.token_id))
+                    yield dataclasses.replace(event, **_texts(pieces))
                     if parser.stopped:
                         engine.cancel(job)
                         yield dataclasses.replace(summarize(job, "stop"), completion_tokens=count)
                         return
                 elif isinstance(event, Finished):
-                    piece = parser.add(detokenizer.flush(), last=True)
+                    pieces = parser.add(detokenizer.flush(), last=True)
                     reason = "stop" if parser.stopped else event.finish_reason
-                    yield dataclasses.replace(event, finish_reason=reason, **piece._asdict())
+                    yield dataclasses.replace(event, finish_reason=reason, **_texts(pieces))
                 else:
                     yield event
+
+    def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
+        if ask.prompt is None:
+            messages = [{"role": m.role, "content": m.content} for m in ask.messages]
+            check_messages(messages)
+            return self.encoder.encode(self.encoder.render(messages))
+        if not isinstance(ask.prompt, str):
+            return list(ask.prompt)
+        return self.encoder.encode(ask.prompt) if bos else self.tokenizer.encode(ask.prompt)
+
+    def prepare(self, ask: Ask, architecture: Architecture, context: int) -> Answer:
+        prompt = self.tokenize(ask)
+        try:
+            check_length(len(prompt), context, architecture.max_context)
+        except InputError as error:
+            raise (
+                PromptTooLongError(str(error), len(prompt), context) if prompt else error
+            ) from None
+        request = Request(
+            prompt,
+            1 if ask.max_tokens == 0 else ask.max_tokens,
+            choose_sampling(self.generation, ask.sampling),
+            frozenset(self.end_tokens),
+            logprobs=ask.logprobs,
+            scores_prompt=ask.echo and ask.logprobs is not None,
+            logit_bias=ask.logit_bias,
+        )
+        parser = ReplyParser(_checked_stops(ask.stop), False, ask.prompt is not None)
+        return Answer(ask, request, self.tokenizer, parser)
+
+
+def _texts(pieces: Sequence[Piece]) -> dict[str, Any]:
+    return {
+        "text": "".join(piece.text for piece in pieces if isinstance(piece, Text)),
+        "reasoning": "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)),
+    }
 
 
 def _checked_stops(stop: str | Sequence[str] | None) -> list[str]:

@@ -1,8 +1,8 @@
 """A reply's tokens to text: whole characters, reasoning apart, and nothing past a stop string."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from localmla.chat.ask import Piece, Reasoning, Text
 from localmla.chat.tokenizer import Tokenizer
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -10,17 +10,12 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _MOST_HELD_TOKENS = 16  # a character has four bytes at most, so more than this is not one
 
 
-class Piece(NamedTuple):
-    reasoning: str
-    text: str
-
-
 class Detokenizer:
     """A token's text depends on the one before, and a character may span several."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._sent: list[int] = []
+        self._sent = list(before)
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
@@ -46,6 +41,7 @@ class Finder:
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers
         self.held = ""
+        self.found: str | None = None
 
     def add(self, text: str) -> tuple[str, str | None]:
         """The text that is surely before any marker; and, once one is found, what follows it."""
@@ -53,6 +49,7 @@ class Finder:
         found = [(at + len(m), at) for m in self._markers if (at := text.find(m)) >= 0]
         if found:
             end, start = min(found)  # the first to be complete, however the text was cut up
+            self.found = text[start:end]
             return text[:start], text[end:]
         longest = max(map(len, self._markers), default=0)
         for start in range(max(0, len(text) - longest), len(text)):
@@ -65,16 +62,25 @@ class Finder:
 class ReplyParser:
     """Reasoning is what a reply opens with between think tags. Stop strings end the answer."""
 
-    def __init__(self, stops: Sequence[str], in_reasoning: bool) -> None:
+    def __init__(self, stops: Sequence[str], in_reasoning: bool, raw: bool = False) -> None:
         self._stops = Finder(stops)
         self._closer = Finder([THINK_CLOSE]) if in_reasoning else None
-        self._opening: str | None = None if in_reasoning else ""  # None once it is decided
-        self._answering = False
+        self._opening: str | None = None if in_reasoning or raw else ""  # None once it is decided
+        self._answering = raw
         self.stopped = False
+        self.calls = 0
 
-    def add(self, text: str, last: bool = False) -> Piece:
+    @property
+    def stop(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._closer is not None
+
+    def add(self, text: str, last: bool = False) -> list[Piece]:
         if self.stopped:
-            return Piece("", "")
+            return []
         if self._opening is not None:
             text, self._opening = (self._opening + text).lstrip(), None
             if text.startswith(THINK_OPEN):
@@ -85,11 +91,13 @@ class ReplyParser:
         if closer := self._closer:
             reasoning, rest = closer.add(text)
             if rest is None:
-                return Piece(reasoning + (closer.held if last else ""), "")
+                reasoning += closer.held if last else ""
+                return [Reasoning(reasoning)] if reasoning else []
             text, self._closer = rest, None
         if not self._answering:  # templates put white space before an answer
             text = text.lstrip()
             self._answering = bool(text)
         text, rest = self._stops.add(text)
         self.stopped = rest is not None
-        return Piece(reasoning, text + (self._stops.held if last else ""))
+        text += self._stops.held if last else ""
+        return [piece for piece in (Reasoning(reasoning), Text(text)) if piece.text]

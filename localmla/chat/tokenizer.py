@@ -28,6 +28,8 @@ _TIKTOKEN_SPLIT = "|".join(
 )
 _TIKTOKEN_RESERVED = 256
 _TIKTOKEN_RUN = 25_000  # characters; its regex engine overflows on much longer runs of one kind
+# A byte-level vocabulary writes each byte that Latin-1 cannot print as a letter from U+0100 on.
+_BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 class Tokenizer(Protocol):
@@ -38,6 +40,9 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Keeps control tokens, and skips ids that the vocabulary lacks."""
+
+    def piece(self, token: int) -> bytes:
+        """What the token stands for in the middle of a text; nothing, if it is unknown."""
 
 
 def open_tokenizer(folder: Path, config: Settings) -> Tokenizer:
@@ -62,12 +67,25 @@ class _JsonTokenizer:
         self._inner.no_padding()
         added = self._inner.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in added.items()}
+        decoder = self._inner.decoder
+        self._byte_level = decoder is not None and decoder.decode(["a\u0120"]) == "a "
 
     def encode(self, text: str) -> list[int]:
-        return list(self._inner.encode(text, add_special_tokens=False).ids)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode(tokens, skip_special_tokens=False))
+
+    def piece(self, token: int) -> bytes:
+        name: str = self._inner.id_to_token(token) or ""
+        if name in self.added:
+            return name.encode()
+        if self._byte_level:
+            return name.translate(_BYTE_OF_LETTER).encode("latin-1", "ignore")
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return name.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
 
 class _TiktokenTokenizer:
@@ -98,3 +116,6 @@ class _TiktokenTokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode([n for n in tokens if n < self._inner.n_vocab])
+
+    def piece(self, token: int) -> bytes:
+        return self._inner.decode_bytes([token] if token < self._inner.n_vocab else [])

@@ -1,0 +1,133 @@
+"""The one request that every front end makes, and the events that answer it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from localmla.errors import InputError
+
+Schema = Mapping[str, Any]
+ANY_OBJECT: Schema = {"type": "object"}
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str = ""
+    parameters: Schema = ANY_OBJECT
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # meant to be a JSON object, but any text is taken
+
+
+class ChatMessage(NamedTuple):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""  # an assistant's
+    calls: Sequence[Call] = ()  # an assistant's
+    call_id: str = ""  # of the call whose result a tool's message is
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    messages: Sequence[ChatMessage] = ()
+    continues: bool = False  # whether the reply goes on from the last message, an assistant's
+    # In place of messages. No template is applied, control tokens count, and the reply is all text.
+    prompt: str | Sequence[int] | None = None
+
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None  # the name of the one tool to call, whatever `tool_choice` is
+    parallel_calls: bool = True
+    schema: Schema | None = None  # of the answer
+
+    thinking: bool | None = None  # None leaves it to the template
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+
+    max_tokens: int | None = None  # clamped to the room; 0 only reads the prompt
+    stop: Sequence[str] = ()
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # `Sampling`'s fields, or None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives come with each token's own
+    echo: bool = False  # whether `prompt` comes back, and with `logprobs` its scores
+    script: str | None = None  # what the model is made to write, to test or time a front end
+
+
+class PromptTooLongError(InputError):
+    def __init__(self, message: str, prompt_tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message)
+        self.prompt_tokens, self.context = prompt_tokens, context
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The first event. A request that is refused raises an error in its place."""
+
+    prompt_tokens: int
+    echo: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """More of the JSON of the call that started last. No other piece comes in between."""
+
+    index: int
+    text: str
+
+
+class Score(NamedTuple):
+    token_id: int
+    text: str  # with U+FFFD for a part of a character
+    data: bytes
+    logprob: float | None  # None for a prompt's first token
+    top: Sequence["Score"] = ()  # best first
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """Of every token, reasoning and markup included. They come before the tokens' text."""
+
+    tokens: Sequence[Score]
+    of_prompt: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Done:
+    """The last event."""
+
+    reason: Literal["stop", "length", "tool_calls"]
+    stop: str | None  # the stop string that ended the reply
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's
+    completion_tokens: int
+    reasoning_tokens: int  # of the completion's
+    prefill_tps: float
+    decode_tps: float
+
+
+Piece = Text | Reasoning | CallStart | Arguments
+Update = Accepted | Progress | Scores | Piece | Done

@@ -1,0 +1,6 @@
+"""One loaded model in a child process, and its asyncio client."""
+
+from localmla.worker.client import Worker, WorkerLostError
+from localmla.worker.wire import Figures, Ready
+
+__all__ = ["Figures", "Ready", "Worker", "WorkerLostError"]

@@ -1,0 +1,58 @@
+"""The child process. Its standard input is the socket to its parent."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from queue import SimpleQueue
+
+from localmla.errors import LocalmlaError
+from localmla.worker import wire
+from localmla.worker.link import Link, LinkReporter
+
+# While a thread renders a prompt, the engine's waits this long for the lock after each kernel.
+_SWITCH_INTERVAL_S = 1e-4
+
+
+def main() -> None:
+    # A service manager signals every process. The parent decides when this one ends.
+    for ignored in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ignored, signal.SIG_IGN)
+    link = Link(socket.socket(fileno=os.dup(0)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a compiler that we start must not hold it open
+    number, start = link.receive()
+    assert isinstance(start, wire.Start)
+    inbox: SimpleQueue[tuple[int, object]] = SimpleQueue()
+
+    def listen() -> None:
+        while True:
+            inbox.put(link.receive())
+
+    threading.Thread(target=listen, daemon=True).start()  # before torch, which takes seconds
+
+    from localmla.chat.chat import Chat
+    from localmla.checkpoint.reader import Checkpoint
+    from localmla.engine.startup import start_engine
+    from localmla.worker.loop import Loop
+
+    try:
+        checkpoint, chat = Checkpoint(start.folder), Chat(start.folder)
+        engine = start_engine(checkpoint, start.options, LinkReporter(link, number))
+    except LocalmlaError as error:
+        link.send([(number, error)])
+        return
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    with contextlib.closing(engine):
+        plan = engine.plan
+        link.send([(number, wire.Ready(plan.context, plan.lanes, engine.runner.kernels.name))])
+        Loop(chat, engine, link, inbox).run()
+
+
+try:
+    main()
+except BaseException:
+    sys.excepthook(*sys.exc_info())
+    os._exit(1)
+os._exit(0)  # without waiting for a thread that prepares a request

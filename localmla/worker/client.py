@@ -1,0 +1,181 @@
+"""The parent's end. It imports no torch."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from localmla.chat.ask import Ask, Done, Update
+from localmla.engine.options import Options
+from localmla.errors import InputError, LocalmlaError
+from localmla.reporting import Reporter
+from localmla.worker import wire
+
+_CLOSING_S = 10
+
+
+class WorkerLostError(LocalmlaError):
+    """The worker was closed, or has crashed."""
+
+
+class Worker:
+    """For one event loop. Any number of requests may be open at once."""
+
+    ready: wire.Ready
+
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        reporter: Reporter,
+    ) -> None:
+        self._process, self._writer, self._reporter = process, writer, reporter
+        self._numbers = itertools.count()
+        self._open: dict[int, asyncio.Queue[wire.Answer]] = {}
+        self._lost: str | None = None
+        self._listener = asyncio.create_task(self._listen(reader))
+
+    @classmethod
+    async def start(cls, folder: Path, options: Options, reporter: Reporter) -> Self:
+        """Returns once the model is loaded. Cancelling it ends the child."""
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=ours)
+        with theirs, contextlib.ExitStack() as undo:
+            undo.callback(writer.close)
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "localmla.worker"),
+                stdin=theirs,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+            undo.pop_all()
+        worker = cls(process, reader, writer, reporter)
+        try:
+            worker.ready = await worker._load(wire.Start(folder, options))
+        except BaseException:
+            await worker.close(patience_s=0)
+            raise
+        return worker
+
+    @property
+    def alive(self) -> bool:
+        return self._lost is None
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def ask(self, ask: Ask) -> AsyncGenerator[Update, None]:
+        """`Accepted` to `Done`. Closing the generator, or cancelling its reader, stops the work."""
+        with self._exchange(wire.Submit(ask)) as answers:
+            update = None
+            while not isinstance(update, Done):
+                yield (update := await _next(answers))
+
+    async def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
+        """The request's prompt, however long. `bos` matters only to a `prompt` of text."""
+        with self._exchange(wire.Tokenize(ask, bos)) as answers:
+            tokens: wire.Tokens = await _next(answers)
+            return tokens.ids
+
+    async def figures(self) -> wire.Figures:
+        """Taken between two steps."""
+        with self._exchange(wire.Measure()) as answers:
+            figures: wire.Figures = await _next(answers)
+            return figures
+
+    async def close(self, patience_s: float = _CLOSING_S) -> None:
+        """Open requests end with an error. Returns once the model's memory is free."""
+        self._lost = self._lost or "The model was unloaded. Ask again."
+        if not self._writer.is_closing():
+            self._writer.write(wire.frame((-1, wire.Stop())))
+        try:
+            await asyncio.wait([self._listener], timeout=patience_s)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+        await asyncio.shield(self._listener)
+
+    async def _load(self, start: wire.Start) -> wire.Ready:
+        with self._exchange(start) as answers, contextlib.ExitStack() as shown:
+            while not isinstance(answer := await _next(answers), wire.Ready):
+                if isinstance(answer, wire.Notice):
+                    self._reporter.notice(answer.text)
+                elif isinstance(answer, wire.Task):
+                    shown.close()
+                    advance = shown.enter_context(self._reporter.task(*answer))
+                else:
+                    advance(answer.amount)
+        return answer
+
+    @contextlib.contextmanager
+    def _exchange(self, command: wire.Command) -> Iterator[asyncio.Queue[wire.Answer]]:
+        if self._lost:
+            raise WorkerLostError(self._lost)
+        number = next(self._numbers)
+        try:
+            self._writer.write(wire.frame((number, command)))
+        except RecursionError:
+            raise InputError("The request is nested too deeply. Flatten it.") from None
+        # No bound: a reader that lags holds nobody up, and a reply is no longer than the context.
+        self._open[number] = asyncio.Queue()
+        try:
+            yield self._open[number]
+        finally:
+            del self._open[number]
+            if not self._writer.is_closing():
+                self._writer.write(wire.frame((number, wire.Cancel())))
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        last_words = asyncio.create_task(self._log_output())
+        try:
+            with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+                while True:
+                    [size] = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+                    self._deliver(pickle.loads(await reader.readexactly(size)))
+        finally:
+            self._writer.close()
+        status, words = await self._process.wait(), await last_words
+        self._lost = self._lost or _obituary(status, words)
+        for answers in self._open.values():
+            answers.put_nowait(WorkerLostError(self._lost))
+
+    def _deliver(self, batch: wire.Batch) -> None:
+        for number, answer in batch:
+            if number in self._open:
+                self._open[number].put_nowait(answer)
+            elif isinstance(answer, wire.Notice):
+                self._reporter.notice(answer.text)
+
+    async def _log_output(self) -> str:
+        """What the child prints must not land on a screen that the parent draws."""
+        assert self._process.stdout
+        text = ""
+        while data := await self._process.stdout.read(2**16):
+            if said := data.decode(errors="replace").strip():
+                logging.getLogger("localmla").warning("%s", text := said)
+        return text.rpartition("\n")[2]
+
+
+async def _next(answers: asyncio.Queue[wire.Answer]) -> Any:
+    if isinstance(answer := await answers.get(), LocalmlaError):
+        raise answer
+    return answer
+
+
+def _obituary(status: int, last_words: str) -> str:
+    if status == -signal.SIGKILL:
+        return "The model's process was killed, perhaps for lack of memory. Try a lower --ram."
+    cause = signal.strsignal(-status) if status < 0 else last_words or f"status {status}"
+    return f"The model's process has crashed ({cause}). Load the model again."

@@ -1,0 +1,108 @@
+"""The child's main thread: it steps the engine, and leaves slow preparation to other threads."""
+
+import time
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+
+from localmla.chat.answer import Answer, merged
+from localmla.chat.ask import Done, Update
+from localmla.chat.chat import Chat
+from localmla.engine.engine import Engine
+from localmla.errors import LocalmlaError
+from localmla.worker import wire
+from localmla.worker.link import Link
+
+_BATCH_S = 0.01  # no eye sees it, and a GPU's tokens cross the pipe several at a time
+_PREPARERS = 4  # so that a short request need not wait for a long one
+
+
+class Loop:
+    def __init__(
+        self, chat: Chat, engine: Engine, link: Link, inbox: SimpleQueue[tuple[int, object]]
+    ) -> None:
+        self._chat, self._engine, self._link, self._inbox = chat, engine, link, inbox
+        self._preparers = ThreadPoolExecutor(_PREPARERS)
+        self._preparing: dict[int, Future[Answer | wire.Tokens]] = {}
+        self._answers: dict[int, Answer] = {}
+        self._unsent: dict[int, list[Update]] = {}
+        self._sent_s = 0.0
+
+    def run(self) -> None:
+        while True:
+            while not (self._answers and self._inbox.empty()):
+                number, message = self._inbox.get()  # where an idle worker sleeps
+                if isinstance(message, wire.Stop):
+                    return
+                self._handle(number, message)
+            self._step()
+
+    def _handle(self, number: int, message: object) -> None:
+        if isinstance(message, wire.Submit | wire.Tokenize):
+            self._preparing[number] = future = self._preparers.submit(self._prepare, message)
+            future.add_done_callback(lambda _: self._inbox.put((number, future)))
+        elif isinstance(message, wire.Measure):
+            figures = wire.Figures(self._engine.load(), self._engine.runner.expert_report())
+            self._link.send([(number, figures)])
+        elif isinstance(message, wire.Cancel):
+            self._drop(number)
+        elif prepared := self._preparing.pop(number, None):
+            try:
+                self._begin(number, prepared.result())
+            except Exception as error:
+                self._fail(number, error)
+
+    def _prepare(self, command: wire.Submit | wire.Tokenize) -> Answer | wire.Tokens:
+        if isinstance(command, wire.Tokenize):
+            return wire.Tokens(self._chat.tokenize(command.ask, command.bos))
+        return self._chat.prepare(command.ask, self._engine.architecture, self._engine.plan.context)
+
+    def _begin(self, number: int, prepared: Answer | wire.Tokens) -> None:
+        if isinstance(prepared, wire.Tokens):
+            self._link.send([(number, prepared)])
+        else:
+            self._link.send([(number, update) for update in prepared.begin(self._engine)])
+            self._answers[number] = prepared
+
+    def _step(self) -> None:
+        try:
+            self._engine.step()
+        except LocalmlaError as error:  # the engine is fit to go on; after any other, we crash
+            for number in [number for number, answer in self._answers.items() if answer.job.ended]:
+                self._fail(number, error)
+        due = time.perf_counter() - self._sent_s >= _BATCH_S
+        for number, answer in list(self._answers.items()):
+            try:
+                updates = answer.read(self._engine)
+            except Exception as error:
+                self._fail(number, error)
+                continue
+            if updates:
+                self._unsent.setdefault(number, []).extend(updates)
+                if isinstance(updates[-1], Done):
+                    del self._answers[number]
+                    due = True
+        if due:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._unsent:
+            unsent, self._unsent, self._sent_s = self._unsent, {}, time.perf_counter()
+            self._link.send(
+                [(n, each) for n, updates in unsent.items() for each in merged(updates)]
+            )
+
+    def _fail(self, number: int, error: Exception) -> None:
+        if not isinstance(error, LocalmlaError):
+            traceback.print_exception(error)
+            error = LocalmlaError(f"A bug in localmla ended this request: {type(error).__name__}.")
+        self._flush()
+        self._drop(number)
+        self._link.send([(number, error)])
+
+    def _drop(self, number: int) -> None:
+        self._unsent.pop(number, None)
+        if future := self._preparing.pop(number, None):
+            future.cancel()
+        if answer := self._answers.pop(number, None):
+            self._engine.cancel(answer.job)
