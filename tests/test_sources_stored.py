@@ -62,7 +62,7 @@ def matrices_of(config, format_of):
 @settings(max_examples=30, phases=[Phase.generate])
 @given(FORMATS, FORMATS, FORMATS)
 def test_any_formats_are_read_back(tmp_path_factory, attention, first, second):
-    config = micro("mixtral", hidden_size=128, intermediate_size=256, num_hidden_layers=2)
+    config = micro("mixtral", hidden_size=128, intermediate_size=192, num_hidden_layers=2)
     matrices = matrices_of(
         config,
         lambda e: attention if e.role == "attention" else first if "s.0.b" in e.name else second,
@@ -75,7 +75,9 @@ def test_any_formats_are_read_back(tmp_path_factory, attention, first, second):
     assert not checkpoint.notices
 
 
-@pytest.mark.parametrize("format", [W8A8, FP8, NF4._replace(group=32), INT4._replace(zeros=True)])
+@pytest.mark.parametrize(
+    "format", [W8A8, FP8, NF4._replace(group=32), Format("int4", 64, zeros=True)]
+)
 def test_ragged_edges_are_read_back_in_the_same_format(format, tmp_path):
     config = micro("minicpm3", hidden_size=160, intermediate_size=224, qk_rope_head_dim=6)
     matrices = matrices_of(config, lambda _: format)

@@ -139,11 +139,13 @@ def rounded(weights, format):
     if format.ordered:
         order = torch.randperm(weights.shape[1], generator=random).int()
         weights = weights[:, order]
+    columns = weights.shape[1]
+    if format.integer and format.group < columns:  # `quantize` takes whole groups
+        weights = torch.nn.functional.pad(weights, (0, -columns % format.group))
     matrix = quantize(weights, format._replace(zeros=False, ordered=False))
+    codes = matrix.codes[:, : columns * format.bits // 32]
     zeros = torch.randint(-1, 2, matrix.scales.shape, generator=random) + 2 ** (format.bits - 1)
-    return Matrix(
-        matrix.codes, matrix.scales, format, zeros.byte() if format.zeros else None, order
-    )
+    return Matrix(codes, matrix.scales, format, zeros.byte() if format.zeros else None, order)
 
 
 def store(folder, config, matrices):
