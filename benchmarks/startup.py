@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.matrix import Matrix
-from localmla.quant.compressed import tensors_of
+from localmla.quant.compressed import quantization_config, tensors_of
 from tests.support.shapes import random_model
 from tests.support.tiny import write_tokenizer
 
@@ -29,7 +29,9 @@ def write_v2_lite(folder: Path) -> None:
         )
         tensors.update({name: t.clone() for name, t in tensors_of(entry, matrix).items()})
     save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(SHAPES["v2-lite"]))
+    formats = {entry: source.format(entry) for entry in Inventory(source.architecture)}
+    config = {**SHAPES["v2-lite"], "quantization_config": quantization_config(formats)}
+    (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
 
 

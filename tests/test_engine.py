@@ -1,4 +1,4 @@
-"""Scheduling, batching and the Python interface."""
+"""Batching, formats and the Python interface."""
 
 import itertools
 import random
@@ -8,8 +8,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import localmla
 from localmla.checkpoint.config import parse_architecture
@@ -19,10 +17,8 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
-from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.request import Request, Sampling
 from localmla.engine.runner import Runner, StepLostError
-from localmla.engine.scheduler import Job, Scheduler
 from localmla.engine.startup import start_engine
 from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
@@ -31,32 +27,6 @@ from tests.support.shapes import SCHEMES, formats
 from tests.support.tiny import tiny, write_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
-JOBS = st.lists(st.tuples(st.integers(1, 150), st.integers(1, 20), st.booleans()), max_size=8)
-
-
-@given(JOBS, st.integers(1, 4), st.integers(1, 70))
-def test_the_scheduler_feeds_each_token_once_and_never_shares_a_page(sizes, lanes, chunk):
-    plan = Plan(170, lanes, chunk, "float32", 0)
-    scheduler = Scheduler(plan)
-    jobs = {Job(Request(range(prompt)), reply): cancel for prompt, reply, cancel in sizes}
-    for job in jobs:
-        scheduler.add(job)
-    fed = dict.fromkeys(jobs, 0)
-    while scheduler.running or scheduler.waiting:
-        step = scheduler.next_step()
-        assert 0 < sum(len(work.tokens) for work in step) <= chunk
-        pages = [page for job in scheduler.running for page in job.pages]
-        assert sorted(pages + scheduler.free_pages) == list(range(plan.pages))
-        assert len({job.lane for job in scheduler.running}) == len(scheduler.running)
-        for job, start, tokens, knobs in step:
-            assert start == fed[job]
-            fed[job] += len(tokens)
-            assert fed[job] <= len(job.pages) * PAGE_TOKENS
-            assert bool(knobs) == (fed[job] >= len(job.request.prompt))
-            if fed[job] == job.length or jobs[job]:
-                scheduler.remove(job)
-    assert all(cancel or fed[job] == job.length for job, cancel in jobs.items())
-    assert len(scheduler.free_lanes) == lanes and len(scheduler.free_pages) == plan.pages
 
 
 @pytest.mark.parametrize("shape", ["v3", "qwen3-30b-a3b"])
@@ -188,7 +158,7 @@ def test_a_lost_step_is_tried_again_and_changes_no_token(tiny_original, lost):
             if next(numbers) not in lost:
                 return pending
             runner.last_sampled.fill_(7)
-            runner.seen.add_(1)
+            runner.sampler.seen.add_(1)
             return lose
 
         runner.runs_ahead, runner.launch = True, unreliable

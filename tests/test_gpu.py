@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from benchmarks.shapes import cut
+from localmla import Token
 from localmla.engine.experts.bus import Bus
 from localmla.engine.options import Options
 from localmla.engine.plan import CUDA_CONTEXT_BYTES
@@ -24,6 +25,7 @@ from localmla.sizes import GIB
 from tests.support.cli import localmla
 from tests.support.compare import typical_error
 from tests.support.shapes import SCHEMES, random_model
+from tests.test_scheduler import Counting
 
 pytestmark = pytest.mark.gpu
 TOKENS = random.Random(0).choices(range(30000), k=2**17)
@@ -159,6 +161,27 @@ def test_every_scheme_agrees_with_the_cpu_in_vram_and_spilled(scheme):
             assert engine.runner.kernels.name.startswith("Triton")
             assert typical_error(engine.logits(TOKENS[:400]), expected) < 0.02
             assert typical_error(engine.logits(TOKENS[:140], 100), expected[:140]) < 0.02
+
+
+@pytest.mark.parametrize("options", [{}, {"vram": "2.6GiB"}])
+def test_reuse_preemption_logprobs_and_guides_through_the_graphs(options):
+    source = random_model("v2-lite", 5)
+    with started(source, context=512, lanes=4, shares_context=True, threads=2, **options) as engine:
+        texts = [TOKENS[-200:][: 70 + n] + TOKENS[n * 300 : n * 300 + 200] for n in range(3)]
+        replies(engine, [Request(texts[0][:90], 1)])
+        requests = [Request(t[:90], len(t) - 89, script=t[90:], logprobs=1) for t in texts]
+        guided = Request([1, 2], 3, Sampling(1.0), guide=Counting())
+        jobs = [engine.submit(request) for request in (*requests, guided)]
+        events = [[e for e in engine.events(job) if isinstance(e, Token)] for job in jobs]
+        assert engine.load().preemptions and jobs[0].cached_tokens == 89
+        assert jobs[-1].output == [30, 31, 32]
+        for text, own in zip(texts, events, strict=False):
+            expected = engine.logits(text).log_softmax(1)[89:]
+            errors = [
+                abs(e.logprobs.logprob - row[e.token_id])
+                for e, row in zip(own, expected, strict=True)
+            ]
+            assert torch.stack(errors).median() < 0.03 and max(errors) < 1
 
 
 SPILLED_REPLY = """

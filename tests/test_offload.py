@@ -58,7 +58,7 @@ def source(**changes):
 
 def decoder_with(resident, device):
     arenas = Arena(2**20, device), Arena(2**20, CPU, PAGE_BYTES)
-    return Loader(source(), *arenas, resident).load(1, lambda: None)
+    return Loader(source(moe_intermediate_size=64), *arenas, resident).load(1, lambda: None)
 
 
 def test_the_policy_follows_a_change_of_subject():
@@ -133,7 +133,7 @@ def check_layers(gpu, offload, spill, tokens):
         assert error(x, expected) < 0.03
 
 
-@pytest.mark.parametrize(("resident", "share"), [(0, 0.0), (1, 0.5)])
+@pytest.mark.parametrize(("resident", "share"), [(0, 0.0), (1, 0.7)])
 def test_decode_serves_each_pick_once_through_the_mailbox(resident, share):
     gpu, offload = offloaded(resident, pcie_share=share)
     for tokens in (1, 2):
@@ -143,6 +143,7 @@ def test_decode_serves_each_pick_once_through_the_mailbox(resident, share):
     offload.bus.close()
     totals = offload.hand_off.totals()
     assert totals.cpu_picks > 0 and (totals.pcie_picks > 0) == (share > 0)
+    assert (totals.cpu_picks % 1 > 0) == (share > 0)  # one was shared
 
 
 @pytest.mark.parametrize("pinning", ["works", "fails"])

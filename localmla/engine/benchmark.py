@@ -10,11 +10,11 @@ import torch
 
 from localmla.engine.engine import Engine, summarize
 from localmla.engine.footprint import Footprint, cache_bytes_per_token
+from localmla.engine.job import Job
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.memory import allocate
 from localmla.engine.plan import GPU_CHUNKS
 from localmla.engine.request import Request, Sampling
-from localmla.engine.scheduler import Job
 from localmla.errors import LocalmlaError
 from localmla.reporting import Reporter
 from localmla.sizes import MIB, ceil_div

@@ -22,6 +22,14 @@ class Cache:
     type: CacheType
     parts: tuple[int, int]
 
+    def copy_page(self, source: int, target: int) -> None:
+        for table in (self.rows, self.scales):
+            if table is not None and table.is_cpu:  # torch would wake threads of its own
+                octets = table.view(torch.uint8).numpy()
+                octets[target] = octets[source]
+            elif table is not None:
+                table[target] = table[source]
+
     @classmethod
     def create(
         cls,

@@ -5,15 +5,27 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from localmla.engine.events import Event, Finished, FinishReason, PromptProgress, Token
+from localmla.engine.events import (
+    Event,
+    Finished,
+    FinishReason,
+    Load,
+    Logprobs,
+    PromptProgress,
+    Token,
+)
+from localmla.engine.job import Job, Work
 from localmla.engine.kernels.interface import NOT_FINITE
 from localmla.engine.request import Request, check_length
 from localmla.engine.runner import Outcome, Pending, Runner, StepLostError, spans_of
-from localmla.engine.scheduler import Job, Scheduler, Work
+from localmla.engine.sampling import logprobs_of
+from localmla.engine.scheduler import Scheduler
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
+from localmla.sizes import ceil_div
 
 
 class Engine:
@@ -36,11 +48,12 @@ class Engine:
         count, context = len(request.prompt), self.plan.context
         check_length(count, context, self.architecture.max_context)
         vocabulary = self.architecture.vocabulary
-        for token in (*request.prompt, *request.script):
+        for token in (*request.prompt, *request.script, *request.logit_bias):
             if type(token) is not int or not 0 <= token < vocabulary:
                 raise InputError(f"{token!r} is no token id. They run from 0 to {vocabulary - 1}.")
         room = max(1, context - count)
         job = Job(request, min(request.max_tokens or room, room))
+        self._consult_guide(job)
         self.scheduler.add(job)
         return job
 
@@ -48,10 +61,19 @@ class Engine:
         job.ended = True
         self.scheduler.remove(job)
 
+    def load(self) -> Load:
+        return self.scheduler.load()
+
     def step(self) -> None:
         """Launch a step, and add the events of one that has run to its jobs."""
         runner = self.runner
         try:
+            if self._in_flight and any(work.job.request.guide for work in self._in_flight[0]):
+                launched, self._in_flight = (
+                    self._in_flight,
+                    None,
+                )  # its tokens decide the next masks
+                self._deliver(launched[0], self._await(*launched))
             step = self.scheduler.next_step()
             launched = (step, runner.launch(step)) if step else None
             if runner.runs_ahead:
@@ -59,10 +81,7 @@ class Engine:
             if launched:
                 self._deliver(launched[0], self._await(*launched))
         except BaseException as error:
-            # Their tokens are counted as fed, and the cache may not hold them.
-            for job in list(self.scheduler.running):
-                self._fail(job, LocalmlaError("This reply was interrupted. Ask again."))
-            self._in_flight = None
+            self._start_afresh()
             if isinstance(error, torch.OutOfMemoryError):
                 raise ResourceError(
                     "The GPU ran out of memory: another program has taken some since the model "
@@ -102,48 +121,84 @@ class Engine:
             return pending()
         except StepLostError:
             ahead = self._in_flight[0] if self._in_flight else []
-        self.runner.rewind(ahead + step)
+        self.runner.rewind()
         outcome = self.runner.launch(step)()
         self._in_flight = (ahead, self.runner.launch(ahead)) if ahead else None
         return outcome
 
+    def _start_afresh(self) -> None:
+        """After an interruption at any point, no page and no job under way can be trusted."""
+        old, self.scheduler, self._in_flight = self.scheduler, Scheduler(self.plan), None
+        self.scheduler.preemptions = old.preemptions
+        for job in [*old.running, *old.waiting]:
+            if job.cached_tokens is None:
+                self.scheduler.add(job)
+            else:
+                self._fail(job, LocalmlaError("This reply was interrupted. Ask again."))
+
     def _deliver(self, step: list[Work], outcome: Outcome) -> None:
-        tokens, logits = iter(outcome.tokens), iter(outcome.logits)
+        tokens, kept = iter(outcome.tokens), iter(outcome.kept)
         now_s = time.perf_counter()
-        for (job, start, fed, knobs), span in zip(step, spans_of(step), strict=True):
-            token = next(tokens) if knobs else None
-            if job.request.keep_logits:
-                job.logits.append(next(logits))
-            if job.ended:
+        for work, span in zip(step, spans_of(step), strict=True):
+            job, request = work.job, work.job.request
+            token = next(tokens) if work.knobs else None
+            rows = next(kept) if request.keep_logits or work.is_scored else None
+            self.scheduler.finish(work)
+            if job.ended or work.end <= job.reported:
                 continue
-            routed = None
-            if job.request.keep_routing and outcome.routed is not None:
-                routed = outcome.routed[span.rows].tolist()
-            if start < len(job.request.prompt):
-                total = len(job.request.prompt)
-                done = start + len(fed)
-                job.events.append(PromptProgress(done=done, total=total, routed_experts=routed))
+            new = slice(max(0, job.reported - work.start), None)
+            job.reported, routed, logprobs = work.end, None, None
+            if rows is not None and request.keep_logits:
+                job.logits.append(rows[new])
+            elif rows is not None:
+                logprobs = logprobs_of(rows[new])
+            if request.keep_routing and outcome.routed is not None:
+                routed = outcome.routed[span.rows][new].tolist()
+            if work.start < len(request.prompt):
+                _report_progress(work, routed, None if work.knobs else logprobs)
                 routed = None
             if token == NOT_FINITE:
                 problem = "The model produced a NaN or infinite logit. Its weights may be damaged: "
                 self._fail(job, ModelError(problem + "remove it and pull it again."))
             elif token is not None:
                 job.token_times_s.append(now_s)
-                self._accept(job, token, routed)
+                self._accept(job, token, routed, logprobs[0] if logprobs else None)
 
-    def _accept(self, job: Job, token: int, routed: list[Any] | None) -> None:
-        job.output.append(token)
+    def _accept(
+        self, job: Job, token: int, routed: list[Any] | None, logprobs: Logprobs | None
+    ) -> None:
+        job.add_sampled(token)
         stopped = token in job.request.stop_tokens
         if not stopped:
-            job.events.append(Token(token_id=token, routed_experts=routed))
+            job.events.append(Token(token_id=token, routed_experts=routed, logprobs=logprobs))
         if stopped or len(job.output) == job.max_tokens:
             finished = summarize(job, "stop" if stopped else "length")
             job.events.append(replace(finished, routed_experts=routed if stopped else None))
             self.cancel(job)
+        elif guide := job.request.guide:
+            try:
+                guide.accept(token)
+                self._consult_guide(job)
+            except LocalmlaError as error:
+                self._fail(job, error)
+
+    def _consult_guide(self, job: Job) -> None:
+        if guide := job.request.guide:
+            words, allowed = ceil_div(self.architecture.vocabulary, 32), guide.allowed()
+            job.allowed = np.full(words, -1 if allowed is None else 0, np.int32)
+            if allowed is not None:
+                job.allowed[: len(allowed)] = allowed[:words]
 
     def _fail(self, job: Job, error: LocalmlaError) -> None:
         job.events.append(error)
         self.cancel(job)
+
+
+def _report_progress(work: Work, routed: list[Any] | None, logprobs: list[Logprobs] | None) -> None:
+    total = len(work.job.request.prompt)
+    if work.end != total - 1 or routed or logprobs:  # the last token follows at once
+        event = PromptProgress(done=work.end, total=total, routed_experts=routed, logprobs=logprobs)
+        work.job.events.append(event)
 
 
 def summarize(job: Job, reason: FinishReason) -> Finished:
@@ -153,5 +208,6 @@ def summarize(job: Job, reason: FinishReason) -> Finished:
         prompt_tokens=len(job.request.prompt),
         completion_tokens=len(job.output),
         prefill_tps=len(job.request.prompt) / (first_s - job.submitted_s),
+        cached_tokens=job.cached_tokens or 0,
         decode_tps=(len(job.output) - 1) / (last_s - first_s) if last_s > first_s else 0.0,
     )

@@ -14,6 +14,17 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
+class Load(NamedTuple):
+    """Requests, then pages of the KV cache."""
+
+    running: int
+    waiting: int
+    free_pages: int
+    cached_pages: int  # idle, in the prefix cache
+    used_pages: int
+    preemptions: int  # so far
+
+
 @dataclass(frozen=True, kw_only=True)
 class Event:
     """Joining the `text` of all events gives the answer."""

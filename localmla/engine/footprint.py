@@ -112,6 +112,6 @@ def workspace_bytes(architecture: Architecture, chunk: int, lanes: int) -> int:
     mlp = 2 * architecture.dense_width
     if mixture:
         mlp = max(mlp, 2 * mixture.top_k * (mixture.width + hidden) + 2 * mixture.shared_width)
-    logits = (32 * lanes + 8 * LOGIT_ROWS) * architecture.vocabulary
+    logits = (48 * lanes + 12 * LOGIT_ROWS) * architecture.vocabulary
     # Freed blocks of one half of a layer do not always fit the tensors of the other.
     return chunk * (attention + mlp + 20 * hidden) + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB

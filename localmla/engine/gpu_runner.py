@@ -13,14 +13,15 @@ from localmla.engine.experts.offload import Offload
 from localmla.engine.experts.report import ExpertReport
 from localmla.engine.experts.spill import HostSpill
 from localmla.engine.footprint import LOGIT_ROWS
+from localmla.engine.job import Work
 from localmla.engine.kernels.gpu.backend import LONGEST_DECODED_SPAN, GpuKernels
 from localmla.engine.kernels.gpu.common import power_of_two
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.options import Options
-from localmla.engine.plan import PAGE_TOKENS, Plan
+from localmla.engine.plan import Plan
 from localmla.engine.request import KNOBS, Sampling
 from localmla.engine.runner import Outcome, Pending, Runner, rows_of
-from localmla.engine.scheduler import Work
+from localmla.engine.sampling import score
 from localmla.reporting import Reporter
 
 
@@ -41,7 +42,6 @@ class GpuRunner(Runner):
         self.offload: Offload | None = None
         self._buckets = _powers_of_two(plan.lanes)
         self._graphs: dict[tuple[int, bool], _Graph] = {}  # by size, and whether experts can miss
-        self._lane_pages = [0] * plan.lanes
         self._in_vram = np.ones((0, 0), bool)
 
     def offload_to(self, host: HostSpill, options: Options, reporter: Reporter) -> None:
@@ -111,31 +111,30 @@ class GpuRunner(Runner):
     def _singles(self, count: int) -> tuple[Span, ...]:
         return tuple(Span(row, 1, self.plan.lanes, PADDING) for row in range(count))
 
-    def _launch(self, step: list[Work]) -> Pending:
+    def _reserve(self, pages: int) -> None:
         if self.offload:
-            self._in_vram = self.offload.before_step(self._pages_in_use(step))
+            self._in_vram = self.offload.before_step(pages)
+
+    def _launch(self, step: list[Work]) -> Pending:
         if not all(len(work.tokens) == 1 and work.knobs for work in step):
             return super()._launch(step)
         graph = self._replay(step, power_of_two(len(step)), misses=not self._in_vram.all())
         self._picks = graph.picks
-        rows = (row for row, work in enumerate(step) if work.job.request.keep_logits)
-        logits, routed = [graph.logits[row, None] for row in rows], self._routed(step)
+        kept, routed = [], self._routed(step)
+        for row, work in enumerate(step):
+            if (request := work.job.request).keep_logits:
+                kept.append(graph.logits[row, None])
+            elif request.logprobs is not None:
+                kept.append(
+                    score(graph.logits[row, None], graph.tokens[row, None], request.logprobs)
+                )
         return self._download(
-            graph.tokens[: len(step)], logits, None if routed is None else routed[: len(step)]
+            graph.tokens[: len(step)], kept, None if routed is None else routed[: len(step)]
         )
-
-    def _pages_in_use(self, step: list[Work]) -> int:
-        """One more than the last page that any lane has written, or writes in this step."""
-        for job, start, tokens, _ in step:
-            first, last = start // PAGE_TOKENS, (start + len(tokens) - 1) // PAGE_TOKENS
-            earlier = self._lane_pages[job.lane] if start else 0
-            self._lane_pages[job.lane] = max(earlier, max(job.pages[first : last + 1]) + 1)
-        return max(self._lane_pages)
 
     def _replay(self, step: list[Work], size: int, misses: bool) -> _Graph:
         graph = self._graphs[size, misses]
-        inputs = torch.from_numpy(self._inputs_of(step, size)).pin_memory()
-        graph.inputs.copy_(inputs, non_blocking=True)
+        self._write(graph.inputs, self._inputs_of(step, size))
         if misses and self.offload:
             self.offload.hand_off.announce(size)
         graph.graph.replay()
@@ -160,8 +159,8 @@ class GpuRunner(Runner):
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
 
-    def _download(self, tokens: Tensor, logits: list[Tensor], routed: Tensor | None) -> Pending:
-        tokens, *logits = (tensor.to("cpu", non_blocking=True) for tensor in (tokens, *logits))
+    def _download(self, tokens: Tensor, kept: list[Tensor], routed: Tensor | None) -> Pending:
+        tokens, *kept = (tensor.to("cpu", non_blocking=True) for tensor in (tokens, *kept))
         picks = None if routed is None else routed.to("cpu", non_blocking=True).numpy()
         offload, in_vram = self.offload, self._in_vram
         done = torch.cuda.Event(blocking=not in_vram.all())  # the CPU has better things to do
@@ -172,7 +171,7 @@ class GpuRunner(Runner):
             if offload and picks is not None:
                 offload.check_answers()
                 offload.after_step(picks, in_vram)
-            return Outcome(tokens.tolist(), [rows.clone() for rows in logits], picks)
+            return Outcome(tokens.tolist(), [rows.clone() for rows in kept], picks)
 
         return outcome
 

@@ -35,6 +35,7 @@ class Wishes:
     lanes: int = 1
     cache_type: CacheType = "bfloat16"
     experts_in_vram: float | None = None  # forces this share, for measuring
+    shares_context: bool = False  # whether the lanes hold one context between them
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Plan:
     embedding_in_ram: bool = False  # pinned, since a token reads only one row of it
     vram_bytes: int = 0
     ram_bytes: int = 0
+    shares_context: bool = False
 
     @property
     def pages_per_lane(self) -> int:
@@ -61,7 +63,7 @@ class Plan:
 
     @property
     def pages(self) -> int:
-        return self.lanes * self.pages_per_lane
+        return self.pages_per_lane * (1 if self.shares_context else self.lanes)
 
     def experts_in_vram(self, footprint: Footprint) -> float:
         """Their share when the context is full."""
@@ -197,13 +199,15 @@ class _Planner:
         return dataclasses.replace(plan, ram_experts=count, ram_bytes=used)
 
     def _blank(self, context: int, chunk: int) -> Plan:
-        return Plan(context, self.wishes.lanes, chunk, self.wishes.cache_type, 0)
+        _, lanes, cache_type, _, shares = dataclasses.astuple(self.wishes)
+        return Plan(context, lanes, chunk, cache_type, 0, shares_context=shares)
 
     def _cache(self, context: int) -> int:
         """With the table of rotations."""
         token_bytes = cache_bytes_per_token(self.architecture, self.wishes.cache_type)
         rotation_bytes = 4 * self.architecture.attention.rope.width
-        return (context + PAGE_TOKENS) * (self.wishes.lanes * token_bytes + rotation_bytes)
+        contexts = 1 if self.wishes.shares_context else self.wishes.lanes
+        return (context + PAGE_TOKENS) * (contexts * token_bytes + rotation_bytes)
 
     def _workspace(self, chunk: int) -> int:
         return workspace_bytes(self.architecture, chunk, self.wishes.lanes)

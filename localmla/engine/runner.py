@@ -12,10 +12,11 @@ from localmla.engine.cache import Cache
 from localmla.engine.decoder import Decoder, Spill
 from localmla.engine.experts.report import ExpertReport
 from localmla.engine.footprint import LOGIT_ROWS
+from localmla.engine.job import LAST_SAMPLED, Seat, Work
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.rope import rotation_table
-from localmla.engine.scheduler import LAST_SAMPLED, Job, Work
+from localmla.engine.sampling import SamplerState, score
 from localmla.engine.weights import Routing
 from localmla.errors import ResourceError
 
@@ -26,7 +27,7 @@ class StepLostError(ResourceError):
 
 class Outcome(NamedTuple):
     tokens: list[int]  # for the work that samples, in order
-    logits: list[Tensor]  # for the work that keeps them, in order
+    kept: list[Tensor]  # logits or scores, for the work that asks for either, in order
     routed: np.ndarray | None = None  # [rows, sparse layers, top_k], if anyone asked
 
 
@@ -56,21 +57,19 @@ class Runner:
         self.rotations = rotation_table(spec.rope, plan.context, self.device)
         lanes = plan.lanes + 1  # the last is for padding, which can be a whole chunk
         self.page_table = self._zeros(lanes, max(plan.pages_per_lane, plan.chunk // PAGE_TOKENS))
-        self.seen = self._zeros(lanes, decoder.architecture.vocabulary)
+        self.sampler = SamplerState.create(lanes, decoder.architecture.vocabulary, self.device)
+        self._seated: dict[int, tuple[Seat, int]] = {}  # by lane, with the pages in its table
         self.last_sampled = self._zeros(lanes)
 
     def launch(self, step: list[Work]) -> Pending:
+        self._reserve(step[0].extent)
         for work in step:
-            if work.start == 0:
-                self._begin(work.job)
+            self._prepare(work)
         return self._launch(step)
 
-    def rewind(self, step: list[Work]) -> None:
-        """Puts its lanes back to the last tokens that their jobs have got."""
-        for work in step:
-            self._begin(work.job)
-            if work.job.output:
-                self.last_sampled[work.job.lane] = work.job.output[-1]
+    def rewind(self) -> None:
+        """Each lane goes back to the last token that its job has got."""
+        self._seated.clear()
 
     def expert_report(self) -> ExpertReport | None:
         """None unless VRAM caches experts that lie in RAM."""
@@ -83,24 +82,58 @@ class Runner:
     def close(self) -> None:
         """Stop whatever still uses the weights."""
 
+    def _reserve(self, pages: int) -> None:
+        """The next step may write to so many."""
+
+    def _prepare(self, work: Work) -> None:
+        seat, lane = work.seat, work.seat.lane
+        seated, listed = self._seated.get(lane, (None, 0))
+        if seated is not seat:
+            self._begin(work)
+        if seated is not seat or listed < len(seat.pages):
+            self._write(self.page_table[lane, : len(seat.pages)], np.array(seat.pages, np.int32))
+            self._seated[lane] = seat, len(seat.pages)
+        if work.copy:
+            for cache in self.caches:
+                cache.copy_page(*work.copy)
+        if work.knobs and work.job.allowed is not None:
+            self._write(self.sampler.allowed[lane], work.job.allowed)
+
+    def _begin(self, work: Work) -> None:
+        job, lane, vocabulary = work.job, work.seat.lane, self.sampler.seen.shape[1]
+        seen, bias = np.zeros(vocabulary, np.int32), np.zeros(vocabulary, np.float32)
+        seen[np.asarray(job.request.prompt)] = 1
+        np.add.at(seen, job.output, 2)
+        bias[list(job.request.logit_bias)] = list(job.request.logit_bias.values())
+        self._write(self.sampler.seen[lane], seen)
+        self._write(self.sampler.bias[lane], bias)
+        self.sampler.allowed[lane] = -1
+        self.last_sampled[lane] = job.tokens[-1]
+
     def _launch(self, step: list[Work]) -> Pending:
         spans = spans_of(step)
         rows = self._upload(rows_of(step, spans[-1].rows.stop, self.plan.lanes))
-        x = self._forward(rows, spans, self.spill)
+        x, tokens = self._forward(rows, spans, self.spill), rows[0, :0]
         pairs = list(zip(step, spans, strict=True))
-        kept = [
-            self._all_logits(x[span.rows]) for work, span in pairs if work.job.request.keep_logits
-        ]
-        last_rows = [span.rows.stop - 1 for work, span in pairs if work.knobs]
-        if not last_rows:
-            return self._download(rows[0, :0], kept, self._routed(step))
-        lanes = rows[2]
-        if len(last_rows) < len(x):
-            chosen = self._upload(np.array(last_rows))
-            x, lanes = x.index_select(0, chosen), lanes.index_select(0, chosen)
-        knobs = self._upload(np.array([work.knobs for work in step if work.knobs], np.float32))
-        logits = self.decoder.logits(self.kernels, x)
-        return self._download(self._sample(logits, knobs, lanes), kept, self._routed(step))
+        if last_rows := [span.rows.stop - 1 for work, span in pairs if work.knobs]:
+            last, lanes = x, rows[2]
+            if len(last_rows) < len(x):
+                chosen = self._upload(np.array(last_rows))
+                last, lanes = x.index_select(0, chosen), lanes.index_select(0, chosen)
+            knobs = self._upload(np.array([work.knobs for work in step if work.knobs], np.float32))
+            logits = self.decoder.logits(self.kernels, last)
+            tokens = self._sample(logits, knobs, lanes)
+        kept, sampled = [], 0
+        for work, span in pairs:
+            if work.job.request.keep_logits:
+                kept.append(self._all_logits(x[span.rows]))
+            elif work.is_scored and work.knobs:
+                own = slice(sampled, sampled + 1)
+                kept.append(score(logits[own], tokens[own], work.job.request.logprobs or 0))
+            elif work.is_scored:
+                kept.append(self._score_prompt(work, x[span.rows]))
+            sampled += bool(work.knobs)
+        return self._download(tokens, kept, self._routed(step))
 
     def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
         return self._run_layers(*self._embed(rows, spans), spill, range(len(self.caches)))
@@ -140,25 +173,35 @@ class Runner:
             target.copy_(self.decoder.logits(self.kernels, rows))
         return out
 
+    def _score_prompt(self, work: Work, x: Tensor) -> Tensor:
+        targets = self._upload(np.array(work.job.tokens[work.start + 1 : work.end + 1]))
+        pieces = zip(x.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
+        alternatives = work.job.request.logprobs or 0
+        return torch.cat(
+            [
+                score(self.decoder.logits(self.kernels, rows), own, alternatives)
+                for rows, own in pieces
+            ]
+        )
+
     def _sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor) -> Tensor:
-        tokens = self.kernels.sample(logits, knobs, lanes, self.seen)
+        tokens = self.kernels.sample(logits, knobs, lanes, self.sampler)
         if self.runs_ahead:
             self.last_sampled[lanes] = tokens
         return tokens
 
-    def _begin(self, job: Job) -> None:
-        seen = np.zeros(self.seen.shape[1], np.int32)
-        seen[np.asarray(job.request.prompt)] = 1
-        np.add.at(seen, job.output, 2)
-        self.seen[job.lane] = self._upload(seen)
-        self.page_table[job.lane, : len(job.pages)] = self._upload(np.array(job.pages, np.int32))
+    def _write(self, target: Tensor, array: np.ndarray) -> None:
+        if target.is_cpu:  # torch would wake threads of its own
+            target.numpy()[:] = array
+        else:
+            target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _download(self, tokens: Tensor, logits: list[Tensor], routed: Tensor | None) -> Pending:
+    def _download(self, tokens: Tensor, kept: list[Tensor], routed: Tensor | None) -> Pending:
         picks = None if routed is None else routed.cpu().numpy()
-        return lambda: Outcome(tokens.tolist(), logits, picks)
+        return lambda: Outcome(tokens.tolist(), kept, picks)
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
@@ -167,7 +210,7 @@ class Runner:
 def spans_of(step: Sequence[Work]) -> tuple[Span, ...]:
     spans, row = [], 0
     for work in step:
-        spans.append(Span(row, len(work.tokens), work.job.lane, work.start))
+        spans.append(Span(row, len(work.tokens), work.seat.lane, work.start))
         row += len(work.tokens)
     return tuple(spans)
 

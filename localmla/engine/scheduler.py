@@ -1,105 +1,150 @@
 """Decides what each step computes. It touches no tensor."""
 
-import random
-import time
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from localmla.engine.events import Event
+from localmla.engine.events import Load
+from localmla.engine.job import Job, Seat, Work
+from localmla.engine.pages import Pages
 from localmla.engine.plan import PAGE_TOKENS, Plan
-from localmla.engine.request import Request
-from localmla.errors import LocalmlaError
 from localmla.sizes import ceil_div
 
-LAST_SAMPLED = -1  # stands for a token that the device has and the host has not seen yet
-
-
-@dataclass(eq=False)
-class Job:
-    """A request on its way through the engine."""
-
-    request: Request
-    max_tokens: int
-    lane: int = -1  # its row in the page table and in the sampler's state
-    pages: list[int] = field(default_factory=list)
-    fed: int = 0
-    output: list[int] = field(default_factory=list)
-    logits: list[Any] = field(default_factory=list)
-    events: deque[Event | LocalmlaError] = field(default_factory=deque)
-    ended: bool = False
-    submitted_s: float = field(default_factory=time.perf_counter)
-    token_times_s: list[float] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.random = random.Random(self.request.sampling.seed)
-
-    @property
-    def length(self) -> int:
-        """How many tokens it may feed; the last one sampled is never fed."""
-        return len(self.request.prompt) + self.max_tokens - 1
-
-    def next_tokens(self, most: int) -> Sequence[int]:
-        prompt, script = self.request.prompt, self.request.script
-        if self.fed < len(prompt):
-            return prompt[self.fed : self.fed + most]
-        index = self.fed - len(prompt)
-        known = script if index < len(script) else self.output
-        return [known[index] if index < len(known) else LAST_SAMPLED]
-
-
-class Work(NamedTuple):
-    """One job's share of a step."""
-
-    job: Job
-    start: int
-    tokens: Sequence[int]
-    knobs: tuple[float, ...] | None  # None in mid-prompt, where nothing is sampled
+_CHUNKS_BESIDE_REPLIES = 4  # a prompt's chunk is cut so much finer while others wait for each step
 
 
 class Scheduler:
-    """First come, first served. A job reserves all its pages at the start, so none ever stalls."""
+    """First come, first served. When pages run out the latest job gives way, and resumes later."""
 
     def __init__(self, plan: Plan) -> None:
-        self.chunk = plan.chunk
+        self.chunk, self.page_count = plan.chunk, plan.pages
         self.free_lanes = list(reversed(range(plan.lanes)))
-        self.free_pages = list(reversed(range(plan.pages)))
+        self.pages = Pages(plan.pages)
         self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
+        self.running: dict[Job, Seat] = {}  # oldest first
+        self.preemptions = 0
 
     def add(self, job: Job) -> None:
         self.waiting.append(job)
 
     def remove(self, job: Job) -> None:
-        if job in self.running:
-            self.running.remove(job)
-            self.free_lanes.append(job.lane)
-            self.free_pages.extend(reversed(job.pages))
-        elif job in self.waiting:
+        """What it has computed stays in the prefix cache."""
+        if job in self.waiting:
             self.waiting.remove(job)
+        if not (seat := self.running.pop(job, None)):
+            return
+        self._drop_template(seat)
+        self._publish(job, seat, leaving=True)
+        for page in seat.pages[len(seat.nodes) :]:
+            self.pages.give_back(page)
+        for node in reversed(seat.nodes):
+            self.pages.release(node)
+        self.free_lanes.append(seat.lane)
+
+    def load(self) -> Load:
+        free, idle = self.pages.free, self.pages.idle
+        used = self.page_count - free - idle
+        return Load(len(self.running), len(self.waiting), free, idle, used, self.preemptions)
 
     def next_step(self) -> list[Work]:
         """Shortest work first. Replies are served before prompts, which share what is left."""
-        self._admit()
-        step, room = [], self.chunk
-        for job in sorted(self.running, key=lambda job: job.fed < len(job.request.prompt)):
-            if room == 0 or job.fed == job.length:
-                continue
-            start, tokens = job.fed, job.next_tokens(room)
-            job.fed += len(tokens)
-            room -= len(tokens)
-            samples = job.fed >= len(job.request.prompt)
-            knobs = job.request.sampling.knobs(job.random.random()) if samples else None
-            step.append(Work(job, start, tokens, knobs))
+        while self.waiting and self.free_lanes and self._admit(self.waiting[0]):
+            self.waiting.popleft()
+        counts: dict[Job, int] = {}
+        room = self.chunk
+        for job, seat in list(self.running.items()):
+            replying = seat.known - 1 <= seat.fed < job.length
+            if replying and room and self._make_room(job, seat):
+                counts[job], room = 1, room - 1
+        if counts:
+            room = min(room, ceil_div(self.chunk, _CHUNKS_BESIDE_REPLIES))
+        for job, seat in sorted(self.running.items(), key=lambda own: own[1].known - own[1].fed):
+            # The last token has a step of its own, as it has when the others come from the cache.
+            # So a request gets the same reply both times.
+            left = seat.known - seat.fed - job.request.splits_prompt
+            if job not in counts and (count := min(left, room)) > 0:
+                counts[job], room = count, room - count
+        extent = self.pages.extent
+        step = [self._work(job, count, extent) for job, count in counts.items()]
         return sorted(step, key=lambda work: len(work.tokens))
 
-    def _admit(self) -> None:
-        while self.waiting and self.free_lanes:
-            pages = ceil_div(self.waiting[0].length, PAGE_TOKENS)
-            if pages > len(self.free_pages):
+    def finish(self, work: Work) -> None:
+        """Its step has run, and the job has the token sampled before it."""
+        job, seat = work.job, work.seat
+        job.steps_under_way -= 1
+        if self.running.get(job) is seat:
+            seat.computed = work.end
+            self._drop_template(seat)
+            self._publish(job, seat, leaving=False)
+
+    def _work(self, job: Job, count: int, extent: int) -> Work:
+        seat, copy = self.running[job], None
+        if seat.template and seat.fed == seat.computed:
+            copy = seat.template.page, seat.pages[len(seat.nodes)]
+        start, seat.fed = seat.fed, seat.fed + count
+        job.steps_under_way += 1
+        knobs = job.request.sampling.knobs(job.random.random()) if seat.fed >= seat.known else None
+        return Work(job, seat, start, job.tokens_from(start, count), knobs, copy, extent)
+
+    def _admit(self, job: Job) -> bool:
+        """It gets the pages for all the tokens that it knows, or waits."""
+        known = len(job.tokens)
+        reusable = known - 1 if job.request.reuses_prefix or job.output else job.reported
+        path, count = self.pages.match(job.tokens[: min(reusable, known - 1)])
+        if job.steps_under_way or self._is_being_read(job, min(count + PAGE_TOKENS, reusable + 1)):
+            return False
+        nodes, needed = path[: count // PAGE_TOKENS], ceil_div(known, PAGE_TOKENS)
+        spare = self.pages.free + self.pages.idle - sum(not node.users for node in nodes)
+        spare -= needed - len(nodes)
+        growing = sum(len(s.pages) * PAGE_TOKENS < own.length for own, s in self.running.items())
+        if spare < growing:
+            return False
+        template = path[-1] if len(path) > len(nodes) and spare else None
+        count = count if template else len(nodes) * PAGE_TOKENS
+        for node in [*nodes, template] if template else nodes:
+            self.pages.hold(node)
+        pages = [node.page for node in nodes]
+        pages += [self.pages.take() for _ in range(needed - len(nodes))]
+        self.running[job] = Seat(self.free_lanes.pop(), known, count, count, pages, nodes, template)
+        if job.cached_tokens is None:
+            job.cached_tokens = count
+        return True
+
+    def _is_being_read(self, job: Job, count: int) -> bool:
+        """Whether waiting will bring its first `count` tokens into the cache."""
+        count -= count % PAGE_TOKENS
+        return any(
+            seat.computed < count < seat.known and other.tokens[:count] == job.tokens[:count]
+            for other, seat in self.running.items()
+        )
+
+    def _make_room(self, job: Job, seat: Seat) -> bool:
+        """For one more token. False if the job itself has had to give way."""
+        while job in self.running and seat.fed == len(seat.pages) * PAGE_TOKENS:
+            if self.pages.free or self.pages.idle:
+                seat.pages.append(self.pages.take())
+            elif any(own.template for own in self.running.values()):
+                return False  # that page is about to be idle
+            else:
+                self.remove(latest := next(reversed(self.running)))
+                self.waiting.appendleft(latest)
+                self.preemptions += 1
+        return job in self.running
+
+    def _drop_template(self, seat: Seat) -> None:
+        if seat.template:
+            self.pages.release(seat.template)
+            seat.template = None
+
+    def _publish(self, job: Job, seat: Seat, leaving: bool) -> None:
+        """Puts full pages into the tree, and on leaving the last one too."""
+        while (start := len(seat.nodes) * PAGE_TOKENS) < seat.computed:
+            end = min(start + PAGE_TOKENS, seat.computed)
+            if end % PAGE_TOKENS and not leaving:
                 return
-            job = self.waiting.popleft()
-            job.lane = self.free_lanes.pop()
-            job.pages = [self.free_pages.pop() for _ in range(pages)]
-            self.running.append(job)
+            parent = seat.nodes[-1] if seat.nodes else self.pages.root
+            tokens, own = tuple(job.tokens[start:end]), seat.pages[len(seat.nodes)]
+            if twin := self.pages.find(parent, tokens):
+                if not leaving:  # it still reads its own
+                    return
+                self.pages.give_back(own)
+            seat.nodes.append(twin or self.pages.add(parent, tokens, own))
+            self.pages.hold(seat.nodes[-1])

@@ -35,7 +35,9 @@ def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> 
         vram_bytes, min(host.available_ram(), host.ram_budget(options)), host.pin_budget()
     )
     cache_type = _cache_type(footprint, options)
-    wishes = Wishes(options.context, options.lanes, cache_type, options.experts_in_vram)
+    wishes = Wishes(
+        options.context, options.lanes, cache_type, options.experts_in_vram, options.shares_context
+    )
     plan = make_plan(footprint, budget, wishes)
     _announce(plan, footprint, reporter)
     try:

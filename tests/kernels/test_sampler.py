@@ -4,6 +4,7 @@ import torch
 from localmla.engine.kernels.interface import NOT_FINITE
 from localmla.engine.kernels.reference import sampling_weights
 from localmla.engine.request import Sampling
+from localmla.engine.sampling import SamplerState
 
 SETTINGS = [
     Sampling(),
@@ -18,13 +19,19 @@ SETTINGS = [
 ]
 
 
-def draw(backend, logits, knobs, seen):
+def state_for(logits):
+    return SamplerState.create(*logits.shape, "cpu")
+
+
+def draw(backend, logits, knobs, state):
     device = backend.device
     lanes = torch.arange(len(logits), dtype=torch.int32, device=device).flip(0)
-    seen = seen.flip(0).to(device)
+    state = SamplerState(*(table.flip(0).to(device) for table in state))
     knobs = torch.tensor(knobs, dtype=torch.float32, device=device)
-    tokens = backend.kernels.sample(logits.to(device, copy=True), knobs, lanes, seen)
-    return tokens.tolist(), seen.flip(0).cpu()
+    own = logits.to(device, copy=True)
+    tokens = backend.kernels.sample(own, knobs, lanes, state)
+    assert torch.equal(own.cpu().nan_to_num(), logits.nan_to_num())
+    return tokens.tolist(), state.seen.flip(0).cpu()
 
 
 @pytest.mark.parametrize("vocabulary", [2051, 151936])
@@ -36,9 +43,12 @@ def test_each_draw_lands_in_its_tokens_share(backend, vocabulary):
         logits = torch.randn(shape) * 3
         seen = torch.randint(0, 8, shape, dtype=torch.int32) * (logits + torch.randn(shape) > 6)
         knobs = [sampling.knobs(number) for sampling, number in zip(SETTINGS, draws, strict=False)]
-        tokens, counted = draw(backend, logits, knobs, seen)
+        state = state_for(logits)._replace(seen=seen, bias=torch.randn(shape))
+        state.allowed[::2].random_(-(2**31), 2**31)
+        tokens, counted = draw(backend, logits, knobs, state)
         for row, token in enumerate(tokens):
-            weights = sampling_weights(logits[row], seen[row], *knobs[row][:-1]).double()
+            lane = SamplerState(*(table[row] for table in state))
+            weights = sampling_weights(logits[row], lane, *knobs[row][:-1]).double()
             shares = weights / weights.sum()
             start = shares[:token].sum()
             assert shares[token] > 0, SETTINGS[row]
@@ -50,14 +60,14 @@ def test_each_draw_lands_in_its_tokens_share(backend, vocabulary):
 def test_of_equal_logits_greedy_takes_the_first(backend):
     logits = torch.zeros(1, 3000)
     logits[0, [1500, 1501, 2900]] = 1
-    assert draw(backend, logits, [Sampling().knobs(0.9)], (logits * 0).int())[0] == [1500]
+    assert draw(backend, logits, [Sampling().knobs(0.9)], state_for(logits))[0] == [1500]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_logit_that_is_not_finite_is_reported(backend, bad):
-    logits, seen = torch.randn(3, 1100), torch.zeros(3, 1100, dtype=torch.int32)
+    logits = torch.randn(3, 1100)
     logits[:2, 1050] = bad
     knobs = [sampling.knobs(0.5) for sampling in (Sampling(), Sampling(1.0, 5), Sampling())]
-    tokens, counted = draw(backend, logits, knobs, seen)
+    tokens, counted = draw(backend, logits, knobs, state_for(logits))
     assert tokens == [NOT_FINITE, NOT_FINITE, int(logits[2].argmax())]
     assert not counted[:2].any()

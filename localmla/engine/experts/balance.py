@@ -24,7 +24,7 @@ class Balance:
         if work:
             self.cpu_s = _blend(self.cpu_s, seconds / work)
 
-    def saw_pcie(self, seconds: float, experts: int) -> None:
+    def saw_pcie(self, seconds: float, experts: float) -> None:
         if experts:
             self.pcie_s = _blend(self.pcie_s, seconds / experts)
 

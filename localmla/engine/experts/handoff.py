@@ -12,14 +12,15 @@ from localmla.engine.experts.mailbox import Mailbox
 from localmla.engine.experts.spill import HostSpill
 from localmla.engine.kernels.gpu import mailbox
 from localmla.engine.kernels.gpu.backend import GpuKernels, fuses
+from localmla.engine.kernels.interface import ROUNDING_GROUP
 from localmla.engine.weights import Routing
 
 
 class Totals(NamedTuple):
     cpu_s: float = 0.0
-    cpu_picks: int = 0
+    cpu_picks: float = 0
     pcie_s: float = 0.0
-    pcie_picks: int = 0
+    pcie_picks: float = 0
     gpu_s: float = 0.0
 
 
@@ -65,6 +66,7 @@ class HandOff:
             HIDDEN=x.shape[1],
             EXPERTS=len(block.experts.slots),
             TOP_K=routing.experts.shape[1],
+            GROUPS=block.experts.width // ROUNDING_GROUP,
             USES_PCIE=fuses(block, len(x)),
             num_warps=8,
         )
@@ -75,7 +77,8 @@ class HandOff:
 
     def totals(self) -> Totals:
         """The GPU's part is as of the last `rebalance` but one."""
-        _, _, gpu_ns, pcie_ns, pcie_picks = self._seen_clock.tolist()
+        _, _, gpu_ns, pcie_ns, shares = self._seen_clock.tolist()
+        pcie_picks = shares / mailbox.WHOLE_SHARE
         return Totals(*self.mailbox.served(), pcie_ns / 1e9, pcie_picks, gpu_ns / 1e9)
 
     def rebalance(self) -> None:

@@ -52,7 +52,7 @@ class Mailbox:
         timing = self.clock, self.orders, ticket
         self._card.launch(mailbox.collect, (count,), residual, *box, *timing, hidden, num_warps=8)
 
-    def served(self) -> tuple[float, int]:
+    def served(self) -> tuple[float, float]:
         """The server's seconds and picks so far."""
         nanoseconds, picks = self._server.totals()
         return nanoseconds / 1e9, picks

@@ -13,7 +13,7 @@ class ExpertReport:
     in_vram: np.ndarray  # the same shape, now
     hits: int
     uploads: int
-    decoded_on_cpu: int  # picks
+    decoded_on_cpu: float  # picks
     gpu_s: float
     cpu_s: float
     pcie_s: float

@@ -11,9 +11,11 @@ from localmla.checkpoint.formats import WHOLE_ROW, Format
 from localmla.checkpoint.matrix import Matrix
 from localmla.engine.batch import Batch
 from localmla.engine.cache import Cache
+from localmla.engine.sampling import SamplerState
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
 
 NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
+BANNED = -1e30  # the logit of a token that is not allowed
 ROUNDING_GROUP = 32  # activations that share a scale when rounded to int8
 ROUNDING_BLOCK = 128  # the same for tensor cores: an outlier coarsens only its own block
 
@@ -54,9 +56,8 @@ class Kernels(Protocol):
     ) -> None:
         """`residual += block(residual)`, leaving out the experts that are held elsewhere."""
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
         """Draw an int32 token for each row, by its row of `Sampling.knobs`.
 
-        `seen[lane, token]` is twice the token's count in the reply, plus one if it is in the
-        prompt. The tokens drawn are counted into it. `logits` may be overwritten.
+        The tokens drawn are counted into `state.seen`.
         """

@@ -13,12 +13,14 @@ from localmla.checkpoint.matrix import Matrix
 from localmla.engine.batch import PADDING, Batch, Span
 from localmla.engine.cache import FP8_MAX, Cache
 from localmla.engine.kernels.interface import (
+    BANNED,
     NOT_FINITE,
     ROUNDING_BLOCK,
     ROUNDING_GROUP,
     has_byte_products,
 )
 from localmla.engine.plan import PAGE_TOKENS
+from localmla.engine.sampling import SamplerState
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -125,15 +127,16 @@ class ReferenceKernels:
                     weights = block.scale * routing.weights[rows, picks, None]
                     residual[rows] += weights * mlp(x[rows], *block.experts.matrices(slot))
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
         tokens = []
         for row, (*settings, draw), lane in zip(logits, knobs.tolist(), lanes, strict=True):
             token = NOT_FINITE
             if row.isfinite().all():
-                cumulative = sampling_weights(row, seen[lane], *settings).double().cumsum(0)
+                own = SamplerState(*(table[lane] for table in state))
+                cumulative = sampling_weights(row, own, *settings).double().cumsum(0)
                 token = int((cumulative <= draw * cumulative[-1]).sum())
                 token = min(token, int(cumulative.argmax()))
-                seen[lane, token] += 2
+                state.seen[lane, token] += 2
             tokens.append(token)
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
@@ -156,12 +159,15 @@ def _rounded(x: Tensor, group: int, integer: bool) -> Tensor:
     return (levels * step).flatten(1)[:, : x.shape[1]]
 
 
-def sampling_weights(logits: Tensor, seen: Tensor, *knobs: float) -> Tensor:
+def sampling_weights(logits: Tensor, lane: SamplerState, *knobs: float) -> Tensor:
     """Each token's chance, up to a common factor. Tokens that tie are kept or cut together."""
     temperature, top_k, top_p, min_p, repetition, presence, frequency = knobs
+    seen, bias, allowed = lane
     penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
     logits = torch.where(seen > 0, penalized, logits)
-    logits = logits - frequency * (seen >> 1) - presence * (seen > 1)
+    logits = logits - frequency * (seen >> 1) - presence * (seen > 1) + bias
+    tokens = torch.arange(len(logits), device=logits.device)
+    logits = torch.where(allowed[tokens // 32] >> tokens % 32 & 1 == 1, logits, BANNED)
     if temperature == 0:
         return functional.one_hot(logits.argmax(), len(logits)).float()
     weights = ((logits - logits.max()) / temperature).exp()

@@ -15,6 +15,7 @@ from localmla.engine.cache import Cache
 from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.cpu.views import address, native, rows
 from localmla.engine.request import KNOBS
+from localmla.engine.sampling import SamplerState
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
 from localmla.errors import InputError, ResourceError
 
@@ -118,12 +119,17 @@ class CpuKernels:
         both = (rows(tensor, len(block.norm.weight)) for tensor in (out, x))
         self._call("add_feed_forward", *both, views.view(block), views.routing(routing))
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
         count, vocabulary = logits.shape
-        assert knobs.shape == (count, KNOBS) and seen.shape[1] == vocabulary
+        assert knobs.shape == (count, KNOBS) and state.seen.shape[1] == vocabulary
         tokens = self._new(count, dtype=torch.int32)
-        state = (address(tensor, torch.int32) for tensor in (lanes, seen, tokens))
-        self._call("sample", rows(logits), vocabulary, address(knobs, torch.float32), *state)
+        inputs = (
+            rows(logits),
+            vocabulary,
+            address(knobs, torch.float32),
+            address(lanes, torch.int32),
+        )
+        self._call("sample", *inputs, *map(address, state), address(tokens))
         return tokens
 
     def gather(self, out: Tensor, sources: list[Tensor]) -> None:

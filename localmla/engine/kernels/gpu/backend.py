@@ -24,6 +24,7 @@ from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
 from localmla.engine.kernels.gpu.router import route
 from localmla.engine.options import MAX_LANES
+from localmla.engine.sampling import SamplerState
 from localmla.engine.weights import (
     FeedForward,
     GroupedHeads,
@@ -112,8 +113,8 @@ class GpuKernels:
         if dense and shared:
             grouped_moe.add_dense(card, residual, shared, block, dense)
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor) -> Tensor:
-        return sampler.sample(self.card, logits, knobs, lanes, seen, self._arrivals)
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
+        return sampler.sample(self.card, logits, knobs, lanes, state, self._arrivals)
 
     def _multiply(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, out: Tensor, add_scale: float | None

@@ -30,6 +30,14 @@ from localmla.sizes import ceil_div
 
 
 @triton.jit
+def _address_of(
+    addresses: tl.tensor, pick: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr
+) -> tl.tensor:
+    """0 if this group of its hidden columns is served elsewhere. See `mailbox.post`."""
+    return tl.load(addresses + (pick & 0xFFFF), (pick >= 0) & (group < GROUPS - (pick >> 16)), 0)
+
+
+@triton.jit
 def _prefetch_gates(
     address: tl.tensor, first: tl.tensor, W: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
@@ -119,7 +127,7 @@ def _open_gates(
             tl.load(experts + token * TOP_K + rank),
             tl.load(weights + token * TOP_K + rank),
         )
-        address = tl.load(addresses + expert, expert >= 0, 0)
+        address = _address_of(addresses, expert, band, EXPERT_GROUPS)
         if address != 0:
             if expert < EXPERTS:  # the others lie in RAM, and would cross the bus twice
                 _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
@@ -167,7 +175,8 @@ def _sum_downs(
         expert = tl.where(chunks < PICKS * ROW_CHUNKS, 0, -1)
         if experts is not None:
             expert = tl.load(experts + chunks // ROW_CHUNKS, expert == 0, -1)
-        address = tl.load(addresses + expert, expert >= 0, 0)
+        group = chunks % ROW_CHUNKS // (W.bits // 4)
+        address = _address_of(addresses, expert, group, W.columns // 32)
         held = address != 0
         loaded = load_chunks(matrix_at(address, W), rows, chunks % ROW_CHUNKS, held, W)
         groups = chunks // (W.bits // 4)

@@ -9,7 +9,7 @@ from localmla.engine.kernels.gpu.common import INTERPRETED, begin, kernel
 PATIENCE_S = 5
 WHOLE_SHARE = 1024
 _WHOLE_SHARE = tl.constexpr(WHOLE_SHARE)
-# The clock: the current layer's start and picks across PCIe, then running totals.
+# The clock: the current layer's start and picks across PCIe (in WHOLE_SHARE), then running totals.
 CLOCK_SIZE = 5
 _START_NS, _PICKS, _GPU_NS, _PCIE_NS, _PCIE_PICKS = map(tl.constexpr, range(CLOCK_SIZE))
 _PATIENCE_NS = tl.constexpr(PATIENCE_S * 10**9)
@@ -70,12 +70,15 @@ def post(
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
     USES_PCIE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Gives each pick to exactly one side. `orders` has the step's first ticket and PCIe share.
+    """Gives each pick to one side, or shares it. `orders` has the first ticket and PCIe's share.
 
-    A pick that the GPU reads from pinned RAM goes by its number in the table's second half.
+    A pick that the GPU reads from pinned RAM goes by its number in the table's second half. One
+    of a lone token's may be shared: each side's pick then has, in its upper half, how many of the
+    expert's GROUPS of hidden columns are the other's. The GPU has the first ones.
     """
     begin(EARLY)
     token = tl.program_id(0)
@@ -87,14 +90,27 @@ def post(
     missing = tl.load(addresses + chosen, chosen >= 0, 1) == 0
     pinned = missing & (tl.load(addresses + EXPERTS + chosen, missing, 0) != 0)
     share = tl.load(orders + 1) if USES_PCIE else 0
-    # This many make the later of the two sides as early as it can be.
-    allowed = (tl.sum(missing.to(tl.int32)) + 1) * share // _WHOLE_SHARE
-    across = pinned & (tl.cumsum(pinned.to(tl.int32)) <= allowed)
-    tl.store(own_experts + picks, tl.where(across, chosen + EXPERTS, chosen), ranks < TOP_K)
-    tl.store(posted_experts + picks, tl.where(missing != across, chosen, -1), ranks < TOP_K)
+    # So many, in WHOLE_SHARE, make both sides end together. The CPU reads all of a shared pick's
+    # down matrix, so what it is spared is two thirds of what the GPU takes.
+    due = tl.sum(missing.to(tl.int32)) * share
+    whole, part = (
+        due // _WHOLE_SHARE,
+        due % _WHOLE_SHARE * _WHOLE_SHARE // (_WHOLE_SHARE - share // 3),
+    )
+    if tl.num_programs(0) > 1:  # the CPU joins several tokens' picks of an expert
+        whole, part = (due + share) // _WHOLE_SHARE, 0
+    groups = tl.minimum(part * GROUPS // _WHOLE_SHARE, GROUPS)
+    place = tl.cumsum(pinned.to(tl.int32))
+    taken = tl.where(pinned, tl.where(place <= whole, GROUPS, (place == whole + 1) * groups), 0)
+    own = tl.where(taken > 0, chosen + EXPERTS + (GROUPS - taken << 16), chosen)
+    tl.store(own_experts + picks, own, ranks < TOP_K)
+    left = tl.where(missing & (taken < GROUPS), chosen + (taken << 16), -1)
+    tl.store(posted_experts + picks, left, ranks < TOP_K)
     tl.store(posted_weights + picks, tl.load(weights + picks, ranks < TOP_K), ranks < TOP_K)
     _publish(posted + token, tl.load(orders) + turn)
-    tl.atomic_add(clock + _PICKS, tl.sum(across.to(tl.int64)), sem="relaxed")
+    tl.atomic_add(
+        clock + _PICKS, tl.sum(taken).to(tl.int64) * _WHOLE_SHARE // GROUPS, sem="relaxed"
+    )
     tl.store(clock + _START_NS, _now_ns(), token == 0)
 
 

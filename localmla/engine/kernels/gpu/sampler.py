@@ -16,11 +16,13 @@ from localmla.engine import request
 from localmla.engine.kernels import interface
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
+from localmla.engine.sampling import SamplerState
 from localmla.sizes import ceil_div
 
 _BLOCK, _DIGIT_BITS, _DIGITS = tl.constexpr(1024), tl.constexpr(5), tl.constexpr(32)
 _WEIGHT_BITS = tl.constexpr(30)  # the heaviest weight is 1.0, which is 0x3f800000
 _KNOBS, _NOT_FINITE = tl.constexpr(request.KNOBS), tl.constexpr(interface.NOT_FINITE)
+_BANNED = tl.constexpr(interface.BANNED)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _DRAW = map(
     tl.constexpr, range(request.KNOBS)
 )
@@ -54,6 +56,8 @@ def _penalize(
     knobs: tl.tensor,
     lanes: tl.tensor,
     seen: tl.tensor,
+    bias: tl.tensor,
+    allowed: tl.tensor,
     adjusted: tl.tensor,
     partials: tl.tensor,
     state: tl.tensor,
@@ -70,11 +74,15 @@ def _penalize(
     partials += row * BLOCKS * _DIGITS
     numbers = block * _BLOCK + tl.arange(0, _BLOCK)
     own = tl.load(logits + row * V + numbers, numbers < V, 0.0)
-    counts = tl.load(seen + tl.load(lanes + row) * V + numbers, numbers < V, 0)
+    lane = tl.load(lanes + row)
+    counts = tl.load(seen + lane * V + numbers, numbers < V, 0)
+    offsets = tl.load(bias + lane * V + numbers, numbers < V, 0.0)
+    bits = tl.load(allowed + lane * tl.cdiv(V, 32) + numbers // 32, numbers < V, 0)
     finite = tl.abs(own) < float("inf")
     repetition = tl.load(knobs + _REPETITION)
     own = tl.where(counts > 0, tl.where(own > 0, own / repetition, own * repetition), own)
     own -= tl.load(knobs + _FREQUENCY) * (counts >> 1) + tl.load(knobs + _PRESENCE) * (counts > 1)
+    own = tl.where((bits >> numbers % 32 & 1) == 1, own + offsets, _BANNED)
     tl.store(adjusted + row * V + numbers, own, numbers < V)
     own = tl.where(numbers < V, tl.where(finite, own, float("inf")), -float("inf"))
     top, place = tl.max(own, 0, return_indices=True)
@@ -190,20 +198,20 @@ def _draw(
 
 
 def sample(
-    card: Card, logits: Tensor, knobs: Tensor, lanes: Tensor, seen: Tensor, arrivals: Tensor
+    card: Card, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState, arrivals: Tensor
 ) -> Tensor:
     """`arrivals` has an int32 zero for each row, before and after."""
     count, vocabulary = logits.shape
     grid = ceil_div(vocabulary, _BLOCK.value), count
     sizes = vocabulary, power_of_two(grid[0])
-    adjusted, drawn = torch.empty_like(logits), seen.new_empty(count)
+    adjusted, drawn = torch.empty_like(logits), lanes.new_empty(count)
     partials = logits.new_empty(count, sizes[1], _DIGITS.value)
     scratch = partials, logits.new_empty(count, _STATE.value), arrivals
-    card.launch(_penalize, grid, logits, knobs, lanes, seen, adjusted, *scratch, drawn, *sizes)
+    card.launch(_penalize, grid, logits, knobs, lanes, *state, adjusted, *scratch, drawn, *sizes)
     for by_mass in (False, True):
         for shift in reversed(range(0, _WEIGHT_BITS.value, _DIGIT_BITS.value)):
             card.launch(
                 _narrow, grid, adjusted, knobs, *scratch, shift, by_mass, *sizes, num_warps=8
             )
-    card.launch(_draw, grid, adjusted, knobs, lanes, seen, *scratch, drawn, *sizes)
+    card.launch(_draw, grid, adjusted, knobs, lanes, state.seen, *scratch, drawn, *sizes)
     return drawn

@@ -1,6 +1,7 @@
 #include "feed_forward.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "linear.h"
 
@@ -10,6 +11,7 @@ namespace {
 // One MLP, with the tokens that it serves.
 struct Job {
   Matrix gate_up, down;
+  int first_gate;  // the hidden columns before it count as zero
   std::vector<int> tokens;
   std::vector<float> weights;
   std::vector<void*> inputs;
@@ -36,7 +38,8 @@ void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& blo
   std::vector<int> job_of(mlps.count, -1);
   void** inputs = nullptr;
   for (int pick = 0; pick < x.count * routing.top_k; ++pick) {
-    const int token = pick / routing.top_k, mlp = routing.experts ? routing.experts[pick] : 0;
+    const int32_t picked = routing.experts ? routing.experts[pick] : 0;
+    const int token = pick / routing.top_k, mlp = expert_of(picked);
     if (mlp < 0 || !mlps.addresses[mlp]) continue;
     if (!inputs && !mlps.gate_up.order) {
       inputs = prepare_operands(machine, scratch, x, block.norm, mlps.gate_up);
@@ -44,7 +47,12 @@ void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& blo
     if (job_of[mlp] < 0) {
       job_of[mlp] = int(jobs.size());
       const int64_t address = mlps.addresses[mlp];
-      jobs.push_back({placed(mlps.gate_up, address), placed(mlps.down, address), {}, {}, {}});
+      jobs.push_back({placed(mlps.gate_up, address),
+                      placed(mlps.down, address),
+                      columns_elsewhere(picked),
+                      {},
+                      {},
+                      {}});
     }
     Job& job = jobs[job_of[mlp]];
     job.tokens.push_back(token);
@@ -88,6 +96,7 @@ void allocate_results(Scratch& scratch, std::vector<Job>& jobs) {
   for (Job& job : jobs) {
     job.hidden = row;
     for (int i = 0; i < job.count(); ++i, memory += operand_bytes(job.down)) *row++ = memory;
+    if (job.first_gate) std::memset(job.hidden[0], 0, operand_bytes(job.down));
     job.outputs = {outputs, job.count(), width};
     outputs += size_t(job.count()) * width;
   }
@@ -105,7 +114,9 @@ std::vector<Band> cut_bands(const Machine& machine, const std::vector<Job>& jobs
   constexpr size_t SMALLEST_BYTES = 32 << 10;
   auto bytes = [](const Matrix& matrix) { return matrix.rows * matrix.row_bytes(); };
   size_t left = 0;
-  for (const Job& job : jobs) left += bytes(job.gate_up) + bytes(job.down);
+  for (const Job& job : jobs) {
+    left += bytes(job.gate_up) - 2 * job.first_gate * job.gate_up.row_bytes() + bytes(job.down);
+  }
   std::vector<Band> bands;
   for (const auto stage : {Band::gates, Band::down}) {
     const size_t waiting = stage == Band::gates ? bytes(jobs.back().down) : 0;
@@ -113,7 +124,8 @@ std::vector<Band> cut_bands(const Machine& machine, const std::vector<Job>& jobs
       const Job& job = jobs[number];
       const int height = stage == Band::gates ? job.down.columns : job.down.rows;
       const size_t row_bytes = bytes(stage == Band::gates ? job.gate_up : job.down) / height;
-      for (int first = 0, count; first < height; first += count, left -= count * row_bytes) {
+      int first = stage == Band::gates ? job.first_gate : 0;
+      for (int count; first < height; first += count, left -= count * row_bytes) {
         const size_t share = (left - waiting) / (2 * machine.pool.threads());
         count = round_up(int(std::max(share, SMALLEST_BYTES) / row_bytes) + 1, BAND_STEP);
         count = std::min({count, widest_band(job.count()), height - first});

@@ -21,6 +21,11 @@ struct FeedForward {
   std::optional<Mlps> dense, experts;
 };
 
+// A lone token's pick may be shared with a GPU. Its upper half then says how many groups of the
+// expert's hidden columns, from the first on, are the GPU's.
+SHARED_INLINE int expert_of(int32_t pick) { return pick < 0 ? pick : pick & 0xffff; }
+SHARED_INLINE int columns_elsewhere(int32_t pick) { return (pick >> 16) * ROUNDING_GROUP; }
+
 struct Routing {
   int32_t* experts;  // [tokens, top_k]; -1 for none
   float* weights;

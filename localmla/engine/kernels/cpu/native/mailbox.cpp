@@ -61,13 +61,15 @@ void MailboxServer::answer(const FeedForward& layer, int32_t ticket, int tokens)
   const Rows inputs{mailbox_.inputs.data, tokens, mailbox_.inputs.stride};
   const Rows outputs{mailbox_.outputs.data, tokens, mailbox_.outputs.stride};
   const auto start = std::chrono::steady_clock::now();
-  const int32_t* experts = mailbox_.routing.experts;
-  const auto picks = std::count_if(experts, experts + tokens * mailbox_.routing.top_k,
-                                   [](int32_t expert) { return expert >= 0; });
+  double picks = 0;  // a shared one counts for the matrices that are read here
+  for (int i = 0; i < tokens * mailbox_.routing.top_k && layer.experts; ++i) {
+    const int32_t pick = mailbox_.routing.experts[i];
+    if (pick >= 0) picks += 1 - 2.0 / 3 * columns_elsewhere(pick) / layer.experts->down.columns;
+  }
   std::fill_n(outputs.data, tokens * outputs.stride, 0.0f);
   add_feed_forward(machine_, outputs, inputs, layer, mailbox_.routing);
   if (picks) busy_ns_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
-  picks_ += picks;
+  picks_ = picks_ + picks;
   __atomic_store_n(mailbox_.answered, ticket, __ATOMIC_RELEASE);
 }
 

@@ -26,7 +26,7 @@ class MailboxServer {
   void expect(int32_t first_ticket, int tokens, int first_layer, int layers);
 
   // The nanoseconds that it has spent on picks, and how many those were.
-  std::pair<int64_t, int64_t> totals() const { return {busy_ns_, picks_}; }
+  std::pair<int64_t, double> totals() const { return {busy_ns_, picks_}; }
 
  private:
   struct Step {
@@ -42,7 +42,8 @@ class MailboxServer {
   const Mailbox mailbox_;
   const std::vector<FeedForward> layers_;
   std::deque<Step> steps_;
-  std::atomic<int64_t> busy_ns_{0}, picks_{0};
+  std::atomic<int64_t> busy_ns_{0};
+  std::atomic<double> picks_{0};
   std::atomic<bool> closing_{false};
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -11,6 +11,7 @@ namespace localmla {
 namespace {
 
 constexpr int32_t NOT_FINITE = -2;
+constexpr float BANNED = -1e30f;
 
 void penalize(float* logits, int count, const Knobs& knobs, const int32_t* seen) {
   if (knobs.repetition == 1 && knobs.presence == 0 && knobs.frequency == 0) return;
@@ -18,6 +19,15 @@ void penalize(float* logits, int count, const Knobs& knobs, const int32_t* seen)
     if (!seen[i]) continue;
     logits[i] = logits[i] > 0 ? logits[i] / knobs.repetition : logits[i] * knobs.repetition;
     logits[i] -= knobs.frequency * (seen[i] >> 1) + knobs.presence * (seen[i] > 1);
+  }
+}
+
+void ban(float* logits, int count, const uint32_t* allowed) {
+  for (int first = 0; first < count; first += 32) {
+    const uint32_t bits = allowed[first / 32];
+    for (int i = first; ~bits && i < smaller(first + 32, count); ++i) {
+      logits[i] = bits >> i % 32 & 1 ? logits[i] : BANNED;
+    }
   }
 }
 
@@ -44,11 +54,15 @@ float least_kept(const float* weights, int count, const Knobs& knobs) {
   return *kept;
 }
 
-int32_t draw(const Leaves& leaves, float* logits, int count, const Knobs& knobs,
-             const int32_t* seen) {
-  if (!std::all_of(logits, logits + count, [](float x) { return std::isfinite(x); }))
-    return NOT_FINITE;
+int32_t draw(const Leaves& leaves, const float* raw, int count, const Knobs& knobs,
+             const int32_t* seen, const float* bias, const uint32_t* allowed) {
+  if (!std::all_of(raw, raw + count, [](float x) { return std::isfinite(x); })) return NOT_FINITE;
+  Scratch scratch;
+  float* logits = scratch.take<float>(count);
+  std::copy_n(raw, count, logits);
   penalize(logits, count, knobs, seen);
+  leaves.add_scaled(bias, count, 1, logits);
+  ban(logits, count, allowed);
   int token = int(std::max_element(logits, logits + count) - logits);
   if (knobs.temperature == 0) return token;
   float* weights = logits;
@@ -65,10 +79,12 @@ int32_t draw(const Leaves& leaves, float* logits, int count, const Knobs& knobs,
 }  // namespace
 
 void sample(Machine& machine, Rows logits, int vocabulary, const Knobs* knobs, const int32_t* lanes,
-            int32_t* seen, int32_t* tokens) {
+            int32_t* seen, const float* bias, const uint32_t* allowed, int32_t* tokens) {
   machine.pool.run(logits.count, [&](int row) {
-    int32_t* counts = seen + size_t(lanes[row]) * vocabulary;
-    tokens[row] = draw(machine.leaves, logits[row], vocabulary, knobs[row], counts);
+    const size_t lane = lanes[row];
+    int32_t* counts = seen + lane * vocabulary;
+    tokens[row] = draw(machine.leaves, logits[row], vocabulary, knobs[row], counts,
+                       bias + lane * vocabulary, allowed + lane * ceil_div(vocabulary, 32));
     if (tokens[row] != NOT_FINITE) counts[tokens[row]] += 2;
   });
 }

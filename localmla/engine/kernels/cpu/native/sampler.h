@@ -10,6 +10,6 @@ struct Knobs {
 };
 
 void sample(Machine& machine, Rows logits, int vocabulary, const Knobs* knobs, const int32_t* lanes,
-            int32_t* seen, int32_t* tokens);
+            int32_t* seen, const float* bias, const uint32_t* allowed, int32_t* tokens);
 
 }  // namespace localmla

@@ -1,0 +1,37 @@
+"""What the sampler remembers of each lane, and the logprobs that go with its tokens."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from localmla.engine.events import Logprobs
+from localmla.sizes import ceil_div
+
+
+class SamplerState(NamedTuple):
+    """Each has a row for each lane."""
+
+    seen: Tensor  # int32: twice a token's count in the reply, plus one if it is in the prompt
+    bias: Tensor  # float32, added to the logits after the penalties
+    allowed: Tensor  # int32: a bit for each token, low bits first
+
+    @classmethod
+    def create(cls, lanes: int, vocabulary: int, device: torch.device) -> "SamplerState":
+        seen = torch.zeros(lanes, vocabulary, dtype=torch.int32, device=device)
+        return cls(seen, seen.float(), seen.new_full((lanes, ceil_div(vocabulary, 32)), -1))
+
+
+def score(logits: Tensor, tokens: Tensor, alternatives: int) -> Tensor:
+    """For each row, float32 ids and then their logprobs: its token's, then the likeliest ones'."""
+    logprobs = logits.log_softmax(1)
+    best = logprobs.topk(min(alternatives, logits.shape[1])).indices
+    ids = torch.cat([tokens.clamp(min=0).long()[:, None], best], 1)
+    return torch.stack([ids.float(), logprobs.gather(1, ids)], 1)
+
+
+def logprobs_of(scores: Tensor) -> list[Logprobs]:
+    return [
+        Logprobs(int(ids[0]), own, list(zip(map(int, ids[1:]), others, strict=True)))
+        for ids, (own, *others) in scores.tolist()
+    ]

@@ -1,0 +1,205 @@
+"""Continuous batching, the prefix cache and preemption, on a make-believe cache and a real one."""
+
+import random
+from collections import deque
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from localmla import Finished, InputError, PromptProgress, Token
+from localmla.checkpoint.reader import Checkpoint
+from localmla.engine import pages
+from localmla.engine.job import LAST_SAMPLED, Job
+from localmla.engine.options import Options
+from localmla.engine.plan import PAGE_TOKENS, Plan
+from localmla.engine.request import Request, Sampling
+from localmla.engine.scheduler import Scheduler
+from localmla.engine.startup import start_engine
+from localmla.reporting import Reporter
+from tests.support.tiny import tiny, write_model
+
+TEXT = random.Random(0).choices(range(256), k=400)
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 2
+
+
+class MakeBelieveDevice:
+    """A cached row is the whole prefix that it was computed from."""
+
+    def __init__(self):
+        self.rows, self.last_sampled = {}, {}
+
+    def run(self, work):
+        job, seat = work.job, work.seat
+        if work.copy:
+            self.rows[work.copy[1]] = dict(self.rows[work.copy[0]])
+
+        def page(position):
+            assert seat.pages[position // PAGE_TOKENS] < work.extent
+            return self.rows.setdefault(seat.pages[position // PAGE_TOKENS], {})
+
+        fed = [self.last_sampled[seat.lane] if t == LAST_SAMPLED else t for t in work.tokens]
+        tokens = (*job.tokens[: work.start], *fed)
+        for position in range(work.end):
+            if position >= work.start:
+                page(position)[position % PAGE_TOKENS] = tokens[: position + 1]
+            assert page(position)[position % PAGE_TOKENS] == tokens[: position + 1]
+        self.last_sampled[seat.lane] = next_token(tokens)
+        return next_token(tokens)
+
+
+JOBS = st.lists(
+    st.tuples(st.integers(0, 200), st.integers(1, 40), st.integers(1, 80), st.integers(0, 150)),
+    max_size=7,
+)
+
+
+@settings(max_examples=120)
+@given(JOBS, st.integers(1, 4), st.integers(4, 200), st.booleans())
+def test_every_job_sees_its_own_tokens_and_no_page_is_lost(sizes, lanes, chunk, runs_ahead):
+    plan = Plan(320, lanes, chunk, "float32", 0, shares_context=True)
+    scheduler, device, in_flight = Scheduler(plan), MakeBelieveDevice(), deque()
+    patience = {
+        Job(Request(TEXT[:shared] + [own % 2] * own), reply): cancel_after or 10**6
+        for shared, own, reply, cancel_after in sizes
+    }
+    for job in patience:
+        scheduler.add(job)
+    for clock in range(5000):
+        step = scheduler.next_step()
+        assert sum(len(work.tokens) for work in step) <= chunk
+        assert len({work.seat.lane for work in step}) == len(step)
+        in_flight.append([(work, device.run(work)) for work in step])
+        for work, token in in_flight.popleft() if len(in_flight) > runs_ahead else ():
+            scheduler.finish(work)
+            if work.knobs and not work.job.ended:
+                work.job.add_sampled(token)
+        for job in patience:
+            if len(job.output) == job.max_tokens or clock > patience[job]:
+                job.ended = True
+                scheduler.remove(job)
+        seats = scheduler.running.values()
+        held = {page for seat in seats for page in seat.pages}
+        held |= {seat.template.page for seat in seats if seat.template}
+        assert len(held) == scheduler.load().used_pages
+        if all(job.ended for job in patience):
+            break
+    assert scheduler.load()[:2] == (0, 0) and len(scheduler.free_lanes) == lanes
+    for job in patience:
+        count = len(job.request.prompt)
+        assert job.output == [next_token(job.tokens[:n]) for n in range(count, len(job.tokens))]
+
+
+@pytest.fixture(scope="module", params=["v3", "qwen3-30b-a3b"])
+def weights(request, tmp_path_factory):
+    write_model(folder := tmp_path_factory.mktemp("model"), tiny(request.param))
+    return Checkpoint(folder)
+
+
+def engine_for(weights, context=512, lanes=4):
+    options = Options("cpu", 1, context=context, lanes=lanes, shares_context=True)
+    return start_engine(weights, options, Reporter())
+
+
+def answers(engine, *requests):
+    jobs = [engine.submit(request) for request in requests]
+    return [list(engine.events(job)) for job in jobs]
+
+
+def tokens_of(events):
+    return [event.token_id for event in events if isinstance(event, Token)]
+
+
+def test_a_prefix_is_reused_to_the_token_and_changes_no_reply(weights):
+    engine = engine_for(weights)
+    [first] = answers(engine, Request(TEXT[:150], 20))
+    prompts = {
+        149: TEXT[:150],
+        169: [*TEXT[:150], *tokens_of(first), 1, 2],
+        100: [*TEXT[:100], 260, *TEXT[101:150]],
+        7: [*TEXT[:7], 260],
+        0: [260, *TEXT[:99]],
+    }
+    for cached, prompt in prompts.items():
+        [again], [alone] = (answers(e, Request(prompt, 9)) for e in (engine, engine_for(weights)))
+        assert (again[-1].cached_tokens, tokens_of(again)) == (cached, tokens_of(alone))
+
+
+def test_equal_prompts_that_come_together_are_read_once(weights):
+    replies = answers(engine_for(weights), *[Request(TEXT[:200], 3)] * 3)
+    assert [events[-1].cached_tokens for events in replies] == [0, 192, 192]
+
+
+def test_preempted_replies_go_on_as_if_nothing_had_happened(weights):
+    sampling = Sampling(1.0, repetition_penalty=1.5, frequency_penalty=0.5, seed=1)
+    requests = [Request(TEXT[n : n + 50], 150, sampling, logprobs=0) for n in range(3)]
+    engine = engine_for(weights, context=320)
+    together = answers(engine, *requests)
+    assert engine.load().preemptions > 0 and engine.load().used_pages == 0
+    for request, events in zip(requests, together, strict=True):
+        assert [type(event) for event in events] == [PromptProgress, *[Token] * 150, Finished]
+        assert tokens_of(events) == tokens_of(answers(engine_for(weights), request)[0])
+
+
+def test_a_long_prompt_holds_up_no_reply_and_no_short_prompt(weights):
+    engine = engine_for(weights, context=4096)
+    reply = engine.submit(Request([1], 50))
+    engine.step()
+    long, short = engine.submit(Request(TEXT * 8, 1)), engine.submit(Request([2] * 9, 1))
+    for _ in range(3):
+        engine.step()
+    assert len(reply.output) == 4 and short.ended and long.events[-1].done < 400
+
+
+def test_the_prefix_cache_stops_growing(weights, monkeypatch):
+    monkeypatch.setattr(pages, "MOST_IDLE_PAGES", 4)
+    engine = engine_for(weights, context=4096)
+    for first in range(12):
+        answers(engine, Request(TEXT[first : first + 100], 1))
+    assert engine.scheduler.pages.extent <= 6
+    assert answers(engine, Request(TEXT[11:111], 1))[0][-1].cached_tokens == 99
+
+
+def test_logprobs_are_the_models_own(weights):
+    engine, sampling = engine_for(weights), Sampling(2.0, repetition_penalty=2.0, seed=0)
+    answers(engine, Request(TEXT[:90], 1))
+    request = Request(TEXT[:90], 5, sampling, logprobs=3, scores_prompt=True, logit_bias={7: 4})
+    [events] = answers(engine, request)
+    found = [own for e in events if isinstance(e, PromptProgress) for own in e.logprobs or ()]
+    found += [event.logprobs for event in events if isinstance(event, Token)]
+    tokens = TEXT[:90] + tokens_of(events)
+    assert [own.token_id for own in found] == tokens[1:]
+    for own, row in zip(found, engine.logits(tokens[:-1]).log_softmax(1), strict=True):
+        assert own.logprob == pytest.approx(float(row[own.token_id]), abs=1e-4)
+        ids, values = zip(*own.top, strict=True)
+        assert list(ids) == row.topk(3).indices.tolist()
+        assert torch.allclose(torch.tensor(values), row[list(ids)], atol=1e-4)
+
+
+class Counting:
+    """Allows only the token after the last, and fails after 33."""
+
+    token = 30
+
+    def allowed(self):
+        bits = torch.zeros(2, dtype=torch.int32)
+        bits[self.token // 32] = torch.tensor(1 << self.token % 32).int()
+        return bits.numpy()
+
+    def accept(self, token):
+        if token == 33:
+            raise InputError("too far")
+        self.token = token + 1
+
+
+def test_a_guide_and_a_bias_steer_only_their_own_reply(weights):
+    engine = engine_for(weights)
+    guided = engine.submit(Request([1, 2], 9, Sampling(1.0), logit_bias={9: 100}, guide=Counting()))
+    biased, plain = answers(engine, Request([1, 2], 6, logit_bias={9: 100}), Request([1, 2], 6))
+    assert guided.output == [30, 31, 32, 33] and str(guided.events[-1]) == "too far"
+    assert tokens_of(biased) == [9] * 6 != tokens_of(plain)
+    assert tokens_of(answers(engine, Request([1, 2], 6))[0]) == tokens_of(plain)
