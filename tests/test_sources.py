@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import types
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_tensors
 from localmla.errors import ModelError
 from tests.support.cli import localmla_here
-from tests.support.compare import typical_error
+from tests.support.compare import error, typical_error
 from tests.support.sources import (
     ANY_JSON,
     CASES,
@@ -284,6 +285,19 @@ def test_block_fp8_stays_fp8(dtype, tmp_path):
         codes.view(torch.uint8)[5, 7] = nan
         with pytest.raises(ModelError, match="down_proj holds a NaN"):
             read_all(opened(tmp_path / str(nan), quantization, tensors, WIDE_MODEL))
+
+
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+def test_block_fp8_as_transformers_writes_it(scale_fmt, tmp_path):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    settings = FineGrainedFP8Config(weight_block_size=(32, 64), scale_fmt=scale_fmt)
+    quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=settings))
+    tensors = quantizer.convert({f"{WIDE.name}.weight": weights_of(WIDE)})
+    checkpoint = opened(tmp_path, settings.to_dict(), tensors, WIDE_MODEL)
+    assert checkpoint.format(WIDE) == FP8._replace(band=32, group=64)
+    assert error(read_all(checkpoint)[WIDE], weights_of(WIDE)) < 0.03
 
 
 def test_stacked_fp8_experts_that_part_in_the_middle_of_a_block(tmp_path):
