@@ -68,8 +68,8 @@ def format_table(formats: Mapping[Entry, Format]) -> dict[str, Format]:
     return table
 
 
-def oldest_version(formats: Mapping[Entry, Format]) -> int:
-    """Format 1 has plain int4 and int8 groups, and experts of one size in all layers."""
+def oldest_version(formats: Mapping[Entry, Format], quantization: Mapping[str, Any]) -> int:
+    """Format 1 has plain int4 and int8 groups, in the config too, and experts that are alike."""
     plain = all(
         format.integer
         and format == Format(format.element, format.group)
@@ -78,8 +78,10 @@ def oldest_version(formats: Mapping[Entry, Format]) -> int:
         for entry, format in formats.items()
         if format.quantized
     )
-    experts = {(e.name.rpartition(".")[2], f) for e, f in formats.items() if e.role == "expert"}
-    return 1 if plain and len(experts) == len(dict(experts)) else 2
+    groups = quantization.get("config_groups", {}).values()
+    grouped = all("group_size" in group["weights"] for group in groups)
+    experts = {format for entry, format in formats.items() if entry.role == "expert"}
+    return 1 if plain and grouped and len(experts) <= 1 else 2
 
 
 def read_manifest(folder: Path) -> Manifest | None:

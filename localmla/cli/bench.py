@@ -116,4 +116,12 @@ def _rows(result: "Measurement") -> list[tuple[str, str]]:
     if result.hit_rate is not None and result.ram_share is not None:
         rows.append(("Picks found in VRAM", f"{result.hit_rate:.0%}"))
         rows.append(("RAM bandwidth used", f"{result.ram_share:.0%}"))
+    if result.experts_gpu_s is not None:
+        spent = {
+            "GPU": result.experts_gpu_s,
+            "CPU": result.experts_cpu_s,
+            "PCIe": result.experts_pcie_s,
+        }
+        shown = (f"{place} {1000 * (seconds or 0):.2f} ms" for place, seconds in spent.items())
+        rows.append(("Experts, per token", ", ".join(shown)))
     return rows

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Format, Layout
+from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.shards import DamagedError
@@ -21,10 +21,10 @@ from localmla.sizes import MIB, round_up
 
 _Result = TypeVar("_Result")
 
-_BYTES_IN_FLIGHT = 512 * MIB  # of matrices and their results. A larger one is worked on alone
+_BYTES_IN_FLIGHT = 512 * MIB  # of matrices that have been read. A larger one is worked on alone
 _PIECE_WEIGHTS = {"cpu": 2**19, "cuda": 2**23}
 _MOST_THREADS = 32
-_GPU_THREADS = 2  # one copies while the other launches kernels
+_GPU_THREADS = 4  # some copy and write while another launches kernels
 
 
 class Converter:
@@ -66,21 +66,21 @@ class Converter:
 
         return self._matrices.map(within_budget, entries)
 
-    def convert(self, entry: Entry, source: Matrix, format: Format) -> tuple[Matrix, float]:
-        """The matrix in that format, and its relative error."""
+    def convert(
+        self, entry: Entry, source: Matrix, format: Format, put: Callable[[Matrix, int], None]
+    ) -> float:
+        """Returns the relative error. `put` gets each piece of the result, and its first row."""
         if source.format == format:
             _check_finite(entry, source)
-            return source, 0.0
-        layout = Layout(entry.shape[0], entry.shape[1], format)
-        result = Matrix.over(torch.empty(layout.nbytes, dtype=torch.uint8), layout)
+            put(source, 0)
+            return 0.0
 
         def round_piece(rows: slice, weights: Tensor) -> Matrix:
             _check_finite(entry, Matrix.plain(weights))
-            piece = quantize(weights, format)
-            result[rows].copy_(piece)
+            put(piece := quantize(weights, format), rows.start)
             return piece
 
-        return result, self._compare(source, format.band, round_piece)
+        return self._compare(source, format.band, round_piece)
 
     def error(self, source: Matrix, result: Matrix) -> float:
         return self._compare(source, 1, lambda rows, _: result[rows].to(self._device))

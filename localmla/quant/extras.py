@@ -29,7 +29,16 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n", "utf-8")
 
 
-def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+def write_config(original: Mapping[str, Any], quantization: Mapping[str, Any], out: Path) -> None:
+    config = _without_paths(original)
+    config.pop("auto_map", None)  # it points at code, which is not copied
+    config.pop("quantization_config", None)
+    if quantization:
+        config["quantization_config"] = quantization
+    write_json(out / "config.json", config)
+
+
+def _without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in values.items()
@@ -45,7 +54,7 @@ def copy_chat_files(tokenizer_folder: Path, model_folder: Path, out: Path) -> No
         shutil.copyfile(path, out / name)
         if name.endswith("_config.json"):
             values = Settings.read(path).values
-            if (clean := without_paths(values)) != values:
+            if (clean := _without_paths(values)) != values:
                 write_json(out / name, clean)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -138,15 +139,12 @@ class _Run:
         original, repeats = self._checkpoint.matrix(entry), self._targets.repeats
         if entry in repeats or entry in repeats.values():
             self._journal.digests[entry.name] = _digest(original)
-        matrix, error = converter.convert(entry, original, self._formats[entry])
-        del original
-        self._shard_of[entry].write(entry, matrix)
-        return error
+        put = functools.partial(self._shard_of[entry].write, entry)
+        return converter.convert(entry, original, self._formats[entry], put)
 
     def _bytes(self, entry: Entry) -> int:
         """While it is worked on. A reader may unpack it on the way."""
-        formats = self._checkpoint.format(entry), self._formats[entry]
-        return math.prod(entry.shape) + sum(f.stored_bytes(*entry.shape) for f in formats)
+        return math.prod(entry.shape) + self._checkpoint.format(entry).stored_bytes(*entry.shape)
 
     def _calibrate(self, converter: Converter, reporter: Reporter) -> None:
         """It writes over the data-free results that it can improve."""
@@ -155,7 +153,7 @@ class _Run:
         checkpoint, data = self._checkpoint, self._wanted.calibration_data
         for entry, matrix in calibrate(checkpoint, self._formats, data, reporter):
             self._journal.errors[entry.name] = converter.error(checkpoint.matrix(entry), matrix)
-            self._shard_of[entry].write(entry, matrix.to(torch.device("cpu")))
+            self._shard_of[entry].write(entry, matrix)
         self._journal.calibrated = True
         self._commit(self._shards)
 
@@ -171,52 +169,44 @@ class _Run:
                 self._checksums[shard] = hashers.submit(sha256, shard.path)
 
     def finish(self) -> None:
-        folder, digests = self._folder, self._journal.digests
-        formats, shards = dict(self._formats), list(self._shards)
-        for own, main in self._targets.repeats.items():
-            if digests[own.name] == digests[main.name]:
-                del formats[own]
-                shards.remove(self._shard_of[own])
+        folder, checkpoint = self._folder, self._checkpoint
+        formats, shards = self._without_copies()
         # With those copies goes whatever a killed run has left of the steps below.
         for path in set(folder.iterdir()) - {shard.path for shard in shards}:
             path.unlink()
         extras.write_json(folder / "model.safetensors.index.json", index_of(shards))
-        config = extras.without_paths(self._checkpoint.config.values)
-        for key in ("auto_map", "quantization_config"):  # the first points at code
-            config.pop(key, None)
-        if any(format.quantized for format in formats.values()):
-            config["quantization_config"] = quantization_config(formats)
-        extras.write_json(folder / "config.json", config)
-        extras.copy_chat_files(self._checkpoint.tokenizer_folder, self._checkpoint.folder, folder)
-        origins = [f for f in (self._source.own_folder, self._checkpoint.folder) if f]
+        quantization = quantization_config(formats)
+        extras.write_config(checkpoint.config.values, quantization, folder)
+        extras.copy_chat_files(checkpoint.tokenizer_folder, checkpoint.folder, folder)
+        origins = [origin for origin in (self._source.own_folder, checkpoint.folder) if origin]
         extras.copy_licences(origins, folder)
-        terms = extras.licence_terms(origins)
-        manifest = self._manifest(formats, shards, terms.get("license_name", terms.get("license")))
-        card = extras.model_card(manifest, self._checkpoint.architecture.family, terms)
-        (folder / MODEL_CARD).write_text(card, "utf-8")
-        known = {shard.path: self._checksums[shard].result() for shard in shards}
-        checksums = {p.name: known.get(p) or sha256(p) for p in sorted(folder.iterdir())}
-        dataclasses.replace(manifest, sha256=checksums).write(folder)
-
-    def _manifest(
-        self, formats: dict[Entry, Format], shards: list[Shard], licence: str | None
-    ) -> Manifest:
-        source, errors = self._source, self._journal.errors
+        terms, errors = extras.licence_terms(origins), self._journal.errors
         worst = sorted(errors, key=lambda name: (-errors[name], name))[:_REPORTED_ERRORS]
-        return Manifest(
-            format_version=oldest_version(formats),
+        manifest = Manifest(
+            format_version=oldest_version(formats, quantization),
             recipe=self._wanted.name(self._targets.scheme),
-            source=source.repository,
-            revision=source.revision,
+            source=self._source.repository,
+            revision=self._source.revision,
             sha256={},
-            base=source.base,
-            licence=licence,
+            base=self._source.base,
+            licence=terms.get("license_name", terms.get("license")),
             settings=self._wanted.settings,
             kept_values=self._targets.kept_values,
             formats=format_table(formats),
             bits_per_weight=round(8 * sum(s.data_bytes for s in shards) / _weights(formats), 2),
             largest_errors={name: round(errors[name], 5) for name in worst if errors[name]},
         )
+        card = extras.model_card(manifest, checkpoint.architecture.family, terms)
+        (folder / MODEL_CARD).write_text(card, "utf-8")
+        known = {shard.path: self._checksums[shard].result() for shard in shards}
+        checksums = {p.name: known.get(p) or sha256(p) for p in sorted(folder.iterdir())}
+        dataclasses.replace(manifest, sha256=checksums).write(folder)
+
+    def _without_copies(self) -> tuple[dict[Entry, Format], list[Shard]]:
+        digests, repeats = self._journal.digests, self._targets.repeats.items()
+        copies = {own for own, main in repeats if digests[own.name] == digests[main.name]}
+        formats = {entry: f for entry, f in self._formats.items() if entry not in copies}
+        return formats, [shard for shard in self._shards if shard.entries[0] not in copies]
 
 
 def _device() -> torch.device:

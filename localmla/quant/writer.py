@@ -4,11 +4,13 @@ import functools
 import json
 import math
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from localmla.checkpoint.formats import Format, Layout
 from localmla.checkpoint.inventory import Entry
@@ -19,6 +21,7 @@ from localmla.sizes import GIB, MIB, round_up
 
 _SHARD_BYTES = (128 * MIB, 2 * GIB)
 _MOST_SHARDS = 32  # unless that makes them larger than the above
+_FIXED = re.compile(r"\.(weight_shape|quant_map|quant_state)")
 _STORED_TYPES = {dtype: name for name, (dtype, _) in DTYPES.items()}
 
 
@@ -28,6 +31,7 @@ class _Part(NamedTuple):
     suffix: str  # follows the entry's name
     dtype: str
     shape: tuple[int, ...]
+    fixed: bytes | None  # the content of one that describes the matrix, and has none of its rows
 
     @property
     def itemsize(self) -> int:
@@ -38,10 +42,11 @@ class Shard:
     def __init__(self, path: Path, formats: Mapping[Entry, Format]) -> None:
         self.path = path
         self.entries = list(formats)
+        self._formats = formats
         parts = [
             (entry.name + part.suffix, part)
             for entry, format in formats.items()
-            for part in _parts(entry._replace(name=""), format)
+            for part in _parts(entry.shape, format)
         ]
         self.tensors: dict[str, dict[str, Any]] = {}
         self.data_bytes = 0
@@ -59,12 +64,17 @@ class Shard:
         self.path.touch()
         self._write([(0, memoryview(self.header))])
 
-    def write(self, entry: Entry, matrix: Matrix) -> None:
+    def write(self, entry: Entry, piece: Matrix, first_row: int = 0) -> None:
+        """A whole matrix, or one of its pieces, of which only the last may be shorter."""
+        height, tensors = len(piece.codes), tensors_of(entry, piece.to(torch.device("cpu")))
         runs = []
-        for name, tensor in tensors_of(entry, matrix).items():
-            first, end = self.tensors[name]["data_offsets"]
-            assert tensor.nbytes == end - first, name
-            runs.append((len(self.header) + first, tensor.view(-1).view(torch.uint8).numpy().data))
+        for part in _parts(entry.shape, self._formats[entry]):
+            first, end = self.tensors[entry.name + part.suffix]["data_offsets"]
+            data = memoryview(part.fixed or _octets(tensors[entry.name + part.suffix]))
+            is_last = part.fixed or first_row + height == entry.shape[0]
+            start = end - len(data) if is_last else first + first_row // height * len(data)
+            assert first <= start <= end - len(data), entry.name
+            runs.append((len(self.header) + start, data))
         self._write(runs)
 
     def _write(self, runs: Iterable[tuple[int, memoryview]]) -> None:
@@ -102,14 +112,24 @@ def index_of(shards: Collection[Shard]) -> dict[str, Any]:
 
 
 @functools.cache
-def _parts(nameless: Entry, format: Format) -> list[_Part]:
-    """Learnt from a blank matrix, whose memory is never touched."""
-    if nameless.role == "vector":
-        blank = Matrix.plain(torch.empty(nameless.shape, dtype=getattr(torch, format.element)))
+def _parts(shape: tuple[int, ...], format: Format) -> list[_Part]:
+    """Learnt from a blank matrix, whose memory is never written to."""
+    if len(shape) == 1:
+        blank = Matrix.plain(torch.empty(shape, dtype=getattr(torch, format.element)))
     else:
-        layout = Layout(nameless.shape[0], nameless.shape[1], format)
+        layout = Layout(shape[0], shape[1], format)
         blank = Matrix.over(torch.empty(layout.nbytes, dtype=torch.uint8), layout)
+    nameless = Entry("", shape, "vector" if len(shape) == 1 else "mlp")
     return [
-        _Part(suffix, _STORED_TYPES[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape))
+        _Part(
+            suffix,
+            _STORED_TYPES[str(tensor.dtype).removeprefix("torch.")],
+            tuple(tensor.shape),
+            bytes(_octets(tensor)) if _FIXED.search(suffix) else None,
+        )
         for suffix, tensor in tensors_of(nameless, blank).items()
     ]
+
+
+def _octets(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data

@@ -113,7 +113,7 @@ def shape_of(
 
 
 def _architecture_of(slot: Slot, reporter: Reporter) -> Architecture:
-    if slot.scheme and not slot.find():
+    if slot.scheme and not _folder_of(slot):
         raise slot.not_installed()
     if folder := next((each.folder for each in slot.schemes()), slot.kept_source()):
         return read_architecture(folder)

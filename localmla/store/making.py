@@ -90,15 +90,19 @@ class _Making:
                 f"{model.repository} has no {' or '.join(VOCABULARIES)}. Name another."
             )
         # Of a GGUF file's base, only the config and the tokenizer count.
-        weights = {o: o.weights() for o in {origin, origin if origin.kind == "gguf" else model}}
-        stream = self._stream(model, weights)
-        self._weigh(config, origin, model, weights, stream)
-        for each in {origin, model}:
-            each.fetch_all([*each.small_files(), *weights.get(each, ())], self.reporter)
+        weighty = [origin] if origin.kind == "gguf" else [origin, model]
+        files = {each: each.small_files() for each in (origin, model)}
+        stream = self._stream(model) if model in weighty else None
+        for each in weighty:
+            if not (stream and each is model):
+                files[each] = [*each.small_files(), *each.weights()]
+        self._weigh(config, files, stream)
+        for each, names in files.items():
+            each.fetch_all(names, self.reporter)
         out = self._quantize(origin, base, stream)
         if self.order.keep_source:
             for each, snapshot in self.snapshots.items():
-                if each is origin or origin.kind == "adapter":
+                if each in weighty:
                     self.reporter.notice(f"The source is kept in {snapshot.keep(self.reporter)}.")
         return out
 
@@ -149,47 +153,39 @@ class _Making:
             raise InputError(f"The base {name} is no whole model. Name the original with --base.")
         return found
 
-    def _stream(self, model: Origin, weights: dict[Origin, list[str]]) -> "ShardStream | None":
-        """Takes over the model's shards, if their headers can be read ahead of them."""
-        shards, snapshot = weights.get(model, []), self.snapshots.get(model)
+    def _stream(self, model: Origin) -> "ShardStream | None":
+        """If there are shards to download, whose headers can be read ahead of them."""
+        shards, snapshot = model.weights(), self.snapshots.get(model)
         if not snapshot or self.order.wanted.calibrate or len(shards) < 2:
             return None
         if not all(shard.endswith(".safetensors") for shard in shards):
             return None
         from localmla.store.streaming import ShardStream
 
-        return ShardStream(snapshot, weights.pop(model), not self.order.keep_source, self.reporter)
+        return ShardStream(snapshot, shards, not self.order.keep_source, self.reporter)
 
     def _weigh(
-        self,
-        config: Settings,
-        origin: Origin,
-        model: Origin,
-        weights: dict[Origin, list[str]],
-        stream: "ShardStream | None",
+        self, config: Settings, files: dict[Origin, list[str]], stream: "ShardStream | None"
     ) -> None:
         """Checks the free space, from the config and the sizes of the files, and asks."""
         wanted = self.order.wanted
         out = self.destination(wanted.name(), None)
-        if not self.snapshots:
-            return
-        whole = sum(
-            o.missing_bytes([*o.small_files(), *weights.get(o, ())]) for o in {origin, model}
-        )
+        whole = sum(origin.missing_bytes(names) for origin, names in files.items())
         download = whole + (stream.missing_bytes() if stream else 0)
-        room = whole + (stream.room_bytes() if stream else 0)
         extra_layers = config.whole("num_nextn_predict_layers", 0, least=0, most=16)
         size = wanted.recipe.installed_bytes(parse_architecture(config), extra_layers)
         if wanted.recipe.scheme == "none" and "quantization_config" in config:
             size = min(size, download)
-        held = next(iter(self.snapshots)).folder
-        check_space((held, room), (out, size - written_bytes(partial_of(out))))
-        if wanted.calibrate and whole:
+        if wanted.calibrate:
+            kept = sum(origin.size_of(name) for origin, names in files.items() for name in names)
             self.reporter.notice(
-                f"Calibration keeps the whole source until it is done: {show_file_size(whole)} "
+                f"Calibration keeps the whole source until it is done: {show_file_size(kept)} "
                 f"of disk, beside {show_file_size(size)} for the result."
             )
-        self.approve(Cost(self._title, download, size))
+        if self.snapshots:  # otherwise the exact size is known soon enough
+            held = next(iter(self.snapshots)).folder, whole + (stream.room_bytes() if stream else 0)
+            check_space(held, (out, size - written_bytes(partial_of(out))))
+            self.approve(Cost(self._title, download, size))
 
     def _quantize(self, origin: Origin, base: Origin | None, stream: "ShardStream | None") -> Path:
         from localmla.quant.pipeline import write_quantized
@@ -227,14 +223,13 @@ class _Making:
         if read_manifest(out):  # it is the same model
             return out
         names = [name for name in manifest.sha256 if name in origin.present]
-        download = origin.missing_bytes(names)
+        download, size = origin.missing_bytes(names), sum(map(origin.size_of, names))
         if snapshot := self.snapshots.get(origin):
-            size = sum(map(snapshot.size_of, names))
             linked = sum(snapshot.size_of(name) for name in names if not snapshot.hub.cached(name))
             check_space((origin.folder, download), (out, size - linked))
             self.approve(Cost(self._title, download, size))
         else:
-            check_space((out, sum((origin.folder / name).stat().st_size for name in names)))
+            check_space((out, size))
         origin.fetch_all(names, self.reporter)
         shared.copy_unchanged(origin.folder, out, self._title, bool(snapshot), self.reporter)
         return out

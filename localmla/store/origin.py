@@ -7,7 +7,7 @@ from typing import Literal
 
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.shards import weight_files
-from localmla.checkpoint.sources import kind_of
+from localmla.checkpoint.sources import ADAPTER_WEIGHTS, gguf_files, kind_of
 from localmla.reporting import Reporter
 
 Kind = Literal["model", "gguf", "adapter"]
@@ -46,8 +46,12 @@ class Origin:
         return json.dumps([self.path.name, stamps])
 
     def weights(self) -> list[str]:
-        """The files that hold the tensors of a model, or any others that must be fetched."""
-        return weight_files(self.present, self.fetch) if self.kind == "model" else []
+        """The files that hold the tensors."""
+        if self.kind == "adapter":
+            return [name for name in ADAPTER_WEIGHTS if name in self.present][:1]
+        if self.kind == "gguf":
+            return [path.name for path in gguf_files(self.path) or [self.path]]
+        return weight_files(self.present, self.fetch)
 
     def small_files(self) -> list[str]:
         """What must be fetched of config, tokenizer, licence and model card."""
@@ -58,6 +62,9 @@ class Origin:
 
     def fetch_all(self, names: list[str], reporter: Reporter) -> None:
         pass
+
+    def size_of(self, name: str) -> int:
+        return path.stat().st_size if (path := self.folder / name).is_file() else 0
 
     def missing_bytes(self, names: list[str]) -> int:
         return 0

@@ -15,7 +15,7 @@ from localmla.chat.files import CHAT_FILES
 from localmla.checkpoint.manifest import MANIFEST, MODEL_CARD
 from localmla.checkpoint.quantization import PACKING_FILES
 from localmla.checkpoint.shards import WEIGHT_FILES
-from localmla.checkpoint.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from localmla.checkpoint.sources import ADAPTER_CONFIG
 from localmla.errors import InputError, ModelError, ResourceError
 from localmla.quant.extras import LICENCE_FILE
 from localmla.reporting import Advance, Reporter
@@ -89,8 +89,6 @@ class Snapshot(Origin):
         return f"{self.hub.revision}/{self.path.name}"
 
     def weights(self) -> list[str]:
-        if self.kind == "adapter":
-            return [name for name in ADAPTER_WEIGHTS if name in self.present][:1]
         return self._gguf_parts if self.kind == "gguf" else super().weights()
 
     def small_files(self) -> list[str]:

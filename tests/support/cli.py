@@ -52,6 +52,7 @@ def localmla_here(*arguments):
     out, err, status = io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", ["localmla", *map(str, arguments)]),
+        mock.patch.object(sys, "stdin", None),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

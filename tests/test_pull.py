@@ -1,0 +1,325 @@
+"""Pulls from a hub on loopback: streaming, faults, resuming, names and sharing."""
+
+import json
+import random
+import resource
+import shutil
+import subprocess
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from localmla.checkpoint.manifest import read_manifest, record_quality
+from localmla.checkpoint.reader import Checkpoint
+from localmla.store import hub as hub_client
+from localmla.store.home import Slot
+from localmla.store.streaming import HELD_SHARDS
+from tests.support.cli import command, environment, localmla_here
+from tests.support.compare import error
+from tests.support.hub import COMMIT, REPOSITORY, Files, Hub, source_shards
+from tests.support.sources import FIXTURES, GGUF_MODELS, write_folder
+from tests.support.tiny import change_json, write_json, write_tokenizer
+
+SHARDS = 8
+NAME = REPOSITORY.lower()
+OUTPUT = "model.layers.2.self_attn.o_proj"
+
+
+def shard(number):
+    return f"model-{number:05}-of-{SHARDS:05}.safetensors"
+
+
+def scatter(folder, tensors=None):
+    """Into shards, with no regard for layers or for what belongs together."""
+    whole = load_file(folder / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in (tensors or whole).items()}
+    (folder / "model.safetensors").unlink()
+    names = sorted(tensors)
+    random.Random(0).shuffle(names)
+    places = {name: shard(index % SHARDS + 1) for index, name in enumerate(names)}
+    for file in set(places.values()):
+        save_file({n: tensors[n] for n in names if places[n] == file}, folder / file)
+    write_json(folder / "model.safetensors.index.json", {"weight_map": places})
+
+
+@pytest.fixture
+def hub(tiny_chat, tmp_path, monkeypatch):
+    (tiny_chat / "README.md").write_text("---\nlicense: apache-2.0\n---\n# Tiny\n")
+    (tiny_chat / "LICENSE").write_text("Be kind.\n")
+    monkeypatch.setattr(hub_client, "_PAUSES_S", (0, 0, 0))
+    with Hub(tiny_chat, tmp_path / "hf") as server:
+        server.serve_this_process(monkeypatch)
+        yield server
+
+
+@pytest.fixture
+def sharded(hub):
+    scatter(hub.folder)
+    return hub
+
+
+def pull(*arguments):
+    return localmla_here("pull", *arguments, "--json")
+
+
+def names(state):
+    return [model["name"] for model in localmla_here("list", "--json").json()[state]]
+
+
+def content(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def undisturbed(tmp_path, *arguments):
+    localmla_here("quantize", REPOSITORY, "--out", tmp_path / "calm", *arguments, "--json").json()
+    return content(tmp_path / "calm")
+
+
+def fetched(hub):
+    return [(name, start) for name, start in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_scattered_scales_stream_within_three_shards(hub, home, tmp_path):
+    tensors = load_file(hub.folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.rand(-(-len(tensors[name]) // 128), 1) / 64
+    block_fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    change_json(hub.folder / "config.json", quantization_config=block_fp8)
+    scatter(hub.folder, tensors)
+    held = []
+    hub.watch = lambda *_: held.append(source_shards(home))
+    assert "quantized again" in pull(REPOSITORY).err
+    assert max(held) <= HELD_SHARDS and len(fetched(hub)) == SHARDS
+    assert [path.name for path in home.glob("models/*/*")] == ["int4"]
+    localmla_here("quantize", hub.folder, "--out", tmp_path / "local", "--json").json()
+    weights = "model-00001-of-00001.safetensors"
+    assert content(Slot(NAME).folder)[weights] == content(tmp_path / "local")[weights]
+
+
+def test_a_killed_pull_goes_on_to_the_same_bytes(sharded, home, tmp_path):
+    expected, killed = undisturbed(tmp_path), threading.Event()
+
+    def kill_in_mid_shard(name, position):
+        if name == shard(6) and position:
+            partial = Slot(NAME).download / COMMIT / f".{name}.partial"
+            while not (partial.exists() and partial.stat().st_size) and process.poll() is None:
+                killed.wait(0.01)
+            process.kill()
+            killed.set()
+
+    sharded.watch = kill_in_mid_shard
+    with subprocess.Popen(command("pull", REPOSITORY), env=environment()) as process:
+        assert process.wait() == -9 and killed.wait()
+    assert names("unfinished") == [NAME] and not names("installed")
+    sharded.watch, sharded.downloads, sharded.latest = lambda *_: None, [], "b" * 40
+    pull(REPOSITORY).json()
+    assert fetched(sharded) == [(shard(6), 2**14), (shard(7), 0), (shard(8), 0)]
+    assert sharded.revisions == {COMMIT} and not names("unfinished")
+    assert content(Slot(NAME).folder) == expected
+
+
+def test_a_full_disk_is_named_and_harms_no_other_scheme(sharded, tmp_path):
+    expected = undisturbed(tmp_path, "--scheme", "w8a8")
+    pull(REPOSITORY).json()
+    done = subprocess.run(
+        command("pull", REPOSITORY, "--scheme", "w8a8"),
+        env=environment(PYTHONDONTWRITEBYTECODE="1"),
+        capture_output=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000)),
+    )
+    assert done.returncode == 1 and b"Free some space" in done.stderr
+    assert names("installed") == names("unfinished") == [NAME]
+    assert localmla_here("verify", REPOSITORY, "--json").json()["ok"]
+    assert pull(f"{REPOSITORY}:W8A8").json()["name"] == f"{REPOSITORY}:w8a8"
+    assert content(Slot(NAME, "w8a8").folder) == expected
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_it_retries_by_itself(sharded, tmp_path, ignores_ranges):
+    expected, dropped = undisturbed(tmp_path), set()
+    sharded.statuses, sharded.corrupts, sharded.ignores_ranges = [503, 500], 1, ignores_ranges
+    sharded.watch = lambda *place: place[1] and place not in dropped and not dropped.add(place)
+    pull(REPOSITORY).json()
+    assert content(Slot(NAME).folder) == expected and len(dropped) >= SHARDS
+
+
+def test_a_dead_connection_keeps_what_has_arrived(hub):
+    hub.watch = lambda _, position: position >= 2**16
+    assert "goes on where it stopped" in pull(REPOSITORY).refusal()
+    hub.watch = lambda *_: None
+    pull(REPOSITORY).json()
+    assert fetched(hub)[-1] == ("model.safetensors", 2**16)
+
+
+def test_a_damaged_download_is_not_installed(hub):
+    hub.corrupts = 2
+    assert "arrived damaged" in pull(REPOSITORY).refusal()
+    assert not names("installed") and names("unfinished") == [NAME]
+    assert "unfinished" in localmla_here("rm", REPOSITORY).out and not names("unfinished")
+
+
+def test_a_second_pull_waits_for_the_first(sharded):
+    arguments = command("pull", REPOSITORY, "--json")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment()}
+    with Slot(NAME).locked(None):
+        second = subprocess.Popen(arguments, **pipes)
+        assert b"Waiting for another" in second.stderr.readline()
+        first = pull(REPOSITORY).json()
+    assert json.loads(second.communicate()[0]) == first and len(fetched(sharded)) == SHARDS
+
+
+def test_faulty_shards_are_named(sharded, home):
+    path = sharded.folder / shard(5)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-10])
+    assert f"{shard(5)} of {REPOSITORY} is damaged (it is truncated" in pull(REPOSITORY).refusal()
+    assert "truncated" in pull(sharded.folder).refusal()
+    path.unlink()
+    assert f"has no {shard(5)}" in pull(REPOSITORY).refusal()
+    assert not fetched(sharded) and not list(home.glob("models/*"))
+    path.write_bytes(whole[:-2] + b"\xff\x7f")
+    refusal = pull(REPOSITORY).refusal()
+    assert "NaN" in refusal and f"localmla rm {REPOSITORY}" in refusal and not names("installed")
+
+
+def test_the_users_cache_is_used_and_left_alone(sharded, tmp_path):
+    cache = tmp_path / "hf/hub/models--makers--Tiny-Chat/snapshots" / COMMIT
+    cache.mkdir(parents=True)
+    for number in (1, 4):
+        shutil.copy(sharded.folder / shard(number), cache)
+    before = content(cache)
+    pull(REPOSITORY).json()
+    assert content(cache) == before and len(fetched(sharded)) == SHARDS - 2
+
+
+def test_a_kept_source_serves_the_next_scheme(sharded):
+    assert "kept in" in pull(REPOSITORY, "--keep-source").err
+    assert content(Slot(NAME).kept_source()) == content(sharded.folder)
+    sharded.down = True
+    assert pull(REPOSITORY, "--group-size", 64).json()["name"] == f"{REPOSITORY}:int4-g64"
+    assert read_manifest(Slot(NAME, "int4-g64").folder).revision == COMMIT
+    assert names("kept") == [f"{NAME}:source"] and not names("unfinished")
+    localmla_here("rm", f"{NAME}:source", "--json").json()
+    assert not names("kept") and len(names("installed")) == 2
+
+
+def test_what_a_bare_name_means(hub):
+    def scheme_of(name):
+        return localmla_here("show", name, "--json").json()["scheme"]
+
+    pull(REPOSITORY, "--scheme", "FP8").json()
+    assert scheme_of(REPOSITORY) == "fp8"
+    pull(REPOSITORY, "--scheme", "none").json()
+    assert f"{REPOSITORY}:fp8, {REPOSITORY}:none" in localmla_here("rm", REPOSITORY).refusal()
+    hub.down = True
+    assert pull(f"{REPOSITORY}:none", "--scheme", "int4").json()["name"] == REPOSITORY
+    assert scheme_of(REPOSITORY) == "int4" and scheme_of(f"{REPOSITORY}:none") == "none"
+    assert names("installed") == [NAME, f"{NAME}:fp8", f"{NAME}:none"]
+    plans = [
+        localmla_here("plan", *model, "--device", "cpu", "--json").json()["weight_bytes"]
+        for model in ([NAME], [f"{NAME}:fp8"], [NAME, "--scheme", "fp8"], [f"{NAME}:none"])
+    ]
+    assert plans[0] < plans[1] == plans[2] < plans[3]
+    assert "disagree" in pull(f"{REPOSITORY}:w8a8", "--scheme", "nf4").refusal()
+    assert "is not installed" in localmla_here("rm", f"{NAME}:w8a8").refusal()
+    localmla_here("rm", f"{NAME}:fp8", "--json").json()
+    assert names("installed") == [NAME, f"{NAME}:none"]
+
+
+def test_a_folder_is_fit_to_share_and_installs_unchanged(hub, tmp_path):
+    change_json(hub.folder / "config.json", _name_or_path=str(tmp_path))
+    change_json(hub.folder / "tokenizer_config.json", tokenizer_file=str(tmp_path / "t.json"))
+    text, out = tmp_path / "notes.txt", tmp_path / "out"
+    text.write_text("The ferry leaves at nine. " * 40)
+    made = localmla_here("quantize", REPOSITORY, "--out", out, "--calibration-data", text)
+    assert "Bits per weight" in made.out and "experts" in made.out and "of disk" in made.err
+    plain, files = undisturbed(tmp_path), content(out)
+    weights = "model-00001-of-00001.safetensors"
+    assert files[weights] != plain[weights] and len(files[weights]) == len(plain[weights])
+    assert not any(str(tmp_path).encode() in data or b"ferry" in data for data in files.values())
+    assert files["LICENSE"] == b"Be kind.\n" and b'license: "apache-2.0"' in files["README.md"]
+    record_quality(out, {"kl_mean": 0.0123})
+    (out / "README.md").write_text("A card of my own.")
+    hub.repositories["friend/tiny"] = Files(out)
+    for source, name in ((out, "from-disk"), ("friend/tiny", "from-hub")):
+        assert pull(source, "--name", name).json()["name"] == f"{name}:int4-calibrated"
+        assert content(Slot(name, "int4-calibrated").folder) == content(out)
+    shown = localmla_here("show", "from-hub:int4").out
+    assert all(fact in shown for fact in (REPOSITORY, COMMIT, "apache-2.0", "GPTQ", "0.0123"))
+
+    (out / weights).write_bytes(files[weights][:-1] + b"?")
+    (out / "LICENSE").unlink()
+    checked = localmla_here("verify", out, "--json")
+    assert checked.status == 1 and "pull or quantize it again" in checked.err
+    assert json.loads(checked.out)["problems"] == {"LICENSE": "missing", weights: "changed"}
+    assert f"{weights} is changed" in pull("friend/tiny", "--name", "bad").refusal()
+    change_json(out / "localmla.json", sha256={"../notes.txt": "0"})
+    assert "files beside it" in pull(out, "--name", "bad").refusal()
+    assert len(names("installed")) == 2
+
+
+def test_a_name_is_never_taken_over(tiny_chat):
+    pull(tiny_chat, "--name", "Mine").json()
+    assert "installed already" in pull(tiny_chat, "--name", "mine").refusal()
+    assert pull(tiny_chat, "--name", "mine:big", "--scheme", "w8a8").json()["name"] == "mine:big"
+    for name in ("../up", "a--b", "", "mine:source", "a/b/c"):
+        assert "cannot be a model's name" in pull(tiny_chat, "--name", name).refusal()
+    assert names("installed") == ["mine", "mine:big"]
+
+
+def test_gguf_from_the_hub_takes_only_small_files_from_its_base(hub, tmp_path):
+    base = write_folder(tmp_path / "base", GGUF_MODELS["granite"])
+    write_tokenizer(base)
+    (folder := tmp_path / "gguf/BF16").mkdir(parents=True)
+    parts = [shutil.copy(part, folder) for part in sorted(FIXTURES.glob("granite-bf16-*"))]
+    shutil.copy(FIXTURES / "granite.gguf", folder.parent)
+    hub.repositories |= {"makers/base": Files(base), "friend/gguf": Files(folder.parent)}
+    assert "BF16/granite-bf16-00001-of-00003.gguf, granite.gguf" in pull("friend/gguf").refusal()
+    assert "--base" in pull("friend/gguf/granite.gguf").refusal()
+    assert "--base" in localmla_here("run", parts[0], "Hi").refusal() and not names("unfinished")
+    kept = pull("friend/gguf/granite.gguf", "--base", "makers/base").json()
+    assert kept["name"] == "friend/gguf:int8" and not kept["largest_errors"]
+    split = "friend/gguf/BF16/granite-bf16-00001-of-00003.gguf"
+    assert pull(split, "--base", "makers/base").json()["name"] == "friend/gguf"
+    assert not fetched(hub) and read_manifest(Slot("friend/gguf").folder).base == "makers/base"
+
+
+def test_an_adapter_from_the_hub_is_merged_as_its_base_streams(sharded, home, tmp_path):
+    (folder := tmp_path / "adapter").mkdir()
+    down, up = torch.randn(2, 64), torch.randn(64, 2)
+    factors = {"A": down, "B": up}
+    save_file(
+        {f"base_model.model.{OUTPUT}.lora_{side}.weight": t for side, t in factors.items()},
+        folder / "adapter_model.safetensors",
+    )
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
+    write_json(folder / "adapter_config.json", {**settings, "base_model_name_or_path": REPOSITORY})
+    sharded.repositories["friend/adapter"], held = Files(folder), []
+    sharded.watch = lambda *_: held.append(source_shards(home))
+    assert pull("friend/adapter", "--scheme", "none").json()["name"] == "friend/adapter:none"
+    merged, base = Checkpoint(Slot("friend/adapter", "none").folder), Checkpoint(sharded.folder)
+    entry = base.inventory.attention(2)["o_proj"]
+    assert error(merged.matrix(entry).expand(), base.matrix(entry).expand() + up @ down) < 0.005
+    assert max(held) <= HELD_SHARDS + 1 and not names("unfinished")
+
+
+def test_mistaken_options_cost_no_download(hub, tmp_path, home):
+    (tmp_path / "rules.toml").write_text('[[rule]]\nlayers = 3\nscheme = "none"')
+    (tmp_path / "empty.txt").touch()
+    mistakes = {
+        ("--scheme", "w8a9"): "Did you mean w8a8?",
+        ("--scheme", "fp8", "--group-size", 64): "no group size",
+        ("--group-size", 48): "32, 64, 128",
+        ("--scheme", "fp8", "--calibrate"): "fp8 has none",
+        ("--calibration-data", tmp_path / "empty.txt"): "holds no text",
+        ("--recipe", tmp_path / "rules.toml"): "layers are 0 to 2",
+        ("--recipe", tmp_path / "absent.toml"): "absent.toml",
+        ("--base", REPOSITORY): "Leave out --base",
+    }
+    for arguments, named in mistakes.items():
+        assert named in pull(REPOSITORY, *arguments).refusal()
+    assert "Did you mean int4?" in pull(f"{REPOSITORY}:int3").refusal()
+    assert not fetched(hub) and not list(home.glob("models/*"))
