@@ -44,11 +44,11 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
-def hessian_of(inputs):
+def evidence_of(inputs):
     moments = Moments(inputs.shape[1], RESIDUAL_DAMPING, CPU)
     for part in inputs.split(1000):
         moments.add(part)
-    return moments.hessian()
+    return moments.evidence()
 
 
 def correlated(tokens, columns=384):
@@ -59,8 +59,8 @@ def correlated(tokens, columns=384):
 @pytest.mark.parametrize("group", [32, 64, 128])
 def test_feedback_lowers_the_error_on_unseen_inputs(group):
     weights, format, unseen = torch.randn(2, 48, 384), Format("int4", group), correlated(500)
-    hessians = torch.stack([hessian_of(correlated(3000)), hessian_of(correlated(3000).flip(1))])
-    rounded = round_with_feedback(weights, hessians, format)
+    evidence = torch.stack([evidence_of(correlated(3000)), evidence_of(correlated(3000).flip(1))])
+    rounded = round_with_feedback(weights, evidence, format)
     for own, matrix, inputs in zip(weights, rounded, (unseen, unseen.flip(1)), strict=True):
         errors = [
             error(inputs @ m.expand().T, inputs @ own.T) for m in (matrix, quantize(own, format))
@@ -70,12 +70,19 @@ def test_feedback_lowers_the_error_on_unseen_inputs(group):
 
 def test_few_tokens_lead_smoothly_to_the_data_free_result():
     weights, format, inputs = torch.randn(48, 384), Format("int4", 32), correlated(2000)
-    weights[3], weights[:, 32:64] = 0, 0
-    hessians = torch.stack([hessian_of(inputs[:count]) for count in (0, 1, 10, 100, 2000)])
-    rounded = round_with_feedback(weights.expand(5, -1, -1), hessians, format)
+    weights[3], weights[:, 32:64], weights[5, 70] = 0, 0, 30
+    evidence = torch.stack([evidence_of(inputs[:count]) for count in (0, 1, 10, 100, 2000)])
+    rounded = round_with_feedback(weights.expand(5, -1, -1), evidence, format)
     distances = [error(m.expand(), quantize(weights, format).expand()) for m in rounded]
     assert distances[0] == 0 and distances == sorted(set(distances))
     assert error(rounded[1].expand(), weights) < 1.05 * error(rounded[0].expand(), weights)
+
+
+def test_a_column_with_a_huge_weight_is_rounded_more_finely_without_data():
+    weights, format = torch.randn(512, 64), Format("int4", 32)
+    weights[0, 5] = 40
+    rounded = quantize(weights, format).expand()
+    assert error(rounded[1:, 5], weights[1:, 5]) < 0.6 * error(rounded[1:, 40], weights[1:, 40])
 
 
 def calibrated(folder, recipe, data):

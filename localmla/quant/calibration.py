@@ -118,7 +118,7 @@ class _Layer:
             visit.inventory.attention(visit.number),
             visit.inventory.attention_inputs(visit.number),
         )
-        readers = {
+        readers: dict[str, list[Entry]] = {
             name: [entries[name]] for name in ("q_b_proj", "kv_b_proj", "o_proj") if name in entries
         }
         readers["first"] = first
@@ -136,7 +136,7 @@ class _Layer:
         visit.attend(listen if moments else None)
         matrices: Matrices = {}
         for name, own in moments.items():
-            matrices |= self._round([readers[name]], own.hessian()[None])
+            matrices |= self._round([readers[name]], own.evidence()[None])
         return matrices
 
     def _attention_inputs(self, x: Tensor) -> dict[str, Tensor]:
@@ -158,15 +158,15 @@ class _Layer:
         """`tokens` has each one's rows of the residual, and their router weights."""
         matrices: Matrices = {}
         if mlps[0].gate in self._formats:
-            hessians = torch.stack([self._hessian(None, *own) for own in tokens])
-            matrices |= self._round([mlp[:2] for mlp in mlps], hessians)
+            evidence = torch.stack([self._evidence(None, *own) for own in tokens])
+            matrices |= self._round([mlp[:2] for mlp in mlps], evidence)
         if mlps[0].down in self._formats:
             pairs = zip(mlps, tokens, strict=True)
-            hessians = torch.stack([self._hessian(self._weights(m[:2]), *own) for m, own in pairs])
-            matrices |= self._round([mlp[2:] for mlp in mlps], hessians)
+            evidence = torch.stack([self._evidence(self._weights(m[:2]), *own) for m, own in pairs])
+            matrices |= self._round([mlp[2:] for mlp in mlps], evidence)
         return matrices
 
-    def _hessian(self, gate_up: Tensor | None, rows: Tensor, shares: Tensor) -> Tensor:
+    def _evidence(self, gate_up: Tensor | None, rows: Tensor, shares: Tensor) -> Tensor:
         """Of an MLP's input or, given its first weights, of its hidden units."""
         block = self._visit.layer.feed_forward
         if gate_up is None:
@@ -184,12 +184,12 @@ class _Layer:
             # An error counts against the size of the residual that it is added to.
             weights = share.abs() / (x.square().mean(1) + block.norm.eps)
             moments.add(inputs.mul_(weights.sqrt_()[:, None]))
-        return moments.hessian()
+        return moments.evidence()
 
-    def _round(self, stacks: Sequence[Sequence[Entry]], hessians: Tensor) -> Matrices:
+    def _round(self, stacks: Sequence[Sequence[Entry]], evidence: Tensor) -> Matrices:
         """A stack's entries share their input, and are rounded as one matrix."""
         weights = torch.stack([self._weights(stack) for stack in stacks])
-        rounded = round_with_feedback(weights, hessians, self._formats[stacks[0][0]])
+        rounded = round_with_feedback(weights, evidence, self._formats[stacks[0][0]])
         matrices = {}
         for stack, matrix in zip(stacks, rounded, strict=True):
             row = 0

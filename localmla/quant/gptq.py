@@ -12,13 +12,13 @@ from torch import Tensor
 
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.matrix import Matrix
-from localmla.quant.rounding import round_groups
+from localmla.quant.rounding import column_importance, round_groups
 
 _STRIP = 256  # columns of the moments that one product adds to
 
 
 class Damping(NamedTuple):
-    """The identity's weight in `H`, over the moments' mean: `least + scarce * columns / tokens`."""
+    """The weight of `H`'s data-free diagonal: `least + scarce * columns / tokens`."""
 
     least: float
     scarce: float
@@ -43,18 +43,19 @@ class Moments:
             self._lower[start:, strip].addmm_(inputs[:, start:].T, inputs[:, strip])
         self._tokens += len(inputs)
 
-    def hessian(self) -> Tensor:
-        """With fewer tokens it nears the identity, which gives the data-free result."""
+    def evidence(self) -> Tensor:
+        """What they add to `H`. With fewer tokens it fades, which leaves the data-free result."""
         least, scarce = self._damping
         trust = self._tokens / (least * self._tokens + scarce * len(self._lower))
-        hessian = self._lower.tril().add_(self._lower.tril(-1).T)
-        hessian.div_(self._lower.diagonal().mean().clamp(min=1e-30)).mul_(trust)
-        hessian.diagonal().add_(1)
-        return hessian
+        moments = self._lower.tril().add_(self._lower.tril(-1).T)
+        return moments.div_(self._lower.diagonal().mean().clamp(min=1e-30)).mul_(trust)
 
 
-def round_with_feedback(weights: Tensor, hessians: Tensor, format: Format) -> list[Matrix]:
-    """`weights` are float32 `[matrices, rows, columns]`, with a Hessian for each matrix."""
+def round_with_feedback(weights: Tensor, evidence: Tensor, format: Format) -> list[Matrix]:
+    """To int4, from float32 `[matrices, rows, columns]`. Each one's evidence is used up."""
+    importance, hessians = column_importance(weights, format), evidence
+    assert importance is not None
+    hessians.diagonal(dim1=1, dim2=2).add_(importance)
     size, columns = format.group, weights.shape[2]
     ranking = (
         hessians.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size)).amax(2).argsort(stable=True)

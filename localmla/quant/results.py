@@ -55,7 +55,8 @@ def remembered(kind: str, key: object, compute: Callable[[], Tensor], reporter: 
 def _read(path: Path) -> Tensor | None:
     try:
         with safe_open(path, "pt", backend="pread") as file:
-            result, notes = file.get_tensor("result"), file.metadata() or {}
+            result: Tensor = file.get_tensor("result")
+            notes = file.metadata() or {}
     except (OSError, SafetensorError):
         return None
     if notes.get("sha256") != _checksum(result):

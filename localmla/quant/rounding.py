@@ -20,18 +20,40 @@ from localmla.sizes import round_up
 # one level more; the scale's sign turns the group round where need be.
 _TRIED_LEVELS = {4: (-7.0, -7.5, -7.75, -8.0, -8.25, -8.5, -9.0), 8: (-128.0,)}
 _WEIGHTS_AT_A_TIME = {"cpu": 2**18, "cuda": 2**24}  # a CPU's search stays in its cache
+_OUTLIER_RATIOS = (3, 100)  # of a column's peak to the usual: from where it counts more, and up to
 _IMPORTING = threading.Lock()
 
 
-def quantize(weights: Tensor, format: Format) -> Matrix:
-    """To a format with no zeros and no order."""
+def quantize(weights: Tensor, format: Format, importance: Tensor | None = None) -> Matrix:
+    """To a format with no zeros and no order. Rows of a larger matrix bring its `importance`."""
     rows = round_up(
         max(1, _WEIGHTS_AT_A_TIME[weights.device.type] // weights.shape[1]), format.band
     )
-    rounder = {"fp8": _to_fp8, "nf4": _to_nf4}.get(format.element, _to_integers)
-    pieces = [rounder(piece.float(), format) for piece in weights.split(rows)]
+    if importance is None:
+        importance = column_importance(weights, format)
+
+    def round_piece(piece: Tensor) -> Matrix:
+        if format.integer:
+            return _to_integers(piece, format, importance)
+        return _to_fp8(piece, format) if format.element == "fp8" else _to_nf4(piece, format)
+
+    pieces = [round_piece(piece.float()) for piece in weights.split(rows)]
     scales = torch.cat([piece.scales for piece in pieces if piece.scales is not None])
     return Matrix(torch.cat([piece.codes for piece in pieces]), scales, format)
+
+
+def column_importance(weights: Tensor, format: Format) -> Tensor | None:
+    """How much each column's errors count in int4, as far as the weights alone tell.
+
+    A column with a huge weight often meets huge inputs too: in Granite, the four that make
+    the attention sink peak at 12 times the usual weight, and meet inputs in the thousands.
+    """
+    if format.element != "int4":
+        return None
+    peaks = torch.maximum(weights.amax(-2), -weights.amin(-2)).float()
+    usual = peaks.sort().values[..., peaks.shape[-1] // 2, None]
+    ratios = (peaks / usual.clamp(min=1e-30)).clamp_(max=_OUTLIER_RATIOS[1])
+    return torch.where(ratios > _OUTLIER_RATIOS[0], ratios.square(), 1)
 
 
 def round_groups(
@@ -42,10 +64,12 @@ def round_groups(
     return _round(groups / torch.where(scales == 0, 1, scales.float()), format.bits), scales
 
 
-def _to_integers(weights: Tensor, format: Format) -> Matrix:
-    groups = weights.reshape(-1, min(format.group, weights.shape[1]))
-    levels, scales = round_groups(groups, format)
-    return Matrix.pack(levels.view(weights.shape), scales.view(len(weights), -1), format)
+def _to_integers(weights: Tensor, format: Format, importance: Tensor | None) -> Matrix:
+    size = min(format.group, weights.shape[1])
+    if importance is not None:
+        importance = importance.to(weights.device).view(-1, size)
+    levels, scales = round_groups(weights.unflatten(1, (-1, size)), format, importance)
+    return Matrix.pack(levels.flatten(1), scales.view(len(weights), -1), format)
 
 
 def _to_fp8(weights: Tensor, format: Format) -> Matrix:
