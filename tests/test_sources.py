@@ -292,7 +292,7 @@ def test_block_fp8_as_transformers_writes_it(scale_fmt, tmp_path):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-    settings = FineGrainedFP8Config(weight_block_size=(32, 64), scale_fmt=scale_fmt)
+    settings = FineGrainedFP8Config(weight_block_size=[32, 64], scale_fmt=scale_fmt)
     quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=settings))
     tensors = quantizer.convert({f"{WIDE.name}.weight": weights_of(WIDE)})
     checkpoint = opened(tmp_path, settings.to_dict(), tensors, WIDE_MODEL)
