@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from localmla.cli import bench, evaluate, making, models, plan, run, showing
+from localmla.cli import bench, evaluate, making, models, plan, run, serve, showing
 from localmla.errors import LocalmlaError
 from localmla.tui.terminal import Terminal
 
@@ -18,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(making.pull)
 app.command()(making.quantize)
 app.command("list")(models.list_models)

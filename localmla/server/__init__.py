@@ -1,0 +1,1 @@
+"""The HTTP port. It imports no torch: the model runs in a worker process."""

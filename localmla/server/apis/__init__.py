@@ -1,0 +1,1 @@
+"""Each public API, as a translation to `Ask` and from its events."""

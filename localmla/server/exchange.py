@@ -1,0 +1,131 @@
+"""One request's work, and the reply that is made of it: as a stream, or all at once."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from localmla.chat.ask import Accepted, Ask, Done, Progress, Update
+from localmla.server.apis.writer import Chunk, Writer
+from localmla.server.errors import ApiError
+from localmla.server.metrics import Metrics
+from localmla.server.names import Model
+from localmla.server.pool import Pool
+from localmla.worker import Worker
+
+KEEP_ALIVE_S = 5.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # for nginx
+]
+
+
+class Exchange(Response):
+    """The work runs ahead of the sending, so a client that reads slowly holds no model."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        metrics: Metrics,
+        model: Model,
+        asks: Sequence[Ask],
+        writer: Writer,
+        streams: bool,
+    ) -> None:
+        super().__init__()
+        self._pool, self._metrics, self._model = pool, metrics, model
+        self._asks, self._writer, self._streams = asks, writer, streams
+        self._updates: list[tuple[int, Update]] = []
+        self._news = asyncio.Event()
+        self._unaccepted = len(asks)
+        self._start_s = time.perf_counter()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._work())
+        work.add_done_callback(lambda _: self._news.set())
+        try:
+            # A refusal needs its own status, so nothing is sent until all is accepted.
+            while not work.done() and (self._unaccepted or not self._streams):
+                await self._wait(None)
+            if self._streams and not self._unaccepted:
+                await self._stream(work, send)
+            elif error := work.result():
+                raise error
+            else:
+                self._chunks()
+                whole = Response(_json(self._writer.whole()), media_type="application/json")
+                await whole(scope, receive, send)
+        finally:
+            work.cancel()
+
+    async def _stream(self, work: asyncio.Task[ApiError | None], send: Send) -> None:
+        async def write(chunks: Iterable[Chunk], more: bool = True) -> None:
+            body = b"".join(map(_frame, chunks))
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        sent_s = time.monotonic()
+        while not work.done():
+            chunks = self._chunks()
+            if chunks or time.monotonic() >= sent_s + KEEP_ALIVE_S:
+                await write(chunks or [self._writer.keep_alive()])
+                sent_s = time.monotonic()
+            await self._wait(sent_s + KEEP_ALIVE_S - time.monotonic())
+        chunks, error = self._chunks(), work.result()
+        await write([*chunks, *(self._writer.fail(error) if error else self._writer.end())], False)
+
+    async def _wait(self, timeout_s: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._news.wait()
+        self._news.clear()
+
+    def _chunks(self) -> list[Chunk]:
+        updates, self._updates = self._updates, []
+        return [chunk for index, update in updates for chunk in self._writer.feed(index, update)]
+
+    async def _work(self) -> ApiError | None:
+        try:
+            async with self._pool.use(self._model, len(self._asks)) as worker:
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        for index, ask in enumerate(self._asks):
+                            group.create_task(self._follow(worker, index, ask))
+                except ExceptionGroup as errors:
+                    raise errors.exceptions[0] from None
+        except Exception as error:
+            return ApiError.of(error)
+        return None
+
+    async def _follow(self, worker: Worker, index: int, ask: Ask) -> None:
+        has_begun = False
+        async with contextlib.aclosing(worker.ask(ask)) as updates:
+            async for update in updates:
+                if isinstance(update, Progress):
+                    continue
+                if isinstance(update, Accepted):
+                    self._unaccepted -= 1
+                elif not has_begun:
+                    has_begun = True
+                    self._metrics.first_token_s.observe(time.perf_counter() - self._start_s)
+                if isinstance(update, Done):
+                    self._metrics.count(update)
+                self._updates.append((index, update))
+                self._news.set()
+
+
+def _json(document: object) -> bytes:
+    """In ASCII, since some clients would take U+2028 for the end of a line."""
+    return to_json(document, ensure_ascii=True, inf_nan_mode="null")
+
+
+def _frame(chunk: Chunk) -> bytes:
+    if isinstance(chunk, str):
+        return f"{chunk}\n\n".encode()
+    name = f"event: {chunk['type']}\n".encode() if "type" in chunk else b""
+    return b"%sdata: %s\n\n" % (name, _json(chunk))
