@@ -18,7 +18,7 @@ from localmla.checkpoint.config import parse_architecture, read_architecture
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
-from localmla.quant.recipe import installed_bytes
+from localmla.quant.recipe import Recipe
 from localmla.store.catalogue import catalogue
 from tests.support.tiny import shrunk, write_model
 from tests.test_families import check_parity
@@ -98,7 +98,7 @@ def test_the_catalogues_sizes():
     for listing in catalogue().values():
         if (folder := MODELS / listing.repository.replace("/", "--")).is_dir():
             extra = Settings.read(folder / "config.json").whole("num_nextn_predict_layers", 0, 0)
-            size = installed_bytes(read_architecture(folder), extra)
+            size = Recipe().installed_bytes(read_architecture(folder), extra)
             assert listing.installed_gb == pytest.approx(size / 1e9, rel=0.005)
             checked += 1
     assert checked >= 9

@@ -11,11 +11,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import localmla
 from localmla.checkpoint.manifest import read_manifest, record_quality
 from localmla.checkpoint.reader import Checkpoint
+from localmla.cli.common import approver
 from localmla.store import hub as hub_client
 from localmla.store.home import Slot
+from localmla.store.making import Cost
 from localmla.store.streaming import HELD_SHARDS
+from localmla.tui.terminal import Terminal
 from tests.support.cli import command, environment, localmla_here
 from tests.support.compare import error
 from tests.support.hub import COMMIT, REPOSITORY, Files, Hub, source_shards
@@ -227,6 +231,25 @@ def test_what_a_bare_name_means(hub):
     assert "is not installed" in localmla_here("rm", f"{NAME}:w8a8").refusal()
     localmla_here("rm", f"{NAME}:fp8", "--json").json()
     assert names("installed") == [NAME, f"{NAME}:none"]
+
+
+def test_load_and_bench_take_a_scheme(hub):
+    with localmla.load(f"{REPOSITORY}:w8a8", device="cpu") as model:
+        assert model.logits([1, 2]).isfinite().all()
+    assert names("installed") == [f"{NAME}:w8a8"]
+    work = "--prompt-tokens", 4, "--tokens", 2, "--repeats", 1, "--device", "cpu", "--json"
+    real, wide = (
+        localmla_here("bench", NAME, *choice, *work).json()["bytes_per_token"]
+        for choice in ([], ["--random-weights", "--scheme", "none"])
+    )
+    assert 1.5 * real < wide
+    assert "MODEL:fp8" in localmla_here("bench", NAME, "--scheme", "fp8").refusal()
+
+
+@pytest.mark.parametrize(("missing_gb", "offered"), [(61, True), (5, False)])
+def test_a_ready_quantized_repository_is_offered_while_it_is_smaller(missing_gb, offered, capsys):
+    approver(Terminal(), yes=True)(Cost("qwen3-30b-a3b", missing_gb * 10**9, 18 * 10**9))
+    assert ("localmla pull Qwen/Qwen3-30B-A3B-GPTQ-Int4" in capsys.readouterr().err) == offered
 
 
 def test_a_folder_is_fit_to_share_and_installs_unchanged(hub, tmp_path):

@@ -181,12 +181,19 @@ def test_values_are_kept_unless_a_scheme_is_asked_for(tmp_path):
     assert "nothing to improve" in refused.refusal()
 
 
-@pytest.mark.parametrize("scheme", ["int4", "w8a8", "fp8", "nf4"])
-def test_small_pieces_make_the_same_bytes(tiny_original, tmp_path, monkeypatch, scheme):
-    quantize(tiny_original, tmp_path / "whole", "--scheme", scheme)
+@pytest.mark.parametrize("schemes", [["int4"], ["w8a8"], ["fp8"], ["nf4"], ["fp8", "int4"]])
+def test_small_pieces_make_the_same_bytes(tiny_chat, tmp_path, monkeypatch, schemes):
+    tensors = load_file(tiny_chat / "model.safetensors")
+    tensors[f"{INVENTORY.experts(1)[0].up.name}.weight"][0, 5] = 3  # seen by one piece only
+    save_file(tensors, tiny_chat / "new")
+    (tiny_chat / "new").replace(tiny_chat / "model.safetensors")
+    source, scheme = tiny_chat, schemes[-1]
+    for earlier in schemes[:-1]:
+        source = quantize(source, tmp_path / earlier, "--scheme", earlier)[0].folder
+    quantize(source, tmp_path / "whole", "--scheme", scheme)
     monkeypatch.setattr(convert, "_BYTES_IN_FLIGHT", 20_000)
     monkeypatch.setitem(convert._PIECE_WEIGHTS, "cpu", 1500)
-    quantize(tiny_original, tmp_path / "pieces", "--scheme", scheme)
+    quantize(source, tmp_path / "pieces", "--scheme", scheme)
     assert read_manifest(tmp_path / "pieces").sha256 == read_manifest(tmp_path / "whole").sha256
 
 

@@ -16,7 +16,7 @@ from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.shards import DamagedError
 from localmla.engine import host
-from localmla.quant.rounding import quantize
+from localmla.quant.rounding import column_importance, quantize
 from localmla.sizes import MIB, round_up
 
 _Result = TypeVar("_Result")
@@ -74,33 +74,50 @@ class Converter:
             _check_finite(entry, source)
             put(source, 0)
             return 0.0
+        importance = self._importance(source, format)
 
-        def round_piece(rows: slice, weights: Tensor) -> Matrix:
+        def round_piece(rows: slice, weights: Tensor) -> list[float]:
             _check_finite(entry, Matrix.plain(weights))
-            put(piece := quantize(weights, format), rows.start)
-            return piece
+            put(piece := quantize(weights, format, importance), rows.start)
+            return _norms(piece, weights)
 
-        return self._compare(source, format.band, round_piece)
+        return _relative_error(self._by_pieces(source, round_piece, format.band))
 
     def error(self, source: Matrix, result: Matrix) -> float:
-        return self._compare(source, 1, lambda rows, _: result[rows].to(self._device))
+        def compare(rows: slice, weights: Tensor) -> list[float]:
+            return _norms(result[rows].to(self._device), weights)
 
-    def _compare(
-        self, source: Matrix, band: int, result_for: Callable[[slice, Tensor], Matrix]
-    ) -> float:
-        """The size of the difference over that of the source, a piece at a time."""
+        return _relative_error(self._by_pieces(source, compare))
+
+    def _importance(self, source: Matrix, format: Format) -> Tensor | None:
+        """From all rows, so that it does not depend on the size of the pieces."""
+        if source.scales is None:
+            return column_importance(source.codes, format)
+        if format.element != "int4":
+            return None
+        peaks = self._by_pieces(source, lambda _, weights: weights.abs().amax(0))
+        return column_importance(torch.stack(peaks), format)
+
+    def _by_pieces(
+        self, source: Matrix, work: Callable[[slice, Tensor], _Result], band: int = 1
+    ) -> list[_Result]:
+        """`work` gets some whole bands of rows, and their weights in float32 on the device."""
         height, columns, _ = source.layout
         step = round_up(max(1, _PIECE_WEIGHTS[self._device.type] // columns), band)
+        spans = (slice(start, min(start + step, height)) for start in range(0, height, step))
+        return list(
+            self._pieces.map(lambda rows: work(rows, source[rows].to(self._device).expand()), spans)
+        )
 
-        def norms(start: int) -> list[float]:
-            rows = slice(start, min(start + step, height))
-            weights = source[rows].to(self._device).expand()
-            difference = result_for(rows, weights).expand() - weights
-            return torch.stack([difference.norm(), weights.norm()]).tolist()
 
-        differences, sizes = zip(*self._pieces.map(norms, range(0, height, step)), strict=True)
-        size = math.hypot(*sizes)
-        return math.hypot(*differences) / size if 0 < size < math.inf else 0.0
+def _norms(result: Matrix, weights: Tensor) -> list[float]:
+    """Of the change, and of the weights."""
+    return torch.stack([(result.expand() - weights).norm(), weights.norm()]).tolist()
+
+
+def _relative_error(norms: list[list[float]]) -> float:
+    change, size = (math.hypot(*column) for column in zip(*norms, strict=True))
+    return change / size if 0 < size < math.inf else 0.0
 
 
 def _check_finite(entry: Entry, matrix: Matrix) -> None:

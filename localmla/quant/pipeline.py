@@ -83,9 +83,8 @@ class _Run:
             shard.create()
 
     def _resume(self) -> Journal:
-        identity = hashlib.sha256(
-            json.dumps([self._source.identity, self._wanted.settings]).encode()
-        )
+        work = json.dumps([self._source.identity, self._wanted.settings])
+        identity = hashlib.sha256(work.encode())
         for shard in self._shards:
             identity.update(shard.header)
         journal = Journal.read(journal_of(self._folder), identity.hexdigest())

@@ -174,10 +174,7 @@ def _made_already(order: Order, target: Slot) -> Slot | None:
         return None
     for slot in target.schemes():
         manifest = manifest_of(slot.folder)
-        same = (
-            source.root == target.root
-            or (manifest.source or "").lower() == source.repository.lower()
-        )
+        same = source.root in (target.root, Slot(manifest.source or "").root)
         if same and target.scheme in (None, slot.scheme) and order.wanted.is_met_by(manifest):
             return slot
     return None

@@ -31,13 +31,11 @@ class ShardStream(Feed):
         self._stopped = False
 
     def missing_bytes(self) -> int:
-        return self._snapshot.missing_bytes(
-            [
-                s
-                for s in self._shards
-                if not (self._drops and self._snapshot.note(s, "used").exists())
-            ]
-        )
+        """Unless they are to be kept, shards that an earlier run has used up do not count."""
+        snapshot, shards = self._snapshot, self._shards
+        if self._drops:
+            shards = [shard for shard in shards if not snapshot.note(shard, "used").exists()]
+        return snapshot.missing_bytes(shards)
 
     def room_bytes(self) -> int:
         """The most that it adds to what is on the disk."""
@@ -55,11 +53,8 @@ class ShardStream(Feed):
 
     def _table(self, shard: str) -> dict[str, Stored]:
         snapshot, fill = self._snapshot, functools.partial(self._fill, shard)
-        size, noted, here = (
-            snapshot.size_of(shard),
-            snapshot.note(shard, "header"),
-            snapshot.at_hand(shard),
-        )
+        size, here = snapshot.size_of(shard), snapshot.at_hand(shard)
+        noted = snapshot.note(shard, "header")  # spares the next run these requests
         title = str(here.resolve()) if here else f"{shard} of {snapshot.repository}"
         header = noted.read_bytes() if noted.exists() else read_header(fill, size, title)
         table = tensors_in(header, fill, size, title, shard)
@@ -147,4 +142,5 @@ class ShardStream(Feed):
 
 
 def _module_of(tensor: str) -> str:
+    """What `NAME.weight`, `NAME.scales` and `NAME.weight.absmax` have in common."""
     return re.sub(r"\.weight\..*|\.[^.]*$", "", tensor)
