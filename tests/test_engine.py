@@ -112,7 +112,7 @@ def test_the_light_modules_import_no_torch():
 def test_routed_experts_cover_every_token_fed(tiny_original):
     with localmla.load(tiny_original, device="CPU") as model:
         events = list(model.chat(HELLO, max_tokens=5, return_routed_experts=True))
-        usage = model._engine.runner.decoder.layers[2].router.usage.clone()
+        usage = torch.tensor(model._engine.runner.expert_report().uses[1])
         assert not any(event.routed_experts for event in model.chat(HELLO, max_tokens=2))
     routed = torch.tensor([token for event in events for token in event.routed_experts or ()])
     assert routed.shape == (25 + 4, 2, 3)

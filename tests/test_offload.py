@@ -65,13 +65,13 @@ def test_the_policy_follows_a_change_of_subject():
     random = np.random.default_rng(0)
     first, second = (random.random((400, 4, 8)).argsort()[..., :2] + start for start in (8, 24))
     hit_rate, uploads = policy.replay(np.concatenate([first, second]), 32, 0.25)
-    assert hit_rate > 0.85 and uploads < 0.2
+    assert hit_rate > 0.8 and uploads < 0.2
 
 
 def test_the_policy_does_not_chase_noise():
     trace = np.random.default_rng(0).random((600, 26, 64)).argsort()[..., :6]
     hit_rate, uploads = policy.replay(trace, 64, 0.5)
-    assert hit_rate == pytest.approx(0.5, abs=0.02) and uploads < 2.5
+    assert hit_rate == pytest.approx(0.5, abs=0.02) and uploads < 1.2
 
 
 def test_a_prompts_quiet_experts_go_to_the_cpu_until_both_sides_end_together():

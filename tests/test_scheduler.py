@@ -203,3 +203,14 @@ def test_a_guide_and_a_bias_steer_only_their_own_reply(weights):
     assert guided.output == [30, 31, 32, 33] and str(guided.events[-1]) == "too far"
     assert tokens_of(biased) == [9] * 6 != tokens_of(plain)
     assert tokens_of(answers(engine, Request([1, 2], 6))[0]) == tokens_of(plain)
+
+
+def test_knobs_change_in_mid_reply(weights):
+    engine = engine_for(weights)
+    [greedy] = answers(engine, Request([1, 2], 12))
+    job = engine.submit(Request([1, 2], 12))
+    while len(job.output) < 4:
+        engine.step()
+    job.set_sampling(Sampling(100.0, seed=1))
+    changed = tokens_of(list(engine.events(job)))
+    assert changed[:4] == tokens_of(greedy)[:4] and changed[4] != tokens_of(greedy)[4]

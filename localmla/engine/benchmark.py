@@ -154,10 +154,10 @@ def _decode_tps(engine: Engine, workload: Workload) -> float:
 
 
 def _evenness(engine: Engine) -> float | None:
-    routers = [layer.router for layer in engine.runner.decoder.layers if layer.router]
-    if not routers or routers[0].mixture.experts == 1:
+    report = engine.runner.expert_report()
+    if not report or report.uses.shape[1] == 1:
         return None
-    usage = torch.stack([router.usage.cpu() for router in routers]).double()
+    usage = torch.from_numpy(report.uses).double()
     entropy = torch.special.entr(usage / usage.sum(1, keepdim=True)).sum(1).mean()
     return float(entropy / torch.tensor(usage.shape[1]).log())
 

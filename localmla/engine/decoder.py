@@ -72,8 +72,8 @@ class Layer:
 class Spill(Protocol):
     """Serves the experts that the main device lacks, while that runs the others."""
 
-    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing:
-        """Returns the routing for the main device's kernels."""
+    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing | None:
+        """Returns the routing for the main device's kernels, or None if it serves every pick."""
 
     def finish(self, layer: int, residual: Tensor) -> None: ...
 

@@ -78,7 +78,7 @@ class GpuRunner(Runner):
             self.offload.streamer.rehearsing = False
 
     def expert_report(self) -> ExpertReport | None:
-        return self.offload.report() if self.offload else None
+        return self.offload.report() if self.offload else super().expert_report()
 
     def follow(self, trace: np.ndarray) -> None:
         super().follow(trace)

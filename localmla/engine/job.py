@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from localmla.engine.events import Event
 from localmla.engine.pages import Node
-from localmla.engine.request import Request
+from localmla.engine.request import Request, Sampling
 from localmla.errors import LocalmlaError
 
 LAST_SAMPLED = -1  # stands for a token that the device has and the host has not seen yet
@@ -44,6 +44,7 @@ class Job:
     token_times_s: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.sampling = self.request.sampling
         self.random = random.Random(self.request.sampling.seed)
         self.tokens = list(self.request.prompt)  # then what is fed after it
 
@@ -51,6 +52,12 @@ class Job:
     def length(self) -> int:
         """How many tokens it may feed; the last one sampled is never fed."""
         return len(self.request.prompt) + self.max_tokens - 1
+
+    def set_sampling(self, sampling: Sampling) -> None:
+        """From the next step that is launched on."""
+        if sampling.seed != self.sampling.seed:
+            self.random.seed(sampling.seed)
+        self.sampling = sampling
 
     def add_sampled(self, token: int) -> None:
         self.tokens.append(self._scripted(len(self.output), token))

@@ -81,14 +81,9 @@ class Request:
             raise InputError(f"A logit_bias must lie between -{MAX_BIAS} and {MAX_BIAS}.")
 
     @property
-    def splits_prompt(self) -> bool:
-        """Whether its last token is fed by itself."""
-        return not (self.keep_logits or self.keep_routing)
-
-    @property
     def reuses_prefix(self) -> bool:
         """Not if it wants results for each token of the prompt."""
-        return self.splits_prompt and not self.scores_prompt
+        return not (self.keep_logits or self.keep_routing or self.scores_prompt)
 
 
 def check_whole(name: str, value: object, least: float) -> None:

@@ -72,8 +72,14 @@ class Runner:
         self._seated.clear()
 
     def expert_report(self) -> ExpertReport | None:
-        """None unless VRAM caches experts that lie in RAM."""
-        return None
+        """None for a model with no experts. Here none ever moves, and nothing is timed."""
+        routers = [layer.router for layer in self.decoder.layers if layer.router]
+        if not routers:
+            return None
+        uses = np.stack([router.usage.cpu().numpy() for router in routers])
+        in_vram = np.zeros(uses.shape, bool)
+        in_vram[:, : self.plan.resident_experts] = self.plan.gpu_layers > 0
+        return ExpertReport(uses, in_vram, hits=int(uses[in_vram].sum()))
 
     def follow(self, trace: np.ndarray) -> None:
         """For measuring: the token at each position gets this row's experts, round and round."""

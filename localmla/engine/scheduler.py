@@ -6,6 +6,7 @@ from localmla.engine.events import Load
 from localmla.engine.job import Job, Seat, Work
 from localmla.engine.pages import Pages
 from localmla.engine.plan import PAGE_TOKENS, Plan
+from localmla.engine.request import Request
 from localmla.sizes import ceil_div
 
 _CHUNKS_BESIDE_REPLIES = 4  # a prompt's chunk is cut so much finer while others wait for each step
@@ -16,6 +17,7 @@ class Scheduler:
 
     def __init__(self, plan: Plan) -> None:
         self.chunk, self.page_count = plan.chunk, plan.pages
+        self._offloads = plan.ring_slots > 0
         self.free_lanes = list(reversed(range(plan.lanes)))
         self.pages = Pages(plan.pages)
         self.waiting: deque[Job] = deque()
@@ -57,9 +59,7 @@ class Scheduler:
         if counts:
             room = min(room, ceil_div(self.chunk, _CHUNKS_BESIDE_REPLIES))
         for job, seat in sorted(self.running.items(), key=lambda own: own[1].known - own[1].fed):
-            # The last token has a step of its own, as it has when the others come from the cache.
-            # So a request gets the same reply both times.
-            left = seat.known - seat.fed - job.request.splits_prompt
+            left = seat.known - seat.fed - self._feeds_last_alone(job.request)
             if job not in counts and (count := min(left, room)) > 0:
                 counts[job], room = count, room - count
         extent = self.pages.extent
@@ -75,13 +75,20 @@ class Scheduler:
             self._drop_template(seat)
             self._publish(job, seat, leaving=False)
 
+    def _feeds_last_alone(self, request: Request) -> bool:
+        """As it is fed when the others come from the cache, so that a reply repeats exactly.
+
+        With experts in RAM that would cost much, and replies vary with their places anyway.
+        """
+        return request.scores_prompt or (request.reuses_prefix and not self._offloads)
+
     def _work(self, job: Job, count: int, extent: int) -> Work:
         seat, copy = self.running[job], None
         if seat.template and seat.fed == seat.computed:
             copy = seat.template.page, seat.pages[len(seat.nodes)]
         start, seat.fed = seat.fed, seat.fed + count
         job.steps_under_way += 1
-        knobs = job.request.sampling.knobs(job.random.random()) if seat.fed >= seat.known else None
+        knobs = job.sampling.knobs(job.random.random()) if seat.fed >= seat.known else None
         return Work(job, seat, start, job.tokens_from(start, count), knobs, copy, extent)
 
     def _admit(self, job: Job) -> bool:

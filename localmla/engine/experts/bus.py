@@ -3,12 +3,22 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from localmla.errors import ResourceError
+
 _PORTABLE_AND_MAPPED = 3
+
+
+class Run(NamedTuple):
+    """Bytes that outlive their copy. torch would take several times as long to queue it."""
+
+    target: int
+    source: int
+    nbytes: int
 
 
 class Bus:
@@ -54,15 +64,27 @@ class Bus:
         """An event after the kernels that are queued."""
         return _stamp(torch.cuda.current_stream()) if self._real else None
 
-    def upload(self, pairs: Sequence[tuple[Tensor, Tensor]], after: Any) -> "Upload":
-        """Copies each `(target, source)` once the event `after` has come."""
+    def upload(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], after: Any, runs: Sequence[Run] = ()
+    ) -> "Upload":
+        """Copies each `(target, source)`, and each run, once the event `after` has come."""
         if self._stream and after:
             self._stream.wait_event(after)
         start = _stamp(self._stream)
         with torch.cuda.stream(self._stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
+        for run in runs:
+            self._copy(run)
         return Upload(start, _stamp(self._stream))
+
+    def _copy(self, run: Run) -> None:
+        if not (self._driver and self._stream):
+            ctypes.memmove(*run)
+        elif code := self._driver.cuMemcpyHtoDAsync_v2(
+            *map(ctypes.c_uint64, (*run, self._stream.cuda_stream))
+        ):
+            raise ResourceError(f"A copy to the GPU failed with CUDA error {code}. Start again.")
 
     def drain(self) -> None:
         if self._real:

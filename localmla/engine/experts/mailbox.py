@@ -8,6 +8,7 @@ from localmla.engine.experts.bus import Bus
 from localmla.engine.experts.spill import HostSpill
 from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.gpu import mailbox
+from localmla.engine.kernels.gpu.backend import MOST_FOR_GEMV
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.weights import Routing
 
@@ -50,7 +51,14 @@ class Mailbox:
         """Queues a kernel that waits for the answer, and adds it."""
         box, (count, hidden) = (self._outputs, self._answered, self.gave_up), residual.shape
         timing = self.clock, self.orders, ticket
+        if count > MOST_FOR_GEMV:  # many warps that poll across the bus would starve the uploads
+            self._card.launch(mailbox.await_answer, (1,), *box[1:], *timing[1:], num_warps=1)
         self._card.launch(mailbox.collect, (count,), residual, *box, *timing, hidden, num_warps=8)
+
+    @property
+    def answered(self) -> int:
+        """The last ticket."""
+        return int(self._answered)
 
     def served(self) -> tuple[float, float]:
         """The server's seconds and picks so far."""

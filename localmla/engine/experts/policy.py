@@ -41,7 +41,7 @@ class Policy:
         for index, expert in zip(weakest, candidates, strict=False):
             if held[index] != EMPTY:
                 ours, theirs = merits[expert], held_merits[index]
-                chance = max(2, abs(1.5 * (ours + theirs)) ** 0.5)
+                chance = max(2, 2 * abs(ours + theirs) ** 0.5)
                 if len(swaps) >= MOST_SWAPS or ours - theirs < chance:
                     break
             swaps.append(Swap(int(slots[index]), int(expert)))

@@ -12,11 +12,11 @@ class ExpertReport:
     uses: np.ndarray  # [sparse layers, experts]
     in_vram: np.ndarray  # the same shape, now
     hits: int
-    uploads: int
-    decoded_on_cpu: float  # picks
-    gpu_s: float
-    cpu_s: float
-    pcie_s: float
+    uploads: int = 0
+    decoded_on_cpu: float = 0  # picks
+    gpu_s: float = 0
+    cpu_s: float = 0
+    pcie_s: float = 0
 
     @property
     def hit_rate(self) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from localmla.engine.experts.bus import Bus, Upload
+from localmla.engine.experts.bus import Bus, Run, Upload
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.weights import Mlps
 
@@ -19,6 +19,7 @@ class Wave(NamedTuple):
     home: Mlps
     experts: np.ndarray  # ascending
     pinned: bool
+    held: np.ndarray | None = None  # the addresses of experts in VRAM that run with it
 
 
 class Ring:
@@ -89,23 +90,25 @@ class Ring:
         self._sender.shutdown()
 
     def _upload(self, wave: Wave, half: int) -> Upload:
-        home, experts, pinned = wave
+        home, experts, pinned, held = wave
         count, nbytes = len(experts), home.memory.shape[1]
-        slots = self._halves[half, : count * nbytes].view(count, nbytes)
-        table = np.zeros(len(home.slots), np.int64)
-        table[experts] = slots.data_ptr() + np.arange(count) * nbytes
-        pairs = [(self._tables[half], self._bus.staged(table, torch.int64))]
+        targets = self._halves[half].data_ptr() + np.arange(count) * nbytes
+        table = np.zeros(len(home.slots), np.int64) if held is None else held.copy()
+        table[experts] = targets
         if pinned or not self._stager:
-            starts = np.flatnonzero(np.diff(experts, prepend=-2) != 1).tolist()  # of neighbours
-            for start, end in itertools.pairwise([*starts, count]):
-                first = home.slots[experts[start]] or 0
-                pairs.append((slots[start:end], home.memory[first : first + end - start]))
+            sources = home.addresses.numpy()[experts]
         else:
             if earlier := self._latest[half]:
                 earlier.seconds()  # waits, since it may still read this half of the staging
             staged = self._staging[half, : count * nbytes].view(count, nbytes)
             self._stager.gather(staged, [home.bytes_of(expert) for expert in experts])
-            pairs.append((slots, staged))
-        self._latest[half] = upload = self._bus.upload(pairs, self._freed[half])
+            sources = staged.data_ptr() + np.arange(count) * nbytes
+        starts = np.flatnonzero(np.diff(sources, prepend=0) != nbytes).tolist()  # of neighbours
+        runs = [
+            Run(int(targets[start]), int(sources[start]), (end - start) * nbytes)
+            for start, end in itertools.pairwise([*starts, count])
+        ]
+        pairs = [(self._tables[half], self._bus.staged(table, torch.int64))]
+        self._latest[half] = upload = self._bus.upload(pairs, self._freed[half], runs)
         self._untimed.append((upload, count))
         return upload

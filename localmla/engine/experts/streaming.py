@@ -14,6 +14,7 @@ from localmla.engine.experts.pool import ExpertPool
 from localmla.engine.experts.ring import Ring, Wave
 from localmla.engine.experts.spill import HostSpill
 from localmla.engine.kernels.gpu import grouped_moe, rowwise
+from localmla.engine.kernels.gpu.backend import MOST_FOR_GEMV
 from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.plan import Plan
 from localmla.engine.weights import Routing
@@ -23,7 +24,7 @@ from localmla.engine.weights import Routing
 _TOKENS_TO_STREAM_ALL = 32
 # With fewer, the likeliest experts are sent ahead of the router, if most will be picked and the bus
 # takes longer for a layer than its launches do.
-_TOKENS_TO_SEND_AHEAD, _LAUNCHES_S = 2, 2.5e-3
+_TOKENS_TO_SEND_AHEAD, _LAUNCHES_S = 2, 3e-3
 
 
 _NONE = np.zeros(0, int)
@@ -52,9 +53,12 @@ class Streamer:
         self.streamed = 0
         self.rehearsing = False  # launch a wave's kernels, on no expert
 
-    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing:
+    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing | None:
         turn, missing = self._turns[layer], ~self._pool.in_vram
         self._routing = routing
+        self._joins = (
+            len(x) > MOST_FOR_GEMV
+        )  # whether hits run with the first wave, saving launches
         self._ticket: int | None = None
         if turn == 0:  # a step may have been interrupted
             self._ring.drop_waves()
@@ -64,6 +68,7 @@ class Streamer:
         if self.rehearsing:
             self._unsent.append(Wave(self._pool.homes[turn], _NONE, True))
             self._wave_counts[turn] = 1
+            self._ticket = self.mailbox.answered if len(x) <= self._most_shared else None
         elif len(x) <= self._most_shared and missing[turn].any():
             streamed = self._share_out(turn, x, routing, missing[turn])
             self._queue(turn, streamed)
@@ -79,7 +84,7 @@ class Streamer:
                 self._pool.homes[turn].gate_up.format,
             )
             self._x = rowwise.to_operand(self._card, x, norm, format)
-        return routing
+        return None if self._wave_counts[turn] and self._joins and not self.rehearsing else routing
 
     def finish(self, layer: int, residual: Tensor) -> None:
         turn, block = self._turns[layer], self._layers[layer].feed_forward
@@ -101,7 +106,9 @@ class Streamer:
         firsts = range(0, len(experts), self._ring.wave_size)
         for first in firsts:
             own = experts[first : first + firsts.step]
-            self._unsent.append(Wave(self._pool.homes[turn], own, self._pinned[turn]))
+            joined = self._joins and not self._wave_counts[turn]
+            held = np.hsplit(self._pool.addresses[turn], 2)[0] if joined else None
+            self._unsent.append(Wave(self._pool.homes[turn], own, self._pinned[turn], held))
             self._wave_counts[turn] += 1
         self.streamed += len(experts)
 

@@ -107,7 +107,7 @@ class GpuKernels:
         routed, shared = _operands(card, residual, block, routing)
         if experts and routing and routed:
             grouped_moe.add_experts(card, residual, routed, block, experts, routing)
-        elif experts:
+        elif experts and routing:
             only_experts = dataclasses.replace(block, dense=None)
             fused_moe.add_feed_forward(card, residual, only_experts, routing)
         if dense and shared:
@@ -140,7 +140,7 @@ def _operands(
     card: Card, residual: Tensor, block: FeedForward, routing: Routing | None
 ) -> list[rowwise.Operand | None]:
     """The experts' input, unless so few picks are better fused; then the dense MLP's."""
-    experts = block.experts
+    experts = block.experts if routing else None
     if experts and routing and _packed(experts):
         picks = power_of_two(len(residual)) * routing.experts.shape[1]
         experts = experts if picks > tiles.MOST_PICKS_EACH * len(experts.slots) else None

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
-from localmla.engine.kernels.gpu.common import INTERPRETED, begin, kernel
+from localmla.engine.kernels.gpu.common import INTERPRETED, begin, kernel, wait
 
 PATIENCE_S = 5
 WHOLE_SHARE = 1024
@@ -114,6 +114,28 @@ def post(
     tl.store(clock + _START_NS, _now_ns(), token == 0)
 
 
+@triton.jit
+def _await(answered: tl.tensor, gave_up: tl.tensor, ticket: tl.tensor, start_ns: tl.tensor) -> None:
+    """A time-out sets `gave_up`, which ends every later wait at once."""
+    turns = 0
+    waiting = _read_flag(answered) != ticket
+    while waiting:
+        waiting = _read_flag(answered) != ticket
+        if turns % 64 == 0:  # each read crosses the bus, and would delay the next
+            late = _now_ns() - start_ns > _PATIENCE_NS
+            tl.store(gave_up + tl.zeros((256,), tl.int32), 1, late)  # from whichever thread is late
+            waiting &= _read_flag(gave_up) == 0
+        turns += 1
+
+
+@kernel
+def await_answer(
+    answered: tl.tensor, gave_up: tl.tensor, orders: tl.tensor, turn: tl.int32, EARLY: tl.constexpr
+) -> None:
+    wait(EARLY)
+    _await(answered, gave_up, tl.load(orders) + turn, _now_ns())
+
+
 @kernel
 def collect(
     residual: tl.tensor,
@@ -126,7 +148,6 @@ def collect(
     HIDDEN: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A time-out sets `gave_up`, which ends every later wait at once."""
     begin(EARLY)
     ticket, start_ns = tl.load(orders) + turn, _now_ns()
     if tl.program_id(0) == 0:
@@ -134,11 +155,7 @@ def collect(
         spent_ns = start_ns - tl.load(clock + _START_NS)
         tl.atomic_add(clock + tl.where(across > 0, _PCIE_NS, _GPU_NS), spent_ns, sem="relaxed")
         tl.atomic_add(clock + _PCIE_PICKS, across, sem="relaxed")
-    waiting = _read_flag(answered) != ticket
-    while waiting:
-        late = _now_ns() - start_ns > _PATIENCE_NS
-        tl.store(gave_up + tl.zeros((256,), tl.int32), 1, late)  # from whichever thread is late
-        waiting = (_read_flag(answered) != ticket) & (_read_flag(gave_up) == 0)
+    _await(answered, gave_up, ticket, start_ns)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
     places, inside = tl.program_id(0) * HIDDEN + columns, columns < HIDDEN
     answer = tl.load(outputs + places, inside, volatile=True)
