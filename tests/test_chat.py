@@ -2,7 +2,6 @@
 
 import base64
 import string
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -13,14 +12,12 @@ from localmla.chat.answer import merged
 from localmla.chat.ask import Text
 from localmla.chat.chat import Chat
 from localmla.chat.defaults import choose_sampling
-from localmla.chat.reply import ReplyParser
+from localmla.chat.reply import Outline, ReplyParser
 from localmla.chat.template import ChatTemplate
 from localmla.checkpoint.settings import Settings
-from localmla.engine.engine import Engine
-from localmla.engine.plan import Plan
 from localmla.engine.request import Sampling
-from localmla.engine.runner import Outcome
 from localmla.errors import InputError, ModelError
+from tests.support.chatting import stand_in_engine
 from tests.support.tiny import CONTROLS, TEMPLATE, change_json
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -30,13 +27,8 @@ def reply(folder, said, stop=None, max_tokens=None):
     """The events when the model says exactly this, a byte at a time, and then ends its turn."""
     chat = Chat(folder)
     tokens = iter(chat.tokenizer.encode(said + "<|im_end|>"))
-    runner = SimpleNamespace(
-        decoder=SimpleNamespace(architecture=SimpleNamespace(vocabulary=261, max_context=512)),
-        plan=Plan(512, 1, 512, "float32", 0),
-        runs_ahead=False,
-        launch=lambda step: lambda: Outcome([next(tokens)], []),
-    )
-    return list(chat.reply(Engine(runner), chat.turn(HELLO, max_tokens, stop, {})))
+    engine = stand_in_engine(lambda _: next(tokens))
+    return list(chat.reply(engine, chat.turn(HELLO, max_tokens, stop, {})))
 
 
 def joined(events):
@@ -81,7 +73,7 @@ FRAGMENTS = st.lists(st.sampled_from(["<think>", "</think>", "<", "a", "b", "ab"
 @given(FRAGMENTS, st.lists(st.text("ab<", min_size=1, max_size=3), max_size=2), st.booleans())
 def test_how_text_is_cut_up_changes_nothing(fragments, stops, in_reasoning):
     def parsed(pieces):
-        parser = ReplyParser(stops, in_reasoning)
+        parser = ReplyParser(Outline(stops, "reasoning" if in_reasoning else "open"))
         parts = [*map(parser.add, pieces), parser.add("", last=True)]
         return list(merged([piece for part in parts for piece in part])), parser.stop
 

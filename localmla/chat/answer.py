@@ -16,35 +16,39 @@ from localmla.chat.ask import (
     Text,
     Update,
 )
-from localmla.chat.reply import Detokenizer, ReplyParser
+from localmla.chat.reply import Detokenizer, Outline, ReplyParser
 from localmla.chat.tokenizer import Tokenizer
 from localmla.engine.engine import Engine, summarize
 from localmla.engine.events import Finished, Logprobs, PromptProgress, Token
+from localmla.engine.job import Job
 from localmla.engine.request import Request
-from localmla.engine.scheduler import Job
 from localmla.errors import LocalmlaError
 
 
 class Answer:
     job: Job
 
-    def __init__(
-        self, ask: Ask, request: Request, tokenizer: Tokenizer, parser: ReplyParser
-    ) -> None:
-        self._ask, self._request, self._tokenizer, self._parser = ask, request, tokenizer, parser
-        goes_on = ask.continues or ask.prompt is not None
-        self._detokenizer = Detokenizer(tokenizer, request.prompt[-4:] if goes_on else ())
+    def __init__(self, ask: Ask, request: Request, tokenizer: Tokenizer, outline: Outline) -> None:
+        self._ask, self._request, self._tokenizer = ask, request, tokenizer
+        self._parser = ReplyParser(outline)
+        self._goes_on = outline.start == "text"
         self._tokens = self._reasoning_tokens = 0
 
     def begin(self, engine: Engine) -> list[Update]:
-        self.job = engine.submit(self._request)
-        given, tokens = self._ask.prompt, self._request.prompt
+        request, given, tokens = self._request, self._ask.prompt, self._request.prompt
+        if given is not None and request.logprobs is not None:
+            # Those who score texts count on the end token's logprob, which only a `Token` brings.
+            request = replace(request, stop_tokens=frozenset())
+        self.job = engine.submit(request)
+        self._detokenizer = Detokenizer(self._tokenizer, tokens[-4:] if self._goes_on else ())
         if given is None or not self._ask.echo:
             return [Accepted(len(tokens))]
         echo = given if isinstance(given, str) else self._tokenizer.decode(tokens)
         updates: list[Update] = [Accepted(len(tokens), echo)]
-        if self._request.scores_prompt:
-            updates.append(Scores([self._score(tokens[0], None)], of_prompt=True))
+        first = self._score(tokens[0], None)
+        is_ours = first.text in self._tokenizer.added and not echo.startswith(first.text)  # a BOS
+        if self._request.scores_prompt and not is_ours:
+            updates.append(Scores([first], of_prompt=True))
         return updates
 
     def read(self, engine: Engine) -> list[Update]:
@@ -62,7 +66,7 @@ class Answer:
                 return [*updates, self._done(summarize(self.job, "length"), 0)]
             elif isinstance(event, Token):
                 updates += self._take(event)
-                if self._parser.stopped:
+                if self._parser.stopped or event.token_id in self._request.stop_tokens:
                     engine.cancel(self.job)
                     return [*updates, self._done(summarize(self.job, "stop"), self._tokens)]
             elif isinstance(event, Finished):
@@ -74,7 +78,10 @@ class Answer:
         if token.logprobs:
             yield Scores([self._scored(token.logprobs)])
         was_reasoning = self._parser.in_reasoning
-        yield from self._parser.add(self._detokenizer.add(token.token_id))
+        if token.token_id in self._request.stop_tokens:
+            yield from self._parser.add(self._detokenizer.flush(), last=True)
+        else:
+            yield from self._parser.add(self._detokenizer.add(token.token_id))
         self._tokens += 1
         self._reasoning_tokens += was_reasoning or self._parser.in_reasoning
 

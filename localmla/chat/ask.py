@@ -54,6 +54,18 @@ class Ask:
     echo: bool = False  # whether `prompt` comes back, and with `logprobs` its scores
     script: str | None = None  # what the model is made to write, to test or time a front end
 
+    @property
+    def offered_tools(self) -> Sequence[Tool]:
+        return () if self.tool_choice == "none" and self.forced_tool is None else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.forced_tool is not None or self.tool_choice == "required"
+
+    @property
+    def is_continued(self) -> bool:
+        return self.continues and bool(self.messages[-1].content)
+
 
 class PromptTooLongError(InputError):
     def __init__(self, message: str, prompt_tokens: int = 0, context: int = 0) -> None:

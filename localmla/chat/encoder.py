@@ -6,13 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from localmla.chat.guard import Guard, unguarded_parts
+from localmla.chat.markups.base import THINK_CLOSE, THINK_OPEN
 from localmla.chat.messages import Message
-from localmla.chat.reply import THINK_CLOSE, THINK_OPEN
 from localmla.chat.template import ChatTemplate, named_tokens, read_template
 from localmla.chat.tokenizer import open_tokenizer
 from localmla.checkpoint.settings import Settings
-
-_CUT = "\ufdd0"  # a non-character, which Unicode reserves for a program's own use
 
 
 class Encoder:
@@ -26,9 +25,13 @@ class Encoder:
         added = self.tokenizer.added
         bos = added.get(self.names.get("bos_token", "")) if config.flag("add_bos_token") else None
         self.lead = [] if bos is None else [bos]  # what every sequence starts with
-        controls = [text for text in added if re.fullmatch(r"[<\[].+[>\]]", text)]
-        controls = [text for text in controls if text not in (THINK_OPEN, THINK_CLOSE)]
-        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self.controls = {
+            text: n for text, n in added.items() if re.fullmatch(r"[<\[].+[>\]]", text)
+        }
+        # Think tags pass: with a role and a content alone, they are how reasoning is fed back.
+        self.guard = Guard(self.controls.keys() - {THINK_OPEN, THINK_CLOSE}).text
+        self.strict_guard = Guard({*self.controls, THINK_OPEN, THINK_CLOSE})
+        self._newline = self.tokenizer.encode("\n")
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -39,19 +42,23 @@ class Encoder:
         guarded = [{**message, "content": self.guard(message["content"])} for message in messages]
         return self.template.render(guarded, **variables)
 
-    def guard(self, content: str) -> str:
-        """Marks a cut inside each control token that the text spells."""
-        return self._control.sub(lambda match: match[0][0] + _CUT + match[0][1:], content)
-
     def encode(self, text: str) -> list[int]:
-        """Of what `render` or `guard` gave."""
-        first, *others = text.split(_CUT)
+        """Of what `render` or a guard gave."""
+        first, *others = unguarded_parts(text)
         tokens = self.tokenizer.encode(first)
         for part in others:
-            tokens += self._encode_continuation(part)
+            tokens += self.encode_continuation(part)
+        return self.led(tokens)
+
+    def led(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[: len(self.lead)] == self.lead else self.lead + tokens
 
-    def _encode_continuation(self, text: str) -> list[int]:
+    def spell(self, text: str) -> list[int]:
+        """Text from the middle of a reply, without any control token."""
+        parts = unguarded_parts(self.strict_guard.text(text))
+        return [token for part in parts for token in self.encode_continuation(part)]
+
+    def encode_continuation(self, text: str) -> list[int]:
         """Without the space that some tokenizers put at the start of a text."""
-        lead, tokens = self.tokenizer.encode("\n"), self.tokenizer.encode("\n" + text)
+        lead, tokens = self._newline, self.tokenizer.encode("\n" + text)
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenizer.encode(text)

@@ -1,11 +1,13 @@
-"""A reply's tokens to text: whole characters, reasoning apart, and nothing past a stop string."""
+"""A reply's tokens to pieces: whole characters, reasoning and calls apart, none past a stop."""
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from localmla.chat.ask import Piece, Reasoning, Text
+from localmla.chat.ask import ANY_OBJECT, Arguments, CallStart, Piece, Reasoning, Schema, Text, Tool
+from localmla.chat.markups.base import THINK_CLOSE, THINK_OPEN, Markup
+from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.tokenizer import Tokenizer
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _MOST_HELD_TOKENS = 16  # a character has four bytes at most, so more than this is not one
 
@@ -21,6 +23,8 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self._held.append(token)
         text = self._held_text()
+        if not text and not self._tokenizer.piece(token):  # it only pads the vocabulary
+            self._held.pop()
         if not text or (text.endswith(_BROKEN) and len(self._held) < _MOST_HELD_TOKENS):
             return ""
         self._sent, self._held = self._held, []
@@ -59,14 +63,31 @@ class Finder:
         return text, None
 
 
+class Outline(NamedTuple):
+    """What a reply may hold."""
+
+    stops: Sequence[str] = ()
+    # "open": the model may begin with reasoning. "text": it is in the middle of its answer.
+    start: Literal["open", "reasoning", "text"] = "open"
+    markup: Markup | None = None
+    calls: Literal["text", "none", "one", "many"] = "text"  # "text": their markup means nothing
+    tools: Sequence[Tool] = ()
+    is_json: bool = False  # whether an answer is JSON, whose strings may spell any markup
+
+
+class _StoppedError(Exception):
+    pass
+
+
 class ReplyParser:
     """Reasoning is what a reply opens with between think tags. Stop strings end the answer."""
 
-    def __init__(self, stops: Sequence[str], in_reasoning: bool, raw: bool = False) -> None:
-        self._stops = Finder(stops)
-        self._closer = Finder([THINK_CLOSE]) if in_reasoning else None
-        self._opening: str | None = None if in_reasoning or raw else ""  # None once it is decided
-        self._answering = raw
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._stops, self._scan = Finder(outline.stops), Scanner()
+        self._pieces: list[Piece] = []
+        self._reading = self._read()
+        self.in_reasoning = outline.start == "reasoning"
         self.stopped = False
         self.calls = 0
 
@@ -74,30 +95,81 @@ class ReplyParser:
     def stop(self) -> str | None:
         return self._stops.found
 
-    @property
-    def in_reasoning(self) -> bool:
-        return self._closer is not None
-
     def add(self, text: str, last: bool = False) -> list[Piece]:
-        if self.stopped:
-            return []
-        if self._opening is not None:
-            text, self._opening = (self._opening + text).lstrip(), None
-            if text.startswith(THINK_OPEN):
-                text, self._closer = text.removeprefix(THINK_OPEN), Finder([THINK_CLOSE])
-            elif THINK_OPEN.startswith(text) and not last:
-                text, self._opening = "", text
-        reasoning = ""
-        if closer := self._closer:
-            reasoning, rest = closer.add(text)
-            if rest is None:
-                reasoning += closer.held if last else ""
-                return [Reasoning(reasoning)] if reasoning else []
-            text, self._closer = rest, None
-        if not self._answering:  # templates put white space before an answer
-            text = text.lstrip()
-            self._answering = bool(text)
+        self._scan.feed(text, last)
+        try:
+            next(self._reading, None)
+        except _StoppedError:
+            self.stopped = True
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def parameters(self, name: str) -> Schema:
+        found = (tool.parameters for tool in self._outline.tools if tool.name == name)
+        return next(found, ANY_OBJECT)
+
+    def start_call(self, name: str) -> None:
+        if self.calls and self._outline.calls == "one":
+            raise _StoppedError
+        self._release()
+        self._pieces.append(CallStart(self.calls, name))
+        self.calls += 1
+
+    def add_arguments(self, text: str) -> None:
+        if text:
+            self._pieces.append(Arguments(self.calls - 1, text))
+
+    def end_call(self) -> None:
+        if self._outline.calls == "one":
+            raise _StoppedError
+
+    def _read(self) -> Reading[None]:
+        scan, markup = self._scan, self._outline.markup
+        opener, closer = markup.thought if markup else (THINK_OPEN, THINK_CLOSE)
+        dropped: tuple[str, ...] = ()
+        if self._outline.start == "open":
+            self.in_reasoning = bool((yield from scan.accept(opener)))
+        if self.in_reasoning:
+            yield from scan.through((closer,), lambda text: self._pieces.append(Reasoning(text)))
+            self.in_reasoning = False
+            yield from scan.spaces()  # templates put some before an answer
+            if markup and markup.answer and (yield from scan.take(markup.answer[0])):
+                dropped = markup.answer[1:]
+        yield from self._read_answer(dropped)
+        self._release()
+
+    def _read_answer(self, dropped: tuple[str, ...]) -> Reading[None]:
+        scan, outline = self._scan, self._outline
+        openers: tuple[str, ...] = ()
+        if (markup := outline.markup) and outline.calls != "text":
+            openers = tuple(gap + o for gap in ("", *markup.after_text) for o in markup.openers)
+        if outline.is_json and not (yield from scan.peek(*openers)):
+            openers = ()
+        while found := (yield from scan.before((*openers, *dropped), self._say)):
+            scan.settle()
+            yield from scan.take(found)
+            if markup and found in openers:
+                yield from self._read_calls(markup)
+
+    def _read_calls(self, markup: Markup) -> Reading[None]:
+        if self._outline.calls == "none":
+            self._release()
+            raise _StoppedError
+        try:
+            yield from markup.read(self._scan, self)
+            yield from self._scan.spaces()
+        except BrokenMarkupError:
+            self._say(self._scan.settle())
+
+    def _say(self, text: str) -> None:
         text, rest = self._stops.add(text)
-        self.stopped = rest is not None
-        text += self._stops.held if last else ""
-        return [piece for piece in (Reasoning(reasoning), Text(text)) if piece.text]
+        if text:
+            self._pieces.append(Text(text))
+        if rest is not None:
+            raise _StoppedError
+
+    def _release(self) -> None:
+        """What only began like a stop string."""
+        if self._stops.held:
+            self._pieces.append(Text(self._stops.held))
+            self._stops.held = ""

@@ -17,8 +17,13 @@ from localmla.errors import InputError, ModelError
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
 
 
+class Verbatim(str):
+    """JSON that a template may print or pass to `tojson`. It stays as the model wrote it."""
+
+
 class ChatTemplate:
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -31,7 +36,7 @@ class ChatTemplate:
         except (TemplateError, RecursionError) as error:
             raise ModelError(f"The chat template is not valid: {error}. Replace it.") from None
 
-    def render(self, messages: Sequence[Message], **variables: Any) -> str:
+    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._template.render({**defaults, **variables, "messages": messages})
@@ -71,6 +76,11 @@ def named_tokens(*configs: Settings) -> dict[str, str]:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    if isinstance(value, Verbatim):
+        return str(value)
+    if isinstance(value, dict) and any(isinstance(each, Verbatim) for each in value.values()):
+        pairs = (f"{_to_json(key)}: {_to_json(each)}" for key, each in value.items())
+        return f"{{{', '.join(pairs)}}}"
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -32,6 +32,7 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()  # before torch, which takes seconds
 
+    from localmla.chat.asking import Asker
     from localmla.chat.chat import Chat
     from localmla.checkpoint.reader import Checkpoint
     from localmla.engine.startup import start_engine
@@ -40,6 +41,7 @@ def main() -> None:
     try:
         checkpoint, chat = Checkpoint(start.folder), Chat(start.folder)
         engine = start_engine(checkpoint, start.options, LinkReporter(link, number))
+        asker = Asker(chat, engine.architecture, engine.plan.context)
     except LocalmlaError as error:
         link.send([(number, error)])
         return
@@ -47,7 +49,7 @@ def main() -> None:
     with contextlib.closing(engine):
         plan = engine.plan
         link.send([(number, wire.Ready(plan.context, plan.lanes, engine.runner.kernels.name))])
-        Loop(chat, engine, link, inbox).run()
+        Loop(asker, engine, link, inbox).run()
 
 
 try:

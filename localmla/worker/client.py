@@ -53,7 +53,7 @@ class Worker:
             undo.callback(writer.close)
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "localmla.worker"),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},

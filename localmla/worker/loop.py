@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 from localmla.chat.answer import Answer, merged
 from localmla.chat.ask import Done, Update
-from localmla.chat.chat import Chat
+from localmla.chat.asking import Asker
 from localmla.engine.engine import Engine
 from localmla.errors import LocalmlaError
 from localmla.worker import wire
@@ -19,9 +19,9 @@ _PREPARERS = 4  # so that a short request need not wait for a long one
 
 class Loop:
     def __init__(
-        self, chat: Chat, engine: Engine, link: Link, inbox: SimpleQueue[tuple[int, object]]
+        self, asker: Asker, engine: Engine, link: Link, inbox: SimpleQueue[tuple[int, object]]
     ) -> None:
-        self._chat, self._engine, self._link, self._inbox = chat, engine, link, inbox
+        self._asker, self._engine, self._link, self._inbox = asker, engine, link, inbox
         self._preparers = ThreadPoolExecutor(_PREPARERS)
         self._preparing: dict[int, Future[Answer | wire.Tokens]] = {}
         self._answers: dict[int, Answer] = {}
@@ -54,8 +54,8 @@ class Loop:
 
     def _prepare(self, command: wire.Submit | wire.Tokenize) -> Answer | wire.Tokens:
         if isinstance(command, wire.Tokenize):
-            return wire.Tokens(self._chat.tokenize(command.ask, command.bos))
-        return self._chat.prepare(command.ask, self._engine.architecture, self._engine.plan.context)
+            return wire.Tokens(self._asker.tokenize(command.ask, command.bos))
+        return self._asker.prepare(command.ask)
 
     def _begin(self, number: int, prepared: Answer | wire.Tokens) -> None:
         if isinstance(prepared, wire.Tokens):

@@ -1,0 +1,103 @@
+"""Makes a front end's request ready for the engine. Several threads may do so at once."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from localmla.chat.answer import Answer
+from localmla.chat.ask import Ask, PromptTooLongError
+from localmla.chat.chat import Chat
+from localmla.chat.checks import check_ask, check_text, checked_stops
+from localmla.chat.defaults import choose_sampling
+from localmla.chat.grammar import Grammars
+from localmla.chat.guide import ScriptGuide, Vocabulary
+from localmla.chat.markups import choose_markup
+from localmla.chat.prompt import Prompter
+from localmla.chat.reply import Outline
+from localmla.checkpoint.architecture import Architecture
+from localmla.engine.request import MAX_BIAS, Guide, Request, check_length
+from localmla.errors import InputError, ModelError
+
+
+class Asker:
+    def __init__(self, chat: Chat, architecture: Architecture, context: int) -> None:
+        self._chat, self._encoder = chat, chat.encoder
+        self._architecture, self._context = architecture, context
+        # Now, because llguidance keeps every other thread waiting while it reads a vocabulary.
+        self._vocabulary = Vocabulary(chat.encoder, architecture.vocabulary, chat.end_tokens)
+
+    def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
+        return self._prompt(ask, bos)[1]
+
+    def prepare(self, ask: Ask) -> Answer:
+        stops = checked_stops(ask.stop)
+        request = Request(
+            (),
+            1 if ask.max_tokens == 0 else ask.max_tokens,
+            choose_sampling(self._chat.generation, ask.sampling),
+            frozenset(self._chat.end_tokens),
+            logprobs=ask.logprobs,
+            scores_prompt=ask.echo and ask.logprobs is not None,
+            logit_bias=ask.logit_bias,
+        )
+        text, prompt = self._prompt(ask, bos=True)
+        self._check_length(len(prompt))
+        outline = self._outline(ask, text)._replace(stops=stops)
+        bias = dict(ask.logit_bias)
+        if outline.markup and outline.calls == "none":
+            openers = filter(None, map(self._encoder.controls.get, outline.markup.openers))
+            bias.update(dict.fromkeys(openers, -MAX_BIAS))
+        guide = self._guide(ask, outline, text)
+        request = replace(request, prompt=prompt, logit_bias=bias, guide=guide)
+        return Answer(ask, request, self._encoder.tokenizer, outline)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        try:
+            return Prompter(self._encoder.template, self._encoder.strict_guard)
+        except ModelError as error:  # a base model, which can still take raw prompts
+            raise InputError(str(error)) from None
+
+    def _prompt(self, ask: Ask, bos: bool) -> tuple[str, list[int]]:
+        check_ask(ask)
+        if ask.prompt is None:
+            check_text(text := self._prompter.render(ask))
+            return text, self._encoder.encode(text)
+        if not isinstance(ask.prompt, str):
+            return "", list(ask.prompt)
+        check_text(ask.prompt)
+        tokens = self._encoder.tokenizer.encode(ask.prompt)
+        return ask.prompt, self._encoder.led(tokens) if bos else tokens
+
+    def _check_length(self, count: int) -> None:
+        try:
+            check_length(count, self._context, self._architecture.max_context)
+        except InputError as error:
+            raise PromptTooLongError(str(error), count, self._context) if count else error from None
+
+    def _outline(self, ask: Ask, text: str) -> Outline:
+        if ask.prompt is not None:
+            return Outline(start="text")
+        markup = self._prompter.markup
+        outline = Outline(markup=markup, is_json=ask.schema is not None)
+        if ask.is_continued:
+            outline = outline._replace(start="text")
+        elif text.rstrip().endswith(markup.thought[0]):
+            outline = outline._replace(start="reasoning")
+        if tools := [tool for tool in ask.offered_tools if ask.forced_tool in (None, tool.name)]:
+            many = ask.parallel_calls and ask.forced_tool is None
+            return outline._replace(calls="many" if many else "one", tools=tools)
+        return outline._replace(calls="none") if ask.tool_choice == "none" else outline
+
+    def _guide(self, ask: Ask, outline: Outline, text: str) -> Guide | None:
+        markup = outline.markup or choose_markup("")
+        opener, closer = markup.thought
+        may_reason = outline.start == "reasoning" or (
+            outline.start == "open"
+            and opener in markup.template
+            and ask.thinking is not False
+            and not text.rstrip().endswith(closer)
+        )
+        guide = Grammars(self._encoder, self._vocabulary, markup).guide(ask, outline, may_reason)
+        if ask.script is None:
+            return guide
+        return ScriptGuide([*self._encoder.encode_continuation(ask.script), self._vocabulary.end])

@@ -1,0 +1,83 @@
+"""For markups in which a call is a JSON object with a name and arguments, in either order."""
+
+from typing import Any
+
+from localmla.chat.markups.base import CallSink, Markup, goes_on, is_name
+from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
+from localmla.chat.schemas import parse_json
+
+_ARGUMENTS = ("arguments", "parameters")
+
+
+class ObjectMarkup(Markup):
+    def frame(self, name: str, number: str) -> tuple[str, str]:
+        return f'{{"name": "{name}", "arguments": ', "}"
+
+
+class ListMarkup(ObjectMarkup):
+    lead, between, end = "[", ", ", "]"
+
+    def read(self, scan: Scanner, calls: CallSink) -> Reading[None]:
+        listed = yield from scan.accept("[")
+        yield from read_object(scan, calls, ())
+        while listed and (yield from goes_on(scan, ",", "]")):
+            yield from read_object(scan, calls, ())
+
+
+def read_object(scan: Scanner, calls: CallSink, ends: tuple[str, ...]) -> Reading[None]:
+    """Arguments are passed on as they come if the name came first, and else at the end."""
+    yield from scan.expect("{")
+    fields: dict[str, str] = {}
+    started = False
+    while True:
+        key = _parsed((yield from _field(scan, ends)))
+        yield from scan.expect(":")
+        yield from scan.spaces()
+        if key in _ARGUMENTS and "name" in fields and not started and (yield from scan.peek("{")):
+            calls.start_call(_name(fields))
+            yield from scan.value(calls.add_arguments, ends, ('"',))
+            scan.settle()
+            started = True
+        else:
+            fields[str(key)] = yield from _field(scan, ends)
+        if (after := (yield from scan.accept(",", "}"))) != ",":
+            break
+    if not started:
+        if not after:
+            raise BrokenMarkupError
+        name, arguments = _name(fields), _arguments(fields)
+        calls.start_call(name)
+        calls.add_arguments(arguments)
+    scan.settle()
+    calls.end_call()
+
+
+def _field(scan: Scanner, ends: tuple[str, ...]) -> Reading[str]:
+    parts: list[str] = []
+    yield from scan.spaces()
+    yield from scan.value(parts.append, ends, ('"',))
+    return "".join(parts)
+
+
+def _name(fields: dict[str, str]) -> str:
+    if not is_name(name := _parsed(fields.get("name", ""))):
+        raise BrokenMarkupError
+    return str(name)
+
+
+def _arguments(fields: dict[str, str]) -> str:
+    text = next((fields[key] for key in _ARGUMENTS if key in fields), "null")
+    if (value := _parsed(text)) is None:
+        return "{}"
+    if isinstance(value, str):  # as the model may have seen them in OpenAI's format
+        text = value.encode(errors="backslashreplace").decode()
+    if not isinstance(_parsed(text), dict):
+        raise BrokenMarkupError
+    return text
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        raise BrokenMarkupError from None

@@ -1,0 +1,218 @@
+"""From tools, calls and results to a prompt, and a whole request around the parser."""
+
+import json
+
+import pytest
+
+from localmla.chat.ask import Ask, Call, ChatMessage, PromptTooLongError, Tool
+from localmla.errors import InputError
+from tests.support.chatting import (
+    CALLS,
+    CLOCK,
+    CONTEXT,
+    MARKUP_TOKENS,
+    USER,
+    WEATHER,
+    WRITTEN,
+    answer,
+    asker_for,
+    prompt_of,
+    results_for,
+    stand_in_engine,
+    template_for,
+)
+from tests.support.tiny import CONTROLS, TEMPLATE
+
+TOOLS = [WEATHER, CLOCK]
+SYSTEM = ChatMessage("system", "Be brief.")
+CALLED = ChatMessage("assistant", calls=[Call(f"id-{n}", *call) for n, call in enumerate(CALLS)])
+# With a place for everything. It makes a tag of each keyword in a schema, as Qwen3-Coder's does.
+NATIVE = """
+{%- for tool in tools or [] %}OFFER {{ tool | tojson }}
+{%- for key in tool.function.parameters %}<{{ key }}>{% endfor %}{% endfor %}{{ note }}
+{%- for m in messages %}<|im_start|>{{ m.role }}{{ m.tool_call_id }}
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for call in m.tool_calls %}{{ '\\n' if m.content or not loop.first }}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{{ '<think>' if enable_thinking }}{% endif %}"""
+STRICT = """
+{%- for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}
+{{ raise_exception('Roles must alternate.') }}{% endif %}({{ m.role }}){{ m.content }}{% endfor %}"""
+
+
+@pytest.fixture
+def native(tmp_path):
+    return asker_for(tmp_path, NATIVE)
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_a_round_trip_where_the_template_has_no_place_for_tools(family, tmp_path):
+    asker, engine = asker_for(tmp_path, template_for(family)), stand_in_engine()
+    first = answer(asker, engine, tools=TOOLS, script=WRITTEN[family])
+    assert first.calls == CALLS and first.done.reason == "tool_calls"
+    messages = [USER, first.message, *results_for(first.message)]
+    text = prompt_of(asker, *messages, tools=TOOLS)
+    assert all(part in text for part in ("Looks at the sky.", "Result id-0.", "Result id-1."))
+    second = answer(asker, engine, messages=messages, tools=TOOLS, script="Fine.")
+    assert (second.text, second.done.reason) == ("Fine.", "stop")
+    assert second.done.cached_tokens == first.done.prompt_tokens + first.done.completion_tokens - 1
+
+
+def test_a_template_with_places_of_its_own_gets_back_exactly_what_was_written(native):
+    said = 'hm</think>Well.\n<tool_call>\n{"name": "weather", "arguments": {"city":"\\u00e9"}}\n</tool_call>'
+    reply = answer(native, tools=TOOLS, thinking=True, script=said)
+    assert (reply.reasoning, reply.done.reasoning_tokens) == ("hm", 3)
+    before = prompt_of(native, USER, tools=TOOLS, thinking=True)
+    after = prompt_of(native, USER, reply.message, *results_for(reply.message), tools=TOOLS)
+    assert before.startswith("OFFER") and "You can use" not in before
+    assert after.startswith(f"{before}{said}<|im_end|><|im_start|>toolcall00000\nResult id-0.")
+
+
+def test_results_are_put_in_the_order_of_their_calls(native):
+    results = results_for(CALLED)
+    assert prompt_of(native, USER, CALLED, *results[::-1]) == prompt_of(
+        native, USER, CALLED, *results
+    )
+    assert "call00001\nResult id-1." in prompt_of(native, USER, CALLED, results[1])
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Glm"])
+def test_earlier_arguments_that_are_not_json_are_kept(family, tmp_path):
+    called = ChatMessage("assistant", calls=[Call("a", "weather", '{"city": Osl')])
+    assert '{"city": Osl' in prompt_of(
+        asker_for(tmp_path, template_for(family)), USER, called, USER
+    )
+
+
+def test_reasoning_is_fed_back_from_its_field_or_from_the_content(native, tmp_path):
+    apart = ChatMessage("assistant", "Yes.", reasoning="hm")
+    inline = ChatMessage("assistant", "<think>hm</think>\n\nYes.")
+    assert prompt_of(native, USER, apart, USER) == prompt_of(native, USER, inline, USER)
+    assert "<think>hm</think>Yes." in prompt_of(native, USER, apart, USER)
+    assert inline.content in prompt_of(asker_for(tmp_path / "plain", TEMPLATE), USER, apart, USER)
+
+
+def test_a_template_that_refuses_a_system_and_demands_turns(tmp_path):
+    hello, more = ChatMessage("assistant", "Hello."), ChatMessage("user", "More.")
+    asker = asker_for(tmp_path, STRICT)
+    assert prompt_of(asker, hello, more, more) == "(user)(assistant)Hello.(user)More.\n\nMore."
+    text = prompt_of(asker, SYSTEM, USER, CALLED, *results_for(CALLED), more, tools=TOOLS)
+    parts = ["(user)Be brief.", "the sky", USER.content, WRITTEN["Taught"], "id-1.", "More."]
+    assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
+
+
+def test_a_template_that_drops_the_system_without_a_word(tmp_path):
+    template = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    assert "Be brief." in prompt_of(asker_for(tmp_path, template), SYSTEM, USER)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
+@pytest.mark.parametrize("template", [NATIVE, template_for("Qwen3Coder"), template_for("Kimi")])
+def test_text_anywhere_that_spells_a_control_token_stays_text(kind, template, tmp_path):
+    asker = asker_for(tmp_path, template, kind)
+
+    def tokens(text, name, keyword):
+        schema = {"properties": {text: {"enum": [text]}}, keyword: 1}
+        call = Call(text, name, json.dumps({text: [text], name: text}, ensure_ascii=False))
+        messages = [
+            ChatMessage("system", text),
+            ChatMessage("user", text),
+            ChatMessage("assistant", text, text, [call]),
+            ChatMessage("tool", text, call_id=text),
+        ]
+        ask = Ask(
+            messages=messages,
+            tools=[Tool("f", text, schema)],
+            variables={"note": text},
+            schema=schema,
+        )
+        return asker.tokenize(ask)
+
+    def controls(prompt):
+        return [token for token in prompt if token in asker.tokenizer.added.values()]
+
+    spelled = "\ufdd0".join([*CONTROLS, *MARKUP_TOKENS]) + "<\ufdd0|im_end|><\ufdd1|im_end|>"
+    prompt = tokens(spelled, "<|im_end|", "|im_end|")
+    assert controls(prompt) == controls(tokens("text", "name", "keyword"))
+    spaced = {ord("\N{LOWER ONE EIGHTH BLOCK}"): " "}  # which is all one to SentencePiece
+    assert asker.tokenizer.decode(prompt).translate(spaced).count(spelled.translate(spaced)) >= 10
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_with_tool_choice_none_no_call_and_no_markup_appears(family, tmp_path):
+    asker = asker_for(tmp_path, template_for(family))
+    reply = answer(asker, tools=TOOLS, tool_choice="none", script="Well." + WRITTEN[family])
+    assert (reply.text, reply.calls, reply.done.reason) == ("Well.", [], "stop")
+    assert prompt_of(asker, USER, tools=TOOLS, tool_choice="none") == prompt_of(asker, USER)
+
+
+def test_a_call_cut_by_the_limit_ends_with_length(native):
+    reply = answer(native, tools=TOOLS, script=WRITTEN["Qwen3"], max_tokens=40)
+    assert reply.done.reason == "length" and reply.done.completion_tokens == 40
+    assert CALLS[0][1].startswith(reply.calls[0][1]) and reply.calls[0] != CALLS[0]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
+def test_the_pitfalls_of_streams(kind, tmp_path):
+    asker = asker_for(tmp_path, NATIVE, kind)
+    stopped = answer(asker, script="STOP! more", stop=["x", "STOP"])
+    assert (stopped.text, stopped.done.reason, stopped.done.stop) == ("", "stop", "STOP")
+    assert answer(asker, script="a語 😀").text == "a語 😀"
+    assert answer(asker, script="a</think>b", thinking=True)[:2] == ("a", "b")
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+def test_a_continued_message_and_a_raw_prompt_keep_their_first_space(kind, tmp_path):
+    asker, begun = asker_for(tmp_path, NATIVE, kind), ChatMessage("assistant", "It is")
+    assert prompt_of(asker, USER, begun, continues=True).endswith("assistant\nIt is")
+    assert answer(asker, messages=[USER, begun], continues=True, script=" cold.").text == " cold."
+    assert answer(asker, prompt="It is", script=" <think>a").text == " <think>a"
+    assert prompt_of(asker, USER, begun._replace(content=""), continues=True) == prompt_of(
+        asker, USER
+    )
+
+
+def test_a_prompt_past_the_context_is_refused_with_both_counts(native):
+    with pytest.raises(PromptTooLongError, match=f"{CONTEXT + 1} tokens.*{CONTEXT}"):
+        answer(native, prompt=[1] * (CONTEXT + 1))
+    reply = answer(native, prompt=[1] * (CONTEXT - 3), max_tokens=10**9)
+    assert (reply.done.reason, reply.done.completion_tokens) == ("length", 3)
+
+
+def test_a_base_model_takes_raw_prompts_only(tmp_path):
+    asker = asker_for(tmp_path, None)
+    assert answer(asker, prompt="a", script="b").text == "b"
+    with pytest.raises(InputError, match="no chat template"):
+        answer(asker)
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"messages": []}, "no messages"),
+        ({"tools": [Tool("a b")]}, "no name"),
+        ({"tools": [CLOCK, CLOCK]}, "2 tools are called"),
+        ({"tools": [Tool(f"t{n}") for n in range(513)]}, "at most 512"),
+        ({"tools": [Tool("t", "", nested(64))]}, "nested"),
+        ({"tools": [Tool("t", "\ud800")]}, "Unicode"),
+        ({"tools": [Tool("t", "x" * 2**22)]}, "Shorten"),
+        ({"tools": [CLOCK], "forced_tool": "other"}, "no tool 'other'"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"variables": nested(64)}, "nested"),
+        ({"continues": True}, "assistant"),
+        ({"prompt": "a", "tools": [CLOCK]}, "raw prompt"),
+        ({"prompt": ""}, "no tokens"),
+        ({"prompt": [10**9]}, "no token id"),
+        ({"stop": [""]}, "stop takes"),
+        ({"max_tokens": -1}, "max_tokens"),
+    ],
+)
+def test_bad_requests(native, fields, named):
+    with pytest.raises(InputError, match=named):
+        answer(native, **fields)
