@@ -134,7 +134,9 @@ def test_equal_prompts_that_come_together_are_read_once(weights):
     assert [events[-1].cached_tokens for events in replies] == [0, 192, 192]
 
 
-def test_preempted_replies_go_on_as_if_nothing_had_happened(weights):
+@pytest.mark.parametrize("last_alone", [True, False])
+def test_preempted_replies_go_on_as_if_nothing_had_happened(weights, last_alone, monkeypatch):
+    monkeypatch.setattr(Scheduler, "_feeds_last_alone", lambda *_: last_alone)
     sampling = Sampling(1.0, repetition_penalty=1.5, frequency_penalty=0.5, seed=1)
     requests = [Request(TEXT[n : n + 50], 150, sampling, logprobs=0) for n in range(3)]
     engine = engine_for(weights, context=320)
@@ -142,6 +144,7 @@ def test_preempted_replies_go_on_as_if_nothing_had_happened(weights):
     assert engine.load().preemptions > 0 and engine.load().used_pages == 0
     for request, events in zip(requests, together, strict=True):
         assert [type(event) for event in events] == [PromptProgress, *[Token] * 150, Finished]
+        assert [event.logprobs.token_id for event in events[1:-1]] == tokens_of(events)
         assert tokens_of(events) == tokens_of(answers(engine_for(weights), request)[0])
 
 

@@ -151,7 +151,7 @@ class Engine:
             if rows is not None and request.keep_logits:
                 job.logits.append(rows[new])
             elif rows is not None:
-                logprobs = logprobs_of(rows[new])
+                logprobs = logprobs_of(rows if work.knobs else rows[new])
             if request.keep_routing and outcome.routed is not None:
                 routed = outcome.routed[span.rows][new].tolist()
             if work.start < len(request.prompt):

@@ -158,5 +158,5 @@ def collect(
     _await(answered, gave_up, ticket, start_ns)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
     places, inside = tl.program_id(0) * HIDDEN + columns, columns < HIDDEN
-    answer = tl.load(outputs + places, inside, volatile=True)
+    answer = tl.load(outputs + places, inside)  # every thread has acquired the flag
     tl.store(residual + places, tl.load(residual + places, inside) + answer, inside)
