@@ -30,7 +30,7 @@ from localmla.server.pool import Pool
 
 def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="localmla", openapi_url=None, redirect_slashes=False)
-    for kind in (HTTPException, RequestValidationError, LocalmlaError):
+    for kind in (HTTPException, RequestValidationError, LocalmlaError, Exception):
         app.add_exception_handler(kind, _refuse)
 
     def generate(body: Generation, writer: Callable[[str], Writer]) -> Response:

@@ -42,7 +42,7 @@ class Exchange(Response):
         self._asks, self._writer, self._streams = asks, writer, streams
         self._updates: list[tuple[int, Update]] = []
         self._news = asyncio.Event()
-        self._unaccepted = len(asks)
+        self._accepted: dict[int, Accepted] = {}
         self._start_s = time.perf_counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,9 +50,9 @@ class Exchange(Response):
         work.add_done_callback(lambda _: self._news.set())
         try:
             # A refusal needs its own status, so nothing is sent until all is accepted.
-            while not work.done() and (self._unaccepted or not self._streams):
+            while not work.done() and not (self._streams and self._is_accepted):
                 await self._wait(None)
-            if self._streams and not self._unaccepted:
+            if self._streams and self._is_accepted:
                 await self._stream(work, send)
             elif error := work.result():
                 raise error
@@ -102,6 +102,17 @@ class Exchange(Response):
             return ApiError.of(error)
         return None
 
+    def _accept(self, index: int, accepted: Accepted) -> None:
+        """The openai package's stream helper needs the choices to begin in their order."""
+        self._accepted[index] = accepted
+        if self._is_accepted:
+            self._updates[:0] = sorted(self._accepted.items())
+            self._news.set()
+
+    @property
+    def _is_accepted(self) -> bool:
+        return len(self._accepted) == len(self._asks)
+
     async def _follow(self, worker: Worker, index: int, ask: Ask) -> None:
         has_begun = False
         async with contextlib.aclosing(worker.ask(ask)) as updates:
@@ -109,8 +120,9 @@ class Exchange(Response):
                 if isinstance(update, Progress):
                     continue
                 if isinstance(update, Accepted):
-                    self._unaccepted -= 1
-                elif not has_begun:
+                    self._accept(index, update)
+                    continue
+                if not has_begun:
                     has_begun = True
                     self._metrics.first_token_s.observe(time.perf_counter() - self._start_s)
                 if isinstance(update, Done):

@@ -52,13 +52,17 @@ class Metrics:
                 is_whole = "body" in message and not message.get("more_body")
                 await send(message)
 
-            await app(scope, receive, noting)
-            status = status if is_whole else _CLIENT_LEFT
+            try:
+                await app(scope, receive, noting)
+            finally:
+                note(scope, status if is_whole else _CLIENT_LEFT, time.perf_counter() - start_s)
+
+        def note(scope: Scope, status: int, elapsed_s: float) -> None:
             route = scope["route"].path_format if "route" in scope else "other"
             self._requests.labels(route, status).inc()
             if scope["method"] == "POST" or status >= 400:  # not every probe and scrape
-                spent = f"{time.perf_counter() - start_s:.2f} s"
-                reporter.notice(f"{scope['method']} {quote(scope['path'][:100])} {status} {spent}")
+                path = quote(scope["path"][:100])
+                reporter.notice(f"{scope['method']} {path} {status} {elapsed_s:.2f} s")
 
         return observe
 

@@ -23,7 +23,7 @@ from localmla.server.apis.tools import Custom, Function, custom_arguments, only
 
 _STATELESS = refused("Nothing is stored: send the whole conversation as `input`.")
 SEAL = "localmla:"  # leads `encrypted_content`, which some clients send back in place of the text
-_REPEATED = {
+_REPEATED: Json = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},

@@ -1,0 +1,155 @@
+"""The server on a real socket, in a thread of the tests' process."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import threading
+import time
+from concurrent.futures import Future
+from functools import cached_property
+from typing import NamedTuple
+
+import anthropic
+import openai
+import pytest
+
+from benchmarks.serving_client import Client
+from localmla.chat.ask import Accepted, Done, Text
+from localmla.chat.markups.deepseek_v31 import BEGIN, CALL_BEGIN, CALL_END, END, SEPARATOR
+from localmla.engine.events import Load
+from localmla.reporting import Reporter
+from localmla.server.access import Access
+from localmla.server.listener import listen
+from localmla.server.pool import Pool
+from localmla.server.service import Service
+from localmla.worker import Figures, Ready, WorkerLostError
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"name": "get_weather", "description": "The weather in a city.", "parameters": CITY}
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+# The openai package calls plain completions deprecated.
+OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+def body_for(route, text="Hello", limit=8):
+    messages = [{"role": "user", "content": text}]
+    return {
+        CHAT: {"messages": messages, "max_tokens": limit},
+        COMPLETIONS: {"prompt": text, "max_tokens": limit},
+        RESPONSES: {"input": text, "max_output_tokens": limit},
+        MESSAGES: {"messages": messages, "max_tokens": limit},
+    }[route]
+
+
+def calling(name, *arguments):
+    """DeepSeek V3's markup, with a call for each of the arguments."""
+    calls = (
+        f"{CALL_BEGIN}function{SEPARATOR}{name}\n```json\n{json.dumps(each)}\n```{CALL_END}"
+        for each in arguments
+    )
+    return BEGIN + "\n".join(calls) + END
+
+
+def until(condition):
+    deadline_s = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline_s, "It never came to pass."
+        time.sleep(0.005)
+    return found
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    text: str
+
+    def refusal(self, status=400):
+        assert self.status == status, self.text
+        return json.loads(self.text)["error"]["message"]
+
+
+class Port(Client):
+    @cached_property
+    def openai(self):
+        """Both packages are made to check each reply against their types."""
+        strict = {"max_retries": 0, "_strict_response_validation": True}
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="secret", **strict)
+
+    @cached_property
+    def anthropic(self):
+        strict = {"max_retries": 0, "_strict_response_validation": True, "timeout": 600}
+        return anthropic.Anthropic(base_url=self.url, api_key="secret", **strict)
+
+    def call(self, path, body=None, headers=None, method=""):
+        with self.sent(path, body, headers or {}, method) as connection:
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read().decode())
+
+    def sequences(self, state):
+        return self.metrics()[f'sequences{{state="{state}"}}']
+
+    def pages(self, state):
+        return self.metrics()[f'kv_pages{{state="{state}"}}']
+
+
+@contextlib.contextmanager
+def running(names, start_worker, access=Access(), idle_unload_s=None):  # noqa: B008  it is frozen
+    started = Future()
+
+    async def run():
+        service = Service(names, Pool(start_worker, idle_unload_s, Reporter()), access, Reporter())
+        loop = asyncio.get_running_loop()
+        started.set_result(lambda: loop.is_closed() or loop.call_soon_threadsafe(service.stop))
+        await service.run_on(listener)
+
+    with listen("127.0.0.1", 0, access) as listener:
+        port = Port(listener.getsockname()[1])
+        thread = threading.Thread(target=asyncio.run, args=[run()], daemon=True)
+        thread.start()
+        port.stop = started.result(60)
+        try:
+            yield port
+        finally:
+            port.stop()
+            thread.join(60)
+            assert not thread.is_alive()
+
+
+@dataclasses.dataclass
+class StandIn:
+    """In place of a worker, it replies with its folder's name: at once, unless it is held."""
+
+    name: str
+    alive: bool = True
+    holds: bool = False
+    open_asks: int = 0
+    ready = Ready(100, 8, "none")
+
+    async def ask(self, ask):
+        self.open_asks += 1
+        try:
+            yield Accepted(1)
+            while self.holds and self.alive:
+                await asyncio.sleep(0.005)
+            if not self.alive:
+                raise WorkerLostError("It is gone.")
+            yield Text(self.name)
+            counts = {"cached_tokens": 0, "completion_tokens": 1, "reasoning_tokens": 0}
+            speeds = {"prefill_tps": 1, "decode_tps": 1}
+            yield Done(reason="stop", stop=None, prompt_tokens=1, **counts, **speeds)
+        finally:
+            self.open_asks -= 1
+
+    async def figures(self):
+        return Figures(Load(self.open_asks, 0, 0, 0, 0, 0), None)
+
+    async def close(self):
+        self.alive = False

@@ -1,0 +1,218 @@
+"""Clients that leave, models that change, and the server's own start and end."""
+
+import asyncio
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import psutil
+import pytest
+
+from benchmarks.serving_client import serving
+from localmla.server import exchange, pool, service
+from tests.server.support import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    Port,
+    body_for,
+    until,
+)
+from tests.support.cli import environment, localmla_here
+
+pytestmark = pytest.mark.xdist_group("port")
+ENDLESS = {"max_tokens": 10**9, "logit_bias": {258: -100}}
+
+
+def who(port, model):
+    return port.json(COMPLETIONS, {"model": model, "prompt": "a"})["choices"][0]["text"]
+
+
+def held(port):
+    worker = until(lambda: port.workers)[-1]
+    worker.holds = True
+    return worker
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("prompt_tokens", [4, 16000], ids=["decode", "prefill"])
+def test_a_client_that_leaves_stops_its_work(port, streams, prompt_tokens):
+    prompt = [streams, prompt_tokens % 7] * (prompt_tokens // 2)
+    body = {"prompt": list(map(int, prompt)), "stream": streams, **ENDLESS}
+    port.json(COMPLETIONS, body_for(COMPLETIONS))
+    before = port.metrics()
+    with port.sent(COMPLETIONS, body):
+        until(lambda: port.sequences("running") == 1)
+    until(lambda: port.sequences("running") == 0)
+    after = port.metrics()
+    finished, free = 'tokens_total{kind="completion"}', 'kv_pages{state="free"}'
+    assert after[finished] == before[finished] and port.pages("used") == 0
+    assert after[free] > before[free] / 2  # so most of it was never computed
+
+
+@pytest.mark.parametrize(
+    ("route", "sign"),
+    [
+        (CHAT, b": keep-alive"),
+        (MESSAGES, b"event: ping"),
+        (RESPONSES, b"event: response.in_progress"),
+    ],
+)
+def test_keep_alives_flow_until_the_first_token(serve, monkeypatch, route, sign):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_S", 0.01)
+    worker = held(port := serve())
+    with port.sent(route, {**body_for(route), "stream": True}) as connection:
+        lines = connection.getresponse()
+        for _ in range(3):
+            assert sign + b"\n" in lines
+        worker.holds = False
+        assert b'"one"' in lines.read()
+
+
+def test_choices_begin_in_order_whichever_is_accepted_first(serve):
+    port = serve()
+    [worker] = until(lambda: port.workers)
+    ask = worker.ask
+
+    async def last_first(request):
+        await asyncio.sleep(0.05 * (2 - request.sampling["seed"]))
+        async for update in ask(request):
+            yield update
+
+    worker.ask = last_first
+    chunks = list(port.stream(CHAT, {**body_for(CHAT), "n": 3, "seed": 0}))
+    assert [chunk["choices"][0]["index"] for chunk in chunks[:3]] == [0, 1, 2]
+
+
+def test_a_switch_waits_for_running_work_and_starves_neither_model(serve):
+    first = held(port := serve())
+    with ThreadPoolExecutor(4) as clients:
+        replies = [clients.submit(who, port, "one")]
+        until(lambda: first.open_asks)
+        for model in ("two", "one", "two"):
+            replies.append(clients.submit(who, port, model))
+            until(lambda: port.sequences("waiting") == len(replies) - 1)
+        assert first.alive and first.open_asks == 1
+        first.holds = False
+    assert [reply.result() for reply in replies] == ["one", "two", "one", "two"]
+    assert [worker.name for worker in port.workers] == ["one", "two", "one"]
+
+
+def test_a_switch_that_nobody_waits_for_any_more_is_not_made(serve):
+    first = held(port := serve())
+    with port.sent(CHAT, body_for(CHAT)):
+        until(lambda: first.open_asks)
+        with port.sent("/tokenize", {"model": "two", "prompt": "a"}):
+            until(lambda: port.sequences("waiting") == 1)
+        until(lambda: port.sequences("waiting") == 0)
+    first.holds = False
+    assert who(port, "one") == "one" and port.workers == [first]
+
+
+def test_an_idle_model_is_unloaded_and_comes_back(serve):
+    port = serve(None, idle_unload_s=0.01)
+    assert not port.workers and who(port, "two") == "two"
+    until(lambda: not port.workers[0].alive)
+    assert who(port, "two") == "two" and len(port.workers) == 2
+
+
+def test_a_model_that_cannot_load_fails_only_its_own_requests(serve):
+    port = serve()
+    message = port.call(COMPLETIONS, {"model": "broken", "prompt": "a"}).refusal(500)
+    assert message == "broken cannot be loaded. Its weights are missing."
+    assert who(port, "") == "one"
+
+
+def test_a_name_is_installed_or_an_alias_and_never_a_path_or_a_download(serve, home, tiny_chat):
+    port = serve("two", [("claude-*", None), ("Fast", "one"), ("o*", None)])
+    asked = ["claude-opus[1m]", "fast", "ONE:int4", "one", "other"]
+    assert [who(port, name) for name in asked] == ["two", "one", "one", "one", "two"]
+    files = sorted(home.rglob("*"))
+    for name in (str(tiny_chat), "../models/one", "granite-moe-1b", "a/b", "two:w8a8", "\0"):
+        assert "--alias" in port.call(CHAT, {**body_for(CHAT), "model": name}).refusal(404)
+    assert sorted(home.rglob("*")) == files
+    for client in (port.openai, port.anthropic):
+        assert [model.id for model in client.models.list()] == ["two", "broken", "one", "Fast"]
+        assert client.models.retrieve("one").id == "one"
+    assert port.json("/v1/models/two")["max_model_len"] == 100
+
+
+def test_a_full_queue_says_when_to_come_back(serve, monkeypatch):
+    monkeypatch.setattr(pool, "MAX_OPEN_SEQUENCES", 4)
+    worker = held(port := serve())
+    with port.sent(CHAT, {**body_for(CHAT), "n": 4}):
+        until(lambda: worker.open_asks == 4)
+        reply = port.call(MESSAGES, body_for(MESSAGES))
+        assert "queue is full" in reply.refusal(429) and int(reply.headers["retry-after"]) > 0
+    until(lambda: worker.open_asks == 0)
+    worker.holds = False
+    assert who(port, "one") == "one"
+
+
+@pytest.mark.parametrize(("cause", "words"), [("crash", "It is gone"), ("stop", "shutting down")])
+def test_a_stream_that_fails_ends_in_its_apis_own_way(serve, monkeypatch, cause, words):
+    monkeypatch.setattr(service, "GRACE_S", 0.01)
+    worker = held(port := serve())
+    asked = {"model": "one", "stream": True}
+    chat = port.openai.chat.completions.create(messages=HELLO, **asked)
+    response = port.openai.responses.create(input="Hello", **asked)
+    message = port.anthropic.messages.create(messages=HELLO, max_tokens=9, **asked)
+    port.stop() if cause == "stop" else setattr(worker, "alive", False)
+    with pytest.raises(openai.APIError, match=words):
+        list(chat)
+    with pytest.raises(anthropic.APIStatusError, match=words):
+        list(message)
+    *_, last = response
+    assert last.type == "response.failed" and words in last.response.error.message
+
+
+def test_the_command_outlives_its_worker_and_finishes_a_stream_on_sigterm(tiny_chat):
+    settings = ("--device", "cpu", "--threads", 1, "--context", 4096, "--idle-unload", "1h")
+    with serving(tiny_chat, *settings, variables=environment()) as server:
+        port, parent = Port(server.port), psutil.Process(server.process.pid)
+        assert not any("torch" in part.path for part in parent.memory_maps())
+        chunks = port.stream(COMPLETIONS, {"prompt": "A private matter", **ENDLESS})
+        next(chunks)
+        parent.children()[0].kill()
+        assert "killed" in list(chunks)[-1]["error"]["message"]
+
+        chunks = port.stream(
+            COMPLETIONS, {"prompt": "A private matter", **ENDLESS, "max_tokens": 60}
+        )
+        next(chunks)
+        [worker] = parent.children()
+        parent.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(60) == 0 and not worker.is_running()
+        log = server.log.read_text()
+    assert "POST /v1/completions 200" in log and "private" not in log and "Traceback" not in log
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        number = taken.getsockname()[1]
+        assert (
+            f"Port {number} is in use"
+            in localmla_here("serve", "nothing", "--port", number).refusal()
+        )
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--host", "0.0.0.0"], "--api-key"),
+        (["--api-key", ""], "API key"),
+        (["--idle-unload", "soon"], "10m"),
+        (["--alias", "gpt-4o"], "NAME=MODEL"),
+        (["--alias", "gpt-4o=granite-moe-1b"], "not installed"),
+        (["--allow-origin", "example.test"], "https://"),
+        (["--context", "0"], "context"),
+    ],
+)
+def test_a_mistaken_flag_is_refused(flags, words, monkeypatch):
+    monkeypatch.delenv("LOCALMLA_API_KEY", raising=False)
+    assert words in localmla_here("serve", "--port", 0, *flags).refusal()

@@ -1,0 +1,161 @@
+"""Bad requests, limits and callers that are not welcome."""
+
+import codecs
+import json
+
+import anthropic
+import openai
+import pytest
+
+from localmla.server.access import Access
+from localmla.server.body import MAX_BODY_BYTES
+from tests.server.support import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, body_for
+
+pytestmark = pytest.mark.xdist_group("port")
+ROUTES = [CHAT, COMPLETIONS, RESPONSES, MESSAGES]
+
+
+def showing(kind):
+    return [{"role": "user", "content": [{"type": kind}]}]
+
+
+def schema(document):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": document}}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        (
+            CHAT,
+            {"messages": showing("image_url")},
+            "messages.0.content.0 is of the kind 'image_url'",
+        ),
+        (MESSAGES, {"messages": showing("image")}, "'image', which is not supported"),
+        (RESPONSES, {"input": showing("input_image")}, "'input_image', which is not supported"),
+        (CHAT, {"messages": showing("text")}, "messages.0.content.0.text is required"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"modalities": ["audio"]}, "modalities"),
+        (CHAT, {"functions": [{"name": "f"}]}, "Use `tools`"),
+        (CHAT, {"tools": [{"type": "function", "name": "f"}]}, "under `function`"),
+        (CHAT, {"tool_choice": {"type": "function"}}, "under `function`"),
+        (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "no tool 'f'"),
+        (CHAT, {"n": 17}, "16"),
+        (CHAT, {"stop": ["a"] * 65}, "64"),
+        (CHAT, {"temperature": -1}, "temperature"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"logit_bias": {"999": 1}}, "999"),
+        (CHAT, {"response_format": schema({"type": "strung"})}, "strung"),
+        (CHAT, {"response_format": schema({"description": "x" * 2**17})}, "131"),
+        (COMPLETIONS, {"prompt": [5, 999]}, "999"),
+        (COMPLETIONS, {"prompt": []}, "no tokens"),
+        (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "128"),
+        (COMPLETIONS, {"suffix": "x"}, "suffix"),
+        (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "Nothing is stored"),
+        (RESPONSES, {"background": True}, "background"),
+        (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_before_a_stream_starts(port, route, fields, words):
+    assert words in port.call(route, {**body_for(route), "stream": True, **fields}).refusal()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_prompt_that_is_too_long_is_refused_with_both_counts(port, route):
+    count = 20001 if route == COMPLETIONS else 20020
+    message = port.call(route, {**body_for(route, "a" * 20000), "stream": True}).refusal()
+    assert f"prompt is too long: {count} tokens > 16384 maximum" in message
+
+
+def test_each_package_gets_errors_in_its_own_shape(port):
+    long = [{"role": "user", "content": "a" * 20000}]
+    with pytest.raises(openai.BadRequestError) as caught:
+        port.openai.chat.completions.create(model="tiny", messages=long)
+    assert caught.value.body.keys() == {"message", "type", "param", "code"}
+    assert (caught.value.type, caught.value.code) == (
+        "invalid_request_error",
+        "context_length_exceeded",
+    )
+    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings"):
+        port.openai.embeddings.create(model="tiny", input="a")
+    with pytest.raises(anthropic.NotFoundError) as caught:
+        port.anthropic.messages.batches.list()
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
+        "error",
+        "not_found_error",
+    )
+    assert json.loads(port.call(MESSAGES, b"{").text)["type"] == "error"
+    assert port.call(CHAT).refusal(405) and port.call(CHAT).headers["allow"] == "POST"
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "not JSON"),
+        (b'{"prompt": "\xff"}', "not JSON in UTF-8"),
+        (b'{"prompt": "\\ud800"}', "not JSON in UTF-8"),
+        (b'{"prompt": "a", "top_p": NaN}', "not JSON"),
+        (b"[]", "one JSON object"),
+        (b'{"x":' + b"[" * 64 + b"]" * 64 + b"}", "nested over 64"),
+        (b"[" * 100_000, "nested over 64"),
+    ],
+    ids=range(7),
+)
+def test_a_body_that_cannot_be_read(port, data, words):
+    assert words in port.call(COMPLETIONS, data).refusal()
+
+
+def test_a_body_as_curl_or_notepad_sends_it(port):
+    data = codecs.BOM_UTF8 + b'{\r\n"prompt": "a"\r\n}\r\n'
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert json.loads(port.call("/tokenize", data, form).text)["count"] == 2
+
+
+def test_a_body_that_is_too_large_whether_or_not_it_says_so(port):
+    announced = {"Content-Length": str(MAX_BODY_BYTES + 1)}
+    assert "16 MiB" in port.call(CHAT, b"", announced).refusal(413)
+    assert "16 MiB" in port.call(CHAT, iter([b" " * MAX_BODY_BYTES, b" "])).refusal(413)
+    assert "values" in port.call(CHAT, b'{"x": [' + b"0," * 2**21 + b"0]}").refusal(413)
+
+
+def test_a_foreign_host_or_origin_is_refused_with_the_flag_that_allows_it(serve):
+    port = serve(access=Access(hosts=["Box.test"], origins=["https://*.ours.test/"]))
+    for host in ("evil.test", "localhost.evil.test", "127.0.0.1.evil.test:80", "x@localhost", ""):
+        assert "--allow-host" in port.call("/health", None, {"Host": host}).refusal(403)
+    for origin in (
+        "https://evil.test",
+        "null",
+        "http://localhost.evil.test",
+        "https://a.ours.test.x",
+    ):
+        for method in ("POST", "OPTIONS"):
+            reply = port.call(CHAT, body_for(CHAT), {"Origin": origin}, method)
+            assert "--allow-origin" in reply.refusal(403)
+            assert "access-control-allow-origin" not in reply.headers
+    for host in ("localhost:1", "LOCALHOST", "[::1]:5652", "box.test:5652"):
+        assert port.call("/health", None, {"Host": host}).status == 200
+    for origin in ("http://localhost:3000", "https://app.ours.test"):
+        reply = port.call(CHAT, body_for(CHAT), {"Origin": origin})
+        assert (reply.status, reply.headers["access-control-allow-origin"]) == (200, origin)
+
+
+def test_a_key_guards_all_but_health_and_admits_any_host(serve):
+    port = serve(access=Access("secret"))
+    assert port.call("/health").status == 200
+    for path in ("/metrics", "/v1/models", "/v1/models/one", "/nowhere", "/health/"):
+        assert "--api-key" in port.call(path).refusal(401)
+    for route in (*ROUTES, "/tokenize", MESSAGES + "/count_tokens"):
+        assert port.call(route, {}, {"Authorization": "Bearer sécret"}).refusal(401)
+    assert port.openai.chat.completions.create(model="one", messages=HELLO).model == "one"
+    assert port.anthropic.messages.create(model="one", messages=HELLO, max_tokens=1).model == "one"
+    docker = {"Host": "host.docker.internal:5652"}
+    assert port.call("/v1/models", None, {**docker, "x-api-key": "wrong"}).status == 403
+    assert port.call("/v1/models", None, {**docker, "x-api-key": "secret"}).status == 200
+    assert (
+        port.call("/health", None, {"Origin": "https://evil.test", "x-api-key": "secret"}).status
+        == 403
+    )
+    preflight = {"Origin": "http://localhost:3000", "Access-Control-Request-Method": "POST"}
+    preflight["Access-Control-Request-Headers"] = "authorization"
+    assert port.call(CHAT, None, preflight, "OPTIONS").status == 200
