@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from localmla.chat.ask import Accepted, Ask, Done, Progress, Update
 from localmla.server.apis.writer import Chunk, Writer
 from localmla.server.errors import ApiError
-from localmla.server.metrics import Metrics
+from localmla.server.metrics import FAILURE, Metrics
 from localmla.server.names import Model
 from localmla.server.pool import Pool
 from localmla.worker import Worker
@@ -61,7 +61,8 @@ class Exchange(Response):
                 whole = Response(_json(self._writer.whole()), media_type="application/json")
                 await whole(scope, receive, send)
         finally:
-            work.cancel()
+            if not work.cancel():
+                scope[FAILURE] = work.result()
 
     async def _stream(self, work: asyncio.Task[ApiError | None], send: Send) -> None:
         async def write(chunks: Iterable[Chunk], more: bool = True) -> None:

@@ -15,6 +15,7 @@ from localmla.reporting import Reporter
 from localmla.server.pool import Pool
 from localmla.worker import Figures, WorkerLostError
 
+FAILURE = "localmla.failure"  # in the scope: the error, if any, that ended a reply
 _CLIENT_LEFT = 499  # as nginx has it
 _NOTHING_LOADED = Figures(Load(0, 0, 0, 0, 0, 0), None)
 
@@ -58,11 +59,15 @@ class Metrics:
                 note(scope, status if is_whole else _CLIENT_LEFT, time.perf_counter() - start_s)
 
         def note(scope: Scope, status: int, elapsed_s: float) -> None:
+            cause = ""
+            if failure := scope.get(FAILURE):  # a stream has said 200 by then
+                status = failure.status_code
+                cause = f". {failure.detail}" if status >= 500 else ""  # others may quote a request
             route = scope["route"].path_format if "route" in scope else "other"
             self._requests.labels(route, status).inc()
             if scope["method"] == "POST" or status >= 400:  # not every probe and scrape
                 path = quote(scope["path"][:100])
-                reporter.notice(f"{scope['method']} {path} {status} {elapsed_s:.2f} s")
+                reporter.notice(f"{scope['method']} {path} {status} {elapsed_s:.2f} s{cause}")
 
         return observe
 

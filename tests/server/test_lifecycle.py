@@ -1,6 +1,7 @@
 """Clients that leave, models that change, and the server's own start and end."""
 
 import asyncio
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -189,6 +190,7 @@ def test_the_command_outlives_its_worker_and_finishes_a_stream_on_sigterm(tiny_c
         assert list(chunks)[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0 and not worker.is_running()
         log = server.log.read_text()
+    assert re.search("completions 500 .* killed", log)
     assert "POST /v1/completions 200" in log and "private" not in log and "Traceback" not in log
 
 
