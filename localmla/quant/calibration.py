@@ -33,6 +33,7 @@ _FEWEST_TOKENS, _TOKENS_AN_EXPERT = 32768, 8192
 _RESIDUAL_BYTES = 1 * GIB
 _WORKING_BYTES = {"cpu": 512 * MIB, "cuda": 3 * GIB}  # for a batch of experts
 _ROWS_AT_A_TIME = 4096
+_LATER_IN_ATTENTION = ("q_b_proj", "kv_b_proj", "o_proj")  # each has an input of its own
 
 
 def calibrate(
@@ -44,7 +45,7 @@ def calibrate(
         {
             entry: formats[entry]
             for entry in inventory.layer(layer)
-            if improves(entry, formats[entry]) and formats[entry] != checkpoint.format(entry)
+            if _improves(entry, checkpoint.format(entry), formats[entry])
         }
         for layer in range(architecture.layers)
     ]
@@ -66,29 +67,26 @@ def calibrate(
                 "More text gives a better result."
             )
         # On a GPU the torch twins are fast enough, compile nothing and add in a fixed order.
-        cuda = device.type == "cuda"
-        walk = Walk(
-            checkpoint,
-            passages,
-            exact_backend(device) if cuda else real_backend(checkpoint, device),
-        )
+        on_gpu = device.type == "cuda"
+        backend = exact_backend(device) if on_gpu else real_backend(checkpoint, device)
+        walk = Walk(checkpoint, passages, backend)
         with reporter.task("Calibrating", len(by_layer)) as advance:
             for number, wanted in enumerate(by_layer):
                 yield from _Layer(Visit(walk, number), wanted).calibrate()
                 advance(1)
 
 
-def improves(entry: Entry, format: Format) -> bool:
-    """At 8 bits there is next to nothing to gain, and nf4 is bitsandbytes' to make."""
-    plain_int4 = format.element == "int4" and not (format.zeros or format.ordered)
-    multiplied = entry.role in ("attention", "mlp", "expert")
-    return plain_int4 and multiplied and entry.shape[1] % format.group == 0
-
-
 def token_budget(architecture: Architecture) -> int:
     mixture, most = architecture.mixture, _RESIDUAL_BYTES // (4 * architecture.hidden)
     for_experts = _TOKENS_AN_EXPERT * mixture.experts // mixture.top_k if mixture else 0
     return min(max(_FEWEST_TOKENS, for_experts), most, 4 * _FEWEST_TOKENS)
+
+
+def _improves(entry: Entry, stored: Format, wanted: Format) -> bool:
+    """At 8 bits there is next to nothing to gain, and nf4 is bitsandbytes' to make."""
+    if entry.role == "attention" and stored.ordered:  # the loader may reorder its inputs
+        return False
+    return wanted.element == "int4" and wanted != stored and not (wanted.zeros or wanted.ordered)
 
 
 class _Layer:
@@ -114,14 +112,9 @@ class _Layer:
 
     def _attention(self) -> Matrices:
         visit = self._visit
-        entries, first = (
-            visit.inventory.attention(visit.number),
-            visit.inventory.attention_inputs(visit.number),
-        )
-        readers: dict[str, list[Entry]] = {
-            name: [entries[name]] for name in ("q_b_proj", "kv_b_proj", "o_proj") if name in entries
-        }
-        readers["first"] = first
+        entries = visit.inventory.attention(visit.number)
+        readers = {"input": visit.inventory.attention_inputs(visit.number)}
+        readers |= {name: [entries[name]] for name in _LATER_IN_ATTENTION if name in entries}
         moments = {
             name: Moments(sharing[0].shape[1], RESIDUAL_DAMPING, self._device)
             for name, sharing in readers.items()
@@ -142,7 +135,7 @@ class _Layer:
     def _attention_inputs(self, x: Tensor) -> dict[str, Tensor]:
         block = self._visit.layer.attention
         assert isinstance(block, LatentBlock | GroupedBlock)
-        inputs = {"first": normalize(x, block.norm)}
+        inputs = {"input": normalize(x, block.norm)}
         if isinstance(block, LatentBlock):
             projected = self._visit.kernels.project(x, block.inputs, block.norm)
             parts = block.heads.spec.cache_parts
@@ -173,16 +166,15 @@ class _Layer:
             moments = Moments(self._residual.shape[1], RESIDUAL_DAMPING, self._device)
         else:
             moments = Moments(len(gate_up) // 2, HIDDEN_DAMPING, self._device)
-        for some, share in zip(
-            rows.split(_ROWS_AT_A_TIME), shares.split(_ROWS_AT_A_TIME), strict=True
-        ):
-            x = self._residual[some]
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            some = slice(start, start + _ROWS_AT_A_TIME)
+            x = self._residual[rows[some]]
             inputs = normalize(x, block.norm)
             if gate_up is not None:
                 gate, up = (inputs @ gate_up.T).chunk(2, 1)
                 inputs = ACTIVATIONS[block.activation](gate).mul_(up)
             # An error counts against the size of the residual that it is added to.
-            weights = share.abs() / (x.square().mean(1) + block.norm.eps)
+            weights = shares[some] / (x.square().mean(1) + block.norm.eps)
             moments.add(inputs.mul_(weights.sqrt_()[:, None]))
         return moments.evidence()
 
@@ -192,11 +184,10 @@ class _Layer:
         rounded = round_with_feedback(weights, evidence, self._formats[stacks[0][0]])
         matrices = {}
         for stack, matrix in zip(stacks, rounded, strict=True):
-            row = 0
+            row, whole = 0, matrix.to(torch.device("cpu"))
             for entry in stack:
-                matrices[entry] = matrix[row : (row := row + entry.shape[0])].to(
-                    torch.device("cpu")
-                )
+                matrices[entry] = whole[row : row + entry.shape[0]]
+                row += entry.shape[0]
         return matrices
 
     def _weights(self, stack: Sequence[Entry]) -> Tensor:

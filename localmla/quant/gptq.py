@@ -2,7 +2,7 @@
 
 A row's rounding errors `e` cost `e @ H @ e`, where `H` holds the second moments of the inputs.
 Each group is first moved to make up for the errors so far, and only then gets its scale. On
-Granite that beats scales fixed beforehand, and feedback inside a group adds nothing to it.
+Granite that beats scales fixed beforehand, and feedback inside a group of 32 adds nothing.
 """
 
 from typing import NamedTuple
@@ -53,31 +53,21 @@ class Moments:
 
 def round_with_feedback(weights: Tensor, evidence: Tensor, format: Format) -> list[Matrix]:
     """To int4, from float32 `[matrices, rows, columns]`. Each one's evidence is used up."""
-    importance, hessians = column_importance(weights, format), evidence
+    importance, diagonals = column_importance(weights, format), evidence.diagonal(dim1=1, dim2=2)
     assert importance is not None
-    hessians.diagonal(dim1=1, dim2=2).add_(importance)
+    diagonals += importance
     size, columns = format.group, weights.shape[2]
-    ranking = (
-        hessians.diagonal(dim1=1, dim2=2).unflatten(1, (-1, size)).amax(2).argsort(stable=True)
-    )
-    order = (ranking[..., None] * size + torch.arange(size, device=weights.device)).flatten(1)
-    hessians = _columns(_columns(hessians, order).mT, order)
-    state = _Rounding(_columns(weights, order), format)
     # The groups that matter most come last in this order, and are rounded first.
+    ranking = diagonals.unflatten(1, (-1, size)).amax(2).argsort(stable=True)
+    order = (ranking[..., None] * size + torch.arange(size, device=weights.device)).flatten(1)
     groups = [slice(start, start + size) for start in reversed(range(0, columns, size))]
-    factors = torch.linalg.cholesky_ex(hessians).L
-    for group in groups:
-        own, done = factors[:, group, group], slice(group.stop, None)
-        pull = state.errors[..., done] @ factors[:, done, group]
-        shift = torch.linalg.solve_triangular(own, pull, upper=False, left=False)
-        state.round(group, shift, own.square().sum(2))
-    del factors
+    hessians = _columns(_columns(evidence, order).mT, order)
+    state = _Rounding(_columns(weights, order), format)
+    state.round_in_turn(groups, torch.linalg.cholesky_ex(hessians).L)
     for group in groups:
         state.round_again(group, hessians[:, :, group])
-    levels, scales = (
-        _columns(state.levels, order.argsort()),
-        _columns(state.scales, ranking.argsort()),
-    )
+    levels = _columns(state.levels, order.argsort())
+    scales = _columns(state.scales, ranking.argsort())
     return [Matrix.pack(*parts, format) for parts in zip(levels, scales, strict=True)]
 
 
@@ -86,13 +76,18 @@ class _Rounding:
         self.weights, self.format = weights, format
         self.errors = torch.zeros_like(weights)
         self.levels = torch.zeros_like(weights, dtype=torch.int8)
-        self.scales = torch.zeros_like(
-            weights[..., :: format.group], dtype=getattr(torch, format.scale)
-        )
+        grid = len(weights), *format.grid(*weights.shape[1:])
+        self.scales = weights.new_zeros(grid, dtype=getattr(torch, format.scale))
 
-    def round(self, group: slice, shift: Tensor, importance: Tensor) -> None:
-        for kept, new in zip(self._parts(group), self._try(group, shift, importance), strict=True):
-            kept.copy_(new)
+    def round_in_turn(self, groups: list[slice], factors: Tensor) -> None:
+        """With `H = L @ L.T` the cost is `|e @ L|²`, where a column depends only on later ones."""
+        for group in groups:
+            own, done = factors[:, group, group], slice(group.stop, None)
+            pull = self.errors[..., done] @ factors[:, done, group]
+            shift = torch.linalg.solve_triangular(own, pull, upper=False, left=False)
+            tried = self._try(group, shift, own.square().sum(2))
+            for kept, new in zip(self._parts(group), tried, strict=True):
+                kept.copy_(new)
 
     def round_again(self, group: slice, coupling: Tensor) -> None:
         """Against the errors of all other groups. A row keeps whichever result costs less."""

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -12,29 +13,37 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.reader import WeightSource
+from localmla.engine import host
 from localmla.files import home
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 
 VERSION = 1
 MOST_BYTES = 2 * GIB  # past this, the entries that were used longest ago go
+_MOST_THREADS = 8
 
 
 def fingerprint(source: WeightSource, reporter: Reporter) -> str:
     """Of the maths and every weight, wherever they lie and however they are split into files."""
-    digest, entries = (
-        hashlib.sha256(repr(source.architecture).encode()),
-        list(Inventory(source.architecture)),
-    )
-    with reporter.task("Reading the original", len(entries)) as advance:
-        for entry in entries:
-            matrix = source.matrix(entry)
-            digest.update(repr(tuple(matrix.format)).encode())
-            for part in matrix.parts:
-                if part is not None:
-                    digest.update(_bytes_of(part))
+
+    def digest_of(entry: Entry) -> bytes:
+        matrix = source.matrix(entry)
+        own = hashlib.sha256(repr(tuple(matrix.format)).encode())
+        for part in matrix.parts:
+            if part is not None:
+                own.update(_bytes_of(part))
+        return own.digest()
+
+    entries = list(Inventory(source.architecture))
+    digest = hashlib.sha256(repr(source.architecture).encode())
+    with (
+        reporter.task("Reading the original", len(entries)) as advance,
+        ThreadPoolExecutor(min(host.usable_cores(), _MOST_THREADS)) as pool,
+    ):
+        for own in pool.map(digest_of, entries):
+            digest.update(own)
             advance(1)
     return digest.hexdigest()
 

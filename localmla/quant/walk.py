@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.inventory import Inventory, MlpEntries
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.batch import Batch, Span
 from localmla.engine.cache import Cache
@@ -95,12 +95,12 @@ class Visit:
         return Routing(*map(torch.cat, zip(*parts, strict=True)))
 
     def run_experts(self, source: WeightSource, held: range, routing: Routing) -> None:
-        self._run_mlps(source, held, routing)
+        self._run_mlps(source, self.experts, held, routing)
 
     def finish(self, source: WeightSource) -> None:
         """Runs the MLP that every token takes, as `source` has it, and ends the layer."""
         if self.dense:
-            self._run_mlps(source, range(1), None)
+            self._run_mlps(source, [self.dense], range(1), None)
         self.walk.residual += self._added
         self._check_finite()
 
@@ -111,8 +111,9 @@ class Visit:
                 "Download the model again."
             )
 
-    def _run_mlps(self, source: WeightSource, held: range, routing: Routing | None) -> None:
-        every = self.experts if routing or not self.dense else [self.dense]
+    def _run_mlps(
+        self, source: WeightSource, every: list[MlpEntries], held: range, routing: Routing | None
+    ) -> None:
         nbytes = len(held) * sum(layout.nbytes for layout in mlp_layouts(every[0], source.format))
         arena, kernels = Arena(nbytes, self.walk.backend.device), self.walk.backend.kernels()
         mlps = Loader(source, arena, arena, resident=0).mlps(every, held, arena)
