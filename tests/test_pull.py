@@ -15,8 +15,11 @@ import localmla
 from localmla.checkpoint.manifest import read_manifest, record_quality
 from localmla.checkpoint.reader import Checkpoint
 from localmla.cli.common import approver
+from localmla.errors import InputError
+from localmla.quant.extras import licence_terms
 from localmla.store import hub as hub_client
 from localmla.store.home import Slot
+from localmla.store.install import original_folder
 from localmla.store.making import Cost
 from localmla.store.streaming import HELD_SHARDS
 from localmla.tui.terminal import Terminal
@@ -233,6 +236,46 @@ def test_what_a_bare_name_means(hub):
     assert names("installed") == [NAME, f"{NAME}:none"]
 
 
+def test_rm_removes_only_what_is_named(hub):
+    pull(REPOSITORY, "--group-size", 64).json()
+    assert "There is" in localmla_here("show", f"{NAME}:int4").refusal()
+    pull(f"{NAME}:int4-g64", "--name", f"{NAME}:int4-calibrated").json()
+    Slot(NAME).download.mkdir()
+    for other in (":int4", ":w8a9", "/other.gguf", "/other.gguf:int4-g64"):
+        assert "Error" in localmla_here("rm", NAME + other).refusal()
+    assert len(names("installed")) == 2 and names("unfinished") == [NAME]
+
+
+def test_a_source_is_kept_for_a_model_that_is_installed(hub):
+    pull(REPOSITORY).json()
+    assert "kept in" in pull(REPOSITORY, "--keep-source").err
+    assert content(Slot(NAME).kept_source()) == content(hub.folder)
+
+
+def test_a_bare_name_is_never_its_own_original(tiny_chat, tmp_path, monkeypatch):
+    pull(tiny_chat, "--name", tiny_chat.name).json()
+    with pytest.raises(InputError, match="folder that it was made from"):
+        original_folder(tiny_chat.name, Terminal(), print)
+    monkeypatch.chdir(tmp_path)
+    assert original_folder(tiny_chat.name, Terminal(), print).samefile(tiny_chat)
+
+
+def test_values_that_are_kept_go_beside_int4(tiny_chat):
+    folder = tiny_chat.with_name("eight")
+    localmla_here("quantize", tiny_chat, "--out", folder, "--scheme", "w8a8", "--json").json()
+    change_json(folder / "localmla.json", quality={"kl_mean": 10**400, "tokens": 1234})
+    assert "1,234" in localmla_here("show", folder).out
+    (folder / "localmla.json").unlink()
+    pull(folder, "--scheme", "int4").json()
+    assert pull(folder).json()["name"] == "local/eight:w8a8"
+
+
+def test_an_index_names_only_files_of_its_repository(sharded):
+    places = {"up": "..", "other": shard(1)}
+    write_json(sharded.folder / "model.safetensors.index.json", {"weight_map": places})
+    assert "has no .." in pull(REPOSITORY).refusal()
+
+
 def test_load_and_bench_take_a_scheme(hub):
     with localmla.load(f"{REPOSITORY}:w8a8", device="cpu") as model:
         assert model.logits([1, 2]).isfinite().all()
@@ -284,6 +327,21 @@ def test_a_folder_is_fit_to_share_and_installs_unchanged(hub, tmp_path):
     assert len(names("installed")) == 2
 
 
+@pytest.mark.parametrize(
+    ("lines", "licence"),
+    [
+        ("license: 'mit'", "mit"),
+        ("license: [mit]", "mit"),
+        ("license:\r\n  - mit", "mit"),
+        ("license:\n  mit", "mit"),
+        ("license:\nlanguage: en", None),
+    ],
+)
+def test_the_licence_is_the_cards_own(lines, licence, tmp_path):
+    (tmp_path / "README.md").write_text(f"---\n{lines}\n---\n", "utf-8-sig")
+    assert licence_terms([tmp_path]).get("license") == licence
+
+
 def test_a_name_is_never_taken_over(tiny_chat):
     pull(tiny_chat, "--name", "Mine").json()
     assert "installed already" in pull(tiny_chat, "--name", "mine").refusal()
@@ -303,10 +361,11 @@ def test_gguf_from_the_hub_takes_only_small_files_from_its_base(hub, tmp_path):
     assert "BF16/granite-bf16-00001-of-00003.gguf, granite.gguf" in pull("friend/gguf").refusal()
     assert "--base" in pull("friend/gguf/granite.gguf").refusal()
     assert "--base" in localmla_here("run", parts[0], "Hi").refusal() and not names("unfinished")
-    kept = pull("friend/gguf/granite.gguf", "--base", "makers/base").json()
+    kept = pull("friend/gguf/granite.gguf", "--base", "makers/base", "--keep-source").json()
     assert kept["name"] == "friend/gguf:int8" and not kept["largest_errors"]
     split = "friend/gguf/BF16/granite-bf16-00001-of-00003.gguf"
-    assert pull(split, "--base", "makers/base").json()["name"] == "friend/gguf"
+    assert pull(split, "--base", "makers/base", "--keep-source").json()["name"] == "friend/gguf"
+    assert len(content(Slot("friend/gguf").kept_source())) == len(parts) + 1
     assert not fetched(hub) and read_manifest(Slot("friend/gguf").folder).base == "makers/base"
 
 
@@ -340,9 +399,11 @@ def test_mistaken_options_cost_no_download(hub, tmp_path, home):
         ("--calibration-data", tmp_path / "empty.txt"): "holds no text",
         ("--recipe", tmp_path / "rules.toml"): "layers are 0 to 2",
         ("--recipe", tmp_path / "absent.toml"): "absent.toml",
+        ("--calibration-data", "~notes.txt"): "~notes.txt is not a file",
         ("--base", REPOSITORY): "Leave out --base",
     }
     for arguments, named in mistakes.items():
         assert named in pull(REPOSITORY, *arguments).refusal()
+    assert "disagree" in pull(f"{REPOSITORY}:int4-g64", "--group-size", 128).refusal()
     assert "Did you mean int4?" in pull(f"{REPOSITORY}:int3").refusal()
     assert not fetched(hub) and not list(home.glob("models/*"))

@@ -101,6 +101,12 @@ def test_a_recipe_file(tiny_original, tmp_path):
     assert report["scheme"] == "mix" and read_manifest(result.folder).format_version == 2
 
 
+def test_a_flag_replaces_the_files_scheme_with_its_group_size(tmp_path):
+    (file := tmp_path / "small.toml").write_text('scheme = "int4"\ngroup_size = 64')
+    assert make_recipe("W8A8", None, file).settings == {"scheme": "w8a8"}
+    assert make_recipe("int4", None, file).group_size == 64
+
+
 def test_a_recipe_file_however_it_was_saved(tmp_path):
     clean = recipe_of(MIXED, tmp_path)
     assert clean.name == "my-mix"

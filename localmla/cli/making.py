@@ -74,7 +74,7 @@ def quantize(
     """Quantize a model into a folder."""
     wanted = _wanted(scheme, group_size, recipe, calibrate, calibration_data)
     order, terminal = Order(resolve_source(source), wanted, base, keep_source), Terminal()
-    out = out.expanduser().absolute()
+    out = common.expanded(out).absolute()
     install.quantize_into(order, out, terminal, common.approver(terminal, yes))
     _report(str(out), out, as_json)
 
@@ -86,10 +86,10 @@ def _wanted(
     calibrate: bool,
     data: Path | None,
 ) -> Wanted:
-    recipe = make_recipe(scheme, group_size, file and file.expanduser())
+    recipe = make_recipe(scheme, group_size, file and common.expanded(file))
     if data is None:
         return Wanted(recipe, calibrate)
-    read_documents(data := data.expanduser())  # a bad file is refused before any download
+    read_documents(data := common.expanded(data))  # a bad file is refused before any download
     return Wanted(recipe, True, data)
 
 

@@ -1,6 +1,7 @@
 """`show` and `verify`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -109,5 +110,5 @@ def _quality(model: dict[str, Any]) -> list[tuple[str, str]]:
     return [("Quality", f"against {quality.get('against') or 'a local original'}")] + [
         (title, format(quality[key], spec))
         for key, (title, spec) in _MEASURES.items()
-        if isinstance(quality.get(key), int | float)
+        if isinstance(quality.get(key), int | float) and abs(quality[key]) < sys.float_info.max
     ]

@@ -16,9 +16,10 @@ LICENCE_FILE = re.compile(
     r"(licen[cs]e|copying|notice|use_policy|model_licen[cs]e)[\w. -]{0,80}", re.IGNORECASE
 )
 _CARD_HEAD_BYTES = 2**16
-_FRONT_MATTER = re.compile(r"\s*---\s*?\n(.*?\n)---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
 _LICENCE_LINE = re.compile(
-    r"^(license(?:_name|_link)?)\s*:\s*(?:-\s+|\[)?[\"']?(https?://[\w./%#=?&~+-]+|\w[\w.+ -]*)",
+    r"^(license(?:_name|_link)?) *:(?: *\n(?: *- +| +)|[ \t]*\[?)[\"']?"
+    r"(https?://[\w./%#=?&~+-]+|\w[\w.+ -]*)",
     re.MULTILINE | re.IGNORECASE,
 )
 # transformers notes where it loaded things from, under keys like these.

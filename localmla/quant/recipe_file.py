@@ -31,6 +31,8 @@ def make_recipe(
         raise InputError(f"{file} has over {MAX_RULES} rules. Let a rule name several layers.")
     if not table:
         raise InputError(f'{file} sets nothing. Start it with a line such as scheme = "int4".')
+    if scheme and choose(scheme, SCHEMES, "The scheme") != DEFAULT_SCHEME:
+        table.pop("group_size", None)  # it went with the scheme that the flag replaces
     title = "-".join(re.findall(r"[a-z0-9]+", file.stem.lower()))[:40]
     return Recipe(
         *_scheme({**table, **given}, SCHEMES, f"In {file}, the"),

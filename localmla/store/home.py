@@ -76,8 +76,8 @@ class Slot:
         """The installed scheme that this name means. `int4` may mean a lone `int4-calibrated`."""
         if self.installed:
             return Slot(self.repository, self.folder.name)
-        prefix = f"{self.scheme}-" if self.scheme else ""
-        found = [slot for slot in self.schemes() if slot.folder.name.startswith(prefix)]
+        calibrated = f"{self.scheme}-calibrated"
+        found = [s for s in self.schemes() if not self.scheme or s.scheme == calibrated]
         if len(found) > 1:
             names = ", ".join(slot.name for slot in found)
             raise InputError(f"{self.name} is installed in several schemes. Name one: {names}.")
@@ -135,13 +135,11 @@ class Slot:
         return what, nbytes
 
     def _doomed(self) -> tuple[str, list[Path]]:
-        """A bare name means leftovers first, then the model, and last a source that was kept."""
-        source, leftovers = self.root / SOURCE, self.leftovers()
-        found = None if leftovers and not self.scheme else self.find()
-        if found:
-            return found.name, [found.folder]
-        if leftovers and self.scheme != SOURCE:
+        """A scheme is taken exactly. A bare name means leftovers, the model, or a kept source."""
+        if not self.scheme and (leftovers := self.leftovers()):
             return f"the unfinished files of {self.bare_name}", leftovers
-        if source.exists() and self.scheme in (None, SOURCE):
-            return f"{self.bare_name}:{SOURCE}", [source]
+        if (found := self.find()) and self.scheme in (None, found.scheme):
+            return found.name, [found.folder]
+        if (self.root / SOURCE).exists() and self.scheme in (None, SOURCE):
+            return f"{self.bare_name}:{SOURCE}", [self.root / SOURCE]
         raise self.not_installed()

@@ -52,6 +52,8 @@ class Repository:
 
     def cached(self, file: str) -> Path | None:
         """In the user's own hub cache."""
+        if file not in self.files:  # an index may name anything
+            return None
         found = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 

@@ -21,7 +21,7 @@ from localmla.quant.recipe import SCHEMES, Recipe, choose
 from localmla.reporting import Reporter
 from localmla.store.home import SOURCE, Slot
 from localmla.store.making import Approve, Cost, Order, make
-from localmla.store.names import local_name, resolve
+from localmla.store.names import local_name, resolve, resolve_source
 from localmla.store.shared import manifest_of
 
 LARGE_DOWNLOAD_BYTES = 5 * 10**9
@@ -50,9 +50,20 @@ def installed_folder(model: Model) -> Path:
 
 def original_folder(model: Model, reporter: Reporter, approve: Approve) -> Path:
     """For a bare name the hub's own files, which are kept as `--keep-source` keeps them."""
-    slot = resolve(model)
-    if isinstance(slot, Path) or slot.scheme or not slot.on_hub:
+    source = resolve_source(model)
+    if isinstance(source, Path):
+        return _runnable(source)
+    if source.scheme or source.file:
         return installed_folder(model)
+    if not source.on_hub:
+        raise InputError(
+            f"{source.name} has no original on the hub. Name the folder that it was made from, or "
+            f"an installed scheme, such as {source.name}:none."
+        )
+    return _keep_original(source, reporter, approve)
+
+
+def _keep_original(slot: Slot, reporter: Reporter, approve: Approve) -> Path:
     if kept := slot.kept_source():
         return _runnable(kept)
     from localmla.store.snapshot import Snapshot
@@ -72,10 +83,10 @@ def pull(order: Order, name: Slot | None, reporter: Reporter, approve: Approve) 
     target = name or (local_name(source) if isinstance(source, Path) else Slot(source.repository))
     nothing_new = not name and order.wanted.is_default
     if nothing_new and isinstance(source, Slot) and source.scheme and source.installed:
-        return source
+        return _pulled_before(source, order, reporter, approve)
     order = _spelt_out(order)
     if found := _made_already(order, target):
-        return found
+        return _pulled_before(found, order, reporter, approve)
     with target.locked(reporter):
         if found := _made_already(order, target):  # by the process that we waited for
             return found
@@ -125,6 +136,15 @@ def _architecture_of(slot: Slot, reporter: Reporter) -> Architecture:
         return read_architecture(snapshot.fetch("config.json").parent)
 
 
+def _pulled_before(found: Slot, order: Order, reporter: Reporter, approve: Approve) -> Slot:
+    """Only `--keep-source` may be left to do."""
+    if order.keep_source and (manifest := manifest_of(found.folder)).source and not manifest.base:
+        assert isinstance(order.source, Slot)
+        if (source := Slot(order.source.repository)).on_hub:
+            reporter.notice(f"The source is kept in {_keep_original(source, reporter, approve)}.")
+    return found
+
+
 def _runnable(path: Path) -> Path:
     if (kind := kind_of(path)) != "model":
         what = "GGUF" if kind == "gguf" else "an adapter"
@@ -158,6 +178,10 @@ def _spelt_out(order: Order) -> Order:
             "Leave one out."
         )
     group_size = int(match[2]) if match[2] else wanted.recipe.group_size
+    if wanted.recipe.group_size not in (None, group_size):
+        raise InputError(
+            f"{slot.name} and the group size {wanted.recipe.group_size} disagree. Leave one out."
+        )
     recipe = dataclasses.replace(wanted.recipe, scheme=scheme, group_size=group_size)
     calibrate = wanted.calibrate or bool(match[3] or match[5])
     return dataclasses.replace(

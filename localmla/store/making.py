@@ -169,7 +169,6 @@ class _Making:
     ) -> None:
         """Checks the free space, from the config and the sizes of the files, and asks."""
         wanted = self.order.wanted
-        out = self.destination(wanted.name(), None)
         whole = sum(origin.missing_bytes(names) for origin, names in files.items())
         download = whole + (stream.missing_bytes() if stream else 0)
         extra_layers = config.whole("num_nextn_predict_layers", 0, least=0, most=16)
@@ -182,7 +181,8 @@ class _Making:
                 f"Calibration keeps the whole source until it is done: {show_file_size(kept)} "
                 f"of disk, beside {show_file_size(size)} for the result."
             )
-        if self.snapshots:  # otherwise the exact size is known soon enough
+        if self.snapshots:  # otherwise the exact size and name are known soon enough
+            out = self.destination(wanted.name(), None)
             held = next(iter(self.snapshots)).folder, whole + (stream.room_bytes() if stream else 0)
             check_space(held, (out, size - written_bytes(partial_of(out))))
             self.approve(Cost(self._title, download, size))

@@ -17,6 +17,23 @@ _GGUF_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.{1,200}\.gguf)", re.IGNORECASE)
 
 def resolve(model: str | os.PathLike[str]) -> Path | Slot:
     """A folder or GGUF file, or a model's slot. A known name wins, unless `./` leads it."""
+    found = _resolve(model)
+    if isinstance(found, Slot) and found.file:  # what is installed there may be another file's
+        raise ModelError(
+            f"{model} is a GGUF file. `localmla pull {model} --base MODEL` installs it, and "
+            "`localmla list` then has its name."
+        )
+    return found
+
+
+def resolve_source(model: str | os.PathLike[str]) -> Path | Slot:
+    """Also a GGUF file on the hub. A folder is not hidden by the name of its own result."""
+    found = _resolve(model)
+    hidden = isinstance(found, Slot) and "/" not in found.repository and Path(model).is_dir()
+    return Path(model) if hidden else found
+
+
+def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"{model!r} is no model. Give a name, an org/name or a folder.")
     text = os.fspath(model).strip()
@@ -36,13 +53,6 @@ def resolve(model: str | os.PathLike[str]) -> Path | Slot:
     near = difflib.get_close_matches(text[:200].lower().partition(":")[0], known, 1)
     hint = f"Did you mean {near[0]}?" if near else "See `localmla list`."
     raise ModelError(f"{text[:200]!r} is no catalogue name, hub org/name or folder. {hint}")
-
-
-def resolve_source(model: str) -> Path | Slot:
-    """A folder is not hidden by the name that its own result was installed under."""
-    found = resolve(model)
-    hidden = isinstance(found, Slot) and "/" not in found.repository and Path(model).is_dir()
-    return Path(model) if hidden else found
 
 
 def parse_name(name: str) -> Slot:
@@ -71,6 +81,8 @@ def _parse(text: str) -> Slot | None:
         return Slot(listing.repository, scheme)
     if match := _GGUF_ON_HUB.fullmatch(name):
         name, file = match.groups()
+        if scheme:
+            raise InputError(f"A GGUF file takes no :{scheme}. Write --scheme {scheme}.")
     if _REPOSITORY.fullmatch(name):
         return Slot(name, scheme, file)
     return Slot(name.lower(), scheme) if _OWN_NAME.fullmatch(name) else None

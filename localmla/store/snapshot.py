@@ -181,6 +181,9 @@ class Snapshot(Origin):
         for note in self.folder.glob(".*"):
             note.unlink()
         kept = self._slot.root / SOURCE
+        for earlier in (kept / self.folder.name).glob("*"):  # another of its GGUF files, say
+            if earlier.exists() and not self.place_of(earlier.name).exists():
+                earlier.replace(self.place_of(earlier.name))
         shutil.rmtree(kept, ignore_errors=True)
         kept.mkdir()
         return self.folder.replace(kept / self.folder.name)
