@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from localmla.cli import bench, evaluate, making, models, plan, run, serve, showing
+from localmla.cli import bench, chat, evaluate, making, models, plan, run, serve, showing
 from localmla.errors import LocalmlaError
 from localmla.tui.terminal import Terminal
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(chat.chat)
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(making.pull)

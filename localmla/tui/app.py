@@ -1,0 +1,140 @@
+"""`localmla chat`."""
+
+import functools
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, ClassVar
+
+from textual import work
+from textual.app import App, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from localmla.errors import LocalmlaError
+from localmla.tui.backends.backend import Backend
+from localmla.tui.chats.chat import Draft
+from localmla.tui.chats.knobs import PRESETS
+from localmla.tui.drawing.look import DARK, LIGHT, LOOKS, PLAIN
+from localmla.tui.screens.dialogs import Confirm
+from localmla.tui.screens.main import MainScreen
+from localmla.tui.session import Session, model_preference
+
+FindServer = Callable[[], Awaitable[Backend | None]]
+
+_COMMANDS = {
+    "New chat": ("new_chat", "Ctrl+N"),
+    "Chats": ("chats", "Open, search, rename or delete · Ctrl+O"),
+    "Switch model": ("models", "Ctrl+L"),
+    "System prompt": ("system_prompt", "Ctrl+S"),
+    "Attach a file": ("attach", "Ctrl+F"),
+    "Knobs": ("knobs", "Temperature, penalties, seed, length and thinking · F2"),
+    "Figures": ("figures", "Speed, memory and the expert map · F3"),
+    "Token probabilities": ("tokens", "Ctrl+T"),
+    "Help": ("help", "F1"),
+}
+_COMMANDS_OF_A_CHAT = {
+    "Regenerate": ("regenerate", "The old reply stays, as a branch · Ctrl+R"),
+    "Copy the last reply": ("copy_reply", "Ctrl+G"),
+    "Export as Markdown": ("export('.md')", "The branch in view"),
+    "Export as JSON": ("export('.json')", "Every branch"),
+}
+
+
+class ChatApp(App[None]):
+    TITLE = "localmla"
+    CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "quit", "Quit", priority=True)]
+
+    def __init__(
+        self,
+        session: Session,
+        model: str | None = None,
+        find_server: FindServer | None = None,
+        agreed_to_download: bool = False,
+    ) -> None:
+        # With the terminal's own colours, Textual sends none at all in place of greys.
+        super().__init__(ansi_color="NO_COLOR" in os.environ)
+        self.session, self._model, self._find_server = session, model, find_server
+        self.main = MainScreen(session, agreed_to_download)
+        self.animation_level = "none"
+        for look in LOOKS.values():
+            self.register_theme(look.theme())
+        wanted = LIGHT if session.history.preference("theme") == LIGHT.name else DARK
+        self.theme = (PLAIN if self.no_color else wanted).name
+
+    def get_default_screen(self) -> Screen[None]:
+        return self.main
+
+    def on_ready(self) -> None:
+        with self.session.storing():
+            if draft := self.session.history.preference("draft"):
+                self.main.composer.give_back(Draft(draft))
+                self.session.history.prefer("draft", "")
+        self._begin()
+
+    async def on_unmount(self) -> None:
+        await self.session.backend.close()
+
+    async def action_quit(self) -> None:
+        await self.main.stop_writing()
+        if draft := self.main.composer.draft.text:
+            with self.session.storing():
+                self.session.history.prefer("draft", draft)
+        self.exit()
+
+    @work
+    async def _begin(self) -> None:
+        session = self.session
+        if self._find_server and (server := await self._find_server()):
+            question = (
+                f"`localmla serve` is running at {server.url}. Use its model, or load another?"
+            )
+            if await self.push_screen_wait(
+                Confirm("A server is running", question, "Use the server", "Load my own")
+            ):
+                session.backend = server
+            else:
+                await server.close()
+        try:
+            name = self._model or await self._usual_model()
+        except LocalmlaError as error:
+            self.main.complain(str(error))
+        else:
+            self.main.load(name) if name else self.main.action_models()
+
+    async def _usual_model(self) -> str | None:
+        """The chat's own, the one that a server has loaded, the last used, or the only one."""
+        session = self.session
+        ready = [offer for offer in await session.backend.offers() if not offer.download_bytes]
+        names = [offer.name for offer in ready]
+        wishes = [
+            *(message.model for message in session.chat.branch()[-1:]),
+            *(offer.name for offer in ready if offer.recommended),
+            session.history.preference(model_preference(session.backend)),
+            *(names if len(names) == 1 else ()),
+        ]
+        return next((name for name in wishes if name in names), None)
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
+        if screen is self.main:
+            commands = _COMMANDS | (_COMMANDS_OF_A_CHAT if self.session.chat.messages else {})
+            for title, (action, about) in commands.items():
+                yield SystemCommand(title, about, functools.partial(screen.run_action, action))
+        if self.session.profile:
+            knobs = self.main.sidebar.knobs
+            for name, values in PRESETS.items():
+                about = f"Temperature {values['temperature']}"
+                yield SystemCommand(
+                    f"Preset: {name}", about, functools.partial(knobs.action_preset, name)
+                )
+            yield SystemCommand("Reset the knobs", "To the model's defaults", knobs.action_reset)
+        if not self.no_color:
+            other = LIGHT if self.theme == DARK.name else DARK
+            switch = functools.partial(self._set_theme, other.name)
+            yield SystemCommand(f"{other.name.title()} theme", "It is remembered", switch)
+        yield SystemCommand("Quit", "Ctrl+Q", self.action_quit)
+
+    def _set_theme(self, name: str) -> None:
+        self.theme = name
+        with self.session.storing():
+            self.session.history.prefer("theme", name)

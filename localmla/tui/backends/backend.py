@@ -1,0 +1,79 @@
+"""What the screens know of whatever writes the replies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from localmla.chat.ask import ChatMessage, Update
+from localmla.reporting import Reporter
+from localmla.tui.chats.knobs import Values
+
+if TYPE_CHECKING:
+    from localmla.engine.experts.report import ExpertReport
+
+ALTERNATIVES = 5  # that come with each token
+Agrees = Callable[[str], Awaitable[bool]]  # puts a question to the user
+
+
+class Offer(NamedTuple):
+    """A model to choose."""
+
+    name: str
+    about: str = ""
+    size_bytes: int = 0
+    download_bytes: int = 0  # none once it is installed
+    runs: str = ""
+    recommended: bool = False
+
+
+class Profile(NamedTuple):
+    """A model that is ready."""
+
+    name: str
+    knobs: Collection[str]  # those that it has
+    defaults: Values  # as far as they are known
+    context: int | None = None
+    kernels: str = ""
+
+
+class Readings(NamedTuple):
+    """None is what cannot be known."""
+
+    context: int | None = None
+    ram_bytes: int | None = None
+    vram_bytes: int | None = None
+    experts: "ExpertReport | None" = None
+
+
+class Backend(ABC):
+    """One model at a time, and one reply at a time. What goes wrong is a `LocalmlaError`."""
+
+    url = ""  # of a server
+
+    @property
+    @abstractmethod
+    def is_loaded(self) -> bool:
+        """Not before `load`, nor after a crash."""
+
+    @abstractmethod
+    async def offers(self) -> list[Offer]: ...
+
+    @abstractmethod
+    async def load(self, name: str, reporter: Reporter, agrees: Agrees) -> Profile:
+        """In place of the last one, and after a pull if need be. It may be cancelled."""
+
+    @abstractmethod
+    def reply(
+        self, messages: Sequence[ChatMessage], chosen: Values, wants_scores: bool
+    ) -> AsyncGenerator[Update, None]:
+        """Ends with `Done`. Closing it stops the work. Scores may come unasked."""
+
+    @abstractmethod
+    def retune(self, chosen: Values) -> None:
+        """For the reply that is being written, where that can be done."""
+
+    @abstractmethod
+    async def readings(self) -> Readings: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...

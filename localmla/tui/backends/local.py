@@ -1,0 +1,132 @@
+"""A model on this computer, in a worker's process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Sequence
+from pathlib import Path
+
+from localmla.chat.ask import Ask, ChatMessage, Update
+from localmla.engine import host
+from localmla.engine.options import Options
+from localmla.engine.plan import Budget
+from localmla.engine.request import Sampling
+from localmla.errors import ResourceError
+from localmla.files import folder_bytes
+from localmla.reporting import Reporter
+from localmla.store.catalogue import catalogue, listing_of
+from localmla.store.home import SOURCE, Slot
+from localmla.store.install import installed_folder
+from localmla.store.names import resolve
+from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
+from localmla.tui.backends.pulling import pull
+from localmla.tui.chats.knobs import KNOBS, Values
+from localmla.worker import Worker
+
+_FIRST_DOWNLOAD_BYTES = 35 * 10**9  # the most to suggest to someone who has yet to try it
+_CLOSING_S = 3
+
+
+class LocalBackend(Backend):
+    def __init__(self, options: Options, where_it_runs: Callable[[int, Budget], str]) -> None:
+        self._options, self._where_it_runs = options, where_it_runs
+        self._worker: Worker | None = None
+        self._budget: Budget | None = None
+        self._defaults = Sampling()
+        self._ask = Ask()
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._worker is not None and self._worker.alive
+
+    async def offers(self) -> list[Offer]:
+        return await asyncio.to_thread(self._offers)
+
+    async def load(self, name: str, reporter: Reporter, agrees: Agrees) -> Profile:
+        await self.close()
+        try:
+            await asyncio.to_thread(self._empty_machine)
+            source = resolve(name)
+            if isinstance(source, Slot) and source.scheme != SOURCE and not source.find():
+                await pull(name, reporter, agrees)
+            folder = installed_folder(name)
+            self._worker = worker = await Worker.start(folder, self._options, reporter)
+        except OSError as error:
+            raise ResourceError(f"{error}. Check the path, its permissions and the disk.") from None
+        name = str(folder.resolve()) if isinstance(source, Path) else (source.find() or source).name
+        self._defaults, can_think = await worker.defaults()
+        knobs = [knob for knob in KNOBS if knob != "thinking" or can_think]
+        defaults = dataclasses.asdict(self._defaults)
+        return Profile(name, knobs, defaults, worker.ready.context, worker.ready.kernels)
+
+    async def reply(
+        self, messages: Sequence[ChatMessage], chosen: Values, wants_scores: bool
+    ) -> AsyncGenerator[Update, None]:
+        assert self._worker
+        self._ask = ask = Ask(
+            messages=messages,
+            sampling=dataclasses.asdict(self._sampling(chosen)),
+            max_tokens=_length(chosen),
+            thinking=bool(chosen["thinking"]) if "thinking" in chosen else None,
+            logprobs=ALTERNATIVES,
+        )
+        async with contextlib.aclosing(self._worker.ask(ask)) as updates:
+            async for update in updates:
+                yield update
+
+    def retune(self, chosen: Values) -> None:
+        if self._worker:
+            self._worker.retune(self._ask, self._sampling(chosen), _length(chosen))
+
+    async def readings(self) -> Readings:
+        assert self._worker
+        figures = await self._worker.figures()
+        return Readings(None, figures.ram_bytes, figures.vram_bytes, figures.experts)
+
+    async def close(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            await worker.close(_CLOSING_S)
+
+    def _sampling(self, chosen: Values) -> Sampling:
+        own = dataclasses.asdict(self._defaults)
+        return Sampling(**{name: chosen.get(name, value) for name, value in own.items()})  # type: ignore[arg-type]
+
+    def _empty_machine(self) -> Budget:
+        """Measured before any load, because the next model takes the place of the last."""
+        self._budget = self._budget or host.budget(self._options)
+        return self._budget
+
+    def _offers(self) -> list[Offer]:
+        installed = []
+        for slot in (each for model in Slot.all() for each in model.schemes()):
+            listing = listing_of(slot.repository)
+            about = listing.description if listing else ""
+            installed.append(Offer(slot.name, about, folder_bytes(slot.folder)))
+        available = [
+            Offer(
+                one.name,
+                one.description,
+                round(one.installed_gb * 1e9),
+                round(one.download_gb * 1e9),
+            )
+            for one in catalogue().values()
+            if not Slot(one.repository).schemes()
+        ]
+        offers = [
+            offer._replace(runs=self._where_it_runs(offer.size_bytes, self._empty_machine()))
+            for offer in (*installed, *available)
+        ]
+        best = None if installed else _to_start_with(offers)
+        return [offer._replace(recommended=offer is best) for offer in offers]
+
+
+def _length(chosen: Values) -> int | None:
+    return int(chosen["max_tokens"]) if "max_tokens" in chosen else None
+
+
+def _to_start_with(offers: Sequence[Offer]) -> Offer:
+    """The largest that a card holds whole; of equals, the first. With no card, the smallest."""
+    modest = [offer for offer in offers if offer.download_bytes <= _FIRST_DOWNLOAD_BYTES]
+    if quick := [offer for offer in modest if offer.runs == "in VRAM"]:
+        return max(quick, key=lambda offer: offer.size_bytes)
+    return min(offers, key=lambda offer: offer.size_bytes)

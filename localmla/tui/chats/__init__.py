@@ -1,0 +1,1 @@
+"""Chats and knobs: what they are, and how they are kept."""

@@ -1,0 +1,231 @@
+"""Chats, knobs and preferences, in one SQLite file that several windows may have open."""
+
+import contextlib
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from localmla.errors import ResourceError
+from localmla.tui.chats.attachments import Attachment
+from localmla.tui.chats.chat import Chat, Message
+from localmla.tui.chats.knobs import KNOBS, Values
+
+FILE_NAME = "chats.sqlite"
+SCHEMA_VERSION = 1
+_PATIENCE_S = 2  # with another window's write, which takes milliseconds
+
+# Times are Unix seconds. The order of messages is that of their rows' numbers.
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS chats (
+    id TEXT PRIMARY KEY,
+    title TEXT NOT NULL,
+    system TEXT NOT NULL,
+    leaf TEXT,
+    created REAL NOT NULL,
+    updated REAL NOT NULL
+);
+CREATE TABLE IF NOT EXISTS messages (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    chat TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
+    parent TEXT,
+    role TEXT NOT NULL,
+    content TEXT NOT NULL,
+    reasoning TEXT NOT NULL,
+    model TEXT NOT NULL,
+    ending TEXT,
+    skipped INTEGER NOT NULL,
+    details TEXT NOT NULL,
+    created REAL NOT NULL
+);
+CREATE INDEX IF NOT EXISTS messages_of_chat ON messages (chat);
+CREATE TABLE IF NOT EXISTS attachments (
+    message TEXT NOT NULL REFERENCES messages (id) ON DELETE CASCADE,
+    position INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    content TEXT NOT NULL,
+    PRIMARY KEY (message, position)
+);
+CREATE TABLE IF NOT EXISTS knobs (model TEXT PRIMARY KEY, chosen TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS preferences (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+_FIELDS = ("id", "parent", "role", "content", "reasoning", "model", "ending", "skipped", "created")
+_SAVE_CHAT = """
+INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
+SET system = excluded.system, leaf = excluded.leaf, updated = excluded.updated
+"""
+_SAVE_MESSAGE = f"""
+INSERT INTO messages (chat, details, {", ".join(_FIELDS)}) VALUES (?, ?{", ?" * len(_FIELDS)})
+ON CONFLICT (id) DO UPDATE SET content = excluded.content, reasoning = excluded.reasoning,
+model = excluded.model, ending = excluded.ending, skipped = excluded.skipped,
+details = excluded.details
+"""
+_SEARCH = """
+SELECT id, title, updated, (SELECT count(*) FROM messages WHERE chat = chats.id) FROM chats
+WHERE :words = '' OR matches(title, :words) OR EXISTS (
+    SELECT 1 FROM messages WHERE chat = chats.id AND matches(content, :words)
+) ORDER BY updated DESC
+"""
+
+
+class Summary(NamedTuple):
+    id: str
+    title: str
+    updated: float
+    messages: int
+
+
+class History:
+    """For one thread, but for `search`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(0o600)  # SQLite gives its other files the same mode
+        with self._explained():
+            self._connection = database = sqlite3.connect(path, _PATIENCE_S)
+            [version] = database.execute("PRAGMA user_version").fetchone()
+            if version > SCHEMA_VERSION:
+                raise ResourceError(f"{path} was written by a later localmla. Upgrade this one.")
+            # With a log, a reader never waits, and a commit outlives a kill without an fsync.
+            for setting in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
+                database.execute(f"PRAGMA {setting}")
+            database.execute("PRAGMA secure_delete = ON")
+            if version < SCHEMA_VERSION:
+                database.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def save(self, chat: Chat, changed: Iterable[Message] = ()) -> None:
+        """Also writes what is missing: another window may have deleted the chat."""
+        with self._writing() as database:
+            own = (chat.id, chat.title, chat.system, chat.leaf, chat.created, time.time())
+            database.execute(_SAVE_CHAT, own)
+            rows = database.execute("SELECT id FROM messages WHERE chat = ?", [chat.id])
+            settled = {key for [key] in rows} - {message.id for message in changed}
+            for message in [each for each in chat.messages.values() if each.id not in settled]:
+                fields = [getattr(message, name) for name in _FIELDS]
+                database.execute(_SAVE_MESSAGE, [chat.id, json.dumps(message.details), *fields])
+                database.executemany(
+                    "INSERT OR IGNORE INTO attachments VALUES (?, ?, ?, ?)",
+                    [(message.id, n, *each) for n, each in enumerate(message.attachments)],
+                )
+
+    def forget(self, chat: Chat, messages: Iterable[Message]) -> None:
+        """Messages that were taken back, unless another window has gone on from them."""
+        with self._writing() as database:
+            for message in reversed(list(messages)):
+                database.execute(
+                    "DELETE FROM messages WHERE id = :id AND NOT EXISTS "
+                    "(SELECT 1 FROM messages WHERE chat = :chat AND parent = :id)",
+                    {"id": message.id, "chat": chat.id},
+                )
+            database.execute("UPDATE chats SET leaf = ? WHERE id = ?", [chat.leaf, chat.id])
+            database.execute(
+                "DELETE FROM chats WHERE id = :id AND NOT EXISTS "
+                "(SELECT 1 FROM messages WHERE chat = :id)",
+                {"id": chat.id},
+            )
+
+    def load(self, key: str) -> Chat | None:
+        with self._explained(), self._connection as database:
+            database.execute("BEGIN")  # all three as of one moment
+            own = self._rows("SELECT title, system, leaf, id, created FROM chats WHERE id = ?", key)
+            rows = self._rows(
+                f"SELECT details, {', '.join(_FIELDS)} FROM messages WHERE chat = ? "
+                "ORDER BY number",
+                key,
+            )
+            files = self._rows(
+                "SELECT message, name, attachments.content FROM attachments "
+                "JOIN messages ON id = message WHERE chat = ? ORDER BY position",
+                key,
+            )
+        if not own:
+            return None
+        chat = Chat(*own[0])
+        for details, *fields in rows:
+            message = Message(**dict(zip(_FIELDS, fields, strict=True)))
+            message.details = json.loads(details)
+            chat.messages[message.id] = message
+        for owner, name, content in files:
+            chat.messages[owner].attachments += (Attachment(name, content),)
+        if chat.leaf not in chat.messages:
+            chat.leaf = next(reversed(chat.messages), None)
+        return chat
+
+    def latest(self) -> Chat | None:
+        rows = self._rows("SELECT id FROM chats ORDER BY updated DESC LIMIT 1")
+        return self.load(rows[0][0]) if rows else None
+
+    def search(self, words: str = "") -> list[Summary]:
+        """Newest first: chats with all the words in their title, or in one message."""
+        with self._explained(), contextlib.closing(sqlite3.connect(self.path)) as database:
+            database.create_function("matches", 2, _matches)
+            rows = database.execute(_SEARCH, {"words": words.strip().casefold()})
+            return [Summary(*row) for row in rows]
+
+    def rename(self, key: str, title: str) -> None:
+        self._write("UPDATE chats SET title = ? WHERE id = ?", title, key)
+
+    def delete(self, key: str) -> None:
+        self._write("DELETE FROM chats WHERE id = ?", key)
+
+    def questions(self, count: int) -> list[str]:
+        """The latest that were sent in any chat, newest first."""
+        query = "SELECT content FROM messages WHERE role = 'user' ORDER BY number DESC LIMIT ?"
+        return list(dict.fromkeys(text for [text] in self._rows(query, count) if text))
+
+    def knobs(self, model: str) -> Values:
+        rows = self._rows("SELECT chosen FROM knobs WHERE model = ?", model)
+        chosen = json.loads(rows[0][0]) if rows else {}
+        return {name: value for name, value in chosen.items() if name in KNOBS}
+
+    def set_knobs(self, model: str, chosen: Values) -> None:
+        self._write("REPLACE INTO knobs VALUES (?, ?)", model, json.dumps(chosen))
+
+    def preference(self, name: str) -> str | None:
+        rows = self._rows("SELECT value FROM preferences WHERE name = ?", name)
+        return rows[0][0] if rows else None
+
+    def prefer(self, name: str, value: str) -> None:
+        self._write("REPLACE INTO preferences VALUES (?, ?)", name, value)
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._explained():
+            return self._connection.execute(query, values).fetchall()
+
+    def _write(self, statement: str, *values: object) -> None:
+        with self._writing() as database:
+            database.execute(statement, values)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._explained(), self._connection as database:
+            database.execute("BEGIN IMMEDIATE")
+            yield database
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            if isinstance(error, sqlite3.OperationalError):
+                fix = "Check the disk, the file's permissions, and what else has it open."
+            else:
+                fix = "Move it away to start a new one."
+            raise ResourceError(f"The history, {self.path}: {error}. {fix}") from None
+
+
+def _matches(text: str, words: str) -> bool:
+    """SQLite's own LIKE knows the two cases of ASCII letters alone."""
+    folded = text.casefold()
+    return all(word in folded for word in words.split())

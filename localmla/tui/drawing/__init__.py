@@ -1,0 +1,1 @@
+"""From messages and figures to lines on the screen, with no widget involved."""

@@ -1,0 +1,98 @@
+"""A view of a chat, which is placed by what is at its top, not by a count of lines.
+
+So nothing out of sight is ever laid out, and a reply that grows below moves nothing.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from textual.strip import Strip
+
+from localmla.tui.drawing.look import DARK
+from localmla.tui.drawing.page import Page, draw
+from localmla.tui.drawing.tokens import Run
+
+
+class Place(NamedTuple):
+    page: int
+    part: int = 0
+    line: int = 0
+
+
+Row = tuple[Place, Strip]
+
+
+class Scroll:
+    def __init__(self) -> None:
+        self.pages: list[Page] = []
+        self.top: Place | None = None  # None keeps the end in view
+        self.width, self.height, self.look, self.as_tokens = 1, 1, DARK, False
+
+    def rows(self) -> list[Row]:
+        if self.top is not None:
+            rows = list(islice(self._down(self.top), self.height + 1))
+            if len(rows) > self.height:
+                return rows[:-1]
+            self.top = None
+        return list(islice(self._up(Place(len(self.pages))), self.height))[::-1]
+
+    def move(self, lines: int) -> None:
+        if rows := self.rows():
+            top = rows[0][0]
+            walk = (
+                islice(self._up(top), -lines) if lines < 0 else islice(self._down(top), lines + 1)
+            )
+            self.top = [top, *(place for place, _ in walk)][-1]
+
+    def reveal(self, place: Place) -> None:
+        if place not in [shown for shown, _ in self.rows()]:
+            self.top = place
+
+    def place_of_token(self, page: int, index: int) -> Place:
+        for part, run in enumerate(self.pages[page].parts(as_tokens=True)):
+            if isinstance(run, Run) and run.holds(index):
+                strips = draw(run, self.width, self.look)
+                marked = (any(each.style and each.style.reverse for each in s) for s in strips)
+                return Place(page, part, next((n for n, found in enumerate(marked) if found), 0))
+        return Place(page)
+
+    def position(self) -> float:
+        """How far down the view is, judged by the amount of text."""
+        if self.top is None:
+            return 1.0
+        sizes, (page, part, _) = self._sizes(), self.top
+        within = min(1, part / len(self.pages[page].parts(self.as_tokens)))
+        return (sum(sizes[:page]) + within * sizes[page]) / sum(sizes)
+
+    def jump(self, position: float) -> None:
+        sizes = self._sizes()
+        left, self.top = position * sum(sizes), None
+        for page, size in enumerate(sizes):
+            if left < size:
+                self.top = Place(
+                    page, int(left / size * len(self.pages[page].parts(self.as_tokens)))
+                )
+                return
+            left -= size
+
+    def _sizes(self) -> list[int]:
+        return [len(page.message.content) + 2 * self.width for page in self.pages]
+
+    def _down(self, start: Place) -> Iterator[Row]:
+        for page in range(start.page, len(self.pages)):
+            parts = self.pages[page].parts(self.as_tokens)
+            for part in range(start.part if page == start.page else 0, len(parts)):
+                for line, strip in enumerate(draw(parts[part], self.width, self.look)):
+                    if (place := Place(page, part, line)) >= start:
+                        yield place, strip
+
+    def _up(self, end: Place) -> Iterator[Row]:
+        """From the line above `end`."""
+        for page in reversed(range(min(end.page + 1, len(self.pages)))):
+            parts = self.pages[page].parts(self.as_tokens)
+            for part in reversed(range(len(parts[: end.part + 1] if page == end.page else parts))):
+                strips = draw(parts[part], self.width, self.look)
+                for line in reversed(range(len(strips))):
+                    if (place := Place(page, part, line)) < end:
+                        yield place, strips[line]

@@ -1,0 +1,121 @@
+"""Small questions."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import ModalScreen
+from textual.suggester import Suggester
+from textual.widgets import Button, Input, Label
+
+from localmla.errors import LocalmlaError
+from localmla.tui.chats.attachments import typed_path
+from localmla.tui.drawing.lines import literal
+from localmla.tui.widgets.composer import Editor
+
+_Answer = TypeVar("_Answer")
+
+
+class Dialog(ModalScreen[_Answer], Generic[_Answer]):
+    """A box with a title, and its keys along the bottom. Esc gives None."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Close")]
+
+    def __init__(self, title: str, keys: str) -> None:
+        super().__init__()
+        self._box = Vertical(id="box")
+        self._box.border_title, self._box.border_subtitle = title, keys
+
+    def compose(self) -> ComposeResult:
+        with self._box:
+            yield from self.contents()
+
+    def contents(self) -> ComposeResult:
+        raise NotImplementedError
+
+
+class Confirm(Dialog[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y", "dismiss(True)", "Yes"),
+        Binding("n", "dismiss(False)", "No"),
+        Binding("left,right", "app.focus_next", "The other"),
+    ]
+
+    def __init__(self, title: str, question: str, yes: str, no: str = "Cancel") -> None:
+        super().__init__(title, "y yes · n no")
+        self._question, self._yes, self._no = question, yes, no
+
+    def contents(self) -> ComposeResult:
+        yield Label(literal(self._question))
+        with Horizontal():
+            yield Button(self._yes, id="yes", compact=True)
+            yield Button(self._no, compact=True)
+
+    def on_button_pressed(self, event: Button.Pressed) -> None:
+        self.dismiss(event.button.id == "yes")
+
+
+class Prompt(Dialog[None]):
+    """Asks for a line, and stays open for as long as `take` refuses it."""
+
+    def __init__(
+        self,
+        title: str,
+        hint: str,
+        take: Callable[[str], object],
+        value: str = "",
+        suggester: Suggester | None = None,
+    ) -> None:
+        super().__init__(title, "enter OK · esc cancel")
+        self._take = take
+        self._input = Input(literal(value).plain, suggester=suggester, compact=True)
+        self._hint = Label(literal(hint), classes="hint")
+
+    def contents(self) -> ComposeResult:
+        yield from (self._input, self._hint)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        try:
+            self._take(event.value)
+        except LocalmlaError as error:
+            self._hint.update(literal(str(error)))
+            self._hint.add_class("-error")
+        else:
+            self.dismiss()
+
+
+class SystemPrompt(Dialog[str]):
+    def __init__(self, text: str) -> None:
+        super().__init__("System prompt", "enter save · ^j new line · esc cancel")
+        self._editor = Editor(placeholder="How the model is to behave in this chat")
+        self._text = text
+
+    def contents(self) -> ComposeResult:
+        yield self._editor
+
+    def on_mount(self) -> None:
+        self._editor.put(self._text)
+
+    @on(Editor.Submitted)
+    def _save(self) -> None:
+        self.dismiss(self._editor.text.strip())
+
+
+class Paths(Suggester):
+    def __init__(self) -> None:
+        super().__init__(use_cache=False, case_sensitive=True)
+
+    async def get_suggestion(self, value: str) -> str | None:
+        folder, slash, start = value.rpartition("/")
+        try:
+            with os.scandir(typed_path(folder + slash) if slash else Path()) as entries:
+                names = [e.name + "/" * e.is_dir() for e in entries if e.name.startswith(start)]
+        except (OSError, ValueError):
+            return None
+        names = [name for name in names if name.isprintable()]
+        return folder + slash + min(names) if start and names else None

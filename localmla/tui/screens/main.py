@@ -1,0 +1,366 @@
+"""The main screen. It passes keys on to the session, and draws the session at a steady rate."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual import events, on, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import Screen
+from textual.widgets import Footer, Label
+from textual.worker import Worker, WorkerCancelled
+
+from localmla.errors import InputError, LocalmlaError
+from localmla.tui.chats.attachments import MAX_FILES, read_attachment, typed_path
+from localmla.tui.chats.chat import Chat, Draft, Message
+from localmla.tui.drawing.lines import literal
+from localmla.tui.screens.chats import Chats, export_prompt
+from localmla.tui.screens.dialogs import Confirm, Paths, Prompt, SystemPrompt
+from localmla.tui.screens.help import Help
+from localmla.tui.screens.models import Models
+from localmla.tui.session import Questions, Session, Turn
+from localmla.tui.widgets.bars import TitleBar, TokenBar
+from localmla.tui.widgets.composer import Composer
+from localmla.tui.widgets.figures import StatusLine
+from localmla.tui.widgets.knobs import KnobPanel
+from localmla.tui.widgets.sidebar import Sidebar
+from localmla.tui.widgets.transcript import Transcript
+
+# On two cores, whatever the window takes is taken from the model twice over.
+_FRAME_S = 0.1
+_PULSE_S = 0.5  # between saves, and between readings of the figures
+_RECALLED = 200
+
+
+class MainScreen(Screen[None]):
+    AUTO_FOCUS = "Composer"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "stop", "Stop"),
+        Binding("escape", "back", "Back", show=False),
+        Binding("f1", "help", "Help"),
+        Binding("f2", "knobs", "Knobs"),
+        Binding("f3", "figures", "Figures"),
+        Binding("ctrl+n", "new_chat", "New", show=False),
+        Binding("ctrl+o", "chats", "Chats", show=False),
+        Binding("ctrl+l", "models", "Model", show=False),
+        Binding("ctrl+r", "regenerate", "Regenerate", show=False),
+        Binding("ctrl+g", "copy_reply", "Copy", show=False),
+        Binding("ctrl+t", "tokens", "Tokens", show=False),
+        Binding("ctrl+s", "system_prompt", "System prompt", show=False),
+        Binding("ctrl+f", "attach", "Attach", show=False),
+        Binding("pageup", "page(-1)", "Page up", show=False, priority=True),
+        Binding("pagedown", "page(1)", "Page down", show=False, priority=True),
+        Binding("ctrl+end", "follow", "End", show=False),
+    ]
+
+    def __init__(self, session: Session, agreed_to_download: bool) -> None:
+        super().__init__()
+        self.session, session.warn = session, self.complain
+        self.transcript, self.sidebar = Transcript(), Sidebar(session)
+        self.composer = Composer(self._earlier_questions)
+        self._title_bar, self._status = TitleBar(session), StatusLine(session)
+        self._token_bar, self._problem = TokenBar(), Label(id="problem")
+        self._questions = Questions(self._may_download, self._may_skip_oldest)
+        self._agreed_to_download = agreed_to_download
+        self._writer: Worker[None] | None = None
+        self._reader: Worker[None] | None = None
+        self._editing: tuple[Message, Draft] | None = None  # and the draft that it has put aside
+
+    def compose(self) -> ComposeResult:
+        yield self._title_bar
+        with Horizontal():
+            with Vertical():
+                yield from (self.transcript, self._token_bar, self._problem, self.composer)
+            yield self.sidebar
+        yield self._status
+        yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        self._clocks = [
+            self.set_interval(_FRAME_S, self._frame, pause=True),
+            self.set_interval(_PULSE_S, self._pulse, pause=True),
+        ]
+        self.sidebar.fit(self.app.size)
+        self.sidebar.knobs.model_changed()
+        self._show()
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.sidebar.fit(event.size)
+
+    def on_screen_resume(self) -> None:
+        self._show()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "stop" or self.session.turn is not None
+
+    def complain(self, text: str = "") -> None:
+        self._problem.update(literal(text))
+        self._problem.display = bool(text)
+
+    # Drawing
+
+    def _show(self) -> None:
+        """After any change but those that the clocks follow. They rest while nothing happens."""
+        session = self.session
+        if self._editing and self._editing[0].id not in session.chat.messages:
+            self._end_edit(self.composer.draft)
+        self.transcript.show(session.chat, session.turn.reply if session.turn else None)
+        self._title_bar.redraw()
+        self._show_figures()
+        for clock in self._clocks:
+            clock.resume() if session.turn or session.is_loading else clock.pause()
+        self.refresh_bindings()
+
+    def _frame(self) -> None:
+        self.transcript.redraw()
+        if self.session.meter.first_token_s is None or self.session.is_loading:
+            self._status.redraw()
+
+    def _pulse(self) -> None:
+        if self.session.turn:
+            self.session.save()
+        self._show_figures()
+        if self._reader is None or self._reader.is_finished:
+            self._reader = self._read()
+
+    @work(group="read")
+    async def _read(self) -> None:
+        await self.session.read()
+        self._show_figures()
+        self.sidebar.experts.show(self.session.readings.experts)
+
+    def _show_figures(self) -> None:
+        self._status.redraw()
+        self.sidebar.figures.redraw()
+        while self.session.activity.notices:
+            self.notify(
+                literal(self.session.activity.notices.pop(0)).plain, markup=False, timeout=10
+            )
+
+    # The model
+
+    @work(exclusive=True, group="load")
+    async def load(self, name: str) -> None:
+        await self.stop_writing()
+        self.complain()
+        self.call_later(self._model_changed)  # once the session has begun
+        try:
+            await self.session.load(name, self._questions)
+        except LocalmlaError as error:
+            self.complain(str(error))
+        self._model_changed()
+        self._read()
+
+    def _model_changed(self) -> None:
+        self.sidebar.experts.show(None)
+        self.sidebar.knobs.model_changed()
+        self._show()
+
+    @work(exclusive=True, group="models")
+    async def action_models(self) -> None:
+        session = self.session
+        try:
+            if not (offers := await session.backend.offers()):
+                raise InputError(f"{session.backend.url} has no models. Install one there.")
+        except LocalmlaError as error:
+            self.complain(str(error))
+            return
+        name = await self.app.push_screen_wait(Models(offers, session.model))
+        if name and not (
+            name == session.model and (session.backend.is_loaded or session.is_loading)
+        ):
+            self.load(name)
+
+    async def _may_download(self, cost: str) -> bool:
+        return self._agreed_to_download or await self._confirm("A large download", cost, "Download")
+
+    async def _may_skip_oldest(self, problem: str) -> bool:
+        offer = (
+            "Go on without the oldest turns? They stay in the chat, but the model won't see them."
+        )
+        return await self._confirm("The context is full", f"{problem}\n\n{offer}", "Go on")
+
+    async def _confirm(self, title: str, question: str, yes: str) -> bool:
+        return bool(await self.app.push_screen_wait(Confirm(title, question, yes)))
+
+    # Replies
+
+    @on(Composer.Submitted)
+    def _send(self) -> None:
+        def begin() -> Turn:
+            turn = self.session.ask(self.composer.draft, self._editing and self._editing[0])
+            self._end_edit(self._editing[1] if self._editing else Draft())
+            return turn
+
+        if any(self.composer.draft):
+            self._start(begin)
+
+    def _start(self, begin: Callable[[], Turn]) -> None:
+        if not self.session.model:
+            self.action_models()
+        elif self._writer and not self._writer.is_finished:
+            self.notify("A reply is being written. Esc stops it.", timeout=2)
+        else:
+            self._writer = self._write(begin)
+
+    @work(group="write")
+    async def _write(self, begin: Callable[[], Turn]) -> None:
+        session = self.session
+        self.complain()
+        editing, profile, turn = self._editing, session.profile, begin()
+        self.transcript.view.top = None
+        self._token_bar.show(None)
+        self._show()
+        try:
+            await session.write(turn, self._questions)
+        except LocalmlaError as error:
+            self.complain(str(error))
+        finally:
+            if (question := turn.question) and question.id not in session.chat.messages:
+                draft = Draft(question.content, question.attachments)
+                self._edit(editing[0], draft) if editing else self.composer.give_back(draft)
+            self._show() if session.profile is profile else self._model_changed()
+            self._read()
+        if turn.reply.ending == "context":
+            self.complain("The context is full. Send a message to go on without the oldest turns.")
+
+    async def stop_writing(self) -> None:
+        if (writer := self._writer) and not writer.is_finished:
+            writer.cancel()
+            with contextlib.suppress(WorkerCancelled):
+                await asyncio.shield(writer.wait())
+
+    async def action_stop(self) -> None:
+        await self.stop_writing()
+
+    def action_back(self) -> None:
+        if self._editing and self.composer.has_focus:
+            self._end_edit(self._editing[1])
+        self.complain()
+        self.composer.focus()
+
+    async def action_regenerate(self) -> None:
+        if branch := self.session.chat.branch():
+            await self._change(Transcript.Wanted("regenerate", branch[-1]))
+
+    @on(Transcript.Wanted)
+    async def _change(self, wanted: Transcript.Wanted) -> None:
+        session, target = self.session, wanted.target
+        await self.stop_writing()
+        if target.id not in session.chat.messages:
+            return
+        if wanted.deed == "edit":
+            self._edit(target, Draft(target.content, target.attachments))
+        elif wanted.deed == "regenerate":
+            self._start(lambda: session.ask_again(target))
+        else:
+            session.chat.switch(target, wanted.step)
+            session.open(session.chat)
+            session.save()
+            self._show()
+            self.transcript.action_choose(0)
+
+    # The draft
+
+    def _edit(self, message: Message, draft: Draft) -> None:
+        self._editing = message, self._editing[1] if self._editing else self.composer.draft
+        self.composer.draft = draft
+        self.composer.border_title = "Editing · enter sends it as a new branch · esc gives up"
+        self.composer.focus()
+
+    def _end_edit(self, draft: Draft) -> None:
+        self._editing, self.composer.draft, self.composer.border_title = None, draft, None
+
+    def _earlier_questions(self) -> list[str]:
+        with self.session.storing():
+            return self.session.history.questions(_RECALLED)
+        return []
+
+    def action_attach(self) -> None:
+        def attach(text: str) -> None:
+            if len(self.composer.attachments) >= MAX_FILES:
+                raise InputError(f"A message takes {MAX_FILES} files at most. Send these first.")
+            self.composer.attach((*self.composer.attachments, read_attachment(typed_path(text))))
+
+        hint = "The path of a text file. → completes a name."
+        self.app.push_screen(Prompt("Attach a file", hint, attach, suggester=Paths()))
+
+    def action_system_prompt(self) -> None:
+        def keep(text: str | None) -> None:
+            if text is not None:
+                self.session.chat.system = text
+                self.session.save()
+                self._title_bar.redraw()
+
+        self.app.push_screen(SystemPrompt(self.session.chat.system), keep)
+
+    # Chats
+
+    async def _open(self, chat: Chat | None) -> None:
+        if chat and chat is not self.session.chat:
+            await self.stop_writing()
+            self.session.open(chat)
+            self.transcript.view.top = None
+            self.complain()
+            self._show()
+            self.composer.focus()
+
+    async def action_new_chat(self) -> None:
+        await self._open(Chat())
+
+    def action_chats(self) -> None:
+        self.app.push_screen(Chats(self.session), self._open)
+
+    def action_export(self, suffix: str) -> None:
+        self.app.push_screen(export_prompt(self.session.chat, suffix))
+
+    def action_copy_reply(self) -> None:
+        branch = self.session.chat.branch()
+        self.transcript.copy(branch[-1].content if branch else None, "the reply")
+
+    # The view
+
+    def action_page(self, step: int) -> None:
+        self.transcript.scroll_lines(step * max(1, self.transcript.size.height - 2))
+
+    def action_follow(self) -> None:
+        self.transcript.view.top = None
+        self.transcript.redraw()
+
+    def action_tokens(self) -> None:
+        shown = self.session.wants_scores = self._token_bar.display = not self.session.wants_scores
+        self.transcript.show_tokens(shown)
+        if shown and (branch := self.session.chat.branch()) and not branch[-1].scores:
+            self.notify("This reply came without chances. Ctrl+R asks for one that has them.")
+
+    @on(Transcript.TokenPicked)
+    def _show_alternatives(self, picked: Transcript.TokenPicked) -> None:
+        self._token_bar.show(picked.score)
+
+    def action_knobs(self) -> None:
+        """Opens them, goes to them, or closes them."""
+        knobs = self.sidebar.knobs
+        leaving = knobs.has_focus
+        if leaving or not self.sidebar.has_class("-knobs"):
+            self.sidebar.toggle("knobs")
+        (self.composer if leaving else knobs).focus()
+
+    @on(KnobPanel.TypingWanted)
+    def _type_value(self, wanted: KnobPanel.TypingWanted) -> None:
+        knob, panel = wanted.knob, self.sidebar.knobs
+        hint, value = f"{knob.about}. Empty is the default.", panel.value_of(knob)
+        shown = "" if value is None else str(value)
+        self.app.push_screen(
+            Prompt(knob.label, hint, lambda t: panel.set(knob, knob.parse(t)), shown)
+        )
+
+    def action_figures(self) -> None:
+        self.sidebar.toggle("figures")
+        if self.sidebar.knobs.has_focus and not self.sidebar.has_class("-knobs"):
+            self.composer.focus()
+
+    def action_help(self) -> None:
+        self.app.push_screen(Help())

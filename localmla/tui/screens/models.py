@@ -1,0 +1,47 @@
+"""The models that are installed or on offer."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.widgets import DataTable, Label
+
+from localmla.sizes import show_file_size
+from localmla.tui.backends.backend import Offer
+from localmla.tui.drawing.lines import one_line
+from localmla.tui.screens.dialogs import Dialog
+
+
+class Models(Dialog[str]):
+    def __init__(self, offers: Sequence[Offer], current: str) -> None:
+        super().__init__("Choose a model", "enter choose · esc close")
+        self._offers, self._current = offers, current
+        self._table: DataTable[Text] = DataTable(cursor_type="row")
+        self._about = Label(classes="hint")
+
+    def contents(self) -> ComposeResult:
+        if all(offer.download_bytes for offer in self._offers):
+            yield Label(
+                "No model is installed yet. ★ marks the one to start with here.", id="welcome"
+            )
+        yield from (self._table, self._about)
+
+    def on_mount(self) -> None:
+        offers, table = self._offers, self._table
+        is_local = any(offer.size_bytes for offer in offers)
+        table.add_columns(*("  Model", "    Size", " Download", "Runs")[: 4 if is_local else 1])
+        for offer in offers:
+            mark = "●" if offer.name == self._current else "★" if offer.recommended else " "
+            download = show_file_size(offer.download_bytes) if offer.download_bytes else "installed"
+            cells = [f"{show_file_size(offer.size_bytes):>8}", f"{download:>9}", offer.runs]
+            name = Text.assemble(mark, " ", one_line(offer.name))
+            table.add_row(name, *map(Text, cells if is_local else ()))
+        ranks = [(offer.name == self._current, offer.recommended) for offer in offers]
+        table.move_cursor(row=ranks.index(max(ranks)))
+        self._about.display = is_local
+
+    def on_data_table_row_highlighted(self, event: DataTable.RowHighlighted) -> None:
+        self._about.update(one_line(self._offers[event.cursor_row].about))
+
+    def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
+        self.dismiss(self._offers[event.cursor_row].name)
