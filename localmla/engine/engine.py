@@ -147,6 +147,7 @@ class Engine:
             if job.ended or work.end <= job.reported:
                 continue
             new = slice(max(0, job.reported - work.start), None)
+            in_prompt = job.reported < len(request.prompt)
             job.reported, routed, logprobs = work.end, None, None
             if rows is not None and request.keep_logits:
                 job.logits.append(rows[new])
@@ -154,7 +155,7 @@ class Engine:
                 logprobs = logprobs_of(rows if work.knobs else rows[new])
             if request.keep_routing and outcome.routed is not None:
                 routed = outcome.routed[span.rows][new].tolist()
-            if work.start < len(request.prompt):
+            if in_prompt:
                 _report_progress(work, routed, None if work.knobs else logprobs)
                 routed = None
             if token == NOT_FINITE:

@@ -5,6 +5,18 @@
 
 namespace localmla {
 
+namespace {
+
+// Fetches what one thread reads before the others can start, while the GPU is still attending.
+void warm_up(const FeedForward& layer) {
+  if (!layer.experts) return;
+  for (int i = 0; i < layer.experts->down.rows; i += 16) __builtin_prefetch(layer.norm.weight + i);
+  for (int i = 0; i < layer.experts->count; i += 8)
+    __builtin_prefetch(layer.experts->addresses + i);
+}
+
+}  // namespace
+
 MailboxServer::MailboxServer(Machine& machine, Mailbox mailbox, std::vector<FeedForward> layers)
     : machine_(machine),
       mailbox_(mailbox),
@@ -40,6 +52,7 @@ void MailboxServer::run() {
     try {
       for (int i = 0; i < step.layers && await(ticket, step.tokens); ++i) {
         answer(layers_.at(step.first_layer + i), ticket++, step.tokens);
+        if (i + 1 < step.layers) warm_up(layers_[step.first_layer + i + 1]);
       }
     } catch (const std::exception&) {  // with no answer the GPU gives up, and Python reports that
     }

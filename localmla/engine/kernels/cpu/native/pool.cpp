@@ -59,9 +59,7 @@ void Pool::dispatch(int count, Call call, const void* task) {
 }
 
 bool Pool::run_one() {
-  int left = unclaimed_;
-  while (left > 0 && !unclaimed_.compare_exchange_weak(left, left - 1)) {
-  }
+  const int left = unclaimed_ > 0 ? unclaimed_-- : 0;  // those who come too late take it below 0
   if (left <= 0) return false;
   try {
     call_(task_, count_ - left);

@@ -63,8 +63,10 @@ SHARED_INLINE Floats lane_products(Words codes, const LaneOperand& x) {
 }
 
 // One token, at the speed of memory. `SCALES` is how many scales a vector of codes spans.
+// Nothing is fetched past `end`: those rows are another thread's, and would cross the bus twice.
 template <int BITS, int SCALES, class Scale>
-void stream_rows(const Matrix& matrix, const Scale* scales, const LaneOperand* x, float* out) {
+void stream_rows(const Matrix& matrix, const Scale* scales, const uint8_t* end,
+                 const LaneOperand* x, float* out) {
   constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
   const size_t row_bytes = matrix.row_bytes(), row_scales = matrix.row_groups();
   const size_t whole = matrix.columns / VECTOR_COLUMNS, shift = __builtin_ctz(matrix.group);
@@ -74,10 +76,13 @@ void stream_rows(const Matrix& matrix, const Scale* scales, const LaneOperand* x
     Floats sums[rows.value] = {};
     // The rows are read side by side, and fetched in the order that they lie in.
     const uint8_t* ahead = codes + PREFETCH_BYTES;
-    for (size_t i = 0; i < rows * row_scales; i += 64 / sizeof(Scale))
+    for (size_t i = 0; i < rows * row_scales && ahead < end; i += 64 / sizeof(Scale)) {
       fetch(scales + PREFETCH_BYTES / 8 + i);
+    }
     for (size_t v = 0; v < whole; ++v, ahead += rows * sizeof(Words)) {
-      for (size_t line = 0; line < rows * sizeof(Words); line += 64) fetch(ahead + line);
+      for (size_t line = 0; line < rows * sizeof(Words) && ahead < end; line += 64) {
+        fetch(ahead + line);
+      }
       const size_t scale = SCALES > 1 ? v * SCALES : v * VECTOR_COLUMNS >> shift;
       for (int i = 0; i < rows; ++i) {
         sums[i] +=
@@ -100,15 +105,17 @@ void stream_rows(const Matrix& matrix, const Scale* scales, const LaneOperand* x
 template <int BITS>
 void multiply_packed_one(const Matrix& matrix, const RoundedGroup* groups, float* out) {
   constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
+  const uint8_t* end = matrix.codes + matrix.rows * matrix.row_bytes();
+  for (int line = 0; line < PREFETCH_BYTES / 4; line += 64) fetch(matrix.scales_of(0) + line);
   for (int line = 0; line < PREFETCH_BYTES; line += 64) fetch(matrix.codes + line);
   Scratch scratch;
   auto* x = scratch.zeros<LaneOperand>(ceil_div(matrix.columns, VECTOR_COLUMNS));
   spread_over_lanes<BITS>(groups, matrix.columns / ROUNDING_GROUP, x);
   auto stream = [&](const Matrix& rows, const auto* scales, float* to) {
     switch (VECTOR_COLUMNS / matrix.group) {
-      case 4: return stream_rows<BITS, 4>(rows, scales, x, to);
-      case 2: return stream_rows<BITS, 2>(rows, scales, x, to);
-      default: return stream_rows<BITS, 1>(rows, scales, x, to);
+      case 4: return stream_rows<BITS, 4>(rows, scales, end, x, to);
+      case 2: return stream_rows<BITS, 2>(rows, scales, end, x, to);
+      default: return stream_rows<BITS, 1>(rows, scales, end, x, to);
     }
   };
   if (matrix.scale_element == Element::bfloat16) {
