@@ -47,7 +47,7 @@ class Meter:
             case Accepted():
                 self.prompt_tokens = update.prompt_tokens
             case Progress():
-                self.read_tokens = update.done
+                self.read_tokens, self.reused_tokens = update.done, update.cached
             case Scores():
                 self._scored += len(update.tokens)
                 self._count()

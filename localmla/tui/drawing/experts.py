@@ -54,6 +54,7 @@ def _cell_size(shape: tuple[int, ...], width: int, height: int, look: Look) -> t
 def draw_map(heat: Heat, width: int, height: int, look: Look) -> list[Strip]:
     size = _cell_size(heat.recent.shape, width, height, look)
     use = _pooled(heat.recent, size)
+    use -= use.min() * (size != (1, 1))  # means are much alike
     levels = np.ceil(use / (use.max() or 1) * _LEVELS).astype(int)
     mixes = np.rint(_pooled(heat.in_vram.astype(float), size) * _MIXES).astype(int)
     stretch = max(1, width // use.shape[1])
@@ -95,6 +96,6 @@ def _style(upper: _Cell, lower: _Cell, look: Look) -> Style:
     def color(level: int, mix: int) -> str:
         hue = Color.parse(look.ram).blend(Color.parse(look.vram), mix / _MIXES)
         strength = 0.12 + 0.88 * level / _LEVELS if level >= 0 else 0
-        return Color.parse(look.surface).blend(hue, strength).hex6
+        return Color.parse(look.background).blend(hue, strength).hex6
 
     return Style(color=color(*upper), bgcolor=color(*lower))

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from localmla.tui.drawing.look import Look
 
-_HEIGHTS = "▁▂▃▄▅▆▇█"
+_HEIGHTS = "▁▂▃▄▅▆▇"
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
