@@ -161,6 +161,9 @@ def test_the_model_is_shown_the_schema_and_a_raw_prompt_follows_one_too(tmp_path
         ({"const": float("nan")}, "not JSON"),
         ({"description": "x" * 2**17}, "over 131072 characters"),
         (json.loads('{"items": ' * 64 + "{}" + "}" * 64), "over 64 levels"),
+        ({"required": list(map(str, range(1001)))}, "over 1000 properties"),
+        ({"anyOf": [{"$ref": f"#/{n}"} for n in range(1001)]}, "over 1000 parts"),
+        ({"pattern": "a?" * 5000}, "over 8192 characters"),
         ([], "as an object"),
     ],
 )

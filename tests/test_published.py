@@ -13,6 +13,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from benchmarks.shapes import SHAPES
+from localmla.chat.ask import ChatMessage
 from localmla.chat.template import ChatTemplate, named_tokens, read_template
 from localmla.checkpoint.config import parse_architecture, read_architecture
 from localmla.checkpoint.inventory import Inventory
@@ -20,6 +21,7 @@ from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
 from localmla.quant.recipe import Recipe
 from localmla.store.catalogue import catalogue
+from tests.support import chatting
 from tests.support.tiny import shrunk, write_model
 from tests.test_families import check_parity
 
@@ -124,3 +126,45 @@ def test_templates_render_as_in_transformers(model):
             assert template.render(chat) == expected
             rendered += 1
     assert rendered >= len(CHATS)
+
+
+# The template, its markup, what the model writes before its calls, and whether that is kept.
+TOOL_TEMPLATES = [
+    ("deepseek-ai--DeepSeek-R1", "DeepSeekR1", "hm\n</think>\n\n", False),
+    ("deepseek-ai--DeepSeek-V3", "DeepSeekR1", "Let me see.", True),
+    ("deepseek-ai--DeepSeek-V3.1", "DeepSeekV31", "Let me see.", True),
+    ("deepseek-ai--DeepSeek-V2-Lite-Chat", "Taught", " ", True),
+    ("mistralai--Mixtral-8x7B-Instruct-v0.1", "Taught", " Let me see.\n", True),
+    ("moonshotai--Kimi-K2-Instruct", "Kimi", "Let me see.", True),
+    ("moonshotai--Moonlight-16B-A3B-Instruct", "Taught", "", True),
+    ("openbmb--MiniCPM3-4B", "Taught", "", True),
+    (
+        "openbmb--MiniCPM3-4B/chat_template.tools.jinja",
+        "MiniCpm3",
+        "<|thought_start|>\nhm\n<|thought_end|>\n",
+        True,
+    ),
+    ("Qwen--Qwen3-30B-A3B", "Qwen3", "<think>\nhm\n</think>\n\nLet me see.\n", True),
+    ("zai-org--GLM-4.7-Flash", "Glm", "hm</think>Let me see.", True),
+]
+
+
+@pytest.mark.parametrize(("model", "family", "preamble", "kept"), TOOL_TEMPLATES)
+def test_a_tool_round_trip_in_the_real_template(model, family, preamble, kept, tmp_path):
+    if (path := MODELS / model).is_file():
+        source = path.read_text()
+    else:
+        source = read_template(path, Settings.read(path / "tokenizer_config.json", optional=True))
+    asker, tools = chatting.asker_for(tmp_path, source), [chatting.WEATHER, chatting.CLOCK]
+    messages = [ChatMessage("system", "Be brief."), chatting.USER]
+    said = preamble + chatting.WRITTEN[family]
+    reply = chatting.answer(asker, messages=messages, tools=tools, script=said)
+    assert reply.calls == chatting.CALLS and ("hm" in reply.reasoning) == ("hm" in preamble)
+    before = chatting.prompt_of(asker, *messages, tools=tools)
+    messages += [reply.message, *chatting.results_for(reply.message)]
+    after = chatting.prompt_of(asker, *messages, tools=tools)
+    assert after.startswith(before + said) == kept
+    # A second round, and then roles that do not take turns.
+    last = chatting.prompt_of(asker, *messages, *messages[2:], *[chatting.USER] * 2, tools=tools)
+    counts = {"Be brief.": 1, "Looks at the sky.": 1, "Result id-1.": 2, "Oslo": 5}
+    assert {part: last.count(part) for part in counts} == counts

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from localmla.chat.ask import Ask, Call, ChatMessage, PromptTooLongError, Tool
 from localmla.errors import InputError
@@ -39,7 +41,7 @@ NATIVE = """
 {{ '<think>' if enable_thinking }}{% endif %}"""
 STRICT = """
 {%- for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}
-{{ raise_exception('Roles must alternate.') }}{% endif %}({{ m.role }}){{ m.content }}{% endfor %}"""
+{{ raise_exception('Take turns.') }}{% endif %}({{ m.role }}){{ m.content }}{% endfor %}"""
 
 
 @pytest.fixture
@@ -61,7 +63,8 @@ def test_a_round_trip_where_the_template_has_no_place_for_tools(family, tmp_path
 
 
 def test_a_template_with_places_of_its_own_gets_back_exactly_what_was_written(native):
-    said = 'hm</think>Well.\n<tool_call>\n{"name": "weather", "arguments": {"city":"\\u00e9"}}\n</tool_call>'
+    call = '{"name": "weather", "arguments": {"city":"\\u00e9"}}'
+    said = f"hm</think>Well.\n<tool_call>\n{call}\n</tool_call>"
     reply = answer(native, tools=TOOLS, thinking=True, script=said)
     assert (reply.reasoning, reply.done.reasoning_tokens) == ("hm", 3)
     before = prompt_of(native, USER, tools=TOOLS, thinking=True)
@@ -186,6 +189,43 @@ def test_a_base_model_takes_raw_prompts_only(tmp_path):
     assert answer(asker, prompt="a", script="b").text == "b"
     with pytest.raises(InputError, match="no chat template"):
         answer(asker)
+
+
+def test_two_requests_that_differ_in_one_line_share_what_comes_before_it(native):
+    engine, rules = stand_in_engine(), "Be brief.\n" * 9
+    replies = [
+        answer(native, engine, messages=[ChatMessage("system", rules + day), USER], script="")
+        for day in ("Monday", "Friday")
+    ]
+    shared = len(native.tokenizer.encode("<|im_start|>system\n" + rules))
+    assert [reply.done.cached_tokens for reply in replies] == [0, shared]
+    assert replies[1].updates[1].cached == shared
+
+
+WORDS = st.sampled_from(["", "a", " \n", "<think>", "<think>a</think>", "{}", "[1", "<|im_end|"])
+MESSAGES = st.builds(
+    ChatMessage,
+    st.sampled_from(["system", "user", "assistant", "tool"]),
+    WORDS,
+    WORDS,
+    st.lists(st.builds(Call, WORDS, WORDS, WORDS), max_size=2),
+    WORDS,
+)
+
+
+@pytest.mark.parametrize(
+    "template", [NATIVE, STRICT, template_for("Glm")], ids=["native", "strict", "glm"]
+)
+def test_messages_in_any_order_make_a_prompt(template, tmp_path):
+    asker = asker_for(tmp_path, template)
+
+    @given(st.lists(MESSAGES, min_size=1, max_size=4), st.booleans())
+    def check(messages, has_tools):
+        continues = messages[-1].role == "assistant" and not messages[-1].calls
+        text = prompt_of(asker, *messages, tools=TOOLS * has_tools, continues=continues)
+        assert all(m.content in text for m in messages if m.role != "assistant")
+
+    check()
 
 
 def nested(depth):

@@ -21,7 +21,7 @@ from localmla.chat.tokenizer import Tokenizer
 from localmla.engine.engine import Engine, summarize
 from localmla.engine.events import Finished, Logprobs, PromptProgress, Token
 from localmla.engine.job import Job
-from localmla.engine.request import Request
+from localmla.engine.request import Request, Sampling
 from localmla.errors import LocalmlaError
 
 
@@ -51,6 +51,13 @@ class Answer:
             updates.append(Scores([first], of_prompt=True))
         return updates
 
+    def retune(self, engine: Engine, sampling: Sampling, max_tokens: int | None) -> None:
+        """A limit that is already past ends the reply after one more token."""
+        job = self.job
+        job.set_sampling(sampling)
+        room = engine.plan.context - len(self._request.prompt)
+        job.max_tokens = max(len(job.output) + 1, min(max_tokens or room, room))
+
     def read(self, engine: Engine) -> list[Update]:
         """What has happened since the last call. Nothing comes after `Done`."""
         updates: list[Update] = []
@@ -59,7 +66,7 @@ class Answer:
             if isinstance(event, LocalmlaError):
                 raise event
             if isinstance(event, PromptProgress):
-                updates.append(Progress(event.done, event.total))
+                updates.append(Progress(event.done, event.total, self.job.cached_tokens or 0))
                 if event.logprobs:
                     updates.append(Scores(list(map(self._scored, event.logprobs)), of_prompt=True))
             elif self._ask.max_tokens == 0:

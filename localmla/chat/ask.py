@@ -85,6 +85,7 @@ class Accepted:
 class Progress:
     done: int
     total: int
+    cached: int = 0  # of those done, which were not computed again
 
 
 @dataclass(frozen=True, slots=True)

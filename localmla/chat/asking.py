@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from localmla.chat.answer import Answer
-from localmla.chat.ask import Ask, PromptTooLongError
+from localmla.chat.ask import Ask, ChatMessage, PromptTooLongError
 from localmla.chat.chat import Chat
 from localmla.chat.checks import check_ask, check_text, checked_stops
 from localmla.chat.defaults import choose_sampling
@@ -14,7 +14,7 @@ from localmla.chat.markups import choose_markup
 from localmla.chat.prompt import Prompter
 from localmla.chat.reply import Outline
 from localmla.checkpoint.architecture import Architecture
-from localmla.engine.request import MAX_BIAS, Guide, Request, check_length
+from localmla.engine.request import MAX_BIAS, Guide, Request, Sampling, check_length
 from localmla.errors import InputError, ModelError
 
 
@@ -24,6 +24,16 @@ class Asker:
         self._architecture, self._context = architecture, context
         # Now, because llguidance keeps every other thread waiting while it reads a vocabulary.
         self._vocabulary = Vocabulary(chat.encoder, architecture.vocabulary, chat.end_tokens)
+
+    @property
+    def default_sampling(self) -> Sampling:
+        return choose_sampling(self._chat.generation, {})
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        hello = [ChatMessage("user", "Hello")]
+        on, off = (self.tokenize(Ask(messages=hello, thinking=each)) for each in (True, False))
+        return on != off
 
     def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
         return self._prompt(ask, bos)[1]

@@ -8,7 +8,7 @@ from localmla.chat.guide import GrammarGuide, Stretch, Vocabulary
 from localmla.chat.markups.base import Markup
 from localmla.chat.reply import Outline
 from localmla.chat.rules import Rules
-from localmla.chat.schemas import check_references
+from localmla.chat.schemas import check_enforceable
 from localmla.errors import InputError
 
 _GAP = r"/[ \n]{1,4}/?"  # between reasoning and the answer
@@ -33,7 +33,6 @@ class Grammars:
         if outline.tools:
             choices.append(f"{rules.literal(self._markup.opener)} {self._calls(rules, outline)}")
         if ask.schema is not None and not ask.must_call:
-            check_references(ask.schema)
             choices.append(rules.json(ask.schema))
         start, stretch = rules.rule(*choices), None
         if may_reason:
@@ -55,5 +54,5 @@ class Grammars:
 
     def _calls(self, rules: Rules, outline: Outline) -> str:
         for tool in outline.tools:
-            check_references(tool.parameters)
+            check_enforceable(tool.parameters)
         return self._markup.calls_rule(rules, outline.tools, outline.calls == "many")

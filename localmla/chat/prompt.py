@@ -77,7 +77,6 @@ class Prompter:
             places = places._replace(calls=bool(re.search(wanted, text, re.DOTALL)))
             text = tried(places._replace(results=True), user, *rounds)
             places = places._replace(results=all(f"result-{n}" in text for n in "abc"))
-        places = places._replace(any_order=places.results)
         text = tried(places._replace(system=True), system, user, *rounds)
         # A template that takes reasoning out of the content has its own idea of what to keep.
         thought = ChatMessage("assistant", "answer-text", "reasoning-text")
@@ -85,12 +84,13 @@ class Prompter:
             system="system-text" in text,
             reasoning="reasoning-text" not in tried(Places(), user, thought, user)
             or "reasoning-text" in tried(Places(reasoning=True), user, thought, user),
-            any_order=True,
         )
 
     def _render(self, ask: Ask, places: Places) -> str:
         tools = [self._definition(tool) for tool in ask.offered_tools]
         messages = list(self._messages(ask.messages, places))
+        if ask.continues and not ask.is_continued and len(messages) > 1:
+            messages.pop()  # to go on from nothing is to begin
         messages = _with_notes(messages, list(self._notes(ask, tools, places)), places)
         if not places.any_order:
             messages = _taking_turns(messages)
@@ -141,7 +141,7 @@ class Prompter:
                 if message.role != "assistant":
                     role = message.role if places.system else "user"
                     yield {"role": role, "content": self._guard.value(message.content)}
-                elif message.content or message.calls or message is not messages[-1]:
+                else:
                     calls = [
                         call._replace(id=self.markup.call_id(call.name, number, count + number))
                         for number, call in enumerate(message.calls)

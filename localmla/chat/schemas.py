@@ -8,6 +8,8 @@ from localmla.chat.ask import Schema
 from localmla.errors import InputError
 
 MAX_SCHEMA_CHARACTERS, MAX_NESTING = 2**17, 64
+# In all of a schema that is enforced. Far past them, llguidance takes minutes.
+MAX_PROPERTIES, MAX_REFERENCES, MAX_PATTERN_CHARACTERS = 1000, 1000, 8192
 _TYPES = {
     bool: "boolean",
     int: "number",
@@ -39,14 +41,27 @@ def check_nesting(value: object, name: str) -> None:
         raise InputError(f"{name} is nested over {MAX_NESTING} levels deep. Flatten it.")
 
 
-def check_references(schema: Schema) -> None:
-    for _, part in _containers(schema):
-        target = part.get("$ref") if isinstance(part, Mapping) else None
-        if isinstance(target, str) and not target.startswith("#"):
-            raise InputError(
-                f"The schema refers to {target[:200]!r}, and nothing is ever fetched. "
-                "Copy that part into $defs."
-            )
+def check_enforceable(schema: Schema) -> None:
+    parts = [part for _, part in _containers(schema) if isinstance(part, Mapping)]
+    targets = {target for part in parts if isinstance(target := part.get("$ref"), str)}
+    if remote := [target for target in targets if not target.startswith("#")]:
+        raise InputError(
+            f"The schema refers to {min(remote)[:200]!r}, and nothing is ever fetched. "
+            "Copy that part into $defs."
+        )
+    if len(targets) > MAX_REFERENCES:
+        raise InputError(f"The schema refers to over {MAX_REFERENCES} parts. Make it smaller.")
+    patterns = [each for part in parts if isinstance(each := part.get("pattern"), str)]
+    keyed = (part.get("patternProperties") for part in parts)
+    patterns += [key for each in keyed if isinstance(each, Mapping) for key in each]
+    if sum(map(len, patterns)) > MAX_PATTERN_CHARACTERS:
+        raise InputError(
+            f"The schema's patterns are over {MAX_PATTERN_CHARACTERS} characters. Shorten them."
+        )
+    # A required name is a property too, whether it is described or not.
+    names = ({*properties(part), *map(str, _listed(part.get("required")))} for part in parts)
+    if sum(map(len, names)) > MAX_PROPERTIES:
+        raise InputError(f"The schema has over {MAX_PROPERTIES} properties. Make it smaller.")
 
 
 def parse_json(text: str) -> Any:

@@ -14,6 +14,8 @@ from localmla.worker.link import Link, LinkReporter
 
 # While a thread renders a prompt, the engine's waits this long for the lock after each kernel.
 _SWITCH_INTERVAL_S = 1e-4
+# llguidance follows a schema's references by recursion, and overflows the usual 8 MiB.
+_STACK_BYTES = 2**28
 
 
 def main() -> None:
@@ -46,6 +48,7 @@ def main() -> None:
         link.send([(number, error)])
         return
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    threading.stack_size(_STACK_BYTES)
     with contextlib.closing(engine):
         plan = engine.plan
         link.send([(number, wire.Ready(plan.context, plan.lanes, engine.runner.kernels.name))])

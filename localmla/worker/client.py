@@ -11,10 +11,11 @@ import socket
 import sys
 from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from localmla.chat.ask import Ask, Done, Update
 from localmla.engine.options import Options
+from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError, LocalmlaError
 from localmla.reporting import Reporter
 from localmla.worker import wire
@@ -24,6 +25,11 @@ _CLOSING_S = 10
 
 class WorkerLostError(LocalmlaError):
     """The worker was closed, or has crashed."""
+
+
+class _Exchange(NamedTuple):
+    command: wire.Command
+    answers: asyncio.Queue[wire.Answer]
 
 
 class Worker:
@@ -40,7 +46,7 @@ class Worker:
     ) -> None:
         self._process, self._writer, self._reporter = process, writer, reporter
         self._numbers = itertools.count()
-        self._open: dict[int, asyncio.Queue[wire.Answer]] = {}
+        self._open: dict[int, _Exchange] = {}
         self._lost: str | None = None
         self._listener = asyncio.create_task(self._listen(reader))
 
@@ -83,6 +89,19 @@ class Worker:
             while not isinstance(update, Done):
                 yield (update := await _next(answers))
 
+    def retune(self, ask: Ask, sampling: Sampling, max_tokens: int | None) -> None:
+        """Changes the open replies to this very object, from their next token on."""
+        if max_tokens is not None:
+            check_whole("max_tokens", max_tokens, 1)
+        for number, (command, _) in self._open.items():
+            if isinstance(command, wire.Submit) and command.ask is ask:
+                self._send(number, wire.Retune(sampling, max_tokens))
+
+    async def defaults(self) -> wire.Defaults:
+        with self._exchange(wire.Describe()) as answers:
+            defaults: wire.Defaults = await _next(answers)
+            return defaults
+
     async def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
         """The request's prompt, however long. `bos` matters only to a `prompt` of text."""
         with self._exchange(wire.Tokenize(ask, bos)) as answers:
@@ -98,8 +117,7 @@ class Worker:
     async def close(self, patience_s: float = _CLOSING_S) -> None:
         """Open requests end with an error. Returns once the model's memory is free."""
         self._lost = self._lost or "The model was unloaded. Ask again."
-        if not self._writer.is_closing():
-            self._writer.write(wire.frame((-1, wire.Stop())))
+        self._send(next(self._numbers), wire.Stop())
         try:
             await asyncio.wait([self._listener], timeout=patience_s)
         finally:
@@ -125,17 +143,20 @@ class Worker:
             raise WorkerLostError(self._lost)
         number = next(self._numbers)
         try:
-            self._writer.write(wire.frame((number, command)))
+            self._send(number, command)
         except RecursionError:
             raise InputError("The request is nested too deeply. Flatten it.") from None
         # No bound: a reader that lags holds nobody up, and a reply is no longer than the context.
-        self._open[number] = asyncio.Queue()
+        self._open[number] = _Exchange(command, asyncio.Queue())
         try:
-            yield self._open[number]
+            yield self._open[number].answers
         finally:
             del self._open[number]
-            if not self._writer.is_closing():
-                self._writer.write(wire.frame((number, wire.Cancel())))
+            self._send(number, wire.Cancel())
+
+    def _send(self, number: int, command: wire.Command) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(wire.frame((number, command)))
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         last_words = asyncio.create_task(self._log_output())
@@ -148,13 +169,13 @@ class Worker:
             self._writer.close()
         status, words = await self._process.wait(), await last_words
         self._lost = self._lost or _obituary(status, words)
-        for answers in self._open.values():
+        for _, answers in self._open.values():
             answers.put_nowait(WorkerLostError(self._lost))
 
     def _deliver(self, batch: wire.Batch) -> None:
         for number, answer in batch:
             if number in self._open:
-                self._open[number].put_nowait(answer)
+                self._open[number].answers.put_nowait(answer)
             elif isinstance(answer, wire.Notice):
                 self._reporter.notice(answer.text)
 

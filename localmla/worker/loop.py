@@ -5,6 +5,9 @@ import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 
+import psutil
+import torch
+
 from localmla.chat.answer import Answer, merged
 from localmla.chat.ask import Done, Update
 from localmla.chat.asking import Asker
@@ -15,6 +18,8 @@ from localmla.worker.link import Link
 
 _BATCH_S = 0.01  # no eye sees it, and a GPU's tokens cross the pipe several at a time
 _PREPARERS = 4  # so that a short request need not wait for a long one
+_Slow = wire.Submit | wire.Tokenize | wire.Describe
+_Prepared = Answer | wire.Tokens | wire.Defaults
 
 
 class Loop:
@@ -23,7 +28,8 @@ class Loop:
     ) -> None:
         self._asker, self._engine, self._link, self._inbox = asker, engine, link, inbox
         self._preparers = ThreadPoolExecutor(_PREPARERS)
-        self._preparing: dict[int, Future[Answer | wire.Tokens]] = {}
+        self._preparing: dict[int, Future[_Prepared]] = {}
+        self._retunes: dict[int, wire.Retune] = {}  # that came while it was being prepared
         self._answers: dict[int, Answer] = {}
         self._unsent: dict[int, list[Update]] = {}
         self._sent_s = 0.0
@@ -38,12 +44,16 @@ class Loop:
             self._step()
 
     def _handle(self, number: int, message: object) -> None:
-        if isinstance(message, wire.Submit | wire.Tokenize):
+        if isinstance(message, _Slow):
             self._preparing[number] = future = self._preparers.submit(self._prepare, message)
             future.add_done_callback(lambda _: self._inbox.put((number, future)))
         elif isinstance(message, wire.Measure):
-            figures = wire.Figures(self._engine.load(), self._engine.runner.expert_report())
-            self._link.send([(number, figures)])
+            self._link.send([(number, self._figures())])
+        elif isinstance(message, wire.Retune):
+            if number in self._answers:
+                self._answers[number].retune(self._engine, *message)
+            elif number in self._preparing:
+                self._retunes[number] = message
         elif isinstance(message, wire.Cancel):
             self._drop(number)
         elif prepared := self._preparing.pop(number, None):
@@ -52,17 +62,26 @@ class Loop:
             except Exception as error:
                 self._fail(number, error)
 
-    def _prepare(self, command: wire.Submit | wire.Tokenize) -> Answer | wire.Tokens:
+    def _prepare(self, command: _Slow) -> _Prepared:
         if isinstance(command, wire.Tokenize):
             return wire.Tokens(self._asker.tokenize(command.ask, command.bos))
+        if isinstance(command, wire.Describe):
+            return wire.Defaults(self._asker.default_sampling, self._asker.has_thinking_switch)
         return self._asker.prepare(command.ask)
 
-    def _begin(self, number: int, prepared: Answer | wire.Tokens) -> None:
-        if isinstance(prepared, wire.Tokens):
+    def _begin(self, number: int, prepared: _Prepared) -> None:
+        if not isinstance(prepared, Answer):
             self._link.send([(number, prepared)])
         else:
             self._link.send([(number, update) for update in prepared.begin(self._engine)])
             self._answers[number] = prepared
+            if retune := self._retunes.pop(number, None):
+                prepared.retune(self._engine, *retune)
+
+    def _figures(self) -> wire.Figures:
+        load, experts = self._engine.load(), self._engine.runner.expert_report()
+        ram_bytes = psutil.Process().memory_info().rss
+        return wire.Figures(load, experts, ram_bytes, torch.cuda.memory_reserved())
 
     def _step(self) -> None:
         try:
@@ -102,6 +121,7 @@ class Loop:
 
     def _drop(self, number: int) -> None:
         self._unsent.pop(number, None)
+        self._retunes.pop(number, None)
         if future := self._preparing.pop(number, None):
             future.cancel()
         if answer := self._answers.pop(number, None):

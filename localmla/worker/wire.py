@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.ask import Ask, Update
 from localmla.engine.options import Options
+from localmla.engine.request import Sampling
 from localmla.errors import LocalmlaError
 
 if TYPE_CHECKING:
@@ -28,6 +29,17 @@ class Submit(NamedTuple):
 class Tokenize(NamedTuple):
     ask: Ask
     bos: bool
+
+
+class Retune(NamedTuple):
+    """Changes the reply to the `Submit` with the same number."""
+
+    sampling: Sampling
+    max_tokens: int | None
+
+
+class Describe(NamedTuple):
+    """Asks for `Defaults`."""
 
 
 class Measure(NamedTuple):
@@ -61,17 +73,24 @@ class Ready(NamedTuple):
     kernels: str
 
 
+class Defaults(NamedTuple):
+    sampling: Sampling  # the checkpoint's
+    has_thinking_switch: bool
+
+
 class Tokens(NamedTuple):
     ids: list[int]
 
 
 class Figures(NamedTuple):
     load: "Load"
-    experts: "ExpertReport | None"  # None unless a GPU holds only some of them
+    experts: "ExpertReport | None"  # None for a dense model
+    ram_bytes: int
+    vram_bytes: int  # that torch holds
 
 
-Command = Start | Submit | Tokenize | Measure | Cancel | Stop
-Answer = Notice | Task | Advanced | Ready | Tokens | Figures | Update | LocalmlaError
+Command = Start | Submit | Tokenize | Retune | Describe | Measure | Cancel | Stop
+Answer = Notice | Task | Advanced | Ready | Defaults | Tokens | Figures | Update | LocalmlaError
 # A command goes down with a number, and a batch of answers comes up, each with its command's.
 Batch = list[tuple[int, Answer]]
 
