@@ -17,12 +17,13 @@ from localmla.worker import Figures, WorkerLostError
 
 FAILURE = "localmla.failure"  # in the scope: the error, if any, that ended a reply
 _CLIENT_LEFT = 499  # as nginx has it
-_NOTHING_LOADED = Figures(Load(0, 0, 0, 0, 0, 0), None)
+_NOTHING_LOADED = Load(0, 0, 0, 0, 0, 0)
 
 
 class Metrics:
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._figures = pool, _NOTHING_LOADED
+        self._pool = pool
+        self._figures: Figures | None = None
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
             "localmla_requests", "Requests that have ended.", ["route", "status"], registry=registry
@@ -72,7 +73,7 @@ class Metrics:
         return observe
 
     async def text(self) -> bytes:
-        figures = _NOTHING_LOADED
+        figures = None
         if worker := self._pool.worker:
             with contextlib.suppress(WorkerLostError):
                 figures = await worker.figures()
@@ -80,13 +81,13 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        load, experts = self._figures
+        load = self._figures.load if self._figures else _NOTHING_LOADED
         waiting = load.waiting + self._pool.waiting_sequences
         yield _states("sequences", "Replies in hand.", running=load.running, waiting=waiting)
         pages = {"free": load.free_pages, "cached": load.cached_pages, "used": load.used_pages}
         yield _states("kv_pages", "Pages of the KV cache.", **pages)
         yield CounterMetricFamily("localmla_preemptions", "Since loading.", load.preemptions)
-        if experts:
+        if self._figures and (experts := self._figures.experts):
             yield GaugeMetricFamily("localmla_expert_hit_ratio", "In VRAM.", experts.hit_rate)
 
 

@@ -105,7 +105,7 @@ class Pool:
                 failure = ApiError(500, f"{model.name} cannot be loaded. {cause}")
                 ticket.admission.set_exception(failure)
             return
-        context, _, kernels = worker.ready
+        context, kernels = worker.ready.context, worker.ready.kernels
         self._reporter.notice(f"Loaded {model.name}. The context holds {context} tokens. {kernels}")
         for ticket in self._waiting(model):
             ticket.admission.set_result(worker)

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import Future
 from functools import cached_property
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import anthropic
@@ -23,7 +24,7 @@ from localmla.server.access import Access
 from localmla.server.listener import listen
 from localmla.server.pool import Pool
 from localmla.server.service import Service
-from localmla.worker import Figures, Ready, WorkerLostError
+from localmla.worker import WorkerLostError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {
@@ -131,7 +132,7 @@ class StandIn:
     alive: bool = True
     holds: bool = False
     open_asks: int = 0
-    ready = Ready(100, 8, "none")
+    ready = SimpleNamespace(context=100, kernels="none")
 
     async def ask(self, ask):
         self.open_asks += 1
@@ -149,7 +150,7 @@ class StandIn:
             self.open_asks -= 1
 
     async def figures(self):
-        return Figures(Load(self.open_asks, 0, 0, 0, 0, 0), None)
+        return SimpleNamespace(load=Load(self.open_asks, 0, 0, 0, 0, 0), experts=None)
 
     async def close(self):
         self.alive = False
