@@ -85,10 +85,10 @@ class Scripted(Backend):
             raise PromptTooLongError("Too long.", count, self.context)
         self.asked.append(([(each.role, each.content) for each in messages], dict(chosen)))
         steps, written = self.replies.pop(0) if self.replies else "Fine.", itertools.count()
-        self.is_writing, reason = True, "stop"
+        self.is_writing = True
         try:
             yield Accepted(count)
-            yield Progress(count // 2, count)
+            yield Progress(count // 2, count, count // 2)
             for step in [steps] if isinstance(steps, str) else steps:
                 if not isinstance(step, str | Reasoning):
                     await _obey(step)
@@ -100,7 +100,7 @@ class Scripted(Backend):
                     yield kind(token)
             total = next(written)
             yield Done(
-                reason="length" if count + total >= self.context else reason,
+                reason="length" if count + total >= self.context else "stop",
                 stop=None,
                 prompt_tokens=count,
                 cached_tokens=count // 2,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 from textual import events
@@ -38,7 +39,7 @@ class Window:
     def draft(self):
         return self.app.main.composer.text
 
-    async def until(self, condition, timeout_s=60):
+    async def until(self, condition, timeout_s=12):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition():
@@ -115,3 +116,9 @@ async def window(backend, size=SMALL, resume=False, waits=True, notifications=Fa
                 await opened.until(lambda: session.profile)
                 await opened.rests()
             yield opened
+
+
+def restore_first_history():
+    """The file of schema 1, which is never written again."""
+    home().mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(Path(__file__).parents[1] / "fixtures/history-1.sqlite", home() / FILE_NAME)

@@ -54,7 +54,11 @@ class LocalBackend(Backend):
         except OSError as error:
             raise ResourceError(f"{error}. Check the path, its permissions and the disk.") from None
         name = str(folder.resolve()) if isinstance(source, Path) else (source.find() or source).name
-        self._defaults, can_think = await worker.defaults()
+        try:
+            self._defaults, can_think = await worker.defaults()
+        except BaseException:  # such as a base model, which cannot chat
+            await self.close()
+            raise
         knobs = [knob for knob in KNOBS if knob != "thinking" or can_think]
         defaults = dataclasses.asdict(self._defaults)
         return Profile(name, knobs, defaults, worker.ready.context, worker.ready.kernels)

@@ -122,6 +122,7 @@ class MainScreen(Screen[None]):
     def _pulse(self) -> None:
         if self.session.turn:
             self.session.save()
+        self._title_bar.redraw()
         self._show_figures()
         if self._reader is None or self._reader.is_finished:
             self._reader = self._read()
@@ -189,13 +190,17 @@ class MainScreen(Screen[None]):
     # Replies
 
     @on(Composer.Submitted)
-    def _send(self) -> None:
+    def _send(self, submitted: Composer.Submitted) -> None:
+        text = submitted.text
+        draft = Draft(text.strip("\n") if text.strip() else "", self.composer.attachments)
+
         def begin() -> Turn:
-            turn = self.session.ask(self.composer.draft, self._editing and self._editing[0])
-            self._end_edit(self._editing[1] if self._editing else Draft())
+            turn = self.session.ask(draft, self._editing and self._editing[0])
+            typed_since = Draft(self.composer.text.removeprefix(text))
+            self._end_edit(self._editing[1] if self._editing else typed_since)
             return turn
 
-        if any(self.composer.draft):
+        if any(draft):
             self._start(begin)
 
     def _start(self, begin: Callable[[], Turn]) -> None:

@@ -1,6 +1,7 @@
 """Where a message is written."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 from textual import events
@@ -17,28 +18,27 @@ from localmla.tui.terminal import printable
 class Editor(TextArea):
     """Enter submits it. Not every terminal can tell Shift+Enter from Enter, but all have Ctrl+J."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("ctrl+j,shift+enter,alt+enter", "new_line", "New line", show=False),
-    ]
-
+    @dataclass
     class Submitted(Message):
-        pass
+        text: str
 
     def __init__(self, text: str = "", placeholder: str = "") -> None:
         super().__init__(printable(text), placeholder=placeholder, highlight_cursor_line=False)
         self.cursor_blink = False  # a window that is left open does no work
 
     def on_key(self, event: events.Key) -> None:
+        """Not bindings, which letters that are typed just after them could overtake."""
         if event.key == "enter":
-            event.stop().prevent_default()
-            self.post_message(self.Submitted())
+            self.post_message(self.Submitted(self.text))
+        elif event.key in ("ctrl+j", "shift+enter", "alt+enter"):
+            self.replace("\n", *self.selection, maintain_selection_offset=False)
+        else:
+            return
+        event.stop().prevent_default()
 
     def on_paste(self, event: events.Paste) -> None:
         """Terminals paste the end of a line as a carriage return."""
         event.text = printable(event.text.replace("\r\n", "\n").replace("\r", "\n"))
-
-    def action_new_line(self) -> None:
-        self.replace("\n", *self.selection, maintain_selection_offset=False)
 
     def put(self, text: str) -> None:
         self.text = printable(text)
@@ -62,7 +62,7 @@ class Composer(Editor):
 
     @property
     def draft(self) -> Draft:
-        return Draft(self.text.strip("\n") if self.text.strip() else "", self.attachments)
+        return Draft(self.text, self.attachments)
 
     @draft.setter
     def draft(self, draft: Draft) -> None:

@@ -38,7 +38,7 @@ class Transcript(Lines, can_focus=True):
         Binding("end", "jump(1)", "Last", show=False),
         Binding("c", "copy", "Copy"),
         Binding("e", "edit", "Edit"),
-        Binding("r", "regenerate", "Regenerate"),
+        Binding("r", "regenerate", "Retry"),
         Binding("space", "fold", "Reasoning", show=False),
         Binding("comma", "step_token(-1)", "Previous token", show=False),
         Binding("full_stop", "step_token(1)", "Next token", show=False),

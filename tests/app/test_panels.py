@@ -1,0 +1,122 @@
+"""Knobs, figures, the expert map and the chances of tokens."""
+
+import asyncio
+
+import pytest
+
+from localmla.tui.backends.backend import Offer
+from localmla.tui.chats.knobs import PRESETS
+from localmla.tui.drawing.look import DARK
+from tests.app.scripted import Scripted
+from tests.app.window import LARGE, window
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_knobs_turn_in_mid_reply_by_keys_and_the_mouse():
+    backend = Scripted(["Writing", asyncio.Event()])
+    async with window(backend) as w:
+        await w.enter("Go")
+        await w.sees("Writing")
+        await w.press("f2", "right", "down", "down", "left")
+        assert backend.retuned == [{"temperature": 0.65}, {"temperature": 0.65, "top_k": 10}]
+        await w.press("enter")
+        await w.enter("1.5")
+        await w.sees("Top-k takes a whole number")
+        await w.press("ctrl+u")
+        await w.enter("7")
+        await w.click("Temperature", right=24)  # the far end of its slider
+        await w.click("Thinking", right=13)
+        assert backend.retuned[-1] == {"temperature": 2, "top_k": 7, "thinking": 0}
+        await w.click("Precise")
+        assert backend.retuned[-1] == {**PRESETS["Precise"], "thinking": 0}
+        await w.press("backspace")
+        assert backend.retuned[-1] == PRESETS["Precise"]
+        await w.press("0")
+        assert backend.retuned[-1] == {} and "0.60" in w.text
+
+
+async def test_models_are_switched_and_each_keeps_its_knobs():
+    backend = Scripted()
+    backend.models.append(Offer("other", size_bytes=10**9))
+    async with window(backend, model="tiny-moe") as w:
+        await w.press("f2", "3", "f2", "ctrl+l")
+        await w.sees("Choose a model")
+        await w.press("down", "enter")
+        await w.rests()
+        await w.say("Hello")
+        assert backend.asked[-1][1] == {} and "other" in w.lines[0]
+    async with window(backend) as w:
+        assert w.session.model == "other"
+    async with window(backend, model="tiny-moe") as w:
+        assert w.session.chosen == PRESETS["Creative"]
+
+
+async def test_the_window_works_while_the_model_loads():
+    backend, gate = Scripted("At last."), asyncio.Event()
+    backend.load_steps = [gate]
+    async with window(backend, waits=False) as w:
+        await w.sees("25%")
+        await w.enter("Hello")
+        await w.sees("You")
+        assert not backend.asked
+        gate.set()
+        await w.sees("At last.")
+
+
+async def test_figures_and_experts_follow_a_running_reply():
+    async with window(Scripted(["word " * 30, asyncio.Event()]), LARGE) as w:
+        x, y = w.where("24 layers")
+        corner, far = (x - 1, y + 2), (x + 28, y + 2)
+        cold = w.app.screen.get_style_at(*corner).color
+        await w.enter("one two three four")
+        await w.sees("50% hits")
+        assert all(each in w.text for each in ("50.0 tok/s", "35/4.1k", "2 of 4", "0.02 s"))
+        vram, ram = (w.app.screen.get_style_at(*at).color for at in (corner, far))
+        assert vram.triplet.green > max(vram.triplet.red, cold.triplet.green)
+        assert ram.triplet.red > ram.triplet.green
+
+
+@pytest.mark.parametrize("shape", [(58, 256), None])
+async def test_the_map_fits_a_small_screen_and_a_dense_model_has_none(shape):
+    async with window(Scripted(shape=shape)) as w:
+        await w.press("f3")
+        await w.say("Hello")
+        assert "Decode" in w.text
+        assert ("256 experts" in w.text and "hits" in w.text) if shape else "▀" not in w.text
+
+
+async def test_tokens_are_coloured_and_show_their_alternatives():
+    async with window(Scripted("Aa bb cc dd ee")) as w:
+        await w.say("Hello")
+        plain = w.style_of("ee").bgcolor
+        await w.press("ctrl+t")
+        assert w.style_of("Aa").bgcolor == plain
+        assert f"on {w.style_of('dd ee').bgcolor.name}" != DARK.doubts[2]
+        await w.click("dd ee", right=3)
+        await w.sees("' ee'\xa040%  ' other'")
+        await w.press("shift+tab", "comma", "comma")
+        await w.sees("' cc'\xa070%")
+        x, y = w.where("dd ee")
+        assert f"on {w.app.screen.get_style_at(x + 3, y).bgcolor.name}" == DARK.doubts[2]
+
+
+async def test_the_palette_changes_the_theme_for_good():
+    async with window(Scripted()) as w:
+        dark = w.style_of("Ask anything").bgcolor
+        await w.command("Light theme")
+        await w.until(lambda: "Ask anything" in w.text and w.style_of("Ask").bgcolor != dark)
+    async with window(Scripted()) as w:
+        assert w.app.theme == "light"
+
+
+async def test_without_colour_the_map_and_the_tokens_still_tell(monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    async with window(Scripted("Aa bb cc dd zz")) as w:
+        await w.press("f3", "ctrl+t")
+        await w.say("Hello")
+        assert "█ VRAM" in w.text and "# RAM" in w.text and "▀" not in w.text
+        assert w.style_of("zz").underline and not w.style_of("Aa").underline
+        await w.press("ctrl+l")
+        await w.sees("installed")
+        assert w.style_of("installed").reverse

@@ -1,0 +1,97 @@
+"""The real thing: the command on a terminal, a pull's process and a worker's."""
+
+import re
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from localmla.cli.common import where_it_runs
+from localmla.engine.options import Options
+from localmla.store.catalogue import Listing
+from localmla.tui.backends import local
+from tests.app.server import Server, chunk
+from tests.app.terminal import Terminal
+from tests.app.window import LARGE, stored, window
+from tests.support.cli import localmla_here
+from tests.support.hub import REPOSITORY, Hub
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ((), "localmla run"),
+        (("granite-moe",), "Did you mean granite-moe-1b?"),
+        (("--url", "ftp://127.0.0.1"), "Write it like"),
+        (("--url", "127.0.0.1", "--vram", "8g"), "the server decides"),
+    ],
+)
+def test_refusals(arguments, advice):
+    assert advice in localmla_here("chat", *arguments).refusal()
+
+
+def test_a_kill_loses_little_and_no_color_sends_none():
+    killed = threading.Event()
+
+    def stalling():
+        yield chunk("Precious \x1b]0;title\x07words")
+        killed.wait()
+
+    with Server(stalling()) as server:
+        with Terminal("--url", server.url) as first, stored() as history:
+            first.wait_for("their-model")
+            first.type("Hello\r")
+            first.wait_for("Precious")
+            deadline_s = time.monotonic() + 30
+            while not history.latest().branch()[-1].content and time.monotonic() < deadline_s:
+                time.sleep(0.05)
+        killed.set()
+        with Terminal("--url", server.url, "--continue", NO_COLOR="1") as second:
+            second.wait_for(r"Precious \x1b]0;title\x07words")
+            assert second.quit() == 0
+    coloured, plain = (b"".join(data for _, data in each.output) for each in (first, second))
+    colour = re.compile(rb"\x1b\[[\d;]*[34]8;[\d;]+m")
+    assert colour.search(coloured) and not colour.search(plain)
+    assert b"\x1b]0;title" not in coloured + plain
+
+
+def test_the_window_imports_no_torch_and_takes_its_model_with_it(tiny_original):
+    with Terminal(tiny_original, "--device", "cpu", "--threads", 1) as terminal:
+        terminal.wait_for(" experts")
+        [worker] = psutil.Process(terminal.process.pid).children()
+        maps = [Path(f"/proc/{each.pid}/maps").read_text() for each in (terminal.process, worker)]
+        assert ["libtorch" in each for each in maps] == [False, True]
+        assert terminal.quit() == 0 and not worker.is_running()
+
+
+@pytest.mark.anyio
+async def test_a_first_run_pulls_chats_and_retunes(tiny_original, tmp_path, monkeypatch):
+    listing = Listing(REPOSITORY, REPOSITORY, "Tiny", 0.001, 0.001)
+    monkeypatch.setattr(local, "catalogue", lambda: {REPOSITORY: listing})
+    backend = local.LocalBackend(Options("cpu", 1), where_it_runs)
+    seen = threading.Event()
+    with Hub(tiny_original, tmp_path / "cache") as hub:
+        hub.watch = lambda name, position: not seen.wait(60)
+        for name, value in hub.variables.items():
+            monkeypatch.setenv(name, value)
+        async with window(backend, LARGE, waits=False) as w:
+            await w.sees(f"★ {REPOSITORY}")
+            await w.press("enter")
+            await w.sees("Downloading")
+            seen.set()
+            await w.until(lambda: w.session.profile, timeout_s=180)
+            await w.press("f2", "up", "right", "escape")  # the shortest reply
+            await w.say("Hello")
+            first = w.session.chat.branch()[-1]
+            assert (first.ending, len(first.scores), len(first.scores[0].top)) == ("length", 16, 5)
+            assert "experts" in w.text and "RAM" in w.text and "Thinking" not in w.text
+
+            w.session.choose({"frequency_penalty": -2})  # it will say one token for ever
+            await w.press("f2", "ctrl+r")
+            await w.until(lambda: w.session.turn and len(w.session.turn.reply.scores) > 16)
+            await w.press("right")
+            await w.rests()
+            assert w.session.chat.branch()[-1].ending == "length"
+            assert w.session.meter.reused_tokens > 0
