@@ -22,6 +22,7 @@ from benchmarks.serving_client import Server, serving
 
 CLIENTS, CONTEXT, LEAVING_SHARE = 12, 2048, 0.3
 MOST_GROWTH = 0.02  # of memory, from the second quarter of the run to the last
+_STORY = {"role": "user", "content": "Write a very long story."}  # its replies outgrow the cache
 _PROBE = {"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}
 
 
@@ -38,6 +39,7 @@ def draw_request(dice: random.Random) -> tuple[str, dict[str, Any]]:
             ("chat/completions", {**chat, "response_format": shape}),
             ("completions", {"prompt": text, "max_tokens": limit}),
             ("completions", scored),
+            ("chat/completions", {"messages": [_STORY], "max_tokens": 2 * limit, "n": 6}),
             ("messages", {**claude_code(rules), "max_tokens": limit}),
             (
                 "messages",

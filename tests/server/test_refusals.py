@@ -34,6 +34,7 @@ def schema(document):
         (MESSAGES, {"messages": showing("image")}, "'image', which is not supported"),
         (RESPONSES, {"input": showing("input_image")}, "'input_image', which is not supported"),
         (CHAT, {"messages": showing("text")}, "messages.0.content.0.text is required"),
+        (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "needs a `content`"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"functions": [{"name": "f"}]}, "Use `tools`"),

@@ -57,6 +57,12 @@ class Message(Fields):
     audio: Annotated[None, _NO_AUDIO] = None
     function_call: Annotated[None, _USE_TOOLS] = None
 
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+            raise ValueError("The message needs a `content`.")
+        return self
+
     def message(self) -> ChatMessage:
         if self.role == "system" or self.role == "developer":
             return system_message(self.content)
