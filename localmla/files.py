@@ -45,7 +45,7 @@ def new_folder(folder: Path, last: str) -> Iterator[Path]:
     """
     from filelock import FileLock
 
-    folder = folder.resolve()
+    folder = Path(os.path.realpath(folder))  # `resolve` raises no OSError on a loop of links
     folder.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_of(folder)
     lock, journal = partial.with_name(f"{partial.name}.lock"), journal_of(partial)
@@ -109,7 +109,9 @@ def check_space(*needs: tuple[Path, int]) -> None:
     """The folders need not exist yet, and may share a disk."""
     disks: dict[int, tuple[Path, int]] = {}
     for folder, nbytes in needs:
-        existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+        existing = next(
+            path for path in (folder, *Path(os.path.realpath(folder)).parents) if path.exists()
+        )
         disk = existing.stat().st_dev
         disks[disk] = existing, max(0, nbytes) + disks.get(disk, (existing, 0))[1]
     for folder, nbytes in disks.values():

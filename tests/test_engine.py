@@ -1,6 +1,5 @@
 """Batching, formats and the Python interface."""
 
-import itertools
 import random
 import subprocess
 import sys
@@ -15,10 +14,8 @@ from localmla.checkpoint.formats import Format
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
-from localmla.engine.engine import Engine
 from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
-from localmla.engine.runner import Runner, StepLostError
 from localmla.engine.startup import start_engine
 from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
@@ -140,32 +137,3 @@ def test_every_format_gives_the_logits_of_its_values(shape, scheme):
         engine.runner.follow(np.zeros((1, 3, 3), np.int32) + np.arange(3, dtype=np.int32))
         logits.append(engine.logits(range(110), 100))
     assert error(*logits) < 0.01
-
-
-@pytest.mark.parametrize("lost", [{0}, {1}, {4, 9}])
-def test_a_lost_step_is_tried_again_and_changes_no_token(tiny_original, lost):
-    def replies(lost):
-        options = Options("cpu", context=600, lanes=2)
-        loaded = start_engine(Checkpoint(tiny_original), options, Reporter()).runner
-        engine = Engine(runner := Runner(loaded.decoder, loaded.kernels, loaded.plan))
-        launch, numbers = runner.launch, itertools.count()
-
-        def lose():
-            raise StepLostError("lost")
-
-        def unreliable(step):
-            pending = launch(step)
-            if next(numbers) not in lost:
-                return pending
-            runner.last_sampled.fill_(7)
-            runner.sampler.seen.add_(1)
-            return lose
-
-        runner.runs_ahead, runner.launch = True, unreliable
-        sampling = Sampling(1.0, repetition_penalty=3.0, frequency_penalty=2.0, seed=1)
-        jobs = [engine.submit(Request([5, 6] * n, 7, sampling)) for n in (3, 280, 9)]
-        return [[e.token_id for e in engine.events(job) if hasattr(e, "token_id")] for job in jobs]
-
-    assert replies(lost) == replies(set())
-    with pytest.raises(localmla.ResourceError, match="lost"):
-        replies(range(min(lost), 99))

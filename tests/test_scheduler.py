@@ -1,5 +1,6 @@
 """Continuous batching, the prefix cache and preemption, on a make-believe cache and a real one."""
 
+import itertools
 import random
 from collections import deque
 
@@ -8,13 +9,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localmla import Finished, InputError, PromptProgress, Token
+from localmla import Finished, InputError, PromptProgress, ResourceError, Token
 from localmla.checkpoint.reader import Checkpoint
-from localmla.engine import pages
+from localmla.engine import scheduler as scheduling
+from localmla.engine.engine import Engine
 from localmla.engine.job import LAST_SAMPLED, Job
 from localmla.engine.options import Options
 from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.request import Request, Sampling
+from localmla.engine.runner import Runner, StepLostError
 from localmla.engine.scheduler import Scheduler
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
@@ -152,15 +155,60 @@ def test_a_long_prompt_holds_up_no_reply_and_no_short_prompt(weights):
     engine = engine_for(weights, context=4096)
     reply = engine.submit(Request([1], 50))
     engine.step()
-    long, short = engine.submit(Request(TEXT * 8, 1)), engine.submit(Request([2] * 9, 1))
+    long, _twin, short = (engine.submit(Request(p, 1)) for p in (TEXT * 8, TEXT * 8, [2] * 9))
     for _ in range(3):
         engine.step()
     assert len(reply.output) == 4 and short.ended and long.events[-1].done < 400
 
 
-def test_the_prefix_cache_stops_growing(weights, monkeypatch):
-    monkeypatch.setattr(pages, "MOST_IDLE_PAGES", 4)
+def test_short_prompts_do_not_starve_a_long_one(weights):
     engine = engine_for(weights, context=4096)
+    long = engine.submit(Request(TEXT * 2, 1))
+    for first in range(40):
+        engine.submit(Request([260, *TEXT[first : first + 300]], 1))
+    for _ in range(30):
+        engine.step()
+    assert long.ended and engine.load().waiting > 10
+
+
+@pytest.mark.parametrize("lost", [{0}, {1}, {4, 9}, *({n} for n in range(33, 37))])
+def test_a_lost_step_is_tried_again_and_changes_no_token(weights, lost):
+    """Around the 35th, a job is preempted while its step is under way."""
+    loaded = engine_for(weights, context=320).runner
+
+    def replies(lost):
+        engine = Engine(runner := Runner(loaded.decoder, loaded.kernels, loaded.plan))
+        launch, numbers = runner.launch, itertools.count()
+
+        def lose():
+            raise StepLostError("lost")
+
+        def unreliable(step):
+            pending = launch(step)
+            if next(numbers) not in lost:
+                return pending
+            runner.last_sampled.fill_(7)
+            runner.sampler.seen.add_(1)
+            return lose
+
+        runner.runs_ahead, runner.launch = True, unreliable
+        sampling = Sampling(1.0, repetition_penalty=3.0, frequency_penalty=2.0, seed=1)
+        requests = [
+            Request(TEXT[n : n + size], 42, sampling) for n, size in enumerate((30, 40, 36))
+        ]
+        found = list(map(tokens_of, answers(engine, *requests)))
+        assert engine.load().preemptions
+        return found
+
+    assert replies(lost) == replies(set())
+    with pytest.raises(ResourceError, match="lost"):
+        replies(range(min(lost), 99))
+
+
+def test_the_prefix_cache_shrinks_to_its_limit(weights, monkeypatch):
+    monkeypatch.setattr(scheduling, "MOST_IDLE_PAGES", 4)
+    engine = engine_for(weights, context=4096)
+    answers(engine, Request(TEXT[::-1] * 4, 1))
     for first in range(12):
         answers(engine, Request(TEXT[first : first + 100], 1))
     assert engine.scheduler.pages.extent <= 6

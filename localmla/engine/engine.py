@@ -68,18 +68,16 @@ class Engine:
         """Launch a step, and add the events of one that has run to its jobs."""
         runner = self.runner
         try:
+            # A guided reply's next mask depends on its last token.
             if self._in_flight and any(work.job.request.guide for work in self._in_flight[0]):
-                launched, self._in_flight = (
-                    self._in_flight,
-                    None,
-                )  # its tokens decide the next masks
-                self._deliver(launched[0], self._await(*launched))
+                launched, self._in_flight = self._in_flight, None
+                self._receive(*launched)
             step = self.scheduler.next_step()
             launched = (step, runner.launch(step)) if step else None
             if runner.runs_ahead:
                 launched, self._in_flight = self._in_flight, launched
             if launched:
-                self._deliver(launched[0], self._await(*launched))
+                self._receive(*launched)
         except BaseException as error:
             self._start_afresh()
             if isinstance(error, torch.OutOfMemoryError):
@@ -115,16 +113,18 @@ class Engine:
             self._runner.close()
         self._runner = self._in_flight = None
 
-    def _await(self, step: list[Work], pending: Pending) -> Outcome:
+    def _receive(self, step: list[Work], pending: Pending) -> None:
         """A lost step is tried once more, and so is the one after it. Ctrl-Z loses them."""
         try:
-            return pending()
+            outcome = pending()
         except StepLostError:
-            ahead = self._in_flight[0] if self._in_flight else []
-        self.runner.rewind()
-        outcome = self.runner.launch(step)()
-        self._in_flight = (ahead, self.runner.launch(ahead)) if ahead else None
-        return outcome
+            self.runner.rewind()
+            ahead, self._in_flight = self._in_flight[0] if self._in_flight else [], None
+            for own in (step, ahead):
+                if own := self.scheduler.still_seated(own):
+                    self._deliver(own, self.runner.launch(own)())
+        else:
+            self._deliver(step, outcome)
 
     def _start_afresh(self) -> None:
         """After an interruption at any point, no page and no job under way can be trusted."""
@@ -204,11 +204,12 @@ def _report_progress(work: Work, routed: list[Any] | None, logprobs: list[Logpro
 
 def summarize(job: Job, reason: FinishReason) -> Finished:
     first_s, last_s = job.token_times_s[0], job.token_times_s[-1]
+    cached = job.cached_tokens or 0
     return Finished(
         finish_reason=reason,
         prompt_tokens=len(job.request.prompt),
         completion_tokens=len(job.output),
-        prefill_tps=len(job.request.prompt) / (first_s - job.submitted_s),
-        cached_tokens=job.cached_tokens or 0,
+        prefill_tps=(len(job.request.prompt) - cached) / (first_s - job.submitted_s),
+        cached_tokens=cached,
         decode_tps=(len(job.output) - 1) / (last_s - first_s) if last_s > first_s else 0.0,
     )

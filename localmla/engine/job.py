@@ -45,7 +45,8 @@ class Job:
 
     def __post_init__(self) -> None:
         self.sampling = self.request.sampling
-        self.random = random.Random(self.request.sampling.seed)
+        self._random = random.Random(self.request.sampling.seed)
+        self._draws: list[float] = []
         self.tokens = list(self.request.prompt)  # then what is fed after it
 
     @property
@@ -56,8 +57,15 @@ class Job:
     def set_sampling(self, sampling: Sampling) -> None:
         """From the next step that is launched on."""
         if sampling.seed != self.sampling.seed:
-            self.random.seed(sampling.seed)
+            self._random.seed(sampling.seed)
         self.sampling = sampling
+
+    def knobs_after(self, fed: int) -> tuple[float, ...]:
+        """A token that is sampled again, after a lost step, gets the same draw."""
+        number = fed - len(self.request.prompt)
+        if number == len(self._draws):
+            self._draws.append(self._random.random())
+        return self.sampling.knobs(self._draws[number])
 
     def add_sampled(self, token: int) -> None:
         self.tokens.append(self._scripted(len(self.output), token))

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from localmla.engine.plan import PAGE_TOKENS
 
-# Beyond this, old pages are used again before new ones: those cost RAM, or slots for experts.
-MOST_IDLE_PAGES = 32768 // PAGE_TOKENS
+_EVICTED_AT_A_TIME = 4  # so that the cache shrinks, but not for one short request
 
 
 @dataclass(eq=False)
@@ -27,7 +26,8 @@ class Pages:
     been idle longest is always a leaf.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, most_idle: int) -> None:
+        self._most_idle = most_idle
         self.root = Node(-1, (), None)
         self._taken = bytearray(count)
         self._idle: dict[Node, None] = {}  # oldest first
@@ -44,7 +44,7 @@ class Pages:
 
     def take(self) -> int:
         """There must be a free or an idle one. The lowest comes first."""
-        if not self.free or self.idle > MOST_IDLE_PAGES:
+        for _ in range(max(not self.free, min(self.idle - self._most_idle, _EVICTED_AT_A_TIME))):
             self._evict(next(iter(self._idle)))
         page = self._taken.index(0)
         self._taken[page], self.free = 1, self.free - 1

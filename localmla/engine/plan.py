@@ -199,8 +199,10 @@ class _Planner:
         return dataclasses.replace(plan, ram_experts=count, ram_bytes=used)
 
     def _blank(self, context: int, chunk: int) -> Plan:
-        _, lanes, cache_type, _, shares = dataclasses.astuple(self.wishes)
-        return Plan(context, lanes, chunk, cache_type, 0, shares_context=shares)
+        wishes = self.wishes
+        return Plan(
+            context, wishes.lanes, chunk, wishes.cache_type, 0, shares_context=wishes.shares_context
+        )
 
     def _cache(self, context: int) -> int:
         """With the table of rotations."""

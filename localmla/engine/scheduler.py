@@ -4,12 +4,15 @@ from collections import deque
 
 from localmla.engine.events import Load
 from localmla.engine.job import Job, Seat, Work
-from localmla.engine.pages import Pages
+from localmla.engine.pages import Node, Pages
 from localmla.engine.plan import PAGE_TOKENS, Plan
 from localmla.engine.request import Request
 from localmla.sizes import ceil_div
 
 _CHUNKS_BESIDE_REPLIES = 4  # a prompt's chunk is cut so much finer while others wait for each step
+_OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of the prompts' tokens
+# Beyond this, idle pages go as new ones are taken: they cost RAM, or slots for experts.
+MOST_IDLE_PAGES = 32768 // PAGE_TOKENS
 
 
 class Scheduler:
@@ -19,16 +22,21 @@ class Scheduler:
         self.chunk, self.page_count = plan.chunk, plan.pages
         self._offloads = plan.ring_slots > 0
         self.free_lanes = list(reversed(range(plan.lanes)))
-        self.pages = Pages(plan.pages)
+        self.pages = Pages(
+            plan.pages, min(MOST_IDLE_PAGES, plan.pages // (4 if plan.lends_cache else 1))
+        )
+        self._may_admit = False  # whether anything has changed since the last try
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Seat] = {}  # oldest first
         self.preemptions = 0
 
     def add(self, job: Job) -> None:
         self.waiting.append(job)
+        self._may_admit = True
 
     def remove(self, job: Job) -> None:
         """What it has computed stays in the prefix cache."""
+        self._may_admit = True
         if job in self.waiting:
             self.waiting.remove(job)
         if not (seat := self.running.pop(job, None)):
@@ -48,8 +56,8 @@ class Scheduler:
 
     def next_step(self) -> list[Work]:
         """Shortest work first. Replies are served before prompts, which share what is left."""
-        while self.waiting and self.free_lanes and self._admit(self.waiting[0]):
-            self.waiting.popleft()
+        if self._may_admit:
+            self._admit_waiting()
         counts: dict[Job, int] = {}
         room = self.chunk
         for job, seat in list(self.running.items()):
@@ -58,10 +66,7 @@ class Scheduler:
                 counts[job], room = 1, room - 1
         if counts:
             room = min(room, ceil_div(self.chunk, _CHUNKS_BESIDE_REPLIES))
-        for job, seat in sorted(self.running.items(), key=lambda own: own[1].known - own[1].fed):
-            left = seat.known - seat.fed - self._feeds_last_alone(job.request)
-            if job not in counts and (count := min(left, room)) > 0:
-                counts[job], room = count, room - count
+        counts |= self._share_out(room, [job for job in self.running if job not in counts])
         extent = self.pages.extent
         step = [self._work(job, count, extent) for job, count in counts.items()]
         return sorted(step, key=lambda work: len(work.tokens))
@@ -74,6 +79,29 @@ class Scheduler:
             seat.computed = work.end
             self._drop_template(seat)
             self._publish(job, seat, leaving=False)
+        if work.start < seat.known or job not in self.running or work.end % PAGE_TOKENS == 1:
+            self._may_admit = True
+
+    def still_seated(self, lost: list[Work]) -> list[Work]:
+        """The others' pages may hold someone else's rows by now, so their work is written off."""
+        for work in lost:
+            if self.running.get(work.job) is not work.seat:
+                self.finish(work)
+        return [work for work in lost if self.running.get(work.job) is work.seat]
+
+    def _share_out(self, room: int, jobs: list[Job]) -> dict[Job, int]:
+        """Among their prompts, shortest first."""
+        left = {}
+        for job in jobs:
+            seat = self.running[job]
+            if (count := seat.known - seat.fed - self._feeds_last_alone(job.request)) > 0:
+                left[job] = count
+        counts = dict.fromkeys(left, 0)
+        for oldest in list(left)[:1]:
+            counts[oldest] = min(left[oldest], ceil_div(room, _OLDEST_SHARE))
+        for job in sorted(left, key=left.__getitem__):
+            counts[job] = min(left[job], counts[job] + room - sum(counts.values()))
+        return {job: count for job, count in counts.items() if count}
 
     def _feeds_last_alone(self, request: Request) -> bool:
         """As it is fed when the others come from the cache, so that a reply repeats exactly.
@@ -88,16 +116,27 @@ class Scheduler:
             copy = seat.template.page, seat.pages[len(seat.nodes)]
         start, seat.fed = seat.fed, seat.fed + count
         job.steps_under_way += 1
-        knobs = job.sampling.knobs(job.random.random()) if seat.fed >= seat.known else None
+        knobs = job.knobs_after(seat.fed) if seat.fed >= seat.known else None
         return Work(job, seat, start, job.tokens_from(start, count), knobs, copy, extent)
 
-    def _admit(self, job: Job) -> bool:
-        """It gets the pages for all the tokens that it knows, or waits."""
+    def _admit_waiting(self) -> None:
+        """A job that waits for pages holds up the others. One that waits for a prefix does not."""
+        self._may_admit = False
+        for job in list(self.waiting):
+            if not self.free_lanes or job.steps_under_way:
+                return
+            last = len(job.tokens) - 1
+            reusable = last if job.request.reuses_prefix else min(job.reported, last)
+            path, count = self.pages.match(job.tokens[:reusable])
+            if self._is_being_read(job, min(count + PAGE_TOKENS, reusable + 1)):
+                continue
+            if not self._seat(job, path, count):
+                return
+            self.waiting.remove(job)
+
+    def _seat(self, job: Job, path: list[Node], count: int) -> bool:
+        """With the pages for all the tokens that it knows, of which the path holds `count`."""
         known = len(job.tokens)
-        reusable = known - 1 if job.request.reuses_prefix or job.output else job.reported
-        path, count = self.pages.match(job.tokens[: min(reusable, known - 1)])
-        if job.steps_under_way or self._is_being_read(job, min(count + PAGE_TOKENS, reusable + 1)):
-            return False
         nodes, needed = path[: count // PAGE_TOKENS], ceil_div(known, PAGE_TOKENS)
         spare = self.pages.free + self.pages.idle - sum(not node.users for node in nodes)
         spare -= needed - len(nodes)

@@ -134,9 +134,10 @@ def _pin(homes: list[Mlps], bus: Bus, budget: float, reporter: Reporter) -> np.n
         if budget < 0:
             break
         if (start := bus.pin(home.memory.flatten())) is None:
+            pinned = sum(earlier.memory.numel() for earlier in homes[:number])
             reporter.notice(
-                f"The system refused to pin more than {show_memory(number * home.memory.numel())} "
-                "of RAM. The model runs, but reads long prompts more slowly."
+                f"The system refused to pin more than {show_memory(pinned)} of RAM. "
+                "The model runs, but reads long prompts more slowly."
             )
             break
         own = home.addresses.numpy()

@@ -1,5 +1,6 @@
 """A fixed ring of slots in VRAM. While kernels work on one half, the other is filled."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor
 from localmla.engine.experts.bus import Bus, Run, Upload
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.weights import Mlps
+from localmla.errors import ResourceError
 
 
 class Wave(NamedTuple):
@@ -53,7 +55,8 @@ class Ring:
 
     def drop_waves(self) -> None:
         while self._sent:
-            self.take()
+            with contextlib.suppress(ResourceError):  # it may be what interrupted their step
+                self.take()
             self.release()
 
     def send(self, wave: Wave) -> None:

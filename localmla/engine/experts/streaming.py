@@ -56,9 +56,8 @@ class Streamer:
     def start(self, layer: int, x: Tensor, routing: Routing) -> Routing | None:
         turn, missing = self._turns[layer], ~self._pool.in_vram
         self._routing = routing
-        self._joins = (
-            len(x) > MOST_FOR_GEMV
-        )  # whether hits run with the first wave, saving launches
+        # Whether the experts in VRAM run with the first wave, which saves launches.
+        self._joins = len(x) > MOST_FOR_GEMV
         self._ticket: int | None = None
         if turn == 0:  # a step may have been interrupted
             self._ring.drop_waves()
