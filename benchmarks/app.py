@@ -52,10 +52,10 @@ def start(folder: Path, home: Path) -> None:
     cases = {"The window": ((), "Ask anything"), "A chat of 500 messages": (("-c",), "number499")}
     for name, (flags, words) in cases.items():
         times_s = []
-        for _ in range(ROUNDS):
+        for _ in range(1 + ROUNDS):
             with Terminal(folder, "--device", "cpu", *flags) as terminal:
                 times_s.append(terminal.wait_for(words) - terminal.start_s)
-        print(f"| {name}, from the command | {_spread(times_s)} |", flush=True)
+        print(f"| {name}, from the command | {_spread(times_s[1:])} |", flush=True)
 
 
 def flood() -> None:
@@ -147,6 +147,7 @@ def main() -> None:
     folder = installed_folder(arguments.model)
     with tempfile.TemporaryDirectory() as home:
         os.environ["LOCALMLA_HOME"] = home
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # users have compiled modules
         if arguments.only in (None, "start"):
             start(folder, Path(home))
         if arguments.only in (None, "flood"):

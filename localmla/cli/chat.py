@@ -1,6 +1,7 @@
 """`chat`: the terminal app."""
 
 import contextlib
+import gc
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,12 +39,16 @@ def chat(
     if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise InputError("chat needs a terminal. In a script, use `localmla run MODEL PROMPT`.")
 
+    gc.disable()  # imports make many objects and no garbage
     from localmla.tui.app import ChatApp
     from localmla.tui.backends.finding import find_server
     from localmla.tui.chats.chat import Chat
     from localmla.tui.chats.history import FILE_NAME, History
     from localmla.tui.meter import Meter
     from localmla.tui.session import Session
+
+    gc.freeze()  # or each full collection would hold up a key
+    gc.enable()
 
     # Whoever says how the model is to run wants one of their own.
     may_share = url is None and options == Options()

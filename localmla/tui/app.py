@@ -1,7 +1,9 @@
 """`localmla chat`."""
 
+import asyncio
 import functools
 import os
+import signal
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, ClassVar
 
@@ -43,7 +45,10 @@ _COMMANDS_OF_A_CHAT = {
 class ChatApp(App[None]):
     TITLE = "localmla"
     CSS_PATH = "app.tcss"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "quit", "Quit", priority=True)]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+q", "quit", "Quit", priority=True),
+        Binding("ctrl+p", "command_palette", "Menu", show=False, priority=True),
+    ]
 
     def __init__(
         self,
@@ -66,6 +71,9 @@ class ChatApp(App[None]):
         return self.main
 
     def on_ready(self) -> None:
+        if not self.is_headless:  # or `kill` would leave the terminal in a mess
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTERM, self.call_later, self.action_quit)
         with self.session.storing():
             if draft := self.session.history.preference("draft"):
                 self.main.composer.give_back(Draft(draft))
@@ -86,9 +94,7 @@ class ChatApp(App[None]):
     async def _begin(self) -> None:
         session = self.session
         if self._find_server and (server := await self._find_server()):
-            question = (
-                f"`localmla serve` is running at {server.url}. Use its model, or load another?"
-            )
+            question = f"localmla is serving at {server.url}. Share its model?"
             if await self.push_screen_wait(
                 Confirm("A server is running", question, "Use the server", "Load my own")
             ):

@@ -41,6 +41,8 @@ async def test_the_composer_takes_lines_pastes_and_earlier_messages():
         await w.press("enter", "a", "ctrl+j", "b")
         await w.say("\r\nc\rd")
         assert backend.asked == [([("user", "a\nb\nc\nd")], {})] and w.draft == ""
+        await w.paste("x" * 200_001)
+        assert w.draft == ""
         await w.say("second")
         await w.press("x", "up")
         assert w.draft == "second"

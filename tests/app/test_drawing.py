@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rich.cells import cell_len
 
 from localmla.chat.ask import Score
 from localmla.tui.chats.chat import Message
@@ -10,7 +11,7 @@ from localmla.tui.drawing.blocks import LONGEST_BLOCK, LONGEST_LINE, Splitter
 from localmla.tui.drawing.look import DARK
 from localmla.tui.drawing.page import Page, draw
 from localmla.tui.drawing.scroll import Scroll
-from localmla.tui.drawing.tokens import Runs
+from localmla.tui.drawing.tokens import Run, Runs, lay_out
 
 SCRAPS = ["\n", "\n\n", "```", "```py\n", "~~~", "- ", "1. ", "    ", "> ", "| a |\n|-|\n", "word "]
 SCRAPS += ["**", "[", "](x)", "\x1b[2J", "&#13;", "\t", "漢", "#", "x" * 1200, "Yes. " * 300]
@@ -72,6 +73,14 @@ def test_a_character_in_two_tokens_is_one_character():
     halves = [Score(0, "?", data, -1.0) for data in ("漢".encode()[:2], "漢".encode()[2:])]
     [run] = Runs().of(halves, None)
     assert "".join(text for text, _ in run.tokens) == "漢"
+
+
+@given(st.lists(st.sampled_from([" a", "bb", "漢字", "c" * 30, "\n", "d\n\ne", ""]), min_size=1))
+def test_tokens_are_wrapped_whole_and_in_order(tokens):
+    lines = lay_out(Run(0, tuple((token, 0) for token in tokens)), 12)
+    texts = ["".join(text for _, text in line) for line in lines]
+    assert "".join("".join(texts).split()) == "".join("".join(tokens).split())
+    assert max(map(cell_len, texts)) <= 12
 
 
 @settings(max_examples=25)

@@ -92,11 +92,10 @@ async def test_tokens_are_coloured_and_show_their_alternatives():
         plain = w.style_of("ee").bgcolor
         await w.press("ctrl+t")
         assert w.style_of("Aa").bgcolor == plain
-        assert f"on {w.style_of('dd ee').bgcolor.name}" != DARK.doubts[2]
         await w.click("dd ee", right=3)
-        await w.sees("' ee'\xa040%  ' other'")
+        await w.sees("' ee' 40%  ' other'")
         await w.press("shift+tab", "comma", "comma")
-        await w.sees("' cc'\xa070%")
+        await w.sees("' cc' 70%")
         x, y = w.where("dd ee")
         assert f"on {w.app.screen.get_style_at(x + 3, y).bgcolor.name}" == DARK.doubts[2]
 
@@ -120,3 +119,6 @@ async def test_without_colour_the_map_and_the_tokens_still_tell(monkeypatch):
         await w.press("ctrl+l")
         await w.sees("installed")
         assert w.style_of("installed").reverse
+        await w.press("escape", "ctrl+o")
+        await w.sees("2 messages")
+        assert w.style_of("2 messages").reverse

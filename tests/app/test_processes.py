@@ -63,7 +63,8 @@ def test_the_window_imports_no_torch_and_takes_its_model_with_it(tiny_original):
         [worker] = psutil.Process(terminal.process.pid).children()
         maps = [Path(f"/proc/{each.pid}/maps").read_text() for each in (terminal.process, worker)]
         assert ["libtorch" in each for each in maps] == [False, True]
-        assert terminal.quit() == 0 and not worker.is_running()
+        terminal.process.terminate()
+        assert terminal.process.wait(30) == 0 and not worker.is_running()
 
 
 @pytest.mark.anyio

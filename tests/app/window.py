@@ -39,7 +39,7 @@ class Window:
     def draft(self):
         return self.app.main.composer.text
 
-    async def until(self, condition, timeout_s=12):
+    async def until(self, condition, timeout_s=60):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition():

@@ -62,8 +62,9 @@ class Splitter:
         """As if the text ended here."""
         ended = copy.copy(self)
         ended._closed = list(self._closed)
-        is_closing = self._fence and self._fence.startswith(self._rest.strip())
-        if self._rest and not is_closing:
+        rest = self._rest.strip()
+        is_half_a_fence = self._fence.startswith(rest) if self._fence else _FENCE.fullmatch(rest)
+        if rest and not is_half_a_fence:
             ended._take(self._rest + "\n")
         ended._close()
         return ended._closed

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from rich.cells import cell_len
 from textual.strip import Strip
 
 from localmla.tui.drawing.look import DARK
 from localmla.tui.drawing.page import Page, draw
-from localmla.tui.drawing.tokens import Run
+from localmla.tui.drawing.tokens import Run, lay_out
 
 
 class Place(NamedTuple):
@@ -52,10 +53,18 @@ class Scroll:
     def place_of_token(self, page: int, index: int) -> Place:
         for part, run in enumerate(self.pages[page].parts(as_tokens=True)):
             if isinstance(run, Run) and run.holds(index):
-                strips = draw(run, self.width, self.look)
-                marked = (any(each.style and each.style.reverse for each in s) for s in strips)
-                return Place(page, part, next((n for n, found in enumerate(marked) if found), 0))
+                for line, tokens in enumerate(lay_out(run, self.width)):
+                    if index in dict(tokens):
+                        return Place(page, part, line)
         return Place(page)
+
+    def token_at(self, place: Place, x: int) -> int | None:
+        for run in self.pages[place.page].parts(self.as_tokens)[place.part :][:1]:
+            lines = lay_out(run, self.width) if isinstance(run, Run) else []
+            for index, text in lines[place.line] if place.line < len(lines) else ():
+                if (x := x - cell_len(text)) < 0:
+                    return index
+        return None
 
     def position(self) -> float:
         """How far down the view is, judged by the amount of text."""

@@ -5,12 +5,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rich.cells import cell_len, chop_cells
+from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
 from localmla.chat.ask import Score
-from localmla.tui.drawing.lines import Line, lines_of, link, literal
+from localmla.tui.drawing.lines import Line, literal
 from localmla.tui.drawing.look import Look
+from localmla.tui.terminal import printable
 
 _BOUNDS = (0.9, 0.6, 0.3, 0.1)  # between a look's `doubts`
 _LONG_RUN = 120  # tokens, after which a run ends with its sentence, and at twice that anyhow
@@ -57,15 +60,41 @@ def chance(score: Score) -> float:
     return math.exp(min(0.0, score.logprob or 0.0))
 
 
+def lay_out(run: Run, width: int) -> list[list[tuple[int, str]]]:
+    """Lines of tokens, each with its number. They break before a space where they can."""
+    lines: list[list[tuple[int, str]]] = [[]]
+    used = 0
+    for index, (token, _) in enumerate(run.tokens, run.first):
+        text = printable(token).expandtabs(4)
+        for n, part in enumerate(
+            (text.replace("\n", "↵\n") if index == run.cursor else text).split("\n")
+        ):
+            if n:
+                lines.append([])
+                used = 0
+            for piece in [part] if cell_len(part) <= width else chop_cells(part, width):
+                lines[-1].append((index, piece))
+                if (used := used + cell_len(piece)) > width:
+                    lines.append(_last_word(lines[-1], width))
+                    used = sum(cell_len(each) for _, each in lines[-1])
+    return lines[:-1] if run.tokens[-1][0].endswith("\n") else lines
+
+
+def _last_word(line: list[tuple[int, str]], width: int) -> list[tuple[int, str]]:
+    """Takes it off the line, or only its last token if it is too long."""
+    start = max((n for n, (_, text) in enumerate(line) if text.startswith(" ")), default=0)
+    if not start or sum(cell_len(text) for _, text in line[start:]) > width:
+        start = len(line) - 1
+    [(index, first), *rest], line[start:] = line[start:], []
+    return [(index, first.removeprefix(" ")), *rest]
+
+
 def draw_run(run: Run, width: int, look: Look) -> list[Line]:
-    text = Text()
-    for index, (piece, level) in enumerate(run.tokens, run.first):
-        style = look.doubts[level]
-        if index == run.cursor:
-            piece, style = piece.replace("\n", "↵\n"), "reverse"
-        text.append(link(piece, style, "pick_token", index))
-    text.remove_suffix("\n")
-    return lines_of(text, width)
+    def style(index: int) -> Style:
+        level = run.tokens[index - run.first][1]
+        return Style.parse("reverse" if index == run.cursor else look.doubts[level])
+
+    return [[Segment(text, style(index)) for index, text in line] for line in lay_out(run, width)]
 
 
 def legend(look: Look) -> Text:
@@ -81,5 +110,5 @@ def alternatives(score: Score, look: Look) -> Text:
         drawn = option.data == score.data
         share = f"{chance(option):.{0 if chance(option) >= 0.1 else 1}%}"
         text.append(literal(repr(option.text), Style(bold=drawn, underline=drawn)))
-        text.append(f"\N{NO-BREAK SPACE}{share}  ", look.muted)
+        text.append(f" {share}  ", look.muted)
     return text

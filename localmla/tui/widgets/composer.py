@@ -14,6 +14,8 @@ from localmla.tui.chats.attachments import Attachment
 from localmla.tui.chats.chat import Draft
 from localmla.tui.terminal import printable
 
+MAX_CHARACTERS = 200_000  # of a paste; with more, every key would be slow
+
 
 class Editor(TextArea):
     """Enter submits it. Not every terminal can tell Shift+Enter from Enter, but all have Ctrl+J."""
@@ -38,6 +40,12 @@ class Editor(TextArea):
 
     def on_paste(self, event: events.Paste) -> None:
         """Terminals paste the end of a line as a carriage return."""
+        if len(self.text) + len(event.text) > MAX_CHARACTERS:
+            event.stop().prevent_default()
+            self.notify(
+                f"That is over {MAX_CHARACTERS:,} characters. Attach it as a file (Ctrl+F)."
+            )
+            return
         event.text = printable(event.text.replace("\r\n", "\n").replace("\r", "\n"))
 
     def put(self, text: str) -> None:

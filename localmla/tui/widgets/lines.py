@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from rich.style import Style
 from rich.text import Text
 from textual.geometry import Region
 from textual.strip import Strip
@@ -9,6 +10,8 @@ from textual.widget import Widget
 
 from localmla.tui.drawing.lines import lines_of
 from localmla.tui.drawing.look import DARK, LOOKS, Look
+
+_BLANK = Strip([])
 
 
 class Lines(Widget):
@@ -19,6 +22,7 @@ class Lines(Widget):
     def __init__(self) -> None:
         super().__init__()
         self._drawn: list[Strip] = []
+        self._base = Style()
 
     @property
     def look(self) -> Look:
@@ -38,9 +42,13 @@ class Lines(Widget):
         if changed:
             self.refresh(Region(0, changed[0], width, changed[-1] - changed[0] + 1))
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._base = self.rich_style  # too slow to look up for each line
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        line = self._drawn[y] if y < len(self._drawn) else Strip([])
-        return line.adjust_cell_length(self.size.width).apply_style(self.rich_style)
+        line = self._drawn[y] if y < len(self._drawn) else _BLANK
+        return line.adjust_cell_length(self.size.width).apply_style(self._base)
 
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda _: self.redraw())

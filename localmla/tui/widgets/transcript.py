@@ -59,6 +59,8 @@ class Transcript(Lines, can_focus=True):
         super().__init__()
         self.view = Scroll()
         self._rows: list[Row] = []
+        # A line that has only moved stays the same object, and Textual keeps its work on that.
+        self._framed: dict[tuple[int, str, str], tuple[Strip, Strip]] = {}
         self._chosen = 0
         self._picked: Page | None = None  # the one with a cursor on a token
 
@@ -95,12 +97,19 @@ class Transcript(Lines, can_focus=True):
             return
         scrolls = view.top is not None or self._rows[0][0] != Place(0)
         thumb = round(view.position() * (height - 1)) if scrolls else None
-        mark, muted = Segment("▎ ", Style(color=look.primary)), Style(color=look.muted)
+        known, self._framed = self._framed, {}
         for y, (place, strip) in enumerate(self._rows):
-            is_chosen = self.has_focus and place.page == self._chosen
+            mark = "▎" if self.has_focus and place.page == self._chosen else " "
             edge = "┃" if y == thumb else "↓" if view.top is not None and y == height - 1 else " "
-            line = strip.adjust_cell_length(view.width + 1)
-            yield Strip([mark if is_chosen else Segment("  "), *line, Segment(edge, muted)], width)
+            key = id(strip), mark, edge
+            self._framed[key] = known.get(key) or (strip, self._frame(strip, mark, edge))
+            yield self._framed[key][1]
+
+    def _frame(self, strip: Strip, mark: str, edge: str) -> Strip:
+        look, width = self.view.look, self.view.width
+        left = Segment(f"{mark} ", Style(color=look.primary))
+        line = Segment.adjust_line_length(list(strip), width + 1, Style())
+        return Strip([left, *line, Segment(edge, Style(color=look.muted))], width + 2 * _MARGIN)
 
     def _welcome(self, width: int, height: int) -> Iterator[Text]:
         look, indent = self.look, " " * max(0, (width - 43) // 2)
@@ -135,8 +144,11 @@ class Transcript(Lines, can_focus=True):
         if event.x == self.size.width - 1:
             self.view.jump(event.y / max(1, self.size.height - 1))
         elif event.y < len(self._rows):
-            self._chosen = self._rows[event.y][0].page
-            if action := event.style.meta.get("action"):
+            place = self._rows[event.y][0]
+            self._chosen = place.page
+            if (token := self.view.token_at(place, event.x - _MARGIN)) is not None:
+                self._pick_token(token)
+            elif action := event.style.meta.get("action"):
                 await self.run_action(f"{action[0]}({', '.join(map(str, action[1:]))})")
         self.redraw()
 
@@ -187,9 +199,9 @@ class Transcript(Lines, can_focus=True):
         count = len(self._page.message.scores)
         if count and self.view.as_tokens:
             first = 0 if step > 0 else count - 1
-            self.action_pick_token(first if cursor is None else (cursor + step) % count)
+            self._pick_token(first if cursor is None else (cursor + step) % count)
 
-    def action_pick_token(self, index: int) -> None:
+    def _pick_token(self, index: int) -> None:
         if self._picked:
             self._picked.cursor = None
         self._picked, self._page.cursor = self._page, index
