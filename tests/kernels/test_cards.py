@@ -16,21 +16,21 @@ SOURCES = (Path(localmla.__file__).parent / "engine/kernels/gpu").glob("*.py")
 EVERY_KERNEL = {
     name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
 }
-# Between them, these have the widest tiles, and launch every kernel but one.
-MODELS = [("glm-4.7-flash", "spill"), ("qwen3-30b-a3b", "fp8-cache")]
-MORE_MODELS = {
-    80: [("granite", "nf4")],
-    86: [("minicpm3", "fp8-cache", "fp8"), ("v3", "none")],
-    89: [("v2-lite", "fp8")],
-    90: [("granite", "gptq")],
-    120: [("mixtral", "w8a8")],
+# Each card's models launch every kernel between them, save one that only act-order GPTQ needs.
+# GLM and Qwen3 have the widest tiles, which matter most on a desktop card.
+MODELS = {
+    80: ["v2-lite nf4 spill", "granite"],
+    86: ["glm-4.7-flash spill", "qwen3-30b-a3b fp8-cache", "minicpm3 fp8 fp8-cache", "v3 none"],
+    89: ["v2-lite fp8 spill", "qwen3-30b-a3b"],
+    90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache"],
+    120: ["glm-4.7-flash spill", "mixtral w8a8"],
 }
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])
+@pytest.mark.parametrize("capability", MODELS)
 def test_all_kernels_fit(capability, tmp_path):
     compiled = set()
-    for model in MODELS + MORE_MODELS.get(capability, []):
+    for model in map(str.split, MODELS[capability]):
         program = [sys.executable, "-m", "tests.kernels.compile_for", str(capability), *model]
         variables = environment(TRITON_CACHE_DIR=str(tmp_path))
         report = json.loads(subprocess.check_output(program, env=variables))
