@@ -72,7 +72,7 @@ class Chat:
                         yield dataclasses.replace(summarize(job, "stop"), completion_tokens=count)
                         return
                 elif isinstance(event, Finished):
-                    pieces = parser.add(detokenizer.flush(), last=True)
+                    pieces = parser.add("", last=True)
                     reason = "stop" if parser.stopped else event.finish_reason
                     yield dataclasses.replace(event, finish_reason=reason, **_texts(pieces))
                 else:

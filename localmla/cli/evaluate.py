@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from localmla.checkpoint.manifest import read_manifest, record_quality
-from localmla.cli.common import Device, Json, Yes, approver, print_json
+from localmla.checkpoint.manifest import Manifest, read_manifest, record_quality
+from localmla.cli.common import Device, Json, Yes, approver, expanded, print_json
 from localmla.engine.options import Options
 from localmla.files import sha256
 from localmla.quant.corpus import read_documents
 from localmla.store import install
 from localmla.store.home import Slot
-from localmla.store.names import resolve
+from localmla.store.names import resolve_source
 from localmla.tui.terminal import Terminal, write_table
 
 
@@ -25,15 +25,17 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure how far a model's predictions are from its original's."""
-    terminal, options, text = Terminal(), Options(device), text.expanduser()
+    terminal, options, text = Terminal(), Options(device), expanded(text)
     read_documents(text)  # refuses a bad file before any download
     folder = install.installed_folder(model)
     original = install.original_folder(against, terminal, approver(terminal, yes))
+    source, manifest = resolve_source(against), read_manifest(folder)
+    if manifest and _is_another_revision(source, original, manifest):
+        terminal.notice("The model was made from another revision than this original's.")
 
     from localmla.quant.evaluation import evaluate_folder
 
     quality = evaluate_folder(folder, original, text, options.device, terminal)
-    source = resolve(against)
     result = {
         "against": source.name if isinstance(source, Slot) else None,
         "text_sha256": sha256(text),
@@ -43,11 +45,19 @@ def evaluate(
         print_json(result)
     else:
         write_table(("Measure", "Value"), _rows(result))
-    if read_manifest(folder):
+    if manifest:
         try:
             record_quality(folder, result)
         except OSError as error:
             terminal.notice(f"The result is not recorded in {folder}: {error.strerror}.")
+
+
+def _is_another_revision(source: Path | Slot, original: Path, manifest: Manifest) -> bool:
+    """A kept original's folder is named by its revision."""
+    if isinstance(source, Path) or source.scheme or not manifest.source:
+        return False
+    same_repository = source.repository.lower() == manifest.source.lower()
+    return same_repository and manifest.revision != original.name
 
 
 def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:

@@ -54,7 +54,7 @@ def calibrate(
     if not by_layer:
         reporter.notice("No layer has weights to round to int4, so nothing is calibrated.")
         return
-    device, encoder = choose_device("auto", reporter), Encoder(checkpoint.folder)
+    device, encoder = choose_device("auto", reporter), Encoder(checkpoint.tokenizer_folder)
     tokens = token_budget(architecture)
     with explained_memory():
         if data:
