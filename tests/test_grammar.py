@@ -129,6 +129,14 @@ def test_a_call_that_granite_begins_is_a_sound_one(controls, opener, parameters,
     assert answer(asker, wilful(asker, "é <tool<|im_end|>"), tools=tools).text == "é <tool"
 
 
+def test_one_tool_that_cannot_be_enforced_does_not_free_the_others(tmp_path):
+    asker = asker_for(tmp_path, template_for("Granite"))
+    tools = [Tool("odd", "", {"propertyNames": {"type": "string"}}), PLAN]
+    engine = wilful(asker, '<tool_call>[{"name": "plan", "arguments": {}}]')
+    [(_, arguments)] = answer(asker, engine, tools=tools, parallel_calls=False).calls
+    jsonschema.validate(json.loads(arguments), SCHEMA)
+
+
 def test_a_model_that_loves_white_space_still_finishes(tmp_path):
     asker = asker_for(tmp_path, TEMPLATE)
 

@@ -177,6 +177,13 @@ def test_a_continued_message_and_a_raw_prompt_keep_their_first_space(kind, tmp_p
     )
 
 
+@pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
+def test_a_replys_characters_are_whole_wherever_the_prompt_ends(kind, tmp_path):
+    asker = asker_for(tmp_path, NATIVE, kind)
+    for prompt, said in [("東京", "です。"), ("😀\n", "\nYes."), ("It is", " \ufffd")]:
+        assert answer(asker, prompt=prompt, script=said).text == said
+
+
 def test_a_prompt_past_the_context_is_refused_with_both_counts(native):
     with pytest.raises(PromptTooLongError, match=f"{CONTEXT + 1} tokens.*{CONTEXT}"):
         answer(native, prompt=[1] * (CONTEXT + 1))

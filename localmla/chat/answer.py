@@ -30,8 +30,7 @@ class Answer:
 
     def __init__(self, ask: Ask, request: Request, tokenizer: Tokenizer, outline: Outline) -> None:
         self._ask, self._request, self._tokenizer = ask, request, tokenizer
-        self._parser = ReplyParser(outline)
-        self._goes_on = outline.start == "text"
+        self._detokenizer, self._parser = Detokenizer(tokenizer), ReplyParser(outline)
         self._tokens = self._reasoning_tokens = 0
 
     def begin(self, engine: Engine) -> list[Update]:
@@ -40,7 +39,6 @@ class Answer:
             # Those who score texts count on the end token's logprob, which only a `Token` brings.
             request = replace(request, stop_tokens=frozenset())
         self.job = engine.submit(request)
-        self._detokenizer = Detokenizer(self._tokenizer, tokens[-4:] if self._goes_on else ())
         if given is None or not self._ask.echo:
             return [Accepted(len(tokens))]
         echo = given if isinstance(given, str) else self._tokenizer.decode(tokens)
@@ -77,7 +75,7 @@ class Answer:
                     engine.cancel(self.job)
                     return [*updates, self._done(summarize(self.job, "stop"), self._tokens)]
             elif isinstance(event, Finished):
-                updates += self._parser.add(self._detokenizer.flush(), last=True)
+                updates += self._parser.add("", last=True)
                 updates.append(self._done(event, event.completion_tokens))
         return updates
 
@@ -86,7 +84,7 @@ class Answer:
             yield Scores([self._scored(token.logprobs)])
         was_reasoning = self._parser.in_reasoning
         if token.token_id in self._request.stop_tokens:
-            yield from self._parser.add(self._detokenizer.flush(), last=True)
+            yield from self._parser.add("", last=True)
         else:
             yield from self._parser.add(self._detokenizer.add(token.token_id))
         self._tokens += 1

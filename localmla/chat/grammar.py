@@ -1,10 +1,11 @@
 """Which grammar a request's reply is held to, if any."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
 
-from localmla.chat.ask import ANY_OBJECT, Ask, Tool
+from localmla.chat.ask import Ask, Tool
 from localmla.chat.encoder import Encoder
-from localmla.chat.guide import GrammarGuide, Stretch, Vocabulary
+from localmla.chat.guide import GrammarGuide, Stretch, Vocabulary, compiles
 from localmla.chat.markups.base import Markup
 from localmla.chat.reply import Outline
 from localmla.chat.rules import Rules
@@ -22,11 +23,23 @@ class Grammars:
         if ask.schema is not None or ask.must_call:
             return self._enforce(ask, outline, may_reason)
         if outline.tools and self._markup.needs_guiding and not may_reason:
-            # Nobody asked for this, so a schema that cannot be enforced is no reason to refuse.
-            for tools in (outline.tools, [Tool(tool.name, "", ANY_OBJECT) for tool in ask.tools]):
+            for tools in self._ever_looser(outline.tools):
                 with contextlib.suppress(InputError):
                     return self._once_opened(outline._replace(tools=tools))
         return None
+
+    def _ever_looser(self, tools: Sequence[Tool]) -> Iterator[Sequence[Tool]]:
+        """For a guide that nobody asked for, a schema past enforcing is no reason to refuse."""
+        yield tools
+        yield [tool if self._can_enforce(tool) else Tool(tool.name) for tool in tools]
+        yield [Tool(tool.name) for tool in tools]
+
+    def _can_enforce(self, tool: Tool) -> bool:
+        rules = Rules(self._controls)
+        try:
+            return compiles(rules.grammar(self._calls(rules, Outline(tools=[tool]))))
+        except InputError:
+            return False
 
     def _enforce(self, ask: Ask, outline: Outline, may_reason: bool) -> GrammarGuide:
         rules, choices = Rules(self._controls), []

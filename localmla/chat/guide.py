@@ -120,6 +120,10 @@ class ScriptGuide:
         self._done += 1
 
 
+def compiles(grammar: str) -> bool:
+    return not llguidance.LLMatcher.validate_grammar_with_warnings(grammar)[0]
+
+
 def bitmask(tokens: Collection[int]) -> np.ndarray:
     bits = np.zeros((max(tokens) // 32 + 1) * 32, bool)
     bits[list(tokens)] = True

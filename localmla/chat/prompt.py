@@ -132,10 +132,11 @@ class Prompter:
 
     def _messages(self, messages: Sequence[ChatMessage], places: Places) -> Iterator[_Fields]:
         count = 0
-        waiting: list[tuple[str, Call]] = []  # the last calls made, each with the request's id
+        calls: list[Call] = []  # the last that were made, with the markup's ids
+        order: dict[str, int] = {}  # their numbers, by the request's ids
         for are_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
             if are_results:
-                yield from self._results(list(run), waiting, places)
+                yield from self._results(list(run), calls, order, places)
                 continue
             for message in run:
                 if message.role != "assistant":
@@ -147,7 +148,7 @@ class Prompter:
                         for number, call in enumerate(message.calls)
                     ]
                     yield self._assistant(message._replace(calls=calls), count, places)
-                    waiting = list(zip((call.id for call in message.calls), calls, strict=True))
+                    order = {call.id: number for number, call in enumerate(message.calls)}
                     count += len(calls)
 
     def _assistant(self, message: ChatMessage, earlier_calls: int, places: Places) -> _Fields:
@@ -176,10 +177,9 @@ class Prompter:
         return Call(call.id, self._guard.value(call.name), text)
 
     def _results(
-        self, results: list[ChatMessage], waiting: list[tuple[str, Call]], places: Places
+        self, results: list[ChatMessage], calls: list[Call], order: dict[str, int], places: Places
     ) -> Iterator[_Fields]:
         """In the order of their calls, which is all that most markups match them by."""
-        order = {given: number for number, (given, _) in enumerate(waiting)}
         results.sort(key=lambda result: order.get(result.call_id, len(order)))
         contents = [self._guard.value(result.content) for result in results]
         if not places.results:
@@ -187,8 +187,8 @@ class Prompter:
             yield {"role": "user", "content": "\n".join(written)}
             return
         for number, (result, content) in enumerate(zip(results, contents, strict=True)):
-            at = number if len(results) == len(waiting) else order.get(result.call_id, number)
-            call_id = waiting[at][1].id if at < len(waiting) else self.markup.call_id("tool", 0, 0)
+            at = number if len(results) == len(calls) else order.get(result.call_id, number)
+            call_id = calls[at].id if at < len(calls) else self.markup.call_id("tool", 0, 0)
             yield {"role": "tool", "tool_call_id": self._guard.value(call_id), "content": content}
 
 

@@ -1,5 +1,6 @@
 """A reply's tokens to pieces: whole characters, reasoning and calls apart, none past a stop."""
 
+import codecs
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -8,35 +9,16 @@ from localmla.chat.markups.base import THINK_CLOSE, THINK_OPEN, Markup
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.tokenizer import Tokenizer
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
-_MOST_HELD_TOKENS = 16  # a character has four bytes at most, so more than this is not one
-
 
 class Detokenizer:
-    """A token's text depends on the one before, and a character may span several."""
+    """A character may span several tokens. One that the reply's end cuts short is left out."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._sent = list(before)
-        self._held: list[int] = []
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: int) -> str:
-        self._held.append(token)
-        text = self._held_text()
-        if not text and not self._tokenizer.piece(token):  # it only pads the vocabulary
-            self._held.pop()
-        if not text or (text.endswith(_BROKEN) and len(self._held) < _MOST_HELD_TOKENS):
-            return ""
-        self._sent, self._held = self._held, []
-        return text
-
-    def flush(self) -> str:
-        """What is left, without a character that was cut short."""
-        return self._held_text().rstrip(_BROKEN)
-
-    def _held_text(self) -> str:
-        decode = self._tokenizer.decode
-        return decode(self._sent + self._held)[len(decode(self._sent)) :]
+        return self._decoder.decode(self._tokenizer.piece(token))
 
 
 class Finder:
