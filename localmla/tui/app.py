@@ -45,6 +45,7 @@ _COMMANDS_OF_A_CHAT = {
 class ChatApp(App[None]):
     TITLE = "localmla"
     CSS_PATH = "app.tcss"
+    ALLOW_SELECT = False  # the terminal does that, with Shift
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("ctrl+q", "quit", "Quit", priority=True),
         Binding("ctrl+p", "command_palette", "Menu", show=False, priority=True),
@@ -85,7 +86,9 @@ class ChatApp(App[None]):
 
     async def action_quit(self) -> None:
         await self.main.stop_writing()
-        if draft := self.main.composer.draft.text:
+        composer = self.main.composer
+        composer.end_edit(keep=composer.draft)
+        if draft := composer.text:
             with self.session.storing():
                 self.session.history.prefer("draft", draft)
         self.exit()

@@ -53,6 +53,17 @@ async def test_the_composer_takes_lines_pastes_and_earlier_messages():
         assert w.draft == "x"
 
 
+async def test_keys_in_a_burst_keep_their_order_and_close_one_dialog():
+    backend = Scripted()
+    async with window(backend) as w:
+        await w.press("ctrl+s")
+        await w.rattle("x", "enter", "enter")
+        await w.sees("system prompt")
+        await w.rattle("a", "ctrl+j", "b", "enter", "c")
+        await w.sees("Fine.")
+        assert backend.asked[0][0] == [("system", "x"), ("user", "a\nb")] and w.draft == "c"
+
+
 async def test_escape_stops_a_reply_or_takes_back_one_that_has_not_begun():
     backend = Scripted(["Half a", asyncio.Event()], [asyncio.Event()])
     async with window(backend) as w:

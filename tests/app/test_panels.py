@@ -86,6 +86,15 @@ async def test_the_map_fits_a_small_screen_and_a_dense_model_has_none(shape):
         assert ("256 experts" in w.text and "hits" in w.text) if shape else "▀" not in w.text
 
 
+async def test_a_tiny_window_breaks_nothing():
+    async with window(Scripted("Aa bb")) as w:
+        await w.say("Hello")
+        await w.press("f2", "ctrl+t")
+        await w.pilot.resize_terminal(20, 6)
+        await w.pilot.resize_terminal(*LARGE)
+        await w.sees("Aa bb")
+
+
 async def test_tokens_are_coloured_and_show_their_alternatives():
     async with window(Scripted("Aa bb cc dd ee")) as w:
         await w.say("Hello")
@@ -121,4 +130,4 @@ async def test_without_colour_the_map_and_the_tokens_still_tell(monkeypatch):
         assert w.style_of("installed").reverse
         await w.press("escape", "ctrl+o")
         await w.sees("2 messages")
-        assert w.style_of("2 messages").reverse
+        assert w.style_of("2 messages").underline

@@ -58,6 +58,12 @@ class Window:
         await self.until(lambda: all(worker.is_finished for worker in self.app.workers))
         await self.pilot.pause()
 
+    async def rattle(self, *keys):
+        """With no pause between them, as they come over a slow line."""
+        for key in keys:
+            self.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await self.pilot.pause()
+
     async def paste(self, text):
         self.app.post_message(events.Paste(text))
         await self.pilot.pause()

@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from textual import on
 from textual.app import ComposeResult
+from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import ModalScreen
@@ -37,6 +38,10 @@ class Dialog(ModalScreen[_Answer], Generic[_Answer]):
 
     def contents(self) -> ComposeResult:
         raise NotImplementedError
+
+    def dismiss(self, result: _Answer | None = None) -> AwaitComplete:
+        """A second key may have been on its way, and must not close the screen below."""
+        return super().dismiss(result) if self.app.screen is self else AwaitComplete.nothing()
 
 
 class Confirm(Dialog[bool]):
@@ -80,6 +85,8 @@ class Prompt(Dialog[None]):
         yield from (self._input, self._hint)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
+        if self.app.screen is not self:
+            return
         try:
             self._take(event.value)
         except LocalmlaError as error:

@@ -15,7 +15,7 @@ from textual.worker import Worker, WorkerCancelled
 
 from localmla.errors import InputError, LocalmlaError
 from localmla.tui.chats.attachments import MAX_FILES, read_attachment, typed_path
-from localmla.tui.chats.chat import Chat, Draft, Message
+from localmla.tui.chats.chat import Chat, Draft
 from localmla.tui.drawing.lines import literal
 from localmla.tui.screens.chats import Chats, export_prompt
 from localmla.tui.screens.dialogs import Confirm, Paths, Prompt, SystemPrompt
@@ -67,7 +67,6 @@ class MainScreen(Screen[None]):
         self._agreed_to_download = agreed_to_download
         self._writer: Worker[None] | None = None
         self._reader: Worker[None] | None = None
-        self._editing: tuple[Message, Draft] | None = None  # and the draft that it has put aside
 
     def compose(self) -> ComposeResult:
         yield self._title_bar
@@ -105,8 +104,8 @@ class MainScreen(Screen[None]):
     def _show(self) -> None:
         """After any change but those that the clocks follow. They rest while nothing happens."""
         session = self.session
-        if self._editing and self._editing[0].id not in session.chat.messages:
-            self._end_edit(self.composer.draft)
+        if (edited := self.composer.edited) and edited.id not in session.chat.messages:
+            self.composer.end_edit(keep=self.composer.draft)
         self.transcript.show(session.chat, session.turn.reply if session.turn else None)
         self._title_bar.redraw()
         self._show_figures()
@@ -195,9 +194,8 @@ class MainScreen(Screen[None]):
         draft = Draft(text.strip("\n") if text.strip() else "", self.composer.attachments)
 
         def begin() -> Turn:
-            turn = self.session.ask(draft, self._editing and self._editing[0])
-            typed_since = Draft(self.composer.text.removeprefix(text))
-            self._end_edit(self._editing[1] if self._editing else typed_since)
+            turn = self.session.ask(draft, self.composer.edited)
+            self.composer.end_edit(keep=Draft(self.composer.text.removeprefix(text)))
             return turn
 
         if any(draft):
@@ -215,7 +213,7 @@ class MainScreen(Screen[None]):
     async def _write(self, begin: Callable[[], Turn]) -> None:
         session = self.session
         self.complain()
-        editing, profile, turn = self._editing, session.profile, begin()
+        edited, profile, turn = self.composer.edited, session.profile, begin()
         self.transcript.view.top = None
         self._token_bar.show(None)
         self._show()
@@ -226,7 +224,10 @@ class MainScreen(Screen[None]):
         finally:
             if (question := turn.question) and question.id not in session.chat.messages:
                 draft = Draft(question.content, question.attachments)
-                self._edit(editing[0], draft) if editing else self.composer.give_back(draft)
+                if edited:
+                    self.composer.begin_edit(edited, draft)
+                else:
+                    self.composer.give_back(draft)
             self._show() if session.profile is profile else self._model_changed()
             self._read()
         if turn.reply.ending == "context":
@@ -242,8 +243,8 @@ class MainScreen(Screen[None]):
         await self.stop_writing()
 
     def action_back(self) -> None:
-        if self._editing and self.composer.has_focus:
-            self._end_edit(self._editing[1])
+        if self.composer.edited and self.composer.has_focus:
+            self.composer.end_edit(keep=Draft())
         self.complain()
         self.composer.focus()
 
@@ -258,7 +259,7 @@ class MainScreen(Screen[None]):
         if target.id not in session.chat.messages:
             return
         if wanted.deed == "edit":
-            self._edit(target, Draft(target.content, target.attachments))
+            self.composer.begin_edit(target, Draft(target.content, target.attachments))
         elif wanted.deed == "regenerate":
             self._start(lambda: session.ask_again(target))
         else:
@@ -269,15 +270,6 @@ class MainScreen(Screen[None]):
             self.transcript.action_choose(0)
 
     # The draft
-
-    def _edit(self, message: Message, draft: Draft) -> None:
-        self._editing = message, self._editing[1] if self._editing else self.composer.draft
-        self.composer.draft = draft
-        self.composer.border_title = "Editing · enter sends it as a new branch · esc gives up"
-        self.composer.focus()
-
-    def _end_edit(self, draft: Draft) -> None:
-        self._editing, self.composer.draft, self.composer.border_title = None, draft, None
 
     def _earlier_questions(self) -> list[str]:
         with self.session.storing():

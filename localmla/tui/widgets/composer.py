@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from textual import events
+from textual import events, message
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.message import Message
 from textual.widgets import TextArea
 
 from localmla.tui.chats.attachments import Attachment
-from localmla.tui.chats.chat import Draft
+from localmla.tui.chats.chat import Draft, Message
 from localmla.tui.terminal import printable
 
 MAX_CHARACTERS = 200_000  # of a paste; with more, every key would be slow
@@ -21,7 +20,7 @@ class Editor(TextArea):
     """Enter submits it. Not every terminal can tell Shift+Enter from Enter, but all have Ctrl+J."""
 
     @dataclass
-    class Submitted(Message):
+    class Submitted(message.Message):
         text: str
 
     def __init__(self, text: str = "", placeholder: str = "") -> None:
@@ -66,6 +65,8 @@ class Composer(Editor):
         self._earlier = earlier
         self._recalled: list[str] = []  # the draft, and then what was sent, newest first
         self._age = 0
+        self._put_aside = Draft()
+        self.edited: Message | None = None  # the one that the draft is to stand in for
         self.attachments: tuple[Attachment, ...] = ()
 
     @property
@@ -82,6 +83,19 @@ class Composer(Editor):
         """Ahead of whatever has been typed since."""
         text = "\n\n".join(filter(None, (draft.text, self.text)))
         self.draft = Draft(text, draft.attachments + self.attachments)
+
+    def begin_edit(self, edited: Message, draft: Draft) -> None:
+        if self.edited is None:
+            self._put_aside = self.draft
+        self.edited, self.draft = edited, draft
+        self.border_title = "Editing · enter sends it as a new branch · esc gives up"
+        self.focus()
+
+    def end_edit(self, keep: Draft) -> None:
+        """What the edit had put aside comes back."""
+        self.draft, self.edited, self.border_title = keep, None, None
+        self.give_back(self._put_aside)
+        self._put_aside = Draft()
 
     def attach(self, attachments: tuple[Attachment, ...]) -> None:
         self.attachments = attachments

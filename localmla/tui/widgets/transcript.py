@@ -90,7 +90,7 @@ class Transcript(Lines, can_focus=True):
 
     def draw(self, width: int, height: int) -> Iterator[Strip | Text]:
         view, look = self.view, self.look
-        view.width, view.height, view.look = width - 2 * _MARGIN, height, look
+        view.width, view.height, view.look = max(2, width - 2 * _MARGIN), height, look
         self._rows = view.rows()
         if not self._rows:
             yield from self._welcome(width, height)
