@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from localmla.chat import asking
 from localmla.chat.ask import Ask, Call, ChatMessage, PromptTooLongError, Tool
 from localmla.errors import InputError
 from tests.support.chatting import (
@@ -191,6 +192,21 @@ def test_a_prompt_past_the_context_is_refused_with_both_counts(native):
     assert (reply.done.reason, reply.done.completion_tokens) == ("length", 3)
 
 
+def test_a_huge_prompt_is_refused_after_a_part_of_it_is_tokenized(native, monkeypatch):
+    encode, sizes = native.tokenizer.encode, []
+    monkeypatch.setattr(native.tokenizer, "encode", lambda t: sizes.append(len(t)) or encode(t))
+    for fields in ({"prompt": "a" * 10**6}, {"messages": [ChatMessage("user", "a" * 10**6)]}):
+        with pytest.raises(PromptTooLongError, match=rf"about \d+ tokens.*{CONTEXT}"):
+            native.prepare(Ask(**fields))
+    assert 0 < sum(sizes) < 10**5
+
+
+def test_a_prompt_of_long_tokens_that_just_fits_is_not_refused(native, monkeypatch):
+    monkeypatch.setattr(asking, "_SLICE_CHARACTERS", 1000)  # which cuts through tokens
+    reply = answer(native, prompt="<|im_start|>" * (CONTEXT - 1), max_tokens=1)
+    assert reply.done.prompt_tokens == CONTEXT - 1
+
+
 def test_a_base_model_takes_raw_prompts_only(tmp_path):
     asker = asker_for(tmp_path, None)
     assert answer(asker, prompt="a", script="b").text == "b"
@@ -256,7 +272,7 @@ def nested(depth):
         ({"prompt": "a", "tools": [CLOCK]}, "raw prompt"),
         ({"prompt": ""}, "no tokens"),
         ({"prompt": [10**9]}, "no token id"),
-        ({"stop": [""]}, "stop takes"),
+        ({"stop": [""]}, "stop strings"),
         ({"max_tokens": -1}, "max_tokens"),
     ],
 )

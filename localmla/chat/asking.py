@@ -17,6 +17,10 @@ from localmla.checkpoint.architecture import Architecture
 from localmla.engine.request import MAX_BIAS, Guide, Request, Sampling, check_length
 from localmla.errors import InputError, ModelError
 
+_SLICE_CHARACTERS = 2**15
+_CUT_TOKENS = 64  # more than cutting a text in two adds to its count
+_USUAL_CHARACTERS_PER_TOKEN = 6  # at most, so that a prompt that fits is seldom tokenized twice
+
 
 class Asker:
     def __init__(self, chat: Chat, architecture: Architecture, context: int) -> None:
@@ -36,7 +40,7 @@ class Asker:
         return on != off
 
     def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
-        return self._prompt(ask, bos)[1]
+        return self._tokens(ask, self._text(ask), bos)
 
     def prepare(self, ask: Ask) -> Answer:
         stops = checked_stops(ask.stop)
@@ -49,7 +53,8 @@ class Asker:
             scores_prompt=ask.echo and ask.logprobs is not None,
             logit_bias=ask.logit_bias,
         )
-        text, prompt = self._prompt(ask, bos=True)
+        self._refuse_if_far_too_long(ask, text := self._text(ask))
+        prompt = self._tokens(ask, text)
         self._check_length(len(prompt))
         outline = self._outline(ask, text)._replace(stops=stops)
         bias = dict(ask.logit_bias)
@@ -67,16 +72,35 @@ class Asker:
         except ModelError as error:  # a base model, which can still take raw prompts
             raise InputError(str(error)) from None
 
-    def _prompt(self, ask: Ask, bos: bool) -> tuple[str, list[int]]:
+    def _text(self, ask: Ask) -> str:
+        """A prompt of token ids has none."""
         check_ask(ask)
+        prompt = self._prompter.render(ask) if ask.prompt is None else ask.prompt
+        check_text(text := prompt if isinstance(prompt, str) else "")
+        return text
+
+    def _tokens(self, ask: Ask, text: str, bos: bool = True) -> list[int]:
         if ask.prompt is None:
-            check_text(text := self._prompter.render(ask))
-            return text, self._encoder.encode(text)
+            return self._encoder.encode(text)
         if not isinstance(ask.prompt, str):
-            return "", list(ask.prompt)
-        check_text(ask.prompt)
-        tokens = self._encoder.tokenizer.encode(ask.prompt)
-        return ask.prompt, self._encoder.led(tokens) if bos else tokens
+            return list(ask.prompt)
+        tokens = self._encoder.tokenizer.encode(text)
+        return self._encoder.led(tokens) if bos else tokens
+
+    def _refuse_if_far_too_long(self, ask: Ask, text: str) -> None:
+        """Slice by slice, since the longest text would take seconds and a gigabyte at once."""
+        if len(text) <= _USUAL_CHARACTERS_PER_TOKEN * self._context:
+            return
+        count = 0
+        for cuts, end in enumerate(range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS), 1):
+            count += len(self._tokens(ask, text[end - _SLICE_CHARACTERS : end]))
+            if count - cuts * _CUT_TOKENS > self._context:
+                estimate = count * len(text) // end
+                message = (
+                    f"The prompt has about {estimate} tokens, and the context holds "
+                    f"{self._context}. Shorten the prompt, or raise --context."
+                )
+                raise PromptTooLongError(message, estimate, self._context, is_estimate=True)
 
     def _check_length(self, count: int) -> None:
         try:

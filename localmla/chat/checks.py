@@ -55,7 +55,7 @@ def checked_stops(stop: str | Sequence[str] | None) -> list[str]:
         or not all(0 < len(text) <= MAX_STOP_CHARACTERS for text in texts)
     ):
         raise InputError(
-            f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters."
+            f"Give up to {MAX_STOPS} stop strings, of 1 to {MAX_STOP_CHARACTERS} characters each."
         )
     return texts
 

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from pydantic_core import from_json
@@ -113,14 +114,23 @@ def explain(problems: Sequence[Mapping[str, Any]], document: Any) -> ApiError:
 
 def _path(problem: Mapping[str, Any], document: Any) -> list[str]:
     """The steps that lead through the document, without pydantic's names for a union's forms."""
-    path, steps = [], problem["loc"][1:]
-    missing = [steps[-1]] if problem["type"] == "missing" and steps else []
-    for step in steps[: len(steps) - len(missing)]:
-        is_tag = isinstance(document, dict) and step == document.get("type") and step == steps[-1]
-        if isinstance(document, dict) and step in document and not is_tag:
-            path.append(step)
-            document = document[step]
-        elif isinstance(document, list) and isinstance(step, int):
+    path, steps = [], list(problem["loc"][1:])
+    missing = [steps.pop()] if problem["type"] == "missing" and steps else []
+    for step, following in zip_longest(steps, steps[1:]):
+        if isinstance(document, dict):
+            leads_on = step in document and not _is_tag(step, following, document, problem["input"])
+        else:
+            leads_on = isinstance(document, list) and isinstance(step, int)
+        if leads_on:
             path.append(str(step))
             document = document[step]
     return path + missing
+
+
+def _is_tag(step: object, following: object, holder: dict[str, Any], culprit: object) -> bool:
+    """A form is named by its `type`, which is often a key too: {"type": "text", "text": ...}."""
+    if step != holder.get("type"):
+        return False
+    if following is None:
+        return isinstance(culprit, dict) and culprit.get("type") == step
+    return following in holder

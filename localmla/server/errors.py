@@ -38,7 +38,8 @@ class ApiError(HTTPException):
                 return error
             case PromptTooLongError():
                 # Codex knows this by its code, and Claude Code by its words. Both then compact.
-                counts = f"{error.prompt_tokens} tokens > {error.context} maximum"
+                about = "about " if error.is_estimate else ""
+                counts = f"{about}{error.prompt_tokens} tokens > {error.context} maximum"
                 message = f"The prompt is too long: {counts}. Shorten it, or raise --context."
                 return ApiError(400, message, "context_length_exceeded")
             case LocalmlaError():

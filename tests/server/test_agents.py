@@ -13,6 +13,7 @@ from tests.server.support import CITY, HELLO, MESSAGES, RESPONSES, WEATHER, call
 
 pytestmark = pytest.mark.xdist_group("port")
 THOUGHT = "<think>Look it up.</think>"
+DONE = [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Thanks."}]
 
 
 def without_ids(items):
@@ -114,6 +115,19 @@ def test_codexs_second_turn_reuses_its_first(port):
     )
     assert (result.content, result.call_id) == (RESULT, call["call_id"])
     assert [t.name for t in port.asked().tools] == ["read_file", "apply_patch", "wiki__search"]
+
+
+def test_what_hosted_tools_did_earlier_is_passed_over(port):
+    kinds = ("code_interpreter_call", "image_generation_call", "mcp_list_tools", "mcp_call")
+    items = [*HELLO, *({"type": kind, "id": "1"} for kind in kinds), *DONE]
+    port.json(RESPONSES, {"input": items, "max_output_tokens": 1})
+    expected = [("user", "Hello"), ("assistant", "Done."), ("user", "Thanks.")]
+    assert [message[:2] for message in port.asked().messages] == expected
+
+    kinds = ("server_tool_use", "code_execution_tool_result", "mcp_tool_use", "mcp_tool_result")
+    hosted = {"role": "assistant", "content": [{"type": kind} for kind in kinds]}
+    port.json(MESSAGES, {"messages": [*HELLO, hosted, *DONE], "max_tokens": 1})
+    assert [message[:2] for message in port.asked().messages] == expected
 
 
 _MESSAGES = st.builds(

@@ -131,6 +131,26 @@ def test_even_random_weights_follow_a_schema(port):
     assert reply.choices[0].message.content.startswith("{")
 
 
+def test_a_schema_holds_beside_json_object_and_in_a_plain_completion(port):
+    fields = {"response_format": {"type": "json_object", "schema": SWITCH}, "max_tokens": 40}
+    chat = create(port, reasoning_effort="none", **fields).choices[0].message.content
+    plain = complete(port, "A lamp: ", extra_body=fields).choices[0].text
+    assert json.loads(chat).keys() == json.loads(plain).keys() == {"on"}
+
+
+def test_a_final_message_is_continued_on_request(port):
+    begun = [*HELLO, {"role": "assistant", "content": "a"}]
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    tokens = port.json("/tokenize", {"messages": begun, **fields})["tokens"]
+    assert tokens == [*port.json("/tokenize", {"messages": HELLO})["tokens"], 64]
+    assert create(port, begun, max_tokens=1, extra_body=fields).usage.prompt_tokens == len(tokens)
+
+
+def test_logprobs_false_is_not_zero_alternatives(port):
+    off, on = (complete(port, "a", max_tokens=1, logprobs=each).choices[0] for each in (False, 0))
+    assert off.logprobs is None and len(on.logprobs.token_logprobs) == 1
+
+
 def test_a_custom_tool_takes_free_text(port):
     port.says(calling("shell", {"input": 'echo "hi"\n'}))
     tools = [{"type": "custom", "custom": {"name": "shell"}}]

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 
 import anthropic
 import openai
@@ -9,7 +10,7 @@ import pytest
 
 from localmla.server.access import Access
 from localmla.server.body import MAX_BODY_BYTES
-from tests.server.support import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, body_for
+from tests.server.support import CHAT, CITY, COMPLETIONS, HELLO, MESSAGES, RESPONSES, body_for
 
 pytestmark = pytest.mark.xdist_group("port")
 ROUTES = [CHAT, COMPLETIONS, RESPONSES, MESSAGES]
@@ -41,6 +42,21 @@ def schema(document):
         (CHAT, {"tools": [{"type": "function", "name": "f"}]}, "under `function`"),
         (CHAT, {"tool_choice": {"type": "function"}}, "under `function`"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "no tool 'f'"),
+        (CHAT, {"function_call": "none"}, "function_call: This is not supported. Use `tool_"),
+        (CHAT, {"guided_json": {"type": "object"}}, "guided_json: This is not supported"),
+        (COMPLETIONS, {"structured_outputs": {"regex": "a"}}, "structured_outputs: This is not"),
+        (COMPLETIONS, {"ignore_eos": True}, "ignore_eos: This is not supported"),
+        (COMPLETIONS, {"add_special_tokens": False}, "Send token ids"),
+        (CHAT, {"add_generation_prompt": False}, "continue_final_message"),
+        (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "Set one of"),
+        (CHAT, {"continue_final_message": True}, "Only an assistant's text"),
+        (CHAT, {"chat_template_kwargs": {"add_generation_prompt": False}}, "cannot be set here"),
+        (CHAT, {"response_format": {"type": "text", "schema": CITY}}, "the type `json_schema`"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": CITY}}, "under `schema`"),
+        (RESPONSES, {"text": {"format": schema(CITY)}}, "text.format.json_schema: This is not"),
+        (RESPONSES, {"response_format": schema(CITY)}, "Use `text.format`"),
+        (MESSAGES, {"stop": ["a"]}, "Use `stop_sequences`"),
+        (MESSAGES, {"stop_sequences": ["a"] * 65}, "64 stop strings"),
         (CHAT, {"n": 17}, "16"),
         (CHAT, {"stop": ["a"] * 65}, "64"),
         (CHAT, {"temperature": -1}, "temperature"),
@@ -62,11 +78,37 @@ def test_what_cannot_be_honoured_is_refused_before_a_stream_starts(port, route, 
     assert words in port.call(route, {**body_for(route), "stream": True, **fields}).refusal()
 
 
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": 5}]}]},
+            "messages.0.content.0.text",
+        ),
+        ({"tools": [{"type": "function", "function": "f"}]}, "tools.0.function"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools.0.function.name"),
+        ({"tool_choice": {"type": "function", "function": "f"}}, "tool_choice.function"),
+        ({"tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name"),
+        ({"response_format": schema(5)}, "response_format.json_schema.schema"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    ],
+)
+def test_an_error_names_the_field_that_is_wrong(serve, fields, param):
+    error = json.loads(serve().call(CHAT, {**body_for(CHAT), **fields}).text)["error"]
+    assert error["param"] == param and error["message"].startswith(param)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_prompt_that_is_too_long_is_refused_with_both_counts(port, route):
     count = 20001 if route == COMPLETIONS else 20020
     message = port.call(route, {**body_for(route, "a" * 20000), "stream": True}).refusal()
     assert f"prompt is too long: {count} tokens > 16384 maximum" in message
+
+
+def test_a_prompt_that_is_far_too_long_is_refused_with_an_estimate(port):
+    message = port.call(CHAT, body_for(CHAT, "a" * 4_000_000)).refusal()
+    count = re.search(r"prompt is too long: about (\d+) tokens > 16384 maximum", message)[1]
+    assert int(count) == pytest.approx(4_000_000, rel=0.01)
 
 
 def test_each_package_gets_errors_in_its_own_shape(port):

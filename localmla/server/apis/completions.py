@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Annotated, Any
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, field_validator
 
 from localmla.chat.ask import Ask, Score
 from localmla.errors import InputError
 from localmla.server.apis.fields import Alternatives, Choices, Json, Many, refused
+from localmla.server.apis.formats import PLAIN_TEXT, ResponseFormat
 from localmla.server.apis.writer import Block, Choice, ChoicesWriter, Chunk, logprob_of
 
 MAX_SEQUENCES = 128  # prompts times n
@@ -21,6 +22,14 @@ class CompletionRequest(Choices):
     logprobs: Alternatives | None = None
     best_of: int = 1
     suffix: Annotated[None, refused("Put the model's fill-in tokens in the prompt.")] = None
+    response_format: ResponseFormat = PLAIN_TEXT
+    add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _off_if_false(cls, given: object) -> object:
+        """It would count as 0, which asks for each token's own."""
+        return None if given is False else given
 
     @property
     def prompts(self) -> Sequence[Any]:
@@ -30,12 +39,19 @@ class CompletionRequest(Choices):
     def asks(self) -> list[Ask]:
         if self.best_of > self.n:
             raise InputError("A best_of above n is not supported. Ask for n choices with logprobs.")
+        if not self.add_special_tokens and isinstance(self.prompts[0], str):
+            raise InputError("add_special_tokens cannot be false here. Send token ids instead.")
         if (count := len(self.prompts) * self.n) > MAX_SEQUENCES:
             raise InputError(
                 f"Prompts times n is {count}. Ask for at most {MAX_SEQUENCES} at once."
             )
-        wishes = {"max_tokens": self.max_tokens, "echo": self.echo, "logprobs": self.logprobs}
-        return [ask for prompt in self.prompts for ask in self.each(Ask(prompt=prompt), **wishes)]
+        shared = Ask(
+            max_tokens=self.max_tokens,
+            echo=self.echo,
+            logprobs=self.logprobs,
+            schema=self.response_format.document,
+        )
+        return [ask for prompt in self.prompts for ask in self.each(shared, prompt=prompt)]
 
 
 class CompletionWriter(ChoicesWriter):

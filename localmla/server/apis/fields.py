@@ -4,7 +4,7 @@ import dataclasses
 from abc import abstractmethod
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from localmla.chat.ask import Ask
 from localmla.engine.request import MAX_LOGPROBS, Sampling
@@ -46,9 +46,46 @@ class Fields(BaseModel):
 class Addressed(Fields):
     model: str = Field("", max_length=1024)
     chat_template_kwargs: Json = {}
+    chat_template: Annotated[None, refused("The model's own template is used.")] = None
+    documents: Annotated[None, refused("Put them in `chat_template_kwargs`.")] = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _are_the_templates_own(cls, variables: Json) -> Json:
+        for name in ("messages", "tools", "add_generation_prompt", "continue_final_message"):
+            if name in variables:
+                raise ValueError(f"`{name}` cannot be set here. Send it as a field of the request.")
+        return variables
 
 
-class Generation(Addressed):
+_Constraint = Annotated[None, refused("Give a JSON schema in this API's own field for it.")]
+_TokenRule = Annotated[None, refused("Use `logit_bias` or stop strings.")]
+_Extension = Annotated[None, refused("Leave it out.")]
+
+
+class OtherServersFields(Fields):
+    """vLLM's, SGLang's and llama.cpp's. To ignore one would be to answer another question."""
+
+    guided_json: _Constraint = None
+    guided_regex: _Constraint = None
+    guided_choice: _Constraint = None
+    guided_grammar: _Constraint = None
+    structured_outputs: _Constraint = None
+    json_schema: _Constraint = None
+    grammar: _Constraint = None
+    regex: _Constraint = None
+    ebnf: _Constraint = None
+    allowed_token_ids: _TokenRule = None
+    bad_words: _TokenRule = None
+    stop_token_ids: _TokenRule = None
+    ignore_eos: _TokenRule = None
+    min_tokens: _TokenRule = None
+    include_stop_str_in_output: _Extension = None
+    truncate_prompt_tokens: _Extension = None
+    use_beam_search: _Extension = None
+
+
+class Generation(Addressed, OtherServersFields):
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None

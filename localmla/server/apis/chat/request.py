@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from localmla.chat.ask import ANY_OBJECT, Ask, Call, ChatMessage, Schema
+from localmla.chat.ask import Ask, Call, ChatMessage
 from localmla.errors import InputError
 from localmla.server.apis.conversation import conversation, system_message, text_of
 from localmla.server.apis.fields import (
@@ -12,11 +12,11 @@ from localmla.server.apis.fields import (
     Alternatives,
     Choices,
     Fields,
-    Json,
     Many,
     refused,
     thinks_at,
 )
+from localmla.server.apis.formats import PLAIN_TEXT, ResponseFormat
 from localmla.server.apis.tools import Custom, Function, custom_arguments, only
 
 _NO_AUDIO, _USE_TOOLS = refused("Models read and write only text."), refused("Use `tools`.")
@@ -104,23 +104,6 @@ class AllowedTools(Fields):
     allowed_tools: Allowed
 
 
-class JsonSchema(Fields):
-    document: Json = Field(dict(ANY_OBJECT), alias="schema")
-
-
-class SchemaFormat(Fields):
-    type: Literal["json_schema"]
-    json_schema: JsonSchema
-
-
-class PlainFormat(Fields):
-    type: Literal["text", "json_object"]
-
-    @property
-    def document(self) -> Schema | None:
-        return ANY_OBJECT if self.type == "json_object" else None
-
-
 class Conversation(Addressed):
     """All that goes into the prompt."""
 
@@ -131,14 +114,25 @@ class Conversation(Addressed):
         | Annotated[Named | AllowedTools, Field(discriminator="type")]
     ) = "auto"
     parallel_tool_calls: bool = True
-    response_format: PlainFormat | SchemaFormat = Field(
-        PlainFormat(type="text"), discriminator="type"
-    )
+    response_format: ResponseFormat = PLAIN_TEXT
     reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    functions: Annotated[None, _USE_TOOLS] = None
+    function_call: Annotated[None, refused("Use `tool_choice`.")] = None
+
+    @model_validator(mode="after")
+    def _begins_or_continues(self) -> Self:
+        if self.add_generation_prompt == self.continue_final_message:
+            raise ValueError(
+                "A reply begins a message or continues the last. Set one of "
+                "add_generation_prompt and continue_final_message to true."
+            )
+        return self
 
     def ask(self) -> Ask:
         tools = [each.described.tool() for each in self.tools if each.described]
-        choice, forced, shape = self.tool_choice, None, self.response_format
+        choice, forced = self.tool_choice, None
         if isinstance(choice, AllowedTools):
             allowed = choice.allowed_tools
             tools = only(tools, {each.described.name for each in allowed.tools if each.described})
@@ -147,11 +141,12 @@ class Conversation(Addressed):
             forced, choice = choice.described.name if choice.described else None, "required"
         return Ask(
             messages=conversation(each.message() for each in self.messages),
+            continues=self.continue_final_message,
             tools=tools,
             tool_choice=choice,
             forced_tool=forced,
             parallel_calls=self.parallel_tool_calls,
-            schema=(shape.json_schema if isinstance(shape, SchemaFormat) else shape).document,
+            schema=self.response_format.document,
             thinking=thinks_at(self.reasoning_effort),
             variables=self.chat_template_kwargs,
         )
@@ -164,7 +159,7 @@ class ChatRequest(Conversation, Choices):
     top_logprobs: Alternatives = 0
     modalities: Many[Literal["text"]] = []
     audio: Annotated[None, _NO_AUDIO] = None
-    functions: Annotated[None, _USE_TOOLS] = None
+    system: Annotated[None, refused("Send it as the first of the `messages`.")] = None
 
     def asks(self) -> list[Ask]:
         if self.top_logprobs and not self.logprobs:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from localmla.chat.ask import Ask, Call, ChatMessage, Tool
 from localmla.server.apis.conversation import conversation, joined, system_message, text_of
-from localmla.server.apis.fields import Addressed, Fields, Generation, Json, Many
+from localmla.server.apis.fields import Addressed, Fields, Generation, Json, Many, refused
 
 
 class TextBlock(Fields):
@@ -62,11 +62,18 @@ class Sealed(Fields):
     """From a conversation that began on Anthropic's servers, which alone can read it."""
 
     type: Literal[
+        "advisor_tool_result",
+        "bash_code_execution_tool_result",
+        "code_execution_tool_result",
+        "mcp_tool_listing",
+        "mcp_tool_result",
+        "mcp_tool_use",
         "redacted_thinking",
         "server_tool_use",
-        "web_search_tool_result",
-        "web_fetch_tool_result",
+        "text_editor_code_execution_tool_result",
         "tool_search_tool_result",
+        "web_fetch_tool_result",
+        "web_search_tool_result",
     ]
 
 
@@ -171,6 +178,8 @@ class CountRequest(Addressed):
 class MessagesRequest(CountRequest, Generation):
     max_tokens: int = Field(ge=0)
     stop_sequences: Many[str] = []
+    stop: Annotated[None, refused("Use `stop_sequences`.")] = None
+    response_format: Annotated[None, refused("Use `output_config.format`.")] = None
 
     def asks(self) -> list[Ask]:
         return [self.sampled(self.ask(), max_tokens=self.max_tokens, stop=self.stop_sequences)]

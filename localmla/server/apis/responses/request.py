@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from localmla.chat.ask import Ask, Call, ChatMessage
-from localmla.server.apis.chat.request import JsonSchema, PlainFormat, RefusalPart
+from localmla.server.apis.chat.request import RefusalPart
 from localmla.server.apis.conversation import conversation, system_message, text_of
 from localmla.server.apis.fields import (
     Alternatives,
@@ -19,6 +19,7 @@ from localmla.server.apis.fields import (
     refused,
     thinks_at,
 )
+from localmla.server.apis.formats import PLAIN_TEXT, JsonSchema, ObjectFormat, TextFormat
 from localmla.server.apis.tools import Custom, Function, custom_arguments, only
 
 _STATELESS = refused("Nothing is stored: send the whole conversation as `input`.")
@@ -144,7 +145,17 @@ class MoreTools(Fields):
 class HostedCall(Fields):
     """From a conversation that began on OpenAI's servers."""
 
-    type: Literal["web_search_call", "file_search_call", "tool_search_call"]
+    type: Literal[
+        "code_interpreter_call",
+        "file_search_call",
+        "image_generation_call",
+        "mcp_approval_request",
+        "mcp_approval_response",
+        "mcp_call",
+        "mcp_list_tools",
+        "tool_search_call",
+        "web_search_call",
+    ]
 
 
 def _typed(item: Any) -> Any:
@@ -173,8 +184,8 @@ class SchemaFormat(JsonSchema):
 
 
 class TextConfig(Fields):
-    format: PlainFormat | SchemaFormat = Field(
-        default=PlainFormat(type="text"), discriminator="type"
+    format: Annotated[TextFormat | ObjectFormat | SchemaFormat, Field(discriminator="type")] = (
+        PLAIN_TEXT
     )
 
 
@@ -200,6 +211,9 @@ class ResponsesRequest(Generation):
     conversation: Annotated[None, _STATELESS] = None
     prompt: Annotated[None, _STATELESS] = None
     background: Annotated[None, refused("Wait for the reply, or stream it.")] = None
+    response_format: Annotated[None, refused("Use `text.format`.")] = None
+    max_tokens: Annotated[None, refused("Use `max_output_tokens`.")] = None
+    stop: Annotated[None, refused("Chat completions take stop strings.")] = None
 
     _as_sent: Json
 
