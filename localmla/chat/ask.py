@@ -8,6 +8,7 @@ from localmla.errors import InputError
 
 Schema = Mapping[str, Any]
 ANY_OBJECT: Schema = {"type": "object"}
+CHAT_KEY_PREFIX = "localmla-chat:"  # leads a `prompt_cache_key` that is a `chat_id`
 
 
 class Tool(NamedTuple):
@@ -53,6 +54,7 @@ class Ask:
     logprobs: int | None = None  # how many alternatives come with each token's own
     echo: bool = False  # whether `prompt` comes back, and with `logprobs` its scores
     script: str | None = None  # what the model is made to write, to test or time a front end
+    chat_id: str = ""  # of the terminal app's chat, whose deletion takes its pages off the disk
 
     @property
     def offered_tools(self) -> Sequence[Tool]:

@@ -52,6 +52,7 @@ class Asker:
             logprobs=ask.logprobs,
             scores_prompt=ask.echo and ask.logprobs is not None,
             logit_bias=ask.logit_bias,
+            chat_id=ask.chat_id,
         )
         self._refuse_if_far_too_long(ask, text := self._text(ask))
         prompt = self._tokens(ask, text)

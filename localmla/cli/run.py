@@ -53,13 +53,16 @@ def run(
 
     from localmla.chat.chat import Chat
     from localmla.checkpoint.reader import Checkpoint
+    from localmla.engine.prefixes.identity import Stamp
+    from localmla.engine.prefixes.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
 
-    checkpoint, chat = Checkpoint(folder), Chat(folder)
+    stamp, checkpoint, chat = Stamp.of(folder), Checkpoint(folder), Chat(folder)
     turn = chat.turn(messages, max_tokens, None, {**knobs, "seed": seed})
     longest = checkpoint.architecture.max_context
     check_length(len(turn.request.prompt), context or longest, longest)
     with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:
+        keep_prefixes(engine, stamp, terminal)
         if context is None and not as_json:
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
         events = _after_prompt(chat.reply(engine, turn), len(turn.request.prompt), terminal)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,6 +27,9 @@ from localmla.engine.scheduler import Scheduler
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 from localmla.sizes import ceil_div
 
+if TYPE_CHECKING:
+    from localmla.engine.prefixes.keeper import Keeper
+
 
 class Engine:
     """For use by one thread at a time."""
@@ -35,6 +38,7 @@ class Engine:
         self.architecture = runner.decoder.architecture
         self.plan = runner.plan
         self.scheduler = Scheduler(runner.plan)
+        self.keeper: Keeper | None = None  # of the prefix cache on disk
         self._runner: Runner | None = runner
         self._in_flight: tuple[list[Work], Pending] | None = None
 
@@ -55,6 +59,8 @@ class Engine:
         job = Job(request, min(request.max_tokens or room, room))
         self._consult_guide(job)
         self.scheduler.add(job)
+        if self.keeper:
+            self.keeper.watch(self.scheduler, job)
         return job
 
     def cancel(self, job: Job) -> None:
@@ -72,6 +78,8 @@ class Engine:
             if self._in_flight and any(work.job.request.guide for work in self._in_flight[0]):
                 launched, self._in_flight = self._in_flight, None
                 self._receive(*launched)
+            if self.keeper:
+                self.keeper.advance(self.scheduler)
             step = self.scheduler.next_step()
             launched = (step, runner.launch(step)) if step else None
             if runner.runs_ahead:
@@ -109,9 +117,13 @@ class Engine:
         return torch.cat(job.logits)
 
     def close(self) -> None:
-        if self._runner:
-            self._runner.close()
-        self._runner = self._in_flight = None
+        try:
+            if self.keeper:
+                self.keeper.close(self.scheduler)
+        finally:
+            if self._runner:
+                self._runner.close()
+            self._runner = self._in_flight = self.keeper = None
 
     def _receive(self, step: list[Work], pending: Pending) -> None:
         """A lost step is tried once more, and so is the one after it. Ctrl-Z loses them."""

@@ -18,6 +18,11 @@ class Node:
     children: dict[tuple[int, ...], "Node"] = field(default_factory=dict)
     users: int = 0
 
+    @property
+    def is_cached(self) -> bool:
+        """Until it is evicted, after which its page may hold anything."""
+        return self.parent is not None and self.parent.children.get(self.tokens) is self
+
 
 class Pages:
     """A page is free, a sequence's own, or in the tree, where it is idle if nobody holds it.

@@ -71,6 +71,7 @@ class Request:
     scores_prompt: bool = False  # whether the prompt's tokens get them too
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     guide: Guide | None = None  # a LocalmlaError from it ends only this request
+    chat_id: str = ""  # of the chat whose deletion takes this request's pages off the disk
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

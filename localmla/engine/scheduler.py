@@ -28,6 +28,7 @@ class Scheduler:
         self._may_admit = False  # whether anything has changed since the last try
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Seat] = {}  # oldest first
+        self.held: set[Job] = set()  # they get a seat but no work, while their pages come from disk
         self.preemptions = 0
 
     def add(self, job: Job) -> None:
@@ -56,12 +57,11 @@ class Scheduler:
 
     def next_step(self) -> list[Work]:
         """Shortest work first. Replies are served before prompts, which share what is left."""
-        if self._may_admit:
-            self._admit_waiting()
+        self.admit_waiting()
         counts: dict[Job, int] = {}
         room = self.chunk
         for job, seat in list(self.running.items()):
-            replying = seat.known - 1 <= seat.fed < job.length
+            replying = seat.known - 1 <= seat.fed < job.length and job not in self.held
             if replying and room and self._make_room(job, seat):
                 counts[job], room = 1, room - 1
         if counts:
@@ -82,6 +82,14 @@ class Scheduler:
         if work.start < seat.known or job not in self.running or work.end % PAGE_TOKENS == 1:
             self._may_admit = True
 
+    def skip_to(self, job: Job, count: int) -> None:
+        """So many of a held job's tokens are in its pages by now."""
+        seat = self.running[job]
+        seat.fed = seat.computed = job.cached_tokens = count
+        self._drop_template(seat)
+        self._publish(job, seat, leaving=False)
+        self._may_admit = True
+
     def still_seated(self, lost: list[Work]) -> list[Work]:
         """The others' pages may hold someone else's rows by now, so their work is written off."""
         for work in lost:
@@ -94,7 +102,8 @@ class Scheduler:
         left = {}
         for job in jobs:
             seat = self.running[job]
-            if (count := seat.known - seat.fed - self._feeds_last_alone(job.request)) > 0:
+            count = seat.known - seat.fed - self._feeds_last_alone(job.request)
+            if count > 0 and job not in self.held:
                 left[job] = count
         counts = dict.fromkeys(left, 0)
         for oldest in list(left)[:1]:
@@ -119,10 +128,10 @@ class Scheduler:
         knobs = job.knobs_after(seat.fed) if seat.fed >= seat.known else None
         return Work(job, seat, start, job.tokens_from(start, count), knobs, copy, extent)
 
-    def _admit_waiting(self) -> None:
+    def admit_waiting(self) -> None:
         """A job that waits for pages holds up the others. One that waits for a prefix does not."""
-        self._may_admit = False
-        for job in list(self.waiting):
+        candidates, self._may_admit = list(self.waiting) if self._may_admit else [], False
+        for job in candidates:
             if not self.free_lanes or job.steps_under_way:
                 return
             last = len(job.tokens) - 1

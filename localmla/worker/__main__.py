@@ -37,12 +37,16 @@ def main() -> None:
     from localmla.chat.asking import Asker
     from localmla.chat.chat import Chat
     from localmla.checkpoint.reader import Checkpoint
+    from localmla.engine.prefixes.identity import Stamp
+    from localmla.engine.prefixes.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
     from localmla.worker.loop import Loop
 
+    stamp, reporter = Stamp.of(start.folder), LinkReporter(link, number)
     try:
         checkpoint, chat = Checkpoint(start.folder), Chat(start.folder)
-        engine = start_engine(checkpoint, start.options, LinkReporter(link, number))
+        engine = start_engine(checkpoint, start.options, reporter)
+        keep_prefixes(engine, stamp, reporter)
         asker = Asker(chat, engine.architecture, engine.plan.context)
     except LocalmlaError as error:
         link.send([(number, error)])

@@ -36,12 +36,16 @@ class Loop:
 
     def run(self) -> None:
         while True:
-            while not (self._answers and self._inbox.empty()):
+            while not (self._has_work() and self._inbox.empty()):
                 number, message = self._inbox.get()  # where an idle worker sleeps
                 if isinstance(message, wire.Stop):
                     return
                 self._handle(number, message)
             self._step()
+
+    def _has_work(self) -> bool:
+        keeper = self._engine.keeper
+        return bool(self._answers or (keeper and keeper.is_busy))
 
     def _handle(self, number: int, message: object) -> None:
         if isinstance(message, _Slow):
