@@ -14,10 +14,8 @@ from textual.screen import Screen
 
 from localmla.errors import LocalmlaError
 from localmla.tui.backends.backend import Backend
-from localmla.tui.chats.chat import Draft
 from localmla.tui.chats.knobs import PRESETS
 from localmla.tui.drawing.look import DARK, LIGHT, LOOKS, PLAIN
-from localmla.tui.screens.dialogs import Confirm
 from localmla.tui.screens.main import MainScreen
 from localmla.tui.session import Session, model_preference
 
@@ -75,10 +73,7 @@ class ChatApp(App[None]):
         if not self.is_headless:  # or `kill` would leave the terminal in a mess
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGTERM, self.call_later, self.action_quit)
-        with self.session.storing():
-            if draft := self.session.history.preference("draft"):
-                self.main.composer.give_back(Draft(draft))
-                self.session.history.prefer("draft", "")
+            loop.add_signal_handler(signal.SIGHUP, self._hang_up)
         self._begin()
 
     async def on_unmount(self) -> None:
@@ -86,21 +81,20 @@ class ChatApp(App[None]):
 
     async def action_quit(self) -> None:
         await self.main.stop_writing()
-        composer = self.main.composer
-        composer.end_edit(keep=composer.draft)
-        if draft := composer.text:
-            with self.session.storing():
-                self.session.history.prefer("draft", draft)
         self.exit()
+
+    def _hang_up(self) -> None:
+        """The terminal has gone, and Textual's own exit could wait for ever to write to it."""
+        self.main.save()
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGHUP)
 
     @work
     async def _begin(self) -> None:
         session = self.session
         if self._find_server and (server := await self._find_server()):
             question = f"localmla is serving at {server.url}. Share its model?"
-            if await self.push_screen_wait(
-                Confirm("A server is running", question, "Use the server", "Load my own")
-            ):
+            if await self.main.confirm("A server is running", question, "Use it", "Load my own"):
                 session.backend = server
             else:
                 await server.close()
@@ -115,14 +109,16 @@ class ChatApp(App[None]):
         """The chat's own, the one that a server has loaded, the last used, or the only one."""
         session = self.session
         ready = [offer for offer in await session.backend.offers() if not offer.download_bytes]
-        names = [offer.name for offer in ready]
         wishes = [
             *(message.model for message in session.chat.branch()[-1:]),
             *(offer.name for offer in ready if offer.recommended),
             session.history.preference(model_preference(session.backend)),
-            *(names if len(names) == 1 else ()),
+            *(offer.name for offer in ready if len(ready) == 1),
         ]
-        return next((name for name in wishes if name in names), None)
+        for name in filter(None, wishes):
+            if await session.backend.has(name):
+                return name
+        return None
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterator[SystemCommand]:
         if screen is self.main:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from localmla.chat.ask import Done, PromptTooLongError, Reasoning, Scores, Text
 from localmla.errors import InputError, LocalmlaError, ResourceError
 from localmla.reporting import Advance, Reporter
+from localmla.tui.autosave import Autosave
 from localmla.tui.backends.backend import Agrees, Backend, Profile, Readings
 from localmla.tui.chats.chat import Chat, Draft, Message
 from localmla.tui.chats.history import History
@@ -62,12 +63,14 @@ class Session:
         self.backend, self.history, self.chat, self.meter = backend, history, Chat(), meter
         self.activity = Activity()
         self.model = ""
+        self.coming = ""  # the model that is being pulled or loaded
         self.profile: Profile | None = None
         self.readings = Readings()
         self.chosen: Values = {}
         self.turn: Turn | None = None
         self.wants_scores = False
         self.warn: Callable[[str], None] = self.activity.notice
+        self.autosave = Autosave(self.save)
         self._loading = asyncio.Lock()
 
     @property
@@ -80,12 +83,15 @@ class Session:
 
     async def load(self, name: str, questions: Questions) -> None:
         async with self._loading:
-            await self._load(name, questions)
+            if not (name == self.model and self.backend.is_loaded):
+                await self._load(name, questions)
 
     async def read(self) -> None:
-        if self.backend.is_loaded:
+        if self.backend.is_loaded and (profile := self.profile):
             with contextlib.suppress(LocalmlaError):  # a reply will say what is wrong
-                self.readings = await self.backend.readings()
+                readings = await self.backend.readings()
+                if self.profile is profile:
+                    self.readings = readings
 
     def choose(self, chosen: Values) -> None:
         self.chosen = chosen
@@ -96,6 +102,11 @@ class Session:
     def open(self, chat: Chat) -> None:
         self.chat, branch = chat, chat.branch()
         self.meter.recall(branch[-1].details if branch else {})
+
+    def set_system(self, text: str) -> None:
+        self.chat.system = text
+        with self.storing():
+            self.history.set_system(self.chat.id, text)
 
     def ask(self, draft: Draft, in_place_of: Message | None) -> Turn:
         chat = self.chat
@@ -119,10 +130,9 @@ class Session:
             raise
         finally:
             reply.details = {**self.meter.details(), "knobs": dict(self.chosen)}
+            self.autosave.now()
             if reply.ending in ("error", "stopped") and not (reply.content or reply.reasoning):
                 self._take_back(turn)
-            else:
-                self.save()
             self.turn = None
 
     def save(self) -> None:
@@ -139,8 +149,16 @@ class Session:
             self.warn(str(error))
 
     async def _load(self, name: str, questions: Questions) -> None:
-        self.model, self.profile, self.readings = name, None, Readings()
-        self.profile = profile = await self.backend.load(name, self.activity, questions.download)
+        """The last model gives way only once this one is on disk."""
+        self.coming = name
+        try:
+            if not self.backend.is_loaded:
+                self.model, self.profile = name, None
+            await self.backend.fetch(name, self.activity, questions.download)
+            self.model, self.profile, self.readings = name, None, Readings()
+            self.profile = profile = await self.backend.load(name, self.activity)
+        finally:
+            self.coming = ""
         self.model, self.chosen = profile.name, {}
         with self.storing():
             kept = self.history.knobs(profile.name)
@@ -187,6 +205,7 @@ class Session:
         async with contextlib.aclosing(updates):
             async for update in updates:
                 self.meter.add(update)
+                self.autosave.soon()
                 match update:
                     case Text():
                         reply.content += update.text

@@ -18,6 +18,7 @@ from localmla.chat.ask import (
     Text,
 )
 from localmla.engine.experts.report import ExpertReport
+from localmla.errors import InputError
 from localmla.tui.backends.backend import Backend, Offer, Profile, Readings
 from localmla.tui.chats.knobs import KNOBS
 
@@ -55,7 +56,7 @@ class Scripted(Backend):
         self.replies, self.shape, self.context = list(replies), shape, context
         self.models = [Offer("tiny-moe", "For tests", 8 * 10**8, runs="in VRAM and RAM")]
         self.asked, self.retuned, self.loads = [], [], []
-        self.load_steps = []
+        self.load_steps, self.hub_answers = [], asyncio.Event()
         self.is_writing = self.alive = False
         self.tokens = 0
 
@@ -69,7 +70,13 @@ class Scripted(Backend):
     async def offers(self):
         return self.models
 
-    async def load(self, name, reporter, agrees):
+    async def fetch(self, name, reporter, agrees):
+        if not await self.has(name):
+            await self.hub_answers.wait()
+            if not await agrees(f"{name} is large."):
+                raise InputError("Nothing was downloaded.")
+
+    async def load(self, name, reporter):
         self.alive = False
         self.loads.append(name)
         with reporter.task("Loading", 4) as advance:

@@ -48,8 +48,7 @@ async def test_the_composer_takes_lines_pastes_and_earlier_messages():
         assert w.draft == "second"
         await w.press("up")
         assert w.draft == "a\nb\nc\nd"
-        await w.press("down", "down", "ctrl+q")
-    async with window(backend) as w:
+        await w.press("down", "down")
         assert w.draft == "x"
 
 
@@ -183,12 +182,12 @@ async def test_a_full_context_is_never_cut_silently():
         assert "Cut short: the context is full" in w.text
         await w.enter("and more")
         await w.sees("That is 22 tokens, and the context holds 20.")
-        await w.press("n")
+        await w.press("escape")
         await w.rests()
         assert w.draft == "and more" and len(backend.asked) == 2
         await w.press("enter")
         await w.sees("without the oldest turns?")
-        await w.press("y")
+        await w.press("tab", "enter")
         await w.rests()
         assert backend.asked[-1][0] == [("user", five), ("assistant", five), ("user", "and more")]
         assert "no longer sees the 2 messages above" in w.text
@@ -196,6 +195,6 @@ async def test_a_full_context_is_never_cut_silently():
         assert len(backend.asked[-1][0]) == 5
         await w.enter(f"{five} " * 5)
         await w.sees("without the oldest turns?")
-        await w.press("y")
+        await w.click("Go on")
         await w.sees("The message is too long.")
         assert w.draft.startswith(five)

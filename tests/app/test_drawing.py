@@ -15,6 +15,7 @@ from localmla.tui.drawing.tokens import Run, Runs, lay_out
 
 SCRAPS = ["\n", "\n\n", "```", "```py\n", "~~~", "- ", "1. ", "    ", "> ", "| a |\n|-|\n", "word "]
 SCRAPS += ["**", "[", "](x)", "\x1b[2J", "&#13;", "\t", "漢", "#", "x" * 1200, "Yes. " * 300]
+SCRAPS += ["  ```\n"]
 markdown = st.lists(st.sampled_from(SCRAPS), max_size=30).map("".join)
 
 
@@ -56,8 +57,26 @@ def test_code_is_copied_exactly(scraps):
     assert split(f"Here:\n~~~py\n{code}\n~~~\nThere.").code(1) == code
 
 
+def test_a_long_line_in_an_indented_fence_is_code_like_any_other():
+    line = "x" * 2 * LONGEST_LINE
+    assert split(f"1. Run:\n   ```\n   a\n\n   {line}\n   ```\n").code(1) == f"a\n\n{line}"
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 30)), min_size=1), st.integers(20, 99))
+def test_a_table_loses_nothing_at_any_width(lengths, width):
+    head = ["h" * length for length, _ in lengths]
+    row = ["漢" * length for _, length in lengths]
+    text = "".join(f"|{'|'.join(cells)}|\n" for cells in (head, "-" * len(head), row))
+    lines = drawn(text, width)
+    assert all("".join(lines).count(letter) == text.count(letter) for letter in "h漢")
+    assert max(map(cell_len, lines)) <= width and "|" not in "".join(lines)
+
+
 @pytest.mark.parametrize(
-    "text", ["> " * 500 + "kept", "*a " * 300 + "kept" + " b*" * 300, "[a]: kept"]
+    "text",
+    ["> " * 500 + "kept", "*a " * 300 + "kept" + " b*" * 300, "[a]: kept", "|a|\n|-|\n|`b|kept`|"],
+    ids=range(4),
 )
 def test_nothing_is_dropped(text):
     assert "kept" in "".join(drawn(text, 100))

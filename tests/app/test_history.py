@@ -69,11 +69,13 @@ def test_two_windows_lose_nothing_of_each_other():
     with stored() as one, stored() as other:
         mine, theirs = one.latest(), other.latest()
         other.rename(theirs.id, "Theirs")
+        other.set_system(theirs.id, "Be long.")
         for history, chat, text in (other, theirs, "b"), (one, mine, "a"):
             chat.add(Message("user", text, parent=chat.leaf))
             history.save(chat)
         both = other.latest()
-        assert both.title == "Theirs" and both.messages.keys() == {*mine.messages, *theirs.messages}
+        assert (both.title, both.system) == ("Theirs", "Be long.")
+        assert both.messages.keys() == {*mine.messages, *theirs.messages}
         other.delete(mine.id)
         one.save(mine)
         assert other.latest().messages.keys() == mine.messages.keys()
@@ -121,7 +123,7 @@ async def test_chats_are_searched_resumed_renamed_exported_and_deleted(tmp_path,
         await w.sees("2 chats")
         await w.press("ctrl+d")
         await w.sees("Delete “Roads”")
-        await w.press("y")
+        await w.press("ctrl+y")
         await w.sees("1 chat")
         await w.press("escape")
         await w.sees("Ask anything")

@@ -34,6 +34,10 @@ async def test_knobs_turn_in_mid_reply_by_keys_and_the_mouse():
         assert backend.retuned[-1] == PRESETS["Precise"]
         await w.press("0")
         assert backend.retuned[-1] == {} and "0.60" in w.text
+        await w.press("escape", "x")
+        assert backend.is_writing and w.draft == "x"
+        await w.press("escape")
+        await w.sees("Stopped")
 
 
 async def test_models_are_switched_and_each_keeps_its_knobs():
@@ -50,6 +54,30 @@ async def test_models_are_switched_and_each_keeps_its_knobs():
         assert w.session.model == "other"
     async with window(backend, model="tiny-moe") as w:
         assert w.session.chosen == PRESETS["Creative"]
+
+
+async def test_typing_agrees_to_no_download_and_declining_keeps_the_model():
+    backend = Scripted()
+    backend.models.append(Offer("huge", size_bytes=10**11, download_bytes=10**11))
+    async with window(backend) as w:
+        await w.press("ctrl+l")
+        await w.sees("Choose a model")
+        await w.press("down", "enter", "w")
+        backend.hub_answers.set()
+        await w.sees("huge is large.")
+        await w.press("h", "y", "y", "backspace", "enter")
+        assert "huge is large." in w.text and w.draft == "why"
+        await w.press("escape")
+        await w.sees("Nothing was downloaded.")
+        await w.say("?")
+        assert backend.loads == ["tiny-moe"] and "Fine." in w.text and "tiny-moe" in w.lines[0]
+
+        await w.press("ctrl+l")
+        await w.sees("Choose a model")
+        await w.press("down", "enter")
+        await w.sees("huge is large.")
+        await w.press("ctrl+y")
+        await w.until(lambda: backend.loads == ["tiny-moe", "huge"])
 
 
 async def test_the_window_works_while_the_model_loads():

@@ -1,6 +1,7 @@
 """The real thing: the command on a terminal, a pull's process and a worker's."""
 
 import re
+import signal
 import threading
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
 from localmla.store.catalogue import Listing
 from localmla.tui.backends import local
+from localmla.tui.chats.chat import Chat, Draft, Message
 from tests.app.server import Server, chunk
 from tests.app.terminal import Terminal
 from tests.app.window import LARGE, stored, window
@@ -32,7 +34,15 @@ def test_refusals(arguments, advice):
     assert advice in localmla_here("chat", *arguments).refusal()
 
 
-def test_a_kill_loses_little_and_no_color_sends_none():
+def wait_until(condition):
+    deadline_s = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline_s
+        time.sleep(0.05)
+
+
+def test_what_was_saved_outlives_a_kill_and_no_color_sends_none():
+    """How soon it is saved is checked in test_drafts.py."""
     killed = threading.Event()
 
     def stalling():
@@ -44,13 +54,19 @@ def test_a_kill_loses_little_and_no_color_sends_none():
             first.wait_for("their-model")
             first.type("Hello\r")
             first.wait_for("Precious")
-            deadline_s = time.monotonic() + 30
-            while not history.latest().branch()[-1].content and time.monotonic() < deadline_s:
-                time.sleep(0.05)
+            first.type("unsent")
+            wait_until(lambda: history.latest().branch()[-1].content)
+            wait_until(lambda: Draft("unsent") in history.drafts().values())
         killed.set()
         with Terminal("--url", server.url, "--continue", NO_COLOR="1") as second:
             second.wait_for(r"Precious \x1b]0;title\x07words")
-            assert second.quit() == 0
+            second.wait_for("unsent")
+            second.type(" thoughts")
+            second.wait_for("thoughts")
+            second.process.send_signal(signal.SIGHUP)
+            assert second.process.wait(30) == -signal.SIGHUP
+    with stored() as history:
+        assert [draft.text for draft in history.drafts().values()] == ["unsent thoughts"]
     coloured, plain = (b"".join(data for _, data in each.output) for each in (first, second))
     colour = re.compile(rb"\x1b\[[\d;]*[34]8;[\d;]+m")
     assert colour.search(coloured) and not colour.search(plain)
@@ -58,7 +74,14 @@ def test_a_kill_loses_little_and_no_color_sends_none():
 
 
 def test_the_window_imports_no_torch_and_takes_its_model_with_it(tiny_original):
-    with Terminal(tiny_original, "--device", "cpu", "--threads", 1) as terminal:
+    """That is the model of the chat that it goes on with, and it is a folder."""
+    chat = Chat()
+    for message in Message("user", "Hello"), Message("assistant", model=str(tiny_original)):
+        message.parent = chat.leaf
+        chat.add(message)
+    with stored() as history:
+        history.save(chat)
+    with Terminal("--continue", "--device", "cpu", "--threads", 1) as terminal:
         terminal.wait_for(" experts")
         [worker] = psutil.Process(terminal.process.pid).children()
         maps = [Path(f"/proc/{each.pid}/maps").read_text() for each in (terminal.process, worker)]
@@ -82,7 +105,8 @@ async def test_a_first_run_pulls_chats_and_retunes(tiny_original, tmp_path, monk
             await w.press("enter")
             await w.sees("Downloading")
             seen.set()
-            await w.until(lambda: w.session.profile, timeout_s=180)
+            await w.until(lambda: not w.session.is_loading, timeout_s=180)
+            assert w.session.profile, w.text
             await w.press("f2", "up", "right", "escape")  # the shortest reply
             await w.say("Hello")
             first = w.session.chat.branch()[-1]

@@ -28,7 +28,7 @@ async def test_a_server_answers_and_what_it_cannot_supply_is_hidden():
             assert not any(each in w.text for each in ("Top-k", "RAM", "experts", "Reused"))
             await w.enter("More")
             await w.sees("No room.")
-            await w.press("y")
+            await w.press("ctrl+y")
             await w.sees("Shorter.")
     request = server.requests[0]
     assert (request["model"], request["temperature"]) == ("their-model", 0.2)
@@ -51,13 +51,13 @@ async def test_a_server_answers_and_what_it_cannot_supply_is_hidden():
 async def test_a_failing_server_is_explained(reply, words):
     with Server(reply) as server:
         backend = RemoteBackend(f"{server.url}/chat/completions")
-        await backend.load("their-model", Reporter(), None)
+        await backend.load("their-model", Reporter())
         with pytest.raises(LocalmlaError, match=words):
             [update async for update in backend.reply([], {}, False)]
         await backend.close()
 
 
-@pytest.mark.parametrize("key", ["y", "n"])
+@pytest.mark.parametrize("key", ["ctrl+y", "escape"])
 async def test_a_running_server_of_ours_is_offered(key):
     own = Scripted()
     with Server(owner="localmla") as server:
@@ -67,7 +67,7 @@ async def test_a_running_server_of_ours_is_offered(key):
             await w.press(key)
             await w.until(lambda: w.session.profile)
             assert (w.session.model, own.loads) == (
-                ("their-model", []) if key == "y" else ("tiny-moe", ["tiny-moe"])
+                ("their-model", []) if key == "ctrl+y" else ("tiny-moe", ["tiny-moe"])
             )
 
 

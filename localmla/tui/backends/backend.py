@@ -58,9 +58,17 @@ class Backend(ABC):
     @abstractmethod
     async def offers(self) -> list[Offer]: ...
 
+    async def has(self, name: str) -> bool:
+        """Whether it could be loaded with no download."""
+        return any(each.name == name and not each.download_bytes for each in await self.offers())
+
     @abstractmethod
-    async def load(self, name: str, reporter: Reporter, agrees: Agrees) -> Profile:
-        """In place of the last one, and after a pull if need be. It may be cancelled."""
+    async def fetch(self, name: str, reporter: Reporter, agrees: Agrees) -> None:
+        """Pulls it if need be. The model that is loaded stays, however this ends."""
+
+    @abstractmethod
+    async def load(self, name: str, reporter: Reporter) -> Profile:
+        """In place of the last one. It may be cancelled."""
 
     @abstractmethod
     def reply(

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from pathlib import Path
 
 from localmla.chat.ask import Ask, ChatMessage, Update
@@ -11,7 +11,7 @@ from localmla.engine import host
 from localmla.engine.options import Options
 from localmla.engine.plan import Budget
 from localmla.engine.request import Sampling
-from localmla.errors import ResourceError
+from localmla.errors import LocalmlaError, ResourceError
 from localmla.files import folder_bytes
 from localmla.reporting import Reporter
 from localmla.store.catalogue import catalogue, listing_of
@@ -42,17 +42,26 @@ class LocalBackend(Backend):
     async def offers(self) -> list[Offer]:
         return await asyncio.to_thread(self._offers)
 
-    async def load(self, name: str, reporter: Reporter, agrees: Agrees) -> Profile:
-        await self.close()
+    async def has(self, name: str) -> bool:
+        """A folder counts too, though it is never on offer."""
         try:
-            await asyncio.to_thread(self._empty_machine)
+            installed_folder(name)
+        except (LocalmlaError, OSError):
+            return False
+        return True
+
+    async def fetch(self, name: str, reporter: Reporter, agrees: Agrees) -> None:
+        with _explained():
             source = resolve(name)
             if isinstance(source, Slot) and source.scheme != SOURCE and not source.find():
                 await pull(name, reporter, agrees)
-            folder = installed_folder(name)
+
+    async def load(self, name: str, reporter: Reporter) -> Profile:
+        await self.close()
+        with _explained():
+            await asyncio.to_thread(self._empty_machine)
+            source, folder = resolve(name), installed_folder(name)
             self._worker = worker = await Worker.start(folder, self._options, reporter)
-        except OSError as error:
-            raise ResourceError(f"{error}. Check the path, its permissions and the disk.") from None
         name = str(folder.resolve()) if isinstance(source, Path) else (source.find() or source).name
         try:
             self._defaults, can_think = await worker.defaults()
@@ -123,6 +132,14 @@ class LocalBackend(Backend):
         ]
         best = None if installed else _to_start_with(offers)
         return [offer._replace(recommended=offer is best) for offer in offers]
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ResourceError(f"{error}. Check the path, its permissions and the disk.") from None
 
 
 def _length(chosen: Values) -> int | None:

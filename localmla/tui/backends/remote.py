@@ -65,7 +65,10 @@ class RemoteBackend(Backend):
             for card in await self._cards()
         ]
 
-    async def load(self, name: str, reporter: Reporter, agrees: Agrees) -> Profile:
+    async def fetch(self, name: str, reporter: Reporter, agrees: Agrees) -> None:
+        """That is up to the server."""
+
+    async def load(self, name: str, reporter: Reporter) -> Profile:
         """A name that is not listed may be an alias, so the server is left to judge it."""
         cards = await self._cards()
         unlisted = {"id": name, "owned_by": cards[0].get("owned_by") if cards else None}

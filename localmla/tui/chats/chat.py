@@ -24,6 +24,11 @@ class Draft(NamedTuple):
     attachments: tuple[Attachment, ...] = ()
 
 
+def joined(*drafts: Draft) -> Draft:
+    text = "\n\n".join(draft.text for draft in drafts if draft.text)
+    return Draft(text, tuple(each for draft in drafts for each in draft.attachments))
+
+
 @dataclass(eq=False)
 class Message:
     role: Literal["user", "assistant"]
@@ -38,6 +43,10 @@ class Message:
     id: str = field(default_factory=_new_id)
     created: float = field(default_factory=time.time)
     scores: list[Score] = field(default_factory=list)  # never stored
+
+    @property
+    def draft(self) -> Draft:
+        return Draft(self.content, self.attachments)
 
     @property
     def whole_text(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from localmla.errors import ResourceError
 from localmla.tui.chats.attachments import Attachment
-from localmla.tui.chats.chat import Chat, Message
+from localmla.tui.chats.chat import Chat, Draft, Message
 from localmla.tui.chats.knobs import KNOBS, Values
 
 FILE_NAME = "chats.sqlite"
@@ -58,7 +58,7 @@ COMMIT;
 _FIELDS = ("id", "parent", "role", "content", "reasoning", "model", "ending", "skipped", "created")
 _SAVE_CHAT = """
 INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
-SET system = excluded.system, leaf = excluded.leaf, updated = excluded.updated
+SET leaf = excluded.leaf, updated = excluded.updated
 """
 _SAVE_MESSAGE = f"""
 INSERT INTO messages (chat, details, {", ".join(_FIELDS)}) VALUES (?, ?{", ?" * len(_FIELDS)})
@@ -105,7 +105,10 @@ class History:
         self._connection.close()
 
     def save(self, chat: Chat, changed: Iterable[Message] = ()) -> None:
-        """Also writes what is missing: another window may have deleted the chat."""
+        """Also writes what is missing: another window may have deleted the chat.
+
+        That window may have changed the title or the system prompt too, so those are left alone.
+        """
         with self._writing() as database:
             own = (chat.id, chat.title, chat.system, chat.leaf, chat.created, time.time())
             database.execute(_SAVE_CHAT, own)
@@ -176,6 +179,9 @@ class History:
     def rename(self, key: str, title: str) -> None:
         self._write("UPDATE chats SET title = ? WHERE id = ?", title, key)
 
+    def set_system(self, key: str, system: str) -> None:
+        self._write("UPDATE chats SET system = ? WHERE id = ?", system, key)
+
     def delete(self, key: str) -> None:
         self._write("DELETE FROM chats WHERE id = ?", key)
 
@@ -198,6 +204,23 @@ class History:
 
     def prefer(self, name: str, value: str) -> None:
         self._write("REPLACE INTO preferences VALUES (?, ?)", name, value)
+
+    def drafts(self) -> dict[str, Draft]:
+        """By window, oldest first."""
+        rows = self._rows(
+            "SELECT name, value FROM preferences WHERE name GLOB ? ORDER BY rowid", "draft *"
+        )
+        found = {}
+        for name, value in rows:
+            text, files = json.loads(value)
+            found[name.split()[1]] = Draft(text, tuple(Attachment(*each) for each in files))
+        return found
+
+    def set_draft(self, window: str, draft: Draft) -> None:
+        if any(draft):
+            self.prefer(f"draft {window}", json.dumps(draft))
+        else:
+            self._write("DELETE FROM preferences WHERE name = ?", f"draft {window}")
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._explained():

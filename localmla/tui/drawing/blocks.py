@@ -92,7 +92,7 @@ class Splitter:
             self._fence, self._gap = "", True
             return
         line = line[min(indent, self._indent) :]
-        at_top_level = self._open.endswith("\n\n") and not line[0].isspace()
+        at_top_level = self._open.endswith("\n\n") and bool(line[:1].strip())
         if size > LONGEST_BLOCK or (size > _LONG_CODE and at_top_level and self._outside_string):
             self._close()
         self._open += line

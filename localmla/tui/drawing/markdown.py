@@ -1,9 +1,12 @@
 """Draws one block. HTML stays text, and a link shows where it leads."""
 
 import functools
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block.table import escapedSplit
+from markdown_it.token import Token
 from markdown_it.tree import SyntaxTreeNode
 from pygments.lexer import Lexer
 from pygments.lexers import TextLexer, get_lexer_by_name
@@ -24,6 +27,7 @@ from localmla.tui.terminal import printable
 _INLINE_STYLES = {"strong": "bold", "em": "italic", "s": "strike"}
 _DEEPEST = 12  # levels of lists and quotes
 _TABLE_CELLS = 600  # beyond which laying a table out would hold up a frame
+_NARROWEST = 10  # that a table's column may be squeezed to
 
 
 def draw_prose(block: Prose, width: int, look: Look) -> list[Line]:
@@ -32,7 +36,7 @@ def draw_prose(block: Prose, width: int, look: Look) -> list[Line]:
     too_deep = any(
         each.level >= 2 * _DEEPEST for token in tokens for each in (token, *(token.children or ()))
     )
-    if too_deep or len(tokens) > 3 * _TABLE_CELLS:
+    if too_deep or len(tokens) > 3 * _TABLE_CELLS or _has_spare_cells(block.text, tokens):
         return lines_of(literal(block.text.rstrip()), width)
     return _stacked(SyntaxTreeNode(tokens).children, width, look)
 
@@ -51,6 +55,19 @@ def draw_code(block: Code, width: int, look: Look) -> list[Line]:
         text.remove_suffix("\n")
         lines += lines_of(text, width - 1, look.surface)
     return indented(lines, Segment(" ", Style(bgcolor=look.surface)))
+
+
+def _has_spare_cells(text: str, tokens: Sequence[Token]) -> bool:
+    """Whether a table has a row that is longer than its head. The parser drops the rest."""
+    lines, columns = re.split(r"\r\n?|\n", text), 0
+    for token in tokens:
+        if token.type in ("table_open", "th_open"):
+            columns = columns + 1 if token.type == "th_open" else 0
+        elif token.type == "tr_open" and token.map and columns:
+            row = lines[token.map[0]].lstrip("> \t").removeprefix("|")
+            if any(cell.strip() for cell in escapedSplit(row)[columns:]):
+                return True
+    return False
 
 
 @functools.cache
@@ -108,19 +125,34 @@ def _draw(node: SyntaxTreeNode, width: int, look: Look) -> list[Line]:
         case "hr":
             return lines_of(Text("─" * width, look.line), width)
         case "table":
-            return lines_of(_table(node, look), width)
+            return _table(node, width, look)
     return _stacked(node.children, width, look)
 
 
-def _table(node: SyntaxTreeNode, look: Look) -> Table:
-    head, *rows = (row.children for section in node.children for row in section.children)
+def _table(node: SyntaxTreeNode, width: int, look: Look) -> list[Line]:
+    head, *body = (row.children for section in node.children for row in section.children)
+    names, *rows = ([_inline(cell, look) for cell in row] for row in (head, *body))
+    widths = [max(cell.cell_len for cell in column) for column in zip(names, *rows, strict=True)]
+    if sum(min(each, _NARROWEST) + 3 for each in widths) - 3 > width:
+        return _records(names, rows, width, look)
     table = Table(box=box.SIMPLE_HEAD, border_style=look.muted, show_edge=False, pad_edge=False)
-    for cell in head:
+    for cell, name in zip(head, names, strict=True):
         side = str(cell.attrs.get("style", "left")).removeprefix("text-align:")
-        table.add_column(_inline(cell, look), justify=side, overflow="fold")  # type: ignore[arg-type]
+        table.add_column(name, justify=side, overflow="fold")  # type: ignore[arg-type]
     for row in rows:
-        table.add_row(*(_inline(cell, look) for cell in row))
-    return table
+        table.add_row(*row)
+    return lines_of(table, width)
+
+
+def _records(names: list[Text], rows: list[list[Text]], width: int, look: Look) -> list[Line]:
+    """A table that is too wide for columns: a line for each cell, and a rule above each row."""
+    lines: list[Line] = []
+    for row in rows or [[Text()] * len(names)]:
+        lines += lines_of(Text("─" * width, look.line), width)
+        for name, cell in zip(names, row, strict=True):
+            label = f"{name.plain}: " if name else ""
+            lines += lines_of(Text.assemble((label, f"bold {look.muted}"), cell), width)
+    return lines
 
 
 def _inline(node: SyntaxTreeNode, look: Look, style: str = "") -> Text:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-from textual import on
+from textual import events, on
 from textual.app import ComposeResult
 from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
@@ -45,15 +45,26 @@ class Dialog(ModalScreen[_Answer], Generic[_Answer]):
 
 
 class Confirm(Dialog[bool]):
+    """It may open in the middle of a sentence. So no letter answers it, nor Enter alone."""
+
+    AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y", "dismiss(True)", "Yes"),
-        Binding("n", "dismiss(False)", "No"),
+        Binding("ctrl+y", "dismiss(True)", "Yes"),
         Binding("left,right", "app.focus_next", "The other"),
     ]
 
-    def __init__(self, title: str, question: str, yes: str, no: str = "Cancel") -> None:
-        super().__init__(title, "y yes · n no")
-        self._question, self._yes, self._no = question, yes, no
+    def __init__(
+        self, title: str, question: str, yes: str, no: str = "Cancel", over: Editor | None = None
+    ) -> None:
+        super().__init__(title, "^y yes · esc no · or tab, then enter")
+        self._question, self._yes, self._no, self._over = question, yes, no, over
+
+    def on_key(self, event: events.Key) -> None:
+        """The sentence goes on, below."""
+        if self._over is not None and event.is_printable and event.character:
+            self._over.insert(event.character)
+        elif self._over is not None and event.key == "backspace" and self._over.text:
+            self._over.action_delete_left()
 
     def contents(self) -> ComposeResult:
         yield Label(literal(self._question))

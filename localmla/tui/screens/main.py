@@ -14,8 +14,11 @@ from textual.widgets import Footer, Label
 from textual.worker import Worker, WorkerCancelled
 
 from localmla.errors import InputError, LocalmlaError
+from localmla.tui.autosave import Autosave
+from localmla.tui.backends.backend import Profile
 from localmla.tui.chats.attachments import MAX_FILES, read_attachment, typed_path
 from localmla.tui.chats.chat import Chat, Draft
+from localmla.tui.chats.drafts import Drafts
 from localmla.tui.drawing.lines import literal
 from localmla.tui.screens.chats import Chats, export_prompt
 from localmla.tui.screens.dialogs import Confirm, Paths, Prompt, SystemPrompt
@@ -31,7 +34,7 @@ from localmla.tui.widgets.transcript import Transcript
 
 # On two cores, whatever the window takes is taken from the model twice over.
 _FRAME_S = 0.1
-_PULSE_S = 0.5  # between saves, and between readings of the figures
+_PULSE_S = 0.5  # between readings of the figures
 _RECALLED = 200
 
 
@@ -60,11 +63,13 @@ class MainScreen(Screen[None]):
         super().__init__()
         self.session, session.warn = session, self.complain
         self.transcript, self.sidebar = Transcript(), Sidebar(session)
-        self.composer = Composer(self._earlier_questions)
+        self._drafts, self._autosave = Drafts(session.history), Autosave(self._keep_draft)
+        self.composer = Composer(self._earlier_questions, self._autosave.soon)
         self._title_bar, self._status = TitleBar(session), StatusLine(session)
         self._token_bar, self._problem = TokenBar(), Label(id="problem")
         self._questions = Questions(self._may_download, self._may_skip_oldest)
         self._agreed_to_download = agreed_to_download
+        self._profile: Profile | None = None  # that the panels are laid out for
         self._writer: Worker[None] | None = None
         self._reader: Worker[None] | None = None
 
@@ -84,7 +89,19 @@ class MainScreen(Screen[None]):
         ]
         self.sidebar.fit(self.app.size)
         self.sidebar.knobs.model_changed()
+        with self.session.storing():
+            self.composer.give_back(self._drafts.inherit())
         self._show()
+
+    def on_unmount(self) -> None:
+        self.save()
+        self._drafts.close()
+
+    def save(self) -> None:
+        """What would have been saved within a moment."""
+        self._autosave.now()
+        if self.session.turn:
+            self.session.autosave.now()
 
     def on_resize(self, event: events.Resize) -> None:
         self.sidebar.fit(event.size)
@@ -93,7 +110,8 @@ class MainScreen(Screen[None]):
         self._show()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "stop" or self.session.turn is not None
+        """Esc leaves the knobs, which one turns in mid-reply, before it stops that reply."""
+        return action != "stop" or not (self.session.turn is None or self.sidebar.knobs.has_focus)
 
     def complain(self, text: str = "") -> None:
         self._problem.update(literal(text))
@@ -105,7 +123,7 @@ class MainScreen(Screen[None]):
         """After any change but those that the clocks follow. They rest while nothing happens."""
         session = self.session
         if (edited := self.composer.edited) and edited.id not in session.chat.messages:
-            self.composer.end_edit(keep=self.composer.draft)
+            self.composer.end_edit()
         self.transcript.show(session.chat, session.turn.reply if session.turn else None)
         self._title_bar.redraw()
         self._show_figures()
@@ -119,8 +137,6 @@ class MainScreen(Screen[None]):
             self._status.redraw()
 
     def _pulse(self) -> None:
-        if self.session.turn:
-            self.session.save()
         self._title_bar.redraw()
         self._show_figures()
         if self._reader is None or self._reader.is_finished:
@@ -133,6 +149,10 @@ class MainScreen(Screen[None]):
         self.sidebar.experts.show(self.session.readings.experts)
 
     def _show_figures(self) -> None:
+        if self._profile is not self.session.profile:
+            self._profile = self.session.profile
+            self.sidebar.experts.show(None)
+            self.sidebar.knobs.model_changed()
         self._status.redraw()
         self.sidebar.figures.redraw()
         while self.session.activity.notices:
@@ -146,18 +166,13 @@ class MainScreen(Screen[None]):
     async def load(self, name: str) -> None:
         await self.stop_writing()
         self.complain()
-        self.call_later(self._model_changed)  # once the session has begun
+        self.call_later(self._show)  # once the session has begun
         try:
             await self.session.load(name, self._questions)
         except LocalmlaError as error:
             self.complain(str(error))
-        self._model_changed()
-        self._read()
-
-    def _model_changed(self) -> None:
-        self.sidebar.experts.show(None)
-        self.sidebar.knobs.model_changed()
         self._show()
+        self._read()
 
     @work(exclusive=True, group="models")
     async def action_models(self) -> None:
@@ -169,22 +184,24 @@ class MainScreen(Screen[None]):
             self.complain(str(error))
             return
         name = await self.app.push_screen_wait(Models(offers, session.model))
-        if name and not (
-            name == session.model and (session.backend.is_loaded or session.is_loading)
-        ):
+        if name and name != (session.coming or (session.backend.is_loaded and session.model)):
             self.load(name)
 
     async def _may_download(self, cost: str) -> bool:
-        return self._agreed_to_download or await self._confirm("A large download", cost, "Download")
+        return self._agreed_to_download or await self.confirm("A large download", cost, "Download")
 
     async def _may_skip_oldest(self, problem: str) -> bool:
         offer = (
             "Go on without the oldest turns? They stay in the chat, but the model won't see them."
         )
-        return await self._confirm("The context is full", f"{problem}\n\n{offer}", "Go on")
+        return await self.confirm("The context is full", f"{problem}\n\n{offer}", "Go on")
 
-    async def _confirm(self, title: str, question: str, yes: str) -> bool:
-        return bool(await self.app.push_screen_wait(Confirm(title, question, yes)))
+    async def confirm(self, title: str, question: str, yes: str, no: str = "Cancel") -> bool:
+        dialog = Confirm(title, question, yes, no, over=self.composer)
+        try:
+            return bool(await self.app.push_screen_wait(dialog))
+        finally:
+            dialog.dismiss()  # if whatever asked has been cancelled
 
     # Replies
 
@@ -195,7 +212,7 @@ class MainScreen(Screen[None]):
 
         def begin() -> Turn:
             turn = self.session.ask(draft, self.composer.edited)
-            self.composer.end_edit(keep=Draft(self.composer.text.removeprefix(text)))
+            self.composer.take(text)
             return turn
 
         if any(draft):
@@ -213,7 +230,7 @@ class MainScreen(Screen[None]):
     async def _write(self, begin: Callable[[], Turn]) -> None:
         session = self.session
         self.complain()
-        edited, profile, turn = self.composer.edited, session.profile, begin()
+        edited, turn = self.composer.edited, begin()
         self.transcript.view.top = None
         self._token_bar.show(None)
         self._show()
@@ -223,12 +240,12 @@ class MainScreen(Screen[None]):
             self.complain(str(error))
         finally:
             if (question := turn.question) and question.id not in session.chat.messages:
-                draft = Draft(question.content, question.attachments)
                 if edited:
-                    self.composer.begin_edit(edited, draft)
+                    self.composer.begin_edit(edited, question.draft)
                 else:
-                    self.composer.give_back(draft)
-            self._show() if session.profile is profile else self._model_changed()
+                    self.composer.give_back(question.draft)
+                self._autosave.now()
+            self._show()
             self._read()
         if turn.reply.ending == "context":
             self.complain("The context is full. Send a message to go on without the oldest turns.")
@@ -243,8 +260,8 @@ class MainScreen(Screen[None]):
         await self.stop_writing()
 
     def action_back(self) -> None:
-        if self.composer.edited and self.composer.has_focus:
-            self.composer.end_edit(keep=Draft())
+        if self.composer.edited and self.composer.has_focus and not self._problem.display:
+            self.composer.end_edit()
         self.complain()
         self.composer.focus()
 
@@ -259,7 +276,7 @@ class MainScreen(Screen[None]):
         if target.id not in session.chat.messages:
             return
         if wanted.deed == "edit":
-            self.composer.begin_edit(target, Draft(target.content, target.attachments))
+            self.composer.begin_edit(target, target.draft)
         elif wanted.deed == "regenerate":
             self._start(lambda: session.ask_again(target))
         else:
@@ -270,6 +287,10 @@ class MainScreen(Screen[None]):
             self.transcript.action_choose(0)
 
     # The draft
+
+    def _keep_draft(self) -> None:
+        with self.session.storing():
+            self._drafts.keep(self.composer.unsent)
 
     def _earlier_questions(self) -> list[str]:
         with self.session.storing():
@@ -288,8 +309,7 @@ class MainScreen(Screen[None]):
     def action_system_prompt(self) -> None:
         def keep(text: str | None) -> None:
             if text is not None:
-                self.session.chat.system = text
-                self.session.save()
+                self.session.set_system(text)
                 self._title_bar.redraw()
 
         self.app.push_screen(SystemPrompt(self.session.chat.system), keep)

@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.widgets import TextArea
 
 from localmla.tui.chats.attachments import Attachment
-from localmla.tui.chats.chat import Draft, Message
+from localmla.tui.chats.chat import Draft, Message, joined
 from localmla.tui.terminal import printable
 
 MAX_CHARACTERS = 200_000  # of a paste; with more, every key would be slow
@@ -60,47 +60,63 @@ class Composer(Editor):
         Binding("ctrl+l", "screen.models", "Model"),
     ]
 
-    def __init__(self, earlier: Callable[[], list[str]]) -> None:
+    def __init__(self, earlier: Callable[[], list[str]], changed: Callable[[], None]) -> None:
         super().__init__(placeholder="Write a message")
-        self._earlier = earlier
-        self._recalled: list[str] = []  # the draft, and then what was sent, newest first
+        self._earlier, self._changed = earlier, changed
+        self._sent: list[str] = []  # newest first
+        self._recalled: list[str] = []  # the draft and then those, with any changes to them
         self._age = 0
-        self._put_aside = Draft()
+        self._put_aside = Draft()  # by an edit
         self.edited: Message | None = None  # the one that the draft is to stand in for
         self.attachments: tuple[Attachment, ...] = ()
 
     @property
-    def draft(self) -> Draft:
-        return Draft(self.text, self.attachments)
+    def unsent(self) -> Draft:
+        """All that is written nowhere else, whether it is in view or not."""
+        shown = Draft(self.text, self.attachments)
+        if self._age and self.text in self._sent:
+            shown = shown._replace(text="")
+        own = joined(shown, self._out_of_view)
+        return joined(Draft() if self.edited and own == self.edited.draft else own, self._put_aside)
 
-    @draft.setter
-    def draft(self, draft: Draft) -> None:
-        self._age = 0
-        self.put(draft.text)
-        self.attach(draft.attachments)
+    @property
+    def _out_of_view(self) -> Draft:
+        others = (text for age, text in enumerate(self._recalled) if age != self._age)
+        return joined(*(Draft(text) for text in others if text not in self._sent))
+
+    def take(self, text: str) -> None:
+        """That has been sent. What was typed since stays, and what it had displaced comes back."""
+        self._show(joined(Draft(self.text.removeprefix(text)), self._out_of_view, self._put_aside))
 
     def give_back(self, draft: Draft) -> None:
         """Ahead of whatever has been typed since."""
-        text = "\n\n".join(filter(None, (draft.text, self.text)))
-        self.draft = Draft(text, draft.attachments + self.attachments)
+        self._show(joined(draft, self.unsent))
 
     def begin_edit(self, edited: Message, draft: Draft) -> None:
-        if self.edited is None:
-            self._put_aside = self.draft
-        self.edited, self.draft = edited, draft
-        self.border_title = "Editing · enter sends it as a new branch · esc gives up"
+        self._show(draft, edited, self.unsent)
         self.focus()
 
-    def end_edit(self, keep: Draft) -> None:
-        """What the edit had put aside comes back."""
-        self.draft, self.edited, self.border_title = keep, None, None
-        self.give_back(self._put_aside)
-        self._put_aside = Draft()
+    def end_edit(self) -> None:
+        """An edit that has changed anything stays, as a draft like any other."""
+        self._show(self.unsent)
+
+    def _show(
+        self, draft: Draft, edited: Message | None = None, aside: Draft | None = None
+    ) -> None:
+        self.edited, self._put_aside = edited, aside or Draft()
+        self.border_title = edited and "Editing · enter sends it as a new branch · esc gives up"
+        self._age, self._recalled = 0, []
+        self.put(draft.text)
+        self.attach(draft.attachments)
+
+    def on_text_area_changed(self) -> None:
+        self._changed()
 
     def attach(self, attachments: tuple[Attachment, ...]) -> None:
         self.attachments = attachments
         names = "  ".join(f"+ {' '.join(printable(name).split())}" for name, _ in attachments)
         self.border_subtitle = Content(names) if names else None
+        self._changed()
 
     def action_delete_left(self) -> None:
         if self.text:
@@ -112,8 +128,9 @@ class Composer(Editor):
         if select or not self.navigator.is_first_wrapped_line(self.cursor_location):
             super().action_cursor_up(select)
             return
-        if not self._age:
-            self._recalled = [self.text, *self._earlier()]
+        if not self._recalled:
+            self._sent = list(map(printable, self._earlier()))
+            self._recalled = [self.text, *self._sent]
         self._recall(1)
 
     def action_cursor_down(self, select: bool = False) -> None:
