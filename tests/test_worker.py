@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from localmla.chat.ask import (
     Text,
 )
 from localmla.engine.options import Options
+from localmla.engine.prefixes.store import Store, forget_chat
 from localmla.engine.request import Sampling
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 from localmla.reporting import Reporter
@@ -53,10 +55,10 @@ class Listener(Reporter):
 @pytest.fixture(scope="module")
 def running(tiny_original, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
-        patch.setenv("LOCALMLA_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("LOCALMLA_HOME", str(home := tmp_path_factory.mktemp("home")))
         listener = Listener()
         worker = runner.run(Worker.start(tiny_original, OPTIONS, listener))
-        yield SimpleNamespace(worker=worker, run=runner.run, heard=listener.heard)
+        yield SimpleNamespace(worker=worker, run=runner.run, heard=listener.heard, home=home)
         runner.run(worker.close())
         assert not worker.alive and not psutil.pid_exists(worker.pid)
 
@@ -80,6 +82,19 @@ def test_loading_is_reported_and_a_chat_is_answered(running):
     assert reply[:2] == ("a", "b語") and reply.updates[0] == Accepted(len(tokens))
     done = reply.done
     assert (done.reason, done.completion_tokens, done.reasoning_tokens) == ("stop", 8, 3)
+
+
+def test_an_idle_worker_saves_a_chat_that_can_then_be_forgotten(running, monkeypatch):
+    monkeypatch.setenv("LOCALMLA_HOME", str(running.home))
+    store, prompt = Store(), [9, 8, 7] * 100
+    before = store.usage().tokens
+    running.run(whole(running.worker, Ask(prompt=prompt, max_tokens=1, chat_id="a")))
+    deadline_s = time.monotonic() + 60
+    while store.usage().tokens != before + len(prompt):
+        assert time.monotonic() < deadline_s
+        time.sleep(0.01)
+    forget_chat("a")
+    assert store.usage().tokens == before
 
 
 def test_refusals_cross_the_pipe_and_harm_nothing(running):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from localmla.cli import bench, chat, evaluate, making, models, plan, run, serve, showing
+from localmla.cli import bench, cache, chat, evaluate, making, models, plan, run, serve, showing
 from localmla.errors import LocalmlaError
 from localmla.tui.terminal import Terminal
 
@@ -27,6 +27,7 @@ app.command()(showing.show)
 app.command()(showing.verify)
 app.command("eval")(evaluate.evaluate)
 app.command("rm")(models.remove)
+app.command()(cache.cache)
 app.command()(plan.plan)
 app.command()(bench.bench)
 

@@ -63,7 +63,8 @@ class Pages:
 
         The last node may go on otherwise.
         """
-        path, node = [], self.root
+        path: list[Node] = []
+        node = self.root
         for start in range(0, len(tokens), PAGE_TOKENS):
             own = tuple(tokens[start : start + PAGE_TOKENS])
             if len(own) < PAGE_TOKENS or own not in node.children:

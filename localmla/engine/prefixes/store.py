@@ -39,7 +39,7 @@ AND {_ONLY_OURS}
 
 class Match(NamedTuple):
     entry: Entry
-    count: int  # of its first tokens, which are those wanted
+    shared: int  # how many of its first tokens are those wanted
 
 
 class Usage(NamedTuple):
@@ -71,9 +71,9 @@ class Store:
         with contextlib.suppress(DamagedIndexError), transaction(self.folder, False) as index:
             for wanted in itertools.islice(entries_of(model, tokens), known // PAGE_TOKENS, None):
                 match = _nearest(index, wanted)
-                if match and wanted.depth * PAGE_TOKENS + match.count > known:
+                if match and wanted.depth * PAGE_TOKENS + match.shared > known:
                     matches.append(match)
-                if not match or match.count < PAGE_TOKENS:
+                if not match or match.shared < PAGE_TOKENS:
                     break
         return matches
 
@@ -103,12 +103,12 @@ class Store:
     def add(self, entry: Entry, rows: memoryview, chat: str) -> bool:
         """After its parent. False if that has gone, or there is no room."""
         nbytes = entries.HEADER_BYTES + len(rows)
-        if not self.settings.enabled:
+        if not self._exists():
             return False
         with transaction(self.folder, True) as index:
             parent = index.execute("SELECT used FROM entries WHERE key = ?", [entry.parent])
             used = next(parent, [None])[0] if entry.depth else _next_use(index)
-            if used is None or _was_deleted(index, chat):
+            if used is None or _was_deleted(index, chat) or not self.settings.enabled:
                 return False
             if _use(index, entry.key, chat, used):
                 return True
@@ -139,6 +139,9 @@ class Store:
                 self._make_room(index, 0, _next_use(index))
 
     def clear(self) -> None:
+        if self._exists():  # with the lock, so that no save under way leaves a page behind
+            with contextlib.suppress(OSError), transaction(self.folder, True) as index:
+                index.execute("DELETE FROM entries")
         empty(self.folder)
 
     def usage(self) -> Usage:
@@ -201,7 +204,7 @@ def _nearest(index: Connection, wanted: Entry) -> Match | None:
     found = (row for query in _NEIGHBOURS for row in index.execute(query, wanted[:2]))
     near = (wanted._replace(tokens=tokens) for [tokens] in found)
     matches = (Match(entry, entry.shared_with(wanted)) for entry in near)
-    return max(matches, key=lambda match: match.count, default=None)
+    return max(matches, key=lambda match: match.shared, default=None)
 
 
 def _use(index: Connection, key: bytes, chat: str, used: int) -> bool:

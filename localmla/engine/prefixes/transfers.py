@@ -35,12 +35,12 @@ class Transfer:
 
     def go_on(self) -> None:
         """It never waits."""
-        if self.awaited and (self.awaited.done() or time.monotonic() > self._deadline_s):
+        if self.awaited and (self.awaited.done() or time.monotonic() - self._since_s > PATIENCE_S):
             self._resume()
 
     def _resume(self) -> None:
         self.awaited = next(self._steps, None)
-        self._deadline_s = time.monotonic() + PATIENCE_S
+        self._since_s = time.monotonic()
 
 
 class Transfers:
