@@ -135,6 +135,20 @@ class Session:
                 self._take_back(turn)
             self.turn = None
 
+    async def delete(self, key: str) -> None:
+        with self.storing():
+            self.history.delete(key)
+            if key == self.chat.id:
+                self.open(Chat())
+            await self.forget_prefixes(key)
+
+    async def forget_prefixes(self, key: str) -> None:
+        """Of a chat that has gone: the cache on disk holds its tokens."""
+        from localmla.engine.prefixes.store import forget_chat
+
+        with self.storing():
+            await asyncio.to_thread(forget_chat, key)
+
     def save(self) -> None:
         if self.chat.messages:
             with self.storing():
@@ -178,8 +192,8 @@ class Session:
         chat, messages = self.chat, list(filter(None, (turn.question, turn.reply)))
         for message in messages:
             del chat.messages[message.id]
-        chat.leaf, chat.title = turn.former_leaf, chat.title if chat.messages else ""
-        self.open(chat)
+        chat.leaf = turn.former_leaf
+        self.open(chat if chat.messages else Chat(system=chat.system))
         with self.storing():
             self.history.forget(chat, messages)
 
@@ -191,7 +205,8 @@ class Session:
             except PromptTooLongError as error:
                 problem, share = str(error), _REFILL
                 if count := error.prompt_tokens:
-                    problem = f"That is {count:,} tokens, and the context holds {error.context:,}."
+                    size = f"{'about ' * error.is_estimate}{count:,} tokens"
+                    problem = f"That is {size}, and the context holds {error.context:,}."
                     share *= error.context / count
             if reply.content or reply.reasoning or not self.chat.skip_oldest(share):
                 raise InputError(f"The message is too long. {problem} Shorten it.")
@@ -201,7 +216,7 @@ class Session:
     async def _stream(self, reply: Message) -> None:
         reply.model = self.model
         self.meter.start()
-        updates = self.backend.reply(self.chat.prompt(), self.chosen, self.wants_scores)
+        updates = self.backend.reply(self.chat, self.chosen, self.wants_scores)
         async with contextlib.aclosing(updates):
             async for update in updates:
                 self.meter.add(update)

@@ -86,7 +86,8 @@ class Scripted(Backend):
         self.alive = True
         return Profile(name, KNOBS, DEFAULTS, self.context, "scripted")
 
-    async def reply(self, messages, chosen, wants_scores):
+    async def reply(self, chat, chosen, wants_scores):
+        messages = chat.prompt()
         count = sum(len(tokens_of(message.content)) for message in messages)
         if count > self.context:
             raise PromptTooLongError("Too long.", count, self.context)

@@ -11,6 +11,7 @@ import pytest
 
 from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
+from localmla.engine.prefixes.store import Store
 from localmla.store.catalogue import Listing
 from localmla.tui.backends import local
 from localmla.tui.chats.chat import Chat, Draft, Message
@@ -91,7 +92,7 @@ def test_the_window_imports_no_torch_and_takes_its_model_with_it(tiny_original):
 
 
 @pytest.mark.anyio
-async def test_a_first_run_pulls_chats_and_retunes(tiny_original, tmp_path, monkeypatch):
+async def test_a_first_run_pulls_chats_retunes_and_deletes(tiny_original, tmp_path, monkeypatch):
     listing = Listing(REPOSITORY, REPOSITORY, "Tiny", 0.001, 0.001)
     monkeypatch.setattr(local, "catalogue", lambda: {REPOSITORY: listing})
     backend = local.LocalBackend(Options("cpu", 1), where_it_runs)
@@ -120,3 +121,14 @@ async def test_a_first_run_pulls_chats_and_retunes(tiny_original, tmp_path, monk
             await w.rests()
             assert w.session.chat.branch()[-1].ending == "length"
             assert w.session.meter.reused_tokens > 0
+
+            await w.press("escape")
+            await w.say("Long enough to be kept on disk. " * 20)
+            await w.until(lambda: Store().usage().tokens)
+            await w.press("ctrl+o")
+            await w.sees("1 chat")
+            await w.press("ctrl+d")
+            await w.sees("for good?")
+            await w.press("ctrl+y")
+            await w.sees("0 chats")
+            assert not Store().usage().tokens

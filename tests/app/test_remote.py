@@ -8,6 +8,7 @@ from localmla.errors import LocalmlaError
 from localmla.reporting import Reporter
 from localmla.tui.backends.finding import find_server
 from localmla.tui.backends.remote import RemoteBackend
+from localmla.tui.chats.chat import Chat, Message
 from tests.app.scripted import Scripted
 from tests.app.server import Server, chunk
 from tests.app.window import LARGE, window
@@ -32,7 +33,7 @@ async def test_a_server_answers_and_what_it_cannot_supply_is_hidden():
             await w.sees("Shorter.")
     request = server.requests[0]
     assert (request["model"], request["temperature"]) == ("their-model", 0.2)
-    assert not request.keys() & {"logprobs", "top_k", "seed"}
+    assert not request.keys() & {"logprobs", "top_k", "seed", "prompt_cache_key"}
     assert [len(each["messages"]) for each in server.requests] == [1, 3, 1]
 
 
@@ -49,26 +50,31 @@ async def test_a_server_answers_and_what_it_cannot_supply_is_hidden():
     ],
 )
 async def test_a_failing_server_is_explained(reply, words):
+    chat = Chat()
+    chat.add(Message("assistant"))
     with Server(reply) as server:
         backend = RemoteBackend(f"{server.url}/chat/completions")
         await backend.load("their-model", Reporter())
         with pytest.raises(LocalmlaError, match=words):
-            [update async for update in backend.reply([], {}, False)]
+            [update async for update in backend.reply(chat, {}, False)]
         await backend.close()
 
 
 @pytest.mark.parametrize("key", ["ctrl+y", "escape"])
 async def test_a_running_server_of_ours_is_offered(key):
     own = Scripted()
-    with Server(owner="localmla") as server:
+    with Server([chunk("Shared."), END], owner="localmla") as server:
         finder = functools.partial(find_server, server.server_port, None)
         async with window(own, waits=False, find_server=finder) as w:
             await w.sees("A server is running")
             await w.press(key)
             await w.until(lambda: w.session.profile)
-            assert (w.session.model, own.loads) == (
-                ("their-model", []) if key == "ctrl+y" else ("tiny-moe", ["tiny-moe"])
-            )
+            await w.say("Hello")
+            if key == "escape":
+                assert own.loads == ["tiny-moe"] and not server.requests
+            else:
+                assert not own.loads and "Shared." in w.text
+                assert server.requests[0]["prompt_cache_key"].endswith(w.session.chat.id)
 
 
 async def test_another_program_on_the_port_is_not_offered():

@@ -1,11 +1,12 @@
 """What the screens know of whatever writes the replies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
-from localmla.chat.ask import ChatMessage, Update
+from localmla.chat.ask import Update
 from localmla.reporting import Reporter
+from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import Values
 
 if TYPE_CHECKING:
@@ -71,10 +72,8 @@ class Backend(ABC):
         """In place of the last one. It may be cancelled."""
 
     @abstractmethod
-    def reply(
-        self, messages: Sequence[ChatMessage], chosen: Values, wants_scores: bool
-    ) -> AsyncGenerator[Update, None]:
-        """Ends with `Done`. Closing it stops the work. Scores may come unasked."""
+    def reply(self, chat: Chat, chosen: Values, wants_scores: bool) -> AsyncGenerator[Update, None]:
+        """The chat's last. Ends with `Done`; closing it stops the work. Scores may come unasked."""
 
     @abstractmethod
     def retune(self, chosen: Values) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from pathlib import Path
 
-from localmla.chat.ask import Ask, ChatMessage, Update
+from localmla.chat.ask import Ask, Update
 from localmla.engine import host
 from localmla.engine.options import Options
 from localmla.engine.plan import Budget
@@ -20,6 +20,7 @@ from localmla.store.install import installed_folder
 from localmla.store.names import resolve
 from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
 from localmla.tui.backends.pulling import pull
+from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import KNOBS, Values
 from localmla.worker import Worker
 
@@ -73,11 +74,12 @@ class LocalBackend(Backend):
         return Profile(name, knobs, defaults, worker.ready.context, worker.ready.kernels)
 
     async def reply(
-        self, messages: Sequence[ChatMessage], chosen: Values, wants_scores: bool
+        self, chat: Chat, chosen: Values, wants_scores: bool
     ) -> AsyncGenerator[Update, None]:
         assert self._worker
         self._ask = ask = Ask(
-            messages=messages,
+            messages=chat.prompt(),
+            chat_id=chat.id,
             sampling=dataclasses.asdict(self._sampling(chosen)),
             max_tokens=_length(chosen),
             thinking=bool(chosen["thinking"]) if "thinking" in chosen else None,

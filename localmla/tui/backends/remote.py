@@ -3,13 +3,13 @@
 import contextlib
 import json
 import re
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import httpx2
 
 from localmla.chat.ask import (
-    ChatMessage,
+    CHAT_KEY_PREFIX,
     Done,
     PromptTooLongError,
     Reasoning,
@@ -21,6 +21,7 @@ from localmla.chat.ask import (
 from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.reporting import Reporter
 from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
+from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import KNOBS, Values
 
 OURS = "localmla"  # as `owned_by` has it
@@ -30,7 +31,7 @@ _KNOBS_BY_OWNER = {
     "llamacpp": (*_STANDARD, "top_k", "min_p", "thinking"),
 }
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
-_OUR_COUNTS = re.compile(r"(\d+) tokens > (\d+) maximum")
+_OUR_COUNTS = re.compile(r"(about )?(\d+) tokens > (\d+) maximum")
 _ANSWER_S = 10  # for all but a reply, which may wait minutes for a model to load
 
 
@@ -77,9 +78,9 @@ class RemoteBackend(Backend):
         return Profile(self._card["id"], knobs, {}, _context(self._card))
 
     async def reply(
-        self, messages: Sequence[ChatMessage], chosen: Values, wants_scores: bool
+        self, chat: Chat, chosen: Values, wants_scores: bool
     ) -> AsyncGenerator[Update, None]:
-        body = self._request(messages, chosen, wants_scores)
+        body = self._request(chat, chosen, wants_scores)
         reason, whole = None, False
         usage: dict[str, Any] = {}
         with self._explained():
@@ -112,12 +113,10 @@ class RemoteBackend(Backend):
     async def close(self) -> None:
         await self._client.aclose()
 
-    def _request(
-        self, messages: Sequence[ChatMessage], chosen: Values, wants_scores: bool
-    ) -> dict[str, Any]:
+    def _request(self, chat: Chat, chosen: Values, wants_scores: bool) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": self._card["id"],
-            "messages": [{"role": each.role, "content": each.content} for each in messages],
+            "messages": [{"role": each.role, "content": each.content} for each in chat.prompt()],
             "stream": True,
             "stream_options": {"include_usage": True},
             **chosen,
@@ -125,7 +124,9 @@ class RemoteBackend(Backend):
         if (thinks := body.pop("thinking", None)) is not None:
             names = ("enable_thinking", "thinking")  # templates know it by one or the other
             body["chat_template_kwargs"] = dict.fromkeys(names, bool(thinks))
-        if wants_scores or self._card.get("owned_by") == OURS:  # others may refuse, or slow down
+        if is_ours := self._card.get("owned_by") == OURS:
+            body["prompt_cache_key"] = CHAT_KEY_PREFIX + chat.id
+        if wants_scores or is_ours:  # others may refuse, or slow down
             body.update(logprobs=True, top_logprobs=ALTERNATIVES)
         return body
 
@@ -219,6 +220,7 @@ def _refusal(document: Any, lead: str) -> LocalmlaError:
     error = document.get("error") or document.get("detail") or document
     words = _text(str(error.get("message", error) if isinstance(error, dict) else error))[:500]
     if _TOO_LONG.search(str(error)):
-        counts = _OUR_COUNTS.search(words)
-        return PromptTooLongError(words, *map(int, counts.groups() if counts else ()))
+        if counts := _OUR_COUNTS.search(words):
+            return PromptTooLongError(words, int(counts[2]), int(counts[3]), bool(counts[1]))
+        return PromptTooLongError(words)
     return ModelError(f"{lead}: {words}")

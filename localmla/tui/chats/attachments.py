@@ -33,11 +33,11 @@ def read_attachment(path: Path) -> Attachment:
             raise InputError(f"{name} is over {MAX_BYTES // 2**20} MiB. Attach a part of it.")
         content = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
-        content = "\0"
+        raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
     if "\0" in content:
-        raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.")
+        raise InputError(f"{name} has NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
     if not content.strip():
         raise InputError(f"{name} is empty. Name another file.")
     return Attachment(name, content.strip("\n"))

@@ -112,10 +112,7 @@ class Chats(Dialog[Chat]):
             return
         question = f"Delete “{chosen.title}” and all its branches, for good?"
         if await self.app.push_screen_wait(Confirm("Delete", question, "Delete")):
-            with self._session.storing():
-                self._history.delete(chosen.id)
-                if chosen.id == self._session.chat.id:
-                    self._session.open(Chat())
+            await self._session.delete(chosen.id)
             self._search()
 
     def action_export(self) -> None:

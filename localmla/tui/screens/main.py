@@ -230,7 +230,7 @@ class MainScreen(Screen[None]):
     async def _write(self, begin: Callable[[], Turn]) -> None:
         session = self.session
         self.complain()
-        edited, turn = self.composer.edited, begin()
+        chat, edited, turn = session.chat, self.composer.edited, begin()
         self.transcript.view.top = None
         self._token_bar.show(None)
         self._show()
@@ -245,6 +245,8 @@ class MainScreen(Screen[None]):
                 else:
                     self.composer.give_back(question.draft)
                 self._autosave.now()
+            if not chat.messages:
+                self.run_worker(session.forget_prefixes(chat.id))
             self._show()
             self._read()
         if turn.reply.ending == "context":

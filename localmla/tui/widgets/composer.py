@@ -14,6 +14,7 @@ from localmla.tui.chats.chat import Draft, Message, joined
 from localmla.tui.terminal import printable
 
 MAX_CHARACTERS = 200_000  # of a paste; with more, every key would be slow
+_EDITING = "Editing · enter sends a new branch · esc leaves"
 
 
 class Editor(TextArea):
@@ -104,7 +105,7 @@ class Composer(Editor):
         self, draft: Draft, edited: Message | None = None, aside: Draft | None = None
     ) -> None:
         self.edited, self._put_aside = edited, aside or Draft()
-        self.border_title = edited and "Editing · enter sends it as a new branch · esc gives up"
+        self.border_title = _EDITING if edited else None
         self._age, self._recalled = 0, []
         self.put(draft.text)
         self.attach(draft.attachments)
