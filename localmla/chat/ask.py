@@ -71,7 +71,7 @@ class Ask:
 
 class PromptTooLongError(InputError):
     def __init__(
-        self, message: str, prompt_tokens: int = 0, context: int = 0, is_estimate: bool = False
+        self, message: str, prompt_tokens: int = 0, context: int = 0, *, is_estimate: bool = False
     ) -> None:
         super().__init__(message)
         self.prompt_tokens, self.context, self.is_estimate = prompt_tokens, context, is_estimate

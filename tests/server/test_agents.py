@@ -130,6 +130,13 @@ def test_what_hosted_tools_did_earlier_is_passed_over(port):
     assert [message[:2] for message in port.asked().messages] == expected
 
 
+def test_a_response_is_offered_only_the_tools_that_are_allowed(port):
+    allowed = [{"type": "web_search"}, {"type": "custom", "name": "apply_patch"}]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
+    port.json(RESPONSES, {**codex(0), "tool_choice": choice, "max_output_tokens": 1})
+    assert [tool.name for tool in port.asked().tools] == ["apply_patch"]
+
+
 _MESSAGES = st.builds(
     ChatMessage,
     st.sampled_from(["system", "user", "assistant", "tool"]),

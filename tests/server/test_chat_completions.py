@@ -164,6 +164,7 @@ def test_a_custom_tool_takes_free_text(port):
 def test_the_token_limit_goes_by_either_name(port, name):
     reply = create(port, logit_bias=NO_END, **{name: 10})
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (10, "length")
+    assert complete(port, "a", logit_bias=NO_END, extra_body={name: 10}).usage.total_tokens == 12
 
 
 def test_seeded_choices_differ_and_stream_as_they_come_whole(port):
@@ -222,6 +223,15 @@ def test_a_prefix_is_reused_up_to_the_line_that_differs(port):
 
     usage("Monday")
     assert usage("Friday").prompt_tokens_details.cached_tokens == len("..system\n") + 7 * 40 + 1
+
+
+@pytest.mark.parametrize(
+    ("key", "chat_id"),
+    [("localmla-chat:" + "7" * 99, "7" * 64), ("a-session", ""), ("x-localmla-chat:7", "")],
+)
+def test_only_the_terminal_apps_cache_key_names_a_chat(port, key, chat_id):
+    create(port, prompt_cache_key=key, max_tokens=1)
+    assert port.asked().chat_id == chat_id
 
 
 def test_echo_scores_a_prompt_of_ids_as_generating_it_did(port):

@@ -55,6 +55,7 @@ def schema(document):
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": CITY}}, "under `schema`"),
         (RESPONSES, {"text": {"format": schema(CITY)}}, "text.format.json_schema: This is not"),
         (RESPONSES, {"response_format": schema(CITY)}, "Use `text.format`"),
+        (RESPONSES, {"tools": [{"type": "web_search"}, {"type": "function"}]}, "tools.1.name is"),
         (MESSAGES, {"stop": ["a"]}, "Use `stop_sequences`"),
         (MESSAGES, {"stop_sequences": ["a"] * 65}, "64 stop strings"),
         (CHAT, {"n": 17}, "16"),
@@ -93,8 +94,8 @@ def test_what_cannot_be_honoured_is_refused_before_a_stream_starts(port, route, 
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     ],
 )
-def test_an_error_names_the_field_that_is_wrong(serve, fields, param):
-    error = json.loads(serve().call(CHAT, {**body_for(CHAT), **fields}).text)["error"]
+def test_an_error_names_the_field_that_is_wrong(port, fields, param):
+    error = json.loads(port.call(CHAT, {**body_for(CHAT), **fields}).text)["error"]
     assert error["param"] == param and error["message"].startswith(param)
 
 

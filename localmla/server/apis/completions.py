@@ -17,6 +17,7 @@ MAX_SEQUENCES = 128  # prompts times n
 
 class CompletionRequest(Choices):
     prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
+    max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -46,7 +47,7 @@ class CompletionRequest(Choices):
                 f"Prompts times n is {count}. Ask for at most {MAX_SEQUENCES} at once."
             )
         shared = Ask(
-            max_tokens=self.max_tokens,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
             echo=self.echo,
             logprobs=self.logprobs,
             schema=self.response_format.document,

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from localmla.chat.ask import Ask, Call, ChatMessage
+from localmla.chat.ask import CHAT_KEY_PREFIX, Ask, Call, ChatMessage
 from localmla.errors import InputError
 from localmla.server.apis.conversation import conversation, system_message, text_of
 from localmla.server.apis.fields import (
@@ -19,6 +19,7 @@ from localmla.server.apis.fields import (
 from localmla.server.apis.formats import PLAIN_TEXT, ResponseFormat
 from localmla.server.apis.tools import Custom, Function, custom_arguments, only
 
+_MAX_CHAT_ID_CHARACTERS = 64
 _NO_AUDIO, _USE_TOOLS = refused("Models read and write only text."), refused("Use `tools`.")
 
 
@@ -160,12 +161,20 @@ class ChatRequest(Conversation, Choices):
     modalities: Many[Literal["text"]] = []
     audio: Annotated[None, _NO_AUDIO] = None
     system: Annotated[None, refused("Send it as the first of the `messages`.")] = None
+    prompt_cache_key: str = ""
+
+    @property
+    def chat_id(self) -> str:
+        """Only the terminal app's keys mean anything here."""
+        other, _, chat_id = self.prompt_cache_key.partition(CHAT_KEY_PREFIX)
+        return "" if other else chat_id[:_MAX_CHAT_ID_CHARACTERS]
 
     def asks(self) -> list[Ask]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs. Set that to true.")
         return self.each(
             self.ask(),
+            chat_id=self.chat_id,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )

@@ -23,6 +23,7 @@ from localmla.server.apis.formats import PLAIN_TEXT, JsonSchema, ObjectFormat, T
 from localmla.server.apis.tools import Custom, Function, custom_arguments, only
 
 _STATELESS = refused("Nothing is stored: send the whole conversation as `input`.")
+_BY_TYPE = Field(discriminator="type")
 SEAL = "localmla:"  # leads `encrypted_content`, which some clients send back in place of the text
 _REPEATED: Json = {
     "instructions": None,
@@ -43,7 +44,7 @@ class TextPart(Fields):
     text: str
 
 
-_Content = str | Many[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
+_Content = str | Many[Annotated[TextPart | RefusalPart, _BY_TYPE]]
 
 
 class Named(Fields):
@@ -67,28 +68,30 @@ class CustomTool(Custom, Named):
 class Namespace(Fields):
     type: Literal["namespace"]
     name: str
-    tools: Many[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+    tools: Many[Annotated[FunctionTool | CustomTool, _BY_TYPE]]
 
 
-def _without_hosted(tools: Any) -> Any:
-    """Tools of other types run on OpenAI's side, or only its models know them."""
+class HostedTool(Fields):
+    """It would run on OpenAI's side, or only its models know it."""
+
+    type: Literal["hosted"]
+
+
+def _hosted_unless_ours(tool: Any) -> Any:
+    """It keeps its place in the list, so that an error in a later tool has the right index."""
     ours = ("function", "custom", "namespace", None)
-    if not isinstance(tools, list):
-        return tools
-    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type") in ours]
+    return {"type": "hosted"} if isinstance(tool, dict) and tool.get("type") not in ours else tool
 
 
-_Tools = Annotated[
-    Many[Annotated[FunctionTool | CustomTool | Namespace, Field(discriminator="type")]],
-    BeforeValidator(_without_hosted),
-]
+_OR_HOSTED = BeforeValidator(_hosted_unless_ours)
+_Tools = Many[Annotated[FunctionTool | CustomTool | Namespace | HostedTool, _BY_TYPE, _OR_HOSTED]]
 
 
 def _flat(tools: _Tools) -> Iterator[FunctionTool | CustomTool]:
     for tool in tools:
         if isinstance(tool, Namespace):
             yield from (each.model_copy(update={"namespace": tool.name}) for each in tool.tools)
-        else:
+        elif not isinstance(tool, HostedTool):
             yield tool
 
 
@@ -164,7 +167,7 @@ def _typed(item: Any) -> Any:
 
 _Item = Annotated[
     Message | Reasoning | ToolCall | ToolOutput | MoreTools | HostedCall,
-    Field(discriminator="type"),
+    _BY_TYPE,
     BeforeValidator(_typed),
 ]
 
@@ -176,7 +179,7 @@ class NamedChoice(Named):
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Annotated[Many[NamedChoice], BeforeValidator(_without_hosted)]
+    tools: Many[Annotated[NamedChoice | HostedTool, _BY_TYPE, _OR_HOSTED]]
 
 
 class SchemaFormat(JsonSchema):
@@ -184,9 +187,7 @@ class SchemaFormat(JsonSchema):
 
 
 class TextConfig(Fields):
-    format: Annotated[TextFormat | ObjectFormat | SchemaFormat, Field(discriminator="type")] = (
-        PLAIN_TEXT
-    )
+    format: Annotated[TextFormat | ObjectFormat | SchemaFormat, _BY_TYPE] = PLAIN_TEXT
 
 
 class ReasoningConfig(Fields):
@@ -198,8 +199,7 @@ class ResponsesRequest(Generation):
     instructions: str | None = None
     tools: _Tools = []
     tool_choice: (
-        Literal["auto", "none", "required"]
-        | Annotated[NamedChoice | AllowedTools, Field(discriminator="type")]
+        Literal["auto", "none", "required"] | Annotated[NamedChoice | AllowedTools, _BY_TYPE]
     ) = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
@@ -247,7 +247,8 @@ class ResponsesRequest(Generation):
         tools = [tool.tool()._replace(name=name) for name, tool in self.offered.items()]
         choice, forced = self.tool_choice, None
         if isinstance(choice, AllowedTools):
-            tools, choice = only(tools, {tool.full_name for tool in choice.tools}), choice.mode
+            names = {each.full_name for each in choice.tools if isinstance(each, NamedChoice)}
+            tools, choice = only(tools, names), choice.mode
         elif isinstance(choice, NamedChoice):
             forced, choice = choice.full_name, "required"
         scores = self.top_logprobs or "message.output_text.logprobs" in self.include
