@@ -118,7 +118,9 @@ def _stream(events: Iterator[Token | Finished], kernels: str, terminal: Terminal
             write("\n")
             speed = f" at {event.decode_tps:.1f}/s" if event.decode_tps else ""
             cut = ", cut at the limit" if event.finish_reason == "length" else ""
+            read = event.prompt_tokens - event.cached_tokens
+            cached = f"{event.cached_tokens} from the cache; " if event.cached_tokens else ""
             terminal.aside(
-                f"Tokens: {event.completion_tokens} written{speed}{cut}; "
-                f"{event.prompt_tokens} read at {event.prefill_tps:.0f}/s. {kernels}\n"
+                f"Tokens: {event.completion_tokens} written{speed}{cut}; {cached}"
+                f"{read} read at {event.prefill_tps:.0f}/s. {kernels}\n"
             )
