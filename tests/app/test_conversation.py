@@ -61,6 +61,14 @@ async def test_keys_in_a_burst_keep_their_order_and_close_one_dialog():
         await w.rattle("a", "ctrl+j", "b", "enter", "c")
         await w.sees("Fine.")
         assert backend.asked[0][0] == [("system", "x"), ("user", "a\nb")] and w.draft == "c"
+        await w.rattle("f2", "right")
+        await w.until(lambda: w.session.chosen)
+        assert w.style_of("Temperature").reverse
+        await w.press("escape")
+        assert not w.style_of("Temperature").reverse
+        await w.rattle("shift+tab", "c")
+        await w.until(lambda: w.app.clipboard == "Fine.")
+        assert w.draft == "c"
 
 
 async def test_escape_stops_a_reply_or_takes_back_one_that_has_not_begun():
@@ -124,6 +132,10 @@ async def test_a_system_prompt_and_a_file_go_with_the_message(tmp_path):
         await w.enter(f"'{tmp_path}/notes.md'")
         await w.say("Sum up.")
         assert "+ notes.md · 3 lines" in w.text and "system prompt" in w.lines[0]
+        await w.press("ctrl+s")
+        await w.enter(" Be kind.")
+    with stored() as history:
+        assert history.latest().system == "Be brief. Be kind."
     question = "notes.md:\n````\none\n```\ntwo\n````\n\nSum up."
     assert backend.asked[0][0] == [("system", "Be brief."), ("user", question)]
 

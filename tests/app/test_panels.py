@@ -8,7 +8,7 @@ from localmla.tui.backends.backend import Offer
 from localmla.tui.chats.knobs import PRESETS
 from localmla.tui.drawing.look import DARK
 from tests.app.scripted import Scripted
-from tests.app.window import LARGE, window
+from tests.app.window import LARGE, stored, window
 
 pytestmark = pytest.mark.anyio
 
@@ -78,6 +78,16 @@ async def test_typing_agrees_to_no_download_and_declining_keeps_the_model():
         await w.sees("huge is large.")
         await w.press("ctrl+y")
         await w.until(lambda: backend.loads == ["tiny-moe", "huge"])
+
+
+async def test_a_quit_is_not_held_up_by_a_question():
+    backend = Scripted()
+    backend.hub_answers.set()
+    async with window(backend, waits=False, model="huge") as w:
+        await w.sees("huge is large.")
+        await w.press("x", "ctrl+q")
+    with stored() as history:
+        assert [draft.text for draft in history.drafts().values()] == ["x"] and not backend.loads
 
 
 async def test_the_window_works_while_the_model_loads():

@@ -80,7 +80,9 @@ class Chat:
         self.messages[message.id], self.leaf = message, message.id
         if not self.title:
             words = message.content[:1000].split() or [each.name for each in message.attachments]
-            self.title = " ".join(words)[:TITLE_CHARACTERS]
+            self.title = title = " ".join(words)
+            if len(title) > TITLE_CHARACTERS:
+                self.title = title[: TITLE_CHARACTERS - 1].rstrip() + "…"
 
     def switch(self, message: Message, step: int) -> None:
         """To a neighbour of this message, and on along the newest branch below that."""

@@ -17,7 +17,7 @@ _KEYS = {
         "↑ ↓": "Messages that you have sent",
         "Ctrl+F": "Attach a file; Backspace in an empty box removes it",
         "Ctrl+S": "System prompt",
-        "Esc": "Stop the reply, give up an edit, or clear an error",
+        "Esc": "Stop the reply, clear an error, or leave an edit",
     },
     "Anywhere": {
         "PgUp PgDn": "Scroll; Ctrl+End goes back to the end",
@@ -42,6 +42,7 @@ _KEYS = {
         "↑ ↓ ← →": "Choose and adjust, even in mid-reply",
         "Enter  Backspace": "Type a value; back to the default",
         "1-3  0": "Presets; reset all",
+        "Esc": "Back to writing; the reply goes on",
     },
 }
 

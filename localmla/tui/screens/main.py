@@ -44,7 +44,10 @@ class MainScreen(Screen[None]):
         Binding("escape", "stop", "Stop"),
         Binding("escape", "back", "Back", show=False),
         Binding("f1", "help", "Help"),
-        Binding("f2", "knobs", "Knobs"),
+        # Keys that move the focus go first, or the next one could still reach the composer.
+        Binding("tab", "app.focus_next", "Next", show=False, priority=True),
+        Binding("shift+tab", "app.focus_previous", "Previous", show=False, priority=True),
+        Binding("f2", "knobs", "Knobs", priority=True),
         Binding("f3", "figures", "Figures"),
         Binding("ctrl+n", "new_chat", "New", show=False),
         Binding("ctrl+o", "chats", "Chats", show=False),
@@ -362,10 +365,10 @@ class MainScreen(Screen[None]):
     def action_knobs(self) -> None:
         """Opens them, goes to them, or closes them."""
         knobs = self.sidebar.knobs
-        leaving = knobs.has_focus
+        leaving = self.focused is knobs
         if leaving or not self.sidebar.has_class("-knobs"):
             self.sidebar.toggle("knobs")
-        (self.composer if leaving else knobs).focus()
+        self.set_focus(self.composer if leaving else knobs)
 
     @on(KnobPanel.TypingWanted)
     def _type_value(self, wanted: KnobPanel.TypingWanted) -> None:

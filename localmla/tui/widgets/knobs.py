@@ -93,12 +93,6 @@ class KnobPanel(Lines, can_focus=True):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return bool(self._knobs)
 
-    def on_focus(self) -> None:
-        self.redraw()
-
-    def on_blur(self) -> None:
-        self.redraw()
-
     def on_mouse_down(self, event: events.MouseDown) -> None:
         if (at := event.get_content_offset(self)) is None:
             return

@@ -129,10 +129,6 @@ class Transcript(Lines, can_focus=True):
         shown = [place.page for place, _ in self._rows]
         if shown and self._chosen not in shown:
             self._chosen = shown[-1]
-        self.redraw()
-
-    def on_blur(self) -> None:
-        self.redraw()
 
     def on_mouse_scroll_up(self) -> None:
         self.scroll_lines(-_WHEEL_LINES)
