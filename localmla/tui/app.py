@@ -74,7 +74,7 @@ class ChatApp(App[None]):
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGTERM, self.call_later, self.action_quit)
             loop.add_signal_handler(signal.SIGHUP, self._hang_up)
-        self._begin()
+        self.main.call_after_refresh(self._begin)  # or a dialog could open over an empty screen
 
     async def on_unmount(self) -> None:
         await self.session.backend.close()
