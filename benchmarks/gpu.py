@@ -94,7 +94,9 @@ def time_case(case: Case, breakdown: bool) -> str:
     source = weights(case.shape, case.scheme)
     sampling = Sampling() if case.greedy else EVERY_KNOB
     workload = Workload(PROMPT_TOKENS, TOKENS, case.depth, case.batch, 3, sampling)
-    options = Options("cuda", None, None, workload.context, case.kv_cache, case.batch)
+    options = Options(
+        "cuda", None, None, workload.context, case.kv_cache, case.batch, speculate="off"
+    )
     with contextlib.closing(start_engine(source, options, Reporter())) as engine:
         if breakdown:
             request = Request([1] * 64, 64, sampling, script=range(64))

@@ -59,7 +59,9 @@ def time_case(case: Case, trace_file: Path | None) -> str:
     traced = trace_file and case.shape == "granite"
     trace = read_trace(trace_file, source.architecture) if traced else None
     workload = Workload(PROMPTS[-1], 1024 if traced else TOKENS)
-    options = Options("cuda", context=workload.context, keeps_history=False, **case.options)
+    options = Options(
+        "cuda", context=workload.context, speculate="off", keeps_history=False, **case.options
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, case.variables or {}))
         engine = stack.enter_context(contextlib.closing(start_engine(source, options, Reporter())))

@@ -76,9 +76,10 @@ def load(
     ram: str | int | None = None,
     threads: int | None = None,
     kv_cache: str = "auto",
+    speculate: str = "auto",
 ) -> Model:
     """Load a `name[:scheme]`, a hub `org/name` or a folder, pulling it if that is under 5 GB."""
-    options = Options(device, threads, vram, context, kv_cache, ram=ram)
+    options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
     folder = locate(model, Reporter(), _refuse_large)
 
     from localmla.checkpoint.reader import Checkpoint

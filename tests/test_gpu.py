@@ -20,10 +20,12 @@ from localmla.engine.plan import CUDA_CONTEXT_BYTES
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.errors import ResourceError
+from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 from tests.support.cli import localmla
 from tests.support.compare import typical_error
+from tests.support.guessing import Oracle, guess_with
 from tests.support.shapes import SCHEMES, random_model
 from tests.test_scheduler import Counting
 
@@ -61,6 +63,35 @@ def test_graphs_and_batches_agree_with_the_cpu_and_nothing_compiles_later(shape)
             others = [Request(TOKENS[n : 2 * n], 5 + n % 60, sampling) for n in lengths]
             batched = torch.cat(replies(engine, [scored, *others])[0].logits)
             assert typical_error(batched, expected) < 0.02
+        finally:
+            triton.knobs.runtime.jit_cache_hook = None
+        assert not compiled
+
+
+@pytest.mark.parametrize("experts_in_vram", [None, 0.5])
+def test_guesses_agree_with_plain_steps_and_nothing_compiles_later(experts_in_vram):
+    import triton
+
+    plain = random_model("glm-4.7-flash", 3)
+    source = RandomWeights(plain.architecture, plain.format, predicts=True)
+    request = Request(TOKENS[:50], 150, script=TOKENS[50:200], logprobs=1)
+
+    def best(engine):
+        job = engine.submit(request)
+        tokens = [event for event in engine.events(job) if isinstance(event, Token)]
+        return torch.tensor([token.logprobs.top[0][1] for token in tokens]), job
+
+    with started(source, context=256, speculate="off") as engine:
+        expected, _ = best(engine)
+    with started(source, context=256, speculate="mtp", experts_in_vram=experts_in_vram) as engine:
+        compiled = []
+        triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
+        try:
+            found, job = best(engine)
+            assert job.drafted_tokens > 100 and (found - expected).abs().median() < 0.05
+            guess_with(engine, Oracle([TOKENS[:200]], 0.8))
+            found, job = best(engine)
+            assert job.accepted_tokens > 70 and (found - expected).abs().median() < 0.05
         finally:
             triton.knobs.runtime.jit_cache_hook = None
         assert not compiled

@@ -104,7 +104,7 @@ def weights(request, tmp_path_factory):
 
 
 def engine_for(weights, context=512, lanes=4):
-    options = Options("cpu", 1, context=context, lanes=lanes, shares_context=True)
+    options = Options("cpu", 1, context=context, lanes=lanes, shares_context=True, speculate="off")
     return start_engine(weights, options, Reporter())
 
 

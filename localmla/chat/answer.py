@@ -102,6 +102,8 @@ class Answer:
             reasoning_tokens=self._reasoning_tokens,
             prefill_tps=finished.prefill_tps,
             decode_tps=finished.decode_tps,
+            drafted_tokens=finished.drafted_tokens,
+            accepted_tokens=finished.accepted_tokens,
         )
 
     def _scored(self, logprobs: Logprobs) -> Score:

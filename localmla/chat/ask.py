@@ -144,6 +144,8 @@ class Done:
     reasoning_tokens: int  # of the completion's
     prefill_tps: float
     decode_tps: float
+    drafted_tokens: int = 0  # guessed ahead
+    accepted_tokens: int = 0  # of those
 
 
 Piece = Text | Reasoning | CallStart | Arguments

@@ -1,5 +1,6 @@
 """Holds a reply to a grammar, with llguidance."""
 
+import copy
 import functools
 import re
 from collections.abc import Collection, Sequence
@@ -69,6 +70,11 @@ class GrammarGuide:
         self._vocabulary, self._matcher, self._stretch = vocabulary, matcher, stretch
         self._closers = Finder(stretch.closers if stretch else ())
         self._unopened = stretch.opener if stretch else ""  # what is yet to come of the opener
+
+    def __copy__(self) -> "GrammarGuide":
+        twin = GrammarGuide(self._vocabulary, self._matcher.deep_copy(), self._stretch)
+        twin._closers, twin._unopened = copy.copy(self._closers), self._unopened
+        return twin
 
     def allowed(self) -> np.ndarray | None:
         if self._stretch and not self._unopened and not self._closers.held:

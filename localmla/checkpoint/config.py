@@ -20,6 +20,7 @@ from localmla.checkpoint.settings import Settings
 MAX_LAYERS = 256
 MAX_EXPERTS = 1024
 MAX_HEAD_WIDTH = 1024
+MAX_VOCABULARY = 2**20
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -33,6 +34,11 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def read_architecture(folder: Path) -> Architecture:
     return parse_architecture(Settings.read(folder / "config.json"))
+
+
+def prediction_layers(config: Settings) -> int:
+    """How many MTP layers it claims. Weights that were saved again have often lost them."""
+    return config.whole("num_nextn_predict_layers", 0, least=0, most=16)
 
 
 def parse_architecture(config: Settings) -> Architecture:
@@ -49,7 +55,7 @@ def parse_architecture(config: Settings) -> Architecture:
     width_ratio = hidden / config.whole("dim_model_base", hidden)
     return Architecture(
         family=name,
-        vocabulary=config.whole("vocab_size"),
+        vocabulary=config.whole("vocab_size", most=MAX_VOCABULARY),
         hidden=hidden,
         sparse=_sparse_layers(config, layers) if mixture else (False,) * layers,
         max_context=config.whole("max_position_embeddings"),

@@ -48,10 +48,15 @@ class Inventory:
         for expert in self.experts(layer):
             yield from expert
         if layer >= self.architecture.layers:
-            hidden = self.architecture.hidden
-            yield Entry(f"model.layers.{layer}.eh_proj", (hidden, 2 * hidden), "attention")
-            for norm in ("enorm", "hnorm", "shared_head.norm"):
-                yield Entry(f"model.layers.{layer}.{norm}.weight", (hidden,), "vector")
+            yield from self.prediction_parts(layer).values()
+
+    def prediction_parts(self, layer: int) -> dict[str, Entry]:
+        """What an MTP layer has beyond an ordinary one, by short names."""
+        prefix, hidden = f"model.layers.{layer}", self.architecture.hidden
+        parts = {"eh_proj": Entry(f"{prefix}.eh_proj", (hidden, 2 * hidden), "attention")}
+        for norm in ("enorm", "hnorm", "shared_head.norm"):
+            parts[norm] = Entry(f"{prefix}.{norm}.weight", (hidden,), "vector")
+        return parts
 
     def prediction_tables(self, layer: int) -> dict[Entry, Entry]:
         """An MTP layer's own embedding and head, each with the main one that it may repeat."""

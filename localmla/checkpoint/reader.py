@@ -22,6 +22,7 @@ from localmla.checkpoint.shards import Stored, open_tensors
 
 class WeightSource(Protocol):
     architecture: Architecture
+    prediction_layers: range
 
     def format(self, entry: Entry) -> Format: ...
 

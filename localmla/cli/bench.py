@@ -60,6 +60,7 @@ def bench(
         experts_in_vram=experts_in_vram,
         pcie_share=pcie_share,
         placement=placement,
+        speculate="off",
         keeps_history=False,
     )
     terminal = Terminal()
@@ -88,7 +89,7 @@ def _weights(
     model: str, random: bool, recipe: Recipe, terminal: Terminal, yes: bool
 ) -> "WeightSource":
     if random:
-        architecture, format_of = install.shape_of(model, recipe, terminal)
+        architecture, format_of, _ = install.shape_of(model, recipe, terminal)
         from localmla.quant.random_weights import RandomWeights
 
         return RandomWeights(architecture, format_of)

@@ -34,6 +34,7 @@ Vram = Annotated[str | None, typer.Option(help="The most VRAM to use: 8GiB, 7.5G
 Ram = Annotated[str | None, typer.Option(help="The most RAM to use: 32GiB, 80%.")]
 Context = Annotated[int | None, typer.Option(help="Tokens of prompt and reply.")]
 KvCache = Annotated[str, typer.Option(help="auto, or fp8 for half the size.")]
+Speculate = Annotated[str, typer.Option(help="Guess tokens ahead: auto, off, lookup or mtp.")]
 
 
 def print_json(document: Any) -> None:

@@ -23,20 +23,25 @@ def plan(
     ram: common.Ram = None,
     context: common.Context = None,
     kv_cache: common.KvCache = "auto",
+    speculate: common.Speculate = "auto",
     as_json: common.Json = False,
 ) -> None:
     """Show where a model would go. --vram and --ram may name memory that is not here."""
-    options = Options(device, vram=vram, context=context, kv_cache=kv_cache, ram=ram)
+    options = Options(
+        device, vram=vram, context=context, kv_cache=kv_cache, ram=ram, speculate=speculate
+    )
     budget, recipe = host.budget(options), make_recipe(scheme, group_size)
-    architecture, format_of = shape_of(model, recipe, Terminal())
-    footprint = Footprint.of(architecture, format_of)
+    footprint = Footprint.of(*shape_of(model, recipe, Terminal()))
+    architecture = footprint.architecture
     cache_type: CacheType = "fp8" if options.kv_cache == "fp8" else "bfloat16"
     sizes = {
         "weight_bytes": footprint.weight_bytes,
         "kv_bytes_per_token": cache_bytes_per_token(architecture, cache_type),
     }
     try:
-        chosen = make_plan(footprint, budget, Wishes(context, 1, cache_type))
+        chosen = make_plan(
+            footprint, budget, Wishes(context, 1, cache_type, speculate=options.speculate)
+        )
     except ResourceError as refusal:
         if as_json:
             common.print_json({"fits": False, **sizes, "problem": str(refusal)})
@@ -57,6 +62,7 @@ def _describe(chosen: Plan, footprint: Footprint) -> dict[str, Any]:
         "gpu_layers": chosen.gpu_layers,
         "experts_in_vram": chosen.experts_in_vram(footprint),
         "experts_on_disk": chosen.experts_on_disk(footprint),
+        "mtp_bytes": sum(footprint.predictor or ()) * chosen.predicts,
         "estimated_decode_tps": chosen.estimated_tps(footprint),
     }
 
@@ -67,6 +73,7 @@ def _rows(document: dict[str, Any], footprint: Footprint) -> list[tuple[str, str
     )
     cache = show_memory(context * document["kv_bytes_per_token"])
     shares = f"{in_vram:.0%} in VRAM, {1 - in_vram - on_disk:.0%} in RAM, {on_disk:.0%} on disk"
+    mtp = show_memory(document["mtp_bytes"]) if document["mtp_bytes"] else "not loaded"
     speed = float(f"{document['estimated_decode_tps']:.2g}")
     return [
         ("Fits", "yes" if document["fits"] else "no: it runs, slowly, from disk. More RAM helps"),
@@ -74,6 +81,7 @@ def _rows(document: dict[str, Any], footprint: Footprint) -> list[tuple[str, str
         ("Context", f"{context} tokens, in {cache}"),
         ("Layers on the GPU", f"{document['gpu_layers']} of {footprint.architecture.layers}"),
         *([("Experts", f"{shares}, at a full context")] if footprint.experts else []),
+        *([("MTP layer", mtp)] if footprint.predictor else []),
         ("VRAM", show_memory(document["vram_bytes"])),
         ("RAM", show_memory(document["ram_bytes"])),
         ("Speed", f"about {speed:g} tokens/s on a typical desktop"),

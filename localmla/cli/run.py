@@ -37,11 +37,12 @@ def run(
     ram: common.Ram = None,
     context: common.Context = None,
     kv_cache: common.KvCache = "auto",
+    speculate: common.Speculate = "auto",
     yes: common.Yes = False,
     as_json: common.Json = False,
 ) -> None:
     """Answer a prompt, pulling the model first if need be."""
-    options = Options(device, threads, vram, context, kv_cache, ram=ram)
+    options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
     knobs = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     # A mistyped setting is refused before a download, not after it.
     Request((), max_tokens, Sampling(**{k: v for k, v in knobs.items() if v is not None}))  # type: ignore[arg-type]
@@ -117,6 +118,8 @@ def _stream(events: Iterator[Token | Finished], kernels: str, terminal: Terminal
         if isinstance(event, Finished):
             write("\n")
             speed = f" at {event.decode_tps:.1f}/s" if event.decode_tps else ""
+            if event.drafted_tokens:
+                speed += f", {event.accepted_tokens} of {event.drafted_tokens} guesses right"
             cut = ", cut at the limit" if event.finish_reason == "length" else ""
             read = event.prompt_tokens - event.cached_tokens
             cached = f"{event.cached_tokens} from the cache; " if event.cached_tokens else ""

@@ -5,7 +5,6 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,8 +21,9 @@ from localmla.engine.job import Job, Work
 from localmla.engine.kernels.interface import NOT_FINITE
 from localmla.engine.request import Request, check_length
 from localmla.engine.runner import Outcome, Pending, Runner, StepLostError, spans_of
-from localmla.engine.sampling import logprobs_of
+from localmla.engine.sampling import allowed_by, logprobs_of
 from localmla.engine.scheduler import Scheduler
+from localmla.engine.speculation.speculator import Speculator
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 from localmla.sizes import ceil_div
 
@@ -38,6 +38,7 @@ class Engine:
         self.architecture = runner.decoder.architecture
         self.plan = runner.plan
         self.scheduler = Scheduler(runner.plan)
+        self.speculator = Speculator.for_runner(runner)
         self.keeper: Keeper | None = None  # of the prefix cache on disk
         self._runner: Runner | None = runner
         self._in_flight: tuple[list[Work], Pending] | None = None
@@ -74,13 +75,14 @@ class Engine:
         """Launch a step, and add the events of one that has run to its jobs."""
         runner = self.runner
         try:
-            # A guided reply's next mask depends on its last token.
-            if self._in_flight and any(work.job.request.guide for work in self._in_flight[0]):
-                launched, self._in_flight = self._in_flight, None
-                self._receive(*launched)
+            if self._in_flight and self._awaits(self._in_flight[0]):
+                awaited, self._in_flight = self._in_flight, None
+                self._receive(*awaited)
             if self.keeper:
                 self.keeper.advance(self.scheduler)
             step = self.scheduler.next_step()
+            if self.speculator:
+                step = self.speculator.with_guesses(step, self.scheduler)
             launched = (step, runner.launch(step)) if step else None
             if runner.runs_ahead:
                 launched, self._in_flight = self._in_flight, launched
@@ -123,7 +125,12 @@ class Engine:
         finally:
             if self._runner:
                 self._runner.close()
-            self._runner = self._in_flight = self.keeper = None
+            self._runner = self._in_flight = self.keeper = self.speculator = None
+
+    def _awaits(self, step: list[Work]) -> bool:
+        """Whether the next step needs this one's tokens, for a guide's mask or for guesses."""
+        guided = any(work.job.request.guide for work in step)
+        return guided or bool(self.speculator and self.speculator.awaits(step))
 
     def _receive(self, step: list[Work], pending: Pending) -> None:
         """A lost step is tried once more, and so is the one after it. Ctrl-Z loses them."""
@@ -137,6 +144,8 @@ class Engine:
                     self._deliver(own, self.runner.launch(own)())
         else:
             self._deliver(step, outcome)
+            if self.speculator:
+                self.speculator.saw_step(step)
 
     def _start_afresh(self) -> None:
         """After an interruption at any point, no page and no job under way can be trusted."""
@@ -155,6 +164,8 @@ class Engine:
             job, request = work.job, work.job.request
             token = next(tokens) if work.knobs else None
             rows = next(kept) if request.keep_logits or work.is_scored else None
+            if work.guess and not self._confirms(work):
+                continue
             self.scheduler.finish(work)
             if job.ended or work.end <= job.reported:
                 continue
@@ -177,10 +188,22 @@ class Engine:
                 job.token_times_s.append(now_s)
                 self._accept(job, token, routed, logprobs[0] if logprobs else None)
 
+    def _confirms(self, guess: Work) -> bool:
+        """Whether the job has sampled that very token, and every guess before it."""
+        job = guess.job
+        if job.ended or list(guess.tokens) != job.tokens[guess.start :]:
+            return False
+        job.accepted_tokens += 1
+        self.scheduler.confirm(guess)
+        self.runner.confirm(guess)
+        return True
+
     def _accept(
         self, job: Job, token: int, routed: list[Any] | None, logprobs: Logprobs | None
     ) -> None:
         job.add_sampled(token)
+        if self.speculator:
+            self.speculator.saw_token(job)
         stopped = token in job.request.stop_tokens
         if not stopped:
             job.events.append(Token(token_id=token, routed_experts=routed, logprobs=logprobs))
@@ -197,10 +220,7 @@ class Engine:
 
     def _consult_guide(self, job: Job) -> None:
         if guide := job.request.guide:
-            words, allowed = ceil_div(self.architecture.vocabulary, 32), guide.allowed()
-            job.allowed = np.full(words, -1 if allowed is None else 0, np.int32)
-            if allowed is not None:
-                job.allowed[: len(allowed)] = allowed[:words]
+            job.allowed = allowed_by(guide, ceil_div(self.architecture.vocabulary, 32))
 
     def _fail(self, job: Job, error: LocalmlaError) -> None:
         job.events.append(error)
@@ -223,5 +243,7 @@ def summarize(job: Job, reason: FinishReason) -> Finished:
         completion_tokens=len(job.output),
         prefill_tps=(len(job.request.prompt) - cached) / (first_s - job.submitted_s),
         cached_tokens=cached,
+        drafted_tokens=job.drafted_tokens,
+        accepted_tokens=job.accepted_tokens,
         decode_tps=(len(job.output) - 1) / (last_s - first_s) if last_s > first_s else 0.0,
     )

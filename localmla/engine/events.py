@@ -59,3 +59,5 @@ class Finished(Event):
     decode_tps: float  # 0 for a reply of one token
     reasoning: str = ""
     cached_tokens: int = 0  # of the prompt, which were not computed again
+    drafted_tokens: int = 0  # guessed ahead
+    accepted_tokens: int = 0  # of those

@@ -1,7 +1,7 @@
 """How many bytes a model's weights, cache and working space take."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
@@ -14,6 +14,13 @@ KEY_BLOCK_BYTES = 96 * MIB  # of expanded keys and values, which a prompt attend
 LOGIT_ROWS = 64  # the most that are computed at a time
 
 
+class PredictorBytes(NamedTuple):
+    """Of the layer for multi-token prediction (MTP)."""
+
+    dense: int = 0
+    experts: int = 0
+
+
 @dataclass(frozen=True)
 class Footprint:
     architecture: Architecture
@@ -23,9 +30,12 @@ class Footprint:
     lookup_bytes: int  # of the outer bytes, an embedding of which a token reads one row
     exact: bool  # whether the weights are finer than bf16
     suits_triton: bool
+    predictor: PredictorBytes | None = None  # no other figure here counts it
 
     @classmethod
-    def of(cls, architecture: Architecture, format_of: FormatOf) -> "Footprint":
+    def of(
+        cls, architecture: Architecture, format_of: FormatOf, predicts: bool = False
+    ) -> "Footprint":
         inventory, widths = Inventory(architecture), set()
 
         def size(*entries: Entry) -> int:
@@ -45,6 +55,11 @@ class Footprint:
             others += [*inventory.norms(layer), *inventory.router(layer)]
             return size(*inputs) + sum(map(size, others)) + mlp_size(inventory.dense_mlp(layer))
 
+        def predictor_size(layer: int) -> PredictorBytes:
+            dense = layer_size(layer) + sum(map(size, inventory.prediction_parts(layer).values()))
+            experts = inventory.experts(layer)
+            return PredictorBytes(dense, sum(map(mlp_size, experts[:1])) * len(experts))
+
         layers = range(architecture.layers)
         exact = format_of(inventory.attention(0)["o_proj"]).element in ("float16", "float32")
         return cls(
@@ -57,6 +72,7 @@ class Footprint:
                 if architecture.sparse[layer]
             ),
             lookup_bytes=0 if architecture.tied_head else size(inventory.embedding),
+            predictor=predictor_size(len(layers)) if predicts else None,
             exact=exact,
             suits_triton=not exact and all(width % 32 == 0 for width in widths),
         )
@@ -97,11 +113,13 @@ class Footprint:
         return self.dense_bytes - self.lookup_bytes + self.routed_bytes(tokens)
 
 
-def cache_bytes_per_token(architecture: Architecture, cache_type: CacheType) -> int:
+def cache_bytes_per_token(
+    architecture: Architecture, cache_type: CacheType, predicts: bool = False
+) -> int:
     spec = architecture.attention
     width = sum(spec.cache_parts)
     row_bytes = {"float32": 4 * width, "bfloat16": 2 * width, "fp8": width + 8}[cache_type]
-    return architecture.layers * spec.cache_heads * row_bytes
+    return (architecture.layers + predicts) * spec.cache_heads * row_bytes
 
 
 def workspace_bytes(architecture: Architecture, chunk: int, lanes: int) -> int:

@@ -1,7 +1,8 @@
 """Runs steps on the Triton kernels: decode as one graph replay, a step ahead of the host."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,19 +19,27 @@ from localmla.engine.kernels.gpu.backend import LONGEST_DECODED_SPAN, GpuKernels
 from localmla.engine.kernels.gpu.common import power_of_two
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.options import Options
-from localmla.engine.plan import Plan
+from localmla.engine.plan import CHECKED_ROWS, Plan
 from localmla.engine.request import KNOBS, Sampling
-from localmla.engine.runner import Outcome, Pending, Runner, rows_of
+from localmla.engine.runner import ROW_PARTS, Outcome, Pending, Runner, rows_of
 from localmla.engine.sampling import score
 from localmla.reporting import Reporter
 
+_Result = TypeVar("_Result")
+
 
 class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    replay: Callable[[], None]
     inputs: Tensor  # int32: the batch's rows, then the bits of its knobs
     logits: Tensor
     tokens: Tensor
     picks: list[Tensor]
+
+
+class _Prediction(NamedTuple):
+    rows: Tensor
+    replay: Callable[[], None]
+    tokens: Tensor
 
 
 class GpuRunner(Runner):
@@ -40,8 +49,9 @@ class GpuRunner(Runner):
     def __init__(self, decoder: Decoder, kernels: Kernels, plan: Plan) -> None:
         super().__init__(decoder, kernels, plan)
         self.offload: Offload | None = None
-        self._buckets = _powers_of_two(plan.lanes)
+        self._buckets = _powers_of_two(plan.sampled_rows)
         self._graphs: dict[tuple[int, bool], _Graph] = {}  # by size, and whether experts can miss
+        self._predictions: dict[int, _Prediction] = {}  # by size
         self._in_vram = np.ones((0, 0), bool)
 
     def offload_to(self, host: HostSpill, options: Options, reporter: Reporter) -> None:
@@ -67,15 +77,24 @@ class GpuRunner(Runner):
         layers = list(enumerate(self.decoder.layers))
         one_of_each = sorted({layer.kind: number for number, layer in reversed(layers)}.values())
         for spans in self._rehearsed_spans():
-            rows = self._upload(rows_of([], spans[-1].rows.stop, self.plan.lanes))
-            x = self._run_layers(*self._embed(rows, spans), self.spill, one_of_each)
+            rows = self._padding(spans[-1].rows.stop)
+            x, batch = self._embed(rows, spans)
+            self._run_layers(x, batch, self.spill, one_of_each)
+            if self.predictor:
+                self.predictor.follow(x, rows[0], batch, slice(None))
             self.decoder.logits(self.kernels, x[:LOGIT_ROWS])
         for size in self._buckets:
             if announce and self.offload:
                 self.offload.hand_off.announce(size)
             self._decode(self._upload(self._inputs_of([], size)), misses=True)
+        for size in self._predicted_sizes():
+            self._likeliest(self._padding(size), self._singles(size), None)
         if self.offload:
             self.offload.streamer.rehearsing = False
+
+    def reserve(self, pages: int) -> None:
+        if self.offload:
+            self._in_vram = self.offload.before_step(pages)
 
     def expert_report(self) -> ExpertReport | None:
         return self.offload.report() if self.offload else super().expert_report()
@@ -87,19 +106,28 @@ class GpuRunner(Runner):
     def close(self) -> None:
         torch.cuda.synchronize()
         self._graphs.clear()
+        self._predictions.clear()
         if self.offload:
             self.offload.close()
 
     def _capture(self) -> None:
-        pool = torch.cuda.graph_pool_handle()
+        self._graph_pool = torch.cuda.graph_pool_handle()
         for size in reversed(self._buckets):
             for misses in {False, self.offload is not None}:
                 inputs = self._upload(self._inputs_of([], size))
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool):
-                    results = self._decode(inputs, misses)
-                self._graphs[size, misses] = _Graph(graph, inputs, *results, self._picks)
+                replay, results = self._record(functools.partial(self._decode, inputs, misses))
+                self._graphs[size, misses] = _Graph(replay, inputs, *results, self._picks)
                 self._replay([], size, misses)  # the first is slow
+        for size in [] if self.plan.predictor_spills else self._predicted_sizes():
+            rows = self._padding(size)
+            launch = functools.partial(self._likeliest, rows, self._singles(size), None)
+            self._predictions[size] = _Prediction(rows, *self._record(launch))
         torch.cuda.synchronize()
+
+    def _record(self, launch: Callable[[], _Result]) -> tuple[Callable[[], None], _Result]:
+        """A function that launches the same kernels again, and the tensors that they fill."""
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), self._graph_pool):
+            return graph.replay, launch()
 
     def _rehearsed_spans(self) -> Iterator[tuple[Span, ...]]:
         lanes = self.plan.lanes
@@ -111,9 +139,18 @@ class GpuRunner(Runner):
     def _singles(self, count: int) -> tuple[Span, ...]:
         return tuple(Span(row, 1, self.plan.lanes, PADDING) for row in range(count))
 
-    def _reserve(self, pages: int) -> None:
-        if self.offload:
-            self._in_vram = self.offload.before_step(pages)
+    def _padding(self, count: int) -> Tensor:
+        return self._upload(rows_of([], count, self.plan.lanes))
+
+    def _predicted_sizes(self) -> list[int]:
+        return _powers_of_two(min(self.plan.lanes, CHECKED_ROWS // 2)) if self.predictor else []
+
+    def _predict(self, step: list[Work]) -> Tensor:
+        if not (prediction := self._predictions.get(size := power_of_two(len(step)))):
+            return super()._predict(step)
+        self._write(prediction.rows, rows_of(step, size, self.plan.lanes))
+        prediction.replay()
+        return prediction.tokens
 
     def _launch(self, step: list[Work]) -> Pending:
         if not all(len(work.tokens) == 1 and work.knobs for work in step):
@@ -137,7 +174,7 @@ class GpuRunner(Runner):
         self._write(graph.inputs, self._inputs_of(step, size))
         if misses and self.offload:
             self.offload.hand_off.announce(size)
-        graph.graph.replay()
+        graph.replay()
         return graph
 
     def _routed(self, step: list[Work]) -> Tensor | None:
@@ -149,12 +186,16 @@ class GpuRunner(Runner):
         return np.concatenate([rows_of(step, size, self.plan.lanes).ravel(), bits.ravel()])
 
     def _decode(self, inputs: Tensor, misses: bool) -> tuple[Tensor, Tensor]:
-        size = len(inputs) // (3 + KNOBS)
-        rows, knobs = inputs[: 3 * size].view(3, size), inputs[3 * size :].view(size, KNOBS)
+        size = len(inputs) // (ROW_PARTS + KNOBS)
+        rows = inputs[: ROW_PARTS * size].view(ROW_PARTS, size)
+        knobs, spans = inputs[ROW_PARTS * size :].view(size, KNOBS), self._singles(size)
         hand_off = self.offload.hand_off if misses and self.offload else None
-        x = self._forward(rows, self._singles(size), hand_off)
+        x = self._forward(rows, spans, hand_off)
         logits = self.decoder.logits(self.kernels, x)
-        return logits, self._sample(logits, knobs.view(torch.float32), rows[2])
+        tokens = self._sample(logits, knobs.view(torch.float32), rows[3])
+        if self.predictor:
+            self.predictor.follow(x, tokens, self._batch(rows, spans), slice(None))
+        return logits, tokens
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)

@@ -34,6 +34,8 @@ class Job:
     max_tokens: int
     steps_under_way: int = 0
     cached_tokens: int | None = None  # at its first admission
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     reported: int = 0  # tokens whose events it has; a preempted job feeds some again
     output: list[int] = field(default_factory=list)
     logits: list[Any] = field(default_factory=list)
@@ -58,10 +60,11 @@ class Job:
         """From the next step that is launched on."""
         if sampling.seed != self.sampling.seed:
             self._random.seed(sampling.seed)
+            del self._draws[len(self.output) + self.steps_under_way :]  # drawn for guesses
         self.sampling = sampling
 
     def knobs_after(self, fed: int) -> tuple[float, ...]:
-        """A token that is sampled again, after a lost step, gets the same draw."""
+        """A token that is sampled again, after a wrong guess or a lost step, gets the same draw."""
         number = fed - len(self.request.prompt)
         if number == len(self._draws):
             self._draws.append(self._random.random())
@@ -81,7 +84,7 @@ class Job:
 
 
 class Work(NamedTuple):
-    """One job's share of a step."""
+    """A job's share of a step. Its guesses, a work for each, come after all the others."""
 
     job: Job
     seat: Seat
@@ -90,6 +93,8 @@ class Work(NamedTuple):
     knobs: tuple[float, ...] | None  # None in mid-prompt, where nothing is sampled
     copy: tuple[int, int] | None = None  # a page, and the one that it is copied to first
     extent: int = 0  # of the pages in use
+    guess: int = 0  # if its one token is only guessed: its number among the step's guesses, from 1
+    allowed: Any = None  # its guide's bits for the token after a guess
 
     @property
     def end(self) -> int:

@@ -16,6 +16,7 @@ from localmla.checkpoint.reader import WeightSource
 from localmla.engine.decoder import Attention, Decoder, GroupedBlock, LatentBlock, Layer
 from localmla.engine.layouts import joined, mlp_layouts, presorted
 from localmla.engine.memory import Arena
+from localmla.engine.predictor import PredictionLayer
 from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Mlps, Norm, Router
 from localmla.errors import ModelError
 
@@ -83,6 +84,17 @@ class Loader:
                 experts=self.mlps(experts, held, self.main) if held else None,
             ),
             spilled=self.mlps(experts, spilled, self.spill) if spilled else None,
+        )
+
+    def prediction_layer(self) -> PredictionLayer:
+        number = self.source.prediction_layers[0]
+        parts = self.inventory.prediction_parts(number)
+        return PredictionLayer(
+            token_norm=self._norm(parts["enorm"]),
+            state_norm=self._norm(parts["hnorm"]),
+            mixer=self._matrix(parts["eh_proj"]),
+            layer=self.layer(number),
+            final_norm=self._norm(parts["shared_head.norm"]),
         )
 
     def _attention(self, norm: Norm, entries: dict[str, Entry]) -> Attention:

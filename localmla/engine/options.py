@@ -11,6 +11,7 @@ MAX_LANES = 64
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kv_cache": ("auto", "fp8"),
+    "speculate": ("auto", "off", "lookup", "mtp"),
     "placement": ("adaptive", "fixed"),
 }
 
@@ -25,6 +26,7 @@ class Options:
     lanes: int = 1
     ram: str | int | None = None
     shares_context: bool = False  # whether all lanes together hold one context, or each its own
+    speculate: str = "auto"
     # For measuring:
     experts_in_vram: float | None = None
     pcie_share: float | None = None

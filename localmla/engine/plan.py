@@ -1,15 +1,23 @@
 """How much goes where: a pure function from sizes to a placement."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
 
-from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_token, workspace_bytes
+from localmla.engine.footprint import (
+    CacheType,
+    Footprint,
+    PredictorBytes,
+    cache_bytes_per_token,
+    workspace_bytes,
+)
 from localmla.errors import InputError, ResourceError
 from localmla.sizes import MIB, ceil_div, show_memory
 
 PAGE_TOKENS = 64
 CPU_CHUNK = 512
+CHECKED_ROWS = 8  # tokens in a step that checks guesses
 GPU_CHUNKS = (4096, 2048, 1024, 512, 256)
 CUDA_CONTEXT_BYTES = 768 * MIB
 DISK_SLOTS = 8  # experts that are read from disk at a time
@@ -36,6 +44,7 @@ class Wishes:
     cache_type: CacheType = "bfloat16"
     experts_in_vram: float | None = None  # forces this share, for measuring
     shares_context: bool = False  # whether the lanes hold one context between them
+    speculate: str = "off"
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,14 @@ class Plan:
     vram_bytes: int = 0
     ram_bytes: int = 0
     shares_context: bool = False
+    speculate: str = "off"
+    predicts: bool = False  # whether the MTP layer is loaded, on the device of the head
+    predictor_spills: bool = False  # whether that is a GPU, and its experts are in RAM
+
+    @property
+    def sampled_rows(self) -> int:
+        """The most in a step."""
+        return max(self.lanes, CHECKED_ROWS * (self.speculate != "off"))
 
     @property
     def pages_per_lane(self) -> int:
@@ -87,22 +104,44 @@ class Plan:
 
 
 def make_plan(footprint: Footprint, budget: Budget, wishes: Wishes) -> Plan:
-    planner = _Planner(footprint, budget, wishes)
-    if budget.vram_bytes is None:
-        return planner.on_cpu()
-    return planner.on_gpu(budget.vram_bytes) or planner.split(budget.vram_bytes)
+    """`auto` takes the MTP layer unless that shortens the context or slows down a plain step."""
+    if wishes.speculate == "mtp" and not footprint.predictor:
+        raise InputError(
+            "This model has no layer for multi-token prediction. Choose --speculate lookup or auto."
+        )
+    plan = _Planner(footprint, budget, wishes, wishes.speculate == "mtp").plan()
+    if wishes.speculate == "auto" and footprint.predictor:
+        with contextlib.suppress(ResourceError):
+            predicting = _Planner(footprint, budget, wishes, True).plan()
+            if _essentials(predicting) == _essentials(plan):
+                return predicting
+    return plan
+
+
+def _essentials(plan: Plan) -> tuple[int, ...]:
+    return plan.context, plan.gpu_layers, plan.resident_experts, plan.ram_experts
 
 
 class _Planner:
-    def __init__(self, footprint: Footprint, budget: Budget, wishes: Wishes) -> None:
+    def __init__(
+        self, footprint: Footprint, budget: Budget, wishes: Wishes, predicts: bool
+    ) -> None:
+        self.vram_bytes, self.predicts = budget.vram_bytes, predicts
+        self.predictor = (predicts and footprint.predictor) or PredictorBytes()
         self.footprint, self.ram_bytes, self.wishes = footprint, budget.ram_bytes, wishes
         self.architecture, self.pin_bytes = footprint.architecture, budget.pin_bytes
         self.all_experts = footprint.expert_bytes(footprint.experts)
         self.contexts = _contexts(self.architecture.max_context, wishes.context)
         self.cramped = next((c for c in self.contexts if c <= _CRAMPED_CONTEXT), self.contexts[-1])
 
+    def plan(self) -> Plan:
+        if self.vram_bytes is None:
+            return self.on_cpu()
+        return self.on_gpu(self.vram_bytes) or self.split(self.vram_bytes)
+
     def on_cpu(self) -> Plan:
         fixed = _PROCESS_BYTES + self.footprint.dense_bytes + self._workspace(CPU_CHUNK)
+        fixed += sum(self.predictor)
         room = self.ram_bytes - fixed - self.all_experts
         context = next((c for c in self.contexts if self._cache(c) <= room), self.cramped)
         plan = self._with_ram(self._blank(context, CPU_CHUNK), fixed + self._cache(context))
@@ -111,7 +150,7 @@ class _Planner:
     def on_gpu(self, vram_bytes: int) -> Plan | None:
         """None if not even the weights besides the experts fit."""
         footprint = self.footprint
-        room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes
+        room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes - self.predictor.dense
         most = min(room // 3, room - self._cache(self.contexts[-1]))
         chunk = next((c for c in GPU_CHUNKS if self._workspace(c) <= most), GPU_CHUNKS[-1])
         room -= self._workspace(chunk)
@@ -124,12 +163,14 @@ class _Planner:
         if room < 0:
             return None
         plan = dataclasses.replace(self._blank(context, chunk), gpu_layers=self.architecture.layers)
-        plan = self._with_experts(plan, room)
+        in_ram = self.predictor.experts * (room < self.all_experts + self.predictor.experts)
+        room -= self.predictor.experts - in_ram
+        plan = self._with_experts(plan, room, self.ram_bytes - _CUDA_PROCESS_BYTES - in_ram)
         copies = (plan.slots + plan.ring_slots) * footprint.one_expert_bytes
         used = vram_bytes - room + footprint.expert_bytes(plan.resident_experts) + copies
         moved = footprint.lookup_bytes * plan.embedding_in_ram
-        plan = dataclasses.replace(plan, vram_bytes=used - moved)
-        return self._with_ram(plan, _CUDA_PROCESS_BYTES + moved)
+        plan = dataclasses.replace(plan, vram_bytes=used - moved, predictor_spills=in_ram > 0)
+        return self._with_ram(plan, _CUDA_PROCESS_BYTES + moved + in_ram)
 
     def split(self, vram_bytes: int) -> Plan:
         """The first layers on the GPU, without their experts, and all else on the CPU."""
@@ -148,9 +189,9 @@ class _Planner:
         plan = self._blank(self.cramped, GPU_CHUNKS[-1])
         plan = dataclasses.replace(plan, gpu_layers=layers, vram_bytes=used)
         rest = self.footprint.outer_bytes + sum(sizes[layers:]) + self._workspace(plan.chunk)
-        return self._with_ram(plan, _CUDA_PROCESS_BYTES + rest)
+        return self._with_ram(plan, _CUDA_PROCESS_BYTES + rest + sum(self.predictor))
 
-    def _with_experts(self, plan: Plan, room: int) -> Plan:
+    def _with_experts(self, plan: Plan, room: int, ram_room: int) -> Plan:
         footprint, forced = self.footprint, self.wishes.experts_in_vram
         if not footprint.experts or (room >= self.all_experts and forced in (None, 1)):
             return dataclasses.replace(plan, resident_experts=footprint.experts)
@@ -160,7 +201,6 @@ class _Planner:
         )
         ring -= ring % 2
         # When RAM is short, some experts live in VRAM alone, so that the two add up.
-        ram_room = self.ram_bytes - _CUDA_PROCESS_BYTES
         resident = max(0, footprint.experts - ram_room // footprint.expert_bytes(1))
         slots = places - ring - resident * layers
         if slots < 0 or resident >= footprint.experts or not footprint.suits_triton:
@@ -201,18 +241,27 @@ class _Planner:
     def _blank(self, context: int, chunk: int) -> Plan:
         wishes = self.wishes
         return Plan(
-            context, wishes.lanes, chunk, wishes.cache_type, 0, shares_context=wishes.shares_context
+            context,
+            wishes.lanes,
+            chunk,
+            wishes.cache_type,
+            0,
+            shares_context=wishes.shares_context,
+            speculate=wishes.speculate,
+            predicts=self.predicts,
         )
 
     def _cache(self, context: int) -> int:
         """With the table of rotations."""
-        token_bytes = cache_bytes_per_token(self.architecture, self.wishes.cache_type)
+        token_bytes = cache_bytes_per_token(
+            self.architecture, self.wishes.cache_type, self.predicts
+        )
         rotation_bytes = 4 * self.architecture.attention.rope.width
         contexts = 1 if self.wishes.shares_context else self.wishes.lanes
         return (context + PAGE_TOKENS) * (contexts * token_bytes + rotation_bytes)
 
     def _workspace(self, chunk: int) -> int:
-        return workspace_bytes(self.architecture, chunk, self.wishes.lanes)
+        return workspace_bytes(self.architecture, chunk, self._blank(0, chunk).sampled_rows)
 
 
 def _contexts(longest: int, wanted: int | None) -> list[int]:

@@ -50,7 +50,7 @@ KNOBS = len(_RANGES) + 1
 
 
 class Guide(Protocol):
-    """Follows one reply, and says what may come next."""
+    """Follows one reply, and says what may come next. A `copy.copy` goes its own way."""
 
     def allowed(self) -> Any:
         """An int32 array with a bit for each token, low bits first, or None for any token."""

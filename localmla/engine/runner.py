@@ -1,5 +1,6 @@
 """Turns a scheduled step into tensors, and runs it."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,11 +15,14 @@ from localmla.engine.experts.report import ExpertReport
 from localmla.engine.footprint import LOGIT_ROWS
 from localmla.engine.job import LAST_SAMPLED, Seat, Work
 from localmla.engine.kernels.interface import Kernels
-from localmla.engine.plan import PAGE_TOKENS, Plan
+from localmla.engine.plan import CHECKED_ROWS, PAGE_TOKENS, Plan
+from localmla.engine.predictor import PredictionLayer, Predictor
+from localmla.engine.request import Sampling
 from localmla.engine.rope import rotation_table
 from localmla.engine.sampling import SamplerState, score
 from localmla.engine.weights import Routing
 from localmla.errors import ResourceError
+from localmla.reporting import Reporter
 
 
 class StepLostError(ResourceError):
@@ -31,6 +35,7 @@ class Outcome(NamedTuple):
     routed: np.ndarray | None = None  # [rows, sparse layers, top_k], if anyone asked
 
 
+ROW_PARTS = 4  # see `rows_of`
 Pending = Callable[[], Outcome]  # waits until the step has run
 
 
@@ -38,6 +43,7 @@ class Runner:
     """Holds what lasts from step to step: the cache, and a row of state for each lane."""
 
     runs_ahead = False  # whether the next step is launched before the last one's tokens are read
+    keeps_rounding = False  # whether guesses beside a token leave its logits the same to the bit
 
     def __init__(
         self, decoder: Decoder, kernels: Kernels, plan: Plan, spill: Spill | None = None
@@ -57,15 +63,43 @@ class Runner:
         self.rotations = rotation_table(spec.rope, plan.context, self.device)
         lanes = plan.lanes + 1  # the last is for padding, which can be a whole chunk
         self.page_table = self._zeros(lanes, max(plan.pages_per_lane, plan.chunk // PAGE_TOKENS))
+        lanes += (CHECKED_ROWS - 1) * (plan.speculate != "off")  # and then one for each guess
         self.sampler = SamplerState.create(lanes, decoder.architecture.vocabulary, self.device)
-        self._seated: dict[int, tuple[Seat, int]] = {}  # by lane, with the pages in its table
+        self._seated: dict[int, Seat] = {}  # by lane
+        self._listed = [0] * plan.lanes  # how many of the seat's pages are in the table
         self.last_sampled = self._zeros(lanes)
+        self.predictor: Predictor | None = None
+
+    def predict_with(self, weights: PredictionLayer, spill: Spill | None) -> None:
+        self.predictor = Predictor(weights, self.decoder, self.kernels, self.plan)
+        self._predictor_spill = spill
+        self.caches = [*self.caches, self.predictor.cache]
+        self._greedy = torch.tensor([Sampling().knobs(0.0)] * CHECKED_ROWS, device=self.device)
+
+    def warm_up(self, threads: int, reporter: Reporter) -> None:
+        """Do now what would hold up the first steps."""
 
     def launch(self, step: list[Work]) -> Pending:
-        self._reserve(step[0].extent)
-        for work in step:
+        self.reserve(step[0].extent)
+        first_guess = len(step) - step[-1].guess
+        for work in step[:first_guess]:
             self._prepare(work)
+        for _, guesses in itertools.groupby(step[first_guess:], lambda work: work.job):
+            self._prepare_guesses(list(guesses))
         return self._launch(step)
+
+    def confirm(self, guess: Work) -> None:
+        """The job goes on from the token that was sampled after it."""
+        self.sampler.adopt(guess.seat.lane, sampler_lane(guess, self.plan.lanes))
+
+    def predict(self, step: list[Work]) -> list[int]:
+        """The MTP layer's likeliest token after each work's one."""
+        for work in step:
+            self._list_pages(work.seat)
+        return self._predict(step).tolist()[: len(step)]
+
+    def reserve(self, pages: int) -> None:
+        """The next step may write to so many."""
 
     def rewind(self) -> None:
         """Each lane goes back to the last token that its job has got."""
@@ -88,22 +122,29 @@ class Runner:
     def close(self) -> None:
         """Stop whatever still uses the weights."""
 
-    def _reserve(self, pages: int) -> None:
-        """The next step may write to so many."""
-
     def _prepare(self, work: Work) -> None:
         seat, lane = work.seat, work.seat.lane
-        seated, listed = self._seated.get(lane, (None, 0))
-        if seated is not seat:
+        if self._seated.get(lane) is not seat:
             self._begin(work)
-        if seated is not seat or listed < len(seat.pages):
-            self._write(self.page_table[lane, : len(seat.pages)], np.array(seat.pages, np.int32))
-            self._seated[lane] = seat, len(seat.pages)
+        self._list_pages(seat)
         if work.copy:
             for cache in self.caches:
                 cache.copy_page(*work.copy)
         if work.knobs and work.job.allowed is not None:
             self._write(self.sampler.allowed[lane], work.job.allowed)
+
+    def _list_pages(self, seat: Seat) -> None:
+        if self._listed[seat.lane] < (count := len(seat.pages)):
+            self._write(self.page_table[seat.lane, :count], np.array(seat.pages, np.int32))
+            self._listed[seat.lane] = count
+
+    def _prepare_guesses(self, guesses: list[Work]) -> None:
+        """Each samples in a lane of its own, as if the guesses up to it had been sampled."""
+        first = sampler_lane(guesses[0], self.plan.lanes)
+        self.sampler.branch(guesses[0].seat.lane, first, [work.tokens[0] for work in guesses])
+        if guesses[0].allowed is not None:
+            masks = np.stack([work.allowed for work in guesses])
+            self._write(self.sampler.allowed[first : first + len(masks)], masks)
 
     def _begin(self, work: Work) -> None:
         job, lane, vocabulary = work.job, work.seat.lane, self.sampler.seen.shape[1]
@@ -115,20 +156,23 @@ class Runner:
         self._write(self.sampler.bias[lane], bias)
         self.sampler.allowed[lane] = -1
         self.last_sampled[lane] = job.tokens[-1]
+        self._seated[lane], self._listed[lane] = work.seat, 0
 
     def _launch(self, step: list[Work]) -> Pending:
         spans = spans_of(step)
         rows = self._upload(rows_of(step, spans[-1].rows.stop, self.plan.lanes))
         x, tokens = self._forward(rows, spans, self.spill), rows[0, :0]
         pairs = list(zip(step, spans, strict=True))
-        if last_rows := [span.rows.stop - 1 for work, span in pairs if work.knobs]:
-            last, lanes = x, rows[2]
-            if len(last_rows) < len(x):
-                chosen = self._upload(np.array(last_rows))
-                last, lanes = x.index_select(0, chosen), lanes.index_select(0, chosen)
+        last_rows = [span.rows.stop - 1 for work, span in pairs if work.knobs]
+        last = self._upload(np.array(last_rows, int))
+        if last_rows:
             knobs = self._upload(np.array([work.knobs for work in step if work.knobs], np.float32))
-            logits = self.decoder.logits(self.kernels, last)
-            tokens = self._sample(logits, knobs, lanes)
+            logits = self.decoder.logits(self.kernels, x.index_select(0, last))
+            tokens = self._sample(logits, knobs, rows[3].index_select(0, last))
+        if self.predictor:
+            following = self._upload(_following(step))
+            following[last] = tokens
+            self.predictor.follow(x, following, self._batch(rows, spans), last)
         kept, sampled = [], 0
         for work, span in pairs:
             if work.job.request.keep_logits:
@@ -142,16 +186,29 @@ class Runner:
         return self._download(tokens, kept, self._routed(step))
 
     def _forward(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
-        return self._run_layers(*self._embed(rows, spans), spill, range(len(self.caches)))
+        return self._run_layers(*self._embed(rows, spans), spill, range(len(self.decoder.layers)))
 
     def _embed(self, rows: Tensor, spans: tuple[Span, ...]) -> tuple[Tensor, Batch]:
-        tokens, positions, lanes = rows
+        tokens, _, lanes, _ = rows
         if self.runs_ahead:
             sampled = self.last_sampled.index_select(0, lanes)
             tokens = torch.where(tokens == LAST_SAMPLED, sampled, tokens).clamp_(min=0)
-        batch = Batch(spans, positions, lanes, self.page_table, self.rotations)
         self._picks = []
-        return self.decoder.embed(self.kernels, tokens), batch
+        return self.decoder.embed(self.kernels, tokens), self._batch(rows, spans)
+
+    def _batch(self, rows: Tensor, spans: tuple[Span, ...]) -> Batch:
+        return Batch(spans, rows[1], rows[2], self.page_table, self.rotations)
+
+    def _predict(self, step: list[Work]) -> Tensor:
+        rows = self._upload(rows_of(step, len(step), self.plan.lanes))
+        return self._likeliest(rows, spans_of(step), self._predictor_spill)
+
+    def _likeliest(self, rows: Tensor, spans: tuple[Span, ...], spill: Spill | None) -> Tensor:
+        """By the sampler, in the lane for padding, since torch's `argmax` would wake threads."""
+        assert self.predictor
+        logits = self.predictor.logits(rows[0], self._batch(rows, spans), spill)
+        nowhere = torch.full_like(rows[2], self.plan.lanes)
+        return self.kernels.sample(logits, self._greedy[: len(logits)], nowhere, self.sampler)
 
     def _run_layers(
         self, x: Tensor, batch: Batch, spill: Spill | None, layers: Sequence[int]
@@ -221,12 +278,22 @@ def spans_of(step: Sequence[Work]) -> tuple[Span, ...]:
     return tuple(spans)
 
 
+def sampler_lane(work: Work, padding_lane: int) -> int:
+    return padding_lane + work.guess if work.guess else work.seat.lane
+
+
 def rows_of(step: Sequence[Work], count: int, padding_lane: int) -> np.ndarray:
-    """int32 `[token, position and lane, count]`, with padding after the step's own rows."""
-    rows = np.empty((3, count), np.int32)
-    rows[:] = [[0], [PADDING], [padding_lane]]
+    """int32 `[token, position, lane and sampler's lane, count]`, padded after the step's own."""
+    rows = np.empty((ROW_PARTS, count), np.int32)
+    rows[:] = [[0], [PADDING], [padding_lane], [padding_lane]]
     for work, span in zip(step, spans_of(step), strict=True):
         rows[0, span.rows] = work.tokens
         rows[1, span.rows] = np.arange(span.start, span.end)
-        rows[2, span.rows] = span.lane
+        rows[2:, span.rows] = [[span.lane], [sampler_lane(work, padding_lane)]]
     return rows
+
+
+def _following(step: Sequence[Work]) -> np.ndarray:
+    """The token after each row's, or 0 where the step samples it."""
+    tokens = ([*work.tokens[1:], 0 if work.knobs else work.job.tokens[work.end]] for work in step)
+    return np.concatenate(list(tokens), dtype=np.int32)

@@ -1,11 +1,13 @@
 """What the sampler remembers of each lane, and the logprobs that go with its tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from localmla.engine.events import Logprobs
+from localmla.engine.request import Guide
 from localmla.sizes import ceil_div
 
 
@@ -20,6 +22,33 @@ class SamplerState(NamedTuple):
     def create(cls, lanes: int, vocabulary: int, device: torch.device) -> "SamplerState":
         seen = torch.zeros(lanes, vocabulary, dtype=torch.int32, device=device)
         return cls(seen, seen.float(), seen.new_full((lanes, ceil_div(vocabulary, 32)), -1))
+
+    def branch(self, lane: int, first: int, tokens: list[int]) -> None:
+        """The lanes from `first` on become as `lane` would be after each of these tokens."""
+        seen, bias, allowed = map(_threadless, self)
+        end = first + len(tokens)
+        seen[first:end], bias[first:end], allowed[first:end] = seen[lane], bias[lane], -1
+        for row, token in enumerate(tokens, first):
+            counts = seen[row:end, token]
+            counts += 2
+
+    def adopt(self, lane: int, branch: int) -> None:
+        seen = _threadless(self.seen)
+        seen[lane] = seen[branch]
+
+
+def _threadless(table: Tensor) -> Any:
+    """On the CPU, torch would wake threads of its own."""
+    return table.numpy() if table.is_cpu else table
+
+
+def allowed_by(guide: Guide, words: int) -> np.ndarray:
+    """A row of `SamplerState.allowed`."""
+    allowed = guide.allowed()
+    row = np.full(words, -1 if allowed is None else 0, np.int32)
+    if allowed is not None:
+        row[: len(allowed)] = allowed[:words]
+    return row
 
 
 def score(logits: Tensor, tokens: Tensor, alternatives: int) -> Tensor:

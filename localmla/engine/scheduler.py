@@ -82,6 +82,20 @@ class Scheduler:
         if work.start < seat.known or job not in self.running or work.end % PAGE_TOKENS == 1:
             self._may_admit = True
 
+    def room_ahead(self, job: Job, wanted: int) -> int:
+        """For guesses after the token that it feeds. Nobody gives way to them."""
+        seat = self.running[job]
+        end = min(seat.fed + wanted, job.length)
+        if end > len(seat.pages) * PAGE_TOKENS and (self.pages.free or self.pages.idle):
+            seat.pages.append(self.pages.take())
+            self._may_admit = True
+        return min(end, len(seat.pages) * PAGE_TOKENS) - seat.fed
+
+    def confirm(self, guess: Work) -> None:
+        """It was right, and so counts as work that is yet to `finish`."""
+        guess.seat.fed += 1
+        guess.job.steps_under_way += 1
+
     def skip_to(self, job: Job, count: int) -> None:
         """So many of a held job's tokens are in its pages by now."""
         seat = self.running[job]
@@ -92,6 +106,7 @@ class Scheduler:
 
     def still_seated(self, lost: list[Work]) -> list[Work]:
         """The others' pages may hold someone else's rows by now, so their work is written off."""
+        lost = [work for work in lost if not work.guess]
         for work in lost:
             if self.running.get(work.job) is not work.seat:
                 self.finish(work)

@@ -1,5 +1,6 @@
 """From a source of weights to a running engine: choose the device, plan, load."""
 
+import functools
 import os
 
 import torch
@@ -20,6 +21,7 @@ from localmla.engine.loading import Loader
 from localmla.engine.memory import PAGE_BYTES, Arena
 from localmla.engine.options import Options
 from localmla.engine.plan import CUDA_CONTEXT_BYTES, Budget, Plan, Wishes, make_plan
+from localmla.engine.predictor import PredictionLayer
 from localmla.engine.runner import Runner
 from localmla.engine.split_runner import SplitRunner
 from localmla.errors import ResourceError
@@ -29,14 +31,19 @@ _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 
 
 def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> Engine:
-    footprint = Footprint.of(source.architecture, source.format)
+    footprint = Footprint.of(source.architecture, source.format, bool(source.prediction_layers))
     vram_bytes = _vram_bytes(options, reporter) if uses_gpu(options.device, reporter) else None
     budget = Budget(
         vram_bytes, min(host.available_ram(), host.ram_budget(options)), host.pin_budget()
     )
     cache_type = _cache_type(footprint, options)
     wishes = Wishes(
-        options.context, options.lanes, cache_type, options.experts_in_vram, options.shares_context
+        options.context,
+        options.lanes,
+        cache_type,
+        options.experts_in_vram,
+        options.shares_context,
+        options.speculate,
     )
     plan = make_plan(footprint, budget, wishes)
     _announce(plan, footprint, reporter)
@@ -55,20 +62,30 @@ def build_runner(
     loader = _loader(source, footprint, plan)
     with reporter.task("Loading", source.architecture.layers) as advance:
         decoder = loader.load(min(host.usable_cores(), 8), lambda: advance(1))
+        prediction = _prediction_layer(source, footprint, plan) if plan.predicts else None
+
+    @functools.cache
+    def cpu() -> CpuKernels:
+        threads = options.threads or host.default_threads(beside_gpu=plan.gpu_layers > 0)
+        return CpuKernels(threads, os.environ.get("LOCALMLA_INSTRUCTION_SET"))
+
     held = plan.resident_experts + plan.ram_experts
-    if plan.gpu_layers == len(decoder.layers) and plan.resident_experts == footprint.experts:
-        return _gpu_runner(decoder, footprint, plan, None, options, reporter)
-    threads = options.threads or host.default_threads(beside_gpu=plan.gpu_layers > 0)
-    cpu = CpuKernels(threads, os.environ.get("LOCALMLA_INSTRUCTION_SET"))
     disk = (
         DiskExperts(loader, held, footprint.one_expert_bytes) if held < footprint.experts else None
     )
-    spill = HostSpill(decoder, cpu, disk) if plan.resident_experts < footprint.experts else None
+    spill = HostSpill(decoder, cpu(), disk) if plan.resident_experts < footprint.experts else None
+    runner: Runner
     if not plan.gpu_layers:
-        return CpuRunner(decoder, cpu, plan, spill)
-    if plan.gpu_layers < len(decoder.layers):
-        return SplitRunner(decoder, cpu, gpu_kernels(footprint), plan, spill)
-    return _gpu_runner(decoder, footprint, plan, spill, options, reporter)
+        runner = CpuRunner(decoder, cpu(), plan, spill)
+    elif plan.gpu_layers < len(decoder.layers):
+        runner = SplitRunner(decoder, cpu(), gpu_kernels(footprint), plan, spill)
+    else:
+        runner = _gpu_runner(decoder, footprint, plan, spill, options, reporter)
+    if prediction:
+        spill = HostSpill(prediction.after(decoder), cpu()) if plan.predictor_spills else None
+        runner.predict_with(prediction, spill)
+    runner.warm_up(host.usable_cores(), reporter)
+    return runner
 
 
 def _gpu_runner(
@@ -87,7 +104,6 @@ def _gpu_runner(
     runner = GpuRunner(decoder, gpu_kernels(footprint), plan)
     if spill:
         runner.offload_to(spill, options, reporter)
-    runner.warm_up(host.usable_cores(), reporter)
     return runner
 
 
@@ -111,6 +127,14 @@ def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:
     lookup = Arena(lookup_bytes, _CPU) if lookup_bytes else None
     front = (Arena(front_bytes, _GPU), plan.gpu_layers) if front_bytes else None
     return Loader(source, main, spill, plan.resident_experts, plan.ram_experts, front, lookup)
+
+
+def _prediction_layer(source: WeightSource, footprint: Footprint, plan: Plan) -> PredictionLayer:
+    assert footprint.predictor
+    spilled = footprint.predictor.experts * plan.predictor_spills
+    device = _GPU if plan.gpu_layers == source.architecture.layers else _CPU
+    main, spill = Arena(sum(footprint.predictor) - spilled, device), Arena(spilled, _CPU)
+    return Loader(source, main, spill, 0 if spilled else footprint.experts).prediction_layer()
 
 
 def uses_gpu(device: str, reporter: Reporter) -> bool:

@@ -197,6 +197,8 @@ class _Layer:
 class _Overlay:
     """A source in which some entries have new formats, and a batch of them new matrices."""
 
+    prediction_layers = range(0)
+
     def __init__(
         self, source: WeightSource, formats: Mapping[Entry, Format], matrices: Matrices
     ) -> None:

@@ -25,8 +25,11 @@ _LEVEL_SIZES = {"int4": 16 / 12**0.5, "int8": 256 / 12**0.5, "fp8": 0.62, "nf4":
 class RandomWeights:
     """Each matrix is a window on one pool of random numbers, which the loader then copies."""
 
-    def __init__(self, architecture: Architecture, format_of: FormatOf | None = None) -> None:
+    def __init__(
+        self, architecture: Architecture, format_of: FormatOf | None = None, predicts: bool = False
+    ) -> None:
         self.architecture = architecture
+        self.prediction_layers = range(architecture.layers, architecture.layers + predicts)
         self._format_of = format_of or functools.partial(recipe_format, architecture)
         largest = max(math.prod(entry.shape) for entry in Inventory(architecture))
         random = np.random.default_rng(0)

@@ -38,6 +38,8 @@ _PASSAGE_TOKENS = 256  # many short passages cover more subjects than a few long
 class Rounded:
     """A source in the default recipe, quantized as it is read."""
 
+    prediction_layers = range(0)
+
     def __init__(self, source: WeightSource, device: torch.device) -> None:
         self.architecture, self.vector = source.architecture, source.vector
         self._source, self._device = source, device
@@ -94,7 +96,9 @@ def _seeds(encoder: Encoder, architecture: Architecture) -> list[Passage]:
 
 def _options(source: WeightSource, length: int, device: torch.device) -> Options:
     """Refuses a model that would read its experts from disk, and so round them at every pick."""
-    options = Options(device.type, context=length, lanes=MAX_LANES, keeps_history=False)
+    options = Options(
+        device.type, context=length, lanes=MAX_LANES, speculate="off", keeps_history=False
+    )
     footprint = Footprint.of(source.architecture, source.format)
     plan = make_plan(footprint, host.budget(options), Wishes(length, options.lanes))
     if plan.experts_on_disk(footprint):

@@ -7,12 +7,14 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.config import read_architecture
+from localmla.checkpoint.config import parse_architecture, prediction_layers, read_architecture
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import Manifest, read_manifest
+from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
 from localmla.files import check_space, check_unused
@@ -100,9 +102,13 @@ def quantize_into(order: Order, out: Path, reporter: Reporter, approve: Approve)
     make(_from_installed(_spelt_out(order)), lambda *_: out, reporter, approve)
 
 
-def shape_of(
-    model: Model, recipe: Recipe, reporter: Reporter
-) -> tuple[Architecture, Callable[[Entry], Format]]:
+class Shape(NamedTuple):
+    architecture: Architecture
+    format_of: Callable[[Entry], Format]
+    predicts: bool  # whether its config names an MTP layer
+
+
+def shape_of(model: Model, recipe: Recipe, reporter: Reporter) -> Shape:
     """The formats that a model has, or would have by a recipe. It downloads only a config."""
     source, folder = resolve(model), None
     if isinstance(source, Path):
@@ -112,28 +118,29 @@ def shape_of(
     if folder is None:
         order = _spelt_out(Order(source, Wanted(recipe)))
         assert isinstance(order.source, Slot)
-        architecture, recipe = _architecture_of(order.source, reporter), order.wanted.recipe
+        config, recipe = _config_of(order.source, reporter), order.wanted.recipe
     else:
-        architecture = read_architecture(folder)
+        config = Settings.read(folder / "config.json")
+    architecture = parse_architecture(config)
     manifest = read_manifest(folder) if folder and not recipe.scheme else None
 
     def format_of(entry: Entry) -> Format:
         return (manifest and manifest.format_of(entry)) or recipe.format(architecture, entry)
 
-    return architecture, format_of
+    return Shape(architecture, format_of, prediction_layers(config) > 0)
 
 
-def _architecture_of(slot: Slot, reporter: Reporter) -> Architecture:
+def _config_of(slot: Slot, reporter: Reporter) -> Settings:
     if slot.scheme and not _folder_of(slot):
         raise slot.not_installed()
     if folder := next((each.folder for each in slot.schemes()), slot.kept_source()):
-        return read_architecture(folder)
+        return Settings.read(folder / "config.json")
     if not slot.on_hub:
         raise slot.not_installed()
     from localmla.store.snapshot import Snapshot
 
     with Snapshot.for_a_look(slot, reporter) as snapshot:
-        return read_architecture(snapshot.fetch("config.json").parent)
+        return Settings.read(snapshot.fetch("config.json"))
 
 
 def _pulled_before(found: Slot, order: Order, reporter: Reporter, approve: Approve) -> Slot:

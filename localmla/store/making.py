@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.files import VOCABULARIES
-from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.config import parse_architecture, prediction_layers
 from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import DamagedError
@@ -171,8 +171,7 @@ class _Making:
         wanted = self.order.wanted
         whole = sum(origin.missing_bytes(names) for origin, names in files.items())
         download = whole + (stream.missing_bytes() if stream else 0)
-        extra_layers = config.whole("num_nextn_predict_layers", 0, least=0, most=16)
-        size = wanted.recipe.installed_bytes(parse_architecture(config), extra_layers)
+        size = wanted.recipe.installed_bytes(parse_architecture(config), prediction_layers(config))
         if wanted.recipe.scheme == "none" and "quantization_config" in config:
             size = min(size, download)
         if wanted.calibrate:

@@ -68,7 +68,7 @@ class Offload:
         self.streamer = Streamer(self.decoder, host, self.pool, gpu.card, self.bus, plan)
         balance = Balance(expert_bytes, options.pcie_share)
         self.hand_off = HandOff(
-            self.decoder, host, gpu, self.bus, balance, power_of_two(plan.lanes)
+            self.decoder, host, gpu, self.bus, balance, power_of_two(plan.sampled_rows)
         )
         self._mailboxes = self.hand_off.mailbox, self.streamer.mailbox
         self._uses, self._hits, self._steps = np.zeros((len(homes), experts), np.int64), 0, 0

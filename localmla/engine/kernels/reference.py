@@ -156,7 +156,8 @@ def _rounded(x: Tensor, group: int, integer: bool) -> Tensor:
     groups = functional.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
     step = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / (127 if integer else FP8_MAX)
     levels = (groups / step).round() if integer else (groups / step).to(torch.float8_e4m3fn).float()
-    return (levels * step).flatten(1)[:, : x.shape[1]]
+    rounded: Tensor = levels * step
+    return rounded.flatten(1)[:, : x.shape[1]]
 
 
 def sampling_weights(logits: Tensor, lane: SamplerState, *knobs: float) -> Tensor:

@@ -64,7 +64,7 @@ class Transfers:
                 reads.append(self._readers.submit(store.read, ahead.entry, self._rows.token_bytes))
             if (rows := (yield from self._result(reads.popleft()))) is None:
                 return
-            self._runner._reserve(scheduler.pages.extent)
+            self._runner.reserve(scheduler.pages.extent)
             self._rows.put(seat.pages[entry.depth], count, rows)
             scheduler.skip_to(job, entry.depth * PAGE_TOKENS + count)
 

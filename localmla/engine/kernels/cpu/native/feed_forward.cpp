@@ -13,7 +13,6 @@ struct Job {
   Matrix gate_up, down;
   int first_gate;  // the hidden columns before it count as zero
   std::vector<int> tokens;
-  std::vector<float> weights;
   std::vector<void*> inputs;
   void** hidden = nullptr;
   Rows outputs{};
@@ -32,9 +31,15 @@ Matrix placed(Matrix matrix, int64_t address) {
   return matrix;
 }
 
+// A token's row in a job.
+struct Pick {
+  int job, row;
+  float weight;
+};
+
 // Adds a job for each MLP that is picked and held here.
 void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& block,
-              const Mlps& mlps, Routing routing, std::vector<Job>& jobs) {
+              const Mlps& mlps, Routing routing, std::vector<Job>& jobs, std::vector<Pick>& picks) {
   std::vector<int> job_of(mlps.count, -1);
   void** inputs = nullptr;
   for (int pick = 0; pick < x.count * routing.top_k; ++pick) {
@@ -51,12 +56,12 @@ void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& blo
                       placed(mlps.down, address),
                       columns_elsewhere(picked),
                       {},
-                      {},
                       {}});
     }
     Job& job = jobs[job_of[mlp]];
+    const float weight = block.scale * (routing.weights ? routing.weights[pick] : 1);
+    picks.push_back({job_of[mlp], job.count(), weight});
     job.tokens.push_back(token);
-    job.weights.push_back(block.scale * (routing.weights ? routing.weights[pick] : 1));
     if (inputs) job.inputs.push_back(inputs[token]);
   }
 }
@@ -140,30 +145,32 @@ std::vector<Band> cut_bands(const Machine& machine, const std::vector<Job>& jobs
   return bands;
 }
 
-void open_gates(const Leaves& leaves, const Job& job, Activation activation, int first, int count) {
+void open_gates(const Machine& machine, const Job& job, Activation activation, int first,
+                int count) {
+  const Leaves& leaves = machine.leaves;
   Scratch scratch;
   const Rows gate{scratch.take<float>(job.count() * count), job.count(), count};
   const Rows up{scratch.take<float>(job.count() * count), job.count(), count};
-  leaves.multiply(job.gate_up.slice(first, count), job.inputs.data(), gate);
-  leaves.multiply(job.gate_up.slice(job.down.columns + first, count), job.inputs.data(), up);
+  machine.multiply(job.gate_up.slice(first, count), job.inputs.data(), gate);
+  machine.multiply(job.gate_up.slice(job.down.columns + first, count), job.inputs.data(), up);
   leaves.activate(activation, gate.data, up.data, job.count() * count);
   for (int i = 0; i < job.count(); ++i) {
     leaves.prepare(job.down.element, gate[i], first, count, job.hidden[i]);
   }
 }
 
-void multiply_down(const Leaves& leaves, const Job& job, int first, int count) {
+void multiply_down(const Machine& machine, const Job& job, int first, int count) {
   const Rows band{job.outputs.data + first, job.count(), job.outputs.stride};
-  leaves.multiply(job.down.slice(first, count), job.hidden, band);
+  machine.multiply(job.down.slice(first, count), job.hidden, band);
 }
 
-// One task owns these columns for all jobs, so that sums need no lock and keep their order.
-void add_outputs(const Leaves& leaves, const std::vector<Job>& jobs, Rows out, int first,
-                 int count) {
-  for (const Job& job : jobs) {
-    for (int i = 0; i < job.count(); ++i) {
-      leaves.add_scaled(job.outputs[i] + first, count, job.weights[i], out[job.tokens[i]] + first);
-    }
+// One task owns these columns for all jobs, so that sums need no lock. A token's are in the order
+// of its own picks, whichever tokens are beside it.
+void add_outputs(const Leaves& leaves, const std::vector<Job>& jobs, const std::vector<Pick>& picks,
+                 Rows out, int first, int count) {
+  for (const auto [number, row, weight] : picks) {
+    const Job& job = jobs[number];
+    leaves.add_scaled(job.outputs[row] + first, count, weight, out[job.tokens[row]] + first);
   }
 }
 
@@ -173,8 +180,10 @@ void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& blo
                       Routing routing) {
   Scratch scratch;
   std::vector<Job> jobs;
-  if (block.dense) add_jobs(machine, scratch, x, block, *block.dense, {nullptr, nullptr, 1}, jobs);
-  if (block.experts) add_jobs(machine, scratch, x, block, *block.experts, routing, jobs);
+  std::vector<Pick> picks;
+  if (block.dense)
+    add_jobs(machine, scratch, x, block, *block.dense, {nullptr, nullptr, 1}, jobs, picks);
+  if (block.experts) add_jobs(machine, scratch, x, block, *block.experts, routing, jobs, picks);
   if (jobs.empty()) return;
   prepare_own_inputs(machine, scratch, x, block.norm, jobs);
   allocate_results(scratch, jobs);
@@ -190,13 +199,13 @@ void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& blo
     const Job& job = jobs[band.job];
     if (band.stage == Band::gates) {
       gates[band.job].count(
-          [&] { open_gates(machine.leaves, job, block.activation, band.first, band.count); });
+          [&] { open_gates(machine, job, block.activation, band.first, band.count); });
     } else if (band.stage == Band::down) {
       gates[band.job].wait();
-      downs.count([&] { multiply_down(machine.leaves, job, band.first, band.count); });
+      downs.count([&] { multiply_down(machine, job, band.first, band.count); });
     } else {
       downs.wait();
-      add_outputs(machine.leaves, jobs, out, band.first, band.count);
+      add_outputs(machine.leaves, jobs, picks, out, band.first, band.count);
     }
   });
 }

@@ -46,7 +46,7 @@ void project(Machine& machine, Rows x, const Matrix& matrix, Norm norm, Rows out
   void** operands = prepare_operands(machine, scratch, x, norm, matrix);
   machine.split(matrix.rows, BAND_STEP, widest_band(x.count), [&](int first, int count) {
     const Rows band{out.data + first, out.count, out.stride};
-    machine.leaves.multiply(matrix.slice(first, count), operands, band);
+    machine.multiply(matrix.slice(first, count), operands, band);
   });
 }
 
@@ -56,7 +56,7 @@ void add_projection(Machine& machine, Rows residual, Rows x, const Matrix& matri
   machine.split(matrix.rows, BAND_STEP, widest_band(x.count), [&](int first, int count) {
     Scratch own;
     const Rows band{own.take<float>(x.count * count), x.count, count};
-    machine.leaves.multiply(matrix.slice(first, count), operands, band);
+    machine.multiply(matrix.slice(first, count), operands, band);
     for (int i = 0; i < x.count; ++i) {
       machine.leaves.add_scaled(band[i], count, scale, residual[i] + first);
     }

@@ -61,6 +61,16 @@ std::vector<std::string> instruction_sets() {
 Machine::Machine(int threads, const std::string& instruction_set)
     : leaves(leaves_named(instruction_set)), pool(threads) {}
 
+void Machine::multiply(const Matrix& matrix, const void* const* operands, Rows out) const {
+  if (!token_by_token || out.count == 1) return leaves.multiply(matrix, operands, out);
+  constexpr size_t CACHED_BYTES = 192 << 10;  // in any L2 cache, for the tokens after the first
+  const int height = round_up(int(CACHED_BYTES / matrix.row_bytes()) + 1, 32);
+  for (int first = 0; first < matrix.rows; first += height) {
+    const Matrix band = matrix.slice(first, smaller(height, matrix.rows - first));
+    for (int i = 0; i < out.count; ++i) leaves.multiply(band, operands + i, {out[i] + first, 1, 0});
+  }
+}
+
 void gather(Machine& machine, uint8_t* out, const std::vector<uintptr_t>& sources, int bytes) {
   constexpr int PIECE = 1 << 20;
   const int pieces = ceil_div(bytes, PIECE);

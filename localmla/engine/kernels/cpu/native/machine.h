@@ -34,8 +34,13 @@ struct Machine {
     });
   }
 
+  // `leaves.multiply`, but for `token_by_token`.
+  void multiply(const Matrix& matrix, const void* const* operands, Rows out) const;
+
   const Leaves& leaves;
   Pool pool;
+  // Whether each token's sums are added up as if it were alone, to the same last bit.
+  bool token_by_token = false;
 };
 
 // Copies `bytes` from each address to `out`, one after the other, on all threads. Both are

@@ -93,6 +93,7 @@ NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   nb::class_<Machine> machine(module, "Machine");
   machine.def(nb::init<int, const std::string&>());
+  machine.def_rw("token_by_token", &Machine::token_by_token);
   define(machine, "embed", embed);
   define(machine, "project", project);
   define(machine, "add_projection", add_projection);

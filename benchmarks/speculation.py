@@ -1,0 +1,177 @@
+"""Times speculation.
+
+python -m benchmarks.speculation replies [MODEL]    # real replies, with `auto` and with `off`
+python -m benchmarks.speculation steps [SHAPE]      # a step that checks guesses, on random weights
+python -m benchmarks.speculation mtp                # acceptance, on a tiny model trained here
+"""
+
+import argparse
+import contextlib
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import localmla
+from benchmarks.gpu import weights
+from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.benchmark import EVERY_KNOB
+from localmla.engine.options import Options
+from localmla.engine.request import Request, Sampling
+from localmla.engine.startup import start_engine
+from localmla.reporting import Reporter
+from tests.support.guessing import Oracle, guess_with
+from tests.support.mtp import Predicting, sentences
+
+RUNS, STEPS, TRAINING_S = 3, 48, 60
+FILE = '''\
+import csv
+import sys
+from collections import defaultdict
+from datetime import date
+
+
+class Ledger:
+    """Money that has come in and gone out."""
+
+    def __init__(self, owner):
+        self.owner = owner
+        self.entries = []
+
+    def add(self, day, amount, label):
+        if amount == 0:
+            raise ValueError("an entry needs an amount")
+        self.entries.append((day, amount, label))
+
+    def balance(self, until=None):
+        total = 0
+        for day, amount, _ in self.entries:
+            if until is None or day <= until:
+                total += amount
+        return total
+
+    def by_label(self):
+        sums = defaultdict(int)
+        for _, amount, label in self.entries:
+            sums[label] += amount
+        return dict(sums)
+
+    def largest(self, count=3):
+        ranked = sorted(self.entries, key=lambda entry: -abs(entry[1]))
+        return ranked[:count]
+
+
+def read(path, owner):
+    book = Ledger(owner)
+    with open(path, newline="") as file:
+        for row in csv.DictReader(file):
+            day = date.fromisoformat(row["day"])
+            book.add(day, int(row["cents"]), row["label"])
+    return book
+
+
+def report(book):
+    print(f"Account of {book.owner}")
+    for label, cents in sorted(book.by_label().items()):
+        print(f"  {label:20} {cents / 100:10.2f}")
+    print(f"Balance: {book.balance() / 100:.2f}")
+
+
+def main():
+    if len(sys.argv) != 3:
+        sys.exit("usage: money FILE OWNER")
+    report(read(sys.argv[1], sys.argv[2]))
+
+
+if __name__ == "__main__":
+    main()
+'''
+TASKS = {
+    "repeating a file": (
+        "Repeat this file exactly, but rename the class Ledger to Account. Reply with the whole "
+        f"file and nothing else.\n\n```python\n{FILE}```",
+        700,
+    ),
+    "prose": ("Write a long story about a lighthouse keeper who finds a message in a bottle.", 400),
+}
+
+
+def time_replies(name: str) -> None:
+    """Runs alternate, and each is a model's first reply, so `auto` starts knowing nothing."""
+
+    def reply(mode: str, prompt: str, limit: int) -> tuple[str, localmla.Finished]:
+        with localmla.load(name, speculate=mode, context=2048) as model:
+            messages = [{"role": "user", "content": prompt}]
+            events = list(model.chat(messages, max_tokens=limit, temperature=0))
+        return "".join(event.text for event in events), events[-1]
+
+    print("| Task | Tokens | `off` | `auto` | Ratio | Guesses right | Same text |")
+    for task, (prompt, limit) in TASKS.items():
+        runs = [reply(mode, prompt, limit) for _ in range(RUNS) for mode in ("off", "auto")]
+        off, auto = (statistics.median(end.decode_tps for _, end in runs[n::2]) for n in (0, 1))
+        last, same = runs[-1][1], len({text for text, _ in runs}) == 1
+        print(
+            f"| {task} | {last.completion_tokens} | {off:.1f} | {auto:.1f} | {auto / off:.2f} "
+            f"| {last.accepted_tokens} of {last.drafted_tokens} | {same} |"
+        )
+
+
+def time_steps(shape: str) -> None:
+    """Every guess is right, and the tokens are random, so that they pick different experts."""
+    source = weights(shape)
+    print("| Experts in VRAM | Tokens checked | Step, in ms | Over a plain step |")
+    for share in (None, 0.5) if torch.cuda.is_available() else (None,):
+        options = Options(
+            context=1024, experts_in_vram=share, speculate="lookup", keeps_history=False
+        )
+        with contextlib.closing(start_engine(source, options, Reporter())) as engine:
+            times_s = {}
+            for checked in (1, 2, 4, 8):
+                text = random.choices(range(30000), k=64 + checked * STEPS)
+                guess_with(engine, Oracle([text], 1.0, checked - 1))
+                job = engine.submit(
+                    Request(text[:64], len(text) - 64, EVERY_KNOB, script=text[64:])
+                )
+                list(engine.events(job))
+                ends_s = sorted(set(job.token_times_s))
+                assert job.accepted_tokens >= (checked - 1) * (STEPS - 3)
+                times_s[checked] = (ends_s[-2] - ends_s[8]) / (len(ends_s) - 10)
+                print(
+                    f"| {share or 'as fit'} | {checked} | {1000 * times_s[checked]:.2f} "
+                    f"| {times_s[checked] / times_s[1]:.2f} |"
+                )
+
+
+def check_mtp() -> None:
+    model, end_s = Predicting("v3"), time.monotonic() + TRAINING_S
+    model.learn(until=lambda _: time.monotonic() > end_s)
+    with tempfile.TemporaryDirectory() as folder:
+        source = Checkpoint(model.write(Path(folder)))
+        engine = start_engine(source, Options(context=256, speculate="mtp"), Reporter())
+        ends = []
+        for seed in range(40):
+            request = Request(sentences(random.Random(seed), 8), 24, Sampling(1.0, seed=seed))
+            ends.append(list(engine.events(engine.submit(request)))[-1])
+    accepted, drafted, tokens = (
+        sum(getattr(end, f"{kind}_tokens") for end in ends)
+        for kind in ("accepted", "drafted", "completion")
+    )
+    print(
+        f"{accepted} of {drafted} guesses right; {tokens / (tokens - accepted):.2f} tokens a step"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["replies", "steps", "mtp"])
+    parser.add_argument("model", nargs="?")
+    arguments = parser.parse_args()
+    if arguments.what == "replies":
+        time_replies(arguments.model or "granite-moe-1b")
+    elif arguments.what == "steps":
+        time_steps(arguments.model or "v2-lite")
+    else:
+        check_mtp()

@@ -1,0 +1,76 @@
+"""Multi-token prediction (MTP): one more layer, which guesses the token after the next."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from localmla.checkpoint.matrix import Matrix
+from localmla.engine.batch import Batch
+from localmla.engine.cache import Cache
+from localmla.engine.decoder import Decoder, Layer, Spill
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.plan import CHECKED_ROWS, Plan
+from localmla.engine.weights import Norm
+
+
+@dataclass(frozen=True)
+class PredictionLayer:
+    token_norm: Norm
+    state_norm: Norm
+    mixer: Matrix  # of both, side by side
+    layer: Layer
+    final_norm: Norm
+
+    def after(self, decoder: Decoder) -> Decoder:
+        """A decoder of this one layer, with the same embedding and head."""
+        return dataclasses.replace(decoder, layers=(self.layer,), final_norm=self.final_norm)
+
+
+class Predictor:
+    """At a position it takes the model's last state there, and the token that follows.
+
+    So where sequences part, a shared row of its cache may be another's. That can spoil a guess,
+    but never a token.
+    """
+
+    def __init__(
+        self, weights: PredictionLayer, decoder: Decoder, kernels: Kernels, plan: Plan
+    ) -> None:
+        self._weights, self._kernels, self._model_norm = weights, kernels, decoder.final_norm
+        self.decoder = weights.after(decoder)
+        architecture, device = decoder.architecture, decoder.head.codes.device
+        self.cache = Cache.create(architecture.attention, plan.pages, plan.cache_type, device)
+        # At each lane's latest positions: which one counts shows only once guesses are checked.
+        shape = plan.lanes + 1, CHECKED_ROWS, architecture.hidden
+        self._states = torch.zeros(shape, dtype=torch.float32, device=device)
+
+    def follow(self, x: Tensor, following: Tensor, batch: Batch, last: Tensor | slice) -> None:
+        """Fills its cache from a step's residual, and keeps the states of the `last` rows."""
+        states = _normalized(x, self._model_norm)
+        self._states[batch.lanes[last], batch.positions[last] % CHECKED_ROWS] = states[last]
+        mixed = self._mixed(following, states)
+        self._weights.layer.attention(self._kernels, mixed, self.cache, batch)
+
+    def logits(self, following: Tensor, batch: Batch, spill: Spill | None) -> Tensor:
+        """For the tokens after `following`. Its own state stands in at the next position."""
+        lanes, positions, kernels = batch.lanes, batch.positions, self._kernels
+        x = self._mixed(following, self._states[lanes, positions % CHECKED_ROWS])
+        self.decoder.run_layers(kernels, x, batch, [self.cache], [0], lambda own, _: own, spill)
+        self._states[lanes, (positions + 1) % CHECKED_ROWS] = _normalized(
+            x, self.decoder.final_norm
+        )
+        return self.decoder.logits(kernels, x)
+
+    def _mixed(self, tokens: Tensor, states: Tensor) -> Tensor:
+        weights, embedded = self._weights, self.decoder.embed(self._kernels, tokens.clamp(min=0))
+        both = _normalized(embedded, weights.token_norm), _normalized(states, weights.state_norm)
+        x = torch.zeros_like(states)
+        self._kernels.add_projection(x, torch.cat(both, 1), weights.mixer, 1.0)
+        return x
+
+
+def _normalized(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)

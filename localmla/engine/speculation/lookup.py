@@ -1,0 +1,55 @@
+"""Guesses that a text goes on as it did the last time that it ended in the same way."""
+
+import bisect
+from collections.abc import Sequence
+
+from localmla.engine.speculation.odds import Odds
+
+# Matches are told apart by their length, from each of these on.
+_LENGTHS, _PRIORS = (2, 3, 5, 8, 16), (0.25, 0.35, 0.5, 0.65, 0.85)
+_SHORTEST, _LONG_ENOUGH = _LENGTHS[0], _LENGTHS[-1]
+
+
+class Lookup:
+    """It scores the guess that it would have made for each token, so it learns at no cost."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._text = "".join(map(chr, prompt))  # a character a token, for the speed of `rfind`
+        self._odds = Odds(_PRIORS)
+        self._source = self._matched = 0  # where the match ends, and its length
+        self._search()
+
+    def add(self, token: int) -> None:
+        hit = self._matched > 0 and self._text[self._source] == chr(token)
+        self._odds.fade()
+        if self._matched:
+            self._odds.saw(_kind(self._matched), hit)
+        self._text += chr(token)
+        if hit:
+            self._source, self._matched = self._source + 1, self._matched + 1
+        else:
+            self._search()
+
+    def chances(self, count: int) -> list[float]:
+        """Of each guess, if those before it are right."""
+        lengths = range(self._matched, self._matched + count) if self._matched else ()
+        return [self._odds.of(_kind(length)) for length in lengths]
+
+    def guesses(self, count: int) -> list[int]:
+        """A match that runs into the end of the text is a loop, which goes round again."""
+        known = self._text[self._source : self._source + count]
+        return [ord(known[number % len(known)]) for number in range(count)]
+
+    def _search(self) -> None:
+        """For the latest of the longest matches."""
+        text, limit = self._text, len(self._text) - 1
+        self._source = self._matched = 0
+        for length in range(_SHORTEST, _LONG_ENOUGH + 1):
+            if (start := text.rfind(text[-length:], 0, limit)) < 0:
+                return
+            self._source = limit = start + length
+            self._matched = length
+
+
+def _kind(matched: int) -> int:
+    return bisect.bisect_right(_LENGTHS, matched) - 1

@@ -1,0 +1,91 @@
+"""A tiny model with a layer for multi-token prediction, in torch and transformers alone."""
+
+import itertools
+import random
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn import functional
+
+from tests.support.tiny import tiny, write_json, write_model
+
+
+class Predicting(nn.Module):
+    """The MTP layer and its last norm are the whole of a second model, which is fed vectors."""
+
+    def __init__(self, shape, **changes):
+        super().__init__()
+        self.config = tiny(shape, num_nextn_predict_layers=1, **changes)
+        single = {**self.config, "num_hidden_layers": 1, "first_k_dense_replace": 0}
+        if shape == "glm-4.7-flash":
+            single["mlp_layer_types"] = ["sparse"]
+        with tempfile.TemporaryDirectory() as scratch:
+            self.main = write_model(Path(scratch, "main"), self.config)
+            self.extra = write_model(Path(scratch, "extra"), single)
+        hidden, eps = self.config["hidden_size"], self.main.config.rms_norm_eps
+        self.enorm, self.hnorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(hidden, eps)
+        self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
+        for norm in (self.enorm, self.hnorm, self.extra.model.norm):
+            nn.init.normal_(norm.weight, 1, 0.3)
+
+    def states(self, tokens):
+        """After the final norm."""
+        return self.main.model(tokens).last_hidden_state
+
+    def next_states(self, states, following):
+        embedded = self.main.model.embed_tokens(following)
+        mixed = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(states)], -1))
+        return self.extra.model(inputs_embeds=mixed).last_hidden_state
+
+    @torch.no_grad()
+    def draft_logits(self, tokens, count):
+        """For each of so many tokens after these, when each is the likeliest."""
+        tokens, found = torch.tensor([tokens]), []
+        states = self.states(tokens[:, :-1])
+        for _ in range(count):
+            last = self.next_states(states, tokens[:, 1:])[:, -1:]
+            found.append(self.main.lm_head(last))
+            states, tokens = (
+                torch.cat([states, last], 1),
+                torch.cat([tokens, found[-1].argmax(2)], 1),
+            )
+        return torch.cat(found, 1)[0]
+
+    def learn(self, until):
+        """Both the next token and the one after it, until `until(steps)`."""
+        optimizer, texts = torch.optim.AdamW(self.parameters(), 5e-3), random.Random(0)
+        for _ in itertools.takewhile(lambda steps: not until(steps), itertools.count()):
+            tokens = torch.tensor([sentences(texts, 34) for _ in range(8)])
+            states = self.states(tokens[:, :-2])
+            both = torch.cat([states, self.next_states(states, tokens[:, 1:-1])])
+            targets = torch.cat([tokens[:, 1:-1], tokens[:, 2:]])
+            optimizer.zero_grad()
+            functional.cross_entropy(self.main.lm_head(both).mT, targets).backward()
+            optimizer.step()
+
+    def write(self, folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            self.extra.save_pretrained(scratch)
+            extra = load_file(Path(scratch, "model.safetensors"))
+        self.main.save_pretrained(folder)
+        tensors = load_file(folder / "model.safetensors")
+        prefix = f"model.layers.{self.config['num_hidden_layers']}."
+        for name, tensor in extra.items():
+            if name.startswith("model.layers.0."):
+                tensors[prefix + name.removeprefix("model.layers.0.")] = tensor
+        tensors[prefix + "shared_head.norm.weight"] = extra["model.norm.weight"]
+        for name in ("enorm", "hnorm", "eh_proj"):
+            tensors[f"{prefix}{name}.weight"] = getattr(self, name).weight.detach()
+        save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
+        write_json(folder / "config.json", self.config)
+        (folder / "generation_config.json").unlink()
+        return folder
+
+
+def sentences(chance, count):
+    """Twelve words of eight tokens, in any order: seven tokens in eight follow from the last."""
+    starts = (8 * chance.randrange(12) for _ in itertools.count())
+    return list(itertools.islice((t for s in starts for t in range(s, s + 8)), count))

@@ -1,0 +1,248 @@
+"""Guesses change no reply, and `auto` makes them only while they pay."""
+
+import collections
+import itertools
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import localmla
+from localmla import Token
+from localmla.chat.asking import Asker
+from localmla.chat.chat import Chat
+from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.engine import Engine
+from localmla.engine.kernels.cpu.backend import instruction_sets
+from localmla.engine.options import Options
+from localmla.engine.request import Request, Sampling
+from localmla.engine.runner import Runner, StepLostError
+from localmla.engine.speculation import speculator
+from localmla.engine.speculation.lookup import Lookup
+from localmla.engine.startup import start_engine
+from localmla.quant.random_weights import RandomWeights
+from localmla.reporting import Reporter
+from tests.support import chatting
+from tests.support.cli import localmla_here
+from tests.support.guessing import Oracle, guess_with
+from tests.support.shapes import formats
+from tests.support.sources import inventory_of
+from tests.support.tiny import tiny, write_model
+from tests.test_scheduler import TEXT, answers, tokens_of
+
+PENALIZED = Sampling(1.0, 50, 0.95, 0.01, 1.5, 0.3, 0.5, seed=1)
+
+
+@given(st.lists(st.integers(0, 2), min_size=2, max_size=60), st.integers(1, 59))
+def test_lookup_goes_on_from_a_longest_match(tokens, prompt_size):
+    lookup = Lookup(tokens[:prompt_size])
+    for token in tokens[prompt_size:]:
+        lookup.add(token)
+
+    def matched(end):
+        pairs = zip(reversed(tokens[:end]), reversed(tokens), strict=False)
+        return min(16, len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))))
+
+    lengths = {end: matched(end) for end in range(len(tokens))}
+    longest = max(lengths.values())
+    assert len(lookup.chances(7)) == (7 if longest >= 2 else 0)
+    if longest >= 2:
+        ends = [end for end, length in lengths.items() if length == longest]
+        assert lookup.guesses(7) in [(tokens[end:] * 7)[:7] for end in ends]
+
+
+def test_lookup_learns_what_a_match_is_worth():
+    copying, misled = Lookup(TEXT), Lookup(TEXT)
+    for number in range(60):
+        copying.add(TEXT[number])
+        for token in (*TEXT[3 * number : 3 * number + 2], 300 + number):
+            misled.add(token)
+    for token in TEXT[200:202]:
+        misled.add(token)
+    assert copying.chances(1)[0] > 0.98 and misled.chances(1)[0] < 0.05
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    write_model(folder := tmp_path_factory.mktemp("model"), tiny("v3"))
+    return Checkpoint(folder)
+
+
+def engine_for(weights, speculate, context=512, lanes=3):
+    options = Options(
+        "cpu", 1, context=context, lanes=lanes, shares_context=True, speculate=speculate
+    )
+    return start_engine(weights, options, Reporter())
+
+
+class SameParity:
+    """Allows only tokens that are odd if the one before the last was."""
+
+    def __init__(self):
+        self.last = 0, 1
+
+    def allowed(self):
+        return torch.full([9], [0x55555555, -0x55555556][self.last[0] % 2]).int().numpy()
+
+    def accept(self, token):
+        self.last = self.last[1], token // 2
+
+
+def mixed_requests():
+    return [
+        Request(TEXT[:50], 90, logprobs=2, keep_routing=True),
+        Request(TEXT[1:60], 100, PENALIZED, logit_bias={7: 2}),
+        Request(TEXT[2:40], 80, Sampling(1.0, seed=2), guide=SameParity()),
+        Request(TEXT[3:70], 200, PENALIZED, stop_tokens=frozenset(range(8))),
+    ]
+
+
+@pytest.mark.parametrize(("runs_ahead", "lost"), [(False, ()), (True, ()), (True, (5, 20, 41))])
+def test_replies_are_the_same_whatever_is_guessed(weights, runs_ahead, lost):
+    """In fp32, in a cache so small that jobs are preempted."""
+    expected = answers(engine_for(weights, "off"), *mixed_requests())
+    loaded = engine_for(weights, "lookup", context=320).runner
+    engine = Engine(runner := Runner(loaded.decoder, loaded.kernels, loaded.plan))
+    launch, numbers = runner.launch, itertools.count()
+
+    def lose():
+        raise StepLostError("lost")
+
+    def unreliable(step):
+        pending = launch(step)
+        return lose if next(numbers) in lost else pending
+
+    runner.runs_ahead, runner.launch = runs_ahead, unreliable
+    texts = [[*r.prompt, *tokens_of(e)] for r, e in zip(mixed_requests(), expected, strict=True)]
+    guess_with(engine, Oracle(texts, 0.75))
+    found = answers(engine, *mixed_requests())
+    assert engine.load().preemptions > 0 and engine.load().used_pages == 0
+    for own, plain in zip(found, expected, strict=True):
+        assert tokens_of(own) == tokens_of(plain)
+        assert own[-1].finish_reason == plain[-1].finish_reason
+    assert all(0 < own[-1].accepted_tokens < own[-1].drafted_tokens for own in found[:3])
+    scored = ([e for e in events[0] if isinstance(e, Token)] for events in (found, expected))
+    for own, plain in zip(*scored, strict=True):
+        assert own.logprobs.logprob == pytest.approx(plain.logprobs.logprob, abs=1e-4)
+        assert own.routed_experts == plain.routed_experts
+    [again] = answers(engine, Request(texts[1], 5))
+    assert tokens_of(again) == tokens_of(
+        answers(engine_for(weights, "off"), Request(texts[1], 5))[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "scheme", "instruction_set"),
+    [("granite", "fp8", instruction_sets()[0])]
+    + [("v2-lite", "int4", own) for own in instruction_sets()],
+)
+def test_on_the_cpu_guesses_change_no_bit(shape, scheme, instruction_set, monkeypatch):
+    monkeypatch.setenv("LOCALMLA_INSTRUCTION_SET", instruction_set)
+    architecture = inventory_of(tiny(shape, hidden_size=256)).architecture
+    source = RandomWeights(architecture, formats(architecture, scheme))
+    request = Request(TEXT[:280], 40, PENALIZED, logprobs=5)
+    [plain] = answers(engine_for(source, "off"), request)
+    guess_with(engine := engine_for(source, "lookup"), Oracle([TEXT[:280] + tokens_of(plain)], 0.9))
+    [own] = answers(engine, request)
+    assert own[:-1] == plain[:-1] and own[-1].accepted_tokens > 20
+
+
+def test_sampled_replies_keep_their_distribution(weights):
+    """Pearson's test on the tokens after a guess, against the model's own chances."""
+    engine, prompt, tokens, runs = engine_for(weights, "lookup"), [1, 2], (10, 11), 600
+    guess_with(engine, Oracle([[*prompt, *[10] * 5]], 1.0))
+    bias, replies = dict.fromkeys(tokens, 60), collections.Counter()
+    drafted = accepted = 0
+    for seed in range(runs):
+        [events] = answers(engine, Request(prompt, 4, Sampling(2.0, seed=seed), logit_bias=bias))
+        replies[tuple(tokens_of(events))] += 1
+        drafted, accepted = (
+            drafted + events[-1].drafted_tokens,
+            accepted + events[-1].accepted_tokens,
+        )
+    statistic = 0
+    for reply in itertools.product(tokens, repeat=4):
+        chances = (engine.logits([*prompt, *reply[:-1]])[1:, tokens] / 2).softmax(1)
+        expected = runs * float(chances[range(4), torch.tensor(reply) - 10].prod())
+        statistic += (replies[reply] - expected) ** 2 / expected
+    assert statistic < 37.7  # of 15 degrees of freedom, exceeded once in 1,000
+    assert runs < drafted and 0.2 < accepted / drafted < 0.8
+
+
+@pytest.mark.parametrize(
+    ("rightness", "guess_s", "least_speed", "most_guesses"),
+    [(1.0, 0.2, 3.0, 7), (0.9, 0.2, 1.5, 4), (0.7, 1.0, 0.97, 0.05), (0.0, 0.2, 0.97, 0.1)],
+)
+def test_auto_guesses_as_far_as_pays(
+    weights, rightness, guess_s, least_speed, most_guesses, monkeypatch
+):
+    """By a clock on which a plain step takes a second."""
+    clock = SimpleNamespace(now_s=0.0, steps=0, perf_counter=lambda: clock.now_s)
+    monkeypatch.setattr(speculator, "time", clock)
+    engine, chance = engine_for(weights, "auto", 1024), random.Random(0)
+    launch = engine.runner.launch
+
+    def timed(step):
+        clock.now_s, clock.steps = clock.now_s + 1 + guess_s * step[-1].guess, clock.steps + 1
+        return launch(step)
+
+    engine.runner.launch = timed
+    copy = [token if chance.random() < rightness else chance.randrange(256) for token in TEXT]
+    [events] = answers(engine, Request(TEXT, len(copy), script=copy))
+    assert len(copy) / clock.now_s >= least_speed
+    assert events[-1].drafted_tokens / clock.steps <= most_guesses
+
+
+def test_auto_leaves_a_seeded_reply_alone_where_guesses_change_the_rounding(weights):
+    loaded = engine_for(weights, "auto").runner
+    engine = Engine(Runner(loaded.decoder, loaded.kernels, loaded.plan))
+    seeded, free = (
+        answers(engine, Request([1], 30, Sampling(seed=seed), logit_bias={9: 100}))[0][-1]
+        for seed in (1, None)
+    )
+    assert seeded.drafted_tokens == 0 < free.accepted_tokens
+
+
+def test_a_grammar_holds_through_guesses(tiny_original):
+    chat, source = Chat(tiny_original), Checkpoint(tiny_original)
+    item = {"type": "object", "properties": {"name": {"enum": ["left", "right"]}}}
+    item |= {"required": ["name"], "additionalProperties": False}
+    schema = {"type": "array", "items": item, "minItems": 5, "maxItems": 5}
+    plain, own = (
+        chatting.answer(
+            Asker(chat, source.architecture, 512),
+            engine_for(source, mode),
+            schema=schema,
+            sampling={"temperature": 1.0, "seed": 3},
+        )
+        for mode in ("off", "lookup")
+    )
+    assert own.text == plain.text and len(json.loads(own.text)) == 5
+    assert own.done.accepted_tokens > 10
+
+
+def test_a_stop_string_ends_a_reply_among_guesses(tiny_original):
+    def reply(mode, **settings):
+        with localmla.load(tiny_original, speculate=mode, threads=1) as model:
+            question = [{"role": "user", "content": "Hello"}]
+            events = list(model.chat(question, max_tokens=120, **settings))
+        return "".join(event.text for event in events), events[-1]
+
+    whole, _ = reply("off")
+    stop = whole[40:50]
+    (text, end), (expected, plain) = (reply(mode, stop=stop) for mode in ("lookup", "off"))
+    assert text == expected == whole[: whole.index(stop)] and end.finish_reason == "stop"
+    assert end.completion_tokens == plain.completion_tokens and end.accepted_tokens
+
+
+def test_run_tells_how_many_guesses_were_right(tiny_original):
+    run = "run", tiny_original, "Hello", "--max-tokens", 120, "--json", "--speculate"
+    plain, own = (localmla_here(*run, mode).json() for mode in ("off", " Lookup"))
+    assert own["text"] == plain["text"]
+    assert plain["drafted_tokens"] == 0 < own["accepted_tokens"] <= own["drafted_tokens"]
+    assert "auto, off, lookup, mtp" in localmla_here(*run, "yes").refusal()
+    assert "no layer for multi-token prediction" in localmla_here(*run, "mtp").refusal()
