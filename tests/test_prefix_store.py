@@ -165,6 +165,17 @@ def test_a_damaged_index_empties_the_folder(statement):
     assert found(store, pages(1, 2)) == 2 * PAGE_TOKENS
 
 
+def test_tokens_that_changed_in_the_index_are_not_believed():
+    save(store := Store(), pages(1))
+    with index.transaction(store.folder, True) as database:
+        database.execute("UPDATE entries SET tokens = ?", [b"\2\0\0\0" * PAGE_TOKENS])
+    assert found(store, pages(1)) == found(store, pages(2)) == 0
+    with pytest.raises(index.DamagedIndexError):
+        save(store, pages(1))
+    save(store, pages(1))
+    assert found(store, pages(1)) == PAGE_TOKENS
+
+
 def test_the_folder_is_private_and_swept_and_another_users_is_not_used(monkeypatch):
     store = Store()
     store.folder.mkdir(0o755, parents=True)

@@ -217,12 +217,28 @@ def test_a_stuck_read_holds_up_no_other_job_and_is_given_up(grouped, monkeypatch
     try:
         with started(grouped, lanes=2) as engine:
             stuck = engine.submit(ASKED)
-            assert len(answer(engine, Request([1, 2], 20))[1]) == 20 and not stuck.events
+            assert len(answer(engine, Request([1, 2], 20))[1]) == 20 and not stuck.reported
             monkeypatch.setattr(transfers, "PATIENCE_S", 0)
             list(engine.events(stuck))
             assert stuck.output == [token for token, _ in reply]
     finally:
         go.set()
+
+
+def test_a_job_that_gives_way_while_it_is_restored_starts_again_in_its_new_pages(
+    grouped, monkeypatch
+):
+    _, reply = once(grouped)
+    read, go = Store.read, threading.Event()
+    monkeypatch.setattr(Store, "read", lambda *arguments: go.wait() and read(*arguments))
+    with started(grouped) as engine:
+        job, scheduler = engine.submit(ASKED), engine.scheduler
+        engine.step()
+        scheduler.remove(job)
+        scheduler.pages.take()
+        scheduler.add(job)
+        go.set()
+        assert tokens_of(engine.events(job)) == reply and job.cached_tokens == 299
 
 
 def test_copies_that_wait_for_the_disk_are_bounded(grouped, monkeypatch):

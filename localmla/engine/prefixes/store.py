@@ -96,7 +96,7 @@ class Store:
                 return []
             used, chain = _next_use(index), entries_of(model, tokens)
             for entry in chain:
-                if not _use(index, entry.key, chat, used):
+                if not _use(index, entry, chat, used):
                     return [entry, *chain]
         return []
 
@@ -110,7 +110,7 @@ class Store:
             used = next(parent, [None])[0] if entry.depth else _next_use(index)
             if used is None or _was_deleted(index, chat) or not self.settings.enabled:
                 return False
-            if _use(index, entry.key, chat, used):
+            if _use(index, entry, chat, used):
                 return True
             self._delete(index, index.execute(_OUTGROWN, {**entry._asdict(), "chat": chat}))
             if not self._make_room(index, nbytes, used):
@@ -118,7 +118,7 @@ class Store:
             index.execute(
                 "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", [entry.key, *entry, nbytes, used]
             )
-            _use(index, entry.key, chat, used)
+            _use(index, entry, chat, used)
             entries.write_rows(self.folder, entry, rows)
         return True
 
@@ -207,11 +207,12 @@ def _nearest(index: Connection, wanted: Entry) -> Match | None:
     return max(matches, key=lambda match: match.shared, default=None)
 
 
-def _use(index: Connection, key: bytes, chat: str, used: int) -> bool:
-    """False if there is no such entry."""
-    changed = index.execute("UPDATE entries SET used = max(used, ?) WHERE key = ?", [used, key])
+def _use(index: Connection, entry: Entry, chat: str, used: int) -> bool:
+    """False if there is no such entry. One whose row is damaged is found out when it is added."""
+    statement = "UPDATE entries SET used = max(used, ?) WHERE key = ? AND parent = ? AND tokens = ?"
+    changed = index.execute(statement, [used, entry.key, entry.parent, entry.tokens])
     if changed.rowcount:
-        index.execute("INSERT OR IGNORE INTO users VALUES (?, ?)", [key, chat])
+        index.execute("INSERT OR IGNORE INTO users VALUES (?, ?)", [entry.key, chat])
     return bool(changed.rowcount)
 
 
