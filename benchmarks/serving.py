@@ -3,6 +3,7 @@
 python -m benchmarks.serving MODEL [stream] [turns] [agents] [clients] [schemas] [--rounds N]
 
 The MODEL `random-v2-lite` is written for the run. Only `schemas` needs a package: jsonschema.
+Speculation is off, as in `bench`. `agents` repeats its prompts, so it wants an empty prefix cache.
 """
 
 import argparse
@@ -192,7 +193,7 @@ def main() -> None:
     is_random = arguments.model == "random-v2-lite"
     with (
         random_v2_lite() if is_random else contextlib.nullcontext(arguments.model) as model,
-        serving(model, "--alias", "*") as server,
+        serving(model, "--alias", "*", "--speculate", "off") as server,
     ):
         story(server, 0, 16)
         for part in chosen:

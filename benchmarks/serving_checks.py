@@ -29,11 +29,12 @@ def fuzz(model: str, scratch: Path) -> None:
 
     schema = make_app(None, None, None).openapi()
     for shape in schema["components"]["schemas"].values():
-        for name in ("max_tokens", "max_output_tokens"):
-            if name in shape.get("properties", {}):  # so that replies are short
-                shape["properties"][name] = {"type": "integer", "minimum": 0, "maximum": 12}
-                shape["required"] = list({*shape.get("required", ()), name})
-        shape.get("properties", {}).pop("max_completion_tokens", None)
+        fields = shape.get("properties", {})
+        name = "max_output_tokens" if "max_output_tokens" in fields else "max_tokens"
+        if name in fields:  # so that replies are short
+            fields[name] = {"type": "integer", "minimum": 0, "maximum": 12}
+            shape["required"] = list({*shape.get("required", ()), name})
+        fields.pop("max_completion_tokens", None)
     (scratch / "openapi.json").write_text(json.dumps(schema))
     with serving(model, "--alias", "*", "--context", 2048, "--threads", 1) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]

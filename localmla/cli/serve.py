@@ -44,6 +44,7 @@ def serve(
     ram: common.Ram = None,
     context: common.Context = None,
     kv_cache: common.KvCache = "auto",
+    speculate: common.Speculate = "auto",
     yes: common.Yes = False,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs on a local port."""
@@ -53,7 +54,9 @@ def serve(
     from localmla.server.listener import listen
     from localmla.server.names import Names, parse_alias
 
-    options = Options(device, threads, vram, context, kv_cache, ram=ram, shares_context=True)
+    options = Options(
+        device, threads, vram, context, kv_cache, ram=ram, shares_context=True, speculate=speculate
+    )
     access = Access(api_key, allow_host or (), allow_origin or ())
     aliases = [parse_alias(text, model is not None) for text in alias or ()]
     idle_unload_s = None if idle_unload is None else _seconds(idle_unload)

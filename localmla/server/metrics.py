@@ -43,6 +43,8 @@ class Metrics:
         self._tokens.labels("prompt").inc(done.prompt_tokens)
         self._tokens.labels("cached").inc(done.cached_tokens)
         self._tokens.labels("completion").inc(done.completion_tokens)
+        self._tokens.labels("drafted").inc(done.drafted_tokens)
+        self._tokens.labels("accepted").inc(done.accepted_tokens)
 
     def observed(self, app: ASGIApp, reporter: Reporter) -> ASGIApp:
         async def observe(scope: Scope, receive: Receive, send: Send) -> None:

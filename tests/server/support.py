@@ -144,6 +144,7 @@ class StandIn:
                 raise WorkerLostError("It is gone.")
             yield Text(self.name)
             counts = {"cached_tokens": 0, "completion_tokens": 1, "reasoning_tokens": 0}
+            counts |= {"drafted_tokens": 5, "accepted_tokens": 3}
             speeds = {"prefill_tps": 1, "decode_tps": 1}
             yield Done(reason="stop", stop=None, prompt_tokens=1, **counts, **speeds)
         finally:

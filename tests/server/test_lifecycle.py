@@ -74,6 +74,13 @@ def test_keep_alives_flow_until_the_first_token(serve, monkeypatch, route, sign)
         assert b'"one"' in lines.read()
 
 
+def test_metrics_count_the_tokens_of_finished_replies(serve):
+    port = serve()
+    port.json(CHAT, {**body_for(CHAT), "n": 2})
+    kinds = ("prompt", "cached", "completion", "drafted", "accepted")
+    assert [port.metrics()[f'tokens_total{{kind="{kind}"}}'] for kind in kinds] == [2, 0, 2, 10, 6]
+
+
 def test_choices_begin_in_order_whichever_is_accepted_first(serve):
     port = serve()
     [worker] = until(lambda: port.workers)
@@ -213,6 +220,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
         (["--alias", "gpt-4o=granite-moe-1b"], "not installed"),
         (["--allow-origin", "example.test"], "https://"),
         (["--context", "0"], "context"),
+        (["--speculate", "wildly"], "lookup"),
     ],
 )
 def test_a_mistaken_flag_is_refused(flags, words, monkeypatch):
