@@ -27,7 +27,13 @@ class KeyReader {
   Rows read(int first, int count) {
     const Cache& cache = task_.cache;
     const size_t first_row = cache.row_number(task_.pages, task_.head, first);
-    for (int i = 0; i < count; ++i) widen_cached(first_row + i, wide_[i]);
+    const int next = smaller(first + count, task_.end_key - 1);
+    const size_t next_row = cache.row_number(task_.pages, task_.head, next);
+    switch (cache.type) {
+      case CacheType::float32: widen_page<Element::float32>(first_row, count, next_row); break;
+      case CacheType::bfloat16: widen_page<Element::bfloat16>(first_row, count, next_row); break;
+      case CacheType::fp8: widen_page<Element::fp8>(first_row, count, next_row); break;
+    }
     if (!task_.expansion.rows) return {wide_.data, count, wide_.stride};
     const void* latents[PAGE_TOKENS];
     for (int i = 0; i < count; ++i) {
@@ -42,18 +48,23 @@ class KeyReader {
   }
 
  private:
-  void widen_cached(size_t row, float* out) const {
-    const Cache& cache = task_.cache;
-    const size_t start = row * cache.width();
-    if (cache.type == CacheType::float32) {
-      widen_row<Element::float32>(cache.rows + 4 * start, cache.width(), out);
-    } else if (cache.type == CacheType::bfloat16) {
-      widen_row<Element::bfloat16>(cache.rows + 2 * start, cache.width(), out);
-    } else {
-      const int split = cache.first_width;
-      widen_row<Element::fp8>(cache.rows + start, split, out, cache.scales[2 * row]);
-      widen_row<Element::fp8>(cache.rows + start + split, cache.second_width, out + split,
-                              cache.scales[2 * row + 1]);
+  // The next page lies anywhere, so the processor would not fetch it ahead by itself.
+  template <Element ELEMENT>
+  void widen_page(size_t first_row, int count, size_t next_row) const {
+    const Cache cache = task_.cache;
+    const int split = cache.first_width, row_bytes = cache.width() * bits_of(ELEMENT) / 8;
+    for (int i = 0; i < count; ++i) {
+      const size_t row = first_row + i;
+      const uint8_t *from = cache.rows + row * row_bytes,
+                    *next = cache.rows + (next_row + i) * row_bytes;
+      for (int line = 0; line < row_bytes; line += 64) fetch(next + line);
+      if constexpr (ELEMENT == Element::fp8) {
+        widen_row<ELEMENT>(from, split, wide_[i], cache.scales[2 * row]);
+        widen_row<ELEMENT>(from + split, cache.second_width, wide_[i] + split,
+                           cache.scales[2 * row + 1]);
+      } else {
+        widen_row<ELEMENT>(from, cache.width(), wide_[i]);
+      }
     }
   }
 
@@ -69,30 +80,36 @@ class LoneQuery {
 
   void start(const AttentionTask& task, int first, Scratch& scratch) {
     index_ = first;
-    sums_ = scratch.zeros<float>(task.value_width);
+    query_ = scratch.zeros<float>(round_up(task.key_width, LANES));
+    __builtin_memcpy(query_, task.queries + first * task.key_width, 4 * task.key_width);
+    sums_ = scratch.zeros<float>(round_up(task.value_width, LANES));
     top_ = LOWEST_TOP;
     total_ = 0;
   }
 
   void add(const AttentionTask& task, Rows keys, int first_key) {
-    const float* query = task.queries + index_ * task.key_width;
     alignas(64) float scores[PAGE_TOKENS];
-    for (int i = 0; i < PAGE_TOKENS; ++i) {
-      const unsigned distance = task.positions[index_] - first_key - i;
-      const bool seen = i < keys.count && distance < unsigned(task.window);
-      scores[i] = seen ? dot(query, keys[i], task.key_width) : HIDDEN;
-    }
     Floats tops = splat(top_), totals{};
-    for (int i = 0; i < PAGE_TOKENS; i += LANES) tops = highest(tops, load<Floats>(scores + i));
+    for (int key = 0; key < keys.count; key += LANES) {
+      const Words distances = Words(task.positions[index_] - first_key - key - LANE);
+      const auto seen = key + LANE < keys.count && distances < unsigned(task.window);
+      const Floats score = seen ? dots(keys[key], keys.stride, task.key_width) : splat(HIDDEN);
+      store(scores + key, score);
+      tops = highest(tops, score);
+    }
     const float top = highest_of(tops), fade = __builtin_expf(top_ - top);
-    exponentiate(scores, PAGE_TOKENS, top, 1);
-    for (int i = 0; i < PAGE_TOKENS; i += LANES) totals += load<Floats>(scores + i);
+    for (int key = 0; key < keys.count; key += LANES) {
+      const Floats weights = exponential(load<Floats>(scores + key) - top);
+      store(scores + key, weights);
+      totals += weights;
+    }
     top_ = top;
     total_ = total_ * fade + sum_of(totals);
-    for (int i = 0; i < task.value_width; ++i) sums_[i] *= fade;
-    multiply_floats([&](int) { return scores; }, 1,
-                    {keys.data + task.value_offset, keys.count, keys.stride}, {sums_, 1, 0},
-                    task.value_width, true);
+    in_tiles<4>(ceil_div(task.value_width, LANES), [&](auto vectors, int first) {
+      add_values<vectors.value>(
+          {keys.data + task.value_offset + first * LANES, keys.count, keys.stride}, scores, fade,
+          sums_ + first * LANES);
+    });
   }
 
   void finish(const AttentionTask& task) const {
@@ -102,8 +119,32 @@ class LoneQuery {
   }
 
  private:
+  // With so many keys as there are lanes.
+  SHARED_INLINE Floats dots(const float* keys, ptrdiff_t stride, int width) const {
+    Floats sums[LANES] = {};
+    for (int i = 0; i < width; i += LANES) {
+      const Floats query = load<Floats>(query_ + i);
+#pragma GCC unroll 16
+      for (int key = 0; key < LANES; ++key)
+        sums[key] += query * load<Floats>(keys + key * stride + i);
+    }
+    return sums_of(sums);
+  }
+
+  template <int VECTORS>
+  SHARED_INLINE static void add_values(Rows values, const float* weights, float fade, float* out) {
+    Floats sums[VECTORS];
+    for (int v = 0; v < VECTORS; ++v) sums[v] = load<Floats>(out + v * LANES) * fade;
+    for (int key = 0; key < values.count; ++key) {
+#pragma GCC unroll 4
+      for (int v = 0; v < VECTORS; ++v)
+        sums[v] += weights[key] * load<Floats>(values[key] + v * LANES);
+    }
+    for (int v = 0; v < VECTORS; ++v) store(out + v * LANES, sums[v]);
+  }
+
   int index_;
-  float *sums_, top_, total_;
+  float *query_, *sums_, top_, total_;
 };
 
 // Queries along the lanes, so that the softmax never crosses them.

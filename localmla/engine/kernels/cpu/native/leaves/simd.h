@@ -120,6 +120,19 @@ SHARED_INLINE void transpose(Words (&square)[LANES]) {
   }
 }
 
+// Each lane gets the sum of one vector, in far fewer steps than `sum_of` would take for them all.
+SHARED_INLINE Floats sums_of(Floats (&vectors)[LANES]) {
+#pragma GCC unroll 4
+  for (int half = LANES / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i) {
+      const Words a = Words(vectors[i]), b = Words(vectors[i + half]);
+      vectors[i] = Floats(zip<0>(a, b, EachLane{})) + Floats(zip<LANES / 2>(a, b, EachLane{}));
+    }
+  }
+  return vectors[0];
+}
+
 #if defined(__AVX512VNNI__)
 SHARED_INLINE LaneHalves extend_signs(LaneBytes bytes) {
   return LaneHalves(_mm256_cvtepi8_epi16(__m128i(bytes)));

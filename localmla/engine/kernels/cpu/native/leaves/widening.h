@@ -42,9 +42,11 @@ SHARED_INLINE Floats widen(const uint8_t* from, int count) {
 template <Element ELEMENT>
 void widen_row(const uint8_t* from, int count, float* out, float scale = 1) {
   if (ELEMENT == Element::fp8) scale *= FP8_GAIN;
-  for (int i = 0; i < count; i += LANES) {
-    store(out + i, widen<ELEMENT>(from + i * bits_of(ELEMENT) / 8, count - i) * scale, count - i);
+  int i = 0;
+  for (; i + LANES <= count; i += LANES, from += LANES * bits_of(ELEMENT) / 8) {
+    store(out + i, widen<ELEMENT>(from, LANES) * scale);
   }
+  if (i < count) store(out + i, widen<ELEMENT>(from, count - i) * scale, count - i);
 }
 
 void widen_floats(Element element, const uint8_t* from, int count, float* out) {
