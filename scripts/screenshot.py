@@ -48,7 +48,7 @@ def main() -> None:
     ):
         drawing = asyncio.run(converse(history))
     # librsvg would drop leading spaces, and it does not fit text to the width of its cells.
-    drawing = drawing.replace("<text ", '<text xml:space="preserve" ')
+    drawing = drawing.replace("<text ", '<text xml:space="preserve" ').replace("&#160;", " ")
     drawing = drawing.replace("font-size: 20px", "font-size: 19.83px")
     subprocess.run(["rsvg-convert", "--output", PICTURE], input=drawing.encode(), check=True)
 

@@ -31,10 +31,11 @@ def chat(
     ram: common.Ram = None,
     context: common.Context = None,
     kv_cache: common.KvCache = "auto",
+    speculate: common.Speculate = "auto",
     yes: common.Yes = False,
 ) -> None:
     """Chat in the terminal, and watch the model at work."""
-    options = Options(device, threads, vram, context, kv_cache, ram=ram)
+    options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
     backend = _backend(model, url, api_key, options)
     if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise InputError("chat needs a terminal. In a script, use `localmla run MODEL PROMPT`.")

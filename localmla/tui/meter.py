@@ -8,6 +8,10 @@ from localmla.chat.ask import Accepted, Done, Progress, Reasoning, Scores, Text,
 
 _SAMPLE_S = 0.25
 _SAMPLES = 120
+_DETAILS = (
+    *("prompt_tokens", "reused_tokens", "tokens", "drafted_tokens", "accepted_tokens"),
+    *("first_token_s", "prefill_tps", "decode_tps"),
+)
 
 
 class Meter:
@@ -24,6 +28,7 @@ class Meter:
         self.first_token_s: float | None = None
         self.decode_tps: float | None = None
         self.prefill_tps: float | None = None
+        self.drafted_tokens = self.accepted_tokens = 0
         self.read_tokens = self.tokens = self._scored = self._pieces = 0
         self._start_s = self._first_s = self._sample_s = self._clock()
         self._first_tokens = self._sample_tokens = 0
@@ -35,8 +40,7 @@ class Meter:
             setattr(self, name, details[name])
 
     def details(self) -> dict[str, Any]:
-        names = ("prompt_tokens", "reused_tokens", "tokens", "first_token_s")
-        return {name: getattr(self, name) for name in (*names, "prefill_tps", "decode_tps")}
+        return {name: getattr(self, name) for name in _DETAILS}
 
     @property
     def context_tokens(self) -> int | None:
@@ -58,6 +62,8 @@ class Meter:
                 self.prompt_tokens = update.prompt_tokens or None
                 self.reused_tokens = update.cached_tokens if update.prompt_tokens else None
                 self.tokens = update.completion_tokens or self.tokens
+                self.drafted_tokens = update.drafted_tokens
+                self.accepted_tokens = update.accepted_tokens
                 self.prefill_tps = update.prefill_tps or None
                 self.decode_tps = update.decode_tps or self.decode_tps
 

@@ -227,7 +227,7 @@ class Session:
                     case Reasoning():
                         reply.reasoning += update.text
                     case Scores():
-                        reply.scores += update.tokens
+                        reply.scores.extend(update.tokens)
                     case Done(reason="length"):
                         used = self.meter.context_tokens or 0
                         is_full = self.context is not None and used >= self.context

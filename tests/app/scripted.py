@@ -59,6 +59,7 @@ class Scripted(Backend):
         self.load_steps, self.hub_answers = [], asyncio.Event()
         self.is_writing = self.alive = False
         self.tokens = 0
+        self.guesses = 0, 0  # right, of how many
 
     def clock(self):
         return self.tokens / 50
@@ -116,6 +117,8 @@ class Scripted(Backend):
                 reasoning_tokens=0,
                 prefill_tps=400,
                 decode_tps=50,
+                drafted_tokens=self.guesses[1],
+                accepted_tokens=self.guesses[0],
             )
         finally:
             self.is_writing = False

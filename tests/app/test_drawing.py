@@ -1,5 +1,7 @@
 """Markdown in pieces, and a view whose work does not grow with the chat."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from rich.cells import cell_len
 
 from localmla.chat.ask import Score
 from localmla.tui.chats.chat import Message
+from localmla.tui.chats.scores import ScoreLog
 from localmla.tui.drawing.blocks import LONGEST_BLOCK, LONGEST_LINE, Splitter
 from localmla.tui.drawing.look import DARK
 from localmla.tui.drawing.page import Page, draw
@@ -89,7 +92,8 @@ def test_a_long_table_keeps_its_head_and_a_list_its_numbers():
 
 
 def test_a_character_in_two_tokens_is_one_character():
-    halves = [Score(0, "?", data, -1.0) for data in ("漢".encode()[:2], "漢".encode()[2:])]
+    halves = ScoreLog()
+    halves.extend(Score(0, "?", data, -1.0) for data in ("漢".encode()[:2], "漢".encode()[2:]))
     [run] = Runs().of(halves, None)
     assert "".join(text for text, _ in run.tokens) == "漢"
 
@@ -115,11 +119,11 @@ def test_scrolling_is_a_window_on_all_the_lines(moves):
         assert [line.text for _, line in scroll.rows()] == lines[top : top + 10]
 
 
-def test_only_what_is_in_view_is_drawn_and_only_the_open_block_again():
+def test_only_what_is_in_view_is_drawn_and_only_the_open_block_again(monkeypatch):
     scroll = scroll_of(*("".join(f"Part {n} of {m}.\n\n" for n in range(200)) for m in range(500)))
-    draw.cache_clear()
+    monkeypatch.setattr("localmla.tui.drawing.scroll.draw", counted := mock.Mock(wraps=draw))
     scroll.rows()
-    assert (first := draw.cache_info().misses) <= 10
+    assert (first := counted.call_count) <= 10
     scroll.pages[-1].message.content += "More"
     scroll.rows()
-    assert draw.cache_info().misses == first + 1
+    assert counted.call_count == first + 1

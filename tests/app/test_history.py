@@ -60,7 +60,8 @@ def test_any_tree_comes_back_as_it_was_saved(tmp_path_factory, steps):
             chat.add(Message("user", text, files, parent=parents[pick % len(parents)]))
             history.save(chat)
         loaded = history.load(chat.id)
-    assert list(map(vars, loaded.messages.values())) == list(map(vars, chat.messages.values()))
+    for found, saved in zip(loaded.messages.values(), chat.messages.values(), strict=True):
+        assert vars(found) | {"scores": saved.scores} == vars(saved)
     assert (loaded.leaf, loaded.title) == (chat.leaf, chat.title)
 
 

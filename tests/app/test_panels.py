@@ -115,6 +115,18 @@ async def test_figures_and_experts_follow_a_running_reply():
         assert ram.triplet.red > ram.triplet.green
 
 
+async def test_guesses_are_shown_for_a_reply_that_had_some():
+    backend = Scripted()
+    async with window(backend) as w:
+        await w.press("f3")
+        await w.say("Hello")
+        assert "Guessed" not in w.text
+        backend.guesses = 6, 8
+        await w.say("Again")
+        await w.sees("Guessed      75% of 8 right")
+        await w.sees("RAM          3.0 GiB")
+
+
 @pytest.mark.parametrize("shape", [(58, 256), None])
 async def test_the_map_fits_a_small_screen_and_a_dense_model_has_none(shape):
     async with window(Scripted(shape=shape)) as w:

@@ -29,6 +29,7 @@ from tests.support.hub import REPOSITORY, Hub
         (("granite-moe",), "Did you mean granite-moe-1b?"),
         (("--url", "ftp://127.0.0.1"), "Write it like"),
         (("--url", "127.0.0.1", "--vram", "8g"), "the server decides"),
+        (("--speculate", "always"), "lookup"),
     ],
 )
 def test_refusals(arguments, advice):

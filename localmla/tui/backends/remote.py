@@ -221,6 +221,8 @@ def _refusal(document: Any, lead: str) -> LocalmlaError:
     words = _text(str(error.get("message", error) if isinstance(error, dict) else error))[:500]
     if _TOO_LONG.search(str(error)):
         if counts := _OUR_COUNTS.search(words):
-            return PromptTooLongError(words, int(counts[2]), int(counts[3]), bool(counts[1]))
+            return PromptTooLongError(
+                words, int(counts[2]), int(counts[3]), is_estimate=bool(counts[1])
+            )
         return PromptTooLongError(words)
     return ModelError(f"{lead}: {words}")

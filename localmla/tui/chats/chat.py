@@ -5,8 +5,9 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from localmla.chat.ask import ChatMessage, Score
+from localmla.chat.ask import ChatMessage
 from localmla.tui.chats.attachments import Attachment, fenced
+from localmla.tui.chats.scores import ScoreLog
 
 TITLE_CHARACTERS = 80
 
@@ -42,7 +43,7 @@ class Message:
     parent: str | None = None
     id: str = field(default_factory=_new_id)
     created: float = field(default_factory=time.time)
-    scores: list[Score] = field(default_factory=list)  # never stored
+    scores: ScoreLog = field(default_factory=ScoreLog)  # never stored
 
     @property
     def draft(self) -> Draft:

@@ -118,7 +118,6 @@ def _caught_up(splitter: Splitter, text: str) -> Splitter:
     return splitter
 
 
-@functools.lru_cache(256)
 def draw(part: Part, width: int, look: Look) -> list[Strip]:
     return [Strip(line) for line in _lines(part, width, look) or [[]]]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from textual.strip import Strip
 
-from localmla.tui.drawing.look import DARK
-from localmla.tui.drawing.page import Page, draw
+from localmla.tui.drawing.look import DARK, Look
+from localmla.tui.drawing.page import Page, Part, draw
 from localmla.tui.drawing.tokens import Run, lay_out
 
 
@@ -22,6 +22,7 @@ class Place(NamedTuple):
 
 
 Row = tuple[Place, Strip]
+_Drawn = dict[tuple[Part, int, Look], list[Strip]]
 
 
 class Scroll:
@@ -29,8 +30,12 @@ class Scroll:
         self.pages: list[Page] = []
         self.top: Place | None = None  # None keeps the end in view
         self.width, self.height, self.look, self.as_tokens = 1, 1, DARK, False
+        # No more is kept than the last view needed: each frame outdates a growing block.
+        self._drawn: _Drawn = {}
+        self._drawn_before: _Drawn = {}
 
     def rows(self) -> list[Row]:
+        self._drawn_before, self._drawn = self._drawn, {}
         if self.top is not None:
             rows = list(islice(self._down(self.top), self.height + 1))
             if len(rows) > self.height:
@@ -88,11 +93,16 @@ class Scroll:
     def _sizes(self) -> list[int]:
         return [len(page.message.content) + 2 * self.width for page in self.pages]
 
+    def _draw(self, part: Part) -> list[Strip]:
+        key = part, self.width, self.look
+        self._drawn[key] = self._drawn.get(key) or self._drawn_before.get(key) or draw(*key)
+        return self._drawn[key]
+
     def _down(self, start: Place) -> Iterator[Row]:
         for page in range(start.page, len(self.pages)):
             parts = self.pages[page].parts(self.as_tokens)
             for part in range(start.part if page == start.page else 0, len(parts)):
-                for line, strip in enumerate(draw(parts[part], self.width, self.look)):
+                for line, strip in enumerate(self._draw(parts[part])):
                     if (place := Place(page, part, line)) >= start:
                         yield place, strip
 
@@ -101,7 +111,7 @@ class Scroll:
         for page in reversed(range(min(end.page + 1, len(self.pages)))):
             parts = self.pages[page].parts(self.as_tokens)
             for part in reversed(range(len(parts[: end.part + 1] if page == end.page else parts))):
-                strips = draw(parts[part], self.width, self.look)
+                strips = self._draw(parts[part])
                 for line in reversed(range(len(strips))):
                     if (place := Place(page, part, line)) < end:
                         yield place, strips[line]

@@ -2,7 +2,6 @@
 
 import codecs
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rich.cells import cell_len, chop_cells
@@ -11,6 +10,7 @@ from rich.style import Style
 from rich.text import Text
 
 from localmla.chat.ask import Score
+from localmla.tui.chats.scores import ScoreLog
 from localmla.tui.drawing.lines import Line, literal
 from localmla.tui.drawing.look import Look
 from localmla.tui.terminal import printable
@@ -38,8 +38,9 @@ class Runs:
         self._count = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def of(self, scores: Sequence[Score], cursor: int | None) -> list[Run]:
-        for score in scores[self._count :]:
+    def of(self, scores: ScoreLog, cursor: int | None) -> list[Run]:
+        while self._count < len(scores):
+            score = scores[self._count]
             text = self._decoder.decode(score.data)
             self._open.append((text, sum(chance(score) < bound for bound in _BOUNDS)))
             self._count += 1
