@@ -25,6 +25,7 @@ from localmla.engine.runner import Runner
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
+from tests.support.mtp import Predicting
 from tests.support.shapes import random_model
 from tests.support.tiny import tiny, write_model
 from tests.test_families import LONG_ROPE
@@ -92,6 +93,15 @@ def test_a_restart_restores_every_bit_and_the_same_reply(
             runs.append((*answer(engine, ASKED), bits_of(engine, TEXT[:299])))
     assert [cached for cached, *_ in runs] == [0, 299]
     assert runs[0][1] == runs[1][1] and torch.equal(runs[0][2], runs[1][2])
+
+
+def test_the_mtp_layers_cache_is_restored_too_and_is_part_of_the_key(tmp_path):
+    folder, runs = Predicting("v3").write(tmp_path / "model"), []
+    for speculate in ("off", "mtp", "mtp"):
+        with started(folder, speculate=speculate) as engine:
+            runs.append((*answer(engine, ASKED), bits_of(engine, TEXT[:299])))
+    assert [cached for cached, *_ in runs] == [0, 0, 299] and len(runs[0][2]) < len(runs[1][2])
+    assert runs[1][1] == runs[2][1] and torch.equal(runs[1][2], runs[2][2])
 
 
 @pytest.mark.gpu
