@@ -13,6 +13,7 @@ from pathlib import Path
 
 from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
+from localmla.store.install import installed_folder
 from localmla.tui.app import ChatApp
 from localmla.tui.backends.local import LocalBackend
 from localmla.tui.chats.history import FILE_NAME, History
@@ -30,6 +31,8 @@ QUESTIONS = (
 async def converse(history: History) -> str:
     app = ChatApp(Session(LocalBackend(Options(), where_it_runs), history, Meter()), MODEL)
     async with app.run_test(size=SIZE) as pilot:
+        while not app.session.model:  # or Enter would open the list of models
+            await pilot.pause(0.1)
         for question in QUESTIONS:
             app.main.composer.put(question)
             await pilot.press("enter")
@@ -42,6 +45,7 @@ async def converse(history: History) -> str:
 
 
 def main() -> None:
+    installed_folder(MODEL)  # says so if there is none
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(History(Path(folder) / FILE_NAME)) as history,
