@@ -24,6 +24,9 @@ struct AttentionTask {
   float* log_sums;  // [count], of the softmax
 };
 
+// Up to so many tokens, a product gives each the same bits as it would alone.
+constexpr int MOST_STREAMED = 3;
+
 struct Leaves {
   const char* name;
   // Writes columns of an operand, which is RoundedGroups for integer weights and else floats.

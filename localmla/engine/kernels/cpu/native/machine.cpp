@@ -62,12 +62,15 @@ Machine::Machine(int threads, const std::string& instruction_set)
     : leaves(leaves_named(instruction_set)), pool(threads) {}
 
 void Machine::multiply(const Matrix& matrix, const void* const* operands, Rows out) const {
-  if (!token_by_token || out.count == 1) return leaves.multiply(matrix, operands, out);
+  if (!token_by_token || out.count <= MOST_STREAMED) return leaves.multiply(matrix, operands, out);
   constexpr size_t CACHED_BYTES = 192 << 10;  // in any L2 cache, for the tokens after the first
   const int height = round_up(int(CACHED_BYTES / matrix.row_bytes()) + 1, 32);
   for (int first = 0; first < matrix.rows; first += height) {
     const Matrix band = matrix.slice(first, smaller(height, matrix.rows - first));
-    for (int i = 0; i < out.count; ++i) leaves.multiply(band, operands + i, {out[i] + first, 1, 0});
+    for (int i = 0; i < out.count; i += MOST_STREAMED) {
+      const Rows own{out[i] + first, smaller(MOST_STREAMED, out.count - i), out.stride};
+      leaves.multiply(band, operands + i, own);
+    }
   }
 }
 

@@ -18,11 +18,11 @@ struct LaneOperand {
 };
 
 template <int BITS>
-void spread_over_lanes(const RoundedGroup* groups, int count, LaneOperand* out) {
+void spread_over_lanes(const RoundedGroup* groups, int count, LaneOperand* out, int stride) {
   constexpr int GROUP_LANES = BITS, RUN = smaller(GROUP_LANES, LANES);
   for (int lane = 0; lane < count * GROUP_LANES; lane += RUN) {
     const RoundedGroup& group = groups[lane / GROUP_LANES];
-    LaneOperand& to = out[lane / LANES];
+    LaneOperand& to = out[lane / LANES * stride];
     const int place = lane % LANES, word = lane % GROUP_LANES;
     for (int plane = 0; plane < 8 / BITS; ++plane) {
       __builtin_memcpy(reinterpret_cast<uint32_t*>(&to.levels[plane]) + place,
@@ -62,18 +62,25 @@ SHARED_INLINE Floats lane_products(Words codes, const LaneOperand& x) {
   return to_floats(products.total()) * x.steps;
 }
 
-// One token, at the speed of memory. `SCALES` is how many scales a vector of codes spans.
+// A few tokens, at the speed of memory. `SCALES` is how many scales a vector of codes spans.
 // Nothing is fetched past `end`: those rows are another thread's, and would cross the bus twice.
-template <int BITS, int SCALES, class Scale>
+template <int BITS, int TOKENS, int SCALES, class Scale>
 void stream_rows(const Matrix& matrix, const Scale* scales, const uint8_t* end,
-                 const LaneOperand* x, float* out) {
+                 const LaneOperand* x, Rows out) {
   constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
   const size_t row_bytes = matrix.row_bytes(), row_scales = matrix.row_groups();
   const size_t whole = matrix.columns / VECTOR_COLUMNS, shift = __builtin_ctz(matrix.group);
   const size_t bytes_done = whole * sizeof(Words), scales_done = whole * VECTOR_COLUMNS >> shift;
   const uint8_t* codes = matrix.codes;
+  auto add = [x](Floats* sums, Words words, const Scale* own, size_t v)
+                 __attribute__((always_inline)) {
+                   const Floats spread = spread_scales<SCALES>(own);
+#pragma GCC unroll 4
+                   for (int t = 0; t < TOKENS; ++t)
+                     sums[t] += lane_products<BITS>(words, x[v * TOKENS + t]) * spread;
+                 };
   in_tiles<2>(matrix.rows, [&](auto rows, int first) {
-    Floats sums[rows.value] = {};
+    Floats sums[rows.value][TOKENS] = {};
     // The rows are read side by side, and fetched in the order that they lie in.
     const uint8_t* ahead = codes + PREFETCH_BYTES;
     for (size_t i = 0; i < rows * row_scales && ahead < end; i += 64 / sizeof(Scale)) {
@@ -85,9 +92,8 @@ void stream_rows(const Matrix& matrix, const Scale* scales, const uint8_t* end,
       }
       const size_t scale = SCALES > 1 ? v * SCALES : v * VECTOR_COLUMNS >> shift;
       for (int i = 0; i < rows; ++i) {
-        sums[i] +=
-            lane_products<BITS>(load<Words>(codes + i * row_bytes + v * sizeof(Words)), x[v]) *
-            spread_scales<SCALES>(scales + i * row_scales + scale);
+        add(sums[i], load<Words>(codes + i * row_bytes + v * sizeof(Words)),
+            scales + i * row_scales + scale, v);
       }
     }
     for (int i = 0; i < rows; ++i, codes += row_bytes, scales += row_scales) {
@@ -95,27 +101,30 @@ void stream_rows(const Matrix& matrix, const Scale* scales, const uint8_t* end,
         Scale last[4] = {};
         __builtin_memcpy(last, scales + scales_done, sizeof(Scale) * (row_scales - scales_done));
         const Words rest = load<Words>(codes + bytes_done, row_bytes - bytes_done);
-        sums[i] += lane_products<BITS>(rest, x[whole]) * spread_scales<SCALES>(last);
+        add(sums[i], rest, last, whole);
       }
-      out[first + i] = sum_of(sums[i]);
+      for (int t = 0; t < TOKENS; ++t) out[t][first + i] = sum_of(sums[i][t]);
     }
   });
 }
 
-template <int BITS>
-void multiply_packed_one(const Matrix& matrix, const RoundedGroup* groups, float* out) {
+template <int BITS, int TOKENS>
+void multiply_packed_few(const Matrix& matrix, const void* const* operands, Rows out) {
   constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
   const uint8_t* end = matrix.codes + matrix.rows * matrix.row_bytes();
   for (int line = 0; line < PREFETCH_BYTES / 4; line += 64) fetch(matrix.scales_of(0) + line);
   for (int line = 0; line < PREFETCH_BYTES; line += 64) fetch(matrix.codes + line);
   Scratch scratch;
-  auto* x = scratch.zeros<LaneOperand>(ceil_div(matrix.columns, VECTOR_COLUMNS));
-  spread_over_lanes<BITS>(groups, matrix.columns / ROUNDING_GROUP, x);
-  auto stream = [&](const Matrix& rows, const auto* scales, float* to) {
+  auto* x = scratch.zeros<LaneOperand>(TOKENS * ceil_div(matrix.columns, VECTOR_COLUMNS));
+  for (int t = 0; t < TOKENS; ++t) {
+    const auto* groups = static_cast<const RoundedGroup*>(operands[t]);
+    spread_over_lanes<BITS>(groups, matrix.columns / ROUNDING_GROUP, x + t, TOKENS);
+  }
+  auto stream = [&](const Matrix& rows, const auto* scales, Rows to) {
     switch (VECTOR_COLUMNS / matrix.group) {
-      case 4: return stream_rows<BITS, 4>(rows, scales, end, x, to);
-      case 2: return stream_rows<BITS, 2>(rows, scales, end, x, to);
-      default: return stream_rows<BITS, 1>(rows, scales, end, x, to);
+      case 4: return stream_rows<BITS, TOKENS, 4>(rows, scales, end, x, to);
+      case 2: return stream_rows<BITS, TOKENS, 2>(rows, scales, end, x, to);
+      default: return stream_rows<BITS, TOKENS, 1>(rows, scales, end, x, to);
     }
   };
   if (matrix.scale_element == Element::bfloat16) {
@@ -124,7 +133,8 @@ void multiply_packed_one(const Matrix& matrix, const RoundedGroup* groups, float
   float* room = scratch.take<float>(PANEL_ROWS * matrix.row_groups());
   for (int first = 0; first < matrix.rows; first += PANEL_ROWS) {
     const int count = smaller(PANEL_ROWS, matrix.rows - first);
-    stream(matrix.slice(first, count), widen_scales(matrix, first, count, room), out + first);
+    stream(matrix.slice(first, count), widen_scales(matrix, first, count, room),
+           {out.data + first, TOKENS, out.stride});
   }
 }
 
@@ -189,6 +199,14 @@ void multiply_packed_many(const Matrix& matrix, const void* const* operands, Row
                                          {out[token] + first, tokens.value, out.stride}, band.rows);
     });
   }
+}
+
+template <int BITS>
+void multiply_packed(const Matrix& matrix, const void* const* operands, Rows out) {
+  if (out.count > MOST_STREAMED) return multiply_packed_many<BITS>(matrix, operands, out);
+  in_tiles<MOST_STREAMED>(out.count, [&](auto tokens, int) {
+    multiply_packed_few<BITS, tokens.value>(matrix, operands, out);
+  });
 }
 
 // The products above take the middle code for zero. A group's own zero moves all its weights alike.
