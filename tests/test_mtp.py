@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
-from localmla.engine import gpu_runner, startup
+from localmla.engine import startup
 from localmla.engine.batch import Span
 from localmla.engine.engine import Engine
 from localmla.engine.footprint import Footprint
@@ -17,11 +17,11 @@ from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.options import Options
 from localmla.engine.plan import Budget, Plan, Wishes, make_plan
 from localmla.engine.request import Request, Sampling
-from localmla.engine.runner import Runner
 from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 from tests.support.cli import localmla_here
+from tests.support.graphs import GraphsOnCpu, without_cuda
 from tests.support.mtp import Predicting, sentences
 from tests.support.sources import inventory_of
 from tests.support.tiny import write_json, write_tokenizer
@@ -95,30 +95,8 @@ class RowKernels(ReferenceKernels):
         return super().latent_attention(queries, latents, heads, cache, own)
 
 
-class GraphsOnCpu(gpu_runner.GpuRunner):
-    """Its graphs run again from the tensors that they were captured with."""
-
-    _upload = Runner._upload
-
-    def _download(self, tokens, kept, routed):
-        return Runner._download(self, tokens.clone(), [rows.clone() for rows in kept], routed)
-
-    def _record(self, launch):
-        results = launch()
-
-        def replay():
-            pairs = zip(
-                *(r if isinstance(r, tuple) else [r] for r in (results, launch())), strict=True
-            )
-            for old, new in pairs:
-                old.copy_(new)
-
-        return replay, results
-
-
 def test_graphs_check_and_draft_as_the_cpu_does(trained, monkeypatch):
-    for name in ("graph_pool_handle", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    without_cuda(monkeypatch)
     source = Checkpoint(trained)
     cpu = engine_for(source, "mtp", 1024)
     runner = GraphsOnCpu(cpu.runner.decoder, RowKernels(), cpu.plan)

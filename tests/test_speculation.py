@@ -173,38 +173,67 @@ def test_sampled_replies_keep_their_distribution(weights):
     assert runs < drafted and 0.2 < accepted / drafted < 0.8
 
 
+def copying_speed(engine, monkeypatch, rightness, step_s, sampling=Sampling()):  # noqa: B008
+    """Tokens a second and guesses a step, by a clock that `step_s(guesses)` moves on."""
+    clock = SimpleNamespace(now_s=0.0, steps=0, perf_counter=lambda: clock.now_s)
+    launch, chance = engine.runner.launch, random.Random(0)
+
+    def timed(step):
+        clock.now_s, clock.steps = clock.now_s + step_s(step[-1].guess), clock.steps + 1
+        return launch(step)
+
+    copy = [token if chance.random() < rightness else chance.randrange(256) for token in TEXT]
+    with monkeypatch.context() as patch:
+        patch.setattr(speculator, "time", clock)
+        patch.setattr(engine.runner, "launch", timed)
+        [events] = answers(engine, Request(TEXT, len(copy), sampling, script=copy))
+    return len(copy) / clock.now_s, events[-1].drafted_tokens / clock.steps
+
+
 @pytest.mark.parametrize(
     ("rightness", "guess_s", "least_speed", "most_guesses"),
-    [(1.0, 0.2, 3.0, 7), (0.9, 0.2, 1.5, 4), (0.7, 1.0, 0.97, 0.05), (0.0, 0.2, 0.97, 0.1)],
+    [(1.0, 0.1, 4.2, 7), (0.9, 0.2, 1.5, 4), (0.7, 1.0, 0.95, 0.1), (0.0, 0.2, 0.97, 0.1)],
 )
 def test_auto_guesses_as_far_as_pays(
     weights, rightness, guess_s, least_speed, most_guesses, monkeypatch
 ):
-    """By a clock on which a plain step takes a second."""
-    clock = SimpleNamespace(now_s=0.0, steps=0, perf_counter=lambda: clock.now_s)
-    monkeypatch.setattr(speculator, "time", clock)
-    engine, chance = engine_for(weights, "auto", 1024), random.Random(0)
-    launch = engine.runner.launch
-
-    def timed(step):
-        clock.now_s, clock.steps = clock.now_s + 1 + guess_s * step[-1].guess, clock.steps + 1
-        return launch(step)
-
-    engine.runner.launch = timed
-    copy = [token if chance.random() < rightness else chance.randrange(256) for token in TEXT]
-    [events] = answers(engine, Request(TEXT, len(copy), script=copy))
-    assert len(copy) / clock.now_s >= least_speed
-    assert events[-1].drafted_tokens / clock.steps <= most_guesses
+    """Whatever steps took for an earlier request."""
+    engine = engine_for(weights, "auto", 1024)
+    copying_speed(engine, monkeypatch, 1.0, lambda guesses: 3.0)
+    speed, guesses = copying_speed(engine, monkeypatch, rightness, lambda n: 1 + guess_s * n)
+    assert speed >= least_speed and guesses <= most_guesses
 
 
-def test_auto_leaves_a_seeded_reply_alone_where_guesses_change_the_rounding(weights):
-    loaded = engine_for(weights, "auto").runner
-    engine = Engine(Runner(loaded.decoder, loaded.kernels, loaded.plan))
-    seeded, free = (
-        answers(engine, Request([1], 30, Sampling(seed=seed), logit_bias={9: 100}))[0][-1]
-        for seed in (1, None)
+def test_one_slow_step_does_not_stop_auto(weights, monkeypatch):
+    stalls_s = [5]
+
+    def step_s(guesses):
+        return 1 + 0.2 * guesses + (stalls_s.pop() if guesses and stalls_s else 0)
+
+    assert copying_speed(engine_for(weights, "auto", 1024), monkeypatch, 1.0, step_s)[0] > 2.8
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, seed=1), Sampling(1.0)])
+def test_where_guesses_change_the_rounding_no_clock_changes_a_reply_that_repeats(
+    weights, sampling, monkeypatch
+):
+    loaded = engine_for(weights, "auto", 1024).runner
+    engines = (Engine(Runner(loaded.decoder, loaded.kernels, loaded.plan)) for _ in range(2))
+    cheap, dear = (
+        copying_speed(next(engines), monkeypatch, 0.9, step_s, sampling)[1]
+        for step_s in (lambda n: 1, lambda n: 1 + 2 * n)
     )
-    assert seeded.drafted_tokens == 0 < free.accepted_tokens
+    assert cheap > 1 and (cheap == dear) == (sampling != Sampling(1.0))
+
+
+def test_the_seed_may_change_while_guesses_are_checked(weights):
+    loaded = engine_for(weights, "lookup").runner
+    engine = Engine(runner := Runner(loaded.decoder, loaded.kernels, loaded.plan))
+    runner.runs_ahead, job = True, engine.submit(Request([1], 60, logit_bias={9: 100}))
+    while not job.ended:
+        engine.step()
+        job.set_sampling(Sampling(1.0, seed=len(job.output)))
+    assert job.output == [9] * 60 and job.accepted_tokens > 20
 
 
 def test_a_grammar_holds_through_guesses(tiny_original):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
 from localmla.engine.footprint import CacheType
-from localmla.engine.memory import allocate
+from localmla.engine.memory import allocate, threadless
 from localmla.engine.plan import PAGE_TOKENS
 
 FP8_MAX = 448.0
@@ -24,11 +24,9 @@ class Cache:
 
     def copy_page(self, source: int, target: int) -> None:
         for table in (self.rows, self.scales):
-            if table is not None and table.is_cpu:  # torch would wake threads of its own
-                octets = table.view(torch.uint8).numpy()
+            if table is not None:
+                octets = threadless(table.view(torch.uint8))
                 octets[target] = octets[source]
-            elif table is not None:
-                table[target] = table[source]
 
     @classmethod
     def create(

@@ -81,7 +81,7 @@ class GpuRunner(Runner):
             x, batch = self._embed(rows, spans)
             self._run_layers(x, batch, self.spill, one_of_each)
             if self.predictor:
-                self.predictor.follow(x, rows[0], batch, slice(None))
+                self.predictor.follow(x, rows[0], batch)
             self.decoder.logits(self.kernels, x[:LOGIT_ROWS])
         for size in self._buckets:
             if announce and self.offload:
@@ -122,6 +122,9 @@ class GpuRunner(Runner):
             rows = self._padding(size)
             launch = functools.partial(self._likeliest, rows, self._singles(size), None)
             self._predictions[size] = _Prediction(rows, *self._record(launch))
+            self._predictions[size].replay()
+        if self.plan.speculate != "off":  # torch loads its kernels on first use
+            self.sampler.branch(self.plan.lanes, self.plan.lanes + 1, [0, 0])
         torch.cuda.synchronize()
 
     def _record(self, launch: Callable[[], _Result]) -> tuple[Callable[[], None], _Result]:
@@ -194,7 +197,7 @@ class GpuRunner(Runner):
         logits = self.decoder.logits(self.kernels, x)
         tokens = self._sample(logits, knobs.view(torch.float32), rows[3])
         if self.predictor:
-            self.predictor.follow(x, tokens, self._batch(rows, spans), slice(None))
+            self.predictor.follow(x, tokens, self._batch(rows, spans))
         return logits, tokens
 
     def _upload(self, array: np.ndarray) -> Tensor:

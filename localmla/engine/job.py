@@ -66,7 +66,7 @@ class Job:
     def knobs_after(self, fed: int) -> tuple[float, ...]:
         """A token that is sampled again, after a wrong guess or a lost step, gets the same draw."""
         number = fed - len(self.request.prompt)
-        if number == len(self._draws):
+        while number >= len(self._draws):
             self._draws.append(self._random.random())
         return self.sampling.knobs(self._draws[number])
 

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,11 @@ def allocate(nbytes: int, device: torch.device) -> Tensor:
     memory = torch.frombuffer(region, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE
     return memory[start : start + nbytes]
+
+
+def threadless(tensor: Tensor) -> Any:
+    """For indexing. On the CPU torch would wake threads of its own, which spin against ours."""
+    return tensor.numpy() if tensor.is_cpu else tensor
 
 
 class Arena:

@@ -12,6 +12,7 @@ from localmla.engine.batch import Batch
 from localmla.engine.cache import Cache
 from localmla.engine.decoder import Decoder, Layer, Spill
 from localmla.engine.kernels.interface import Kernels
+from localmla.engine.memory import threadless
 from localmla.engine.plan import CHECKED_ROWS, Plan
 from localmla.engine.weights import Norm
 
@@ -44,25 +45,30 @@ class Predictor:
         architecture, device = decoder.architecture, decoder.head.codes.device
         self.cache = Cache.create(architecture.attention, plan.pages, plan.cache_type, device)
         # At each lane's latest positions: which one counts shows only once guesses are checked.
-        shape = plan.lanes + 1, CHECKED_ROWS, architecture.hidden
+        shape = (plan.lanes + 1) * CHECKED_ROWS, architecture.hidden
         self._states = torch.zeros(shape, dtype=torch.float32, device=device)
 
-    def follow(self, x: Tensor, following: Tensor, batch: Batch, last: Tensor | slice) -> None:
-        """Fills its cache from a step's residual, and keeps the states of the `last` rows."""
-        states = _normalized(x, self._model_norm)
-        self._states[batch.lanes[last], batch.positions[last] % CHECKED_ROWS] = states[last]
+    def follow(
+        self, x: Tensor, following: Tensor, batch: Batch, last: Tensor | None = None
+    ) -> None:
+        """Fills its cache from a step's residual, and keeps the `last` rows' states, or all."""
+        states, places = _normalized(x, self._model_norm), _places(batch, 0)
+        self._keep(
+            *(own if last is None else own.index_select(0, last) for own in (places, states))
+        )
         mixed = self._mixed(following, states)
         self._weights.layer.attention(self._kernels, mixed, self.cache, batch)
 
     def logits(self, following: Tensor, batch: Batch, spill: Spill | None) -> Tensor:
         """For the tokens after `following`. Its own state stands in at the next position."""
-        lanes, positions, kernels = batch.lanes, batch.positions, self._kernels
-        x = self._mixed(following, self._states[lanes, positions % CHECKED_ROWS])
-        self.decoder.run_layers(kernels, x, batch, [self.cache], [0], lambda own, _: own, spill)
-        self._states[lanes, (positions + 1) % CHECKED_ROWS] = _normalized(
-            x, self.decoder.final_norm
-        )
-        return self.decoder.logits(kernels, x)
+        decoder, kernels = self.decoder, self._kernels
+        x = self._mixed(following, self._states.index_select(0, _places(batch, 0)))
+        decoder.run_layers(kernels, x, batch, [self.cache], [0], lambda own, _: own, spill)
+        self._keep(_places(batch, 1), _normalized(x, decoder.final_norm))
+        return decoder.logits(kernels, x)
+
+    def _keep(self, places: Tensor, states: Tensor) -> None:
+        threadless(self._states)[threadless(places)] = threadless(states)
 
     def _mixed(self, tokens: Tensor, states: Tensor) -> Tensor:
         weights, embedded = self._weights, self.decoder.embed(self._kernels, tokens.clamp(min=0))
@@ -70,6 +76,10 @@ class Predictor:
         x = torch.zeros_like(states)
         self._kernels.add_projection(x, torch.cat(both, 1), weights.mixer, 1.0)
         return x
+
+
+def _places(batch: Batch, ahead: int) -> Tensor:
+    return batch.lanes * CHECKED_ROWS + (batch.positions + ahead) % CHECKED_ROWS
 
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:

@@ -1,12 +1,13 @@
 """What the sampler remembers of each lane, and the logprobs that go with its tokens."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from localmla.engine.events import Logprobs
+from localmla.engine.memory import threadless
 from localmla.engine.request import Guide
 from localmla.sizes import ceil_div
 
@@ -25,7 +26,7 @@ class SamplerState(NamedTuple):
 
     def branch(self, lane: int, first: int, tokens: list[int]) -> None:
         """The lanes from `first` on become as `lane` would be after each of these tokens."""
-        seen, bias, allowed = map(_threadless, self)
+        seen, bias, allowed = map(threadless, self)
         end = first + len(tokens)
         seen[first:end], bias[first:end], allowed[first:end] = seen[lane], bias[lane], -1
         for row, token in enumerate(tokens, first):
@@ -33,13 +34,8 @@ class SamplerState(NamedTuple):
             counts += 2
 
     def adopt(self, lane: int, branch: int) -> None:
-        seen = _threadless(self.seen)
+        seen = threadless(self.seen)
         seen[lane] = seen[branch]
-
-
-def _threadless(table: Tensor) -> Any:
-    """On the CPU, torch would wake threads of its own."""
-    return table.numpy() if table.is_cpu else table
 
 
 def allowed_by(guide: Guide, words: int) -> np.ndarray:

@@ -57,6 +57,7 @@ class Blank:
 
     def __init__(self, architecture, scheme):
         self.architecture, self.format = architecture, formats(architecture, scheme)
+        self.prediction_layers = [architecture.layers]
 
     def vector(self, entry):
         return torch.zeros(entry.shape)
@@ -86,13 +87,15 @@ def blank_runner(card, shape, extras):
     )
     lanes = next((int(extra) for extra in extras if extra.isdigit()), 1)
     cache_type = "fp8" if "fp8-cache" in extras else "bfloat16"
-    runner = CardlessRunner(
-        decoder, GpuKernels(card, CPU), Plan(4096, lanes, 4096, cache_type, resident, ring_slots=2)
-    )
+    plan = Plan(4096, lanes, 4096, cache_type, resident, ring_slots=2, speculate="auto")
+    runner = CardlessRunner(decoder, GpuKernels(card, CPU), plan)
     if "spill" in extras:
         runner.offload_to(
             HostSpill(decoder, CpuKernels(1)), Options(keeps_history=False), Reporter()
         )
+    if "mtp" in extras:
+        loader = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), 1)
+        runner.predict_with(loader.prediction_layer(), None)
     return runner
 
 

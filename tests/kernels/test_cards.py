@@ -23,7 +23,7 @@ MODELS = {
     86: ["glm-4.7-flash spill", "qwen3-30b-a3b fp8-cache", "minicpm3 fp8 fp8-cache", "v3 none"],
     89: ["v2-lite fp8 spill", "qwen3-30b-a3b"],
     90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache"],
-    120: ["glm-4.7-flash spill", "mixtral w8a8"],
+    120: ["glm-4.7-flash spill mtp", "mixtral w8a8"],
 }
 
 

@@ -31,4 +31,4 @@ class Oracle:
 
 
 def guess_with(engine, drafter):
-    engine.speculator = Speculator({"oracle": drafter}, adapts=False, keeps_rounding=False)
+    engine.speculator = Speculator({"oracle": drafter})

@@ -4,19 +4,15 @@ import statistics
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+ASSUMED_COST = 0.3  # of a guess, in plain steps. It is on the low side, so that guesses get timed
 _REMEMBERED = 256  # steps; what is older may be from a shorter context or a busier computer
-_LATEST, _FEWEST = 7, 3  # of one shape
+_LATEST = 7  # of one shape
 
 
 class Shape(NamedTuple):
     replies: int
     drafter: str = ""
     guesses: int = 0
-
-    @property
-    def assumed_cost(self) -> float:
-        """On the low side, so that a shape that has not been timed gets its turn."""
-        return 1 + 0.3 * self.guesses / self.replies
 
 
 class Costs:
@@ -32,18 +28,18 @@ class Costs:
 
     def relative(self, replies: int, drafter: str, most: int) -> list[float] | None:
         """A step's time with 0 to `most` guesses, over a plain one's. None until that is timed."""
-        if (plain_s := self._time_s(Shape(replies), _FEWEST)) is None:
+        if (plain_s := self._time_s(Shape(replies))) is None:
             return None
-        shapes = [Shape(replies, drafter, guesses) for guesses in range(most + 1)]
-        costs, known = [1.0], shapes[0]
-        for shape in shapes[1:]:
-            if (time_s := self._time_s(shape, 1)) is None:
-                costs.append(costs[known.guesses] + shape.assumed_cost - known.assumed_cost)
+        costs, each = [1.0], ASSUMED_COST / replies
+        for guesses in range(1, most + 1):
+            if (time_s := self._time_s(Shape(replies, drafter, guesses))) is None:
+                costs.append(costs[-1] + each)
             else:
                 costs.append(max(1.0, time_s / plain_s))
-                known = shape
+                each = min(ASSUMED_COST / replies, (costs[-1] - 1) / guesses)
         return costs
 
-    def _time_s(self, shape: Shape, fewest: int) -> float | None:
+    def _time_s(self, shape: Shape) -> float | None:
+        """One step alone may have been held up."""
         fresh = [s for step, s in self._times.get(shape, ()) if step > self._steps - _REMEMBERED]
-        return statistics.median_low(fresh) if len(fresh) >= fewest else None
+        return statistics.median_low(fresh) if len(fresh) > 1 else None

@@ -13,7 +13,7 @@ from localmla.engine.plan import CHECKED_ROWS
 from localmla.engine.runner import Runner
 from localmla.engine.sampling import allowed_by
 from localmla.engine.scheduler import Scheduler
-from localmla.engine.speculation.costs import Costs, Shape
+from localmla.engine.speculation.costs import ASSUMED_COST, Costs, Shape
 from localmla.engine.speculation.drafters import Drafter, LookupDrafter, MtpDrafter
 from localmla.errors import LocalmlaError
 
@@ -27,16 +27,18 @@ class Choice(NamedTuple):
 
 
 class Speculator:
-    """If it does not `adapt`, it guesses whenever it can and reads no clock, so that runs repeat.
+    """Unless it `adapts`, it guesses whenever it can, and takes their cost as given.
 
-    Where guesses change the rounding, an adapting one leaves seeded replies alone, to that end.
+    Where guesses change the rounding, the clock would change a reply. If that reply would otherwise
+    repeat, it `spares_repeats` by taking the cost as given too.
     """
 
-    def __init__(self, drafters: Mapping[str, Drafter], adapts: bool, keeps_rounding: bool) -> None:
-        self.drafters, self._adapts = drafters, adapts
-        self._takes_seeded = keeps_rounding or not adapts
+    def __init__(
+        self, drafters: Mapping[str, Drafter], adapts: bool = False, spares_repeats: bool = False
+    ) -> None:
+        self.drafters, self._adapts, self._spares_repeats = drafters, adapts, spares_repeats
         self._costs, self._last_drafter = Costs(), ""
-        self._last_step_s: float | None = None
+        self._last_step_s = 0.0
 
     @classmethod
     def for_runner(cls, runner: Runner) -> "Speculator | None":
@@ -45,7 +47,8 @@ class Speculator:
             drafters["lookup"] = LookupDrafter()
         if plan.predicts:
             drafters["mtp"] = MtpDrafter(runner.predict)
-        return cls(drafters, plan.speculate == "auto", runner.keeps_rounding) if drafters else None
+        spares_repeats = not runner.keeps_rounding and not plan.ring_slots
+        return cls(drafters, plan.speculate == "auto", spares_repeats) if drafters else None
 
     def awaits(self, step: Sequence[Work]) -> bool:
         """Whether the next step is better off knowing this one's tokens."""
@@ -71,7 +74,9 @@ class Speculator:
     def saw_step(self, step: Sequence[Work]) -> None:
         """Its time runs from the end of the step before, so that drafting and waiting count."""
         before_s, self._last_step_s = self._last_step_s, time.perf_counter()
-        if before_s is not None and all(map(_is_reply, step)):
+        if not all(map(_is_reply, step)):
+            self._costs = Costs()  # a new prompt brings another depth, and other experts
+        else:
             guesses = step[-1].guess
             shape = Shape(len(step) - guesses, self._last_drafter if guesses else "", guesses)
             self._costs.saw(shape, self._last_step_s - before_s)
@@ -79,24 +84,20 @@ class Speculator:
     def _choose(self, step: Sequence[Work]) -> Choice | None:
         if not 0 < len(step) <= CHECKED_ROWS // 2 or not all(map(_is_reply, step)):
             return None
-        jobs = [work.job for work in step if self._takes(work.job)]
-        choices = [own for name in self.drafters for own in self._choices(name, jobs, len(step))]
+        choices = [own for name in self.drafters for own in self._choices(name, step)]
         best = max(choices, key=lambda choice: choice.gain, default=None)
         return best if best and (best.gain >= _WORTHWHILE or not self._adapts) else None
 
-    def _takes(self, job: Job) -> bool:
-        repeats = job.sampling.seed is not None and not self._takes_seeded
-        return not (job.ended or repeats or job.request.keep_logits)
-
-    def _choices(self, name: str, jobs: Sequence[Job], replies: int) -> Iterator[Choice]:
+    def _choices(self, name: str, step: Sequence[Work]) -> Iterator[Choice]:
         """The likeliest guess of all, then the two likeliest, and so on."""
-        most = CHECKED_ROWS - replies
+        replies, most = len(step), CHECKED_ROWS - len(step)
+        jobs = [work.job for work in step if not (work.job.ended or work.job.request.keep_logits)]
         offers = [
             (chance, job)
             for job in jobs
             for chance in itertools.accumulate(self.drafters[name].chances(job, most), operator.mul)
         ]
-        if not offers or not (costs := self._relative_costs(name, replies, most)):
+        if not offers or not (costs := self._relative_costs(name, step, most)):
             return
         offers.sort(key=lambda offer: -offer[0])
         tokens, counts = float(replies), Counter[Job]()
@@ -104,10 +105,12 @@ class Speculator:
             tokens, counts[job] = tokens + chance, counts[job] + 1
             yield Choice(tokens / replies / cost, name, dict(counts))
 
-    def _relative_costs(self, name: str, replies: int, most: int) -> list[float] | None:
-        if self._adapts:
-            return self._costs.relative(replies, name, most)
-        return [Shape(replies, name, guesses).assumed_cost for guesses in range(most + 1)]
+    def _relative_costs(self, name: str, step: Sequence[Work], most: int) -> list[float] | None:
+        sampling = step[0].job.sampling
+        repeats = len(step) == 1 and (sampling.seed is not None or not sampling.temperature)
+        if self._adapts and not (repeats and self._spares_repeats):
+            return self._costs.relative(len(step), name, most)
+        return [1 + ASSUMED_COST * guesses / len(step) for guesses in range(most + 1)]
 
 
 def _is_reply(work: Work) -> bool:

@@ -53,7 +53,7 @@ SHARED_INLINE void store(float* to, Floats vector, int count = LANES) {
     __builtin_memcpy(to, &vector, sizeof vector);
   } else {
     const Floats copy = vector;  // keeps `vector` itself in a register
-    __builtin_memcpy(to, &copy, unsigned(count) * sizeof(float));
+    __builtin_memcpy(to, &copy, unsigned(count) % LANES * sizeof(float));
   }
 }
 
