@@ -7,11 +7,13 @@ python -m benchmarks.speculation mtp                # acceptance, on a tiny mode
 
 import argparse
 import contextlib
+import itertools
 import random
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -19,6 +21,7 @@ import localmla
 from benchmarks.gpu import weights
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.benchmark import EVERY_KNOB
+from localmla.engine.engine import Engine
 from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
@@ -26,7 +29,8 @@ from localmla.reporting import Reporter
 from tests.support.guessing import Oracle, guess_with
 from tests.support.mtp import Predicting, sentences
 
-RUNS, STEPS, TRAINING_S = 3, 48, 60
+RUNS, TURN_TOKENS, STEPS, TRAINING_S = 5, 16, 24, 60
+CHECKED = (1, 2, 4, 8)
 FILE = '''\
 import csv
 import sys
@@ -100,23 +104,36 @@ TASKS = {
 
 
 def time_replies(name: str) -> None:
-    """Runs alternate, and each is a model's first reply, so `auto` starts knowing nothing."""
-
-    def reply(mode: str, prompt: str, limit: int) -> tuple[str, localmla.Finished]:
-        with localmla.load(name, speculate=mode, context=2048) as model:
-            messages = [{"role": "user", "content": prompt}]
-            events = list(model.chat(messages, max_tokens=limit, temperature=0))
-        return "".join(event.text for event in events), events[-1]
-
     print("| Task | Tokens | `off` | `auto` | Ratio | Guesses right | Same text |")
     for task, (prompt, limit) in TASKS.items():
-        runs = [reply(mode, prompt, limit) for _ in range(RUNS) for mode in ("off", "auto")]
-        off, auto = (statistics.median(end.decode_tps for _, end in runs[n::2]) for n in (0, 1))
-        last, same = runs[-1][1], len({text for text, _ in runs}) == 1
+        runs = [side_by_side(name, prompt, limit) for _ in range(RUNS)]
+        off, auto = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
+        ratios = sorted(own_tps / plain_tps for (plain_tps, _), (own_tps, _) in runs)
+        texts = {"".join(event.text for event in events) for run in runs for _, events in run}
+        last = runs[-1][1][1][-1]
         print(
-            f"| {task} | {last.completion_tokens} | {off:.1f} | {auto:.1f} | {auto / off:.2f} "
-            f"| {last.accepted_tokens} of {last.drafted_tokens} | {same} |"
+            f"| {task} | {last.completion_tokens} | {off:.1f} | {auto:.1f} "
+            f"| {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) "
+            f"| {last.accepted_tokens} of {last.drafted_tokens} | {len(texts) == 1} |"
         )
+
+
+def side_by_side(name: str, prompt: str, limit: int) -> list[tuple[float, list[localmla.Event]]]:
+    """The speed and events of `off` and of `auto`. They take turns, as a machine's speed drifts."""
+    messages = [{"role": "user", "content": prompt}]
+    with contextlib.ExitStack() as stack:
+        replies = []
+        for mode in ("off", "auto"):
+            model = stack.enter_context(localmla.load(name, speculate=mode, context=2048))
+            events = model.chat(messages, max_tokens=limit, temperature=0)
+            first = next(event for event in events if isinstance(event, localmla.Token))
+            replies.append(SimpleNamespace(rest=events, seen=[first], spent_s=0.0))
+        while not isinstance(replies[0].seen[-1], localmla.Finished):
+            for reply in replies:
+                start_s = time.perf_counter()
+                reply.seen += itertools.islice(reply.rest, TURN_TOKENS)
+                reply.spent_s += time.perf_counter() - start_s
+    return [((own.seen[-1].completion_tokens - 1) / own.spent_s, own.seen) for own in replies]
 
 
 def time_steps(shape: str) -> None:
@@ -128,21 +145,21 @@ def time_steps(shape: str) -> None:
             context=1024, experts_in_vram=share, speculate="lookup", keeps_history=False
         )
         with contextlib.closing(start_engine(source, options, Reporter())) as engine:
-            times_s = {}
-            for checked in (1, 2, 4, 8):
-                text = random.choices(range(30000), k=64 + checked * STEPS)
-                guess_with(engine, Oracle([text], 1.0, checked - 1))
-                job = engine.submit(
-                    Request(text[:64], len(text) - 64, EVERY_KNOB, script=text[64:])
-                )
-                list(engine.events(job))
-                ends_s = sorted(set(job.token_times_s))
-                assert job.accepted_tokens >= (checked - 1) * (STEPS - 3)
-                times_s[checked] = (ends_s[-2] - ends_s[8]) / (len(ends_s) - 10)
-                print(
-                    f"| {share or 'as fit'} | {checked} | {1000 * times_s[checked]:.2f} "
-                    f"| {times_s[checked] / times_s[1]:.2f} |"
-                )
+            runs = [[step_s(engine, checked) for checked in CHECKED] for _ in range(RUNS)]
+        for number, checked in enumerate(CHECKED):
+            time_s = statistics.median(run[number] for run in runs)
+            ratio = statistics.median(run[number] / run[0] for run in runs)
+            print(f"| {share or 'as fit'} | {checked} | {1000 * time_s:.2f} | {ratio:.2f} |")
+
+
+def step_s(engine: Engine, checked: int) -> float:
+    text = random.choices(range(30000), k=64 + checked * STEPS)
+    guess_with(engine, Oracle([text], 1.0, checked - 1))
+    job = engine.submit(Request(text[:64], len(text) - 64, EVERY_KNOB, script=text[64:]))
+    list(engine.events(job))
+    assert job.accepted_tokens >= (checked - 1) * (STEPS - 3)
+    ends_s = sorted(set(job.token_times_s))[4:-1]
+    return (ends_s[-1] - ends_s[0]) / (len(ends_s) - 1)
 
 
 def check_mtp() -> None:
