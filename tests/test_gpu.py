@@ -167,6 +167,7 @@ def test_v2_lite_in_4_gib_gives_the_same_logits_as_in_plenty():
         assert typical_error(last_logits(engine, job), expected) < 0.02
         report = engine.runner.offload.report()
         assert lent.in_vram.sum() > report.in_vram.sum() and report.uploads > lent.uploads + 50
+        assert len(replies(engine, [Request(TOKENS[1:8192])])[0].output) == 1
         assert torch.cuda.max_memory_reserved() - before <= 4 * GIB - CUDA_CONTEXT_BYTES
 
 
