@@ -139,6 +139,7 @@ def stand_in_engine(choose=lambda allowed: allowed[0]):
         decoder=SimpleNamespace(architecture=architecture),
         plan=Plan(CONTEXT, 1, CONTEXT, "float32", 0),
         runs_ahead=False,
+        keeps_rounding=True,
         launch=launch,
     )
     return Engine(runner)
