@@ -1,4 +1,4 @@
-"""Byte counts, as people type and read them."""
+"""Byte counts and times, as people type and read them."""
 
 import re
 
@@ -7,6 +7,7 @@ from localmla.errors import InputError
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b|i)?|(%)|(b))", re.IGNORECASE)
+_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def parse_size(text: str, whole_bytes: int) -> int:
@@ -19,6 +20,13 @@ def parse_size(text: str, whole_bytes: int) -> int:
         return int(float(number) / 100 * whole_bytes)
     base = 1000 if (suffix or "").lower() == "b" else 1024
     return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def parse_seconds(text: str, what: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([smh]?)", text.strip().lower())
+    if not match:
+        raise InputError(f"{what} is {text!r}. Give a time, like 90s, 10m or 1h.")
+    return float(match[1]) * _UNITS_S[match[2]]
 
 
 def show_memory(count: float) -> str:

@@ -7,7 +7,6 @@ from localmla.chat.answer import Answer
 from localmla.chat.ask import Ask, ChatMessage, PromptTooLongError
 from localmla.chat.chat import Chat
 from localmla.chat.checks import check_ask, check_text, checked_stops
-from localmla.chat.defaults import choose_sampling
 from localmla.chat.grammar import Grammars
 from localmla.chat.guide import ScriptGuide, Vocabulary
 from localmla.chat.markups import choose_markup
@@ -31,7 +30,7 @@ class Asker:
 
     @property
     def default_sampling(self) -> Sampling:
-        return choose_sampling(self._chat.generation, {})
+        return self._chat.sampling({})
 
     @property
     def has_thinking_switch(self) -> bool:
@@ -47,7 +46,7 @@ class Asker:
         request = Request(
             (),
             1 if ask.max_tokens == 0 else ask.max_tokens,
-            choose_sampling(self._chat.generation, ask.sampling),
+            self._chat.sampling(ask.sampling),
             frozenset(self._chat.end_tokens),
             logprobs=ask.logprobs,
             scores_prompt=ask.echo and ask.logprobs is not None,

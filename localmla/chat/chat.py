@@ -16,7 +16,7 @@ from localmla.chat.reply import Detokenizer, Outline, ReplyParser
 from localmla.checkpoint.settings import Settings
 from localmla.engine.engine import Engine, summarize
 from localmla.engine.events import Event, Finished, Token
-from localmla.engine.request import Request
+from localmla.engine.request import Request, Sampling
 
 # Ends of a turn that some checkpoints' configs leave out.
 _TURN_ENDS = ("<|im_end|>", "<|user|>", "<|observation|>")
@@ -28,13 +28,20 @@ class Turn(NamedTuple):
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, preferred: Mapping[str, Any] | None = None) -> None:
+        """`preferred` sampling settings replace the checkpoint's."""
+        self._preferred = preferred or {}
         self.encoder = encoder = Encoder(folder)
         self.tokenizer = encoder.tokenizer
         self.generation = Settings.read(folder / "generation_config.json", optional=True)
         added, eos = self.tokenizer.added, encoder.names.get("eos_token")
         ends = {added[text] for text in (eos, *_TURN_ENDS) if text in added}
         self.end_tokens = ends | end_tokens(Settings.read(folder / "config.json"), self.generation)
+
+    def sampling(self, chosen: Mapping[str, Any]) -> Sampling:
+        """None is no choice."""
+        left = {name: value for name, value in self._preferred.items() if chosen.get(name) is None}
+        return choose_sampling(self.generation, {**chosen, **left})
 
     def turn(
         self,
@@ -48,7 +55,7 @@ class Chat:
         check_messages(messages)
         text = self.encoder.render(messages)
         prompt = self.encoder.encode(text)
-        chosen = choose_sampling(self.generation, sampling)
+        chosen = self.sampling(sampling)
         request = Request(
             prompt, max_tokens, chosen, frozenset(self.end_tokens), keep_routing=keep_routing
         )

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from localmla.cli import common
-from localmla.engine.options import MAX_LANES, Options
+from localmla.cli.settings import Settings
+from localmla.engine.options import MAX_LANES
 from localmla.engine.request import Sampling
 from localmla.errors import InputError
 from localmla.quant.recipe import Recipe
@@ -41,29 +42,25 @@ def bench(
     experts_in_vram: Annotated[float | None, typer.Option(help="Force this share.")] = None,
     pcie_share: Annotated[float | None, typer.Option(help="Force this share of misses.")] = None,
     placement: Annotated[str, typer.Option(help="adaptive or fixed.")] = "adaptive",
-    device: common.Device = "auto",
+    device: common.Device = None,
     threads: common.Threads = None,
     vram: common.Vram = None,
     ram: common.Ram = None,
-    kv_cache: common.KvCache = "auto",
+    kv_cache: common.KvCache = None,
     yes: common.Yes = False,
     as_json: common.Json = False,
 ) -> None:
     """Time prefill and decode on random tokens."""
-    options = Options(
-        device,
-        threads,
-        vram,
-        kv_cache=kv_cache,
+    terminal, memory = Terminal(), {"vram": vram, "ram": ram, "kv_cache": kv_cache}
+    options = dataclasses.replace(
+        Settings.read(terminal).options(model, device=device, threads=threads, **memory),
         lanes=batch,
-        ram=ram,
         experts_in_vram=experts_in_vram,
         pcie_share=pcie_share,
         placement=placement,
         speculate="off",
         keeps_history=False,
     )
-    terminal = Terminal()
     source = _weights(model, random_weights, make_recipe(scheme, group_size), terminal, yes)
 
     from localmla.engine.benchmark import EVERY_KNOB, Workload, measure

@@ -1,42 +1,49 @@
 """`chat`: the terminal app."""
 
 import contextlib
+import functools
 import gc
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from localmla.cli import common
+from localmla.cli.completion import any_model
 from localmla.cli.serve import DEFAULT_PORT
-from localmla.engine.options import Options
+from localmla.cli.settings import Settings, given
 from localmla.errors import InputError
 from localmla.files import home
 from localmla.store.names import resolve
+from localmla.tui.terminal import Terminal
 
 if TYPE_CHECKING:
     from localmla.tui.backends.backend import Backend
 
 
 def chat(
-    model: Annotated[str | None, typer.Argument(help="Default: the one used last.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="Default: the one used last.", autocompletion=any_model)
+    ] = None,
     resume: Annotated[bool, typer.Option("--continue", "-c", help="Open the latest chat.")] = False,
     url: Annotated[str | None, typer.Option(help="Use this OpenAI-compatible server.")] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="LOCALMLA_API_KEY", help="For the server.")
     ] = None,
-    device: common.Device = "auto",
+    device: common.Device = None,
     threads: common.Threads = None,
     vram: common.Vram = None,
     ram: common.Ram = None,
     context: common.Context = None,
-    kv_cache: common.KvCache = "auto",
-    speculate: common.Speculate = "auto",
+    kv_cache: common.KvCache = None,
+    speculate: common.Speculate = None,
     yes: common.Yes = False,
 ) -> None:
     """Chat in the terminal, and watch the model at work."""
-    options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
-    backend = _backend(model, url, api_key, options)
+    settings = Settings.read(Terminal())
+    memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
+    flags = given({"device": device, "threads": threads, "speculate": speculate, **memory})
+    backend = _backend(model, url, api_key, settings, flags)
     if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise InputError("chat needs a terminal. In a script, use `localmla run MODEL PROMPT`.")
 
@@ -52,8 +59,10 @@ def chat(
     gc.enable()
 
     # Whoever says how the model is to run wants one of their own.
-    may_share = url is None and options == Options()
-    finder = (lambda: find_server(DEFAULT_PORT, api_key)) if may_share else None
+    may_share = url is None and not flags
+    own = settings.values(api_key=api_key)  # the file's key is for our own server alone
+    port, key = own.get("port", DEFAULT_PORT), own.get("api_key")
+    finder = (lambda: find_server(port, key)) if may_share else None
     with contextlib.closing(History(home() / FILE_NAME)) as history:
         session = Session(backend, history, Meter())
         session.open((resume and history.latest()) or Chat())
@@ -63,15 +72,20 @@ def chat(
 
 
 def _backend(
-    model: str | None, url: str | None, api_key: str | None, options: Options
+    model: str | None,
+    url: str | None,
+    api_key: str | None,
+    settings: Settings,
+    flags: dict[str, Any],
 ) -> "Backend":
     if url is None:
         from localmla.tui.backends.local import LocalBackend
 
         if model is not None:
             resolve(model)  # a mistyped name is refused before the window opens
-        return LocalBackend(options, common.where_it_runs)
-    if options != Options():
+        options_for = functools.partial(settings.options, **flags)
+        return LocalBackend(options_for(), common.where_it_runs, options_for)
+    if flags:
         raise InputError("With --url, the server decides how the model runs. Leave out the rest.")
     from localmla.tui.backends.remote import RemoteBackend
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from localmla.checkpoint.manifest import Manifest, read_manifest, record_quality
-from localmla.cli.common import Device, Json, Yes, approver, expanded, print_json
-from localmla.engine.options import Options
+from localmla.cli.common import Device, InstalledModel, Json, Yes, approver, expanded, print_json
+from localmla.cli.settings import Settings
 from localmla.files import sha256
 from localmla.quant.corpus import read_documents
 from localmla.store import install
@@ -17,15 +17,16 @@ from localmla.tui.terminal import Terminal, write_table
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(help="An installed name[:scheme] or a folder.")],
+    model: InstalledModel,
     against: Annotated[str, typer.Option(help="The original: a name, an org/name or a folder.")],
     text: Annotated[Path, typer.Option(help="Plain text, or JSON Lines of text or messages.")],
-    device: Device = "auto",
+    device: Device = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Measure how far a model's predictions are from its original's."""
-    terminal, options, text = Terminal(), Options(device), expanded(text)
+    terminal, text = Terminal(), expanded(text)
+    options = Settings.read(terminal).options(model, device=device)
     read_documents(text)  # refuses a bad file before any download
     folder = install.installed_folder(model)
     original = install.original_folder(against, terminal, approver(terminal, yes))

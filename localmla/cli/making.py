@@ -7,6 +7,7 @@ import typer
 
 from localmla.cli import common
 from localmla.cli.common import GroupSize, Json, Scheme, Yes
+from localmla.cli.completion import any_model
 from localmla.cli.showing import describe, size_rows
 from localmla.quant.corpus import read_documents
 from localmla.quant.job import Wanted
@@ -18,7 +19,10 @@ from localmla.store.names import parse_name, resolve_source
 from localmla.tui.terminal import Terminal, write, write_table
 
 Source = Annotated[
-    str, typer.Argument(help="A catalogue name, a hub org/name, a folder or a GGUF file.")
+    str,
+    typer.Argument(
+        help="A catalogue name, a hub org/name, a folder or a GGUF file.", autocompletion=any_model
+    ),
 ]
 RecipeFile = Annotated[
     Path | None, typer.Option(help="A TOML file that sets schemes by role or layer.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from localmla.cli.common import Json, print_json, where_it_runs
+from localmla.cli.completion import installed_models
 from localmla.engine import host
 from localmla.engine.options import Options
 from localmla.errors import InputError
@@ -38,7 +39,7 @@ def list_models(as_json: Json = False) -> None:
     available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
     budget = host.budget(Options())
     for model in (*installed, *available):
-        model["runs"] = where_it_runs(model["size_bytes"], budget)
+        model["runs"] = where_it_runs(model["size_bytes"], budget) if model["size_bytes"] else ""
     groups = {
         "installed": installed,
         "kept": kept,
@@ -53,7 +54,9 @@ def list_models(as_json: Json = False) -> None:
 
 
 def remove(
-    model: Annotated[str, typer.Argument(help="A name from `localmla list`.")],
+    model: Annotated[
+        str, typer.Argument(help="A name from `localmla list`.", autocompletion=installed_models)
+    ],
     as_json: Json = False,
 ) -> None:
     """Remove what an unfinished pull has left, or else the installed model."""

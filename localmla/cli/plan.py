@@ -3,9 +3,9 @@
 from typing import Any
 
 from localmla.cli import common
+from localmla.cli.settings import Settings
 from localmla.engine import host
 from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_token
-from localmla.engine.options import Options
 from localmla.engine.plan import Plan, Wishes, make_plan
 from localmla.errors import ResourceError
 from localmla.quant.recipe_file import make_recipe
@@ -18,20 +18,20 @@ def plan(
     model: common.Model,
     scheme: common.Scheme = None,
     group_size: common.GroupSize = None,
-    device: common.Device = "auto",
+    device: common.Device = None,
     vram: common.Vram = None,
     ram: common.Ram = None,
     context: common.Context = None,
-    kv_cache: common.KvCache = "auto",
-    speculate: common.Speculate = "auto",
+    kv_cache: common.KvCache = None,
+    speculate: common.Speculate = None,
     as_json: common.Json = False,
 ) -> None:
     """Show where a model would go. --vram and --ram may name memory that is not here."""
-    options = Options(
-        device, vram=vram, context=context, kv_cache=kv_cache, ram=ram, speculate=speculate
-    )
+    terminal = Terminal()
+    memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
+    options = Settings.read(terminal).options(model, device=device, speculate=speculate, **memory)
     budget, recipe = host.budget(options), make_recipe(scheme, group_size)
-    footprint = Footprint.of(*shape_of(model, recipe, Terminal()))
+    footprint = Footprint.of(*shape_of(model, recipe, terminal))
     architecture = footprint.architecture
     cache_type: CacheType = "fp8" if options.kv_cache == "fp8" else "bfloat16"
     sizes = {
@@ -40,7 +40,7 @@ def plan(
     }
     try:
         chosen = make_plan(
-            footprint, budget, Wishes(context, 1, cache_type, speculate=options.speculate)
+            footprint, budget, Wishes(options.context, 1, cache_type, speculate=options.speculate)
         )
     except ResourceError as refusal:
         if as_json:

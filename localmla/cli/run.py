@@ -11,9 +11,9 @@ import typer
 
 from localmla.chat.messages import check_messages
 from localmla.cli import common
+from localmla.cli.settings import Settings
 from localmla.engine.events import Event, Finished, PromptProgress, Token
-from localmla.engine.options import Options
-from localmla.engine.request import Request, Sampling, check_length
+from localmla.engine.request import Request, check_length
 from localmla.errors import InputError
 from localmla.store.install import locate
 from localmla.tui.terminal import Terminal, write
@@ -31,25 +31,30 @@ def run(
     top_k: Annotated[int | None, typer.Option(help="Keep so many tokens; 0 keeps all.")] = None,
     min_p: Annotated[float | None, typer.Option(help="Cut below this share of the best.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    device: common.Device = "auto",
+    device: common.Device = None,
     threads: common.Threads = None,
     vram: common.Vram = None,
     ram: common.Ram = None,
     context: common.Context = None,
-    kv_cache: common.KvCache = "auto",
-    speculate: common.Speculate = "auto",
+    kv_cache: common.KvCache = None,
+    speculate: common.Speculate = None,
     yes: common.Yes = False,
     as_json: common.Json = False,
 ) -> None:
     """Answer a prompt, pulling the model first if need be."""
-    options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
+    terminal = Terminal()
+    settings = Settings.read(terminal)
+    memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
     knobs = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
-    # A mistyped setting is refused before a download, not after it.
-    Request((), max_tokens, Sampling(**{k: v for k, v in knobs.items() if v is not None}))  # type: ignore[arg-type]
+    options = settings.options(
+        model, device=device, threads=threads, speculate=speculate, **memory, **knobs
+    )
+    reply = settings.values(model, system=system, max_tokens=max_tokens)
+    system, max_tokens, context = reply.get("system"), reply.get("max_tokens"), options.context
+    Request((), max_tokens)  # a mistake is refused before a download, not after it
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _whole_prompt(prompt)})
     check_messages(messages)
-    terminal = Terminal()
     folder = locate(model, terminal, common.approver(terminal, yes))
 
     from localmla.chat.chat import Chat
@@ -59,7 +64,7 @@ def run(
     from localmla.engine.startup import start_engine
 
     stamp, checkpoint, chat = Stamp.of(folder), Checkpoint(folder), Chat(folder)
-    turn = chat.turn(messages, max_tokens, None, {**knobs, "seed": seed})
+    turn = chat.turn(messages, max_tokens, None, {**options.sampling, "seed": seed})
     longest = checkpoint.architecture.max_context
     check_length(len(turn.request.prompt), context or longest, longest)
     with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:

@@ -1,28 +1,38 @@
 """`serve`: a local port for OpenAI's and Anthropic's clients."""
 
 import dataclasses
-import re
+import functools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from localmla.cli import common
+from localmla.cli.completion import any_model
+from localmla.cli.settings import Settings
 from localmla.engine import host as machine
 from localmla.engine.options import Options
-from localmla.errors import InputError
+from localmla.sizes import parse_seconds
 from localmla.store.install import locate
 from localmla.tui.terminal import Terminal
 
+DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 5652  # LMLA on a keypad
 CPU_LANES, GPU_LANES = 8, 16
-_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def serve(
-    model: Annotated[str | None, typer.Argument(help="Loaded at once, and the default.")] = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = DEFAULT_PORT,
+    model: Annotated[
+        str | None,
+        typer.Argument(help="Loaded at once, and the default.", autocompletion=any_model),
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(help=f"Default: {DEFAULT_HOST}. Any but loopback needs a key.")
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help=f"Default: {DEFAULT_PORT}. 0 is any free one."),
+    ] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="LOCALMLA_API_KEY", help="What clients must send.")
     ] = None,
@@ -38,13 +48,13 @@ def serve(
     idle_unload: Annotated[
         str | None, typer.Option(help="Free the memory after so long: 90s, 10m, 1h.")
     ] = None,
-    device: common.Device = "auto",
+    device: common.Device = None,
     threads: common.Threads = None,
     vram: common.Vram = None,
     ram: common.Ram = None,
     context: common.Context = None,
-    kv_cache: common.KvCache = "auto",
-    speculate: common.Speculate = "auto",
+    kv_cache: common.KvCache = None,
+    speculate: common.Speculate = None,
     yes: common.Yes = False,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs on a local port."""
@@ -54,23 +64,31 @@ def serve(
     from localmla.server.listener import listen
     from localmla.server.names import Names, parse_alias
 
-    options = Options(
-        device, threads, vram, context, kv_cache, ram=ram, shares_context=True, speculate=speculate
+    terminal = Terminal()
+    settings = Settings.read(terminal)
+    memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
+    options_for = functools.partial(
+        settings.options, device=device, threads=threads, speculate=speculate, **memory
     )
+    options_for()  # a mistake is refused before a download, not after it
+    own = settings.values(host=host, port=port, api_key=api_key, idle_unload=idle_unload)
+    host, port = own.get("host", DEFAULT_HOST), own.get("port", DEFAULT_PORT)
+    api_key, idle_unload = own.get("api_key"), own.get("idle_unload")
     access = Access(api_key, allow_host or (), allow_origin or ())
     aliases = [parse_alias(text, model is not None) for text in alias or ()]
-    idle_unload_s = None if idle_unload is None else _seconds(idle_unload)
-    terminal = Terminal()
+    idle_unload_s = None if idle_unload is None else parse_seconds(idle_unload, "--idle-unload")
 
     async def run(names: Names) -> None:
         from localmla.server.pool import Pool
         from localmla.server.service import Service
         from localmla.worker import Worker
 
-        lanes = GPU_LANES if machine.budget(Options(device)).vram_bytes else CPU_LANES
-
         async def start_worker(folder: Path) -> Worker:
-            return await Worker.start(folder, dataclasses.replace(options, lanes=lanes), terminal)
+            options = options_for(folder)
+            budget = await asyncio.to_thread(machine.budget, Options(options.device))
+            lanes = GPU_LANES if budget.vram_bytes else CPU_LANES
+            options = dataclasses.replace(options, lanes=lanes, shares_context=True)
+            return await Worker.start(folder, options, terminal)
 
         service = Service(names, Pool(start_worker, idle_unload_s, terminal), access, terminal)
         service.stop_on_signals()
@@ -80,10 +98,3 @@ def serve(
         if model is not None:
             locate(model, terminal, common.approver(terminal, yes))
         asyncio.run(run(Names(model, aliases)))
-
-
-def _seconds(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([smh]?)", text.strip().lower())
-    if not match:
-        raise InputError(f"--idle-unload is {text!r}. Give a time, like 90s, 10m or 1h.")
-    return float(match[1]) * _UNITS_S[match[2]]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from localmla.cli.common import Json, Model, print_json
+from localmla.cli.common import InstalledModel, Json, print_json
 from localmla.errors import ModelError
 from localmla.files import folder_bytes
 from localmla.quant.extras import LICENCE_FILE
@@ -25,7 +25,7 @@ _MEASURES = {
 }
 
 
-def show(model: Model, as_json: Json = False) -> None:
+def show(model: InstalledModel, as_json: Json = False) -> None:
     """Show a model's recipe, source, licence and measured quality."""
     document = describe(model, installed_folder(model))
     if as_json:
@@ -34,7 +34,7 @@ def show(model: Model, as_json: Json = False) -> None:
         write_table(("", ""), [*_origin_rows(document), *size_rows(document), *_quality(document)])
 
 
-def verify(model: Model, as_json: Json = False) -> None:
+def verify(model: InstalledModel, as_json: Json = False) -> None:
     """Check a model's files against their checksums."""
     folder = installed_folder(model)
     problems = problems_in(folder, Terminal())

@@ -1,14 +1,16 @@
 """How a model is to be run."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from localmla.engine.request import check_whole
+from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError
 from localmla.sizes import parse_size
+from localmla.spelling import suggestion
 
 MAX_THREADS = 1024
 MAX_LANES = 64
-_CHOICES = {
+CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kv_cache": ("auto", "fp8"),
     "speculate": ("auto", "off", "lookup", "mtp"),
@@ -27,6 +29,7 @@ class Options:
     ram: str | int | None = None
     shares_context: bool = False  # whether all lanes together hold one context, or each its own
     speculate: str = "auto"
+    sampling: Mapping[str, float] = field(default_factory=dict)  # over the checkpoint's defaults
     # For measuring:
     experts_in_vram: float | None = None
     pcie_share: float | None = None
@@ -34,10 +37,13 @@ class Options:
     keeps_history: bool = True  # of which experts were used
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             object.__setattr__(self, name, value := str(getattr(self, name)).strip().lower())
             if value not in choices:
-                raise InputError(f"{name} is {value!r}. Choose one of {', '.join(choices)}.")
+                raise InputError(
+                    f"{name} is {value!r}. {suggestion(value, choices)}Choose one of "
+                    f"{', '.join(choices)}."
+                )
         for name in ("threads", "context"):
             if (value := getattr(self, name)) is not None:
                 check_whole(name, value, 1)
@@ -48,6 +54,7 @@ class Options:
                 raise InputError(f"{name} is {value}. Choose a number from 0 to 1.")
         for name in ("vram", "ram"):
             self.size(name, 1)
+        Sampling(**self.sampling)  # type: ignore[arg-type]
 
     def size(self, name: str, whole_bytes: int) -> int | None:
         """`vram` or `ram` in bytes."""

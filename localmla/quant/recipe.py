@@ -1,8 +1,6 @@
 """Which format each tensor gets."""
 
-import difflib
 import re
-from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,6 +8,7 @@ from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.formats import FP8, GROUP_SIZES, NF4, W8A8, Format
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.errors import InputError
+from localmla.spelling import choose
 
 DEFAULT_SCHEME = "int4"
 SCHEMES = ("int4", "w8a8", "fp8", "nf4", "none")
@@ -143,15 +142,6 @@ class Recipe:
 def recipe_format(architecture: Architecture, entry: Entry) -> Format:
     """By the default recipe, for a bf16 original."""
     return Recipe().format(architecture, entry)
-
-
-def choose(word: str, choices: Collection[str], what: str) -> str:
-    """`word` in lower case, if it is one of the choices."""
-    if (chosen := word.strip().lower()) in choices:
-        return chosen
-    near = difflib.get_close_matches(chosen[:100], choices, 1)
-    hint = f"Did you mean {near[0]}? " if near else ""
-    raise InputError(f"{what} {word[:100]!r} is not known. {hint}Choose from {', '.join(choices)}.")
 
 
 def _check_rule(rule: Rule, title: str, architecture: Architecture, matrices: list[Entry]) -> None:

@@ -1,7 +1,6 @@
 """A recipe from what a user types: flags, and a TOML file."""
 
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 from localmla.checkpoint.config import MAX_LAYERS
 from localmla.checkpoint.formats import GROUP_SIZES
 from localmla.errors import InputError
-from localmla.quant.recipe import DEFAULT_SCHEME, ROLES, RULE_SCHEMES, SCHEMES, Recipe, Rule, choose
-from localmla.sizes import KIB
+from localmla.quant.recipe import DEFAULT_SCHEME, ROLES, RULE_SCHEMES, SCHEMES, Recipe, Rule
+from localmla.spelling import choose
+from localmla.toml_file import known_keys, read_toml
 
-MAX_RECIPE_BYTES = 256 * KIB
 MAX_RULES = 1024
 _LAYERS = re.compile(r"(-?\d{1,3})|(\d{1,3})\s*-\s*(\d{1,3})", re.ASCII)
 
@@ -25,7 +24,7 @@ def make_recipe(
     given = {key: value for key, value in flags.items() if value is not None}
     if file is None:
         return Recipe(*_scheme(given, SCHEMES, "The"))
-    table = _table(_read(file), ("scheme", "group_size", "rule"), f"In {file}, the")
+    table = _table(read_toml(file), ("scheme", "group_size", "rule"), f"In {file}, the")
     rules = _list(table.get("rule", []))
     if len(rules) > MAX_RULES:
         raise InputError(f"{file} has over {MAX_RULES} rules. Let a rule name several layers.")
@@ -41,26 +40,10 @@ def make_recipe(
     )
 
 
-def _read(file: Path) -> dict[str, Any]:
-    with file.open("rb") as stream:
-        data = stream.read(MAX_RECIPE_BYTES + 1)
-    if len(data) > MAX_RECIPE_BYTES:
-        raise InputError(f"{file} is over the limit of {MAX_RECIPE_BYTES // KIB} KiB for a recipe.")
-    try:
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid TOML: {error}. Mend it.") from None
-
-
 def _table(table: Any, keys: tuple[str, ...], the: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"{the} rule is no table. Start each rule with a line [[rule]].")
-    known = {choose(key.replace("-", "_"), keys, f"{the} key"): v for key, v in table.items()}
-    if len(known) < len(table):
-        raise InputError(f"{the} same key stands twice, in two spellings. Remove one.")
-    return known
+    return known_keys(table, keys, the)
 
 
 def _rule(fields: Any, the: str) -> Rule:

@@ -11,12 +11,14 @@ from localmla.errors import InputError, ModelError, ResourceError
 from localmla.files import home, remove, written_bytes
 from localmla.quant.recipe import DEFAULT_SCHEME
 from localmla.reporting import Reporter
-from localmla.store.catalogue import listing_of
+from localmla.spelling import suggestion
+from localmla.store.catalogue import catalogue, listing_of
 
 LOCAL = "local/"  # leads the name of a model that was installed from a folder
 SOURCE = "source"  # follows the colon in the name of an original that was kept
 SCHEME_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _DOWNLOAD = "download"
+_SLIP_LIKENESS = 0.9  # below it, two repositories of one maker would pass for a slip
 
 
 @dataclass(frozen=True)
@@ -93,13 +95,21 @@ class Slot:
         whole = {self.root / SOURCE, *(slot.folder for slot in self.schemes())}
         return [path for path in self.root.glob("*") if path not in whole]
 
+    def if_mistyped(self) -> str:
+        """For a repository that is neither listed nor here: a sentence with one very like it."""
+        if listing_of(self.repository) or self.schemes():
+            return ""
+        known = [*known_names(), *(listing.repository for listing in catalogue().values())]
+        others = (name for name in known if name.lower() != self.repository.lower())
+        return suggestion(self.repository, others, _SLIP_LIKENESS)
+
     def not_installed(self) -> ModelError:
         name = self.bare_name + (f":{self.scheme}" if self.scheme else "")
         if others := ", ".join(slot.name for slot in self.schemes()):
             return ModelError(f"{name} is not installed. There is {others}; see `localmla list`.")
         pullable = self.on_hub and self.scheme != SOURCE
         fix = f"Run `localmla pull {name}`, or see" if pullable else "See"
-        return ModelError(f"{name} is not installed. {fix} `localmla list`.")
+        return ModelError(f"{name} is not installed. {self.if_mistyped()}{fix} `localmla list`.")
 
     @contextlib.contextmanager
     def locked(self, reporter: Reporter | None) -> Iterator[None]:
@@ -126,7 +136,8 @@ class Slot:
     def remove(self) -> tuple[str, int]:
         """Returns what it has removed, in words, and the bytes freed."""
         if not self.root.exists():
-            raise ModelError(f"{self.name} is not installed. See `localmla list`.")
+            hint = self.if_mistyped()
+            raise ModelError(f"{self.name} is not installed. {hint}See `localmla list`.")
         with self.locked(None):
             what, doomed = self._doomed()
             nbytes = sum(map(written_bytes, doomed))
@@ -143,3 +154,7 @@ class Slot:
         if (self.root / SOURCE).exists() and self.scheme in (None, SOURCE):
             return f"{self.bare_name}:{SOURCE}", [self.root / SOURCE]
         raise self.not_installed()
+
+
+def known_names() -> list[str]:
+    return [*catalogue(), *(slot.bare_name for slot in Slot.all())]

@@ -17,6 +17,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from localmla.errors import LocalmlaError, ModelError, ResourceError
 from localmla.reporting import Reporter
+from localmla.store.home import Slot
 
 _Answer = TypeVar("_Answer")
 
@@ -153,6 +154,7 @@ class Repository:
         if status in (401, 403, 404):
             return ModelError(
                 f"{self.name} is no folder here, and the hub does not give it out (HTTP "
-                f"{status}). Check the name; for a private model run `hf auth login`."
+                f"{status}). {Slot(self.name).if_mistyped()}Check the name; for a private model "
+                "run `hf auth login`."
             )
         return None

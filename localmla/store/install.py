@@ -19,8 +19,9 @@ from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
 from localmla.files import check_space, check_unused
 from localmla.quant.job import Wanted
-from localmla.quant.recipe import SCHEMES, Recipe, choose
+from localmla.quant.recipe import SCHEMES, Recipe
 from localmla.reporting import Reporter
+from localmla.spelling import choose
 from localmla.store.home import SOURCE, Slot
 from localmla.store.making import Approve, Cost, Order, make
 from localmla.store.names import local_name, resolve, resolve_source

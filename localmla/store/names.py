@@ -1,17 +1,14 @@
 """What a MODEL argument means."""
 
-import difflib
 import os
 import re
 from pathlib import Path
 
 from localmla.errors import InputError, ModelError
-from localmla.store.catalogue import catalogue
-from localmla.store.home import LOCAL, SCHEME_NAME, Slot
+from localmla.spelling import suggestion
+from localmla.store.catalogue import REPOSITORY, SHORT_NAME, catalogue
+from localmla.store.home import LOCAL, SCHEME_NAME, Slot, known_names
 
-_WORD = r"(?!.*(?:--|\.\.))\w[\w.-]{0,95}"
-_OWN_NAME = re.compile(_WORD, re.ASCII)
-_REPOSITORY = re.compile(f"{_WORD}/{_WORD}", re.ASCII)
 _GGUF_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.{1,200}\.gguf)", re.IGNORECASE)
 
 
@@ -49,9 +46,7 @@ def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
         raise ModelError(f"{path} is a file. Name the model's folder, which holds config.json.")
     if slot and "/" in slot.repository:
         return slot
-    known = [*catalogue(), *(slot.bare_name for slot in Slot.all())]
-    near = difflib.get_close_matches(text[:200].lower().partition(":")[0], known, 1)
-    hint = f"Did you mean {near[0]}?" if near else "See `localmla list`."
+    hint = suggestion(text.partition(":")[0], known_names()).strip() or "See `localmla list`."
     raise ModelError(f"{text[:200]!r} is no catalogue name, hub org/name or folder. {hint}")
 
 
@@ -83,6 +78,6 @@ def _parse(text: str) -> Slot | None:
         name, file = match.groups()
         if scheme:
             raise InputError(f"A GGUF file takes no :{scheme}. Write --scheme {scheme}.")
-    if _REPOSITORY.fullmatch(name):
+    if REPOSITORY.fullmatch(name):
         return Slot(name, scheme, file)
-    return Slot(name.lower(), scheme) if _OWN_NAME.fullmatch(name) else None
+    return Slot(name.lower(), scheme) if SHORT_NAME.fullmatch(name) else None

@@ -44,7 +44,7 @@ def main() -> None:
 
     stamp, reporter = Stamp.of(start.folder), LinkReporter(link, number)
     try:
-        checkpoint, chat = Checkpoint(start.folder), Chat(start.folder)
+        checkpoint, chat = Checkpoint(start.folder), Chat(start.folder, start.options.sampling)
         engine = start_engine(checkpoint, start.options, reporter)
         keep_prefixes(engine, stamp, reporter)
         asker = Asker(chat, engine.architecture, engine.plan.context)

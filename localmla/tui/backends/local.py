@@ -29,8 +29,14 @@ _CLOSING_S = 3
 
 
 class LocalBackend(Backend):
-    def __init__(self, options: Options, where_it_runs: Callable[[int, Budget], str]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        where_it_runs: Callable[[int, Budget], str],
+        options_for: Callable[[str], Options] | None = None,
+    ) -> None:
         self._options, self._where_it_runs = options, where_it_runs
+        self._options_for = options_for or (lambda _: options)
         self._worker: Worker | None = None
         self._budget: Budget | None = None
         self._defaults = Sampling()
@@ -62,7 +68,7 @@ class LocalBackend(Backend):
         with _explained():
             await asyncio.to_thread(self._empty_machine)
             source, folder = resolve(name), installed_folder(name)
-            self._worker = worker = await Worker.start(folder, self._options, reporter)
+            self._worker = worker = await Worker.start(folder, self._options_for(name), reporter)
         name = str(folder.resolve()) if isinstance(source, Path) else (source.find() or source).name
         try:
             self._defaults, can_think = await worker.defaults()
@@ -126,7 +132,7 @@ class LocalBackend(Backend):
                 round(one.download_gb * 1e9),
             )
             for one in catalogue().values()
-            if not Slot(one.repository).schemes()
+            if one.download_gb and one.installed_gb and not Slot(one.repository).schemes()
         ]
         offers = [
             offer._replace(runs=self._where_it_runs(offer.size_bytes, self._empty_machine()))

@@ -1,0 +1,23 @@
+"""Words as people type them: in any letter case, and sometimes wrongly."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+from localmla.errors import InputError
+
+
+def suggestion(word: str, known: Iterable[str], least_likeness: float = 0.6) -> str:
+    """A sentence with the nearest match and a space after it, or nothing."""
+    spelt = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word[:200].lower(), spelt, 1, least_likeness)
+    return f"Did you mean {spelt[near[0]]}? " if near else ""
+
+
+def choose(word: str, choices: Collection[str], what: str) -> str:
+    """`word` in lower case, if it is one of the choices."""
+    if (chosen := word.strip().lower()) in choices:
+        return chosen
+    raise InputError(
+        f"{what} {word[:100]!r} is not known. {suggestion(chosen, choices)}Choose from "
+        f"{', '.join(choices)}."
+    )
