@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.shapes import SHAPES
+from localmla.doctor.lockstep import operation_errors
 from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
 from localmla.engine.engine import Engine
 from localmla.engine.footprint import Footprint
@@ -22,7 +23,6 @@ from localmla.engine.startup import start_engine
 from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from tests.kernels.conftest import triton_backend
-from tests.support.lockstep import operation_errors
 from tests.support.shapes import SCHEMES, random_model
 
 PROMPT_TOKENS, TOKENS = 4096, 128
@@ -62,7 +62,7 @@ def weights(shape: str, scheme: str = "int4", v3_layers: int = 4) -> RandomWeigh
 
 def check(shape: str) -> None:
     source = random_model(shape, vocab_size=5003)
-    errors = operation_errors(source, triton_backend(), list(range(258)), 255)
+    errors = operation_errors(source, triton_backend().kernels, list(range(258)), 255)
     if max(errors.values()) >= 0.02:
         raise SystemExit(f"{shape} differs from the torch twins: {errors}")
 

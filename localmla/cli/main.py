@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from localmla.cli import bench, cache, chat, evaluate, making, models, plan, run, serve, showing
+from localmla.cli import (
+    bench,
+    cache,
+    chat,
+    doctor,
+    evaluate,
+    making,
+    models,
+    plan,
+    run,
+    serve,
+    showing,
+)
 from localmla.errors import LocalmlaError
 from localmla.tui.terminal import Terminal
 
@@ -50,6 +62,7 @@ app.command("rm")(models.remove)
 app.command()(cache.cache)
 app.command()(plan.plan)
 app.command()(bench.bench)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from localmla.reporting import Reporter
 from localmla.sizes import MIB, ceil_div
 
 EVERY_KNOB = Sampling(0.8, 40, 0.95, 0.05, 1.1, 0.1, 0.1, seed=0)
-_PROBE_BYTES = 1024 * MIB  # beyond any cache
+PROBE_BYTES = 1024 * MIB  # beyond any cache
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def measure(
         picks = after.uses.sum() - before.uses.sum()
         hit_rate = float((after.hits - before.hits) / picks)
         on_cpu = (after.decoded_on_cpu - before.decoded_on_cpu) / picks * footprint.routed_bytes(1)
-        ram_share = float(decode_tps * on_cpu / _bandwidth(torch.device("cpu"), offload.cpu))
+        ram_share = float(decode_tps * on_cpu / read_bandwidth(torch.device("cpu"), offload.cpu))
         tokens = picks / footprint.sparse_layers / mixture.top_k
         for name in ("gpu_s", "cpu_s", "pcie_s"):
             busy_s[f"experts_{name}"] = float(getattr(after, name) - getattr(before, name)) / tokens
@@ -95,7 +95,7 @@ def measure(
     evenness = _evenness(engine) if trace is None else None
     del offload
     engine.close()
-    bandwidth = _bandwidth(device, kernels if isinstance(kernels, CpuKernels) else None)
+    bandwidth = read_bandwidth(device, kernels if isinstance(kernels, CpuKernels) else None)
     cached = (workload.depth + workload.tokens // 2) * cache_bytes_per_token(
         engine.architecture, engine.plan.cache_type
     )
@@ -162,9 +162,11 @@ def _evenness(engine: Engine) -> float | None:
     return float(entropy / torch.tensor(usage.shape[1]).log())
 
 
-def _bandwidth(device: torch.device, cpu: CpuKernels | None) -> float:
+def read_bandwidth(
+    device: torch.device, cpu: CpuKernels | None, nbytes: int = PROBE_BYTES
+) -> float:
     """The best of a few plain reads, in bytes per second."""
-    words = allocate(_PROBE_BYTES, device).view(torch.int64).fill_(1)
+    words = allocate(nbytes, device).view(torch.int64).fill_(1)
     reads = 1 if cpu else 20
     times_s = []
     for _ in range(5):
@@ -172,4 +174,4 @@ def _bandwidth(device: torch.device, cpu: CpuKernels | None) -> float:
         sums = [cpu.read_memory(words) if cpu else words.sum() for _ in range(reads)]
         assert int(sums[-1]) == len(words)  # this also waits for a GPU
         times_s.append(time.perf_counter() - start_s)
-    return reads * _PROBE_BYTES / min(times_s)
+    return reads * nbytes / min(times_s)

@@ -74,12 +74,20 @@ def _mark(process: psutil.Process) -> str:
     return f"{process.pid}-{process.create_time():.0f}"  # process ids are used again
 
 
-def _card_memory() -> tuple[int, int] | None:
-    """The first card's free and total bytes."""
-    query = ["nvidia-smi", "--query-gpu=memory.free,memory.total", "--format=csv,noheader,nounits"]
+def ask_card(*fields: str) -> list[str] | None:
+    """What nvidia-smi says of the first card."""
+    query = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
     with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
         lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout
-        free, total = map(int, lines.splitlines()[0].split(","))
+        answers = [answer.strip() for answer in lines.splitlines()[0].split(",")]
+        return answers if len(answers) == len(fields) else None
+    return None
+
+
+def _card_memory() -> tuple[int, int] | None:
+    """The first card's free and total bytes."""
+    with contextlib.suppress(ValueError):
+        free, total = map(int, ask_card("memory.free", "memory.total") or ())
         return free * MIB, total * MIB
     return None
 

@@ -3,20 +3,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from localmla.doctor.lockstep import twin_of
 from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
-from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.sizes import KIB
 from tests.support.interpreter import mend_interpreter
-
-
-class TensorCoreTwin(ReferenceKernels):
-    def __init__(self, card):
-        super().__init__()
-        self.has_fp8 = card.capability >= 89
-
-    def _multiply(self, x, matrix):
-        self.byte_products = self.has_fp8 or matrix.format.integer
-        return super()._multiply(x, matrix)
 
 
 class Backend(NamedTuple):
@@ -25,10 +15,7 @@ class Backend(NamedTuple):
     triton: bool
 
     def twin(self, tokens):
-        """The reference, rounding activations where this back end does."""
-        if self.triton and tokens > 4:
-            return TensorCoreTwin(self.kernels.card)
-        return ReferenceKernels(rounds=True)
+        return twin_of(self.kernels, tokens)
 
     def tolerance(self, tokens, format=None):
         """A level may round the other way, and tensor cores take bf16.

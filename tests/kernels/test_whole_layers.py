@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
+from localmla.doctor.lockstep import operation_errors
 from tests.kernels.conftest import triton_backend
 from tests.support.granite import write_layer
-from tests.support.lockstep import operation_errors
 from tests.support.shapes import SCHEMES, random_model
 
 
@@ -25,8 +25,8 @@ def test_a_real_granite_layer_on_real_activations(backend, granite_layer):
     backend.skip_if_interpreted()
     source = Checkpoint(granite_layer)
     tokens = list(range(source.architecture.vocabulary))
-    errors = operation_errors(source, backend, tokens, len(tokens) - 12)
-    assert len(errors) == 5 and max(errors.values()) < 0.02, errors
+    errors = operation_errors(source, backend.kernels, tokens, len(tokens) - 12)
+    assert len(errors) == 7 and max(errors.values()) < 0.02, errors
 
 
 @pytest.mark.gpu
@@ -35,5 +35,5 @@ def test_a_real_granite_layer_on_real_activations(backend, granite_layer):
 )
 def test_published_shapes_at_full_width(shape, scheme):
     source = random_model(shape, scheme=scheme, vocab_size=5003)
-    errors = operation_errors(source, triton_backend(), list(range(258)), 255)
-    assert len(errors) >= 4 and max(errors.values()) < (0.04 if scheme == "fp8" else 0.02), errors
+    errors = operation_errors(source, triton_backend().kernels, list(range(258)), 255)
+    assert len(errors) >= 6 and max(errors.values()) < (0.04 if scheme == "fp8" else 0.02), errors

@@ -1,0 +1,85 @@
+"""Checks a back end's kernels on two small random models, whose heads have real widths."""
+
+import functools
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.settings import Settings
+from localmla.doctor.lockstep import operation_errors
+from localmla.engine.kernels.interface import Kernels
+from localmla.quant.random_weights import RandomWeights
+from localmla.quant.recipe import Recipe
+from localmla.reporting import Reporter
+
+_BODY = {
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "moe_intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_experts_per_tok": 2,
+    "vocab_size": 509,
+    "max_position_embeddings": 256,
+}
+_LATENT = {
+    **_BODY,
+    "model_type": "deepseek_v2",
+    "num_key_value_heads": 4,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+}
+_GROUPED = {
+    **_BODY,
+    "model_type": "qwen3_moe",
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "num_experts": 8,
+}
+_CASES = [(_GROUPED, "int4"), *((_LATENT, scheme) for scheme in ("int4", "w8a8", "fp8", "nf4"))]
+_PROMPT_TOKENS, _DECODED_TOKENS = 100, 3  # a prompt so long takes the paths for long ones
+# What a GPU's kernels keep to in the published shapes. Tensor cores round fp8 products coarsely.
+_TOLERANCE, _FP8_TOLERANCE = 0.02, 0.04
+
+
+class Difference(NamedTuple):
+    operation: str
+    scheme: str
+    error: float
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.error >= (_FP8_TOLERANCE if self.scheme == "fp8" else _TOLERANCE)
+
+
+class _Weights(RandomWeights):
+    def vector(self, entry: Entry) -> Tensor:
+        """Norms of all ones would hide a kernel that ignores them."""
+        generator = torch.Generator().manual_seed(zlib.crc32(entry.name.encode()))
+        return super().vector(entry) + 0.2 * torch.randn(entry.shape, generator=generator)
+
+
+def check_kernels(kernels: Kernels, reporter: Reporter) -> list[Difference]:
+    tokens = range(_PROMPT_TOKENS + _DECODED_TOKENS)
+    differences = []
+    with reporter.task(f"Checking {kernels.name}", len(_CASES)) as advance:
+        for config, scheme in _CASES:
+            errors = operation_errors(_model(config, scheme), kernels, list(tokens), _PROMPT_TOKENS)
+            differences += [Difference(name, scheme, error) for name, error in errors.items()]
+            advance(1)
+    return differences
+
+
+def _model(config: dict[str, Any], scheme: str) -> RandomWeights:
+    architecture = parse_architecture(Settings(config, "the doctor's model"))
+    return _Weights(architecture, functools.partial(Recipe(scheme).format, architecture))

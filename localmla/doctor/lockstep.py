@@ -1,0 +1,152 @@
+"""Runs a whole model on a back end, checking every operation against its twin on the same input."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.reader import WeightSource
+from localmla.engine.batch import Batch
+from localmla.engine.benchmark import EVERY_KNOB
+from localmla.engine.cache import Cache
+from localmla.engine.engine import Engine
+from localmla.engine.footprint import Footprint
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.kernels.reference import ReferenceKernels, sampling_weights
+from localmla.engine.loading import Loader
+from localmla.engine.memory import Arena
+from localmla.engine.plan import Plan
+from localmla.engine.request import Request
+from localmla.engine.runner import Runner
+from localmla.engine.sampling import SamplerState
+from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+
+_CPU = torch.device("cpu")
+
+
+class _TensorCoreTwin(ReferenceKernels):
+    def __init__(self, has_fp8: bool) -> None:
+        super().__init__()
+        self._has_fp8 = has_fp8
+
+    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        self.byte_products = self._has_fp8 or matrix.format.integer
+        return super()._multiply(x, matrix)
+
+
+def twin_of(kernels: Kernels, tokens: int) -> ReferenceKernels:
+    """The reference, rounding activations where these kernels do."""
+    card = getattr(kernels, "card", None)
+    if card and tokens > 4:
+        return _TensorCoreTwin(card.capability >= 89)
+    return ReferenceKernels(rounds=True)
+
+
+class Lockstep:
+    name = "lockstep"
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self.errors: dict[str, float] = defaultdict(float)  # the worst of each operation
+
+    def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+        expected = ReferenceKernels().embed(table, tokens, scale)
+        return self._compare("embed", self._kernels.embed(table, tokens, scale), expected)
+
+    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+        expected = twin_of(self._kernels, len(x)).project(x, matrix, norm)
+        return self._compare("project", self._kernels.project(x, matrix, norm), expected)
+
+    def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
+        self._add("add_projection", residual, x, matrix, scale)
+
+    def latent_attention(
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        return self._attend("latent_attention", queries, latents, heads, cache=cache, batch=batch)
+
+    def grouped_attention(
+        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+    ) -> Tensor:
+        return self._attend("grouped_attention", qkv, heads, cache=cache, batch=batch)
+
+    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+        spare = dataclasses.replace(router, usage=router.usage.clone())
+        routings = (
+            self._kernels.route(x, norm, router, batch),
+            ReferenceKernels().route(x, norm, spare, batch),
+        )
+        zeros = x.new_zeros(len(x), router.mixture.experts)
+        self._compare("route", *(zeros.scatter(1, r.experts.long(), r.weights) for r in routings))
+        return routings[0]
+
+    def add_feed_forward(
+        self, residual: Tensor, block: FeedForward, routing: Routing | None
+    ) -> None:
+        self._add("add_feed_forward", residual, block, routing)
+
+    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
+        """The error is how far a draw lies outside its token's share of the twin's chances."""
+        before = [SamplerState(*(table[lane].clone() for table in state)) for lane in lanes]
+        tokens = self._kernels.sample(logits, knobs, lanes, state)
+        rows = zip(logits, knobs.tolist(), before, tokens.tolist(), strict=True)
+        for row, (*settings, draw), lane, token in rows:
+            if row.isfinite().all():  # or an earlier kernel is to blame
+                weights = sampling_weights(row, lane, *settings).double()
+                self._note("sample", _miss(weights / weights.sum(), token, draw))
+        return tokens
+
+    def _add(self, name: str, residual: Tensor, *arguments: Any) -> None:
+        before, expected = residual.clone(), residual.clone()
+        getattr(twin_of(self._kernels, len(residual)), name)(expected, *arguments)
+        getattr(self._kernels, name)(residual, *arguments)
+        self._compare(name, residual - before, expected - before)
+
+    def _attend(self, name: str, *inputs: Any, cache: Cache, batch: Batch) -> Tensor:
+        expected = getattr(ReferenceKernels(), name)(*inputs, copy.deepcopy(cache), batch)
+        return self._compare(name, getattr(self._kernels, name)(*inputs, cache, batch), expected)
+
+    def _compare(self, name: str, actual: Tensor, expected: Tensor) -> Tensor:
+        """By the relative norm of the difference. A NaN makes it infinite."""
+        if expected.isfinite().all() or not self._has_failed:
+            error = (actual.double() - expected.double()).norm() / expected.double().norm()
+            self._note(name, float(error.nan_to_num(torch.inf)))
+        return actual
+
+    @property
+    def _has_failed(self) -> bool:
+        """Then the later operations get NaNs, through no fault of theirs."""
+        return any(error > 1 for error in self.errors.values())
+
+    def _note(self, name: str, error: float) -> None:
+        self.errors[name] = max(self.errors[name], error)
+
+
+def _miss(shares: Tensor, token: int, draw: float) -> float:
+    if not (0 <= token < len(shares) and shares[token] > 0):
+        return torch.inf
+    start = float(shares[:token].sum())
+    return max(0.0, start - draw, draw - start - float(shares[token]))
+
+
+def operation_errors(
+    source: WeightSource, kernels: Kernels, tokens: Sequence[int], prompt_tokens: int
+) -> dict[str, float]:
+    """The tokens after the first `prompt_tokens` are fed one at a time."""
+    nbytes = Footprint.of(source.architecture, source.format).weight_bytes
+    arenas = Arena(nbytes, getattr(kernels, "device", _CPU)), Arena(0, _CPU)
+    decoder = Loader(source, *arenas, 1024).load(2, lambda: None)
+    lockstep = Lockstep(kernels)
+    engine = Engine(Runner(decoder, lockstep, Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024)))
+    prompt, script = tokens[:prompt_tokens], tokens[prompt_tokens:]
+    job = engine.submit(
+        Request(prompt, len(script) + 1, EVERY_KNOB, script=script, keep_logits=True)
+    )
+    while not job.ended:  # a logit that is not finite ends it early, and shows in the errors
+        engine.step()
+    return dict(lockstep.errors)

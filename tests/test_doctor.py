@@ -1,0 +1,141 @@
+"""`doctor` on this computer, and on one that is made to be broken."""
+
+import dataclasses
+import json
+import os
+import sys
+
+import pytest
+import torch
+
+from localmla.doctor import devices, kernels
+from localmla.doctor.report import Report
+from localmla.engine import host
+from localmla.engine.gpu_check import GpuFacts
+from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
+from localmla.engine.kernels.interface import Kernels
+from localmla.reporting import Reporter
+from localmla.sizes import GIB, MIB
+from tests.support.cli import localmla_here
+
+OPERATIONS = {name for name in vars(Kernels) if not name.startswith("_")}
+ON_CPU = "doctor", "--device", "cpu", "--threads", 1
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(devices, "PROBE_BYTES", 8 * MIB)
+    monkeypatch.setattr(devices, "_UPLOAD_BYTES", MIB)
+    monkeypatch.setattr(kernels, "_CASES", kernels._CASES[:2])
+
+
+def findings(result):
+    return " | ".join(f"{f['kind']}: {f['text']}" for f in json.loads(result.out)["findings"])
+
+
+def spoil(monkeypatch, operation, only_on=""):
+    """Its result is 5% too large. The sampler takes the next token."""
+    sound = getattr(CpuKernels, operation)
+
+    def spoilt(self, first, *rest):
+        if only_on not in self.name:
+            return sound(self, first, *rest)
+        if operation.startswith("add_"):
+            before = first.clone()
+            sound(self, first, *rest)
+            first += 0.05 * (first - before)
+            return None
+        result = sound(self, first, *rest)
+        if operation == "route":
+            return result._replace(weights=result.weights * 1.05)
+        return result + 1 if operation == "sample" else result * 1.05
+
+    monkeypatch.setattr(CpuKernels, operation, spoilt)
+
+
+def test_this_computer_is_sound():
+    report = localmla_here(*ON_CPU, "--json").json()
+    assert report["ok"] and report["cpu_kernels"] == dict.fromkeys(OPERATIONS, True)
+    assert report["instruction_set"] == instruction_sets()[0]
+    assert report["usable_cores"] == host.usable_cores()
+    assert report["ram_bytes_per_s"] > 0 < report["free_disk_bytes"]
+
+
+@pytest.mark.gpu
+def test_this_gpu_is_sound():
+    report = localmla_here("doctor", "--device", "cuda", "--json").json()
+    assert report["ok"] and report["gpu_kernels"] == dict.fromkeys(OPERATIONS, True)
+    assert report["driver"] and 1e9 < report["pcie_bytes_per_s"] < 1e12
+
+
+@pytest.mark.parametrize("operation", sorted(OPERATIONS))
+def test_a_spoilt_kernel_is_found_and_no_other_is_blamed(quick, monkeypatch, operation):
+    spoil(monkeypatch, operation)
+    differences = kernels.check_kernels(CpuKernels(1), Reporter())
+    assert {each.operation for each in differences if each.is_wrong} == {operation}
+
+
+def test_a_kernel_that_gives_nans_is_found(quick, monkeypatch):
+    sound = CpuKernels.grouped_attention
+    monkeypatch.setattr(CpuKernels, "grouped_attention", lambda *given: sound(*given) * torch.nan)
+    differences = kernels.check_kernels(CpuKernels(1), Reporter())
+    assert {each.operation for each in differences if each.is_wrong} == {"grouped_attention"}
+
+
+def test_a_wrong_kernel_fails_the_command_with_a_way_round_it(quick, monkeypatch):
+    best, *others = instruction_sets()
+    spoil(monkeypatch, "latent_attention", only_on=f"({best},")
+    result = localmla_here(*ON_CPU)
+    assert result.status == 1 and "7 of 8 match" in result.out
+    assert "wrong results: latent_attention in int4, off by 5." in result.out
+    assert not others or f"LOCALMLA_INSTRUCTION_SET={others[0]}, which passes" in result.out
+
+
+def test_the_block_holds_no_secret(quick, home, monkeypatch):
+    home.mkdir()
+    (home / "config.toml").write_text('api_key = "secret"\nsystem = "secret"\ncontext = 77')
+    monkeypatch.setenv("HOME", str(home.parent))
+    for name in ("HF_TOKEN", "HF_ENDPOINT", "LOCALMLA_HOST", "LOCALMLA_OTHER"):
+        monkeypatch.setenv(name, "secret")
+    result = localmla_here(*ON_CPU)
+    assert result.out.startswith("```") and "free for ~/home" in result.out
+    assert "HF_TOKEN is set" in result.out and "api_key is set" in result.out
+    assert "context=77" in result.out and "secret" not in result.out + result.err
+    (home / "config.toml").write_text('api_key = ["secret"]')
+    result = localmla_here(*ON_CPU, "--json")
+    assert "wrong: In ~/home/config.toml" in findings(result) and "secret" not in result.out
+
+
+def test_each_problem_comes_with_its_fix(quick, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LOCALMLA_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(host, "usable_cores", lambda: 1)
+    monkeypatch.setattr(devices, "read_bandwidth", lambda *_: 1e9)
+    facts = GpuFacts(True, False, "2.11.0", "13.0", None, True, True, True)
+    monkeypatch.setattr(GpuFacts, "gather", lambda: facts)
+    result = localmla_here("doctor", "--threads", 2, "--json")
+    for fix in ("set LOCALMLA_HOME", "Set threads to 1", "each memory channel", "580 or later"):
+        assert fix in findings(result)
+    facts = dataclasses.replace(facts, card=False)
+    result = localmla_here("doctor", "--threads", 1, "--device", "cuda", "--json")
+    assert result.status == 1 and "wrong: The device is cuda" in findings(result)
+
+
+def test_an_extension_that_does_not_load_is_reported(monkeypatch):
+    monkeypatch.delattr("localmla.doctor.devices")
+    monkeypatch.setitem(sys.modules, "localmla.doctor.devices", None)
+    result = localmla_here("doctor")
+    assert result.status == 1 and "Install localmla again" in result.out and "Cores" in result.out
+
+
+def test_a_cards_checks_with_the_cpu_standing_in(quick, tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '3, 4'")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2 * GIB, 8 * GIB))
+    monkeypatch.setattr(devices, "_SLOW_PCIE", 1e15)
+    spoil(monkeypatch, "route")
+    devices.check_card(report := Report(), CpuKernels(1), torch.device("cpu"), Reporter())
+    assert "(generation 3, 4 lanes)" in dict(report.rows)["PCIe bandwidth"]
+    assert [finding.kind for finding in report.findings] == ["slow", "slow", "wrong"]
+    assert not report.facts["gpu_kernels"]["route"] and report.facts["gpu_kernels"]["embed"]
