@@ -200,8 +200,9 @@ def test_a_name_of_ones_own_is_listed_pulled_and_run_by_its_settings(
 
 
 def test_ones_own_listing_replaces_ours(save):
-    save('[kimi-k2]\nrepository = "makers/other"', "models.toml")
-    assert catalogue.catalogue()["kimi-k2"].repository == "makers/other"
+    save('[kimi-k2]\nrepository = "makers/other"\ndownload_gb = "1.5"', "models.toml")
+    listing = catalogue.catalogue()["kimi-k2"]
+    assert (listing.repository, listing.download_gb) == ("makers/other", 1.5)
 
 
 def test_serve_takes_its_key_and_each_models_settings(save, tiny_original):

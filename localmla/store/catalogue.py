@@ -16,7 +16,7 @@ REPOSITORY = re.compile(f"{_WORD}/{_WORD}", re.ASCII)
 _FILE_NAME = "models.toml"
 _REPOSITORIES = ("repository", "ready_quantized")
 _SIZES = ("download_gb", "installed_gb", "ready_gb")
-_MOST_GB = 10**6
+_NUMBER = re.compile(r"\s*\d{1,6}(\.\d+)?\s*", re.ASCII)  # it may be in quotes
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ def _listing(name: str, table: Table, the: str) -> Listing:
     for key, value in fields.items():
         if key in _SIZES:
             wanted = "a number of GB, such as 9.5"
-            usable = type(value) in (int, float) and 0 < value < _MOST_GB
+            fields[key] = size = float(value) if _NUMBER.fullmatch(str(value)) else 0
+            usable = size > 0
         elif key in _REPOSITORIES:
             wanted = 'its "org/name" on the hub'
             usable = isinstance(value, str) and bool(REPOSITORY.fullmatch(value))
