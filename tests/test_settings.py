@@ -18,6 +18,7 @@ from localmla.reporting import Reporter
 from localmla.store import catalogue
 from localmla.store.home import Slot
 from localmla.tui.backends import local
+from scripts import commands_page
 from tests.support.cli import environment, localmla_here
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.tiny import write_json
@@ -254,6 +255,12 @@ def test_only_flags_clash_with_chats_url(home, monkeypatch):
 def test_the_version():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     assert localmla_here("--version") == (0, f"localmla {project['version']}\n", "")
+
+
+def test_the_commands_page_is_fresh():
+    assert commands_page.PAGE.read_text("utf-8") == commands_page.page(), (
+        "Run `python scripts/commands_page.py`."
+    )
 
 
 def offers(line, monkeypatch):
