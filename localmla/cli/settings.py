@@ -55,7 +55,7 @@ class Settings:
         }
         return cls(defaults, _overrides(models, file, reporter), variables)
 
-    def values(self, model: str | Path | None = None, **flags: Any) -> Table:
+    def values(self, model: str | Path | None = None, /, **flags: Any) -> Table:
         """A flag that is None was not given. What nobody has set is left out."""
         values = dict(self.defaults)
         if model is not None and self.overrides:
@@ -65,7 +65,7 @@ class Settings:
                     values |= override.values
         return values | self.variables | given(flags)
 
-    def options(self, model: str | Path | None = None, **flags: Any) -> Options:
+    def options(self, model: str | Path | None = None, /, **flags: Any) -> Options:
         values = self.values(model, **flags)
         engine, sampling = (
             {key: values[key] for key in keys if key in values}

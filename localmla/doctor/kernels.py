@@ -26,7 +26,7 @@ _BODY = {
     "vocab_size": 509,
     "max_position_embeddings": 256,
 }
-_LATENT = {
+_LATENT: dict[str, Any] = {
     **_BODY,
     "model_type": "deepseek_v2",
     "num_key_value_heads": 4,
@@ -39,7 +39,7 @@ _LATENT = {
     "n_shared_experts": 1,
     "first_k_dense_replace": 1,
 }
-_GROUPED = {
+_GROUPED: dict[str, Any] = {
     **_BODY,
     "model_type": "qwen3_moe",
     "num_key_value_heads": 2,
