@@ -8,7 +8,6 @@ import typer
 
 from localmla.cli import common
 from localmla.cli.settings import ENGINE_KEYS, Settings
-from localmla.doctor import system
 from localmla.doctor.report import Report
 from localmla.engine.options import Options
 from localmla.reporting import Reporter
@@ -30,6 +29,8 @@ def doctor(
     device: common.Device = None, threads: common.Threads = None, as_json: common.Json = False
 ) -> None:
     """Check this computer, and print a block for a bug report."""
+    from localmla.doctor import system
+
     report, terminal = Report(), Terminal()
     options = Options(device or "auto", threads)
     system.check_versions(report)
