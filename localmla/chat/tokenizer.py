@@ -14,7 +14,7 @@ from localmla.errors import ModelError
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_TIKTOKEN_SPLIT = "|".join(
+TIKTOKEN_SPLIT = "|".join(
     [
         r"[\p{Han}]+",
         f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}",
@@ -29,7 +29,7 @@ _TIKTOKEN_SPLIT = "|".join(
 _TIKTOKEN_RESERVED = 256
 _TIKTOKEN_RUN = 25_000  # characters; its regex engine overflows on much longer runs of one kind
 # A byte-level vocabulary writes each byte that Latin-1 cannot print as a letter from U+0100 on.
-_BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 class Tokenizer(Protocol):
@@ -53,6 +53,17 @@ def open_tokenizer(folder: Path, config: Settings) -> Tokenizer:
     raise ModelError(
         f"{folder} has no {' or '.join(VOCABULARIES)}. Copy one in from the original model."
     )
+
+
+def read_ranks(path: Path) -> dict[bytes, int]:
+    try:
+        lines = (line.split() for line in path.read_text("utf-8-sig").splitlines())
+        ranks = {base64.b64decode(piece): int(rank) for piece, rank in filter(None, lines)}
+        if sorted(ranks.values()) != list(range(max(len(ranks), 256))):
+            raise ValueError("ranks are missing")
+    except ValueError as error:
+        raise ModelError(f"{path} is damaged ({error}). Download the model again.") from None
+    return ranks
 
 
 class _JsonTokenizer:
@@ -82,7 +93,7 @@ class _JsonTokenizer:
         if name in self.added:
             return name.encode()
         if self._byte_level:
-            return name.translate(_BYTE_OF_LETTER).encode("latin-1", "ignore")
+            return name.translate(BYTE_OF_LETTER).encode("latin-1", "ignore")
         if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
             return bytes.fromhex(name[3:5])
         return name.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
@@ -92,20 +103,14 @@ class _TiktokenTokenizer:
     def __init__(self, path: Path, config: Settings) -> None:
         import tiktoken
 
-        try:
-            lines = (line.split() for line in path.read_text("utf-8-sig").splitlines())
-            ranks = {base64.b64decode(piece): int(rank) for piece, rank in filter(None, lines)}
-            if sorted(ranks.values()) != list(range(max(len(ranks), 256))):
-                raise ValueError("ranks are missing")
-        except ValueError as error:
-            raise ModelError(f"{path} is damaged ({error}). Download the model again.") from None
+        ranks = read_ranks(path)
         names = config.section("added_tokens_decoder")
         self.added = {
             str(names.section(str(n)).values.get("content", f"<|reserved_token_{n}|>")): n
             for n in range(len(ranks), len(ranks) + _TIKTOKEN_RESERVED)
         }
         self._inner = tiktoken.Encoding(
-            path.name, pat_str=_TIKTOKEN_SPLIT, mergeable_ranks=ranks, special_tokens=self.added
+            path.name, pat_str=TIKTOKEN_SPLIT, mergeable_ranks=ranks, special_tokens=self.added
         )
 
     def encode(self, text: str) -> list[int]:

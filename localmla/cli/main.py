@@ -12,6 +12,8 @@ from localmla.cli import (
     chat,
     doctor,
     evaluate,
+    export,
+    handover,
     making,
     models,
     plan,
@@ -51,9 +53,10 @@ def _options(
 
 app.command()(chat.chat)
 app.command()(run.run)
-app.command()(serve.serve)
+app.command(cls=handover.PassingOn)(serve.serve)
 app.command()(making.pull)
 app.command()(making.quantize)
+app.command()(export.export)
 app.command("list")(models.list_models)
 app.command()(showing.show)
 app.command()(showing.verify)

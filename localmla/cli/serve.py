@@ -9,9 +9,11 @@ import typer
 
 from localmla.cli import common
 from localmla.cli.completion import any_model
+from localmla.cli.handover import hand_over
 from localmla.cli.settings import Settings
 from localmla.engine import host as machine
 from localmla.engine.options import Options
+from localmla.errors import InputError
 from localmla.sizes import parse_seconds
 from localmla.store.install import locate
 from localmla.tui.terminal import Terminal
@@ -22,6 +24,7 @@ CPU_LANES, GPU_LANES = 8, 16
 
 
 def serve(
+    ctx: typer.Context,
     model: Annotated[
         str | None,
         typer.Argument(help="Loaded at once, and the default.", autocompletion=any_model),
@@ -55,6 +58,12 @@ def serve(
     context: common.Context = None,
     kv_cache: common.KvCache = None,
     speculate: common.Speculate = None,
+    engine: Annotated[
+        str | None, typer.Option(help="Hand over to vllm or sglang, with any further arguments.")
+    ] = None,
+    tensor_parallel: Annotated[
+        int | None, typer.Option(min=1, help="With --engine: how many GPUs share each layer.")
+    ] = None,
     yes: common.Yes = False,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs on a local port."""
@@ -77,6 +86,10 @@ def serve(
     access = Access(api_key, allow_host or (), allow_origin or ())
     aliases = [parse_alias(text, model is not None) for text in alias or ()]
     idle_unload_s = None if idle_unload is None else parse_seconds(idle_unload, "--idle-unload")
+    if engine is not None:
+        hand_over(ctx, (host, port), access, options_for(model).context, terminal)
+    if tensor_parallel is not None:
+        raise InputError("localmla runs on one GPU. For more, add --engine vllm or sglang.")
 
     async def run(names: Names) -> None:
         from localmla.server.pool import Pool

@@ -71,12 +71,12 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
     misread = _granite_is_misread(formats)
     if elements <= {"nf4"} and not misread:
         return _bitsandbytes_config(formats) if elements else {}
-    groups = [_config_group(format, targets) for format, targets in _targets(formats).items()]
+    groups = [config_group(format, targets) for format, targets in _targets(formats).items()]
     storages = {group["format"] for group in groups} or {"pack-quantized"}
     expert_formats = {format for entry, format in formats.items() if entry.role == "expert"}
     # It unpacks all experts by the first group, and with no group it does not check the status.
     if len(expert_formats) > 1 or not groups:
-        groups.insert(0, _config_group(W8A8, ["re:^no module: stops a misreading of experts$"]))
+        groups.insert(0, config_group(W8A8, ["re:^no module: stops a misreading of experts$"]))
     return {
         "quant_method": "compressed-tensors",
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",
@@ -117,7 +117,7 @@ def _targets(formats: Mapping[Entry, Format]) -> dict[Format, list[str]]:
     return {f: targets[f] for f in sorted(targets, key=lambda f: (f not in routed, f))}
 
 
-def _config_group(format: Format, targets: list[str]) -> dict[str, Any]:
+def config_group(format: Format, targets: list[str]) -> dict[str, Any]:
     kind = {"type": "int" if format.integer else "float", "num_bits": format.bits}
     span: dict[str, Any] = {"strategy": "group", "group_size": format.group}
     if format.band > 1:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ _MOST_SHARDS = 32  # unless that makes them larger than the above
 _FIXED = re.compile(r"\.(weight_shape|quant_map|quant_state)")
 _STORED_TYPES = {dtype: name for name, (dtype, _) in DTYPES.items()}
 
+Naming = Callable[[str, Format], str]  # from a tensor's usual name to the one in the file
+
 
 class _Part(NamedTuple):
     """One of the tensors that a matrix is stored as."""
@@ -39,12 +41,12 @@ class _Part(NamedTuple):
 
 
 class Shard:
-    def __init__(self, path: Path, formats: Mapping[Entry, Format]) -> None:
+    def __init__(self, path: Path, formats: Mapping[Entry, Format], naming: Naming) -> None:
         self.path = path
         self.entries = list(formats)
-        self._formats = formats
+        self._formats, self._naming = formats, naming
         parts = [
-            (entry.name + part.suffix, part)
+            (naming(entry.name + part.suffix, format), part)
             for entry, format in formats.items()
             for part in _parts(entry.shape, format)
         ]
@@ -69,8 +71,9 @@ class Shard:
         height, tensors = len(piece.codes), tensors_of(entry, piece.to(torch.device("cpu")))
         runs = []
         for part in _parts(entry.shape, self._formats[entry]):
-            first, end = self.tensors[entry.name + part.suffix]["data_offsets"]
-            data = memoryview(part.fixed or _octets(tensors[entry.name + part.suffix]))
+            name = entry.name + part.suffix
+            first, end = self.tensors[self._naming(name, self._formats[entry])]["data_offsets"]
+            data = memoryview(part.fixed or _octets(tensors[name]))
             is_last = part.fixed or first_row + height == entry.shape[0]
             start = end - len(data) if is_last else first + first_row // height * len(data)
             assert first <= start <= end - len(data), entry.name
@@ -86,7 +89,12 @@ class Shard:
                 os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
 
 
-def lay_out(folder: Path, formats: Mapping[Entry, Format], apart: Collection[Entry]) -> list[Shard]:
+def lay_out(
+    folder: Path,
+    formats: Mapping[Entry, Format],
+    apart: Collection[Entry],
+    naming: Naming = lambda name, _: name,
+) -> list[Shard]:
     """Each entry that is `apart` gets a file of its own, which can be dropped afterwards."""
     sizes = {e: format.stored_bytes(*e.shape) for e, format in formats.items() if e not in apart}
     most = min(max(sum(sizes.values()) // _MOST_SHARDS, _SHARD_BYTES[0]), _SHARD_BYTES[1])
@@ -99,9 +107,9 @@ def lay_out(folder: Path, formats: Mapping[Entry, Format], apart: Collection[Ent
         groups[-1][entry] = formats[entry]
         room -= nbytes
     return [
-        Shard(folder / f"model-{number:05}-of-{len(groups):05}.safetensors", group)
+        Shard(folder / f"model-{number:05}-of-{len(groups):05}.safetensors", group, naming)
         for number, group in enumerate(groups, 1)
-    ] + [Shard(folder / f"{entry.name}.safetensors", {entry: formats[entry]}) for entry in apart]
+    ] + [Shard(folder / f"{e.name}.safetensors", {e: formats[e]}, naming) for e in apart]
 
 
 def index_of(shards: Collection[Shard]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """What is stored under `LOCALMLA_HOME`."""
 
 import contextlib
+import hashlib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -140,6 +142,7 @@ class Slot:
             raise ModelError(f"{self.name} is not installed. {hint}See `localmla list`.")
         with self.locked(None):
             what, doomed = self._doomed()
+            doomed = [*map(exports_of, doomed), *doomed]
             nbytes = sum(map(written_bytes, doomed))
             for path in doomed:
                 remove(path, first=MANIFEST)  # half a model must not look whole
@@ -158,3 +161,11 @@ class Slot:
 
 def known_names() -> list[str]:
     return [*catalogue(), *(slot.bare_name for slot in Slot.all())]
+
+
+def exports_of(model: Path) -> Path:
+    """Where `serve --engine` keeps the export of a model's folder."""
+    path = Path(os.path.realpath(model))
+    if path.parent.name == SOURCE:  # a kept original is removed with the folder above it
+        path = path.parent
+    return home() / "cache" / "exports-1" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]

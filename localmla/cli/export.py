@@ -1,0 +1,31 @@
+"""`export`: a folder for other engines."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from localmla.cli import common
+from localmla.files import check_unused, folder_bytes
+from localmla.sizes import show_file_size
+from localmla.store.install import locate
+from localmla.tui.terminal import Terminal, write
+
+
+def export(
+    model: common.Model,
+    out: Annotated[Path, typer.Option(help="A new or empty folder for the result.")],
+    yes: common.Yes = False,
+    as_json: common.Json = False,
+) -> None:
+    """Write a folder that transformers, vLLM and SGLang load."""
+    out, terminal = common.expanded(out).absolute(), Terminal()
+    check_unused(out)
+    source = locate(model, terminal, common.approver(terminal, yes))
+    from localmla.quant.export.folder import write_export
+
+    write_export(source, out, terminal)
+    if as_json:
+        common.print_json({"path": str(out), "size_bytes": folder_bytes(out)})
+    else:
+        write(f"{out} is ready ({show_file_size(folder_bytes(out))}).\n")

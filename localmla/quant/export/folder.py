@@ -1,0 +1,107 @@
+"""Writes an export, a matrix at a time."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.packings.recast import recast, row_runs
+from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.settings import Settings
+from localmla.files import check_space, new_folder
+from localmla.quant import extras
+from localmla.quant.convert import Converter
+from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION
+from localmla.quant.export.formats import (
+    export_formats,
+    keeps_levels,
+    quantization_config,
+    stored_name,
+)
+from localmla.quant.export.model import Origin, export_config, origins
+from localmla.quant.export.tokenizer import write_chat_files
+from localmla.quant.summary import describe
+from localmla.quant.writer import Shard, index_of, lay_out
+from localmla.reporting import Reporter
+
+
+def write_export(source: Path, out: Path, reporter: Reporter) -> None:
+    checkpoint = Checkpoint(source)
+    config = export_config(checkpoint.config)
+    inventory = Inventory(parse_architecture(Settings(config, "config.json")))
+    origin_of = origins(checkpoint.inventory, inventory)
+    stored = {entry: checkpoint.format(origin.entry) for entry, origin in origin_of.items()}
+    formats = export_formats(stored)
+    with new_folder(out, "config.json") as folder:
+        shards = lay_out(folder, formats, (), stored_name)
+        check_space((folder, sum(shard.data_bytes for shard in shards)))
+        write_chat_files(source, folder)
+        for notice in [*checkpoint.notices, *_notices(stored, formats)]:
+            reporter.notice(notice)
+        _fill(shards, formats, origin_of, checkpoint, reporter)
+        extras.write_json(folder / "model.safetensors.index.json", index_of(shards))
+        extras.copy_licences([source], folder)
+        extras.write_config(
+            {**config, EXPORT_MARK: EXPORT_VERSION}, quantization_config(formats), folder
+        )
+
+
+def _notices(stored: Mapping[Entry, Format], formats: Mapping[Entry, Format]) -> list[str]:
+    rounded_again = collections.Counter(
+        (describe(stored[entry]), describe(format))
+        for entry, format in formats.items()
+        if format.quantized and not keeps_levels(stored[entry], format)
+    )
+    return [
+        f"{count} matrices are stored as {old}, which not every engine takes here. They are "
+        f"rounded to {new}, which adds a little to their error."
+        for (old, new), count in rounded_again.items()
+    ]
+
+
+def _fill(
+    shards: list[Shard],
+    formats: Mapping[Entry, Format],
+    origin_of: Mapping[Entry, Origin],
+    checkpoint: Checkpoint,
+    reporter: Reporter,
+) -> None:
+    shard_of = {entry: shard for shard in shards for entry in shard.entries}
+    weights = {entry: math.prod(entry.shape) for entry in formats}
+    for shard in shards:
+        shard.create()
+
+    def write(entry: Entry) -> int:
+        origin, format = origin_of[entry], formats[entry]
+        matrix, put = (
+            checkpoint.matrix(origin.entry),
+            functools.partial(shard_of[entry].write, entry),
+        )
+        if not format.quantized and (matrix.format.quantized or origin.gain != 1):
+            _put_floats(matrix, origin.gain, format, put)
+        else:
+            carried = recast(matrix, format) if keeps_levels(matrix.format, format) else matrix
+            converter.convert(origin.entry, carried, format, put)
+        return weights[entry]
+
+    with (
+        Converter(torch.device("cpu")) as converter,
+        reporter.task("Exporting", sum(weights.values())) as advance,
+    ):
+        for count in converter.map(write, formats, lambda entry: 2 * weights[entry]):
+            advance(count)
+
+
+def _put_floats(
+    matrix: Matrix, gain: float, format: Format, put: Callable[[Matrix, int], None]
+) -> None:
+    for rows in row_runs(*matrix.layout[:2]):
+        weights = matrix[rows].expand() * gain
+        put(Matrix.plain(weights.to(getattr(torch, format.element))), rows.start)

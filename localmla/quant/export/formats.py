@@ -1,0 +1,89 @@
+"""The formats of an export, and the `quantization_config` that declares them.
+
+The bulk (routed experts, or the MLPs of a model with none) has one format, and the rest is floats.
+DeepSeek's loaders multiply `kv_b_proj` as floats, and SGLang reads experts by the group `Linear`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from localmla.checkpoint.formats import FP8, GROUP_SIZES, Format
+from localmla.checkpoint.inventory import Entry
+from localmla.quant.compressed import config_group
+
+_BFLOAT16 = Format("bfloat16")
+_FINEST = min(GROUP_SIZES)  # a GPU's share of a row must be whole groups, so this splits best
+# With the names that engines give to matrices that they join.
+_MLP = "(gate|up|gate_up|down)_proj"
+
+
+def export_formats(stored: Mapping[Entry, Format]) -> dict[Entry, Format]:
+    role = _bulk_role(stored)
+    bulk = _bulk_format({entry: format for entry, format in stored.items() if entry.role == role})
+    formats = {entry: _BFLOAT16 if f.quantized else f for entry, f in stored.items()}
+    if bulk is None:
+        return formats
+    for entry in formats:
+        # SGLang puts shared experts among routed ones in fp8, whatever the config says of them.
+        if entry.role == role or (bulk == FP8 and ".shared_experts." in entry.name):
+            formats[entry] = bulk
+    return formats
+
+
+def keeps_levels(stored: Format, format: Format) -> bool:
+    """Whether the codes can be carried over, with no new rounding but that of the scales."""
+    if format.integer:
+        return stored.integer and not (stored.zeros or stored.ordered)
+    return format == FP8 and stored._replace(scale=FP8.scale) == FP8
+
+
+def _bulk_role(formats: Mapping[Entry, Format]) -> str:
+    return "expert" if any(entry.role == "expert" for entry in formats) else "mlp"
+
+
+def _bulk_format(stored: Mapping[Entry, Format]) -> Format | None:
+    """Symmetric integers in groups or DeepSeek's fp8, and either with no short group."""
+    formats, shapes = set(stored.values()), {entry.shape for entry in stored}
+    if not any(f.quantized for f in formats) or any(columns % _FINEST for _, columns in shapes):
+        return None
+    whole_blocks = all(side % FP8.group == 0 for shape in shapes for side in shape)
+    if whole_blocks and all(keeps_levels(format, FP8) for format in formats):
+        return FP8
+    int8 = Format("int8", _FINEST)
+    if not all(keeps_levels(format, int8) for format in formats):
+        return int8
+    group = min(format.group for format in formats)
+    if group not in GROUP_SIZES or any(columns % group for _, columns in shapes):
+        group = _FINEST
+    return Format(max(formats, key=lambda format: format.bits).element, group)
+
+
+def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
+    bulk = next((format for format in formats.values() if format.quantized), None)
+    if bulk is None:
+        return {}
+    if bulk == FP8:
+        floats = [e.name for e, f in formats.items() if not f.quantized and e.role != "vector"]
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [FP8.band, FP8.group],
+            "modules_to_not_convert": floats,
+        }
+    ignored = ["lm_head", r"re:.*\.self_attn\..*"]
+    if _bulk_role(formats) == "expert":
+        ignored += [r"re:.*\.gate$", r"re:.*\.shared_experts\..*", rf"re:.*\.mlp\.{_MLP}$"]
+    group = config_group(bulk, ["Linear"])
+    return {
+        "quant_method": "compressed-tensors",
+        "format": group["format"],
+        "quantization_status": "compressed",
+        "ignore": ignored,
+        "config_groups": {"group_0": group},
+    }
+
+
+def stored_name(name: str, format: Format) -> str:
+    """DeepSeek's fp8 has a name of its own for the same scales."""
+    return f"{name}_inv" if format == FP8 and name.endswith(".weight_scale") else name

@@ -1,0 +1,73 @@
+"""The config of an export, and where each of its tensors comes from."""
+
+import math
+from typing import Any, NamedTuple
+
+from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.families import FAMILIES
+from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.settings import Settings
+
+_GRANITE_KEYS = (
+    "attention_multiplier",
+    "embedding_multiplier",
+    "logits_scaling",
+    "residual_multiplier",
+)
+
+
+class Origin(NamedTuple):
+    entry: Entry
+    gain: float = 1.0
+
+
+def export_config(config: Settings) -> dict[str, Any]:
+    """It spells out the family's defaults, on which the engines disagree."""
+    architecture = parse_architecture(config)
+    name = architecture.family.replace("kimi_k2", "deepseek_v3")
+    values = dict(config.over(FAMILIES[name].defaults).values)
+    if name == "granitemoe":
+        name, values = "mixtral", _granite_as_mixtral(values, architecture)
+    if "num_nextn_predict_layers" in values:
+        values["num_nextn_predict_layers"] = 0
+    return {
+        **values,
+        "architectures": [FAMILIES[name].model_class],
+        "model_type": name,
+        "tie_word_embeddings": False,  # most of the engines' MoE classes know no tied head
+        "dtype": "bfloat16",
+        "torch_dtype": "bfloat16",
+    }
+
+
+def _granite_as_mixtral(values: dict[str, Any], granite: Architecture) -> dict[str, Any]:
+    """transformers takes Granite's experts only as stacks of floats, and Mixtral's packed.
+
+    The two differ by four multipliers. The residual stream is divided by the one on its branches,
+    which a norm hides if its epsilon grows alike. `origins` folds the others into weights.
+    """
+    return {
+        **{key: value for key, value in values.items() if key not in _GRANITE_KEYS},
+        "rms_norm_eps": granite.norm_eps / granite.residual_scale**2,
+        "rope_theta": granite.attention.rope.theta,
+        "head_dim": granite.attention.query_width,
+        "sliding_window": None,
+    }
+
+
+def origins(source: Inventory, export: Inventory) -> dict[Entry, Origin]:
+    old, new = source.architecture, export.architecture
+    stream_gain = new.residual_scale / old.residual_scale
+    embedding_gain = stream_gain * old.embedding_scale / new.embedding_scale
+    found = {
+        export.embedding: Origin(source.embedding, embedding_gain),
+        export.final_norm: Origin(source.final_norm),
+        export.head: Origin(source.head, old.logit_scale / new.logit_scale),
+    }
+    for layer in range(old.layers):
+        found.update(zip(export.layer(layer), map(Origin, source.layer(layer)), strict=True))
+        if not math.isclose(old.attention.scale, new.attention.scale):
+            queries = source.attention(layer)["q_proj"]
+            found[queries] = Origin(queries, old.attention.scale / new.attention.scale)
+    return found

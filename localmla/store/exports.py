@@ -1,0 +1,37 @@
+"""The exports that `serve --engine` keeps: one for each model, made again when that changes."""
+
+import hashlib
+from pathlib import Path
+
+from localmla.checkpoint.manifest import MANIFEST
+from localmla.checkpoint.settings import Settings
+from localmla.files import remove
+from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION
+from localmla.reporting import Reporter
+from localmla.store.home import exports_of
+
+
+def kept_export(model: Path, reporter: Reporter) -> Path:
+    from filelock import FileLock
+
+    config = Settings.read(model / "config.json")
+    if config.values.get(EXPORT_MARK) == EXPORT_VERSION and not (model / MANIFEST).exists():
+        return model.absolute()  # with a manifest, it is an export that was quantized again
+    place = exports_of(model)
+    export = place / _fingerprint(model)
+    with FileLock(place.with_suffix(".lock")):
+        if not (export / "config.json").is_file():
+            from localmla.quant.export.folder import write_export
+
+            remove(place, first="config.json")
+            reporter.notice(f"Exporting to {export}, which is kept for the next time.")
+            write_export(model, export, reporter)
+    return export
+
+
+def _fingerprint(model: Path) -> str:
+    """No program can change a file and keep its time of change."""
+    seen = {path.name: path.stat() for path in sorted(model.iterdir()) if path.is_file()}
+    seen.pop(MANIFEST, None)  # `eval` writes its results there
+    facts = [(name, status.st_size, status.st_ctime_ns) for name, status in seen.items()]
+    return hashlib.sha256(ascii([EXPORT_VERSION, facts]).encode()).hexdigest()[:16]

@@ -1,0 +1,51 @@
+"""Small models in each family and scheme, wide enough for whole blocks of fp8."""
+
+import torch
+
+from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.engine import Engine
+from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.engine.options import Options
+from localmla.engine.runner import Runner
+from localmla.engine.startup import start_engine
+from localmla.reporting import Reporter
+from tests.support.cli import localmla_here
+from tests.support.tiny import tiny, write_model, write_tokenizer
+
+FAMILIES = (
+    "v2-lite",
+    "v3",
+    "kimi",
+    "glm-4.7-flash",
+    "minicpm3",
+    "mixtral",
+    "qwen3-30b-a3b",
+    "granite",
+)
+SCHEMES = ("int4", "int4-g64", "int4-g128", "w8a8", "fp8", "nf4", "none")
+TOKENS = list(range(3, 250, 9))
+
+
+def quantized(folder, family, scheme):
+    config = tiny("v3", model_type="kimi_k2") if family == "kimi" else tiny(family)
+    config.update(hidden_size=128, intermediate_size=256, num_hidden_layers=2)
+    config.update({"moe_intermediate_size": 128} if "moe_intermediate_size" in config else {})
+    config.update({"v_head_dim": 32} if family == "minicpm3" else {})
+    config.update({"rms_norm_eps": 0.5} if family == "granite" else {})  # large enough to count
+    write_model(folder / "source", config, torch.bfloat16)
+    write_tokenizer(folder / "source")
+    scheme, _, group = scheme.partition("-g")
+    flags = ["--scheme", scheme, *(["--group-size", group] if group else [])]
+    localmla_here("quantize", folder / "source", "--out", folder / "model", *flags, "--json").json()
+    return folder / "model"
+
+
+def exported(model):
+    localmla_here("export", model, "--out", model.parent / "export", "--json").json()
+    return model.parent / "export"
+
+
+def fp32_logits(folder):
+    """By the kernels' twins, which round no activations."""
+    engine = start_engine(Checkpoint(folder), Options("cpu", context=256), Reporter())
+    return Engine(Runner(engine.runner.decoder, ReferenceKernels(), engine.plan)).logits(TOKENS)
