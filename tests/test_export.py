@@ -46,10 +46,10 @@ def test_transformers_computes_the_same(family, scheme, tmp_path):
     ours = fp32_logits(model)
     assert typical_error(fp32_logits(out), ours) < 0.025
     assert typical_error(logits_of(theirs, TOKENS), ours) < 0.05  # it runs in bf16
-    checkpoint = Checkpoint(out)
-    packed = {checkpoint.format(e).element for e in checkpoint.inventory if "ts.0." in e.name}
+    checkpoint, bulk = Checkpoint(out), "mlp" if family == "minicpm3" else "expert"
+    packed = {checkpoint.format(e).element for e in checkpoint.inventory if e.role == bulk}
     wanted = {"w8a8": "int8", "nf4": "int8", "none": "bfloat16"}.get(scheme, scheme[:4])
-    assert packed == (set() if family == "minicpm3" else {wanted})
+    assert packed == {"int8" if (bulk, scheme) == ("mlp", "fp8") else wanted}
 
 
 def test_int4_experts_keep_every_value(tiny_chat):

@@ -1,7 +1,7 @@
 """The formats of an export, and the `quantization_config` that declares them.
 
 The bulk (routed experts, or the MLPs of a model with none) has one format, and the rest is floats.
-DeepSeek's loaders multiply `kv_b_proj` as floats, and SGLang reads experts by the group `Linear`.
+That is how Kimi K2.5 is published. SGLang, for one, cannot absorb a packed `kv_b_proj`.
 """
 
 from collections.abc import Mapping
@@ -13,8 +13,7 @@ from localmla.quant.compressed import config_group
 
 _BFLOAT16 = Format("bfloat16")
 _FINEST = min(GROUP_SIZES)  # a GPU's share of a row must be whole groups, so this splits best
-# With the names that engines give to matrices that they join.
-_MLP = "(gate|up|gate_up|down)_proj"
+_DENSE_MLP = r"re:.*\.mlp\.(gate|up|gate_up|down)_proj$"  # engines join gate and up
 
 
 def export_formats(stored: Mapping[Entry, Format]) -> dict[Entry, Format]:
@@ -42,12 +41,16 @@ def _bulk_role(formats: Mapping[Entry, Format]) -> str:
 
 
 def _bulk_format(stored: Mapping[Entry, Format]) -> Format | None:
-    """Symmetric integers in groups or DeepSeek's fp8, and either with no short group."""
+    """Symmetric integers in groups, or for experts DeepSeek's fp8; either with no short group."""
     formats, shapes = set(stored.values()), {entry.shape for entry in stored}
     if not any(f.quantized for f in formats) or any(columns % _FINEST for _, columns in shapes):
         return None
     whole_blocks = all(side % FP8.group == 0 for shape in shapes for side in shape)
-    if whole_blocks and all(keeps_levels(format, FP8) for format in formats):
+    if (
+        _bulk_role(stored) == "expert"
+        and whole_blocks
+        and all(keeps_levels(format, FP8) for format in formats)
+    ):
         return FP8
     int8 = Format("int8", _FINEST)
     if not all(keeps_levels(format, int8) for format in formats):
@@ -72,9 +75,11 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
             "modules_to_not_convert": floats,
         }
     ignored = ["lm_head", r"re:.*\.self_attn\..*"]
+    target = _DENSE_MLP  # vLLM leaves MiniCPM3's q_a_proj no name to be ignored by
     if _bulk_role(formats) == "expert":
-        ignored += [r"re:.*\.gate$", r"re:.*\.shared_experts\..*", rf"re:.*\.mlp\.{_MLP}$"]
-    group = config_group(bulk, ["Linear"])
+        ignored += [r"re:.*\.gate$", r"re:.*\.shared_experts\..*", _DENSE_MLP]
+        target = "Linear"
+    group = config_group(bulk, [target])
     return {
         "quant_method": "compressed-tensors",
         "format": group["format"],
