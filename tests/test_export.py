@@ -153,5 +153,6 @@ def test_the_config_spells_out_what_engines_would_guess(tmp_path):
     change_json(model / "config.json", num_nextn_predict_layers=1)
     config = json.loads((exported(model) / "config.json").read_text())
     assert (config["scoring_func"], config["topk_method"]) == ("sigmoid", "noaux_tc")
+    assert config["moe_layer_freq"] == 1
     assert config["architectures"] == ["Glm4MoeLiteForCausalLM"]
     assert config["num_nextn_predict_layers"] == 0 and "quantization_config" not in config

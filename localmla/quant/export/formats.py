@@ -1,7 +1,7 @@
 """The formats of an export, and the `quantization_config` that declares them.
 
 The bulk (routed experts, or the MLPs of a model with none) has one format, and the rest is floats.
-That is how Kimi K2.5 is published. SGLang, for one, cannot absorb a packed `kv_b_proj`.
+That is how Kimi K2.5 is published, so it is the road that the engines know best.
 """
 
 from collections.abc import Mapping

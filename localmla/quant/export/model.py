@@ -9,6 +9,17 @@ from localmla.checkpoint.families import FAMILIES
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.settings import Settings
 
+# What localmla takes for keys that a DeepSeek-like config omits. SGLang stops without some.
+_LATENT_MIXTURE = {
+    "first_k_dense_replace": 0,
+    "moe_layer_freq": 1,
+    "n_group": 1,
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1.0,
+    "scoring_func": "softmax",
+    "topk_group": 1,
+    "topk_method": "greedy",
+}
 _GRANITE_KEYS = (
     "attention_multiplier",
     "embedding_multiplier",
@@ -27,6 +38,8 @@ def export_config(config: Settings) -> dict[str, Any]:
     architecture = parse_architecture(config)
     name = architecture.family.replace("kimi_k2", "deepseek_v3")
     values = dict(config.over(FAMILIES[name].defaults).values)
+    if FAMILIES[name].latent and architecture.mixture:
+        values = _LATENT_MIXTURE | values
     if name == "granitemoe":
         name, values = "mixtral", _granite_as_mixtral(values, architecture)
     if "num_nextn_predict_layers" in values:
