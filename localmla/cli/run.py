@@ -59,6 +59,7 @@ def run(
 
     from localmla.chat.chat import Chat
     from localmla.checkpoint.reader import Checkpoint
+    from localmla.engine.gpu_check import GpuFacts
     from localmla.engine.prefixes.identity import Stamp
     from localmla.engine.prefixes.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
@@ -69,6 +70,8 @@ def run(
     check_length(len(turn.request.prompt), context or longest, longest)
     with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:
         keep_prefixes(engine, stamp, terminal)
+        if device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:
+            terminal.aside(f"Running on the CPU: {gpu.problem}\n")  # an unused card has a notice
         if context is None and not as_json:
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
         events = _after_prompt(chat.reply(engine, turn), len(turn.request.prompt), terminal)
