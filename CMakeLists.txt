@@ -28,6 +28,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_leaves(avx2 ${AVX2})
   add_leaves(avx_vnni ${AVX2} -mavxvnni)
   add_leaves(avx512_vnni ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_leaves(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION localmla/engine/kernels/cpu)

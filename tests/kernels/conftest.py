@@ -1,3 +1,4 @@
+import platform
 from typing import NamedTuple
 
 import pytest
@@ -46,9 +47,10 @@ def triton_backend(desktop=False):
 
 
 DESKTOP = pytest.param("triton desktop", marks=pytest.mark.gpu)
+LEAVES = ["neon_dot"] if platform.machine() == "aarch64" else ["avx512_vnni", "avx_vnni", "avx2"]
 
 
-@pytest.fixture(params=["avx512_vnni", "avx_vnni", "avx2", "portable", "triton", DESKTOP])
+@pytest.fixture(params=[*LEAVES, "portable", "triton", DESKTOP])
 def backend(request):
     if request.param.startswith("triton"):
         return triton_backend(desktop=request.param != "triton")

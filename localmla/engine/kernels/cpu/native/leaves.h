@@ -52,6 +52,6 @@ SHARED_INLINE size_t operand_bytes(const Matrix& matrix) {
                           : matrix.columns * sizeof(float);
 }
 
-extern const Leaves portable, avx2, avx_vnni, avx512_vnni;
+extern const Leaves portable, avx2, avx_vnni, avx512_vnni, neon_dot;
 
 }  // namespace localmla

@@ -6,6 +6,8 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <emmintrin.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace localmla {
@@ -24,6 +26,8 @@ std::vector<const Leaves*> usable_leaves() {
       usable.push_back(&avx_vnni);
     usable.push_back(&avx2);
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_dot);
 #endif
   usable.push_back(&portable);
   return usable;

@@ -7,6 +7,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 namespace localmla {
@@ -154,6 +156,15 @@ SHARED_INLINE Floats look_up(const float (&table)[16], Words places) {
   const __m256 high = _mm256_permutevar8x32_ps(load<Floats>(table + 8), __m256i(places));
   return _mm256_blendv_ps(low, high, __m256(places << 28));
 }
+#elif defined(__ARM_FEATURE_DOTPROD)
+SHARED_INLINE LaneHalves extend_signs(LaneBytes bytes) {
+  return LaneHalves(vget_low_s16(vmovl_s8(vcreate_s8(uint32_t(bytes)))));
+}
+SHARED_INLINE Floats from_halves(LaneHalves bits) { return vcvt_f32_f16(float16x4_t(bits)); }
+SHARED_INLINE Floats look_up(const float (&table)[16], Words places) {
+  const Words byte_places = (places & 15) * 0x04040404 + 0x03020100;
+  return Floats(vqtbl4q_u8(load<uint8x16x4_t>(table), uint8x16_t(byte_places)));
+}
 #else
 SHARED_INLINE LaneHalves extend_signs(LaneBytes bytes) {
   return (__builtin_convertvector(bytes, LaneHalves) ^ 0x80) - 0x80;
@@ -196,6 +207,15 @@ struct Products {
 #else
     sums = Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(levels)));
 #endif
+  }
+  SHARED_INLINE Ints total() const { return sums; }
+#elif defined(__ARM_FEATURE_DOTPROD)
+  Ints sums;
+
+  // Both factors are signed here. A nibble is the same either way, and a byte sheds its offset.
+  SHARED_INLINE void start(Ints levels_sum) { sums = BITS == 4 ? levels_sum * -8 : Ints{}; }
+  SHARED_INLINE void add(Words codes, Words levels) {
+    sums = vdotq_s32(sums, int8x16_t(BITS == 4 ? codes : codes ^ 0x80808080), int8x16_t(levels));
   }
   SHARED_INLINE Ints total() const { return sums; }
 #else
