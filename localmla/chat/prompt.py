@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from localmla.chat.ask import ANY_OBJECT, Ask, Call, ChatMessage, Tool
 from localmla.chat.guard import Guard
 from localmla.chat.markups import choose_markup
+from localmla.chat.sandbox import TemplateLimitError
 from localmla.chat.template import ChatTemplate
 from localmla.errors import InputError, LocalmlaError
 
@@ -41,6 +42,8 @@ class Prompter:
         """The text is guarded: `Encoder.encode` takes it."""
         try:
             return self._render(ask, self.places)
+        except TemplateLimitError as error:
+            raise InputError(str(error)) from None
         except LocalmlaError:  # most often for the order of the roles
             pass
         try:
@@ -64,6 +67,8 @@ class Prompter:
         def tried(places: Places, *messages: ChatMessage, tools: Sequence[Tool] = ()) -> str:
             try:
                 return self._render(Ask(messages=messages, tools=tools), places)
+            except TemplateLimitError:  # each trial would take as long
+                raise
             except LocalmlaError:
                 return ""
 

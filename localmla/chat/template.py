@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from localmla.chat.messages import Message
+from localmla.chat.sandbox import MAX_SOURCE_CHARACTERS, Sandbox, TemplateLimitError, limited
 from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
 
@@ -24,23 +24,21 @@ class Verbatim(str):
 class ChatTemplate:
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
         self.source = source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
+        environment = Sandbox({"tojson": _to_json})
         environment.globals.update(tokens, raise_exception=_refuse, strftime_now=_now)
         # transformers' `generation` blocks only mark text for training.
         source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source)
         try:
-            self._template = environment.from_string(source)
-        except (TemplateError, RecursionError) as error:
+            self._template = environment.template_of(source)
+        except (TemplateError, RecursionError, SyntaxError, ValueError, MemoryError) as error:
             raise ModelError(f"The chat template is not valid: {error}. Replace it.") from None
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render({**defaults, **variables, "messages": messages})
-        except InputError:
+            with limited():
+                return self._template.render({**defaults, **variables, "messages": messages})
+        except (InputError, TemplateLimitError):
             raise
         except Exception as error:  # a template can fail as any Python expression can
             raise ModelError(
@@ -53,7 +51,8 @@ def read_template(folder: Path, config: Settings) -> str:
     """A file of its own wins over the template in `tokenizer_config.json`."""
     if (path := folder / "chat_template.jinja").is_file():
         try:
-            return path.read_text("utf-8-sig")
+            with path.open(encoding="utf-8-sig") as file:
+                return file.read(2 * MAX_SOURCE_CHARACTERS)  # enough to be refused
         except UnicodeError:
             raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     for settings in (Settings.read(folder / "chat_template.json", optional=True), config):
