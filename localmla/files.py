@@ -13,6 +13,7 @@ from localmla.errors import InputError, ResourceError
 from localmla.sizes import show_file_size
 
 _PARTIAL = ".partial"
+_MOVING = f"{_PARTIAL}.moving"  # names the files on their way out of it, in order
 
 
 def home() -> Path:
@@ -21,8 +22,10 @@ def home() -> Path:
 
 
 def check_unused(folder: Path) -> None:
+    ours = _half_moved(folder)
     if folder.exists() and (
-        not folder.is_dir() or any(not p.name.startswith(_PARTIAL) for p in folder.iterdir())
+        not folder.is_dir()
+        or any(not p.name.startswith(_PARTIAL) and p not in ours for p in folder.iterdir())
     ):
         raise InputError(f"{folder} exists and is not an empty folder. Remove it or name another.")
 
@@ -52,6 +55,9 @@ def new_folder(folder: Path, last: str) -> Iterator[Path]:
     with FileLock(lock):
         try:
             check_unused(folder)
+            for path in _half_moved(folder):
+                partial.mkdir(exist_ok=True)
+                path.replace(partial / path.name)
             if not (journal.exists() and partial.exists()):
                 start_again(partial)
             yield partial
@@ -74,10 +80,21 @@ def _publish(partial: Path, folder: Path, last: str) -> None:
     for path in paths:
         flush(path)
     if partial.parent == folder:
+        replace_file(folder / _MOVING, b"/".join(os.fsencode(path.name) for path in paths))
         for path in paths:
             path.replace(folder / path.name)
+        (folder / _MOVING).unlink()
     else:
         partial.replace(folder)
+
+
+def _half_moved(folder: Path) -> list[Path]:
+    """The files that had arrived when `_publish` was stopped short of the last."""
+    if not (folder / _MOVING).is_file():
+        return []
+    names = os.fsdecode((folder / _MOVING).read_bytes()).split("/")
+    present = {path.name for path in folder.iterdir()}
+    return [] if names[-1] in present else [folder / name for name in present & set(names)]
 
 
 def replace_file(path: Path, data: bytes) -> None:
@@ -87,6 +104,9 @@ def replace_file(path: Path, data: bytes) -> None:
         draft.write_bytes(data)
         flush(draft)
         draft.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # a failed write names none
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -88,14 +88,33 @@ class _Run:
         for shard in self._shards:
             identity.update(shard.header)
         journal = Journal.read(journal_of(self._folder), identity.hexdigest())
-        lasting = [s for s in self._shards if s.entries[0] not in self._targets.repeats]
-        if journal and all(shard.path.exists() for shard in lasting):
+        if journal:
             return journal
         start_again(self._folder)
         return Journal(identity.hexdigest())
 
+    def _forget_damaged(self, hashers: ThreadPoolExecutor, reporter: Reporter) -> None:
+        """Or the manifest's checksums would vouch for what has gone bad since an earlier run."""
+        journal, sound = self._journal, {}
+        done = [entry for entry in self._formats if entry.name in journal.errors]
+        with reporter.task("Checking earlier work", _weights(done)) as advance:
+            for entry, seal in zip(done, hashers.map(self._seal_of, done), strict=True):
+                if seal == journal.seals.get(entry.name):
+                    sound[entry.name] = journal.errors[entry.name]
+                advance(math.prod(entry.shape))
+        journal.errors = sound
+        journal.calibrated &= len(sound) == len(self._formats)
+
+    def _seal_of(self, entry: Entry) -> int:
+        return self._journal.seal_of(entry.name, self._shard_of[entry].checksum(entry))
+
+    def _note(self, entry: Entry, error: float) -> None:
+        self._journal.errors[entry.name] = error
+        self._journal.seals[entry.name] = self._seal_of(entry)
+
     def fill_shards(self, reporter: Reporter) -> None:
         with Converter(_device()) as converter, ThreadPoolExecutor(_HASHING_THREADS) as hashers:
+            self._forget_damaged(hashers, reporter)
             self._round_all(converter, hashers, reporter)
             if self._awaits_calibration:
                 self._calibrate(converter, reporter)
@@ -124,9 +143,8 @@ class _Run:
             for file, entries in itertools.groupby(pending, last_file.__getitem__):
                 feed.wait_for(file)
                 for batch in _batches(entries):
-                    errors = converter.map(lambda e: self._round(e, converter), batch, self._bytes)
-                    for entry, error in zip(batch, errors, strict=True):
-                        self._journal.errors[entry.name] = error
+                    rounded = converter.map(lambda e: self._round(e, converter), batch, self._bytes)
+                    for entry, _ in zip(batch, rounded, strict=True):
                         advance(math.prod(entry.shape))
                     touched = {self._shard_of[entry] for entry in batch}
                     self._commit(touched)
@@ -134,12 +152,12 @@ class _Run:
                 for spent in (name for name, until in needed_until.items() if until == file):
                     feed.release(spent)
 
-    def _round(self, entry: Entry, converter: Converter) -> float:
+    def _round(self, entry: Entry, converter: Converter) -> None:
         original, repeats = self._checkpoint.matrix(entry), self._targets.repeats
         if entry in repeats or entry in repeats.values():
             self._journal.digests[entry.name] = _digest(original)
         put = functools.partial(self._shard_of[entry].write, entry)
-        return converter.convert(entry, original, self._formats[entry], put)
+        self._note(entry, converter.convert(entry, original, self._formats[entry], put))
 
     def _bytes(self, entry: Entry) -> int:
         """While it is worked on. A reader may unpack it on the way."""
@@ -151,8 +169,8 @@ class _Run:
 
         checkpoint, data = self._checkpoint, self._wanted.calibration_data
         for entry, matrix in calibrate(checkpoint, self._formats, data, reporter):
-            self._journal.errors[entry.name] = converter.error(checkpoint.matrix(entry), matrix)
             self._shard_of[entry].write(entry, matrix)
+            self._note(entry, converter.error(checkpoint.matrix(entry), matrix))
         self._journal.calibrated = True
         self._commit(self._shards)
 

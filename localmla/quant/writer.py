@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from localmla.quant.compressed import tensors_of
 from localmla.sizes import GIB, MIB, round_up
 
 _SHARD_BYTES = (128 * MIB, 2 * GIB)
+_READ_BYTES = 4 * MIB
 _MOST_SHARDS = 32  # unless that makes them larger than the above
 _FIXED = re.compile(r"\.(weight_shape|quant_map|quant_state)")
 _STORED_TYPES = {dtype: name for name, (dtype, _) in DTYPES.items()}
@@ -79,6 +81,17 @@ class Shard:
             assert first <= start <= end - len(data), entry.name
             runs.append((len(self.header) + start, data))
         self._write(runs)
+
+    def checksum(self, entry: Entry) -> int:
+        """The CRC-32 of what the file holds of it."""
+        checksum = 0
+        with self.path.open("rb") as file:
+            for part in _parts(entry.shape, self._formats[entry]):
+                first, end = self.tensors[entry.name + part.suffix]["data_offsets"]
+                file.seek(len(self.header) + first)
+                for start in range(first, end, _READ_BYTES):
+                    checksum = zlib.crc32(file.read(min(_READ_BYTES, end - start)), checksum)
+        return checksum
 
     def _write(self, runs: Iterable[tuple[int, memoryview]]) -> None:
         with self.path.open("r+b") as file:

@@ -1,11 +1,12 @@
 """From a name or a folder to a model on disk."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +16,14 @@ from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.shards import open_tensors
 from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
-from localmla.files import check_space, check_unused
+from localmla.files import check_space, check_unused, journal_of, partial_of, written_bytes
 from localmla.quant.job import Wanted
 from localmla.quant.recipe import SCHEMES, Recipe
 from localmla.reporting import Reporter
+from localmla.sizes import show_file_size
 from localmla.spelling import choose
 from localmla.store.home import SOURCE, Slot
 from localmla.store.making import Approve, Cost, Order, make
@@ -100,7 +103,17 @@ def pull(order: Order, name: Slot | None, reporter: Reporter, approve: Approve) 
 
 def quantize_into(order: Order, out: Path, reporter: Reporter, approve: Approve) -> None:
     check_unused(out)
-    make(_from_installed(_spelt_out(order)), lambda *_: out, reporter, approve)
+    partial = partial_of(Path(os.path.realpath(out)))
+    if journal_of(partial).exists():
+        reporter.notice(f"Going on with the work in {partial}, if it was made the same way.")
+    try:
+        make(_from_installed(_spelt_out(order)), lambda *_: out, reporter, approve)
+    finally:
+        if partial.is_dir():
+            reporter.notice(
+                f"{show_file_size(written_bytes(partial))} of unfinished work stay in {partial}. "
+                "Run the same command to go on, or delete that folder."
+            )
 
 
 class Shape(NamedTuple):
@@ -146,11 +159,22 @@ def _config_of(slot: Slot, reporter: Reporter) -> Settings:
 
 def _pulled_before(found: Slot, order: Order, reporter: Reporter, approve: Approve) -> Slot:
     """Only `--keep-source` may be left to do."""
+    with _advice_if_damaged(found):
+        open_tensors(found.folder)  # only the headers; `verify` reads the rest
     if order.keep_source and (manifest := manifest_of(found.folder)).source and not manifest.base:
         assert isinstance(order.source, Slot)
         if (source := Slot(order.source.repository)).on_hub:
             reporter.notice(f"The source is kept in {_keep_original(source, reporter, approve)}.")
     return found
+
+
+@contextlib.contextmanager
+def _advice_if_damaged(slot: Slot) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        fix = f"`localmla rm {slot.bare_name}:{slot.scheme}` makes way for a new pull."
+        raise ModelError(f"{error} {fix}") from None
 
 
 def _runnable(path: Path) -> Path:
@@ -205,7 +229,8 @@ def _made_already(order: Order, target: Slot) -> Slot | None:
     if not isinstance(source, Slot) or source.scheme or source.file or order.base:
         return None
     for slot in target.schemes():
-        manifest = manifest_of(slot.folder)
+        with _advice_if_damaged(slot):
+            manifest = manifest_of(slot.folder)
         same = source.root in (target.root, Slot(manifest.source or "").root)
         if same and target.scheme in (None, slot.scheme) and order.wanted.is_met_by(manifest):
             return slot

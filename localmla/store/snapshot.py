@@ -26,6 +26,7 @@ from localmla.store.origin import Kind, Origin
 REQUESTS_AT_ONCE = 8
 _SMALL_FILES = {"config.json", MANIFEST, MODEL_CARD, ADAPTER_CONFIG, *CHAT_FILES, *PACKING_FILES}
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
+_LASTING_SUFFIXES = (*_WEIGHT_SUFFIXES, ".used")
 _GGUF_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -42,12 +43,21 @@ class Snapshot(Origin):
         folder.mkdir(parents=True, exist_ok=True)
         super().__init__(folder, slot.repository, self.hub.revision)
         self.has_begun = False  # on the weights
+        self._distrust_earlier_files()
         if self.kind == "gguf":
             self.path = self.place_of(self._gguf_parts[0])
         elif self.kind == "model" and "config.json" not in self.present:
             raise ModelError(
                 f"{slot.repository} has no config.json. Name a Hugging Face style model."
             )
+
+    def _distrust_earlier_files(self) -> None:
+        """Weights are held to the hub's checksums once more. Small files have none, and go."""
+        for path in [path for path in self.folder.iterdir() if not path.is_symlink()]:
+            if path.name.lower().endswith(_WEIGHT_SUFFIXES):
+                path.replace(self.note(path.name, "partial"))
+            elif not path.name.lower().removesuffix(".partial").endswith(_LASTING_SUFFIXES):
+                path.unlink()
 
     @classmethod
     @contextlib.contextmanager

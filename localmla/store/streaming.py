@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from localmla.checkpoint.shards import OpenFile, Stored, read_header, tensors_in
-from localmla.files import replace_file, written_bytes
+from localmla.files import written_bytes
 from localmla.quant.job import Feed
 from localmla.reporting import Advance, Reporter
 from localmla.store.snapshot import REQUESTS_AT_ONCE, Snapshot
@@ -54,13 +54,8 @@ class ShardStream(Feed):
     def _table(self, shard: str) -> dict[str, Stored]:
         snapshot, fill = self._snapshot, functools.partial(self._fill, shard)
         size, here = snapshot.size_of(shard), snapshot.at_hand(shard)
-        noted = snapshot.note(shard, "header")  # spares the next run these requests
         title = str(here.resolve()) if here else f"{shard} of {snapshot.repository}"
-        header = noted.read_bytes() if noted.exists() else read_header(fill, size, title)
-        table = tensors_in(header, fill, size, title, shard)
-        if not noted.exists():
-            replace_file(noted, header)
-        return table
+        return tensors_in(read_header(fill, size, title), fill, size, title, shard)
 
     def _fill(self, shard: str, offset: int, buffer: memoryview) -> None:
         """From the disk, or else from the hub, which is slow but serves a few small tensors."""
@@ -112,6 +107,7 @@ class ShardStream(Feed):
         if self._drops and file in self._shards:
             self._snapshot.note(file, "used").touch()
             self._snapshot.place_of(file).unlink(missing_ok=True)  # of a cached file, only our link
+            self._snapshot.note(file, "partial").unlink(missing_ok=True)
         with self._changed:
             self._held.discard(file)
             self._changed.notify_all()
