@@ -40,6 +40,11 @@ def verify(model: InstalledModel, as_json: Json = False) -> None:
     problems = problems_in(folder, Terminal())
     if as_json:
         print_json({"name": model, "path": str(folder), "ok": not problems, "problems": problems})
+    if set(problems.values()) == {"added"}:
+        raise ModelError(
+            f"{model} is not as it was made: {in_words(problems)}, and would be read. Delete "
+            f"that from {folder}, unless it is meant."
+        )
     if problems:
         raise ModelError(
             f"{model} is damaged: {in_words(problems)}. Remove it (`localmla rm`, if it is "

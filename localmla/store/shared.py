@@ -5,13 +5,16 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from localmla.chat.files import CHAT_FILES
 from localmla.checkpoint.manifest import MANIFEST, MODEL_CARD, Manifest, read_manifest
-from localmla.checkpoint.shards import DamagedError
+from localmla.checkpoint.quantization import PACKING_FILES
+from localmla.checkpoint.shards import WEIGHT_FILES, DamagedError
 from localmla.errors import ModelError
 from localmla.files import new_folder, sha256, start_again
 from localmla.reporting import Reporter
 
 _HASHING_THREADS = 4
+_OBEYED = {*CHAT_FILES, *PACKING_FILES}
 
 
 def manifest_of(folder: Path) -> Manifest:
@@ -24,12 +27,17 @@ def manifest_of(folder: Path) -> Manifest:
 
 
 def problems_in(folder: Path, reporter: Reporter) -> dict[str, str]:
-    """`missing` or `changed`, by file name. The model card is there to be edited."""
+    """`missing`, `changed` or `added`, by file name. The model card is there to be edited."""
     checksums = manifest_of(folder).sha256
     if not checksums:
         raise ModelError(f"{folder / MANIFEST} has no checksums. Pull or quantize the model again.")
     names = [name for name in checksums if name != MODEL_CARD]
     problems = {name: "missing" for name in names if not (folder / name).is_file()}
+    added = {path.name for path in folder.glob("[!.]*")} - {*checksums, MANIFEST, MODEL_CARD}
+    obeyed = {name for name in added if name in _OBEYED or name.startswith(WEIGHT_FILES)}
+    problems |= dict.fromkeys(sorted(obeyed), "added")
+    if others := sorted(added - obeyed):
+        reporter.notice(f"These are no part of the model, and are not read: {', '.join(others)}")
     sizes = {
         folder / name: (folder / name).stat().st_size for name in names if name not in problems
     }
