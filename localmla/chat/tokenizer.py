@@ -82,8 +82,14 @@ class _JsonTokenizer:
         self._byte_level = decoder is not None and decoder.decode(["a\u0120"]) == "a "
 
     def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this lets other threads run meanwhile.
-        return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        try:
+            # Unlike `encode`, this lets other threads run meanwhile.
+            return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        except Exception as error:
+            raise ModelError(
+                f"The tokenizer fails on this text ({error}). Its files or the chat template may "
+                "be damaged: download the model again."
+            ) from None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode(tokens, skip_special_tokens=False))

@@ -4,10 +4,8 @@ import functools
 import json
 import math
 import os
-import pickle
 import threading
 import weakref
-import zipfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +35,7 @@ DTYPES = {
     "U8": ("uint8", 1),
     "BOOL": ("bool", 1),
 }
+_MAX_NUMBERS = 2**48
 _MAPPED_BYTES = 128 * MIB
 
 Fill = Callable[[int, memoryview], None]  # fills a buffer from an offset of a file
@@ -53,6 +52,13 @@ class Stored(NamedTuple):
     file: str = ""  # the name of its shard
 
 
+def is_file_name(name: object) -> bool:
+    """Whether it can only mean a file of the folder itself."""
+    if not (isinstance(name, str) and name.isprintable()):
+        return False
+    return name not in ("", ".", "..") and "/" not in name and len(name.encode()) <= 255
+
+
 def weight_files(present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
     """Which of the files present hold the weights. `fetch` finds a file by name."""
     for name in WEIGHT_FILES:
@@ -61,7 +67,7 @@ def weight_files(present: Collection[str], fetch: Callable[[str], Path]) -> list
         if (index_name := f"{name}.index.json") in present:
             index = Settings.read(fetch(index_name))
             shards = list(index.section("weight_map").values.values())
-            if not shards or any(not isinstance(s, str) or Path(s).name != s for s in shards):
+            if not shards or not all(map(is_file_name, shards)):
                 index.refuse("weight_map", "a map from tensors to files beside it")
             return sorted(set(shards))
     others = [name for name in present if name.endswith(".safetensors") and "/" not in name]
@@ -128,6 +134,8 @@ def tensors_in(header: bytes, fill: Fill, size: int, title: str, file: str) -> d
             shape, (dtype, itemsize) = tuple(fields["shape"]), DTYPES[fields["dtype"]]
             if not all(type(side) is int and side >= 0 for side in shape):
                 raise ValueError(name)
+            if math.prod(filter(None, shape)) > _MAX_NUMBERS:  # an empty one may claim any sides
+                raise ValueError(name)
             end = filled + math.prod(shape) * itemsize
             if fields["data_offsets"] != [filled, end]:
                 raise ValueError(name)
@@ -170,7 +178,8 @@ class _Pickle:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._mapped = zipfile.is_zipfile(path)
+        with path.open("rb") as file:
+            self._mapped = file.read(2) == b"PK"  # a zip file; older ones cannot be mapped
         self._state = self._load()
         self._touched_bytes = 0
         self._lock = threading.Lock()
@@ -199,9 +208,11 @@ class _Pickle:
 
         try:
             state = torch.load(self._path, "cpu", weights_only=True, mmap=self._mapped)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError):
+        except Exception:  # damage fails in whichever function it reaches
             state = None
-        if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        if not isinstance(state, dict) or not all(
+            isinstance(name, str) and torch.is_tensor(tensor) for name, tensor in state.items()
+        ):
             raise DamagedError(
                 f"{self._path} is damaged or holds more than tensors, and localmla runs no code "
                 "from a checkpoint. Download it again, or use a safetensors version."

@@ -49,7 +49,9 @@ class Repository:
             with contextlib.suppress(errors.RevisionNotFoundError):
                 info = info or api.model_info(self.name, revision=revision)
         info = info or api.model_info(self.name)
-        return re.sub(r"\W", "", info.sha or "main"), {f.rfilename for f in info.siblings or ()}
+        names = {file.rfilename for file in info.siblings or ()}
+        inside = {name for name in names if {"", ".", ".."}.isdisjoint(name.split("/"))}
+        return re.sub(r"\W", "", info.sha or "") or "main", inside
 
     def cached(self, file: str) -> Path | None:
         """In the user's own hub cache."""

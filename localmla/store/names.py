@@ -31,7 +31,7 @@ def resolve_source(model: str | os.PathLike[str]) -> Path | Slot:
 
 
 def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
-    if not isinstance(model, str | os.PathLike):
+    if not isinstance(model, str | os.PathLike) or "\0" in str(model):
         raise InputError(f"{model!r} is no model. Give a name, an org/name or a folder.")
     text = os.fspath(model).strip()
     slot = _parse(text) if isinstance(model, str) else None

@@ -6,6 +6,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from localmla.engine.prefixes.entries import FORMAT_VERSION, SUFFIX
 
@@ -13,6 +14,7 @@ INDEX = "index.sqlite"
 _PATIENCE_S = 2  # with another process, which holds the lock while it writes one page
 # Any other error says that the file is not the index that we wrote.
 _PASSING = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM", "READONLY")
+_TYPES: dict[str, type] = {"key": bytes, "tokens": bytes, "bytes": int}
 
 # `used` counts up with each use. An entry's is never above its parent's.
 _SCHEMA = f"""
@@ -48,6 +50,7 @@ def transaction(folder: Path, writes: bool) -> Iterator[sqlite3.Connection]:
     _make_private(folder)
     try:
         with contextlib.closing(sqlite3.connect(folder / INDEX, _PATIENCE_S)) as index:
+            index.row_factory = _checked_row
             for setting in ("synchronous = OFF", "foreign_keys = ON", "secure_delete = ON"):
                 index.execute(f"PRAGMA {setting}")
             [version] = index.execute("PRAGMA user_version").fetchone()
@@ -58,11 +61,19 @@ def transaction(folder: Path, writes: bool) -> Iterator[sqlite3.Connection]:
             with index:
                 index.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield index
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # which quotes a damaged schema
         if any(word in getattr(error, "sqlite_errorname", "") for word in _PASSING):
             raise OSError(str(error)) from None
         empty(folder)
         raise DamagedIndexError(f"its index was damaged: {error}") from None
+
+
+def _checked_row(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> tuple[Any, ...]:
+    """SQLite has no checksums, and a flipped bit may change a value's type."""
+    for (column, *_), value in zip(cursor.description, row, strict=True):
+        if not isinstance(value, _TYPES.get(column, int | float | None)):
+            raise sqlite3.DatabaseError(f"{column} has the wrong type")
+    return row
 
 
 def empty(folder: Path) -> None:

@@ -5,6 +5,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,6 +57,8 @@ PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
 _FIELDS = ("id", "parent", "role", "content", "reasoning", "model", "ending", "skipped", "created")
+_TEXTS = "id title system role content reasoning model details name message chosen value"
+_TYPES = dict.fromkeys(_TEXTS.split(), str) | {"skipped": int, "created": Real, "updated": Real}
 _SAVE_CHAT = """
 INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
 SET leaf = excluded.leaf, updated = excluded.updated
@@ -91,6 +94,7 @@ class History:
             path.touch(0o600)  # SQLite gives its other files the same mode
         with self._explained():
             self._connection = database = sqlite3.connect(path, _PATIENCE_S)
+            database.row_factory = _checked_row
             [version] = database.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA_VERSION:
                 raise ResourceError(f"{path} was written by a later localmla. Upgrade this one.")
@@ -155,12 +159,16 @@ class History:
         if not own:
             return None
         chat = Chat(*own[0])
-        for details, *fields in rows:
-            message = Message(**dict(zip(_FIELDS, fields, strict=True)))
-            message.details = json.loads(details)
-            chat.messages[message.id] = message
-        for owner, name, content in files:
-            chat.messages[owner].attachments += (Attachment(name, content),)
+        with self._explained(ValueError, LookupError):
+            for details, *fields in rows:
+                message = Message(**dict(zip(_FIELDS, fields, strict=True)))
+                message.details = json.loads(details)
+                chat.messages[message.id] = message
+            for owner, name, content in files:
+                chat.messages[owner].attachments += (Attachment(name, content),)
+        for message in chat.messages.values():
+            if message.parent not in chat.messages:  # of a damaged chat, the rest is still shown
+                message.parent = None
         if chat.leaf not in chat.messages:
             chat.leaf = next(reversed(chat.messages), None)
         return chat
@@ -172,6 +180,7 @@ class History:
     def search(self, words: str = "") -> list[Summary]:
         """Newest first: chats with all the words in their title, or in one message."""
         with self._explained(), contextlib.closing(sqlite3.connect(self.path)) as database:
+            database.row_factory = _checked_row
             database.create_function("matches", 2, _matches)
             rows = database.execute(_SEARCH, {"words": words.strip().casefold()})
             return [Summary(*row) for row in rows]
@@ -192,7 +201,8 @@ class History:
 
     def knobs(self, model: str) -> Values:
         rows = self._rows("SELECT chosen FROM knobs WHERE model = ?", model)
-        chosen = json.loads(rows[0][0]) if rows else {}
+        with self._explained(ValueError):
+            chosen = json.loads(rows[0][0]) if rows else {}
         return {name: value for name, value in chosen.items() if name in KNOBS}
 
     def set_knobs(self, model: str, chosen: Values) -> None:
@@ -211,9 +221,10 @@ class History:
             "SELECT name, value FROM preferences WHERE name GLOB ? ORDER BY rowid", "draft *"
         )
         found = {}
-        for name, value in rows:
-            text, files = json.loads(value)
-            found[name.split()[1]] = Draft(text, tuple(Attachment(*each) for each in files))
+        with self._explained(ValueError, LookupError, TypeError):
+            for name, value in rows:
+                text, files = json.loads(value)
+                found[name.split()[1]] = Draft(text, tuple(Attachment(*each) for each in files))
         return found
 
     def set_draft(self, window: str, draft: Draft) -> None:
@@ -237,15 +248,26 @@ class History:
             yield database
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, *signs_of_damage: type[Exception]) -> Iterator[None]:
+        causes = (sqlite3.DatabaseError, UnicodeDecodeError, *signs_of_damage)
         try:
             yield
-        except sqlite3.DatabaseError as error:
-            if isinstance(error, sqlite3.OperationalError):
+        except causes as error:
+            # With no code of its own, it is a column that has gone or a text that is not UTF-8.
+            has_code = getattr(error, "sqlite_errorcode", None) not in (None, sqlite3.SQLITE_ERROR)
+            if isinstance(error, sqlite3.OperationalError) and has_code:
                 fix = "Check the disk, the file's permissions, and what else has it open."
             else:
                 fix = "Move it away to start a new one."
             raise ResourceError(f"The history, {self.path}: {error}. {fix}") from None
+
+
+def _checked_row(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> tuple[Any, ...]:
+    """SQLite has no checksums, and a flipped bit may change a value's type."""
+    for (column, *_), value in zip(cursor.description, row, strict=True):
+        if not isinstance(value, _TYPES.get(column, object)):
+            raise sqlite3.DatabaseError(f"a value of {column} is damaged")
+    return row
 
 
 def _matches(text: str, words: str) -> bool:
