@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import zlib
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from localmla.quant.compressed import quantization_config, tensors_of
 from localmla.quant.rounding import quantize
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/sources"
+SHARDS = 8
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=4), inner),
@@ -93,6 +95,23 @@ def write_folder(folder, config, packed=None):
     return folder
 
 
+def shard(number):
+    return f"model-{number:05}-of-{SHARDS:05}.safetensors"
+
+
+def scatter(folder, tensors=None):
+    """Into shards, with no regard for layers or for what belongs together."""
+    whole = load_file(folder / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in (tensors or whole).items()}
+    (folder / "model.safetensors").unlink()
+    names = sorted(tensors)
+    random.Random(0).shuffle(names)
+    places = {name: shard(index % SHARDS + 1) for index, name in enumerate(names)}
+    for file in set(places.values()):
+        save_file({n: tensors[n] for n in names if places[n] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
 def digest(weights):
     """Of the values in fp16, in which AWQ's and GPTQ's tools expand them. Zero has no sign."""
     return hashlib.sha256((weights.half() + 0).contiguous().numpy()).hexdigest()[:16]
@@ -135,16 +154,16 @@ def rounded(weights, format):
     """In any format. Zeros and order are arbitrary, but the same for matrices of one shape."""
     if not format.quantized:
         return Matrix.plain(weights.to(getattr(torch, format.element)))
-    random, order = torch.Generator().manual_seed(0), None
+    generator, order = torch.Generator().manual_seed(0), None
     if format.ordered:
-        order = torch.randperm(weights.shape[1], generator=random).int()
+        order = torch.randperm(weights.shape[1], generator=generator).int()
         weights = weights[:, order]
     columns = weights.shape[1]
     if format.integer and format.group < columns:  # `quantize` takes whole groups
         weights = torch.nn.functional.pad(weights, (0, -columns % format.group))
     matrix = quantize(weights, format._replace(zeros=False, ordered=False))
     codes = matrix.codes[:, : columns * format.bits // 32]
-    zeros = torch.randint(-1, 2, matrix.scales.shape, generator=random) + 2 ** (format.bits - 1)
+    zeros = torch.randint(-1, 2, matrix.scales.shape, generator=generator) + 2 ** (format.bits - 1)
     return Matrix(codes, matrix.scales, format, zeros.byte() if format.zeros else None, order)
 
 

@@ -3,6 +3,10 @@
 #include <memory>
 #include <vector>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace localmla {
 namespace {
 
@@ -32,6 +36,10 @@ void* Scratch::take_bytes(size_t count) {
     block = {};
     block = {std::unique_ptr<Line[]>(new Line[lines]), lines};
   }
+#if defined(__SANITIZE_ADDRESS__)  // or a block that once held more would hide an overrun
+  ASAN_POISON_MEMORY_REGION(block.lines.get(), block.count * sizeof(Line));
+  ASAN_UNPOISON_MEMORY_REGION(block.lines.get(), count);
+#endif
   return block.lines.get();
 }
 

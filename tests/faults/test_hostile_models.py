@@ -1,0 +1,150 @@
+"""Damaged and odd models run, or are refused. scripts/sanitize.py watches their every access."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import localmla
+from benchmarks.shapes import SHAPES
+from localmla.engine.kernels.cpu.backend import instruction_sets
+from localmla.errors import LocalmlaError
+from tests.faults.support import EVERY_FORMAT, add_tokenizer, flip, mutated, seeded, worked
+from tests.support.cli import localmla_here
+from tests.support.sources import (
+    CASES,
+    FIXTURES,
+    GGUF_MODELS,
+    PACKED_MODEL,
+    fixture_tensors,
+    micro,
+    write_folder,
+)
+
+_SIZES = (
+    *("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"),
+    *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"),
+)
+
+
+def exercise(folder, random):
+    """Short and long prompts take different kernels, and decode others."""
+    options = {"kv_cache": random.choice(["auto", "fp8"]), "threads": random.randint(1, 2)}
+    with (
+        mock.patch.dict(os.environ, LOCALMLA_INSTRUCTION_SET=random.choice(instruction_sets())),
+        localmla.load(folder, device="cpu", context=192, **options) as model,
+    ):
+        for count in (random.choice([2, 4, 8]), 130):
+            assert len(model.logits([0] * count)) == count
+        if (folder / "tokenizer.json").exists():
+            knobs = {"temperature": 1, "top_k": 5, "top_p": 0.9, "repetition_penalty": 2}
+            list(model.chat([{"role": "user", "content": "Hi"}], max_tokens=3, seed=0, **knobs))
+
+
+def any_model(folder, random):
+    if random.random() < 0.3:
+        return shutil.copytree(EVERY_FORMAT, folder)
+    if random.random() < 0.5:
+        config = micro(random.choice(sorted(SHAPES)), vocab_size=261)
+        return add_tokenizer(write_folder(folder, config))
+    case = random.choice(sorted(CASES))
+    config = {**PACKED_MODEL, "quantization_config": CASES[case]["config"]}
+    return write_folder(folder, config, fixture_tensors(case))
+
+
+def spoiled(tensor, random):
+    octets = tensor.flatten().view(torch.uint8).clone()
+    match random.randrange(4):
+        case 0:
+            octets.random_(generator=torch.Generator().manual_seed(random.getrandbits(32)))
+        case 1:
+            octets.fill_(random.choice([0, 0x7E, 0x7F, 0x80, 0xFE, 0xFF]))
+        case _:
+            octets[random.randrange(len(octets))] = random.choice([0x7F, 0x80, 0xFF])
+    return octets.view(tensor.dtype).view(tensor.shape)
+
+
+def misshapen(tensor, random):
+    match random.randrange(5):
+        case 0:
+            return tensor.flatten()[0]
+        case 1:
+            return tensor[..., None]
+        case 2:
+            return tensor.flatten()
+        case 3:
+            return tensor[..., : random.randrange(tensor.shape[-1])].contiguous()
+    return tensor.float().to(random.choice([torch.int8, torch.int32, torch.int64, torch.float32]))
+
+
+@seeded(12)
+@pytest.mark.parametrize("change", [spoiled, misshapen])
+def test_tensors(change, random, tmp_path):
+    [path] = any_model(tmp_path / "model", random).glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    kind = random.choice(sorted({name.rpartition(".")[2] for name in tensors}))
+    names = sorted(name for name in tensors if name.endswith(f".{kind}"))
+    for name in random.sample(names, random.choice([1, 1, len(names)])):
+        tensors[name] = change(tensors[name], random)
+    save_file(tensors, path)
+    with contextlib.suppress(LocalmlaError):
+        exercise(path.parent, random)
+
+
+@seeded(20)
+def test_settings(random, tmp_path):
+    folder = any_model(tmp_path / "model", random)
+    path = random.choice([folder / "config.json", random.choice(sorted(folder.glob("*.json")))])
+    path.write_text(json.dumps(mutated(json.loads(path.read_text()), random)))
+    with contextlib.suppress(LocalmlaError):
+        exercise(folder, random)
+
+
+@seeded(8)
+def test_sizes_that_fill_no_vector(random, tmp_path):
+    config = micro(random.choice(sorted(SHAPES)))
+    sizes = [1, 2, 7, 31, 32, 32, 33, 96, 96, 160]
+    config |= {key: random.choice(sizes) for key in _SIZES if config.get(key)}
+    config |= {key: random.choice([2, 6, 34]) for key in ("head_dim", "qk_rope_head_dim")}
+    if "long_factor" in (config.get("rope_scaling") or {}):
+        del config["rope_scaling"]
+    folder = write_folder(tmp_path / "model", config)
+    exercise(folder, random)
+    scheme = random.choice(["int4", "w8a8", "fp8", "nf4"])
+    localmla_here(
+        "quantize", folder, "--out", tmp_path / "out", "--scheme", scheme, "--json"
+    ).json()
+    exercise(tmp_path / "out", random)
+
+
+@seeded(6)
+def test_gguf(random, tmp_path):
+    path = random.choice(sorted(set(FIXTURES.glob("*.gguf")) - set(FIXTURES.glob("*-of-*"))))
+    base = write_folder(tmp_path / "base", GGUF_MODELS[path.stem.partition("-q4")[0]])
+    data = path.read_bytes()
+    for _ in range(random.choice([1, 3, 30])):
+        data = flip(data, random)
+    (damaged := tmp_path / "damaged.gguf").write_bytes(data)
+    if worked(localmla_here("quantize", damaged, "--base", base, "--out", tmp_path / "out")):
+        with contextlib.suppress(LocalmlaError):
+            exercise(tmp_path / "out", random)
+
+
+@pytest.mark.skipif("LOCALMLA_TEST_EXTENSION" not in os.environ, reason="for scripts/sanitize.py")
+def test_the_sanitizer_would_notice():
+    overrun = (
+        "import tests.faults.sanitized, torch\n"
+        "from localmla.engine.kernels.cpu.backend import CpuKernels\n"
+        "from localmla.engine.memory import Arena\n"
+        "piece = Arena(2**20, torch.device('cpu')).take(2**13)\n"
+        "CpuKernels(1).machine.read_memory(piece.data_ptr(), 2**10 + 1)"
+    )
+    done = subprocess.run([sys.executable, "-c", overrun], capture_output=True, text=True)
+    assert done.returncode and "heap-buffer-overflow" in done.stderr
