@@ -84,6 +84,7 @@ def _run(arguments, variables, logs, kill, holder):
                 _send(kill)
 
     sys.argv, sys.dont_write_bytecode = ["localmla", *arguments], True
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
     sys.addaudithook(count)
     try:
         main()

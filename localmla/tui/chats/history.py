@@ -249,6 +249,7 @@ class History:
 
     @contextlib.contextmanager
     def _explained(self, *signs_of_damage: type[Exception]) -> Iterator[None]:
+        causes: tuple[type[Exception], ...]
         causes = (sqlite3.DatabaseError, UnicodeDecodeError, *signs_of_damage)
         try:
             yield
