@@ -70,7 +70,7 @@ def run(
     check_length(len(turn.request.prompt), context or longest, longest)
     with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:
         keep_prefixes(engine, stamp, terminal)
-        if device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:
+        if options.device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:
             terminal.aside(f"Running on the CPU: {gpu.problem}\n")  # an unused card has a notice
         if context is None and not as_json:
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
