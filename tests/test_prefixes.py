@@ -21,7 +21,7 @@ from localmla.engine.prefixes.identity import Stamp
 from localmla.engine.prefixes.keeper import keep_prefixes
 from localmla.engine.prefixes.store import Store, forget_chat
 from localmla.engine.request import Request, Sampling
-from localmla.engine.runner import Runner
+from localmla.engine.runner import Runner, StepLostError
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
@@ -249,6 +249,31 @@ def test_a_job_that_gives_way_while_it_is_restored_starts_again_in_its_new_pages
         scheduler.add(job)
         go.set()
         assert tokens_of(engine.events(job)) == reply and job.cached_tokens == 299
+
+
+def test_a_step_that_is_tried_again_lends_no_restored_page_to_experts(grouped):
+    with started(grouped, lanes=2) as plain:
+        _, reply = answer(plain, ASKED)
+        runner = Runner(plain.runner.decoder, plain.runner.kernels, plain.plan)
+
+    def lend_the_rest(pages):
+        for cache in runner.caches:
+            cache.rows[pages:] = torch.nan
+
+    def lose():
+        raise StepLostError("lost")
+
+    runner.runs_ahead, runner.reserve, launch = True, lend_the_rest, runner.launch
+    with contextlib.closing(Engine(runner)) as engine:
+        keep_prefixes(engine, Stamp.of(grouped), Reporter())
+        engine.submit(Request([1], 1))
+        runner.launch = lambda _: lose
+        engine.step()
+        runner.launch, job = launch, engine.submit(ASKED)
+        while job in engine.scheduler.held:  # all before the loss is seen
+            engine.keeper.advance(engine.scheduler)
+        list(engine.events(job))
+        assert job.cached_tokens == 299 and job.output == [token for token, _ in reply]
 
 
 def test_copies_that_wait_for_the_disk_are_bounded(grouped, monkeypatch):

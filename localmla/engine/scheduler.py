@@ -106,7 +106,8 @@ class Scheduler:
 
     def still_seated(self, lost: list[Work]) -> list[Work]:
         """The others' pages may hold someone else's rows by now, so their work is written off."""
-        lost = [work for work in lost if not work.guess]
+        extent = self.pages.extent  # more may have come from disk meanwhile
+        lost = [work._replace(extent=extent) for work in lost if not work.guess]
         for work in lost:
             if self.running.get(work.job) is not work.seat:
                 self.finish(work)
