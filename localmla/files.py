@@ -99,7 +99,7 @@ def _half_moved(folder: Path) -> list[Path]:
 
 def replace_file(path: Path, data: bytes) -> None:
     """After a crash, the file has its old content or the new."""
-    draft = path.with_name(f"{path.name}.new")
+    draft = path.with_name(f"{path.name}.localmla-draft")
     try:
         draft.write_bytes(data)
         flush(draft)
