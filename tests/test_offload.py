@@ -19,7 +19,7 @@ from localmla.checkpoint.settings import Settings
 from localmla.engine import startup
 from localmla.engine.cache import Cache
 from localmla.engine.engine import Engine
-from localmla.engine.experts import policy, streaming
+from localmla.engine.experts import history, policy, streaming
 from localmla.engine.experts.balance import Balance
 from localmla.engine.experts.bus import Bus
 from localmla.engine.experts.offload import Offload
@@ -192,6 +192,13 @@ def test_the_next_start_is_warm(home):
     _, third = offloaded()
     third.close()
     assert third.pool.in_vram[:, 0].all()
+
+
+def test_counts_with_a_damaged_header_cost_only_a_cold_start(tmp_path):
+    history.save_counts(path := tmp_path / "counts.npy", np.ones((2, 6)))
+    path.write_bytes(path.read_bytes().replace(b"}", b"|"))  # one bit
+    history.load_counts(path, counts := np.zeros((2, 6)))
+    assert not counts.any()
 
 
 @pytest.mark.gpu

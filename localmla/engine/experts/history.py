@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import tempfile
+import tokenize
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ def history_file(decoder: Decoder) -> Path:
 
 
 def load_counts(path: Path, counts: np.ndarray) -> None:
-    with contextlib.suppress(OSError, ValueError, EOFError):
+    with contextlib.suppress(OSError, ValueError, EOFError, SyntaxError, tokenize.TokenError):
         saved = np.load(path).astype(float)
         if saved.shape == counts.shape and np.isfinite(saved).all():
             counts[:] = saved
