@@ -127,12 +127,17 @@ def test_python_is_never_run(value, tmp_path):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"type": ["string", "null"]}, "null", None),
         ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"$ref": "#/$defs/size/anyOf/1"}, "12", 12),
+        ({"$ref": "#/$defs/size/anyOf/2"}, "12", "12"),
+        ({"$ref": "#/$defs/a~1b%20c"}, "12", 12),
         ({}, '{"b": [1]}', {"b": [1]}),
         ({}, "NaN", "NaN"),
     ],
 )
 def test_the_schema_says_what_a_bare_value_is(family, schema, bare, value):
-    tool = Tool("f", "", {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}})
+    text, number = {"type": "string"}, {"type": "integer"}
+    parts = {"code": text, "size": {"anyOf": [text, number]}, "a/b c": number}
+    tool = Tool("f", "", {"properties": {"a": schema}, "$defs": parts})
     said = MARKUPS[family].write([Call("", "f", json.dumps({"a": bare}))])
     assert json.loads(read(family, said, [tool]).calls[0][1]) == {"a": value}
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 from localmla.chat.ask import Schema
 from localmla.errors import InputError
@@ -123,7 +124,11 @@ def _rebased(value: Any) -> Any:
 
 
 def _resolve(target: str, root: Any) -> Any:
-    for key in target.split("/")[1:]:
+    """Follows a JSON pointer. None if it leads nowhere."""
+    for step in unquote(target).split("/")[1:]:
+        if isinstance(root, list):
+            root = {str(number): each for number, each in enumerate(root)}
+        key = step.replace("~1", "/").replace("~0", "~")
         root = root.get(key) if isinstance(root, Mapping) else None
     return root
 
