@@ -19,7 +19,7 @@ from localmla.checkpoint.settings import Settings
 from localmla.engine import host
 from localmla.engine.plan import Budget
 from localmla.errors import InputError, ResourceError
-from localmla.quant import calibration, corpus, writing
+from localmla.quant import calibration, corpus, own_text
 from localmla.quant.corpus import read_documents
 from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_with_feedback
 from localmla.quant.passages import PASSAGE_TOKENS, read_passages
@@ -141,14 +141,14 @@ def test_calibrating_lowers_the_divergence_and_repeats_exactly(tiny_original, te
 def test_the_model_writes_the_same_text_each_time(tiny_chat, has_template, tmp_path, monkeypatch):
     if not has_template:
         tiny.change_json(tiny_chat / "tokenizer_config.json", chat_template=None)
-    monkeypatch.setattr(writing, "_PASSAGE_TOKENS", 48)
+    monkeypatch.setattr(own_text, "_PASSAGE_TOKENS", 48)
     checkpoint, encoder = Checkpoint(tiny_chat), Encoder(tiny_chat)
-    passages = writing.write_passages(checkpoint, encoder, 130 * 48, CPU, Reporter())
+    passages = own_text.write_passages(checkpoint, encoder, 130 * 48, CPU, Reporter())
     assert len(set(map(tuple, passages))) > 120 and {len(p) for p in passages} == {48}
     assert all(passage[0] == BOS != passage[1] for passage in passages)
     assert any(passage[1] == BOS + 1 for passage in passages) == has_template
     monkeypatch.setenv("LOCALMLA_HOME", str(tmp_path / "elsewhere"))
-    assert writing.write_passages(checkpoint, encoder, 130 * 48, CPU, Reporter()) == passages
+    assert own_text.write_passages(checkpoint, encoder, 130 * 48, CPU, Reporter()) == passages
 
 
 def test_calibrate_needs_no_file(tiny_original, tmp_path, monkeypatch):
@@ -164,7 +164,7 @@ def test_calibrate_needs_no_file(tiny_original, tmp_path, monkeypatch):
 
 def test_v2_lite_can_write_in_8_gib_of_vram_and_12_of_ram(monkeypatch):
     architecture = parse_architecture(Settings(SHAPES["v2-lite"], "v2-lite"))
-    source = writing.Rounded(
+    source = own_text.Rounded(
         SimpleNamespace(
             architecture=architecture, vector=None, format=lambda _: Format("bfloat16")
         ),
@@ -172,10 +172,10 @@ def test_v2_lite_can_write_in_8_gib_of_vram_and_12_of_ram(monkeypatch):
     )
     for budget in (Budget(7 * GIB, int(10.8 * GIB)), Budget(None, int(10.8 * GIB))):
         monkeypatch.setattr(host, "budget", lambda _, budget=budget: budget)
-        assert writing._options(source, 256, CPU).lanes >= 32
+        assert own_text._options(source, 256, CPU).lanes >= 32
     monkeypatch.setattr(host, "budget", lambda _: Budget(None, 6 * GIB))
     with pytest.raises(ResourceError, match="--calibration-data"):
-        writing._options(source, 256, CPU)
+        own_text._options(source, 256, CPU)
 
 
 def passages_of(folder, path, most=10**6):

@@ -41,7 +41,7 @@ class Checkpoint:
         self._hold(self._open_folder(folder, tensors))
 
     def _open_folder(self, folder: Path, tensors: dict[str, Stored] | None) -> dict[Entry, Found]:
-        read_manifest(folder)
+        read_manifest(folder)  # refuses a format that is too new
         self._describe(folder, Settings.read(folder / "config.json"))
         quantization = read_quantization(folder, self.config)
         tensors = open_tensors(folder) if tensors is None else tensors

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
+Kind = Literal["model", "gguf", "adapter"]
 
-def kind_of(path: Path) -> Literal["model", "gguf", "adapter"]:
+
+def kind_of(path: Path) -> Kind:
     if path.is_file():
         with path.open("rb") as file:
             return "gguf" if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF" else "model"

@@ -21,9 +21,9 @@ from localmla.engine.kernels.reference import ACTIVATIONS, normalize
 from localmla.engine.weights import Routing
 from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
 from localmla.quant.gptq import HIDDEN_DAMPING, RESIDUAL_DAMPING, Moments, round_with_feedback
+from localmla.quant.own_text import write_passages
 from localmla.quant.passages import read_passages
 from localmla.quant.walk import Visit, Walk, in_batches
-from localmla.quant.writing import write_passages
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, MIB
 

@@ -15,7 +15,7 @@ class Journal:
     errors: dict[str, float] = field(default_factory=dict)  # of every tensor that is on disk
     digests: dict[str, str] = field(default_factory=dict)  # of the tables that MTP may repeat
     calibrated: bool = False
-    seals: dict[str, int] = field(default_factory=dict)  # tell if any of that has been damaged
+    seals: dict[str, int] = field(default_factory=dict)  # by tensor, from `seal_of`
 
     @classmethod
     def read(cls, path: Path, identity: str) -> "Journal | None":
@@ -27,7 +27,7 @@ class Journal:
         return None
 
     def seal_of(self, name: str, checksum: int) -> int:
-        """Of a tensor's bytes on disk, and what is noted here about it."""
+        """Changes if a tensor's bytes on disk are damaged, or what is noted here about it."""
         return zlib.crc32(repr((self.errors.get(name), self.digests.get(name))).encode(), checksum)
 
     def write(self, path: Path) -> None:

@@ -23,6 +23,7 @@ from localmla.checkpoint.manifest import (
     oldest_version,
 )
 from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DamagedError
 from localmla.engine.gpu_check import GpuFacts
 from localmla.errors import ResourceError
@@ -41,7 +42,7 @@ from localmla.quant.convert import Converter
 from localmla.quant.job import Source, Wanted
 from localmla.quant.journal import Journal
 from localmla.quant.targets import Targets
-from localmla.quant.writer import Shard, index_of, lay_out
+from localmla.quant.writer import Shard, lay_out, write_index
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 
@@ -87,8 +88,7 @@ class _Run:
         identity = hashlib.sha256(work.encode())
         for shard in self._shards:
             identity.update(shard.header)
-        journal = Journal.read(journal_of(self._folder), identity.hexdigest())
-        if journal:
+        if journal := Journal.read(journal_of(self._folder), identity.hexdigest()):
             return journal
         start_again(self._folder)
         return Journal(identity.hexdigest())
@@ -191,7 +191,7 @@ class _Run:
         # With those copies goes whatever a killed run has left of the steps below.
         for path in set(folder.iterdir()) - {shard.path for shard in shards}:
             path.unlink()
-        extras.write_json(folder / "model.safetensors.index.json", index_of(shards))
+        write_index(shards, folder)
         quantization = quantization_config(formats)
         extras.write_config(checkpoint.config.values, quantization, folder)
         extras.copy_chat_files(checkpoint.tokenizer_folder, checkpoint.folder, folder)
@@ -254,5 +254,5 @@ def _digest(matrix: Matrix) -> str:
     digest = hashlib.sha256()
     for part in matrix.parts:
         if part is not None:
-            digest.update(part.contiguous().view(torch.uint8).numpy().data)
+            digest.update(bytes_of(part))
     return digest.hexdigest()

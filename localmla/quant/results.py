@@ -8,12 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine import host
 from localmla.files import home
@@ -33,7 +33,7 @@ def fingerprint(source: WeightSource, reporter: Reporter) -> str:
         own = hashlib.sha256(repr(tuple(matrix.format)).encode())
         for part in matrix.parts:
             if part is not None:
-                own.update(_bytes_of(part))
+                own.update(bytes_of(part))
         return own.digest()
 
     entries = list(Inventory(source.architecture))
@@ -94,9 +94,5 @@ def _make_room(folder: Path, room: int) -> None:
 
 def _checksum(result: Tensor) -> str:
     digest = hashlib.sha256(f"{result.dtype} {list(result.shape)}".encode())
-    digest.update(_bytes_of(result))
+    digest.update(bytes_of(result))
     return digest.hexdigest()
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data

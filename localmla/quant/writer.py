@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from localmla.checkpoint.formats import Format, Layout
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DTYPES
 from localmla.quant.compressed import tensors_of
+from localmla.quant.extras import write_json
 from localmla.sizes import GIB, MIB, round_up
 
 _SHARD_BYTES = (128 * MIB, 2 * GIB)
-_READ_BYTES = 4 * MIB
 _MOST_SHARDS = 32  # unless that makes them larger than the above
+_READ_BYTES = 4 * MIB
 _FIXED = re.compile(r"\.(weight_shape|quant_map|quant_state)")
 _STORED_TYPES = {dtype: name for name, (dtype, _) in DTYPES.items()}
 
@@ -73,13 +74,12 @@ class Shard:
         height, tensors = len(piece.codes), tensors_of(entry, piece.to(torch.device("cpu")))
         runs = []
         for part in _parts(entry.shape, self._formats[entry]):
-            name = entry.name + part.suffix
-            first, end = self.tensors[self._naming(name, self._formats[entry])]["data_offsets"]
-            data = memoryview(part.fixed or _octets(tensors[name]))
+            first, end = self._span(entry, part)
+            data = memoryview(part.fixed or bytes_of(tensors[entry.name + part.suffix]))
             is_last = part.fixed or first_row + height == entry.shape[0]
             start = end - len(data) if is_last else first + first_row // height * len(data)
             assert first <= start <= end - len(data), entry.name
-            runs.append((len(self.header) + start, data))
+            runs.append((start, data))
         self._write(runs)
 
     def checksum(self, entry: Entry) -> int:
@@ -87,11 +87,17 @@ class Shard:
         checksum = 0
         with self.path.open("rb") as file:
             for part in _parts(entry.shape, self._formats[entry]):
-                first, end = self.tensors[entry.name + part.suffix]["data_offsets"]
-                file.seek(len(self.header) + first)
+                first, end = self._span(entry, part)
+                file.seek(first)
                 for start in range(first, end, _READ_BYTES):
                     checksum = zlib.crc32(file.read(min(_READ_BYTES, end - start)), checksum)
         return checksum
+
+    def _span(self, entry: Entry, part: _Part) -> tuple[int, int]:
+        """Where it starts and ends in the file."""
+        name = self._naming(entry.name + part.suffix, self._formats[entry])
+        first, end = self.tensors[name]["data_offsets"]
+        return len(self.header) + first, len(self.header) + end
 
     def _write(self, runs: Iterable[tuple[int, memoryview]]) -> None:
         with self.path.open("r+b") as file:
@@ -125,11 +131,12 @@ def lay_out(
     ] + [Shard(folder / f"{e.name}.safetensors", {e: formats[e]}, naming) for e in apart]
 
 
-def index_of(shards: Collection[Shard]) -> dict[str, Any]:
-    return {
+def write_index(shards: Collection[Shard], folder: Path) -> None:
+    index = {
         "metadata": {"total_size": sum(shard.data_bytes for shard in shards)},
         "weight_map": {name: shard.path.name for shard in shards for name in shard.tensors},
     }
+    write_json(folder / "model.safetensors.index.json", index)
 
 
 @functools.cache
@@ -146,11 +153,7 @@ def _parts(shape: tuple[int, ...], format: Format) -> list[_Part]:
             suffix,
             _STORED_TYPES[str(tensor.dtype).removeprefix("torch.")],
             tuple(tensor.shape),
-            bytes(_octets(tensor)) if _FIXED.search(suffix) else None,
+            bytes(bytes_of(tensor)) if _FIXED.search(suffix) else None,
         )
         for suffix, tensor in tensors_of(nameless, blank).items()
     ]
-
-
-def _octets(tensor: Tensor) -> memoryview:
-    return tensor.flatten().view(torch.uint8).numpy().data

@@ -3,14 +3,11 @@
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
 
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.shards import weight_files
-from localmla.checkpoint.sources import ADAPTER_WEIGHTS, gguf_files, kind_of
+from localmla.checkpoint.sources import ADAPTER_WEIGHTS, Kind, gguf_files, kind_of
 from localmla.reporting import Reporter
-
-Kind = Literal["model", "gguf", "adapter"]
 
 
 class Origin:

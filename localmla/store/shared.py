@@ -14,7 +14,7 @@ from localmla.files import new_folder, sha256, start_again
 from localmla.reporting import Reporter
 
 _HASHING_THREADS = 4
-_OBEYED = {*CHAT_FILES, *PACKING_FILES}
+_OBEYED = {*CHAT_FILES, *PACKING_FILES}  # read if present, so adding one changes the model
 
 
 def manifest_of(folder: Path) -> Manifest:

@@ -15,13 +15,13 @@ from localmla.chat.files import CHAT_FILES
 from localmla.checkpoint.manifest import MANIFEST, MODEL_CARD
 from localmla.checkpoint.quantization import PACKING_FILES
 from localmla.checkpoint.shards import WEIGHT_FILES
-from localmla.checkpoint.sources import ADAPTER_CONFIG
+from localmla.checkpoint.sources import ADAPTER_CONFIG, Kind
 from localmla.errors import InputError, ModelError, ResourceError
 from localmla.quant.extras import LICENCE_FILE
 from localmla.reporting import Advance, Reporter
 from localmla.store.home import SOURCE, Slot
 from localmla.store.hub import Repository
-from localmla.store.origin import Kind, Origin
+from localmla.store.origin import Origin
 
 REQUESTS_AT_ONCE = 8
 _SMALL_FILES = {"config.json", MANIFEST, MODEL_CARD, ADAPTER_CONFIG, *CHAT_FILES, *PACKING_FILES}

@@ -22,6 +22,10 @@ def row_major(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).view(tensor.shape)
 
 
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row, as uint8."""
     octets = row_major(words).view(torch.uint8)

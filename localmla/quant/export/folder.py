@@ -28,7 +28,7 @@ from localmla.quant.export.formats import (
 from localmla.quant.export.model import Origin, export_config, origins
 from localmla.quant.export.tokenizer import write_chat_files
 from localmla.quant.summary import describe
-from localmla.quant.writer import Shard, index_of, lay_out
+from localmla.quant.writer import Shard, lay_out, write_index
 from localmla.reporting import Reporter
 
 
@@ -46,7 +46,7 @@ def write_export(source: Path, out: Path, reporter: Reporter) -> None:
         for notice in [*checkpoint.notices, *_notices(stored, formats)]:
             reporter.notice(notice)
         _fill(shards, formats, origin_of, checkpoint, reporter)
-        extras.write_json(folder / "model.safetensors.index.json", index_of(shards))
+        write_index(shards, folder)
         extras.copy_licences([source], folder)
         extras.write_config(
             {**config, EXPORT_MARK: EXPORT_VERSION}, quantization_config(formats), folder
