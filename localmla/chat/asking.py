@@ -106,7 +106,9 @@ class Asker:
         try:
             check_length(count, self._context, self._architecture.max_context)
         except InputError as error:
-            raise PromptTooLongError(str(error), count, self._context) if count else error from None
+            if count <= self._context:  # it is empty
+                raise
+            raise PromptTooLongError(str(error), count, self._context) from None
 
     def _outline(self, ask: Ask, text: str) -> Outline:
         if ask.prompt is not None:

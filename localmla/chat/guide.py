@@ -59,6 +59,8 @@ class Vocabulary:
 
 
 class _Callable(SimpleNamespace):
+    """llguidance reads a tokenizer's attributes, and calls it to encode."""
+
     def __call__(self, data: bytes) -> list[int]:
         return list(self.spell(data.decode()))
 

@@ -82,6 +82,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if isinstance(method := getattr(function, "__wrapped__", function), BuiltinMethodType):
+            # Jinja adds `_loop_vars` and `_block_vars` to a call.
             given = [value for name, value in named.items() if not name.endswith("_vars")]
             arguments = tuple(map(_listed, arguments)) if method.__name__ == "join" else arguments
             _foresee(method.__name__, method.__self__, [*arguments, *given])

@@ -20,12 +20,12 @@ from localmla.server.apis.responses.reply import ResponsesWriter
 from localmla.server.apis.responses.request import ResponsesRequest
 from localmla.server.apis.tokenize import TokenizeRequest
 from localmla.server.apis.writer import Writer
-from localmla.server.body import explain
 from localmla.server.errors import ApiError, speaks_anthropic
 from localmla.server.exchange import Exchange
 from localmla.server.metrics import Metrics
 from localmla.server.names import Model, Names
 from localmla.server.pool import Pool
+from localmla.server.validation import explain
 
 
 def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:

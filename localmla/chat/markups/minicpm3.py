@@ -49,10 +49,9 @@ class MiniCpm3(PairMarkup):
             parts: list[str] = []
             yield from scan.value(parts.append, (_CLOSER,), _QUOTES)
             try:
-                pairs.append(
-                    f"{json.dumps(key, ensure_ascii=False)}: {literal_json(''.join(parts))}"
-                )
+                value = literal_json("".join(parts))
             except ValueError:
                 raise BrokenMarkupError from None
+            pairs.append(f"{json.dumps(key, ensure_ascii=False)}: {value}")
             yield from scan.accept(",")
         return f"{{{', '.join(pairs)}}}"

@@ -5,9 +5,7 @@ from typing import Any
 
 from localmla.chat.ask import Score
 from localmla.server.apis.chat.request import ChatRequest
-from localmla.server.apis.fields import (
-    Json,
-)
+from localmla.server.apis.fields import Json
 from localmla.server.apis.tools import custom_input
 from localmla.server.apis.writer import Block, Choice, ChoicesWriter, Chunk, logprob_entries
 
@@ -41,11 +39,11 @@ class ChatWriter(ChoicesWriter):
     def finished(self, choice: Choice) -> Iterable[Chunk]:
         yield self._delta(choice, {}, finish_reason=choice.done.reason)
 
-    def whole(self) -> dict[str, Any]:
+    def whole(self) -> Json:
         choices = list(map(self._whole_choice, self.choices))
         return {**self.envelope("chat.completion", choices), "usage": self.usage()}
 
-    def _whole_choice(self, choice: Choice) -> dict[str, Any]:
+    def _whole_choice(self, choice: Choice) -> Json:
         message: Json = {"role": "assistant", "content": choice.text("text"), "refusal": None}
         if reasoning := choice.text("reasoning"):
             message["reasoning_content"] = reasoning

@@ -164,9 +164,7 @@ class CountRequest(Addressed):
                 for each in self.tools
                 if each.input_schema is not None
             ],
-            tool_choice="required"
-            if choice.type == "any" or choice.type == "tool"
-            else choice.type,
+            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             forced_tool=choice.name if isinstance(choice, NamedChoice) else None,
             parallel_calls=not choice.disable_parallel_tool_use,
             schema=shape.document if shape else None,

@@ -6,9 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from localmla.server.apis.fields import (
-    Json,
-)
+from localmla.server.apis.fields import Json
 from localmla.server.apis.responses.request import SEAL, CustomTool, Named, ResponsesRequest
 from localmla.server.apis.tools import custom_input
 from localmla.server.apis.writer import Block, Choice, Chunk, Writer, logprob_entries, new_id
