@@ -76,7 +76,7 @@ async def begun(worker, ask):
 
 def test_loading_is_reported_and_a_chat_is_answered(running):
     worker, ask = running.worker, Ask(messages=[USER], script="<think>a</think>b語")
-    assert running.heard == [("Loading", 3), 1, 1, 1] and worker.ready[:2] == (4096, 2)
+    assert running.heard == [("Loading", 3), 1, 1, 1] and worker.ready.context == 4096
     assert running.run(worker.defaults()) == (Sampling(), False)
     reply, tokens = running.run(whole(worker, ask)), running.run(worker.tokenize(ask))
     assert reply[:2] == ("a", "b語") and reply.updates[0] == Accepted(len(tokens))

@@ -122,7 +122,7 @@ def cache_bytes_per_token(
     return (architecture.layers + predicts) * spec.cache_heads * row_bytes
 
 
-def workspace_bytes(architecture: Architecture, chunk: int, lanes: int) -> int:
+def workspace_bytes(architecture: Architecture, chunk: int, sampled_rows: int) -> int:
     """An upper bound on a step's temporary tensors."""
     spec, mixture, hidden = architecture.attention, architecture.mixture, architecture.hidden
     attention = 6 * spec.heads * (spec.query_width + spec.value_width)
@@ -130,6 +130,6 @@ def workspace_bytes(architecture: Architecture, chunk: int, lanes: int) -> int:
     mlp = 2 * architecture.dense_width
     if mixture:
         mlp = max(mlp, 2 * mixture.top_k * (mixture.width + hidden) + 2 * mixture.shared_width)
-    logits = (48 * lanes + 12 * LOGIT_ROWS) * architecture.vocabulary
+    logits = (48 * sampled_rows + 12 * LOGIT_ROWS) * architecture.vocabulary
     # Freed blocks of one half of a layer do not always fit the tensors of the other.
     return chunk * (attention + mlp + 20 * hidden) + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB

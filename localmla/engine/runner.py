@@ -283,7 +283,7 @@ def sampler_lane(work: Work, padding_lane: int) -> int:
 
 
 def rows_of(step: Sequence[Work], count: int, padding_lane: int) -> np.ndarray:
-    """int32 `[token, position, lane and sampler's lane, count]`, padded after the step's own."""
+    """int32 `[ROW_PARTS, count]`: tokens, positions, lanes and the sampler's lanes, padded."""
     rows = np.empty((ROW_PARTS, count), np.int32)
     rows[:] = [[0], [PADDING], [padding_lane], [padding_lane]]
     for work, span in zip(step, spans_of(step), strict=True):

@@ -102,8 +102,11 @@ class ChatApp(App[None]):
             name = self._model or await self._usual_model()
         except LocalmlaError as error:
             self.main.complain(str(error))
+            return
+        if name:
+            self.main.load(name)
         else:
-            self.main.load(name) if name else self.main.action_models()
+            self.main.action_models()
 
     async def _usual_model(self) -> str | None:
         """The chat's own, the one that a server has loaded, the last used, or the only one."""

@@ -36,7 +36,7 @@ class Meter:
     def recall(self, details: dict[str, Any]) -> None:
         """Those of a reply that was written earlier."""
         self.start()
-        for name in self.details().keys() & details.keys():
+        for name in details.keys() & _DETAILS:
             setattr(self, name, details[name])
 
     def details(self) -> dict[str, Any]:

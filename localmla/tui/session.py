@@ -176,7 +176,7 @@ class Session:
         self.model, self.chosen = profile.name, {}
         with self.storing():
             kept = self.history.knobs(profile.name)
-            self.chosen = {name: kept[name] for name in kept if name in profile.knobs}
+            self.chosen = {knob: value for knob, value in kept.items() if knob in profile.knobs}
             self.history.prefer(model_preference(self.backend), profile.name)
 
     def _begin(self, question: Message | None, parent: str | None, skipped: int) -> Turn:

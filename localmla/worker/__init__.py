@@ -1,6 +1,6 @@
 """One loaded model in a child process, and its asyncio client."""
 
 from localmla.worker.client import Worker, WorkerLostError
-from localmla.worker.wire import Defaults, Figures, Ready
+from localmla.worker.wire import Figures
 
-__all__ = ["Defaults", "Figures", "Ready", "Worker", "WorkerLostError"]
+__all__ = ["Figures", "Worker", "WorkerLostError"]

@@ -12,7 +12,7 @@ from localmla.errors import LocalmlaError
 from localmla.worker import wire
 from localmla.worker.link import Link, LinkReporter
 
-# While a thread renders a prompt, the engine's waits this long for the lock after each kernel.
+# While a thread renders a prompt, the engine waits this long for the GIL after each kernel.
 _SWITCH_INTERVAL_S = 1e-4
 # llguidance follows a schema's references by recursion, and overflows the usual 8 MiB.
 _STACK_BYTES = 2**28
@@ -54,8 +54,7 @@ def main() -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     threading.stack_size(_STACK_BYTES)
     with contextlib.closing(engine):
-        plan = engine.plan
-        link.send([(number, wire.Ready(plan.context, plan.lanes, engine.runner.kernels.name))])
+        link.send([(number, wire.Ready(engine.plan.context, engine.runner.kernels.name))])
         Loop(asker, engine, link, inbox).run()
 
 

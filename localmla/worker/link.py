@@ -1,4 +1,4 @@
-"""The child's end of the pipe."""
+"""The child's end of the socket."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ class Link:
         self._sending = threading.Lock()
 
     def receive(self) -> tuple[int, wire.Command]:
-        """However the parent ends, its end of the pipe closes, and this process follows it."""
+        """However the parent ends, its end of the socket closes, and this process follows it."""
         with contextlib.suppress(ConnectionError):
             if len(header := self._incoming.read(wire.HEADER.size)) == wire.HEADER.size:
                 [size] = wire.HEADER.unpack(header)

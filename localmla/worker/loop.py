@@ -16,7 +16,7 @@ from localmla.errors import LocalmlaError
 from localmla.worker import wire
 from localmla.worker.link import Link
 
-_BATCH_S = 0.01  # no eye sees it, and a GPU's tokens cross the pipe several at a time
+_BATCH_S = 0.01  # no eye sees it, and a GPU's tokens cross the socket several at a time
 _PREPARERS = 4  # so that a short request need not wait for a long one
 _Slow = wire.Submit | wire.Tokenize | wire.Describe
 _Prepared = Answer | wire.Tokens | wire.Defaults

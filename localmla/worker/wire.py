@@ -69,7 +69,6 @@ class Advanced(NamedTuple):
 
 class Ready(NamedTuple):
     context: int
-    lanes: int
     kernels: str
 
 

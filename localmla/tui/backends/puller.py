@@ -19,11 +19,8 @@ class _Parent(Reporter):
     def __init__(self) -> None:
         self._pipe = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # for whatever a library prints
-        self._keys, self._sending, self._agreed = (
-            itertools.count(),
-            threading.Lock(),
-            threading.Event(),
-        )
+        self._keys = itertools.count()
+        self._sending, self._agreed = threading.Lock(), threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, *report: object) -> None:

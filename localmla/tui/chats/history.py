@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from localmla.errors import ResourceError
 from localmla.tui.chats.attachments import Attachment
 from localmla.tui.chats.chat import Chat, Draft, Message
-from localmla.tui.chats.knobs import KNOBS, Values
+from localmla.tui.chats.knobs import Values
 
 FILE_NAME = "chats.sqlite"
 SCHEMA_VERSION = 1
@@ -202,8 +202,7 @@ class History:
     def knobs(self, model: str) -> Values:
         rows = self._rows("SELECT chosen FROM knobs WHERE model = ?", model)
         with self._explained(ValueError):
-            chosen = json.loads(rows[0][0]) if rows else {}
-        return {name: value for name, value in chosen.items() if name in KNOBS}
+            return json.loads(rows[0][0]) if rows else {}
 
     def set_knobs(self, model: str, chosen: Values) -> None:
         self._write("REPLACE INTO knobs VALUES (?, ?)", model, json.dumps(chosen))

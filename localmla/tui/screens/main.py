@@ -131,7 +131,10 @@ class MainScreen(Screen[None]):
         self._title_bar.redraw()
         self._show_figures()
         for clock in self._clocks:
-            clock.resume() if session.turn or session.is_loading else clock.pause()
+            if session.turn or session.is_loading:
+                clock.resume()
+            else:
+                clock.pause()
         self.refresh_bindings()
 
     def _frame(self) -> None:

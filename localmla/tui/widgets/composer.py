@@ -24,8 +24,8 @@ class Editor(TextArea):
     class Submitted(message.Message):
         text: str
 
-    def __init__(self, text: str = "", placeholder: str = "") -> None:
-        super().__init__(printable(text), placeholder=placeholder, highlight_cursor_line=False)
+    def __init__(self, placeholder: str) -> None:
+        super().__init__(placeholder=placeholder, highlight_cursor_line=False)
         self.cursor_blink = False  # a window that is left open does no work
 
     def on_key(self, event: events.Key) -> None:

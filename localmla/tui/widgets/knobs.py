@@ -137,7 +137,7 @@ class KnobPanel(Lines, can_focus=True):
 
     def action_preset(self, name: str) -> None:
         wanted, known = with_preset(self._session.chosen, name), {k.name for k in self._knobs}
-        self._session.choose({name: value for name, value in wanted.items() if name in known})
+        self._session.choose({knob: value for knob, value in wanted.items() if knob in known})
         self.redraw()
 
     def action_reset(self) -> None:

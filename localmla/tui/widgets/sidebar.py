@@ -15,20 +15,17 @@ _WIDE, _TALL = 120, 36  # a screen with room for a sidebar, and for both of its 
 class Sidebar(Vertical):
     def __init__(self, session: Session) -> None:
         super().__init__()
-        self.knobs, self.figures, self.experts = (
-            KnobPanel(session),
-            FigurePanel(session),
-            ExpertMap(),
-        )
+        self.knobs = KnobPanel(session)
+        self.figures = FigurePanel(session)
+        self.experts = ExpertMap()
         self._wanted: list[str] | None = None  # the latest last
 
     def compose(self) -> ComposeResult:
         yield from (self.knobs, self.figures, self.experts)
 
     def fit(self, screen: Size) -> None:
-        wanted = (
-            ["knobs", "figures"] * (screen.width >= _WIDE) if self._wanted is None else self._wanted
-        )
+        usual = ["knobs", "figures"] if screen.width >= _WIDE else []
+        wanted = usual if self._wanted is None else self._wanted
         shown = wanted if screen.height >= _TALL else wanted[-1:]
         self.set_classes([f"-{name}" for name in shown])
         self.display = bool(shown)
