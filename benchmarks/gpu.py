@@ -95,7 +95,7 @@ def time_case(case: Case, breakdown: bool) -> str:
     sampling = Sampling() if case.greedy else EVERY_KNOB
     workload = Workload(PROMPT_TOKENS, TOKENS, case.depth, case.batch, 3, sampling)
     options = Options(
-        "cuda", None, None, workload.context, case.kv_cache, case.batch, speculate="off"
+        "cuda", context=workload.context, kv_cache=case.kv_cache, lanes=case.batch, speculate="off"
     )
     with contextlib.closing(start_engine(source, options, Reporter())) as engine:
         if breakdown:

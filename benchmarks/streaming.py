@@ -27,7 +27,6 @@ from tests.support.hub import REPOSITORY, Files, Hub, source_shards
 from tests.support.tiny import write_json, write_tokenizer
 
 CHUNK_BYTES = 2**20
-NOISE = memoryview((torch.randn(2**24) * 0.02).bfloat16().view(torch.uint8).numpy())
 
 
 def bytes_of(entry: Entry) -> int:
@@ -43,6 +42,7 @@ class InventedShards(Files):
 
     def __init__(self, folder: Path, entries: list[Entry], shard_bytes: float) -> None:
         super().__init__(folder)
+        self.noise = memoryview((torch.randn(2**24) * 0.02).bfloat16().view(torch.uint8).numpy())
         groups: list[list[Entry]] = [[]]
         for entry in entries:
             if groups[-1] and sum(map(bytes_of, groups[-1])) + bytes_of(entry) > shard_bytes:
@@ -88,7 +88,8 @@ class InventedShards(Files):
         yield header[start:stop]
         position, shift = max(start, len(header)), 2 * zlib.crc32(name.encode()) - len(header)
         while position < stop:
-            chunk = NOISE[(position + shift) % len(NOISE) :][: min(CHUNK_BYTES, stop - position)]
+            rest = self.noise[(position + shift) % len(self.noise) :]
+            chunk = rest[: min(CHUNK_BYTES, stop - position)]
             position += len(chunk)
             yield chunk
 
