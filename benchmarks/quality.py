@@ -19,8 +19,6 @@ import torch
 from huggingface_hub import snapshot_download
 
 from localmla.chat.encoder import Encoder
-from localmla.checkpoint.formats import Format
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.sources import open_source
 from localmla.engine.kernels.reference import ReferenceKernels
@@ -29,20 +27,12 @@ from localmla.quant.backends import real_backend
 from localmla.quant.evaluation import measure
 from localmla.quant.passages import PASSAGE_TOKENS
 from localmla.reporting import Reporter
+from tests.support.expanded import Expanded
 from tests.support.granite import REPOSITORY
 
 PARTS = 4  # of each text; each starts with a scored passage
 IMATRIX_TOKENS = slice(1536, 1536 + 2750)  # of each part: 33k in all
 CPU = torch.device("cpu")
-
-
-class Expanded:
-    """A source's weights in float32."""
-
-    def __init__(self, source: Checkpoint) -> None:
-        self.architecture, self.vector = source.architecture, source.vector
-        self.format = lambda entry: Format("float32")
-        self.matrix = lambda entry: Matrix.plain(source.matrix(entry).expand())
 
 
 def parts_of_texts(prose: Path, encoder: Encoder) -> list[list[int]]:

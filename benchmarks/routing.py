@@ -8,11 +8,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import snapshot_download
 
 import localmla
-from benchmarks.quality import passages
+from benchmarks.quality import parts_of_texts
+from localmla.chat.encoder import Encoder
 from localmla.engine.experts.policy import replay
 from localmla.engine.request import Request
+from localmla.quant.passages import PASSAGE_TOKENS
 from tests.support.granite import REPOSITORY
 
 
@@ -21,11 +24,13 @@ def main() -> None:
     parser.add_argument("--prose", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
-    trace = []
+    original = Path(snapshot_download(REPOSITORY, allow_patterns="*.json"))
+    parts, trace = parts_of_texts(arguments.prose, Encoder(original)), []
     with localmla.load(REPOSITORY) as model:
         engine = model._engine
-        for passage in passages(arguments.prose):
-            for event in engine.events(engine.submit(Request(passage, 1, keep_routing=True))):
+        for part in parts:
+            request = Request(part[:PASSAGE_TOKENS], 1, keep_routing=True)
+            for event in engine.events(engine.submit(request)):
                 trace += event.routed_experts or []
     arguments.out.write_text(json.dumps(trace, separators=(",", ":")))
     print("| Experts in VRAM | Hit rate | Uploads a token |")

@@ -10,8 +10,6 @@ import torch
 
 import localmla
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.formats import Format
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.engine.options import Options
@@ -20,6 +18,7 @@ from localmla.engine.startup import start_engine
 from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from tests.support.compare import error
+from tests.support.expanded import Expanded
 from tests.support.shapes import SCHEMES, formats
 from tests.support.tiny import tiny, write_model
 
@@ -114,15 +113,6 @@ def test_routed_experts_cover_every_token_fed(tiny_original):
     routed = torch.tensor([token for event in events for token in event.routed_experts or ()])
     assert routed.shape == (25 + 4, 2, 3)
     assert torch.equal(routed[:, 1].flatten().bincount(minlength=6), usage)
-
-
-class Expanded:
-    """The same weights, as plain floats."""
-
-    def __init__(self, source):
-        self.architecture, self.vector = source.architecture, source.vector
-        self.format = lambda _: Format("float32")
-        self.matrix = lambda entry: Matrix.plain(source.matrix(entry).expand())
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

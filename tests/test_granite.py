@@ -27,7 +27,9 @@ def test_the_first_command_answers(granite_home, granite):
     answer = granite_home[1].json()
     assert "Paris" in answer["text"] and answer["finish_reason"] == "stop"
     assert answer["kernels"].startswith("Triton" if torch.cuda.is_available() else "C++")
-    assert folder_bytes(granite_home[0]) == folder_bytes(granite) < 822e6  # Q4_K_M's size
+    home = granite_home[0]  # other tests' prompts may be in its prefix cache by now
+    kept_bytes = folder_bytes(home) - folder_bytes(home / "cache" / "prefixes-1")
+    assert kept_bytes == folder_bytes(granite) < 822e6  # Q4_K_M's size
 
 
 def test_the_prompt_is_that_of_transformers(granite, original):

@@ -1,0 +1,13 @@
+from localmla.checkpoint.formats import Format
+from localmla.checkpoint.matrix import Matrix
+
+
+class Expanded:
+    """A source's weights, as plain float32."""
+
+    prediction_layers = range(0)
+
+    def __init__(self, source):
+        self.architecture, self.vector = source.architecture, source.vector
+        self.format = lambda _: Format("float32")
+        self.matrix = lambda entry: Matrix.plain(source.matrix(entry).expand())
