@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
+
 from benchmarks.gpu import weights
 from localmla.engine import host
 from localmla.engine.benchmark import Workload, measure, prefill_tps
@@ -35,12 +37,14 @@ class Case(NamedTuple):
     variables: dict | None = None
     peer_layers: int | None = None  # llama.cpp's -ncmoe
     busy_cores: int = 0
+    unforeseeable: bool = False  # the routers' picks are replaced, so that forecasts fail
 
 
 CASES = {
     "v2-lite": Case("v2-lite", ALL_IN_RAM, peer_layers=99),
     "v2-lite-cpu": Case("v2-lite", CPU_ONLY),
     "v2-lite-half": Case("v2-lite", {"experts_in_vram": 0.5}, peer_layers=14),
+    "v2-lite-unforeseen": Case("v2-lite", ALL_IN_RAM, unforeseeable=True),
     "v2-lite-4gib": Case("v2-lite", {"vram": "4GiB"}),
     "v2-lite-avx2": Case("v2-lite", CPU_ONLY, {"LOCALMLA_INSTRUCTION_SET": "avx2"}),
     "v2-lite-unpinned": Case("v2-lite", ALL_IN_RAM, {"LOCALMLA_PIN_LIMIT": "512MiB"}),
@@ -58,6 +62,10 @@ def time_case(case: Case, trace_file: Path | None) -> str:
     source = weights(case.shape, v3_layers=V3_LAYERS)
     traced = trace_file and case.shape == "granite"
     trace = read_trace(trace_file, source.architecture) if traced else None
+    if case.unforeseeable:
+        mixture, layers = source.architecture.mixture, sum(source.architecture.sparse)
+        merits = np.random.default_rng(0).random((4096, layers, mixture.experts))
+        trace = merits.argsort()[..., : mixture.top_k].astype(np.int32)
     workload = Workload(PROMPTS[-1], 1024 if traced else TOKENS)
     options = Options(
         "cuda", context=workload.context, speculate="off", keeps_history=False, **case.options

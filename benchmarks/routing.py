@@ -1,9 +1,12 @@
 """Records Granite's real routing over mixed text, and replays it through the cache's policy.
 
+It also counts how often a router, asked a layer early, names an expert that it then picks.
+
 python -m benchmarks.routing --prose wikitext-2-valid.txt --out trace.json
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
@@ -15,8 +18,30 @@ from benchmarks.quality import parts_of_texts
 from localmla.chat.encoder import Encoder
 from localmla.engine.experts.policy import replay
 from localmla.engine.request import Request
+from localmla.engine.runner import Runner
 from localmla.quant.passages import PASSAGE_TOKENS
 from tests.support.granite import REPOSITORY
+
+
+def watch_forecasts(runner: Runner) -> list[np.ndarray]:
+    """The list grows by `[tokens, top_k]`: whether the forecast of each rank was picked."""
+    sparse = [layer for layer in runner.decoder.layers if layer.router]
+    following = {layer.router: after for layer, after in itertools.pairwise(sparse)}
+    route, forecasts, rights = runner.kernels.route, {}, []
+
+    def route_twice(x, norm, router, batch):
+        picks = route(x, norm, router, batch)
+        if len(x) == 1:  # decode replays its calls without coming here
+            return picks
+        if router in forecasts:
+            same = forecasts.pop(router)[:, :, None] == picks.experts[:, None]
+            rights.append(same.any(2).numpy())
+        if after := following.get(router):
+            forecasts[after.router] = route(x, after.feed_forward.norm, after.router, batch).experts
+        return picks
+
+    runner.kernels.route = route_twice
+    return rights
 
 
 def main() -> None:
@@ -28,6 +53,7 @@ def main() -> None:
     parts, trace = parts_of_texts(arguments.prose, Encoder(original)), []
     with localmla.load(REPOSITORY) as model:
         engine = model._engine
+        rights = watch_forecasts(engine.runner)
         for part in parts:
             request = Request(part[:PASSAGE_TOKENS], 1, keep_routing=True)
             for event in engine.events(engine.submit(request)):
@@ -37,6 +63,8 @@ def main() -> None:
     for share in (0.125, 0.25, 0.5, 0.75):
         hit_rate, uploads = replay(np.array(trace), engine.architecture.mixture.experts, share)
         print(f"| {share:.1%} | {hit_rate:.0%} | {uploads:.1f} |")
+    by_rank = ", ".join(f"{share:.0%}" for share in np.concatenate(rights).mean(0))
+    print(f"Forecasts that were picked, likeliest first: {by_rank}")
 
 
 if __name__ == "__main__":

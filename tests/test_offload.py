@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 import subprocess
 import time
 from pathlib import Path
@@ -17,11 +18,13 @@ from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
 from localmla.engine import startup
+from localmla.engine.batch import Batch
 from localmla.engine.cache import Cache
 from localmla.engine.engine import Engine
 from localmla.engine.experts import history, policy, streaming
 from localmla.engine.experts.balance import Balance
 from localmla.engine.experts.bus import Bus
+from localmla.engine.experts.mailbox import Mailbox
 from localmla.engine.experts.offload import Offload
 from localmla.engine.experts.pool import ExpertPool, Slot, slots_in
 from localmla.engine.experts.spill import HostSpill
@@ -144,6 +147,49 @@ def test_decode_serves_each_pick_once_through_the_mailbox(resident, share):
     totals = offload.hand_off.totals()
     assert totals.cpu_picks > 0 and (totals.pcie_picks > 0) == (share > 0)
     assert (totals.cpu_picks % 1 > 0) == (share > 0)  # one was shared
+
+
+def test_the_gpu_foretells_the_next_layers_misses_and_counts_none_as_used():
+    gpu, offload = offloaded(resident=1, pcie_share=0.0)
+    first, following = offload.decoder.layers[1:]
+    x = torch.randn(1, 64, device=gpu.device)
+    routing = Routing(x.new_tensor([[0, 1, 2]], dtype=torch.int32), x.new_ones(1, 3))
+    offload.hand_off.start(1, x, routing)
+    offload.close()
+    assert not first.router.usage.any() and not following.router.usage.any()
+    batch = Batch((), routing.experts[0, :1], None, None, None)
+    likely = ReferenceKernels().route(x, following.feed_forward.norm, following.router, batch)
+    expected = [-1 if offload.pool.in_vram[1, own] else own for own in likely.experts[0].tolist()]
+    assert offload.hand_off.mailbox.foreseen.tolist() == expected != [-1] * 3
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_no_forecast_changes_a_bit_of_the_answer(threads):
+    weights = source(hidden_size=544, moe_intermediate_size=416)
+    arenas = Arena(2**24, CPU), Arena(2**24, CPU, PAGE_BYTES)
+    host = HostSpill(Loader(weights, *arenas, 0).load(1, lambda: None), CpuKernels(threads))
+    box, chance = Mailbox(weights.architecture, host, None, Bus(CPU), 1), random.Random(0)
+
+    def picks(experts):  # some are the GPU's, and some shared with it
+        return torch.tensor(
+            [chance.choice([-1, e, e, e + (chance.randrange(13) << 16)]) for e in experts]
+        )
+
+    for _ in range(60):
+        box.foreseen[:] = picks(chance.choices(range(6), k=3))
+        first = box.expect(1, range(2))
+        for ticket, block in enumerate(host.blocks.values(), first):
+            box.inputs.normal_()
+            box.routing.experts[:], box.routing.weights[:] = picks(chance.sample(range(6), 3)), 0.3
+            expected = torch.zeros_like(box.inputs)
+            host.kernels.add_feed_forward_of(expected, box.inputs, block, box.routing)
+            box.posted[0] = ticket
+            while box.answered != ticket:
+                time.sleep(0.001)
+            assert torch.equal(box._outputs, expected)
+    box.close()
+    _, served, foreseen = box.served()
+    assert 0 < foreseen < served
 
 
 @pytest.mark.parametrize("pinning", ["works", "fails"])

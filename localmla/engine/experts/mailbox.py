@@ -24,6 +24,7 @@ class Mailbox:
         rows, picks = (most_tokens, architecture.hidden), (most_tokens, architecture.mixture.top_k)
         self.inputs, self._outputs = (bus.pinned(*rows, dtype=torch.float32) for _ in "io")
         self.routing = Routing(*(bus.pinned(*picks, dtype=t) for t in (torch.int32, torch.float32)))
+        self.foreseen = bus.pinned(picks[1], dtype=torch.int32).fill_(-1)
         flags = (bus.pinned(size, dtype=torch.int32) for size in (most_tokens, 1, 1))
         self.posted, self._answered, self.gave_up = flags
         self.clock = torch.zeros(mailbox.CLOCK_SIZE, dtype=torch.int64, device=bus.device)
@@ -36,6 +37,7 @@ class Mailbox:
             views.rows(self.inputs),
             views.rows(self._outputs),
             views.routing(self.routing),
+            views.address(self.foreseen),
         )
         blocks = [views.view(block) for block in host.blocks.values()]
         self._server = views.native.MailboxServer(host.kernels.machine, box, blocks)
@@ -60,10 +62,10 @@ class Mailbox:
         """The last ticket."""
         return int(self._answered)
 
-    def served(self) -> tuple[float, float]:
-        """The server's seconds and picks so far."""
-        nanoseconds, picks = self._server.totals()
-        return nanoseconds / 1e9, picks
+    def served(self) -> tuple[float, float, float]:
+        """The server's seconds and picks so far, and those of them that it had begun to fetch."""
+        nanoseconds, picks, foreseen = self._server.totals()
+        return nanoseconds / 1e9, picks, foreseen
 
     def close(self) -> None:
         self._server.stop()

@@ -1,5 +1,7 @@
 """The GPU's side of the hand-off: it writes to pinned RAM, and waits there for the answer."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
@@ -53,6 +55,35 @@ def _now_ns() -> tl.tensor:
     return 0 if INTERPRETED else globaltimer()
 
 
+@triton.jit
+def _divide(
+    chosen: tl.tensor,
+    addresses: tl.tensor,
+    orders: tl.tensor,
+    EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    USES_PCIE: tl.constexpr,
+) -> Any:
+    """The groups of each pick that the GPU reads across PCIe, and the CPU's picks."""
+    missing = tl.load(addresses + chosen, chosen >= 0, 1) == 0
+    pinned = missing & (tl.load(addresses + EXPERTS + chosen, missing, 0) != 0)
+    share = tl.load(orders + 1) if USES_PCIE else 0
+    # So many, in WHOLE_SHARE, make both sides end together. The CPU reads all of a shared pick's
+    # down matrix, so what it is spared is two thirds of what the GPU takes.
+    due = tl.sum(missing.to(tl.int32)) * share
+    whole, part = (
+        due // _WHOLE_SHARE,
+        due % _WHOLE_SHARE * _WHOLE_SHARE // (_WHOLE_SHARE - share // 3),
+    )
+    if tl.num_programs(0) > 1:  # the CPU joins several tokens' picks of an expert
+        whole, part = (due + share) // _WHOLE_SHARE, 0
+    groups = tl.minimum(part * GROUPS // _WHOLE_SHARE, GROUPS)
+    # From the last one, for the CPU foresees the first ones best.
+    place = tl.sum(pinned.to(tl.int32)) + 1 - tl.cumsum(pinned.to(tl.int32))
+    taken = tl.where(pinned, tl.where(place <= whole, GROUPS, (place == whole + 1) * groups), 0)
+    return taken, tl.where(missing & (taken < GROUPS), chosen + (taken << 16), -1)
+
+
 @kernel
 def post(
     x: tl.tensor,
@@ -87,24 +118,9 @@ def post(
     places, picks = token * HIDDEN + columns, token * TOP_K + ranks
     tl.store(inputs + places, tl.load(x + places, columns < HIDDEN), columns < HIDDEN)
     chosen = tl.load(experts + picks, ranks < TOP_K, -1)
-    missing = tl.load(addresses + chosen, chosen >= 0, 1) == 0
-    pinned = missing & (tl.load(addresses + EXPERTS + chosen, missing, 0) != 0)
-    share = tl.load(orders + 1) if USES_PCIE else 0
-    # So many, in WHOLE_SHARE, make both sides end together. The CPU reads all of a shared pick's
-    # down matrix, so what it is spared is two thirds of what the GPU takes.
-    due = tl.sum(missing.to(tl.int32)) * share
-    whole, part = (
-        due // _WHOLE_SHARE,
-        due % _WHOLE_SHARE * _WHOLE_SHARE // (_WHOLE_SHARE - share // 3),
-    )
-    if tl.num_programs(0) > 1:  # the CPU joins several tokens' picks of an expert
-        whole, part = (due + share) // _WHOLE_SHARE, 0
-    groups = tl.minimum(part * GROUPS // _WHOLE_SHARE, GROUPS)
-    place = tl.cumsum(pinned.to(tl.int32))
-    taken = tl.where(pinned, tl.where(place <= whole, GROUPS, (place == whole + 1) * groups), 0)
+    taken, left = _divide(chosen, addresses, orders, EXPERTS, GROUPS, USES_PCIE)
     own = tl.where(taken > 0, chosen + EXPERTS + (GROUPS - taken << 16), chosen)
     tl.store(own_experts + picks, own, ranks < TOP_K)
-    left = tl.where(missing & (taken < GROUPS), chosen + (taken << 16), -1)
     tl.store(posted_experts + picks, left, ranks < TOP_K)
     tl.store(posted_weights + picks, tl.load(weights + picks, ranks < TOP_K), ranks < TOP_K)
     _publish(posted + token, tl.load(orders) + turn)
@@ -112,6 +128,26 @@ def post(
         clock + _PICKS, tl.sum(taken).to(tl.int64) * _WHOLE_SHARE // GROUPS, sem="relaxed"
     )
     tl.store(clock + _START_NS, _now_ns(), token == 0)
+
+
+@kernel
+def foretell(
+    experts: tl.tensor,
+    addresses: tl.tensor,
+    orders: tl.tensor,
+    foreseen: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    USES_PCIE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Which of a lone token's likely picks `post` would leave to the CPU."""
+    begin(EARLY)
+    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
+    chosen = tl.load(experts + ranks, ranks < TOP_K, -1)
+    _, left = _divide(chosen, addresses, orders, EXPERTS, GROUPS, USES_PCIE)
+    tl.store(foreseen + ranks, left, ranks < TOP_K)
 
 
 @triton.jit

@@ -14,6 +14,23 @@ struct Mlps {
   int count;
 };
 
+Matrix placed(Matrix matrix, int64_t address);
+
+// What the threads work through: gates with their up rows, down rows, then the sum over all MLPs.
+enum class Stage { gates, down, sum };
+
+inline int height_of(const Matrix& down, Stage stage) {
+  return stage == Stage::gates ? down.columns : down.rows;
+}
+
+// Rows that a thread has in its own cache. Those of one MLP and stage are its last, with no gap.
+struct WarmBand {
+  int thread;
+  int64_t address;
+  Stage stage;
+  int first, count;
+};
+
 struct FeedForward {
   Norm norm;
   Activation activation;
@@ -35,5 +52,9 @@ struct Routing {
 // `out += block(x)`. They may be the same rows.
 void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
                       Routing routing);
+
+// The same, with each warm band left to its thread, unless that is late.
+void add_warm_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
+                           Routing routing, const std::vector<WarmBand>& warm);
 
 }  // namespace localmla

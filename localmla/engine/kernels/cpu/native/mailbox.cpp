@@ -21,6 +21,7 @@ MailboxServer::MailboxServer(Machine& machine, Mailbox mailbox, std::vector<Feed
     : machine_(machine),
       mailbox_(mailbox),
       layers_(std::move(layers)),
+      forecast_(machine.pool),
       thread_([this] { run(); }) {}
 
 void MailboxServer::stop() {
@@ -50,9 +51,12 @@ void MailboxServer::run() {
     lock.unlock();
     uint32_t ticket = step.first_ticket;  // wraps round
     try {
-      for (int i = 0; i < step.layers && await(ticket, step.tokens); ++i) {
-        answer(layers_.at(step.first_layer + i), ticket++, step.tokens);
-        if (i + 1 < step.layers) warm_up(layers_[step.first_layer + i + 1]);
+      for (int i = 0; i < step.layers; ++i) {
+        const FeedForward& layer = layers_.at(step.first_layer + i);
+        const bool foreseen = i > 0 && step.tokens == 1 && layer.experts;
+        warm_up(layer);
+        if (!await(ticket, step.tokens, foreseen ? &*layer.experts : nullptr)) break;
+        answer(layer, ticket++, step.tokens);
       }
     } catch (const std::exception&) {  // with no answer the GPU gives up, and Python reports that
     }
@@ -60,12 +64,18 @@ void MailboxServer::run() {
 }
 
 // False if the GPU has gone past the ticket, as it does after a time-out.
-bool MailboxServer::await(int32_t ticket, int tokens) const {
+bool MailboxServer::await(int32_t ticket, int tokens, const Mlps* foreseen) {
+  forecast_.clear();
   for (int token = 0; token < tokens && !closing_;) {
     const uint32_t posted = __atomic_load_n(mailbox_.posted + token, __ATOMIC_ACQUIRE);
     const int32_t lead = int32_t(posted - uint32_t(ticket));
     if (lead > 0) return false;
-    lead == 0 ? void(++token) : spin_pause();
+    if (lead == 0) {
+      ++token;
+      continue;
+    }
+    if (foreseen) forecast_.follow(*foreseen, mailbox_.foreseen, mailbox_.routing.top_k);
+    if (!foreseen || !machine_.pool.fetcher(0).advance()) spin_pause();
   }
   return !closing_;
 }
@@ -74,15 +84,19 @@ void MailboxServer::answer(const FeedForward& layer, int32_t ticket, int tokens)
   const Rows inputs{mailbox_.inputs.data, tokens, mailbox_.inputs.stride};
   const Rows outputs{mailbox_.outputs.data, tokens, mailbox_.outputs.stride};
   const auto start = std::chrono::steady_clock::now();
-  double picks = 0;  // a shared one counts for the matrices that are read here
+  double picks = 0, foreseen = 0;  // a shared one counts for the matrices that are read here
   for (int i = 0; i < tokens * mailbox_.routing.top_k && layer.experts; ++i) {
     const int32_t pick = mailbox_.routing.experts[i];
-    if (pick >= 0) picks += 1 - 2.0 / 3 * columns_elsewhere(pick) / layer.experts->down.columns;
+    if (pick < 0) continue;
+    const double part = 1 - 2.0 / 3 * columns_elsewhere(pick) / layer.experts->down.columns;
+    picks += part;
+    if (forecast_.has(layer.experts->addresses[expert_of(pick)])) foreseen += part;
   }
   std::fill_n(outputs.data, tokens * outputs.stride, 0.0f);
-  add_feed_forward(machine_, outputs, inputs, layer, mailbox_.routing);
+  add_warm_feed_forward(machine_, outputs, inputs, layer, mailbox_.routing, forecast_.bands());
   if (picks) busy_ns_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
   picks_ = picks_ + picks;
+  foreseen_ = foreseen_ + foreseen;
   __atomic_store_n(mailbox_.answered, ticket, __ATOMIC_RELEASE);
 }
 

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <deque>
+#include <tuple>
 
-#include "feed_forward.h"
+#include "forecast.h"
 
 namespace localmla {
 
@@ -14,6 +15,8 @@ struct Mailbox {
   int32_t* answered;
   Rows inputs, outputs;
   Routing routing;
+  const int32_t*
+      foreseen;  // [top_k]: after a lone token's ticket, its likely picks in the next layer
 };
 
 class MailboxServer {
@@ -25,8 +28,8 @@ class MailboxServer {
   // Announces some layers, which will post `first_ticket`, `first_ticket + 1` and so on.
   void expect(int32_t first_ticket, int tokens, int first_layer, int layers);
 
-  // The nanoseconds that it has spent on picks, and how many those were.
-  std::pair<int64_t, double> totals() const { return {busy_ns_, picks_}; }
+  // The nanoseconds that it has spent on picks, how many those were, and how many it foresaw.
+  std::tuple<int64_t, double, double> totals() const { return {busy_ns_, picks_, foreseen_}; }
 
  private:
   struct Step {
@@ -35,15 +38,16 @@ class MailboxServer {
   };
 
   void run();
-  bool await(int32_t ticket, int tokens) const;
+  bool await(int32_t ticket, int tokens, const Mlps* foreseen);
   void answer(const FeedForward& layer, int32_t ticket, int tokens);
 
   Machine& machine_;
   const Mailbox mailbox_;
   const std::vector<FeedForward> layers_;
+  Forecast forecast_;
   std::deque<Step> steps_;
   std::atomic<int64_t> busy_ns_{0};
-  std::atomic<double> picks_{0};
+  std::atomic<double> picks_{0}, foreseen_{0};
   std::atomic<bool> closing_{false};
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
@@ -88,7 +89,8 @@ NB_MODULE(_native, module) {
   nb::class_<FeedForward>(module, "FeedForward")
       .def(nb::init<Norm, Activation, float, std::optional<Mlps>, std::optional<Mlps>>(), "norm"_a,
            "activation"_a, "scale"_a, "dense"_a.none(), "experts"_a.none());
-  nb::class_<Mailbox>(module, "Mailbox").def(nb::init<Address, Address, Rows, Rows, Routing>());
+  nb::class_<Mailbox>(module, "Mailbox")
+      .def(nb::init<Address, Address, Rows, Rows, Routing, Address>());
 
   module.def("instruction_sets", instruction_sets);
   nb::class_<Machine> machine(module, "Machine");

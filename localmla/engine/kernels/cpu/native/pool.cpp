@@ -11,6 +11,8 @@ constexpr auto SPIN_TIME = std::chrono::milliseconds(2);
 // Now and then a spinner lets other threads run, in case they share its core.
 constexpr unsigned SPINS_PER_YIELD = 2048;
 
+thread_local int own_number = 0;
+
 void await_zero(const std::atomic<int>& left) {
   for (unsigned spins = 1; left > 0; ++spins) {
     spins % SPINS_PER_YIELD ? spin_pause() : std::this_thread::yield();
@@ -21,9 +23,11 @@ void await_zero(const std::atomic<int>& left) {
 
 void Countdown::wait() const { await_zero(left_); }
 
-Pool::Pool(int threads) {
+int Pool::this_thread() { return own_number; }
+
+Pool::Pool(int threads) : fetchers_(std::max(threads, 1)) {
   try {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { work(); });
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { work(i); });
   } catch (...) {
     close();
     throw;
@@ -71,11 +75,12 @@ bool Pool::run_one() {
   return true;
 }
 
-void Pool::work() {
+void Pool::work(int thread) {
+  own_number = thread;
   using Clock = std::chrono::steady_clock;
   auto idle_since = Clock::now();
   for (unsigned spins = 1; !closing_; ++spins) {
-    if (run_one()) {
+    if (run_one() || fetchers_[thread].advance()) {
       spins = 0;
     } else if (spins % SPINS_PER_YIELD) {
       spin_pause();

@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "fetcher.h"
+
 namespace localmla {
 
 inline void spin_pause() {
@@ -42,7 +44,11 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return int(workers_.size()) + 1; }
+  int threads() const { return int(fetchers_.size()); }
+  // From 1 for a worker, and 0 for a caller.
+  static int this_thread();
+  // A worker advances its own whenever it is idle.
+  Fetcher& fetcher(int thread) { return fetchers_[thread]; }
 
   // Starts `task(0)` to `task(count - 1)` in order, on all threads, the caller's included. It waits
   // for the tasks and not for the threads, so one that the system has put aside delays nobody.
@@ -58,7 +64,7 @@ class Pool {
 
   void dispatch(int count, Call call, const void* task);
   bool run_one();
-  void work();
+  void work(int thread);
   void close();
 
   // Read only after claiming a task, and until that is finished they cannot change.
@@ -73,6 +79,7 @@ class Pool {
   std::exception_ptr failure_;
   std::mutex mutex_, one_caller_;
   std::condition_variable wake_;
+  std::vector<Fetcher> fetchers_;
   std::vector<std::thread> workers_;
 };
 
