@@ -1,4 +1,4 @@
-"""Runs steps on the Triton kernels: decode as one graph replay, a step ahead of the host."""
+"""Runs steps on the Triton kernels: decode as graph replays, a step ahead of the host."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -26,11 +26,14 @@ from localmla.engine.sampling import score
 from localmla.reporting import Reporter
 
 _Result = TypeVar("_Result")
+_PADDING_KNOBS = Sampling().knobs(0)
 
 
 class _Graph(NamedTuple):
-    replay: Callable[[], None]
+    run_layers: Callable[[], None]
+    sample: Callable[[], None]
     inputs: Tensor  # int32: the batch's rows, then the bits of its knobs
+    residual: Tensor
     logits: Tensor
     tokens: Tensor
     picks: list[Tensor]
@@ -86,7 +89,8 @@ class GpuRunner(Runner):
         for size in self._buckets:
             if announce and self.offload:
                 self.offload.hand_off.announce(size)
-            self._decode(self._upload(self._inputs_of([], size)), misses=True)
+            inputs = self._upload(self._inputs_of([], size))
+            self._choose(inputs, *self._decode(inputs, misses=True))
         for size in self._predicted_sizes():
             self._likeliest(self._padding(size), self._singles(size), None)
         if self.offload:
@@ -115,9 +119,11 @@ class GpuRunner(Runner):
         for size in reversed(self._buckets):
             for misses in {False, self.offload is not None}:
                 inputs = self._upload(self._inputs_of([], size))
-                replay, results = self._record(functools.partial(self._decode, inputs, misses))
-                self._graphs[size, misses] = _Graph(replay, inputs, *results, self._picks)
-                self._replay([], size, misses)  # the first is slow
+                layers, (x, logits) = self._record(functools.partial(self._decode, inputs, misses))
+                sample, tokens = self._record(functools.partial(self._choose, inputs, x, logits))
+                graph = _Graph(layers, sample, inputs, x, logits, tokens, self._picks)
+                self._graphs[size, misses] = graph
+                self._run_graph([], size, misses).sample()  # the first replay is slow
         for size in [] if self.plan.predictor_spills else self._predicted_sizes():
             rows = self._padding(size)
             launch = functools.partial(self._likeliest, rows, self._singles(size), None)
@@ -158,7 +164,9 @@ class GpuRunner(Runner):
     def _launch(self, step: list[Work]) -> Pending:
         if not all(len(work.tokens) == 1 and work.knobs for work in step):
             return super()._launch(step)
-        graph = self._replay(step, power_of_two(len(step)), misses=not self._in_vram.all())
+        graph = self._run_graph(step, power_of_two(len(step)), misses=not self._in_vram.all())
+        self._prepare_sampler(step)
+        graph.sample()
         self._picks = graph.picks
         kept, routed = [], self._routed(step)
         for row, work in enumerate(step):
@@ -172,33 +180,35 @@ class GpuRunner(Runner):
             graph.tokens[: len(step)], kept, None if routed is None else routed[: len(step)]
         )
 
-    def _replay(self, step: list[Work], size: int, misses: bool) -> _Graph:
+    def _run_graph(self, step: list[Work], size: int, misses: bool) -> _Graph:
+        """Up to the logits."""
         graph = self._graphs[size, misses]
         self._write(graph.inputs, self._inputs_of(step, size))
         if misses and self.offload:
             self.offload.hand_off.announce(size)
-        graph.replay()
+        graph.run_layers()
         return graph
 
     def _routed(self, step: list[Work]) -> Tensor | None:
         return torch.stack(self._picks, 1) if self.offload else super()._routed(step)
 
     def _inputs_of(self, step: list[Work], size: int) -> np.ndarray:
-        knobs = [work.knobs for work in step] + [Sampling().knobs(0)] * (size - len(step))
+        knobs = [work.knobs for work in step] + [_PADDING_KNOBS] * (size - len(step))
         bits = np.array(knobs, np.float32).view(np.int32)
         return np.concatenate([rows_of(step, size, self.plan.lanes).ravel(), bits.ravel()])
 
     def _decode(self, inputs: Tensor, misses: bool) -> tuple[Tensor, Tensor]:
-        size = len(inputs) // (ROW_PARTS + KNOBS)
-        rows = inputs[: ROW_PARTS * size].view(ROW_PARTS, size)
-        knobs, spans = inputs[ROW_PARTS * size :].view(size, KNOBS), self._singles(size)
+        rows, knobs = _rows_and_knobs(inputs)
         hand_off = self.offload.hand_off if misses and self.offload else None
-        x = self._forward(rows, spans, hand_off)
-        logits = self.decoder.logits(self.kernels, x)
-        tokens = self._sample(logits, knobs.view(torch.float32), rows[3])
+        x = self._forward(rows, self._singles(len(knobs)), hand_off)
+        return x, self.decoder.logits(self.kernels, x)
+
+    def _choose(self, inputs: Tensor, x: Tensor, logits: Tensor) -> Tensor:
+        rows, knobs = _rows_and_knobs(inputs)
+        tokens = self._sample(logits, knobs, rows[3])
         if self.predictor:
-            self.predictor.follow(x, tokens, self._batch(rows, spans))
-        return logits, tokens
+            self.predictor.follow(x, tokens, self._batch(rows, self._singles(len(knobs))))
+        return tokens
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
@@ -218,6 +228,12 @@ class GpuRunner(Runner):
             return Outcome(tokens.tolist(), [rows.clone() for rows in kept], picks)
 
         return outcome
+
+
+def _rows_and_knobs(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    size = len(inputs) // (ROW_PARTS + KNOBS)
+    rows, knobs = inputs.split([ROW_PARTS * size, KNOBS * size])
+    return rows.view(ROW_PARTS, size), knobs.view(size, KNOBS).view(torch.float32)
 
 
 def _powers_of_two(most: int) -> list[int]:

@@ -67,6 +67,7 @@ class Runner:
         self.sampler = SamplerState.create(lanes, decoder.architecture.vocabulary, self.device)
         self._seated: dict[int, Seat] = {}  # by lane
         self._listed = [0] * plan.lanes  # how many of the seat's pages are in the table
+        self._confirmed: dict[int, int] = {}  # by lane, the guess's lane that it is to adopt
         self.last_sampled = self._zeros(lanes)
         self.predictor: Predictor | None = None
 
@@ -81,16 +82,13 @@ class Runner:
 
     def launch(self, step: list[Work]) -> Pending:
         self.reserve(step[0].extent)
-        first_guess = len(step) - step[-1].guess
-        for work in step[:first_guess]:
+        for work in step[: len(step) - step[-1].guess]:
             self._prepare(work)
-        for _, guesses in itertools.groupby(step[first_guess:], lambda work: work.job):
-            self._prepare_guesses(list(guesses))
         return self._launch(step)
 
     def confirm(self, guess: Work) -> None:
         """The job goes on from the token that was sampled after it."""
-        self.sampler.adopt(guess.seat.lane, sampler_lane(guess, self.plan.lanes))
+        self._confirmed[guess.seat.lane] = sampler_lane(guess, self.plan.lanes)
 
     def predict(self, step: list[Work]) -> list[int]:
         """The MTP layer's likeliest token after each work's one."""
@@ -138,6 +136,14 @@ class Runner:
             self._write(self.page_table[seat.lane, :count], np.array(seat.pages, np.int32))
             self._listed[seat.lane] = count
 
+    def _prepare_sampler(self, step: list[Work]) -> None:
+        """After the layers are launched, so that a GPU does not wait for it."""
+        while self._confirmed:
+            self.sampler.adopt(*self._confirmed.popitem())
+        guesses = step[len(step) - step[-1].guess :]
+        for _, own in itertools.groupby(guesses, lambda work: work.job):
+            self._prepare_guesses(list(own))
+
     def _prepare_guesses(self, guesses: list[Work]) -> None:
         """Each samples in a lane of its own, as if the guesses up to it had been sampled."""
         first = sampler_lane(guesses[0], self.plan.lanes)
@@ -156,12 +162,14 @@ class Runner:
         self._write(self.sampler.bias[lane], bias)
         self.sampler.allowed[lane] = -1
         self.last_sampled[lane] = job.tokens[-1]
+        self._confirmed.pop(lane, None)
         self._seated[lane], self._listed[lane] = work.seat, 0
 
     def _launch(self, step: list[Work]) -> Pending:
         spans = spans_of(step)
         rows = self._upload(rows_of(step, spans[-1].rows.stop, self.plan.lanes))
         x, tokens = self._forward(rows, spans, self.spill), rows[0, :0]
+        self._prepare_sampler(step)
         pairs = list(zip(step, spans, strict=True))
         last_rows = [span.rows.stop - 1 for work, span in pairs if work.knobs]
         last = self._upload(np.array(last_rows, int))
