@@ -18,7 +18,17 @@ _MOVING = f"{_PARTIAL}.moving"  # names the files on their way out of it, in ord
 
 def home() -> Path:
     chosen = os.environ.get("LOCALMLA_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("localmla")
+    return expanded(chosen) if chosen else platformdirs.user_data_path("localmla")
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A `~` that names no user stays, as in a shell."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  pathlib's raises on ~notes.txt
+
+
+def nearest_existing(folder: Path) -> Path:
+    """The folder, or the one above it on whose disk it would be made."""
+    return next(path for path in (folder, *Path(os.path.realpath(folder)).parents) if path.exists())
 
 
 def check_unused(folder: Path) -> None:
@@ -129,9 +139,7 @@ def check_space(*needs: tuple[Path, int]) -> None:
     """The folders need not exist yet, and may share a disk."""
     disks: dict[int, tuple[Path, int]] = {}
     for folder, nbytes in needs:
-        existing = next(
-            path for path in (folder, *Path(os.path.realpath(folder)).parents) if path.exists()
-        )
+        existing = nearest_existing(folder)
         disk = existing.stat().st_dev
         disks[disk] = existing, max(0, nbytes) + disks.get(disk, (existing, 0))[1]
     for folder, nbytes in disks.values():

@@ -257,6 +257,12 @@ def test_the_version():
     assert localmla_here("--version") == (0, f"localmla {project['version']}\n", "")
 
 
+def test_a_home_whose_tilde_names_no_user_is_a_plain_path(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOCALMLA_HOME", "~no-such-user")
+    assert localmla_here("list", "--json").json()["installed"] == []
+
+
 def test_the_commands_page_is_fresh():
     assert commands_page.PAGE.read_text("utf-8") == commands_page.page(), (
         "Run `python scripts/commands_page.py`."

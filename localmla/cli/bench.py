@@ -12,6 +12,7 @@ from localmla.cli.settings import Settings
 from localmla.engine.options import MAX_LANES
 from localmla.engine.request import Sampling
 from localmla.errors import InputError
+from localmla.files import expanded
 from localmla.quant.recipe import Recipe
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_file_size
@@ -71,7 +72,7 @@ def bench(
     sampling = Sampling() if greedy else EVERY_KNOB
     workload = Workload(prompt_tokens, tokens, depth, batch, repeats, sampling)
     options = dataclasses.replace(options, context=workload.context)
-    trace = read_trace(routing, source.architecture) if routing else None
+    trace = read_trace(expanded(routing), source.architecture) if routing else None
     with contextlib.closing(start_engine(source, options, terminal)) as engine:
         footprint = Footprint.of(source.architecture, source.format)
         result = measure(engine, footprint, workload, terminal, trace)

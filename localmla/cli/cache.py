@@ -8,6 +8,7 @@ import typer
 from localmla.cli.common import Json, print_json
 from localmla.engine.prefixes.settings import CacheSettings
 from localmla.errors import InputError
+from localmla.files import nearest_existing
 from localmla.sizes import parse_size, show_file_size
 from localmla.tui.terminal import write
 
@@ -41,8 +42,7 @@ def cache(
 
 
 def _set_limit(store: "Store", text: str) -> None:
-    existing = next(path for path in (store.folder, *store.folder.parents) if path.exists())
-    limit = max(1, parse_size(text, shutil.disk_usage(existing).total))
+    limit = max(1, parse_size(text, shutil.disk_usage(nearest_existing(store.folder)).total))
     store.settings._replace(limit_bytes=limit).write(store.settings_file)
     store.trim()
 

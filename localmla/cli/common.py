@@ -55,10 +55,6 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
 
 
-def expanded(path: Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  pathlib's raises on ~notes.txt
-
-
 def where_it_runs(weight_bytes: int, budget: Budget) -> str:
     """From its size alone. `localmla plan` is exact."""
     vram_room = max(0, (budget.vram_bytes or 0) - _OVERHEAD_BYTES)

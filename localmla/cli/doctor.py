@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 import typer
 
@@ -10,6 +9,7 @@ from localmla.cli import common
 from localmla.cli.settings import ENGINE_KEYS, Settings
 from localmla.doctor.report import Report
 from localmla.engine.options import Options
+from localmla.files import expanded
 from localmla.reporting import Reporter
 from localmla.store.catalogue import catalogue
 from localmla.tui.terminal import Terminal, write, write_table
@@ -89,5 +89,5 @@ def _print(report: Report, as_json: bool) -> None:
 
 def _private(text: str) -> str:
     """Without the user's own folder, which bears their name."""
-    own = Path(os.path.expanduser("~"))  # noqa: PTH111  pathlib's raises if there is none
+    own = expanded("~")
     return re.sub(rf"{re.escape(str(own))}(?![\w-])", "~", text) if own.name else text

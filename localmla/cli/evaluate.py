@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from localmla.checkpoint.manifest import Manifest, read_manifest, record_quality
-from localmla.cli.common import Device, InstalledModel, Json, Yes, approver, expanded, print_json
+from localmla.cli.common import Device, InstalledModel, Json, Yes, approver, print_json
 from localmla.cli.settings import Settings
-from localmla.files import sha256
+from localmla.files import expanded, sha256
 from localmla.quant.corpus import read_documents
 from localmla.store import install
 from localmla.store.home import Slot

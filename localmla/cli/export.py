@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from localmla.cli import common
-from localmla.files import check_unused, folder_bytes
+from localmla.files import check_unused, expanded, folder_bytes
 from localmla.sizes import show_file_size
 from localmla.store.install import locate
 from localmla.tui.terminal import Terminal, write
@@ -19,7 +19,7 @@ def export(
     as_json: common.Json = False,
 ) -> None:
     """Write a folder that transformers, vLLM and SGLang load."""
-    out, terminal = common.expanded(out).absolute(), Terminal()
+    out, terminal = expanded(out).absolute(), Terminal()
     check_unused(out)
     source = locate(model, terminal, common.approver(terminal, yes))
     from localmla.quant.export.folder import write_export

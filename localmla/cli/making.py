@@ -9,6 +9,7 @@ from localmla.cli import common
 from localmla.cli.common import GroupSize, Json, Scheme, Yes
 from localmla.cli.completion import any_model
 from localmla.cli.showing import describe, size_rows
+from localmla.files import expanded
 from localmla.quant.corpus import read_documents
 from localmla.quant.job import Wanted
 from localmla.quant.recipe_file import make_recipe
@@ -78,7 +79,7 @@ def quantize(
     """Quantize a model into a folder."""
     wanted = _wanted(scheme, group_size, recipe, calibrate, calibration_data)
     order, terminal = Order(resolve_source(source), wanted, base, keep_source), Terminal()
-    out = common.expanded(out).absolute()
+    out = expanded(out).absolute()
     install.quantize_into(order, out, terminal, common.approver(terminal, yes))
     _report(str(out), out, as_json)
 
@@ -90,10 +91,10 @@ def _wanted(
     calibrate: bool,
     data: Path | None,
 ) -> Wanted:
-    recipe = make_recipe(scheme, group_size, file and common.expanded(file))
+    recipe = make_recipe(scheme, group_size, file and expanded(file))
     if data is None:
         return Wanted(recipe, calibrate)
-    read_documents(data := common.expanded(data))  # a bad file is refused before any download
+    read_documents(data := expanded(data))  # a bad file is refused before any download
     return Wanted(recipe, True, data)
 
 

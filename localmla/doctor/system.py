@@ -13,7 +13,7 @@ import psutil
 from localmla.doctor.report import Report
 from localmla.engine import host
 from localmla.engine.options import Options
-from localmla.files import home
+from localmla.files import home, nearest_existing
 from localmla.sizes import GIB, show_file_size, show_memory
 
 _LITTLE_RAM_BYTES = 2 * GIB  # about what the smallest model needs
@@ -58,7 +58,7 @@ def check_memory(report: Report) -> None:
 
 def check_disk(report: Report) -> None:
     folder = home().absolute()
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = nearest_existing(folder)
     free = shutil.disk_usage(existing).free
     report.add("Disk", f"{show_file_size(free)} free for {folder}", free_disk_bytes=free)
     try:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from localmla.errors import InputError, ModelError
+from localmla.files import expanded
 from localmla.spelling import suggestion
 from localmla.store.catalogue import REPOSITORY, SHORT_NAME, catalogue
 from localmla.store.home import LOCAL, SCHEME_NAME, Slot, known_names
@@ -37,7 +38,7 @@ def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
     slot = _parse(text) if isinstance(model, str) else None
     if slot and "/" not in text and (slot.on_hub or slot.root.is_dir()):
         return slot
-    path = Path(os.path.expanduser(model))  # noqa: PTH111  pathlib's raises on an unknown user
+    path = expanded(model)
     if text and os.path.isdir(path):  # noqa: PTH112  pathlib's raises on a name that is too long
         return path
     if os.path.isfile(path):  # noqa: PTH113

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from localmla.errors import InputError
+from localmla.files import expanded
 
 MAX_BYTES = 4 * 2**20  # a million tokens or so
 MAX_FILES = 32
@@ -21,7 +22,7 @@ def typed_path(text: str) -> Path:
     text = text.strip()
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
-    return Path(os.path.expanduser(text))  # noqa: PTH111  pathlib's raises on an unknown user
+    return expanded(text)
 
 
 def read_attachment(path: Path) -> Attachment:
