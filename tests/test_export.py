@@ -156,3 +156,14 @@ def test_the_config_spells_out_what_engines_would_guess(tmp_path):
     assert config["moe_layer_freq"] == 1
     assert config["architectures"] == ["Glm4MoeLiteForCausalLM"]
     assert config["num_nextn_predict_layers"] == 0 and "quantization_config" not in config
+
+
+def test_a_nan_is_refused_in_weights_that_take_granites_multipliers(tmp_path):
+    model = quantized(tmp_path, "granite", "none")
+    [shard] = model.glob("*.safetensors")
+    tensors = load_file(shard)
+    tensors["model.embed_tokens.weight"][3, 4] = torch.nan
+    save_file(tensors, model / "new")
+    (model / "new").replace(shard)
+    refusal = localmla_here("export", model, "--out", tmp_path / "out").refusal()
+    assert "embed_tokens holds a NaN" in refusal

@@ -125,6 +125,11 @@ class Matrix:
         return bands[..., None].expand(-1, -1, min(format.group, columns)).flatten(1)[:, :columns]
 
 
+def is_finite(numbers: Tensor) -> bool:
+    """By its extremes, which takes no temporary of its size."""
+    return bool(torch.stack(numbers.aminmax()).isfinite().all())
+
+
 def pack_codes(codes: Tensor, format: Format) -> Tensor:
     """uint8 `[rows, columns]` to words."""
     if format.bits == 4:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix
+from localmla.checkpoint.matrix import Matrix, is_finite
 from localmla.checkpoint.shards import DamagedError
 from localmla.engine import host
 from localmla.quant.rounding import column_importance, quantize
@@ -71,13 +71,14 @@ class Converter:
     ) -> float:
         """Returns the relative error. `put` gets each piece of the result, and its first row."""
         if source.format == format:
-            _check_finite(entry, source)
+            if not format.quantized:  # the reader has checked a packed one
+                check_finite(entry, source.codes)
             put(source, 0)
             return 0.0
         importance = self._importance(source, format)
 
         def round_piece(rows: slice, weights: Tensor) -> list[float]:
-            _check_finite(entry, Matrix.plain(weights))
+            check_finite(entry, weights)
             put(piece := quantize(weights, format, importance), rows.start)
             return _norms(piece, weights)
 
@@ -120,13 +121,8 @@ def _relative_error(norms: list[list[float]]) -> float:
     return change / size if 0 < size < math.inf else 0.0
 
 
-def _check_finite(entry: Entry, matrix: Matrix) -> None:
-    numbers = matrix.codes if matrix.scales is None else matrix.scales
-    finite = bool(torch.stack(numbers.aminmax()).isfinite().all())
-    if matrix.format.element == "fp8":  # the largest code of either sign is its NaN
-        codes = matrix.codes.view(torch.uint8)
-        finite = finite and int(codes.amax()) != 255 and int(codes.view(torch.int8).amax()) != 127
-    if not finite:
+def check_finite(entry: Entry, weights: Tensor) -> None:
+    if not is_finite(weights):
         raise DamagedError(
             f"{entry.name} holds a NaN or infinite weight. Download the model again, or take it "
             "from another source."

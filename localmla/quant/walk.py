@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.inventory import Inventory, MlpEntries
+from localmla.checkpoint.matrix import is_finite
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.batch import Batch, Span
 from localmla.engine.cache import Cache
@@ -105,7 +106,7 @@ class Visit:
         self._check_finite()
 
     def _check_finite(self) -> None:
-        if not torch.stack(self.walk.residual.aminmax()).isfinite().all():
+        if not is_finite(self.walk.residual):
             raise ModelError(
                 f"Layer {self.number} gives NaN or infinite numbers, so its weights are damaged. "
                 "Download the model again."

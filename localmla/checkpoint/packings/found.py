@@ -9,7 +9,7 @@ from torch import Tensor
 
 from localmla.checkpoint.formats import WHOLE_ROW, Element, Float, Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix, unpack_codes
+from localmla.checkpoint.matrix import Matrix, is_finite, unpack_codes
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.recast import expanded, recast
 from localmla.checkpoint.packings.table import damaged
@@ -80,8 +80,8 @@ def settle(entry: Entry, packed: Packed) -> Found:
 
 def _native(format: Format, columns: int) -> Format:
     """The nearest format whose groups and bands divide these."""
-    group = format.group & -format.group
-    if group != format.group >= columns:
+    group = format.group & -format.group  # the largest power of two that divides it
+    if group != format.group and format.group >= columns:
         group = WHOLE_ROW
     banded = format.element == "fp8" and max(group, format.band) < WHOLE_ROW
     return format._replace(group=group, band=format.band if banded else 1)
@@ -111,7 +111,7 @@ def _reordered(matrix: Matrix, order: Tensor | None) -> Matrix:
 def _checked(name: str, matrix: Matrix) -> Matrix:
     format = matrix.format
     assert matrix.scales is not None
-    if not torch.stack(matrix.scales.aminmax()).isfinite().all():
+    if not is_finite(matrix.scales):
         raise damaged(name, "has a NaN or infinite scale")
     if format.element == "fp8":  # whose NaNs are the highest signed and unsigned bytes
         signed, unsigned = matrix.codes.view(torch.int8), matrix.codes.view(torch.uint8)

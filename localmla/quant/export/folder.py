@@ -17,7 +17,7 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.files import check_space, new_folder
 from localmla.quant import extras
-from localmla.quant.convert import Converter
+from localmla.quant.convert import Converter, check_finite
 from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION
 from localmla.quant.export.formats import (
     export_formats,
@@ -80,12 +80,10 @@ def _fill(
 
     def write(entry: Entry) -> int:
         origin, format = origin_of[entry], formats[entry]
-        matrix, put = (
-            checkpoint.matrix(origin.entry),
-            functools.partial(shard_of[entry].write, entry),
-        )
+        matrix = checkpoint.matrix(origin.entry)
+        put = functools.partial(shard_of[entry].write, entry)
         if not format.quantized and (matrix.format.quantized or origin.gain != 1):
-            _put_floats(matrix, origin.gain, format, put)
+            _put_floats(origin, matrix, format, put)
         else:
             carried = recast(matrix, format) if keeps_levels(matrix.format, format) else matrix
             converter.convert(origin.entry, carried, format, put)
@@ -100,8 +98,9 @@ def _fill(
 
 
 def _put_floats(
-    matrix: Matrix, gain: float, format: Format, put: Callable[[Matrix, int], None]
+    origin: Origin, matrix: Matrix, format: Format, put: Callable[[Matrix, int], None]
 ) -> None:
     for rows in row_runs(*matrix.layout[:2]):
-        weights = matrix[rows].expand() * gain
+        weights = matrix[rows].expand() * origin.gain
+        check_finite(origin.entry, weights)
         put(Matrix.plain(weights.to(getattr(torch, format.element))), rows.start)
