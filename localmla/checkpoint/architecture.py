@@ -21,6 +21,10 @@ class LongRope:
     long_factors: tuple[float, ...]
     original_context: int
 
+    def is_long(self, context: int) -> bool:
+        """By the whole context: switching in mid-sequence would leave stale keys in the cache."""
+        return context > self.original_context
+
 
 @dataclass(frozen=True)
 class Rope:

@@ -100,6 +100,11 @@ class Footprint:
     def weight_bytes(self) -> int:
         return self.dense_bytes + self.expert_bytes(self.experts)
 
+    def cache_type(self, kv_cache: str = "auto") -> CacheType:
+        if kv_cache == "fp8":
+            return "fp8"
+        return "float32" if self.exact else "bfloat16"
+
     def expert_bytes(self, in_each_layer: int) -> int:
         return in_each_layer * sum(self.expert_sizes)
 

@@ -19,9 +19,8 @@ def _frequencies(rope: Rope, context: int) -> Tensor:
     periods = rope.theta ** (torch.arange(0, rope.width, 2, dtype=torch.float32) / rope.width)
     scaling = rope.scaling
     if isinstance(scaling, LongRope):
-        # Chosen once: switching in mid-sequence would leave stale keys in the cache.
-        long = context > scaling.original_context
-        return 1 / (periods * torch.tensor(scaling.long_factors if long else scaling.short_factors))
+        factors = scaling.long_factors if scaling.is_long(context) else scaling.short_factors
+        return 1 / (periods * torch.tensor(factors))
     if isinstance(scaling, Yarn):
         stretched = _yarn_ramp(rope, scaling)
         return stretched / (scaling.factor * periods) + (1 - stretched) / periods

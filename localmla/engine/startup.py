@@ -12,7 +12,7 @@ from localmla.engine.decoder import Decoder
 from localmla.engine.engine import Engine
 from localmla.engine.experts.disk import DiskExperts
 from localmla.engine.experts.spill import HostSpill
-from localmla.engine.footprint import CacheType, Footprint
+from localmla.engine.footprint import Footprint
 from localmla.engine.gpu_check import GpuFacts
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.interface import Kernels
@@ -36,11 +36,10 @@ def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> 
     budget = Budget(
         vram_bytes, min(host.available_ram(), host.ram_budget(options)), host.pin_budget()
     )
-    cache_type = _cache_type(footprint, options)
     wishes = Wishes(
         options.context,
         options.lanes,
-        cache_type,
+        footprint.cache_type(options.kv_cache),
         options.experts_in_vram,
         options.shares_context,
         options.speculate,
@@ -66,8 +65,7 @@ def build_runner(
 
     @functools.cache
     def cpu() -> CpuKernels:
-        threads = options.threads or host.default_threads(beside_gpu=plan.gpu_layers > 0)
-        return CpuKernels(threads, os.environ.get("LOCALMLA_INSTRUCTION_SET"))
+        return cpu_kernels(options.threads or host.default_threads(beside_gpu=plan.gpu_layers > 0))
 
     held = plan.resident_experts + plan.ram_experts
     disk = (
@@ -105,6 +103,10 @@ def _gpu_runner(
     if spill:
         runner.offload_to(spill, options, reporter)
     return runner
+
+
+def cpu_kernels(threads: int) -> CpuKernels:
+    return CpuKernels(threads, os.environ.get("LOCALMLA_INSTRUCTION_SET"))
 
 
 def gpu_kernels(footprint: Footprint) -> Kernels:
@@ -163,12 +165,6 @@ def _vram_bytes(options: Options, reporter: Reporter) -> int:
         ) from None
     free += CUDA_CONTEXT_BYTES * 2 // 3  # that much of the context exists by now
     return min(free, host.vram_budget(options, free, total))
-
-
-def _cache_type(footprint: Footprint, options: Options) -> CacheType:
-    if options.kv_cache == "fp8":
-        return "fp8"
-    return "float32" if footprint.exact else "bfloat16"
 
 
 def _announce(plan: Plan, footprint: Footprint, reporter: Reporter) -> None:

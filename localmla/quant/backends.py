@@ -1,7 +1,6 @@
 """Where, and on which kernels, calibration and `eval` run a model."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -10,10 +9,9 @@ import torch
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine import host
 from localmla.engine.footprint import CacheType, Footprint
-from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.engine.startup import gpu_kernels, uses_gpu
+from localmla.engine.startup import cpu_kernels, gpu_kernels, uses_gpu
 from localmla.errors import ResourceError
 from localmla.reporting import Reporter
 
@@ -31,12 +29,10 @@ def choose_device(wish: str, reporter: Reporter) -> torch.device:
 def real_backend(source: WeightSource, device: torch.device) -> Backend:
     """The kernels and the cache that `run` would use."""
     footprint = Footprint.of(source.architecture, source.format)
-    cache_type: CacheType = "float32" if footprint.exact else "bfloat16"
     if device.type == "cuda":
-        return Backend(device, lambda: gpu_kernels(footprint), cache_type)
+        return Backend(device, lambda: gpu_kernels(footprint), footprint.cache_type())
     threads = host.default_threads(beside_gpu=False)
-    instruction_set = os.environ.get("LOCALMLA_INSTRUCTION_SET")
-    return Backend(device, lambda: CpuKernels(threads, instruction_set), cache_type)
+    return Backend(device, lambda: cpu_kernels(threads), footprint.cache_type())
 
 
 def exact_backend(device: torch.device) -> Backend:

@@ -48,7 +48,6 @@ def model_key(stamp: Stamp, runner: Runner) -> bytes:
         "files": stamp.files,
         "caches": [[c.type, c.rows.shape[1:], c.rows.device.type] for c in runner.caches],
         "kernels": runner.kernels.name.split()[0],  # whatever the card or the threads
-        "long_rope": isinstance(scaling, LongRope)
-        and runner.plan.context > scaling.original_context,
+        "long_rope": isinstance(scaling, LongRope) and scaling.is_long(runner.plan.context),
     }
     return hashlib.sha256(json.dumps(facts).encode()).digest()
