@@ -1,7 +1,6 @@
 """Typed access to the JSON files of a model folder, with errors that name the file and key."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -93,4 +92,4 @@ class Settings:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e30 and math.isfinite(value)
+    return type(value) in (int, float) and abs(value) < 1e30  # false for NaN too

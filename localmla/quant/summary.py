@@ -22,11 +22,7 @@ def describe(format: Format) -> str:
         return format.element
     span = f"in groups of {format.group}"
     if format.band > 1:
-        span = (
-            "per tensor"
-            if format.band == WHOLE_ROW
-            else f"in {format.band} x {format.group} blocks"
-        )
+        span = f"in {format.band} x {format.group} blocks"
     elif format.group == WHOLE_ROW:
         span = "per channel"
     extras = ["zero points"] * format.zeros + ["a column order"] * format.ordered

@@ -13,7 +13,7 @@ from localmla.engine.prefixes.entries import FORMAT_VERSION, SUFFIX
 INDEX = "index.sqlite"
 _PATIENCE_S = 2  # with another process, which holds the lock while it writes one page
 # Any other error says that the file is not the index that we wrote.
-_PASSING = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM", "READONLY")
+_TRANSIENT = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM", "READONLY")
 _TYPES: dict[str, type] = {"key": bytes, "tokens": bytes, "bytes": int}
 
 # `used` counts up with each use. An entry's is never above its parent's.
@@ -62,7 +62,7 @@ def transaction(folder: Path, writes: bool) -> Iterator[sqlite3.Connection]:
                 index.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield index
     except (sqlite3.Error, UnicodeDecodeError) as error:  # which quotes a damaged schema
-        if any(word in getattr(error, "sqlite_errorname", "") for word in _PASSING):
+        if any(word in getattr(error, "sqlite_errorname", "") for word in _TRANSIENT):
             raise OSError(str(error)) from None
         empty(folder)
         raise DamagedIndexError(f"its index was damaged: {error}") from None

@@ -18,7 +18,7 @@ from localmla.files import home
 from localmla.sizes import GIB
 
 LEFT_FREE_BYTES = GIB  # of the disk, whatever the limit is
-_MOURNING_S = 600  # for so long, a deleted chat's pages may still be on their way to the disk
+_TOMBSTONE_S = 600  # for so long, a deleted chat's pages may still be on their way to the disk
 
 # The tokens that share most with these are next to them in order.
 _NEIGHBOURS = (
@@ -125,7 +125,7 @@ class Store:
     def forget(self, chat: str) -> None:
         with transaction(self.folder, True) as index:
             now = time.time()
-            index.execute("DELETE FROM deleted_chats WHERE time < ?", [now - _MOURNING_S])
+            index.execute("DELETE FROM deleted_chats WHERE time < ?", [now - _TOMBSTONE_S])
             index.execute("REPLACE INTO deleted_chats VALUES (?, ?)", [chat, now])
             own = index.execute(f"SELECT key FROM entries WHERE {_ONLY_OURS}", {"chat": chat})
             self._delete(index, own)
@@ -222,4 +222,4 @@ def _next_use(index: Connection) -> int:
 
 def _was_deleted(index: Connection, chat: str) -> bool:
     query = "SELECT 1 FROM deleted_chats WHERE chat = ? AND time >= ?"
-    return index.execute(query, [chat, time.time() - _MOURNING_S]).fetchone() is not None
+    return index.execute(query, [chat, time.time() - _TOMBSTONE_S]).fetchone() is not None
