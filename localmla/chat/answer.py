@@ -92,7 +92,8 @@ class Answer:
 
     def _done(self, finished: Finished, completion_tokens: int) -> Done:
         parser = self._parser
-        reason = "stop" if parser.stopped else finished.finish_reason
+        # Not `stopped`: the parser also stops at the end of a lone call that the limit has cut.
+        reason = "stop" if parser.stop else finished.finish_reason
         return Done(
             reason="tool_calls" if parser.calls and reason == "stop" else reason,
             stop=parser.stop,

@@ -88,6 +88,14 @@ def test_a_fence_that_comes_in_pieces_is_no_part_of_the_arguments(port):
     assert json.loads(call.function.arguments) == {"city": "Oslo"}
 
 
+@pytest.mark.parametrize("parallel", [True, False])
+def test_a_call_that_the_token_limit_cuts_ends_with_length(port, parallel):
+    port.says(calling("get_weather", {"city": "o" * 400}))
+    [choice] = create(port, tools=TOOLS, parallel_tool_calls=parallel, max_tokens=200).choices
+    assert choice.message.tool_calls[0].function.arguments.endswith("ooo")
+    assert choice.finish_reason == "length"
+
+
 def test_tool_choice_none_leaves_no_call_and_no_markup(port):
     port.says("Sure." + calling("get_weather", {"city": "Oslo"}))
     [choice] = create(port, tools=TOOLS, tool_choice="none").choices
