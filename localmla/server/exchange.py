@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from localmla.chat.ask import Accepted, Ask, Done, Progress, Update
+from localmla.chat.ask import Accepted, Ask, Done, Progress, Scores, Update
 from localmla.server.apis.writer import Chunk, Writer
 from localmla.server.errors import ApiError
 from localmla.server.metrics import FAILURE, Metrics
@@ -57,7 +57,7 @@ class Exchange(Response):
             elif error := work.result():
                 raise error
             else:
-                self._chunks()
+                self._feed_writer()
                 whole = Response(_json(self._writer.whole()), media_type="application/json")
                 await whole(scope, receive, send)
         finally:
@@ -72,12 +72,12 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         sent_s = time.monotonic()
         while not work.done():
-            chunks = self._chunks()
+            chunks = self._feed_writer()
             if chunks or time.monotonic() >= sent_s + KEEP_ALIVE_S:
                 await write(chunks or [self._writer.keep_alive()])
                 sent_s = time.monotonic()
             await self._wait(sent_s + KEEP_ALIVE_S - time.monotonic())
-        chunks, error = self._chunks(), work.result()
+        chunks, error = self._feed_writer(), work.result()
         await write([*chunks, *(self._writer.fail(error) if error else self._writer.end())], False)
 
     async def _wait(self, timeout_s: float | None) -> None:
@@ -86,7 +86,7 @@ class Exchange(Response):
                 await self._news.wait()
         self._news.clear()
 
-    def _chunks(self) -> list[Chunk]:
+    def _feed_writer(self) -> list[Chunk]:
         updates, self._updates = self._updates, []
         return [chunk for index, update in updates for chunk in self._writer.feed(index, update)]
 
@@ -123,7 +123,7 @@ class Exchange(Response):
                 if isinstance(update, Accepted):
                     self._accept(index, update)
                     continue
-                if not has_begun:
+                if not has_begun and not (isinstance(update, Scores) and update.of_prompt):
                     has_begun = True
                     self._metrics.first_token_s.observe(time.perf_counter() - self._start_s)
                 if isinstance(update, Done):

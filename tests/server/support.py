@@ -16,7 +16,7 @@ import openai
 import pytest
 
 from benchmarks.serving_client import Client
-from localmla.chat.ask import Accepted, Done, Text
+from localmla.chat.ask import Accepted, Done, Scores, Text
 from localmla.chat.markups.deepseek_v31 import BEGIN, CALL_BEGIN, CALL_END, END, SEPARATOR
 from localmla.engine.events import Load
 from localmla.reporting import Reporter
@@ -138,6 +138,8 @@ class StandIn:
         self.open_asks += 1
         try:
             yield Accepted(1)
+            if ask.echo:
+                yield Scores([], of_prompt=True)
             while self.holds and self.alive:
                 await asyncio.sleep(0.005)
             if not self.alive:

@@ -74,6 +74,17 @@ def test_keep_alives_flow_until_the_first_token(serve, monkeypatch, route, sign)
         assert b'"one"' in lines.read()
 
 
+def test_the_scores_of_a_prompt_are_not_timed_as_its_first_token(serve):
+    worker = held(port := serve())
+    before = port.metrics()[count := "first_token_seconds_count"]
+    with port.sent(COMPLETIONS, {"prompt": "a", "echo": True, "logprobs": 0}) as connection:
+        until(lambda: worker.open_asks)
+        assert port.metrics()[count] == before
+        worker.holds = False
+        assert connection.getresponse().status == 200
+    assert port.metrics()[count] == before + 1
+
+
 def test_metrics_count_the_tokens_of_finished_replies(serve):
     port = serve()
     port.json(CHAT, {**body_for(CHAT), "n": 2})
