@@ -20,7 +20,8 @@ class Encoder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._config = config = Settings.read(folder / "tokenizer_config.json", optional=True)
-        self.names = named_tokens(Settings.read(folder / "special_tokens_map.json", True), config)
+        special = Settings.read(folder / "special_tokens_map.json", optional=True)
+        self.names = named_tokens(special, config)
         self.tokenizer = open_tokenizer(folder, config)
         added = self.tokenizer.added
         bos = added.get(self.names.get("bos_token", "")) if config.flag("add_bos_token") else None

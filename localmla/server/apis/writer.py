@@ -18,9 +18,10 @@ from localmla.chat.ask import (
     Text,
     Update,
 )
+from localmla.server.apis.fields import Json
 from localmla.server.errors import ApiError
 
-Chunk = dict[str, Any] | str  # an event's data, or a line that is sent as it is
+Chunk = Json | str  # an event's data, or a line that is sent as it is
 Kind = Literal["text", "reasoning", "call"]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -121,7 +122,7 @@ class Writer(ABC):
     def keep_alive(self) -> Chunk: ...
 
     @abstractmethod
-    def whole(self) -> dict[str, Any]: ...
+    def whole(self) -> Json: ...
 
 
 _KINDS: dict[type, Kind] = {Text: "text", Reasoning: "reasoning", Arguments: "call"}
@@ -137,7 +138,7 @@ class ChoicesWriter(Writer):
         super().__init__(model, prompts * n)
         self._id, self._n, self._streams_usage = new_id(self.id_prefix), n, streams_usage
 
-    def envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self._id, "object": kind, "created": self.created, "model": self.model}
         return {**head, "choices": choices}
 
@@ -146,7 +147,7 @@ class ChoicesWriter(Writer):
         chunk = self.envelope(self.chunk_object, [entry])
         return {**chunk, "usage": None} if self._streams_usage else chunk
 
-    def usage(self) -> dict[str, Any]:
+    def usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
         ends = [choice.done for choice in self.choices]
         by_prompt = [ends[first : first + self._n] for first in range(0, len(ends), self._n)]
@@ -179,8 +180,8 @@ def logprob_of(score: Score) -> float | None:
     return None if score.logprob is None else max(score.logprob, _LEAST_LOGPROB)
 
 
-def logprob_entries(scores: Iterable[Score]) -> list[dict[str, Any]]:
-    def entry(score: Score) -> dict[str, Any]:
+def logprob_entries(scores: Iterable[Score]) -> list[Json]:
+    def entry(score: Score) -> Json:
         return {"token": score.text, "logprob": logprob_of(score), "bytes": list(score.data)}
 
     return [{**entry(score), "top_logprobs": list(map(entry, score.top))} for score in scores]
