@@ -350,6 +350,15 @@ def test_gguf_from_the_hub_takes_only_small_files_from_its_base(hub, tmp_path):
     assert not fetched(hub) and read_manifest(Slot("friend/gguf").folder).base == "makers/base"
 
 
+def test_a_gguf_file_that_is_named_is_never_taken_for_an_importance_matrix(hub, tmp_path):
+    (folder := tmp_path / "gguf").mkdir()
+    for name in ("a-imatrix.gguf", "b.gguf", "mmproj.gguf"):
+        shutil.copy(FIXTURES / "granite.gguf", folder / name)
+    hub.repositories["friend/gguf"] = Files(folder)
+    assert "from: b.gguf. " in pull("friend/gguf/c.gguf").refusal()
+    assert "--base" in pull("friend/gguf/a-imatrix.gguf").refusal()
+
+
 def test_an_adapter_from_the_hub_is_merged_as_its_base_streams(sharded, home, tmp_path):
     (folder := tmp_path / "adapter").mkdir()
     down, up = torch.randn(2, 64), torch.randn(64, 2)

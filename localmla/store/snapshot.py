@@ -28,6 +28,7 @@ _SMALL_FILES = {"config.json", MANIFEST, MODEL_CARD, ADAPTER_CONFIG, *CHAT_FILES
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 _LASTING_SUFFIXES = (*_WEIGHT_SUFFIXES, ".used")
 _GGUF_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
+_GGUF_ACCESSORY = re.compile("imatrix|mmproj")  # a guess: some models have such a name too
 
 
 class Snapshot(Origin):
@@ -108,14 +109,17 @@ class Snapshot(Origin):
     def _gguf_sets(self) -> list[list[str]]:
         sets: dict[str, list[str]] = {}
         for name in sorted(self.present):
-            if name.lower().endswith(".gguf") and not re.search("imatrix|mmproj", name):
+            if name.lower().endswith(".gguf"):
                 sets.setdefault(_GGUF_PART.sub("", name), []).append(name)
-        return list(sets.values())
+        return [p for p in sets.values() if self._is_named(p) or not _GGUF_ACCESSORY.search(p[0])]
+
+    def _is_named(self, parts: list[str]) -> bool:
+        return (self._slot.file or "").lower() in map(str.lower, parts)
 
     @cached_property
     def _gguf_parts(self) -> list[str]:
         file, sets = self._slot.file, self._gguf_sets
-        chosen = [parts for parts in sets if not file or file.lower() in map(str.lower, parts)]
+        chosen = [parts for parts in sets if not file or self._is_named(parts)]
         if len(chosen) == 1:
             return chosen[0]
         firsts = [parts[0] for parts in sets]
