@@ -157,6 +157,9 @@ async def test_tokens_are_coloured_and_show_their_alternatives():
         await w.sees("' cc' 70%")
         x, y = w.where("dd ee")
         assert f"on {w.app.screen.get_style_at(x + 3, y).bgcolor.name}" == DARK.doubts[2]
+        await w.press("ctrl+n")
+        await w.sees("Ask anything")
+        assert "' cc' 70%" not in w.text
 
 
 async def test_the_palette_changes_the_theme_for_good():

@@ -17,6 +17,7 @@ from textual.widgets import Button, Input, Label
 from localmla.errors import LocalmlaError
 from localmla.tui.chats.attachments import typed_path
 from localmla.tui.drawing.lines import literal
+from localmla.tui.terminal import printable
 from localmla.tui.widgets.composer import Editor
 
 _Answer = TypeVar("_Answer")
@@ -89,7 +90,7 @@ class Prompt(Dialog[None]):
     ) -> None:
         super().__init__(title, "enter OK · esc cancel")
         self._take = take
-        self._input = Input(literal(value).plain, suggester=suggester, compact=True)
+        self._input = Input(printable(value), suggester=suggester, compact=True)
         self._hint = Label(literal(hint), classes="hint")
 
     def contents(self) -> ComposeResult:

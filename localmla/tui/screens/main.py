@@ -25,6 +25,7 @@ from localmla.tui.screens.dialogs import Confirm, Paths, Prompt, SystemPrompt
 from localmla.tui.screens.help import Help
 from localmla.tui.screens.models import Models
 from localmla.tui.session import Questions, Session, Turn
+from localmla.tui.terminal import printable
 from localmla.tui.widgets.bars import TitleBar, TokenBar
 from localmla.tui.widgets.composer import Composer
 from localmla.tui.widgets.figures import StatusLine
@@ -137,6 +138,13 @@ class MainScreen(Screen[None]):
                 clock.pause()
         self.refresh_bindings()
 
+    def _show_afresh(self) -> None:
+        """The chat's end, without the error or the chosen token of what came before."""
+        self.complain()
+        self._token_bar.show(None)
+        self.transcript.view.top = None
+        self._show()
+
     def _frame(self) -> None:
         self.transcript.redraw()
         if self.session.meter.first_token_s is None or self.session.is_loading:
@@ -162,9 +170,7 @@ class MainScreen(Screen[None]):
         self._status.redraw()
         self.sidebar.figures.redraw()
         while self.session.activity.notices:
-            self.notify(
-                literal(self.session.activity.notices.pop(0)).plain, markup=False, timeout=10
-            )
+            self.notify(printable(self.session.activity.notices.pop(0)), markup=False, timeout=10)
 
     # The model
 
@@ -235,11 +241,8 @@ class MainScreen(Screen[None]):
     @work(group="write")
     async def _write(self, begin: Callable[[], Turn]) -> None:
         session = self.session
-        self.complain()
         chat, edited, turn = session.chat, self.composer.edited, begin()
-        self.transcript.view.top = None
-        self._token_bar.show(None)
-        self._show()
+        self._show_afresh()
         try:
             await session.write(turn, self._questions)
         except LocalmlaError as error:
@@ -328,9 +331,7 @@ class MainScreen(Screen[None]):
         if chat and chat is not self.session.chat:
             await self.stop_writing()
             self.session.open(chat)
-            self.transcript.view.top = None
-            self.complain()
-            self._show()
+            self._show_afresh()
             self.composer.focus()
 
     async def action_new_chat(self) -> None:

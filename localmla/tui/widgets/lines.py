@@ -17,8 +17,6 @@ _BLANK = Strip([])
 class Lines(Widget):
     """Repaints only the lines that differ, and never has the screen laid out again for it."""
 
-    ALLOW_SELECT = False
-
     def __init__(self) -> None:
         super().__init__()
         self._drawn: list[Strip] = []
