@@ -92,5 +92,6 @@ def _row(state: str, model: dict[str, Any]) -> list[str]:
     shown = (show_file_size(size) if size else "" for size in sizes)
     about = model.get("description") or model.get("scheme", "")
     if ready := model.get("ready_quantized"):
-        about += f". {ready['repository']} is {show_file_size(ready['download_bytes'])}"
+        smaller = f"{ready['repository']} is {show_file_size(ready['download_bytes'])}"
+        about = f"{about}. {smaller}" if about else smaller
     return [model["name"], state, *shown, model.get("runs", ""), about]
