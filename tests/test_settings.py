@@ -257,6 +257,11 @@ def test_the_version():
     assert localmla_here("--version") == (0, f"localmla {project['version']}\n", "")
 
 
+def test_a_listing_needs_no_description(save):
+    save('[mine]\nrepository = "a/b"\nready_quantized = "a/c"\nready_gb = 2', "models.toml")
+    assert "  a/c is 2.0 GB" in localmla_here("list").out
+
+
 def test_a_home_whose_tilde_names_no_user_is_a_plain_path(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LOCALMLA_HOME", "~no-such-user")
@@ -286,8 +291,22 @@ def test_completion_offers_commands_flags_and_models(save, monkeypatch):
     assert offers("rm ", monkeypatch) == ["granite-moe-1b:w8a8"]
     assert offers("serve --kv", monkeypatch) == ["--kv-cache"]
     assert offers("chat --device c", monkeypatch) == ["cpu", "cuda"]
+    assert offers("cache o", monkeypatch) == ["off", "on"]
+    assert offers("serve --engine v", monkeypatch) == ["vllm"]
+    assert offers("bench --placement f", monkeypatch) == ["fixed"]
+    assert offers("eval x --against kimi", monkeypatch) == ["kimi-k2"]
     save("[", "models.toml")
     assert offers("run gr", monkeypatch) == []
+
+
+@pytest.mark.skipif(not shutil.which("zsh"), reason="needs zsh")
+def test_zsh_completes_at_the_first_tab(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("shellingham.detect_shell", lambda: ("zsh", "zsh"))
+    assert localmla_here("--install-completion").status == 0
+    stubs = "CURRENT=1; compdef() {}; env() { print print asked }"
+    first_tab = f"{stubs}; fpath+=~/.zfunc; autoload _localmla; _localmla"
+    assert subprocess.check_output(["zsh", "-fc", first_tab], text=True) == "asked\n"
 
 
 def test_help_imports_nothing_heavy():

@@ -9,7 +9,7 @@ import typer
 
 from localmla.cli import common
 from localmla.cli.settings import Settings
-from localmla.engine.options import MAX_LANES
+from localmla.engine.options import CHOICES, MAX_LANES
 from localmla.engine.request import Sampling
 from localmla.errors import InputError
 from localmla.files import expanded
@@ -42,7 +42,9 @@ def bench(
     ] = None,
     experts_in_vram: Annotated[float | None, typer.Option(help="Force this share.")] = None,
     pcie_share: Annotated[float | None, typer.Option(help="Force this share of misses.")] = None,
-    placement: Annotated[str, typer.Option(help="adaptive or fixed.")] = "adaptive",
+    placement: Annotated[
+        str, common.choice(CHOICES["placement"], "adaptive or fixed.")
+    ] = "adaptive",
     device: common.Device = None,
     threads: common.Threads = None,
     vram: common.Vram = None,

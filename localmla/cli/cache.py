@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from localmla.cli.common import Json, print_json
+from localmla.cli.completion import one_of
 from localmla.engine.prefixes.settings import CacheSettings
 from localmla.errors import InputError
 from localmla.files import nearest_existing
@@ -18,7 +19,11 @@ if TYPE_CHECKING:
 
 def cache(
     action: Annotated[
-        str | None, typer.Argument(help="clear, limit SIZE, off (which also clears) or on.")
+        str | None,
+        typer.Argument(
+            help="clear, limit SIZE, off (which also clears) or on.",
+            autocompletion=one_of(("clear", "limit", "off", "on")),
+        ),
     ] = None,
     size: Annotated[str | None, typer.Argument(help="20GB, 8GiB, or 5% of the disk.")] = None,
     as_json: Json = False,

@@ -25,29 +25,29 @@ from localmla.tui.terminal import Terminal
 _OVERHEAD_BYTES = 2 * GIB  # the runtime, working space and a short context
 
 
-def _choice(words: Iterable[object], help: str) -> Any:
+def choice(words: Iterable[object], help: str) -> Any:
     return typer.Option(help=help, autocompletion=one_of(words))
 
 
 _MODEL = "A name or hub org/name, with any :scheme, or a folder."
 Model = Annotated[str, typer.Argument(help=_MODEL, autocompletion=any_model)]
 InstalledModel = Annotated[str, typer.Argument(help=_MODEL, autocompletion=installed_models)]
-Scheme = Annotated[str | None, _choice(SCHEMES, "int4, w8a8, fp8, nf4 or none.")]
-GroupSize = Annotated[int | None, _choice(GROUP_SIZES, "For int4: 32, 64 or 128.")]
+Scheme = Annotated[str | None, choice(SCHEMES, "int4, w8a8, fp8, nf4 or none.")]
+GroupSize = Annotated[int | None, choice(GROUP_SIZES, "For int4: 32, 64 or 128.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before a large download.")]
 # Where one of these is None, the settings decide.
-Device = Annotated[str | None, _choice(CHOICES["device"], "auto (the default), cpu or cuda.")]
+Device = Annotated[str | None, choice(CHOICES["device"], "auto (the default), cpu or cuda.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: the usable cores.")]
 Vram = Annotated[str | None, typer.Option(help="The most VRAM to use: 8GiB, 7.5GB, 80%.")]
 Ram = Annotated[str | None, typer.Option(help="The most RAM to use: 32GiB, 80%.")]
 Context = Annotated[int | None, typer.Option(help="Tokens of prompt and reply.")]
 KvCache = Annotated[
-    str | None, _choice(CHOICES["kv_cache"], "auto (the default), or fp8 for half the size.")
+    str | None, choice(CHOICES["kv_cache"], "auto (the default), or fp8 for half the size.")
 ]
 Speculate = Annotated[
     str | None,
-    _choice(CHOICES["speculate"], "Guess tokens ahead: auto (the default), off, lookup or mtp."),
+    choice(CHOICES["speculate"], "Guess tokens ahead: auto (the default), off, lookup or mtp."),
 ]
 
 

@@ -1,10 +1,13 @@
 """What the shell offers after Tab. It must be quick, and never complain."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 
 from localmla.errors import LocalmlaError
 from localmla.store.catalogue import catalogue
 from localmla.store.home import Slot
+
+_ZSH_FIRST_TAB = "if [[ $funcstack[1] == _localmla ]]; then _localmla_completion; fi\n"
 
 
 def installed_models() -> list[str]:
@@ -23,3 +26,11 @@ def any_model() -> list[str]:
 
 def one_of(words: Iterable[object]) -> Callable[[], list[str]]:
     return lambda: list(map(str, words))
+
+
+def mend_zsh_script() -> None:
+    """zsh loads Typer's script at the first Tab, which it spends on defining a function."""
+    with contextlib.suppress(ImportError, KeyError):  # private, and it has no public way
+        from typer._completion_shared import _completion_scripts as scripts
+
+        scripts["zsh"] = scripts["zsh"].removesuffix(_ZSH_FIRST_TAB) + _ZSH_FIRST_TAB

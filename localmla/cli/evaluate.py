@@ -7,6 +7,7 @@ import typer
 
 from localmla.checkpoint.manifest import Manifest, read_manifest, record_quality
 from localmla.cli.common import Device, InstalledModel, Json, Yes, approver, print_json
+from localmla.cli.completion import any_model
 from localmla.cli.settings import Settings
 from localmla.files import expanded, sha256
 from localmla.quant.corpus import read_documents
@@ -18,7 +19,12 @@ from localmla.tui.terminal import Terminal, write_table
 
 def evaluate(
     model: InstalledModel,
-    against: Annotated[str, typer.Option(help="The original: a name, an org/name or a folder.")],
+    against: Annotated[
+        str,
+        typer.Option(
+            help="The original: a name, an org/name or a folder.", autocompletion=any_model
+        ),
+    ],
     text: Annotated[Path, typer.Option(help="Plain text, or JSON Lines of text or messages.")],
     device: Device = None,
     yes: Yes = False,

@@ -21,6 +21,7 @@ from localmla.cli import (
     serve,
     showing,
 )
+from localmla.cli.completion import mend_zsh_script
 from localmla.errors import LocalmlaError
 from localmla.tui.terminal import Terminal
 
@@ -71,6 +72,7 @@ app.command()(doctor.doctor)
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    mend_zsh_script()
     try:
         app(prog_name="localmla")
     except LocalmlaError as error:

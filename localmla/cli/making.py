@@ -35,7 +35,10 @@ CalibrationData = Annotated[
     Path | None, typer.Option(help="Text or JSON Lines to calibrate on. Default: the model's own.")
 ]
 Base = Annotated[
-    str | None, typer.Option(help="The original model of a GGUF file or a LoRA adapter.")
+    str | None,
+    typer.Option(
+        help="The original model of a GGUF file or a LoRA adapter.", autocompletion=any_model
+    ),
 ]
 KeepSource = Annotated[
     bool, typer.Option("--keep-source", help="Keep the download, as MODEL:source.")

@@ -59,7 +59,10 @@ def serve(
     kv_cache: common.KvCache = None,
     speculate: common.Speculate = None,
     engine: Annotated[
-        str | None, typer.Option(help="Hand over to vllm or sglang, with any further arguments.")
+        str | None,
+        common.choice(
+            ("vllm", "sglang"), "Hand over to vllm or sglang, with any further arguments."
+        ),
     ] = None,
     tensor_parallel: Annotated[
         int | None, typer.Option(min=1, help="With --engine: how many GPUs share each layer.")
