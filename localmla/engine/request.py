@@ -1,6 +1,7 @@
 """What the engine is asked to do."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ _RANGES = {
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
 }
+_knobs_of = operator.attrgetter(*_RANGES)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Sampling:
 
     def knobs(self, draw: float) -> tuple[float, ...]:
         """A row of the samplers' input. `draw` is uniform in [0, 1)."""
-        return (*(getattr(self, name) for name in _RANGES), draw)
+        return (*_knobs_of(self), draw)
 
 
 KNOBS = len(_RANGES) + 1

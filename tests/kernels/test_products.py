@@ -48,6 +48,14 @@ def test_ragged_products(backend, tokens, rows, columns, format):
     check_products(backend, tokens, rows, columns, format)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "case"), [(2 + 2 * (n % 2), case) for n, case in enumerate(RAGGED)]
+)
+def test_tokens_share_the_reads_of_a_tall_matrix(backend, tokens, case):
+    rows = 4099 if backend.device.type == "cuda" else 101
+    check_products(backend, tokens, rows, *case[1:])
+
+
 @pytest.mark.parametrize("tokens", [1, 70, 261])
 @pytest.mark.parametrize(
     ("rows", "columns", "format"),

@@ -35,7 +35,7 @@ from localmla.engine.weights import (
     Routing,
 )
 
-MOST_FOR_GEMV = 4  # tokens; each reads the weights again, if only from the L2 cache
+MOST_FOR_GEMV = 4  # tokens; beyond that, tensor cores are worth their extra launches
 LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
 
 

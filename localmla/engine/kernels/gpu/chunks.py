@@ -1,4 +1,4 @@
-"""One token times some rows of a matrix, without tensor cores.
+"""A few tokens times some rows of a matrix, without tensor cores.
 
 A chunk is 16 bytes of a row's codes, the load of one thread. Tiles are `[chunks, rows, 4 words]`:
 in that order Triton lays a warp along the chunks, and needs no shared memory for the weights.
@@ -125,6 +125,12 @@ def _multiply_rounded(loaded: tl.tuple, x: tl.tensor, W: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _finish(sums: tl.tensor, squares: tl.tensor, eps: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Rounding does not depend on a common factor, so the norm's comes last."""
+    return tl.sum(sums, 0) * tl.rsqrt(tl.sum(tl.sum(squares, 1)) / W.columns + eps)
+
+
+@triton.jit
 def multiply_rows(
     matrix: tl.tuple,
     rows: tl.tensor,
@@ -134,13 +140,18 @@ def multiply_rows(
     W: tl.constexpr,
     CHUNKS: tl.constexpr,
     WAIT: tl.constexpr,
-) -> tl.tensor:
-    """`matrix[rows] @ norm(x)`. With `WAIT`, it asks for weights before it waits for `x`."""
+    TOKENS: tl.tuple,
+    X_STRIDE: tl.constexpr,
+) -> Any:
+    """`matrix[rows] @ norm(x[t])` for each `t` of TOKENS, which are 0, 1 and so on.
+
+    With `WAIT`, it asks for weights before it waits for `x`.
+    """
     TILE: tl.constexpr = CHUNKS * 128 // W.bits
     GROUP: tl.constexpr = 32 if W.group else 128 // W.bits
     places = tl.arange(0, TILE // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)
-    sums = tl.zeros((CHUNKS, rows.shape[0]), tl.float32)
-    squares = tl.zeros(places.shape, tl.float32)
+    sums = [tl.zeros((CHUNKS, rows.shape[0]), tl.float32) for t in TOKENS]
+    squares = [tl.zeros(places.shape, tl.float32) for t in TOKENS]
     for tile in range((W.columns + TILE - 1) // TILE):
         columns = tile * TILE + places
         inside = (columns < W.columns) | (W.columns % TILE == 0)
@@ -156,15 +167,17 @@ def multiply_rows(
         if norm is not None:
             gains = tl.load(norm + columns, inside, 0.0)
         wait(WAIT)
-        values = tl.load(x + columns, inside, 0.0)
+        values = [tl.load(x + t * X_STRIDE + columns, inside, 0.0) for t in TOKENS]
         if norm is not None:
-            squares += values * values
-            values *= gains
+            squares = [squares[t] + values[t] * values[t] for t in TOKENS]
+            values = [values[t] * gains for t in TOKENS]
         if W.group:
-            sums += _multiply_rounded(loaded, values, W)
+            sums = [sums[t] + _multiply_rounded(loaded, values[t], W) for t in TOKENS]
         else:
-            sums += tl.sum(weights.to(tl.float32) * values[:, None, :], 2)
-    result = tl.sum(sums, 0)
-    if norm is not None:  # rounding does not depend on a common factor, so that comes last
-        result *= tl.rsqrt(tl.sum(tl.sum(squares, 1)) / W.columns + eps)
-    return result
+            weights = weights.to(tl.float32)
+            sums = [sums[t] + tl.sum(weights * values[t][:, None, :], 2) for t in TOKENS]
+    if norm is None:
+        results = [tl.sum(sums[t], 0) for t in TOKENS]
+    else:
+        results = [_finish(sums[t], squares[t], eps, W) for t in TOKENS]
+    return results

@@ -61,7 +61,7 @@ def _open_group(
     CHUNKS: tl.constexpr,
 ) -> None:
     rows = first + tl.arange(0, 64) % 32 + tl.arange(0, 64) // 32 * (W.rows // 2)
-    both = multiply_rows(matrix_at(address, W), rows, x, norm, eps, W, CHUNKS, False)
+    both = multiply_rows(matrix_at(address, W), rows, x, norm, eps, W, CHUNKS, False, (0,), 0)[0]
     both, is_up = tl.reshape(both, (2, 32)), tl.arange(0, 2)[:, None] == 1
     gate, up = tl.sum(tl.where(is_up, 0.0, both), 0), tl.sum(tl.where(is_up, both, 0.0), 0)
     rounded, own_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)

@@ -1,4 +1,4 @@
-"""A matrix times a few tokens, each by itself. Norm, rounding and residual are folded in."""
+"""A matrix times a few tokens. Norm, rounding and residual are folded in."""
 
 import triton.language as tl
 from torch import Tensor
@@ -26,25 +26,27 @@ def _gemv(
     HEADS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ADD: tl.constexpr,
+    TOKENS: tl.tuple,
     ROWS: tl.constexpr,
     CHUNKS: tl.constexpr,
     PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     release_next(EARLY)
-    token, first, head = tl.program_id(0), tl.program_id(1) * ROWS, tl.program_id(2)
+    token, first, head = tl.program_id(0) * len(TOKENS), tl.program_id(1) * ROWS, tl.program_id(2)
     skipped = (head + 1) * (W.rows // HEADS) - OUTPUTS
     outputs = first + tl.arange(0, ROWS)
     if PREFETCH and W.columns * W.bits > CHUNKS * 128:
         prefetch_rows(matrix, skipped + first, tl.minimum(ROWS, OUTPUTS - first), W, EARLY)
     rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
     x += token * X_STRIDE + head * W.columns
-    result = multiply_rows(matrix, rows, x, norm, eps, W, CHUNKS, EARLY)
-    places = out + (token * HEADS + head) * OUTPUTS + outputs
-    if ADD:  # one writer each, so this is a plain sum that saves waiting for a load
-        tl.atomic_add(places, result * scale, outputs < OUTPUTS, sem="relaxed")
-    else:
-        tl.store(places, result, outputs < OUTPUTS)
+    results = multiply_rows(matrix, rows, x, norm, eps, W, CHUNKS, EARLY, TOKENS, X_STRIDE)
+    for own in tl.static_range(len(TOKENS)):
+        places = out + ((token + own) * HEADS + head) * OUTPUTS + outputs
+        if ADD:  # one writer each, so this is a plain sum that saves waiting for a load
+            tl.atomic_add(places, results[own] * scale, outputs < OUTPUTS, sem="relaxed")
+        else:
+            tl.store(places, results[own], outputs < OUTPUTS)
 
 
 def gemv(
@@ -58,10 +60,10 @@ def gemv(
 ) -> None:
     """With `heads`, each has its own input, and uses the last rows of its band of the matrix."""
     packing, outputs = packing_of(matrix.layout), out.shape[1] // heads
-    tile = tiles.gemv(card, packing, out.shape[1])
+    tile = tiles.gemv(card, packing, out.shape[1], len(x))
     card.launch(
         _gemv,
-        (len(x), ceil_div(outputs, tile.rows), heads),
+        (len(x) // tile.tokens, ceil_div(outputs, tile.rows), heads),
         x,
         *((norm.weight, norm.eps) if norm else (None, 0.0)),
         parts_of(matrix),
@@ -72,6 +74,7 @@ def gemv(
         HEADS=heads,
         OUTPUTS=outputs,
         ADD=add_scale is not None,
+        TOKENS=tuple(map(tl.constexpr, range(tile.tokens))),
         ROWS=tile.rows,
         CHUNKS=tile.chunks,
         PREFETCH=tiles.prefetches(packing, tile.rows),

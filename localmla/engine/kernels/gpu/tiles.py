@@ -20,6 +20,7 @@ class RowTile(NamedTuple):
     rows: int
     chunks: int
     warps: int
+    tokens: int = 1
 
 
 class GemmTile(NamedTuple):
@@ -45,13 +46,16 @@ def prefetches(packing: Packing, rows: int) -> bool:
     return rows * packing.columns * packing.bits // 8 <= MOST_PREFETCHED_BYTES
 
 
-def gemv(card: Card, packing: Packing, outputs: int) -> RowTile:
+def gemv(card: Card, packing: Packing, outputs: int, tokens: int) -> RowTile:
     chunks = min(256, power_of_two(packing.columns * packing.bits // 128, 2))
-    return RowTile(min(16, power_of_two(ceil_div(outputs, card.multiprocessors))), chunks, 8)
+    rows = ceil_div(outputs, card.multiprocessors)
+    if tokens in (2, 4) and rows >= 24:  # enough programs even if the tokens share their reads
+        return RowTile(32, min(32, chunks), 8, tokens)
+    return RowTile(min(16, power_of_two(rows)), chunks, 8)
 
 
 def downs(tokens: int) -> RowTile:
-    return RowTile(8, 256, 8) if tokens <= 4 else RowTile(8, 128, 4)
+    return RowTile(8, 256, 8) if tokens <= 2 else RowTile(8, 128, 4)
 
 
 def gemm(card: Card, packing: Packing, tokens: int, routed: bool, rounded: bool) -> GemmTile:
