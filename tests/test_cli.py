@@ -9,11 +9,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import SHAPES
 from localmla.store.catalogue import catalogue
 from localmla.tui.terminal import Terminal, printable, write
-from tests.support.cli import command, environment, localmla
+from tests.support.cli import command, environment, localmla, localmla_here
 from tests.support.hub import COMMIT, REPOSITORY, Hub
 from tests.support.tiny import change_json, write_json
 
@@ -183,6 +184,31 @@ def test_plan_for_a_card_that_is_not_here(tmp_path):
     assert "--vram" in localmla("plan", tmp_path, "--vram", "1g").refusal()
     refused = localmla("plan", tmp_path, "--ram", "1g", "--json")
     assert refused.status == 1 and not json.loads(refused.out)["fits"]
+
+
+def test_plan_takes_the_card_that_is_visible(tmp_path, monkeypatch):
+    write_json(tmp_path / "config.json", SHAPES["v2-lite"])
+    cards = '[ "$1" = --id=1 ] && echo "24000, 24576" || echo "4000, 4096"'
+    (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{cards}")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    vram_gib = []
+    for visible in ("1,0", "0", ""):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        plan = localmla_here("plan", tmp_path, "--ram", "32g", "--json").json()
+        vram_gib.append(plan["vram_bytes"] / 2**30)
+    assert vram_gib[0] > 10 > 4 > vram_gib[1] > vram_gib[2] == 0
+
+
+def test_plan_counts_the_cache_that_float32_weights_get(tiny_chat, tmp_path):
+    weights = tiny_chat / "model.safetensors"
+    save_file({name: own.float() for name, own in load_file(weights).items()}, weights)
+    localmla_here("quantize", tiny_chat, "--scheme", "none", "--out", tmp_path / "floats")
+    floats, int4 = (
+        localmla_here("plan", folder, "--json").json()["kv_bytes_per_token"]
+        for folder in (tmp_path / "floats", tiny_chat)
+    )
+    assert floats == 2 * int4
 
 
 def test_bench_replays_a_trace(tiny_original, tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 from localmla.cli import common
 from localmla.cli.settings import Settings
 from localmla.engine import host
-from localmla.engine.footprint import CacheType, Footprint, cache_bytes_per_token
+from localmla.engine.footprint import Footprint, cache_bytes_per_token
 from localmla.engine.plan import Plan, Wishes, make_plan
 from localmla.errors import ResourceError
 from localmla.quant.recipe_file import make_recipe
@@ -33,7 +33,7 @@ def plan(
     budget, recipe = host.budget(options), make_recipe(scheme, group_size)
     footprint = Footprint.of(*shape_of(model, recipe, terminal))
     architecture = footprint.architecture
-    cache_type: CacheType = "fp8" if options.kv_cache == "fp8" else "bfloat16"
+    cache_type = footprint.cache_type(options.kv_cache)
     sizes = {
         "weight_bytes": footprint.weight_bytes,
         "kv_bytes_per_token": cache_bytes_per_token(architecture, cache_type),

@@ -75,8 +75,11 @@ def _mark(process: psutil.Process) -> str:
 
 
 def ask_card(*fields: str) -> list[str] | None:
-    """What nvidia-smi says of the first card."""
-    query = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    """What nvidia-smi says of the first card that CUDA_VISIBLE_DEVICES leaves."""
+    if (card := os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]) in ("", "-1"):
+        return None
+    asked = f"--query-gpu={','.join(fields)}"
+    query = ["nvidia-smi", f"--id={card}", asked, "--format=csv,noheader,nounits"]
     with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
         lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout
         answers = [answer.strip() for answer in lines.splitlines()[0].split(",")]
@@ -85,7 +88,7 @@ def ask_card(*fields: str) -> list[str] | None:
 
 
 def _card_memory() -> tuple[int, int] | None:
-    """The first card's free and total bytes."""
+    """The card's free and total bytes."""
     with contextlib.suppress(ValueError):
         free, total = map(int, ask_card("memory.free", "memory.total") or ())
         return free * MIB, total * MIB
