@@ -1,4 +1,5 @@
 // Two callers share one pool, with pauses in which its workers fall asleep, and tasks that throw.
+// Between their runs they tell the workers what to fetch.
 #include <chrono>
 #include <cstdio>
 #include <stdexcept>
@@ -27,6 +28,8 @@ int main() {
       } catch (const std::runtime_error&) {
         ++failures_seen;
       }
+      const auto start = uintptr_t(calls.data());
+      pool.fetcher(1 + round % 3).assign({{start, start + 50000}, {0, 4096}});
       rounds += calls == std::vector<int>(calls.size(), 1);
       if (round % 50 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
