@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-import tempfile
+import io
 import tokenize
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from localmla.engine.decoder import Decoder
-from localmla.files import home
+from localmla.files import home, replace_file
 
 
 def history_file(decoder: Decoder) -> Path:
@@ -30,6 +30,5 @@ def load_counts(path: Path, counts: np.ndarray) -> None:
 def save_counts(path: Path, counts: np.ndarray) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            np.save(file, counts)
-        Path(file.name).replace(path)
+        np.save(saved := io.BytesIO(), counts)
+        replace_file(path, saved.getvalue())

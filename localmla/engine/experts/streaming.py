@@ -78,11 +78,8 @@ class Streamer:
                 self._queue(later, np.flatnonzero(absent))
         self._fill_ring()
         if self._wave_counts[turn]:
-            norm, format = (
-                self._layers[layer].feed_forward.norm,
-                self._pool.homes[turn].gate_up.format,
-            )
-            self._x = rowwise.to_operand(self._card, x, norm, format)
+            norm, gates = self._layers[layer].feed_forward.norm, self._pool.homes[turn].gate_up
+            self._x = rowwise.to_operand(self._card, x, norm, gates.format)
         return None if self._wave_counts[turn] and self._joins and not self.rehearsing else routing
 
     def finish(self, layer: int, residual: Tensor) -> None:

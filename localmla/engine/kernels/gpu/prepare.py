@@ -209,13 +209,10 @@ def _prepare_latent(
             store_part(cache, cache_scales, rows, (rows >= 0) & (position >= 0), key, C, 1)
         else:
             wait(EARLY)
-            heads = tl.minimum((task - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)[
-                :, None
-            ]
-            starts, targets = (
-                queries + token * QUERY_STRIDE + heads * (NOPE + C.second),
-                out + (number * HEADS + heads) * (FIRST + C.second),
-            )
+            heads = (task - 1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+            heads = tl.minimum(heads, HEADS - 1)[:, None]
+            starts = queries + token * QUERY_STRIDE + heads * (NOPE + C.second)
+            targets = out + (number * HEADS + heads) * (FIRST + C.second)
             turned = tl.arange(0, C.second_block)[None, :]
             tl.store(
                 targets + FIRST + turned,

@@ -1,25 +1,11 @@
 #include "feed_forward.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "linear.h"
 
 namespace localmla {
 namespace {
-
-// One MLP, with the tokens that it serves.
-struct Job {
-  int64_t address;
-  Matrix gate_up, down;
-  int first_gate;  // the hidden columns before it count as zero
-  std::vector<int> tokens;
-  std::vector<void*> inputs;
-  void** hidden = nullptr;
-  Rows outputs{};
-
-  int count() const { return int(tokens.size()); }
-};
 
 // A token's row in a job.
 struct Pick {
@@ -98,112 +84,6 @@ void allocate_results(Scratch& scratch, std::vector<Job>& jobs) {
   }
 }
 
-// Some of a job's gates, or of its down rows; or some columns of the sum over all jobs.
-struct Band {
-  Stage stage;
-  int job, first, count;
-  int thread = -1;  // which has it in its cache
-};
-
-int first_row(const Job& job, Stage stage) { return stage == Stage::gates ? job.first_gate : 0; }
-
-size_t row_bytes(const Job& job, Stage stage) {
-  return stage == Stage::gates ? 2 * job.gate_up.row_bytes() : job.down.row_bytes();
-}
-
-// Those parts of them that the jobs need.
-std::vector<Band> warm_bands(const std::vector<Job>& jobs, const std::vector<WarmBand>& warm) {
-  std::vector<Band> bands;
-  for (const WarmBand& band : warm) {
-    for (int number = 0; number < int(jobs.size()); ++number) {
-      const int first = larger(band.first, first_row(jobs[number], band.stage));
-      const int count = band.first + band.count - first;
-      if (jobs[number].address == band.address && count > 0) {
-        bands.push_back({band.stage, number, first, count, band.thread});
-      }
-    }
-  }
-  return bands;
-}
-
-// For each stage and job, the rows before the warm ones.
-std::vector<Band> cold_stretches(const std::vector<Job>& jobs, const std::vector<Band>& warm) {
-  std::vector<Band> stretches;
-  for (const Stage stage : {Stage::gates, Stage::down}) {
-    for (int number = 0; number < int(jobs.size()); ++number) {
-      const int first = first_row(jobs[number], stage);
-      stretches.push_back({stage, number, first, height_of(jobs[number].down, stage) - first});
-    }
-  }
-  for (const Band& band : warm) {
-    stretches[int(band.stage) * jobs.size() + band.job].count -= band.count;
-  }
-  return stretches;
-}
-
-// Memory is fastest in long runs, so bands start tall. They shrink as the work runs out that does
-// not depend on them, for the threads to finish together. Warm bands come last in their stage, by
-// when their own threads should have taken them.
-std::vector<Band> cut_bands(const Machine& machine, const std::vector<Job>& jobs,
-                            const std::vector<Band>& warm) {
-  constexpr size_t SMALLEST_BYTES = 32 << 10;
-  const std::vector<Band> cold = cold_stretches(jobs, warm);
-  auto bytes = [&](const Band& band) { return band.count * row_bytes(jobs[band.job], band.stage); };
-  size_t left = 0;
-  for (const Band& stretch : cold) left += bytes(stretch);
-  std::vector<Band> bands;
-  for (Band rest : cold) {
-    const Job& job = jobs[rest.job];
-    const size_t waiting = rest.stage == Stage::gates ? bytes(cold.back()) : 0;
-    for (int count; rest.count > 0; rest.first += count, rest.count -= count) {
-      const size_t share =
-          std::max((left - waiting) / (2 * machine.pool.threads()), SMALLEST_BYTES);
-      count = round_up(int(share / row_bytes(job, rest.stage)) + 1, BAND_STEP);
-      count = std::min({count, widest_band(job.count()), rest.count});
-      left -= bytes(bands.emplace_back(Band{rest.stage, rest.job, rest.first, count}));
-    }
-    if (rest.job + 1 < int(jobs.size())) continue;
-    for (const Band& band : warm) {
-      if (band.stage == rest.stage) bands.push_back(band);
-    }
-  }
-  const int width = jobs[0].down.rows, step = round_up(ceil_div(width, machine.pool.threads()), 64);
-  for (int first = 0; first < width; first += step) {
-    bands.push_back({Stage::sum, 0, first, smaller(step, width - first)});
-  }
-  return bands;
-}
-
-// Calls `work` once for each band. A thread takes its warm ones as soon as their stage has come.
-template <class Work>
-void run_bands(Pool& pool, const std::vector<Band>& bands, const Work& work) {
-  struct alignas(64) Claim {
-    std::atomic<bool> made{false};
-  };
-  std::vector<int> warm;
-  for (int i = 0; i < int(bands.size()); ++i) {
-    if (bands[i].thread >= 0) warm.push_back(i);
-  }
-  if (warm.empty()) return pool.run(int(bands.size()), [&](int index) { work(bands[index]); });
-  std::vector<Claim> claims(bands.size());
-  auto attempt = [&](int index) {
-    std::atomic<bool>& made = claims[index].made;
-    if (bands[index].thread < 0 || (!made && !made.exchange(true))) work(bands[index]);
-  };
-  pool.run(int(bands.size()), [&](int index) {
-    const int thread = Pool::this_thread();
-    try {
-      for (const int own : warm) {
-        if (bands[own].thread == thread && bands[own].stage <= bands[index].stage) attempt(own);
-      }
-    } catch (...) {
-      attempt(index);  // later stages wait for it
-      throw;
-    }
-    attempt(index);
-  });
-}
-
 void open_gates(const Machine& machine, const Job& job, Activation activation, int first,
                 int count) {
   const Leaves& leaves = machine.leaves;
@@ -263,7 +143,7 @@ void add_warm_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward
   prepare_own_inputs(machine, scratch, x, block.norm, jobs);
   allocate_results(scratch, jobs);
 
-  const std::vector<Band> bands = cut_bands(machine, jobs, warm_bands(jobs, warm));
+  const std::vector<Band> bands = cut_bands(jobs, warm, machine.pool.threads());
   std::vector<Countdown> gates(jobs.size());
   Countdown downs;
   for (const Band& band : bands) {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "machine.h"
+#include "bands.h"
 
 namespace localmla {
 
@@ -15,21 +15,6 @@ struct Mlps {
 };
 
 Matrix placed(Matrix matrix, int64_t address);
-
-// What the threads work through: gates with their up rows, down rows, then the sum over all MLPs.
-enum class Stage { gates, down, sum };
-
-inline int height_of(const Matrix& down, Stage stage) {
-  return stage == Stage::gates ? down.columns : down.rows;
-}
-
-// Rows that a thread has in its own cache. Those of one MLP and stage are its last, with no gap.
-struct WarmBand {
-  int thread;
-  int64_t address;
-  Stage stage;
-  int first, count;
-};
 
 struct FeedForward {
   Norm norm;

@@ -1,0 +1,77 @@
+// How the rows of some MLPs are shared out among the threads.
+#pragma once
+
+#include "machine.h"
+
+namespace localmla {
+
+// One MLP, with the tokens that it serves.
+struct Job {
+  int64_t address;
+  Matrix gate_up, down;
+  int first_gate;  // the hidden columns before it count as zero
+  std::vector<int> tokens;
+  std::vector<void*> inputs;
+  void** hidden = nullptr;
+  Rows outputs{};
+
+  int count() const { return int(tokens.size()); }
+};
+
+// What the threads work through: gates with their up rows, down rows, then the sum over all MLPs.
+enum class Stage { gates, down, sum };
+
+inline int height_of(const Matrix& down, Stage stage) {
+  return stage == Stage::gates ? down.columns : down.rows;
+}
+
+// Rows that a thread has in its own cache. Those of one MLP and stage are its last, with no gap.
+struct WarmBand {
+  int thread;
+  int64_t address;
+  Stage stage;
+  int first, count;
+};
+
+// Some of a job's gates, or of its down rows; or some columns of the sum over all jobs.
+struct Band {
+  Stage stage;
+  int job, first, count;
+  int thread = -1;  // which has it in its cache
+};
+
+// In the order in which they are to start.
+std::vector<Band> cut_bands(const std::vector<Job>& jobs, const std::vector<WarmBand>& fetched,
+                            int threads);
+
+// Calls `work` once for each band. A thread takes its warm ones as soon as their stage has come.
+template <class Work>
+void run_bands(Pool& pool, const std::vector<Band>& bands, const Work& work) {
+  struct alignas(64) Claim {
+    std::atomic<bool> made{false};
+  };
+  std::vector<int> warm;
+  for (int i = 0; i < int(bands.size()); ++i) {
+    if (bands[i].thread >= 0) warm.push_back(i);
+  }
+  if (warm.empty()) return pool.run(int(bands.size()), [&](int index) { work(bands[index]); });
+  std::vector<Claim> claims(bands.size());
+  auto attempt = [&](int index) {
+    std::atomic<bool>& made = claims[index].made;
+    if (bands[index].thread < 0 || (!made && !made.exchange(true))) work(bands[index]);
+  };
+  pool.run(int(bands.size()), [&](int index) {
+    const int thread = Pool::this_thread();
+    try {
+      for (const int own : warm) {
+        if (bands[own].thread == thread && bands[own].stage <= bands[index].stage) attempt(own);
+      }
+    } catch (...) {
+      attempt(index);  // later stages wait for it
+      throw;
+    }
+    attempt(index);
+  });
+}
+
+}  // namespace localmla
