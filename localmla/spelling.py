@@ -5,11 +5,16 @@ from collections.abc import Collection, Iterable
 
 from localmla.errors import InputError
 
+_OTHER_NAMES = {"gpu": "cuda", "int8": "w8a8"}  # whose nearest match would be the wrong one
+
 
 def suggestion(word: str, known: Iterable[str], least_likeness: float = 0.6) -> str:
     """A sentence with the nearest match and a space after it, or nothing."""
     spelt = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word[:200].lower(), spelt, 1, least_likeness)
+    word = word[:200].lower()
+    if _OTHER_NAMES.get(word) in spelt:
+        word = _OTHER_NAMES[word]
+    near = difflib.get_close_matches(word, spelt, 1, least_likeness)
     return f"Did you mean {spelt[near[0]]}? " if near else ""
 
 

@@ -89,7 +89,9 @@ def test_the_hubs_token_and_offline_settings(hub):
         "HF_HUB_OFFLINE"
         in localmla("pull", REPOSITORY, HF_HUB_OFFLINE="1", **hub.variables).refusal()
     )
-    assert "404" in localmla("pull", "makers/other", **hub.variables).refusal()
+    address = "https://huggingface.co/makers/other/tree/main"
+    assert "makers/other is no folder" in localmla("pull", address, **hub.variables).refusal()
+    assert "HF_ENDPOINT" in localmla("pull", "deepseek-v2-lite", **hub.variables).refusal()
     assert localmla("pull", REPOSITORY, "--json", HF_TOKEN="hf_secret", **hub.variables).json()
 
 
@@ -107,6 +109,27 @@ def test_a_terminal_is_asked_before_a_large_download(hub, tmp_path, stream):
     assert not weights_downloads(hub)
 
 
+def test_run_says_that_it_waits_for_a_pipe_and_that_it_was_empty():
+    screen, terminal = pty.openpty()
+    arguments = command("run", "no-such-model", "Hi")
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stderr=terminal) as process:
+        assert b"Waiting for piped input" in os.read(screen, 4096)
+    assert process.returncode == 1 and b"input is empty" in os.read(screen, 4096)
+
+
+def test_help_and_version_need_no_dashes():
+    assert "--max-tokens" in localmla_here("help", "run").out
+    assert localmla_here("version").out == localmla_here("--version").out != ""
+
+
+def test_rm_says_what_stays(tiny_chat):
+    for scheme in ("int4", "w8a8"):
+        assert "Next: localmla chat" in localmla_here("pull", tiny_chat, "--scheme", scheme).err
+    localmla_here("run", "local/tiny", "word " * 300, "--max-tokens", 1, "--json").json()
+    said = localmla_here("rm", "local/tiny").err
+    assert "Still installed: local/tiny:w8a8" in said and "localmla cache clear" in said
+
+
 def test_piped_input_joins_the_prompt_however_it_was_saved(tiny_original):
     settings = ("--system", "Be brief.", "--temperature", 1, "--top-k", 50, "--seed", 7, *SHORT)
     typed = localmla("run", tiny_original, "Sum up:\n\none\ntwo", *settings).json()
@@ -121,6 +144,8 @@ def test_piped_input_joins_the_prompt_however_it_was_saved(tiny_original):
         (["granite-mo-1b", "Hi"], b"", "Did you mean granite-moe-1b?"),
         (["../no/such/folder", "Hi"], b"", "no catalogue name"),
         (["granite-moe-1b"], b" \n", "no prompt"),
+        (["qwen3:30b", "Hi"], b"", "Did you mean qwen3-30b-a3b?"),
+        (["granite-moe-1b", "Hi", "--device", "gpu"], b"", "Did you mean cuda?"),
         (["granite-moe-1b"], "Hi".encode("utf-16"), "not UTF-8"),
         (["granite-moe-1b", "Hi", "--top-p", "2"], b"", "top_p is 2.0"),
         (["granite-moe-1b", "Hi", "--max-tokens", "0"], b"", "max_tokens is 0"),

@@ -6,7 +6,7 @@ import re
 import typer
 
 from localmla.cli import common
-from localmla.cli.settings import ENGINE_KEYS, Settings
+from localmla.cli.settings import ENGINE_KEYS, Settings, config_file
 from localmla.doctor.report import Report
 from localmla.engine.options import Options
 from localmla.files import expanded
@@ -71,7 +71,7 @@ def _check_settings(report: Report) -> Settings:
     shown = [f"{key}={value}" if key in ENGINE_KEYS else f"{key} is set" for key, value in values]
     if count := len(settings.overrides):
         shown.append(f"overrides for {count} model{'s' * (count > 1)}")
-    report.add("Settings", ", ".join(shown) or "none")
+    report.add("Settings", ", ".join(shown) or f"none; they go in {config_file()}")
     return settings
 
 

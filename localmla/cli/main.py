@@ -74,7 +74,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     mend_zsh_script()
     try:
-        app(prog_name="localmla")
+        app(_spelt_out(sys.argv[1:]), prog_name="localmla")
     except LocalmlaError as error:
         _fail(str(error))
     except OSError as error:
@@ -82,6 +82,11 @@ def main() -> None:
         _fail(f"{place}{error.strerror or error}. Check the path, its permissions and the disk.")
     except MemoryError:
         _fail("The RAM ran out. Close other programs, or choose a shorter --context.")
+
+
+def _spelt_out(words: list[str]) -> list[str]:
+    """`help run` is `run --help`, and `version` is `--version`."""
+    return [*words[1:], f"--{words[0]}"] if words[:1] in (["help"], ["version"]) else words
 
 
 def _fail(message: str) -> None:

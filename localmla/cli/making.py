@@ -1,5 +1,6 @@
 """`pull` and `quantize`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -62,7 +63,11 @@ def pull(
     wanted = _wanted(scheme, group_size, recipe, calibrate, calibration_data)
     order, terminal = Order(resolve_source(model), wanted, base, keep_source), Terminal()
     target = None if name is None else parse_name(name)
-    slot = install.pull(order, target, terminal, common.approver(terminal, yes))
+    try:
+        slot = install.pull(order, target, terminal, common.approver(terminal, yes))
+    except KeyboardInterrupt:
+        terminal.notice("\nStopped. The same command goes on from here.")
+        raise
     _report(slot.name, slot.folder, as_json)
 
 
@@ -110,3 +115,5 @@ def _report(name: str, folder: Path, as_json: bool) -> None:
     write(f"{name} is ready ({show_file_size(model['size_bytes'])}).\n")
     if rows := size_rows(model):
         write_table(("", ""), rows)
+    usual = "Errors of about 10% are usual at 4 bits. " if model["largest_errors"] else ""
+    Terminal().aside(f"{usual}Next: localmla chat {shlex.quote(name)}\n")

@@ -1,5 +1,6 @@
 """`list` and `rm`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +10,13 @@ from localmla.cli.common import Json, print_json, where_it_runs
 from localmla.cli.completion import installed_models
 from localmla.engine import host
 from localmla.engine.options import Options
-from localmla.errors import InputError
+from localmla.errors import InputError, LocalmlaError
 from localmla.files import folder_bytes, written_bytes
 from localmla.sizes import show_file_size
 from localmla.store.catalogue import Listing, catalogue
 from localmla.store.home import SOURCE, Slot
 from localmla.store.names import resolve
-from localmla.tui.terminal import write, write_table
+from localmla.tui.terminal import Terminal, write, write_table
 
 
 def list_models(as_json: Json = False) -> None:
@@ -59,7 +60,10 @@ def remove(
     ],
     as_json: Json = False,
 ) -> None:
-    """Remove what an unfinished pull has left, or else the installed model."""
+    """Remove a model.
+
+    After an unfinished pull, a bare name removes only what that has left.
+    """
     slot = resolve(model)
     if isinstance(slot, Path):
         what = "folder" if slot.is_dir() else "file"
@@ -69,6 +73,18 @@ def remove(
         print_json({"name": slot.name, "freed_bytes": freed})
     else:
         write(f"Removed {what}, which frees {show_file_size(freed)}.\n")
+        _say_what_stays(slot, Terminal())
+
+
+def _say_what_stays(slot: Slot, terminal: Terminal) -> None:
+    from localmla.engine.prefixes.store import Store
+
+    if others := ", ".join(each.name for each in slot.schemes()):
+        terminal.aside(f"Still installed: {others}.\n")
+    with contextlib.suppress(LocalmlaError, OSError):  # the model is gone all the same
+        if nbytes := Store().usage().size_bytes:
+            size = show_file_size(nbytes)
+            terminal.aside(f"Saved prompts take {size}: `localmla cache clear` deletes them.\n")
 
 
 def _describe(name: str, folder: Path, nbytes: int) -> dict[str, Any]:

@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import io
+import os
+import select
+import stat
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -19,6 +22,7 @@ from localmla.store.install import locate
 from localmla.tui.terminal import Terminal, write
 
 MAX_PIPED_BYTES = 16 * 2**20
+_PATIENCE_S = 2  # with a silent pipe, which a script may have left open by mistake
 
 
 def run(
@@ -53,7 +57,7 @@ def run(
     system, max_tokens, context = reply.get("system"), reply.get("max_tokens"), options.context
     Request((), max_tokens)  # a mistake is refused before a download, not after it
     messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": _whole_prompt(prompt)})
+    messages.append({"role": "user", "content": _whole_prompt(prompt, terminal)})
     check_messages(messages)
     folder = locate(model, terminal, common.approver(terminal, yes))
 
@@ -81,16 +85,23 @@ def run(
             _stream(events, engine.runner.kernels.name, terminal)
 
 
-def _whole_prompt(argument: str) -> str:
-    piped = "" if sys.stdin is None or sys.stdin.isatty() else _read_piped()
+def _whole_prompt(argument: str, terminal: Terminal) -> str:
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else _read_piped(terminal)
     prompt = "\n\n".join(part for part in (argument, piped) if part.strip() not in ("", "-"))
     if not prompt:
-        raise InputError("There is no prompt. Give it as an argument, or pipe it in.")
+        raise InputError(
+            'There is no prompt. Write `localmla run MODEL "PROMPT"`, or pipe it in. For a '
+            "conversation, run `localmla chat`."
+        )
     return prompt
 
 
-def _read_piped() -> str:
+def _read_piped(terminal: Terminal) -> str:
+    if not select.select([sys.stdin], [], [], _PATIENCE_S)[0]:
+        terminal.notice("Waiting for piped input. If there is none, add </dev/null.")
     data = sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)
+    if not data and sys.stderr.isatty() and stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode):
+        terminal.notice("The piped input is empty.")
     if len(data) > MAX_PIPED_BYTES:
         raise InputError(f"The piped input is over {MAX_PIPED_BYTES // 2**20} MiB. Send less.")
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()

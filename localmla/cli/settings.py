@@ -42,7 +42,7 @@ class Settings:
 
     @classmethod
     def read(cls, reporter: Reporter) -> "Settings":
-        file = home() / "config.toml"
+        file = config_file()
         table = known_keys(read_optional_toml(file), (*KEYS, "models"), f"In {file}, the")
         models = table.pop("models", {})
         if not isinstance(models, dict):
@@ -72,6 +72,10 @@ class Settings:
             for keys in (ENGINE_KEYS, SAMPLING_KEYS)
         )
         return Options(**engine, sampling=sampling)
+
+
+def config_file() -> Path:
+    return home() / "config.toml"
 
 
 def variable_of(key: str) -> str:

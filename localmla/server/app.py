@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
@@ -97,10 +98,18 @@ async def _refuse(request: Request, error: Exception) -> Response:
         refusal = explain(error.errors(), error.body)
     elif isinstance(error, HTTPException) and not isinstance(error, ApiError):
         asked = f"{request.method} {request.scope['path'][:200]}"
-        hint = "OpenAI's clients take a base URL that ends in /v1, and Anthropic's one without it."
-        advice = f" {hint}" if error.status_code == 404 else ""
+        advice = _directions(request.app) if error.status_code == 404 else ""
         refusal = ApiError(error.status_code, f"{error.detail}: {asked}.{advice}")
         refusal.headers = error.headers
     else:
         refusal = ApiError.of(error)
     return refusal.response(request)
+
+
+def _directions(app: FastAPI) -> str:
+    routes = (route for route in app.routes if isinstance(route, APIRoute))
+    paths = ", ".join(route.path for route in routes if not route.param_convertors)
+    return (
+        f" This server has {paths}. OpenAI's clients take a base URL that ends in /v1, and "
+        "Anthropic's one without it."
+    )

@@ -17,6 +17,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from localmla.errors import LocalmlaError, ModelError, ResourceError
 from localmla.reporting import Reporter
+from localmla.store.catalogue import listing_of
 from localmla.store.home import Slot
 
 _Answer = TypeVar("_Answer")
@@ -153,10 +154,15 @@ class Repository:
         if isinstance(error, errors.HFValidationError):
             return ModelError(f"{self.name} is no folder here, and no name on the hub. Check it.")
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if status in (401, 403, 404) and listing_of(self.name):
+            return ModelError(
+                f"The hub does not give {self.name} out (HTTP {status}). Check that no proxy or "
+                "HF_ENDPOINT blocks it, and that any HF_TOKEN is valid."
+            )
         if status in (401, 403, 404):
             return ModelError(
                 f"{self.name} is no folder here, and the hub does not give it out (HTTP "
                 f"{status}). {Slot(self.name).if_mistyped()}Check the name; for a private model "
-                "run `hf auth login`."
+                "set HF_TOKEN."
             )
         return None

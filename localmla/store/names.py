@@ -11,6 +11,7 @@ from localmla.store.catalogue import REPOSITORY, SHORT_NAME, catalogue
 from localmla.store.home import LOCAL, SCHEME_NAME, Slot, known_names
 
 _GGUF_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.{1,200}\.gguf)", re.IGNORECASE)
+_HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface|hf)\.co/([^/]+/[^/]+?)(/|/tree/main)?$")
 
 
 def resolve(model: str | os.PathLike[str]) -> Path | Slot:
@@ -34,7 +35,7 @@ def resolve_source(model: str | os.PathLike[str]) -> Path | Slot:
 def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
     if not isinstance(model, str | os.PathLike) or "\0" in str(model):
         raise InputError(f"{model!r} is no model. Give a name, an org/name or a folder.")
-    text = os.fspath(model).strip()
+    text = _HUB_ADDRESS.sub(r"\3", os.fspath(model).strip())
     slot = _parse(text) if isinstance(model, str) else None
     if slot and "/" not in text and (slot.on_hub or slot.root.is_dir()):
         return slot
@@ -47,7 +48,9 @@ def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
         raise ModelError(f"{path} is a file. Name the model's folder, which holds config.json.")
     if slot and "/" in slot.repository:
         return slot
-    hint = suggestion(text.partition(":")[0], known_names()).strip() or "See `localmla list`."
+    names = known_names()
+    near = suggestion(text.partition(":")[0], names) or suggestion(text.replace(":", "-"), names)
+    hint = near.strip() or "See `localmla list`."
     raise ModelError(f"{text[:200]!r} is no catalogue name, hub org/name or folder. {hint}")
 
 
