@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 
 Advance = Callable[[float], None]
+DOWNLOADING = "Downloading"  # this task counts bytes
 
 
 class Reporter:

@@ -18,7 +18,7 @@ from localmla.checkpoint.shards import WEIGHT_FILES
 from localmla.checkpoint.sources import ADAPTER_CONFIG, Kind
 from localmla.errors import InputError, ModelError, ResourceError
 from localmla.quant.extras import LICENCE_FILE
-from localmla.reporting import Advance, Reporter
+from localmla.reporting import DOWNLOADING, Advance, Reporter
 from localmla.store.home import SOURCE, Slot
 from localmla.store.hub import Repository
 from localmla.store.origin import Origin
@@ -152,7 +152,7 @@ class Snapshot(Origin):
         return max(0, whole - sum(path.stat().st_size for path in partials if path.exists()))
 
     def fetch_all(self, names: list[str], reporter: Reporter) -> None:
-        with reporter.task("Downloading", self.missing_bytes(names)) as advance:
+        with reporter.task(DOWNLOADING, self.missing_bytes(names)) as advance:
             for name in names:
                 self.fetch(name, advance)
 

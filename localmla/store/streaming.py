@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from localmla.checkpoint.shards import OpenFile, Stored, read_header, tensors_in
 from localmla.files import written_bytes
 from localmla.quant.job import Feed
-from localmla.reporting import Advance, Reporter
+from localmla.reporting import DOWNLOADING, Advance, Reporter
 from localmla.store.snapshot import REQUESTS_AT_ONCE, Snapshot
 
 HELD_SHARDS = 3  # the one at work, the one before, which may hold its scales, and the next
@@ -83,7 +83,7 @@ class ShardStream(Feed):
         shards = [file for file in files if file in self._shards]
         for spent in set(self._shards) - set(shards):  # a killed run may not have dropped it
             self.release(spent)
-        with self._reporter.task("Downloading", self._snapshot.missing_bytes(shards)) as advance:
+        with self._reporter.task(DOWNLOADING, self._snapshot.missing_bytes(shards)) as advance:
             # A daemon, since it may be waiting for a dead connection when the user gives up.
             threading.Thread(target=self._download, args=(shards, advance), daemon=True).start()
             try:

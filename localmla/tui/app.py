@@ -7,7 +7,7 @@ import signal
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, ClassVar
 
-from textual import work
+from textual import on, work
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -59,6 +59,7 @@ class ChatApp(App[None]):
         # With the terminal's own colours, Textual sends none at all in place of greys.
         super().__init__(ansi_color="NO_COLOR" in os.environ)
         self.session, self._model, self._find_server = session, model, find_server
+        self._own: Backend | None = None  # put aside for a server that was found
         self.main = MainScreen(session, agreed_to_download)
         self.animation_level = "none"
         for look in LOOKS.values():
@@ -95,13 +96,31 @@ class ChatApp(App[None]):
         if self._find_server and (server := await self._find_server()):
             question = f"localmla is serving at {server.url}. Share its model?"
             if await self.main.confirm("A server is running", question, "Use it", "Load my own"):
-                session.backend = server
+                self._own, session.backend = session.backend, server
             else:
                 await server.close()
+        await self._load_first_model()
+
+    @on(MainScreen.ServerLost)
+    @work
+    async def _offer_own_model(self) -> None:
+        own, self._own = self._own, None  # so that it is asked once at a time
+        if own is None:
+            return
+        question = f"localmla no longer answers at {self.session.backend.url}. Load your own model?"
+        if await self.main.confirm("The server has stopped", question, "Load my own"):
+            await self.main.stop_writing()
+            await self.session.use(own)
+            self.main.complain()
+            await self._load_first_model()
+        else:
+            self._own = own
+
+    async def _load_first_model(self) -> None:
         try:
             name = self._model or await self._usual_model()
         except LocalmlaError as error:
-            self.main.complain(str(error))
+            self.main.fail(error)
             return
         if name:
             self.main.load(name)

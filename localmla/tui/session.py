@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from localmla.chat.ask import Done, PromptTooLongError, Reasoning, Scores, Text
@@ -24,6 +25,7 @@ class Task:
     description: str
     total: float
     done: float = 0
+    began_s: float = field(default_factory=time.monotonic)
 
 
 class Activity(Reporter):
@@ -86,6 +88,13 @@ class Session:
             if not (name == self.model and self.backend.is_loaded):
                 await self._load(name, questions)
 
+    async def use(self, backend: Backend) -> None:
+        """In place of the last one, and with no model yet."""
+        async with self._loading:
+            former, self.backend = self.backend, backend
+            self.model, self.profile, self.readings = "", None, Readings()
+            await former.close()
+
     async def read(self) -> None:
         if self.backend.is_loaded and (profile := self.profile):
             with contextlib.suppress(LocalmlaError):  # a reply will say what is wrong
@@ -123,7 +132,7 @@ class Session:
         try:
             async with self._loading:
                 if not self.backend.is_loaded:
-                    await self._load(self.model, questions)
+                    await self._load(self.model or reply.model, questions)
             await self._write_within_context(reply, questions)
         except (LocalmlaError, asyncio.CancelledError) as error:
             reply.ending = "error" if isinstance(error, LocalmlaError) else "stopped"
@@ -164,11 +173,15 @@ class Session:
 
     async def _load(self, name: str, questions: Questions) -> None:
         """The last model gives way only once this one is on disk."""
-        self.coming = name
+        self.coming, former = name, (self.model, self.profile)
         try:
             if not self.backend.is_loaded:
                 self.model, self.profile = name, None
-            await self.backend.fetch(name, self.activity, questions.download)
+            try:
+                await self.backend.fetch(name, self.activity, questions.download)
+            except BaseException:
+                self.model, self.profile = former
+                raise
             self.model, self.profile, self.readings = name, None, Readings()
             self.profile = profile = await self.backend.load(name, self.activity)
         finally:

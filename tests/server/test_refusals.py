@@ -121,7 +121,7 @@ def test_each_package_gets_errors_in_its_own_shape(port):
         "invalid_request_error",
         "context_length_exceeded",
     )
-    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings.* has /v1/chat/"):
+    with pytest.raises(openai.NotFoundError, match=r"POST /v1/embeddings.* has /v1/chat/"):
         port.openai.embeddings.create(model="tiny", input="a")
     with pytest.raises(anthropic.NotFoundError) as caught:
         port.anthropic.messages.batches.list()

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.ask import Update
+from localmla.errors import ModelError
 from localmla.reporting import Reporter
 from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import Values
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 ALTERNATIVES = 5  # that come with each token
 Agrees = Callable[[str], Awaitable[bool]]  # puts a question to the user
+
+
+class NoAnswerError(ModelError):
+    """From a server, which may have stopped."""
 
 
 class Offer(NamedTuple):

@@ -20,7 +20,15 @@ from localmla.chat.ask import (
 )
 from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.reporting import Reporter
-from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
+from localmla.tui.backends.backend import (
+    ALTERNATIVES,
+    Agrees,
+    Backend,
+    NoAnswerError,
+    Offer,
+    Profile,
+    Readings,
+)
 from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import KNOBS, Values
 
@@ -158,7 +166,7 @@ class RemoteBackend(Backend):
             raise ModelError(strange) from None
         except httpx2.HTTPError as error:
             cause = str(error).rstrip(".") or type(error).__name__
-            raise ModelError(
+            raise NoAnswerError(
                 f"No answer from {self.url} ({cause}). Check that the server is running."
             ) from None
 

@@ -80,6 +80,8 @@ class Confirm(Dialog[bool]):
 class Prompt(Dialog[None]):
     """Asks for a line, and stays open for as long as `take` refuses it."""
 
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("tab", "complete", "Complete")]
+
     def __init__(
         self,
         title: str,
@@ -95,6 +97,13 @@ class Prompt(Dialog[None]):
 
     def contents(self) -> ComposeResult:
         yield from (self._input, self._hint)
+
+    async def action_complete(self) -> None:
+        """It asks afresh, since the suggestion in view may lag behind the keys."""
+        line = self._input
+        if line.suggester and (whole := await line.suggester.get_suggestion(line.value)):
+            line.value = whole
+            line.action_end()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         if self.app.screen is not self:

@@ -18,6 +18,7 @@ _KEYS = {
         "Ctrl+F": "Attach a file; Backspace in an empty box removes it",
         "Ctrl+S": "System prompt",
         "Esc": "Stop the reply, clear an error, or leave an edit",
+        "/? /clear /bye": "These keys; a new chat; quit",
     },
     "Anywhere": {
         "PgUp PgDn": "Scroll; Ctrl+End goes back to the end",

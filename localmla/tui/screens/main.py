@@ -9,13 +9,14 @@ from textual import events, on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
+from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Footer, Label
 from textual.worker import Worker, WorkerCancelled
 
 from localmla.errors import InputError, LocalmlaError
 from localmla.tui.autosave import Autosave
-from localmla.tui.backends.backend import Profile
+from localmla.tui.backends.backend import NoAnswerError, Profile
 from localmla.tui.chats.attachments import MAX_FILES, read_attachment, typed_path
 from localmla.tui.chats.chat import Chat, Draft
 from localmla.tui.chats.drafts import Drafts
@@ -37,6 +38,11 @@ from localmla.tui.widgets.transcript import Transcript
 _FRAME_S = 0.1
 _PULSE_S = 0.5  # between readings of the figures
 _RECALLED = 200
+_TYPED_COMMANDS = {  # that people bring from other chat programs
+    **dict.fromkeys(("/help", "/?"), "help"),
+    **dict.fromkeys(("/bye", "/exit", "/quit"), "app.quit"),
+    "/clear": "new_chat",
+}
 
 
 class MainScreen(Screen[None]):
@@ -62,6 +68,9 @@ class MainScreen(Screen[None]):
         Binding("pagedown", "page(1)", "Page down", show=False, priority=True),
         Binding("ctrl+end", "follow", "End", show=False),
     ]
+
+    class ServerLost(Message):
+        pass
 
     def __init__(self, session: Session, agreed_to_download: bool) -> None:
         super().__init__()
@@ -120,6 +129,11 @@ class MainScreen(Screen[None]):
     def complain(self, text: str = "") -> None:
         self._problem.update(literal(text))
         self._problem.display = bool(text)
+
+    def fail(self, error: LocalmlaError) -> None:
+        self.complain(str(error))
+        if isinstance(error, NoAnswerError):
+            self.post_message(self.ServerLost())
 
     # Drawing
 
@@ -182,7 +196,7 @@ class MainScreen(Screen[None]):
         try:
             await self.session.load(name, self._questions)
         except LocalmlaError as error:
-            self.complain(str(error))
+            self.fail(error)
         self._show()
         self._read()
 
@@ -193,7 +207,7 @@ class MainScreen(Screen[None]):
             if not (offers := await session.backend.offers()):
                 raise InputError(f"{session.backend.url} has no models. Install one there.")
         except LocalmlaError as error:
-            self.complain(str(error))
+            self.fail(error)
             return
         name = await self.app.push_screen_wait(Models(offers, session.model))
         if name and name != (session.coming or (session.backend.is_loaded and session.model)):
@@ -218,7 +232,7 @@ class MainScreen(Screen[None]):
     # Replies
 
     @on(Composer.Submitted)
-    def _send(self, submitted: Composer.Submitted) -> None:
+    async def _send(self, submitted: Composer.Submitted) -> None:
         text = submitted.text
         draft = Draft(text.strip("\n") if text.strip() else "", self.composer.attachments)
 
@@ -227,7 +241,11 @@ class MainScreen(Screen[None]):
             self.composer.take(text)
             return turn
 
-        if any(draft):
+        if action := _TYPED_COMMANDS.get(text.strip()):
+            self.composer.take(text)
+            self.composer.give_back(draft._replace(text=""))  # its files are yet to be sent
+            await self.run_action(action)
+        elif any(draft):
             self._start(begin)
 
     def _start(self, begin: Callable[[], Turn]) -> None:
@@ -246,7 +264,7 @@ class MainScreen(Screen[None]):
         try:
             await session.write(turn, self._questions)
         except LocalmlaError as error:
-            self.complain(str(error))
+            self.fail(error)
         finally:
             if (question := turn.question) and question.id not in session.chat.messages:
                 if edited:
@@ -314,7 +332,7 @@ class MainScreen(Screen[None]):
                 raise InputError(f"A message takes {MAX_FILES} files at most. Send these first.")
             self.composer.attach((*self.composer.attachments, read_attachment(typed_path(text))))
 
-        hint = "The path of a text file. → completes a name."
+        hint = "The path of a text file. Tab completes a name."
         self.app.push_screen(Prompt("Attach a file", hint, attach, suggester=Paths()))
 
     def action_system_prompt(self) -> None:

@@ -1,9 +1,11 @@
 """The models that are installed or on offer."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.widgets import DataTable, Label
 
 from localmla.sizes import show_file_size
@@ -13,6 +15,12 @@ from localmla.tui.screens.dialogs import Dialog
 
 
 class Models(Dialog[str]):
+    # The table would scroll sideways with these.
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("home", "go(0)", "First", priority=True),
+        Binding("end", "go(-1)", "Last", priority=True),
+    ]
+
     def __init__(self, offers: Sequence[Offer], current: str) -> None:
         super().__init__("Choose a model", "enter choose · esc close")
         self._offers, self._current = offers, current
@@ -39,6 +47,9 @@ class Models(Dialog[str]):
         ranks = [(offer.name == self._current, offer.recommended) for offer in offers]
         table.move_cursor(row=ranks.index(max(ranks)))
         self._about.display = is_local
+
+    def action_go(self, row: int) -> None:
+        self._table.move_cursor(row=row % len(self._offers))
 
     def on_data_table_row_highlighted(self, event: DataTable.RowHighlighted) -> None:
         self._about.update(one_line(self._offers[event.cursor_row].about))

@@ -1,10 +1,12 @@
 """The model at work: a panel of figures, and a line that has the main ones."""
 
+import time
 from collections.abc import Iterator
 
 from rich.text import Text
 
-from localmla.sizes import show_memory
+from localmla.reporting import DOWNLOADING
+from localmla.sizes import show_file_size, show_memory
 from localmla.tui.drawing.gauges import bar, short_count, sparkline
 from localmla.tui.drawing.lines import one_line
 from localmla.tui.drawing.look import Look
@@ -13,6 +15,7 @@ from localmla.tui.widgets.lines import Lines
 
 _LABEL = 13
 _NEARLY_FULL = 0.9
+_SETTLING_S = 3  # before which a download's speed says little
 
 
 class FigurePanel(Lines):
@@ -55,25 +58,28 @@ class StatusLine(Lines):
     def draw(self, width: int, height: int) -> Iterator[Text]:
         """What does not fit is left off from the end."""
         line = Text(style=self.look.muted, no_wrap=True)
-        for item in filter(None, list(self._tasks()) or self._figures()):
+        for item in filter(None, list(self._tasks(width)) or self._figures()):
             if line and len(line) + 2 + len(item) > width:
                 break
             line.append("  " if line else "").append(item)
         yield line
 
-    def _tasks(self) -> Iterator[Text]:
+    def _tasks(self, width: int) -> Iterator[Text]:
         session, meter = self._session, self._session.meter
         tasks = list(session.activity.tasks)
         if session.is_loading:
             tasks = tasks or [Task("Loading the model…", 0)]
         elif session.turn and meter.first_token_s is None:
             tasks = [Task("Reading the prompt", meter.prompt_tokens or 0, meter.read_tokens)]
-        for task in tasks:
+        notes = list(map(_downloaded, tasks))
+        words = "  ".join(f"{task.description}  100%" for task in tasks) + "".join(notes)
+        room = min(32, max(8, width - len(words)))  # for all the bars
+        for task, note in zip(tasks, notes, strict=True):
             line = one_line(task.description, self.look.text)
             if task.total:
                 share = min(1, task.done / task.total)
                 line = Text.assemble(
-                    line, " ", bar(share, 32 // len(tasks), self.look), f" {share:.0%}"
+                    line, " ", bar(share, room // len(tasks), self.look), f" {share:.0%}{note}"
                 )
             yield line
 
@@ -90,6 +96,18 @@ class StatusLine(Lines):
             yield f"{name} {show_memory(count)}" if count else None
         yield (reused := _reused(session)) and f"reused {reused}"
         yield (guessed := _guessed(session)) and f"guessed {guessed}"
+
+
+def _downloaded(task: Task) -> str:
+    if task.description != DOWNLOADING:
+        return ""
+    note = f" · {show_file_size(task.done)} of {show_file_size(task.total)}"
+    elapsed_s = time.monotonic() - task.began_s
+    if elapsed_s < _SETTLING_S or not 0 < task.done < task.total:
+        return note
+    left_s = elapsed_s * (task.total - task.done) / task.done
+    unit, unit_s = ("s", 1) if left_s < 100 else ("min", 60) if left_s < 6000 else ("h", 3600)
+    return f"{note}, {left_s / unit_s:.0f} {unit} left"
 
 
 def _speed(session: Session, width: int, look: Look) -> Text | None:
