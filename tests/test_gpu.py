@@ -218,7 +218,8 @@ def test_reuse_preemption_logprobs_and_guides_through_the_graphs(options):
 
 SPILLED_REPLY = """
 from tests.test_gpu import *
-with started(random_model("v2-lite", 4), context=4096, experts_in_vram=0, threads=2) as engine:
+spilled = {"context": 4096, "experts_in_vram": 0, "threads": 2}
+with started(random_model("v2-lite", 4), speculate="off", **spilled) as engine:
     job = engine.submit(Request(TOKENS[:9], 1500, script=TOKENS[:1500]))
     launch, launches = engine.runner.launch, []
     engine.runner.launch = lambda step: launches.append(None) or launch(step)
