@@ -218,18 +218,17 @@ def test_reuse_preemption_logprobs_and_guides_through_the_graphs(options):
 
 SPILLED_REPLY = """
 from tests.test_gpu import *
-spilled = {"context": 4096, "experts_in_vram": 0, "threads": 2}
-with started(random_model("v2-lite", 4), speculate="off", **spilled) as engine:
+with started(random_model("v2-lite", 4), context=4096, experts_in_vram=0, threads=2) as engine:
     job = engine.submit(Request(TOKENS[:9], 1500, script=TOKENS[:1500]))
-    launch, launches = engine.runner.launch, []
-    engine.runner.launch = lambda step: launches.append(None) or launch(step)
+    rewind, rewinds = engine.runner.rewind, []
+    engine.runner.rewind = lambda: rewinds.append(None) or rewind()
     try:
         for count, event in enumerate(engine.events(job)):
             if count == 50:
                 print("replying", flush=True)
     except KeyboardInterrupt:
         job = replies(engine, [Request(TOKENS[:9], 5)])[0]
-    print(json.dumps({"tokens": len(job.output), "launches": len(launches)}))
+    print(json.dumps({"tokens": len(job.output), "lost_steps": len(rewinds)}))
 """
 
 
@@ -245,7 +244,7 @@ def test_a_key_in_mid_step_hangs_nothing(key):
             process.send_signal(signal.SIGCONT)
         result = json.loads(process.communicate(timeout=120)[0])
     assert result["tokens"] == (5 if key == "Ctrl-C" else 1500)
-    assert key == "Ctrl-C" or result["launches"] > 1500
+    assert key == "Ctrl-C" or result["lost_steps"] > 0
 
 
 def test_a_dead_worker_is_an_error():
