@@ -1,6 +1,9 @@
 """Compiles what a model would launch on a card that is not here, and prints what each kernel needs.
 
-usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [SCHEME] [fp8-cache] [spill] [LANES]
+usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [SCHEME] [fp8-cache] [spill] [mtp]
+    [attention] [LANES]
+
+With `attention`, the other kernels are left out.
 """
 
 import json
@@ -52,6 +55,12 @@ class AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
 
+class AttentionOnly(Card):
+    def launch(self, kernel, *arguments, **options):
+        if kernel.fn.__module__.endswith(("attention", "prepare")):
+            super().launch(kernel, *arguments, **options)
+
+
 class Blank:
     """Formats with no numbers. Memory that is never touched costs nothing."""
 
@@ -77,7 +86,8 @@ class CardlessRunner(GpuRunner):
 
 
 def blank_runner(card, shape, extras):
-    architecture = parse_architecture(Settings(cut(shape, 2), shape))
+    layers = 3 if "spill" in extras else 2  # a forecast needs two layers with experts
+    architecture = parse_architecture(Settings(cut(shape, layers), shape))
     source = Blank(architecture, next((s for s in [*SCHEMES, "none"] if s in extras), "int4"))
     footprint = Footprint.of(architecture, source.format)
     nbytes = footprint.dense_bytes + footprint.expert_bytes(1)
@@ -101,6 +111,8 @@ def blank_runner(card, shape, extras):
 
 def compile_all(capability, shape, *extras):
     card = CARDS[int(capability)]
+    if "attention" in extras:
+        card = AttentionOnly(card.name, card.capability, card.multiprocessors, card.shared_bytes)
     triton.runtime.driver.set_active(AbsentDriver(card.capability))
     runner = blank_runner(card, shape, extras)
     with card.compile_only(os.cpu_count()) as kernels:
