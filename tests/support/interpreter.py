@@ -51,3 +51,13 @@ def mend_interpreter():
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
     tl.constexpr.__rmod__ = lambda self, number: number % self.value
+
+    # It patches the language anew at each call of a helper, which takes a third of its time.
+    interpreter._patch_lang = patch_once = functools.cache(interpreter._patch_lang)
+    run_grid = interpreter.GridExecutor.__call__
+
+    def launch(self, *arguments, **options):
+        patch_once.cache_clear()  # the last launch took its patches off
+        return run_grid(self, *arguments, **options)
+
+    interpreter.GridExecutor.__call__ = launch
