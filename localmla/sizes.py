@@ -1,4 +1,4 @@
-"""Byte counts and times, as people type and read them."""
+"""Byte counts, token counts and times, as people type and read them."""
 
 import re
 
@@ -20,6 +20,17 @@ def parse_size(text: str, whole_bytes: int) -> int:
         return int(float(number) / 100 * whole_bytes)
     base = 1000 if (suffix or "").lower() == "b" else 1024
     return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+
+
+def parse_context(text: str) -> int:
+    """Read `32768` or `32k`, which is the same, as model cards write it."""
+    number, kilo = re.subn(r"(?<=\d) *k$", "", text.strip().lower())
+    try:
+        return int(number) * (1024 if kilo else 1)
+    except ValueError:
+        raise InputError(
+            f"context must be a whole number, like 32768 or 32k, not {text[:100]!r}."
+        ) from None
 
 
 def parse_seconds(text: str, what: str) -> float:

@@ -62,12 +62,16 @@ def test_flags_beat_variables_which_beat_a_models_lines_which_beat_the_top(
 
     save('ram = "8g"\ncontext = 100')
     assert context() == 100
+    save('ram = "8g"\ncontext = "1k"')
+    assert context() == 1024
     save(f'ram = "8g"\ncontext = 100\n[models."{shape}"]\ncontext = 200')
     assert context() == 200
     monkeypatch.setenv("LOCALMLA_CONTEXT", "")
     assert context() == 200
     monkeypatch.setenv("LOCALMLA_CONTEXT", "300")
     assert context() == 300 and context("--context", 400) == 400
+    assert context("--context", "2K") == 2048
+    assert "32k" in localmla_here("plan", shape, "--context", "2kb").refusal()
     monkeypatch.setenv("LOCALMLA_CONTEXT", "many")
     assert "LOCALMLA_CONTEXT" in localmla_here("plan", shape).refusal()
 

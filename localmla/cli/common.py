@@ -16,7 +16,7 @@ from localmla.engine.options import CHOICES, Options
 from localmla.engine.plan import Budget
 from localmla.errors import InputError
 from localmla.quant.recipe import SCHEMES
-from localmla.sizes import GIB, show_file_size
+from localmla.sizes import GIB, parse_context, show_file_size
 from localmla.store.catalogue import catalogue
 from localmla.store.install import LARGE_DOWNLOAD_BYTES
 from localmla.store.making import Approve, Cost
@@ -41,7 +41,12 @@ Device = Annotated[str | None, choice(CHOICES["device"], "auto (the default), cp
 Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: the usable cores.")]
 Vram = Annotated[str | None, typer.Option(help="The most VRAM to use: 8GiB, 7.5GB, 80%.")]
 Ram = Annotated[str | None, typer.Option(help="The most RAM to use: 32GiB, 80%.")]
-Context = Annotated[int | None, typer.Option(help="Tokens of prompt and reply.")]
+Context = Annotated[
+    int | None,
+    typer.Option(
+        help="Tokens of prompt and reply: 32768 or 32k.", parser=parse_context, metavar="<int>"
+    ),
+]
 KvCache = Annotated[
     str | None, choice(CHOICES["kv_cache"], "auto (the default), or fp8 for half the size.")
 ]

@@ -12,7 +12,7 @@ from localmla.errors import InputError, LocalmlaError
 from localmla.files import home
 from localmla.quant.recipe import SCHEMES
 from localmla.reporting import Reporter
-from localmla.sizes import parse_seconds
+from localmla.sizes import parse_context, parse_seconds
 from localmla.spelling import suggestion
 from localmla.store.home import Slot
 from localmla.store.names import resolve
@@ -23,7 +23,7 @@ SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p")
 MODEL_KEYS = (*ENGINE_KEYS, *SAMPLING_KEYS, "max_tokens", "system")
 SERVER_KEYS = ("host", "port", "api_key", "idle_unload")
 KEYS = (*MODEL_KEYS, *SERVER_KEYS)
-_WHOLE = ("threads", "context", "top_k", "max_tokens", "port")
+_WHOLE = ("threads", "top_k", "max_tokens", "port")
 _FRACTIONAL = ("temperature", "top_p", "min_p")
 _FREE_TEXT = ("system", "host", "api_key")
 _LAST_PORT = 65535
@@ -154,6 +154,8 @@ def _value(key: str, written: Any, place: str) -> Any:
 
 def _typed(key: str, written: Any) -> Any:
     """The message never shows text, which may be a secret."""
+    if key == "context":
+        return parse_context(str(written))
     kind = int if key in _WHOLE else float if key in _FRACTIONAL else str
     wanted = {int: "a whole number", float: "a number", str: "text in quotes"}[kind]
     try:
