@@ -26,15 +26,15 @@ MODELS = {
     90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache"],
     120: ["glm-4.7-flash spill mtp", "mixtral w8a8"],
 }
-# A whole model takes 40 s to compile. What a second one adds is mostly its attention.
-LATER_MODELS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]
+# A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.
+LATER_EXTRAS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]
 
 
 @pytest.mark.parametrize("capability", MODELS)
 def test_all_kernels_fit(capability, tmp_path):
     compiled = set()
     first, *later = map(str.split, MODELS[capability])
-    for model in [first, *(model + LATER_MODELS for model in later)]:
+    for model in [first, *(model + LATER_EXTRAS for model in later)]:
         program = [sys.executable, "-m", "tests.kernels.compile_for", str(capability), *model]
         variables = environment(TRITON_CACHE_DIR=str(tmp_path))
         report = json.loads(subprocess.check_output(program, env=variables))
