@@ -29,6 +29,7 @@ class ChatMessage(NamedTuple):
     reasoning: str = ""  # an assistant's
     calls: Sequence[Call] = ()  # an assistant's
     call_id: str = ""  # of the call whose result a tool's message is
+    name: str = ""  # of the speaker; in a tool's message, of the tool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +147,7 @@ class Done:
     decode_tps: float
     drafted_tokens: int = 0  # guessed ahead
     accepted_tokens: int = 0  # of those
+    looped: bool = False  # whether it was cut for repeating itself; `reason` is then "length"
 
 
 Piece = Text | Reasoning | CallStart | Arguments
