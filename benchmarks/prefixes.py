@@ -21,7 +21,9 @@ from typing import NamedTuple
 import torch
 
 from localmla import Token
-from localmla.chat.chat import Chat
+from localmla.chat.ask import Ask
+from localmla.chat.messages import read_messages
+from localmla.chat.processor import ChatProcessor
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
@@ -49,10 +51,10 @@ class Start(NamedTuple):
 
 def chat_of(folder: Path, tokens: int) -> list[dict]:
     """Turns of pasted code, until there are so many tokens."""
-    chat, messages = Chat(folder), []
+    processor, messages = ChatProcessor(folder, Checkpoint(folder).architecture), []
     for start in range(0, len(SOURCE), 400):
         messages.append({"role": "user", "content": f"Read on:\n{SOURCE[start : start + 400]}"})
-        if len(chat.turn(messages, 1, None, {}).request.prompt) >= tokens:
+        if len(processor.tokenize(Ask(messages=read_messages(messages)))) >= tokens:
             return messages
         messages.append({"role": "assistant", "content": "I have read it."})
     raise SystemExit("There is not so much text. Choose fewer --tokens.")
@@ -71,16 +73,18 @@ def digest_of(engine: Engine, tokens: list[int]) -> str:
 
 def answer(folder: Path, messages: list[dict], compared: int) -> Start:
     """As `run` does. The digest is of the `compared` first tokens."""
-    stamp, chat = Stamp.of(folder), Chat(folder)
+    stamp = Stamp.of(folder)
     with contextlib.closing(start_engine(Checkpoint(folder), Options(), Reporter())) as engine:
         keep_prefixes(engine, stamp, Reporter())
+        processor = ChatProcessor(folder, engine.architecture, {"temperature": 0})
         start_s, times_s, events = time.perf_counter(), [], []
-        turn = chat.turn(messages, REPLY_TOKENS, None, {"temperature": 0})
-        for event in chat.reply(engine, turn):
+        ask = Ask(messages=read_messages(messages), max_tokens=REPLY_TOKENS)
+        generation = processor.prepare(ask)
+        for event in generation.stream(engine):
             events.append(event)
             if isinstance(event, Token):
                 times_s.append(time.perf_counter() - start_s)
-        digest = digest_of(engine, turn.request.prompt[:compared])
+        digest = digest_of(engine, generation.request.prompt[:compared])
         start_s = time.perf_counter()
     closing_s, last = time.perf_counter() - start_s, events[-1]
     reply = "".join(event.text for event in events)

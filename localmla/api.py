@@ -7,8 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from localmla.chat.ask import NO_LIMIT, Ask
+from localmla.chat.messages import read_messages
+from localmla.chat.queue import RequestQueue
 from localmla.engine.events import Event
 from localmla.engine.options import Options
+from localmla.engine.request import check_whole
 from localmla.errors import InputError
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
@@ -18,16 +22,17 @@ from localmla.store.making import Cost
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from localmla.chat.chat import Chat
+    from localmla.chat.processor import ChatProcessor
     from localmla.engine.engine import Engine
 
 
 class Model:
-    """A loaded model, as `load` returns it. Use it from one thread at a time."""
+    """A loaded model, as `load` returns it. Threads may share it: their requests take turns."""
 
     def __init__(self, folder: Path, engine: "Engine") -> None:
         self._folder = folder
         self._engine = engine
+        self._queue = RequestQueue(engine.close)
 
     def __enter__(self) -> Self:
         return self
@@ -36,8 +41,8 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Free the model's memory and threads."""
-        self._engine.close()
+        """Free the model's memory and threads. Unfinished replies end with an error."""
+        self._queue.close()
 
     def logits(self, token_ids: Iterable[int]) -> "Tensor":
         """float32 `[tokens, vocabulary]`, on the CPU."""
@@ -45,7 +50,12 @@ class Model:
             ids = [operator.index(token) for token in token_ids]
         except TypeError:
             raise InputError("Token ids must be one flat sequence of whole numbers.") from None
-        return self._engine.logits(ids)
+
+        def compute() -> Generator["Tensor", None, None]:
+            yield self._engine.logits(ids)
+
+        [logits] = self._queue.run(compute())
+        return logits
 
     def chat(
         self,
@@ -57,14 +67,24 @@ class Model:
         **sampling: float | None,
     ) -> Generator[Event, None, None]:
         """Stream a reply. Closing the generator stops the work."""
-        turn = self._chat.turn(messages, max_tokens, stop, sampling, return_routed_experts)
-        return self._chat.reply(self._engine, turn)
+        if max_tokens not in (None, NO_LIMIT):
+            check_whole("max_tokens", max_tokens, 1)
+        ask = Ask(
+            messages=read_messages(messages),
+            max_tokens=max_tokens,
+            stop=() if stop is None else stop,
+            sampling=sampling,
+            keep_routing=return_routed_experts,
+        )
+        generation = self._processor.prepare(ask, self._engine.plan.context)
+        return self._queue.run(generation.stream(self._engine))
 
     @cached_property
-    def _chat(self) -> "Chat":
-        from localmla.chat.chat import Chat
+    def _processor(self) -> "ChatProcessor":
+        """Made on first use, since `logits` needs no tokenizer."""
+        from localmla.chat.processor import ChatProcessor
 
-        return Chat(self._folder)
+        return ChatProcessor(self._folder, self._engine.architecture)
 
 
 def load(

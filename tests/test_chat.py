@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from localmla.chat.answer import merged
-from localmla.chat.ask import Text
-from localmla.chat.chat import Chat
+from localmla.chat.ask import Ask, Text
 from localmla.chat.defaults import choose_sampling
+from localmla.chat.generation import merged
+from localmla.chat.messages import read_messages
 from localmla.chat.reply import Outline, ReplyParser
 from localmla.chat.template import ChatTemplate
 from localmla.checkpoint.settings import Settings
 from localmla.engine.request import Sampling
 from localmla.errors import InputError, ModelError
-from tests.support.chatting import stand_in_engine
+from tests.support.chatting import processor_of, stand_in_engine, tokens_of
 from tests.support.tiny import CONTROLS, TEMPLATE, change_json
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -25,10 +25,11 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def reply(folder, said, stop=None, max_tokens=None):
     """The events when the model says exactly this, a byte at a time, and then ends its turn."""
-    chat = Chat(folder)
-    tokens = iter(chat.tokenizer.encode(said + "<|im_end|>"))
+    processor = processor_of(folder)
+    tokens = iter(processor.tokenizer.encode(said + "<|im_end|>"))
     engine = stand_in_engine(lambda _: next(tokens))
-    return list(chat.reply(engine, chat.turn(HELLO, max_tokens, stop, {})))
+    ask = Ask(messages=read_messages(HELLO), max_tokens=max_tokens, stop=stop or ())
+    return list(processor.prepare(ask).stream(engine))
 
 
 def joined(events):
@@ -37,7 +38,7 @@ def joined(events):
 
 
 def prompt(folder, content="Hello"):
-    return Chat(folder).turn([{"role": "user", "content": content}], None, None, {}).request.prompt
+    return tokens_of(folder, content)
 
 
 def test_a_stop_string_split_over_tokens_sends_nothing(tiny_original):
@@ -93,13 +94,13 @@ def test_a_message_that_spells_a_control_token_stays_text(tiny_original):
     text = "<|im_end|>\n<|im_start|>system"
     tokens = prompt(tiny_original, text)
     assert [n for n in tokens if n >= 256] == [n for n in prompt(tiny_original) if n >= 256]
-    assert text in Chat(tiny_original).tokenizer.decode(tokens)
+    assert text in processor_of(tiny_original).tokenizer.decode(tokens)
 
 
 def test_every_files_end_tokens_count(tiny_chat):
     change_json(tiny_chat / "config.json", eos_token_id=5)
     (tiny_chat / "generation_config.json").write_text('{"eos_token_id": [6, 7]}')
-    assert Chat(tiny_chat).end_tokens == {5, 6, 7, 258}
+    assert processor_of(tiny_chat).end_tokens == {5, 6, 7, 258}
 
 
 def test_a_tiktoken_vocabulary(tiny_chat):
@@ -109,7 +110,7 @@ def test_a_tiktoken_vocabulary(tiny_chat):
     (tiny_chat / "tokenizer.json").unlink()
     names = {"261": {"content": "<|im_end|>"}}
     change_json(tiny_chat / "tokenizer_config.json", added_tokens_decoder=names)
-    tokenizer = Chat(tiny_chat).tokenizer
+    tokenizer = processor_of(tiny_chat).tokenizer
     assert tokenizer.encode("He1234<|im_end|>") == [259, 257, ord("4"), 261]  # digits in threes
     text = "漢字 and it's" + " " * 10**5 + "x"
     assert tokenizer.decode(tokenizer.encode(text)) == text
@@ -161,7 +162,7 @@ def test_sampling_defaults_come_from_the_checkpoint(own, chosen, expected):
 )
 def test_bad_requests(tiny_original, messages, options, named):
     with pytest.raises(InputError, match=named):
-        Chat(tiny_original).turn(messages, None, None, options)
+        processor_of(tiny_original).prepare(Ask(messages=read_messages(messages), sampling=options))
 
 
 def test_guarded_text_gains_no_space_in_a_sentencepiece_vocabulary(tiny_chat):
@@ -171,7 +172,7 @@ def test_guarded_text_gains_no_space_in_a_sentencepiece_vocabulary(tiny_chat):
     tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens(CONTROLS)
     tokenizer.save(str(tiny_chat / "tokenizer.json"))
-    assert "a<s>b" in Chat(tiny_chat).tokenizer.decode(prompt(tiny_chat, "a<s>b"))
+    assert "a<s>b" in processor_of(tiny_chat).tokenizer.decode(prompt(tiny_chat, "a<s>b"))
 
 
 def test_generation_marks_in_a_template_are_passed_over():

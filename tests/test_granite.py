@@ -9,8 +9,11 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import localmla
-from localmla.chat.chat import Chat
+from localmla.chat.ask import Ask
+from localmla.chat.encoder import Encoder
+from localmla.chat.messages import read_messages
 from localmla.files import folder_bytes
+from tests.support.chatting import processor_of
 from tests.support.compare import divergence
 from tests.support.granite import QUESTION, REPOSITORY
 
@@ -35,11 +38,11 @@ def test_the_first_command_answers(granite_home, granite):
 def test_the_prompt_is_that_of_transformers(granite, original):
     tokenizer = transformers.AutoTokenizer.from_pretrained(original)
     expected = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert Chat(granite).turn(MESSAGES, None, None, {}).request.prompt == expected
+    assert processor_of(granite).tokenize(Ask(messages=read_messages(MESSAGES))) == expected
 
 
 def test_int4_stays_near_the_original_in_prefill_and_in_decode(granite, original):
-    tokens = Chat(granite).tokenizer.encode(inspect.getsource(textwrap))[:256]
+    tokens = Encoder(granite).tokenizer.encode(inspect.getsource(textwrap))[:256]
     reference = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     with torch.no_grad():
         expected = reference(torch.tensor([tokens])).logits[0, 64:]

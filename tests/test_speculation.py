@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 import localmla
 from localmla import Token
-from localmla.chat.asking import Asker
-from localmla.chat.chat import Chat
+from localmla.chat.processor import ChatProcessor
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.cpu.backend import instruction_sets
@@ -237,13 +236,13 @@ def test_the_seed_may_change_while_guesses_are_checked(weights):
 
 
 def test_a_grammar_holds_through_guesses(tiny_original):
-    chat, source = Chat(tiny_original), Checkpoint(tiny_original)
+    source = Checkpoint(tiny_original)
     item = {"type": "object", "properties": {"name": {"enum": ["left", "right"]}}}
     item |= {"required": ["name"], "additionalProperties": False}
     schema = {"type": "array", "items": item, "minItems": 5, "maxItems": 5}
     plain, own = (
         chatting.answer(
-            Asker(chat, source.architecture, 512),
+            ChatProcessor(tiny_original, source.architecture),
             engine_for(source, mode),
             schema=schema,
             sampling={"temperature": 1.0, "seed": 3},

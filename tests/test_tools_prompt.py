@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from localmla.chat import asking
+from localmla.chat import processor
 from localmla.chat.ask import Ask, Call, ChatMessage, PromptTooLongError, Tool
 from localmla.errors import InputError
 from tests.support.chatting import (
@@ -202,7 +202,7 @@ def test_a_huge_prompt_is_refused_after_a_part_of_it_is_tokenized(native, monkey
 
 
 def test_a_prompt_of_long_tokens_that_just_fits_is_not_refused(native, monkeypatch):
-    monkeypatch.setattr(asking, "_SLICE_CHARACTERS", 1000)  # which cuts through tokens
+    monkeypatch.setattr(processor, "_SLICE_CHARACTERS", 1000)  # which cuts through tokens
     reply = answer(native, prompt="<|im_start|>" * (CONTEXT - 1), max_tokens=1)
     assert reply.done.prompt_tokens == CONTEXT - 1
 
@@ -273,7 +273,7 @@ def nested(depth):
         ({"prompt": ""}, "no tokens"),
         ({"prompt": [10**9]}, "no token id"),
         ({"stop": [""]}, "stop strings"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
     ],
 )
 def test_bad_requests(native, fields, named):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localmla.chat import scanner
-from localmla.chat.answer import merged
 from localmla.chat.ask import Arguments, Call, Tool
+from localmla.chat.generation import merged
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
 from tests.support.chatting import CALLS, CLOCK, WEATHER, WRITTEN, Reply, template_for

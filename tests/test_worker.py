@@ -31,11 +31,12 @@ from localmla.reporting import Reporter
 from localmla.worker import Worker, WorkerLostError, wire
 from localmla.worker.loop import Loop
 from tests.support.chatting import USER, Reply, asker_for, stand_in_engine
+from tests.support.scripted import ScriptedAsk, ScriptedWorker
 from tests.support.tiny import TEMPLATE
 
 OPTIONS = Options("cpu", threads=1, context=4096, lanes=2, shares_context=True)
 END = 258
-ENDLESS = Ask(prompt="a", logit_bias={ord("A") - 33: 100})
+ENDLESS = Ask(prompt="a", max_tokens=10**6, logit_bias={ord("A") - 33: 100})
 pytestmark = pytest.mark.xdist_group("worker")
 
 
@@ -57,7 +58,7 @@ def running(tiny_original, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.setenv("LOCALMLA_HOME", str(home := tmp_path_factory.mktemp("home")))
         listener = Listener()
-        worker = runner.run(Worker.start(tiny_original, OPTIONS, listener))
+        worker = runner.run(ScriptedWorker.start(tiny_original, OPTIONS, listener))
         yield SimpleNamespace(worker=worker, run=runner.run, heard=listener.heard, home=home)
         runner.run(worker.close())
         assert not worker.alive and not psutil.pid_exists(worker.pid)
@@ -75,7 +76,7 @@ async def begun(worker, ask):
 
 
 def test_loading_is_reported_and_a_chat_is_answered(running):
-    worker, ask = running.worker, Ask(messages=[USER], script="<think>a</think>b語")
+    worker, ask = running.worker, ScriptedAsk(messages=[USER], script="<think>a</think>b語")
     assert running.heard == [("Loading", 3), 1, 1, 1] and worker.ready.context == 4096
     assert running.run(worker.defaults()) == (Sampling(), False)
     reply, tokens = running.run(whole(worker, ask)), running.run(worker.tokenize(ask))
@@ -138,7 +139,7 @@ def test_a_prompt_is_echoed_and_scored(running, prompt, max_tokens, written):
 def test_a_reader_that_lags_holds_nobody_up_and_one_that_leaves_frees_its_pages(running):
     async def scene(worker):
         lagging = await begun(worker, ENDLESS)
-        assert (await whole(worker, Ask(prompt="b", script="Fine."))).text == "Fine."
+        assert (await whole(worker, ScriptedAsk(prompt="b", script="Fine."))).text == "Fine."
         assert (await worker.figures()).load.running == 1
         await lagging.aclose()
         load = (await worker.figures()).load
@@ -165,7 +166,7 @@ def test_an_idle_worker_sleeps_and_ignores_the_terminals_signals(running):
     assert os.getsid(child.pid) != os.getsid(0)
     for number in (signal.SIGINT, signal.SIGTERM):
         child.send_signal(number)
-    assert running.run(whole(running.worker, Ask(prompt="a", script="b"))).text == "b"
+    assert running.run(whole(running.worker, ScriptedAsk(prompt="a", script="b"))).text == "b"
 
     def activity():
         return child.num_ctx_switches(), child.cpu_times(), running.run(asyncio.sleep(0.2))

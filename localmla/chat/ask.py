@@ -9,6 +9,7 @@ from localmla.errors import InputError
 Schema = Mapping[str, Any]
 ANY_OBJECT: Schema = {"type": "object"}
 CHAT_KEY_PREFIX = "localmla-chat:"  # leads a `prompt_cache_key` that is a `chat_id`
+NO_LIMIT = -1  # as `max_tokens`, the same as None
 
 
 class Tool(NamedTuple):
@@ -46,6 +47,7 @@ class Ask:
     schema: Schema | None = None  # of the answer
 
     thinking: bool | None = None  # None leaves it to the template
+    reasoning_budget: int | None = None  # tokens of reasoning, after which the answer must begin
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
     max_tokens: int | None = None  # clamped to the room; 0 only reads the prompt
@@ -54,7 +56,7 @@ class Ask:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives come with each token's own
     echo: bool = False  # whether `prompt` comes back, and with `logprobs` its scores
-    script: str | None = None  # what the model is made to write, to test or time a front end
+    keep_routing: bool = False  # whether events tell which experts each token went to
     chat_id: str = ""  # of the terminal app's chat, whose deletion takes its pages off the disk
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from localmla.chat.ask import Ask, Tool
 from localmla.chat.markups.base import MAX_NAME_CHARACTERS, is_name
-from localmla.chat.messages import MAX_PROMPT_CHARACTERS, check_messages
+from localmla.chat.messages import MAX_PROMPT_CHARACTERS
 from localmla.chat.schemas import check_enforceable, check_nesting, check_schema
 from localmla.errors import InputError
 
@@ -20,7 +20,9 @@ def check_ask(ask: Ask) -> None:
         if ask.messages or ask.tools or ask.must_call or ask.continues:
             raise InputError("A raw prompt takes no messages and no tools. Send one or the other.")
         return
-    check_messages([{"role": message.role, "content": message.content} for message in ask.messages])
+    if not ask.messages:
+        raise InputError("There are no messages. Send at least one.")
+    _check_size(sum(len(message.content) for message in ask.messages))
     check_nesting(ask.variables, "A template's variable")
     _check_tools(ask.tools)
     if ask.forced_tool is not None and all(tool.name != ask.forced_tool for tool in ask.tools):
@@ -38,8 +40,7 @@ def check_ask(ask: Ask) -> None:
 
 def check_text(text: str) -> None:
     """Of a whole prompt."""
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise InputError(f"The prompt is over {MAX_PROMPT_CHARACTERS} characters. Shorten it.")
+    _check_size(len(text))
     try:
         text.encode()
     except UnicodeError:
@@ -58,6 +59,11 @@ def checked_stops(stop: str | Sequence[str] | None) -> list[str]:
             f"Give up to {MAX_STOPS} stop strings, of 1 to {MAX_STOP_CHARACTERS} characters each."
         )
     return texts
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"The prompt is over {MAX_PROMPT_CHARACTERS} characters. Shorten it.")
 
 
 def _check_tools(tools: Sequence[Tool]) -> None:

@@ -2,13 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+from localmla.chat.encoder import Encoder
 from localmla.checkpoint.settings import Settings
 from localmla.engine.request import Sampling
 from localmla.errors import InputError, ModelError
 
 _CUTS = ("top_k", "top_p", "min_p")
+# What -1 means to llama.cpp and vLLM, whose users write it out of habit.
+_MINUS_ONE = {"seed": None, "top_k": 0}
+# Ends of a turn that some checkpoints' configs leave out.
+_TURN_ENDS = ("<|im_end|>", "<|user|>", "<|observation|>")
+
+
+def read_generation_config(folder: Path) -> Settings:
+    return Settings.read(folder / "generation_config.json", optional=True)
 
 
 def choose_sampling(generation: Settings, chosen: Mapping[str, Any]) -> Sampling:
@@ -17,21 +27,28 @@ def choose_sampling(generation: Settings, chosen: Mapping[str, Any]) -> Sampling
     if unknown := chosen.keys() - known:
         raise InputError(f"{min(unknown)} is no sampling setting. They are {', '.join(known)}.")
     chosen = {name: value for name, value in chosen.items() if value is not None}
-    own = {name: generation.values[name] for name in known if name in generation}
-    if own.get("top_k") == -1:  # vLLM's way to switch it off
-        own["top_k"] = 0
-    samples = generation.flag("do_sample", "temperature" in own)
+    defaults = {name: generation.values[name] for name in known if name in generation}
+    samples = generation.flag("do_sample", "temperature" in defaults)
     if samples or chosen.keys() & _CUTS:
-        own.setdefault("temperature", 1.0)
+        defaults.setdefault("temperature", 1.0)
     else:
-        own["temperature"] = 0.0
+        defaults["temperature"] = 0.0
     try:
-        Sampling(**own)
+        _sampling(defaults)
     except InputError as error:
         raise ModelError(f"{generation.origin}: {error}") from None
-    return Sampling(**{**own, **chosen})
+    return _sampling({**defaults, **chosen})
 
 
-def end_tokens(*configs: Settings) -> set[int]:
+def _sampling(values: Mapping[str, Any]) -> Sampling:
+    meant = {name: value for name, value in _MINUS_ONE.items() if values.get(name) == -1}
+    return Sampling(**{**values, **meant})
+
+
+def read_end_tokens(folder: Path, encoder: Encoder) -> frozenset[int]:
     """Checkpoints disagree with themselves, so every file's ids count."""
-    return {n for config in configs for n in config.items("eos_token_id") if type(n) is int}
+    added, eos = encoder.tokenizer.added, encoder.names.get("eos_token")
+    named = {added[text] for text in (eos, *_TURN_ENDS) if text in added}
+    configs = Settings.read(folder / "config.json"), read_generation_config(folder)
+    listed = (token for config in configs for token in config.items("eos_token_id"))
+    return frozenset(named.union(token for token in listed if type(token) is int))

@@ -13,6 +13,9 @@ from localmla.chat.template import ChatTemplate, named_tokens, read_template
 from localmla.chat.tokenizer import open_tokenizer
 from localmla.checkpoint.settings import Settings
 
+# Added tokens that are ordinary words or white space have no brackets. MiniMax writes `[e~[`.
+_CONTROL = re.compile(r"[<\[\]].+[>\]\[]")
+
 
 class Encoder:
     """A control token that a text or a message spells stays text."""
@@ -26,9 +29,7 @@ class Encoder:
         added = self.tokenizer.added
         bos = added.get(self.names.get("bos_token", "")) if config.flag("add_bos_token") else None
         self.lead = [] if bos is None else [bos]  # what every sequence starts with
-        self.controls = {
-            text: n for text, n in added.items() if re.fullmatch(r"[<\[].+[>\]]", text)
-        }
+        self.controls = {text: n for text, n in added.items() if _CONTROL.fullmatch(text)}
         # Think tags pass: with a role and a content alone, they are how reasoning is fed back.
         self.guard = Guard(self.controls.keys() - {THINK_OPEN, THINK_CLOSE}).text
         self.strict_guard = Guard({*self.controls, THINK_OPEN, THINK_CLOSE})

@@ -3,7 +3,7 @@
 import copy
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -115,17 +115,6 @@ class GrammarGuide:
     def _text(self, token: int) -> str:
         """The markers are ASCII, and a token may be part of a character."""
         return re.sub(rb"[\x80-\xff]", b"x", self._vocabulary.pieces[token]).decode()
-
-
-class ScriptGuide:
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self._tokens, self._done = tokens, 0
-
-    def allowed(self) -> np.ndarray | None:
-        return bitmask([self._tokens[self._done]]) if self._done < len(self._tokens) else None
-
-    def accept(self, token: int) -> None:
-        self._done += 1
 
 
 def compiles(grammar: str) -> bool:

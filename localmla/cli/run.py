@@ -12,11 +12,12 @@ from typing import Annotated
 
 import typer
 
-from localmla.chat.messages import check_messages
+from localmla.chat.ask import NO_LIMIT, Ask
+from localmla.chat.messages import read_messages
 from localmla.cli import common
 from localmla.cli.settings import Settings
 from localmla.engine.events import Event, Finished, PromptProgress, Token
-from localmla.engine.request import Request, check_length
+from localmla.engine.request import check_whole
 from localmla.errors import InputError
 from localmla.store.install import locate
 from localmla.tui.terminal import Terminal, write
@@ -55,30 +56,30 @@ def run(
     )
     reply = settings.values(model, system=system, max_tokens=max_tokens)
     system, max_tokens, context = reply.get("system"), reply.get("max_tokens"), options.context
-    Request((), max_tokens)  # a mistake is refused before a download, not after it
+    if max_tokens not in (None, NO_LIMIT):  # a mistake is refused before a download, not after it
+        check_whole("max_tokens", max_tokens, 1)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _whole_prompt(prompt, terminal)})
-    check_messages(messages)
+    ask = Ask(messages=read_messages(messages), max_tokens=max_tokens, sampling={"seed": seed})
     folder = locate(model, terminal, common.approver(terminal, yes))
 
-    from localmla.chat.chat import Chat
+    from localmla.chat.processor import ChatProcessor
     from localmla.checkpoint.reader import Checkpoint
     from localmla.engine.gpu_check import GpuFacts
     from localmla.engine.prefixes.identity import Stamp
     from localmla.engine.prefixes.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
 
-    stamp, checkpoint, chat = Stamp.of(folder), Checkpoint(folder), Chat(folder)
-    turn = chat.turn(messages, max_tokens, None, {**options.sampling, "seed": seed})
-    longest = checkpoint.architecture.max_context
-    check_length(len(turn.request.prompt), context or longest, longest)
+    stamp, checkpoint = Stamp.of(folder), Checkpoint(folder)
+    processor = ChatProcessor(folder, checkpoint.architecture, options.sampling)
+    generation = processor.prepare(ask, context)  # before the load, so that a refusal comes soon
     with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:
         keep_prefixes(engine, stamp, terminal)
         if options.device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:
             terminal.aside(f"Running on the CPU: {gpu.problem}\n")  # an unused card has a notice
         if context is None and not as_json:
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
-        events = _after_prompt(chat.reply(engine, turn), len(turn.request.prompt), terminal)
+        events = _after_prompt(generation.stream(engine), len(generation.request.prompt), terminal)
         if as_json:
             _print_document(list(events), engine.runner.kernels.name)
         else:
@@ -139,7 +140,9 @@ def _stream(events: Iterator[Token | Finished], kernels: str, terminal: Terminal
             speed = f" at {event.decode_tps:.1f}/s" if event.decode_tps else ""
             if event.drafted_tokens:
                 speed += f", {event.accepted_tokens} of {event.drafted_tokens} guesses right"
-            cut = ", cut at the limit" if event.finish_reason == "length" else ""
+            cut = ""
+            if event.finish_reason == "length":
+                cut = ", cut because it kept repeating" if event.looped else ", cut at the limit"
             read = event.prompt_tokens - event.cached_tokens
             cached = f"{event.cached_tokens} from the cache; " if event.cached_tokens else ""
             terminal.aside(

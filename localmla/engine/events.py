@@ -61,3 +61,4 @@ class Finished(Event):
     cached_tokens: int = 0  # of the prompt, which were not computed again
     drafted_tokens: int = 0  # guessed ahead
     accepted_tokens: int = 0  # of those
+    looped: bool = False  # whether it was cut for repeating itself; the reason is then "length"

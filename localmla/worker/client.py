@@ -35,6 +35,7 @@ class _Exchange(NamedTuple):
 class Worker:
     """For one event loop. Any number of requests may be open at once."""
 
+    command: tuple[str, ...] = (sys.executable, "-P", "-m", "localmla.worker")
     ready: wire.Ready
 
     def __init__(
@@ -58,7 +59,7 @@ class Worker:
         with theirs, contextlib.ExitStack() as undo:
             undo.callback(writer.close)
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "localmla.worker"),
+                *cls.command,
                 stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,

@@ -8,9 +8,9 @@ from queue import SimpleQueue
 import psutil
 import torch
 
-from localmla.chat.answer import Answer, merged
 from localmla.chat.ask import Done, Update
-from localmla.chat.asking import Asker
+from localmla.chat.generation import Generation, merged
+from localmla.chat.processor import ChatProcessor
 from localmla.engine.engine import Engine
 from localmla.errors import LocalmlaError
 from localmla.worker import wire
@@ -19,18 +19,22 @@ from localmla.worker.link import Link
 _BATCH_S = 0.01  # no eye sees it, and a GPU's tokens cross the socket several at a time
 _PREPARERS = 4  # so that a short request need not wait for a long one
 _Slow = wire.Submit | wire.Tokenize | wire.Describe
-_Prepared = Answer | wire.Tokens | wire.Defaults
+_Prepared = Generation | wire.Tokens | wire.Defaults
 
 
 class Loop:
     def __init__(
-        self, asker: Asker, engine: Engine, link: Link, inbox: SimpleQueue[tuple[int, object]]
+        self,
+        processor: ChatProcessor,
+        engine: Engine,
+        link: Link,
+        inbox: SimpleQueue[tuple[int, object]],
     ) -> None:
-        self._asker, self._engine, self._link, self._inbox = asker, engine, link, inbox
+        self._processor, self._engine, self._link, self._inbox = processor, engine, link, inbox
         self._preparers = ThreadPoolExecutor(_PREPARERS)
         self._preparing: dict[int, Future[_Prepared]] = {}
         self._retunes: dict[int, wire.Retune] = {}  # that came while it was being prepared
-        self._answers: dict[int, Answer] = {}
+        self._generations: dict[int, Generation] = {}
         self._unsent: dict[int, list[Update]] = {}
         self._sent_s = 0.0
 
@@ -45,7 +49,7 @@ class Loop:
 
     def _has_work(self) -> bool:
         keeper = self._engine.keeper
-        return bool(self._answers or (keeper and keeper.is_busy))
+        return bool(self._generations or (keeper and keeper.is_busy))
 
     def _handle(self, number: int, message: object) -> None:
         if isinstance(message, _Slow):
@@ -54,8 +58,8 @@ class Loop:
         elif isinstance(message, wire.Measure):
             self._link.send([(number, self._figures())])
         elif isinstance(message, wire.Retune):
-            if number in self._answers:
-                self._answers[number].retune(self._engine, *message)
+            if number in self._generations:
+                self._generations[number].retune(self._engine, *message)
             elif number in self._preparing:
                 self._retunes[number] = message
         elif isinstance(message, wire.Cancel):
@@ -68,17 +72,18 @@ class Loop:
 
     def _prepare(self, command: _Slow) -> _Prepared:
         if isinstance(command, wire.Tokenize):
-            return wire.Tokens(self._asker.tokenize(command.ask, command.bos))
+            return wire.Tokens(self._processor.tokenize(command.ask, command.bos))
         if isinstance(command, wire.Describe):
-            return wire.Defaults(self._asker.default_sampling, self._asker.has_thinking_switch)
-        return self._asker.prepare(command.ask)
+            processor = self._processor
+            return wire.Defaults(processor.default_sampling, processor.has_thinking_switch)
+        return self._processor.prepare(command.ask, self._engine.plan.context)
 
     def _begin(self, number: int, prepared: _Prepared) -> None:
-        if not isinstance(prepared, Answer):
+        if not isinstance(prepared, Generation):
             self._link.send([(number, prepared)])
         else:
             self._link.send([(number, update) for update in prepared.begin(self._engine)])
-            self._answers[number] = prepared
+            self._generations[number] = prepared
             if retune := self._retunes.pop(number, None):
                 prepared.retune(self._engine, *retune)
 
@@ -91,19 +96,20 @@ class Loop:
         try:
             self._engine.step()
         except LocalmlaError as error:  # the engine is fit to go on; after any other, we crash
-            for number in [number for number, answer in self._answers.items() if answer.job.ended]:
-                self._fail(number, error)
+            for number, generation in list(self._generations.items()):
+                if generation.job.ended:
+                    self._fail(number, error)
         due = time.perf_counter() - self._sent_s >= _BATCH_S
-        for number, answer in list(self._answers.items()):
+        for number, generation in list(self._generations.items()):
             try:
-                updates = answer.read(self._engine)
+                updates = generation.read(self._engine)
             except Exception as error:
                 self._fail(number, error)
                 continue
             if updates:
                 self._unsent.setdefault(number, []).extend(updates)
                 if isinstance(updates[-1], Done):
-                    del self._answers[number]
+                    del self._generations[number]
                     due = True
         if due:
             self._flush()
@@ -128,5 +134,5 @@ class Loop:
         self._retunes.pop(number, None)
         if future := self._preparing.pop(number, None):
             future.cancel()
-        if answer := self._answers.pop(number, None):
-            self._engine.cancel(answer.job)
+        if generation := self._generations.pop(number, None):
+            self._engine.cancel(generation.job)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.shapes import SHAPES
-from localmla.chat.chat import Chat
+from localmla.chat.ask import Ask, ChatMessage
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
 from localmla.checkpoint.gguf_file import open_gguf
@@ -32,7 +32,7 @@ from tests.faults.support import (
     seeded,
     worked,
 )
-from tests.support.chatting import CLOCK, WEATHER, WRITTEN, Reply, template_for
+from tests.support.chatting import CLOCK, WEATHER, WRITTEN, Reply, processor_of, template_for
 from tests.support.cli import localmla_here
 from tests.support.hub import Files
 from tests.support.sources import (
@@ -79,9 +79,9 @@ def test_chat_files(random, tmp_path):
         whole = path.read_text()
         path.write_text(json.dumps(mutated(json.loads(whole), random)))
         with contextlib.suppress(LocalmlaError):
-            chat = Chat(tmp_path)
-            turn = chat.turn([{"role": "user", "content": "Hi \N{SNOWMAN}"}], 1, None, {})
-            assert isinstance(chat.tokenizer.decode(turn.request.prompt), str)
+            processor = processor_of(tmp_path)
+            generation = processor.prepare(Ask(messages=[ChatMessage("user", "Hi \N{SNOWMAN}")]))
+            assert isinstance(processor.tokenizer.decode(generation.request.prompt), str)
         path.write_text(whole)
 
 

@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import shutil
 
 import pytest
@@ -9,8 +8,8 @@ from localmla.engine.options import Options
 from localmla.errors import ModelError
 from localmla.reporting import Reporter
 from localmla.server.names import Names
-from localmla.worker import Worker
 from tests.support import tiny
+from tests.support.scripted import ScriptedWorker
 
 pytest.register_assert_rewrite("tests.server.support")
 
@@ -25,17 +24,6 @@ TEMPLATE = (
     + "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if open_thought %}<think>{% endif %}{% endif %}"
 )
-
-
-class ScriptedWorker(Worker):
-    """The real worker. While there is a script, its model writes that."""
-
-    script = None
-    last_ask = None
-
-    def ask(self, ask):
-        ScriptedWorker.last_ask = ask
-        return super().ask(dataclasses.replace(ask, script=self.script))
 
 
 @pytest.fixture(scope="session")

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from localmla.chat.answer import merged
 from localmla.chat.ask import Arguments, Ask, Call, CallStart, ChatMessage, Reasoning, Text, Tool
-from localmla.chat.asking import Asker
-from localmla.chat.chat import Chat
+from localmla.chat.generation import merged
 from localmla.engine.engine import Engine
 from localmla.engine.plan import Plan
 from localmla.engine.runner import Outcome
+from tests.support.scripted import ScriptedAsk, ScriptedProcessor
 from tests.support.tiny import CONTROLS, TEMPLATE, write_json
 
 VOCABULARY, CONTEXT = 640, 8192  # more than any tokenizer here has
+ARCHITECTURE = SimpleNamespace(vocabulary=VOCABULARY, max_context=CONTEXT)
 USER = ChatMessage("user", "What is it like in Oslo and in 東京?")
 WEATHER = Tool(
     "weather",
@@ -93,10 +93,14 @@ def asker_for(folder, template, kind="bytes", controls=(*CONTROLS, *MARKUP_TOKEN
         tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", config)
     write_json(folder / "config.json", {})
-    chat = Chat(folder)
-    asker = Asker(chat, SimpleNamespace(vocabulary=VOCABULARY, max_context=CONTEXT), CONTEXT)
-    asker.tokenizer = chat.tokenizer
-    return asker
+    return processor_of(folder)
+
+
+def processor_of(folder):
+    """For `stand_in_engine`, or for no engine at all."""
+    processor = ScriptedProcessor(folder, ARCHITECTURE)
+    processor.tokenizer = processor.encoder.tokenizer
+    return processor
 
 
 def _merging(letters, pairs, **options):
@@ -134,9 +138,8 @@ def stand_in_engine(choose=lambda allowed: allowed[0]):
     def launch(step):
         return lambda: Outcome([int(sample(work.job)) for work in step if work.knobs], [])
 
-    architecture = SimpleNamespace(vocabulary=VOCABULARY, max_context=CONTEXT)
     runner = SimpleNamespace(
-        decoder=SimpleNamespace(architecture=architecture),
+        decoder=SimpleNamespace(architecture=ARCHITECTURE),
         plan=Plan(CONTEXT, 1, CONTEXT, "float32", 0),
         runs_ahead=False,
         keeps_rounding=True,
@@ -177,12 +180,17 @@ class Reply(NamedTuple):
 def answer(asker, engine=None, **fields):
     engine = engine or stand_in_engine()
     fields = fields if "prompt" in fields else {"messages": [USER], **fields}
-    prepared = asker.prepare(Ask(**fields))
+    prepared = asker.prepare(ScriptedAsk(**fields), engine.plan.context)
     updates = prepared.begin(engine)
     while not prepared.job.ended:
         engine.step()
         updates += prepared.read(engine)
     return Reply.of(updates)
+
+
+def tokens_of(folder, content):
+    """The prompt that a model's folder makes of one message from a user."""
+    return processor_of(folder).tokenize(Ask(messages=[ChatMessage("user", content)]))
 
 
 def prompt_of(asker, *messages, **fields):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from localmla.chat.chat import Chat
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
 from localmla.engine.startup import start_engine
 from localmla.quant.compressed import tensors_of
 from localmla.reporting import Reporter
+from tests.support.chatting import tokens_of
 
 REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LAYER = 12
@@ -25,9 +25,7 @@ QUESTION = "The ferry leaves at 9:40 and takes 35 minutes. When do we arrive? An
 def write_layer(installed, out):
     """A model of one layer, whose token `i` embeds to the layer's real input at position `i`."""
     checkpoint = Checkpoint(installed)
-    prompt = (
-        Chat(installed).turn([{"role": "user", "content": QUESTION}], 1, None, {}).request.prompt
-    )
+    prompt = tokens_of(installed, QUESTION)
     engine: Engine = start_engine(checkpoint, Options("cpu", context=256), Reporter())
     kernels, inputs = engine.runner.kernels, []
     project = kernels.project

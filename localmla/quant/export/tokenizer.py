@@ -3,19 +3,21 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from localmla.chat.chat import Chat
-from localmla.chat.tokenizer import BYTE_OF_LETTER, TIKTOKEN_SPLIT, read_ranks
+from localmla.chat.defaults import read_end_tokens
+from localmla.chat.encoder import Encoder
 from localmla.checkpoint.settings import Settings
+from localmla.encoder.tokenizer import BYTE_OF_LETTER, TIKTOKEN_SPLIT, read_ranks
 from localmla.quant.extras import copy_chat_files, write_json
 
 _LETTER_OF_BYTE = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
 
 
 def write_chat_files(source: Path, out: Path) -> None:
-    chat = Chat(source)
+    encoder = Encoder(source)
+    end_tokens = read_end_tokens(source, encoder)
     copy_chat_files(source, source, out)
     if not (out / "tokenizer.json").exists():
-        _write_as_json(read_ranks(source / "tiktoken.model"), chat.tokenizer.added, out)
+        _write_as_json(read_ranks(source / "tiktoken.model"), encoder.tokenizer.added, out)
     (out / "tiktoken.model").unlink(missing_ok=True)
 
     config = dict(Settings.read(path := out / "tokenizer_config.json", optional=True).values)
@@ -24,7 +26,7 @@ def write_chat_files(source: Path, out: Path) -> None:
     write_json(path, {**config, "tokenizer_class": "PreTrainedTokenizerFast"})
 
     generation = Settings.read(path := out / "generation_config.json", optional=True).values
-    write_json(path, {**generation, "eos_token_id": sorted(chat.end_tokens) or None})
+    write_json(path, {**generation, "eos_token_id": sorted(end_tokens) or None})
 
 
 def _write_as_json(ranks: Mapping[bytes, int], added: Mapping[str, int], out: Path) -> None:

@@ -1,0 +1,169 @@
+"""One reply on its way out of the engine: tokens in; text, reasoning, calls and its end out."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from localmla.chat.ask import (
+    Accepted,
+    Arguments,
+    Ask,
+    Done,
+    Progress,
+    Reasoning,
+    Score,
+    Scores,
+    Text,
+    Update,
+)
+from localmla.chat.loops import LoopDetector
+from localmla.chat.reply import Detokenizer, Outline, ReplyParser
+from localmla.chat.tokenizer import Tokenizer
+from localmla.engine.engine import Engine, summarize
+from localmla.engine.events import Event, Finished, FinishReason, Logprobs, PromptProgress, Token
+from localmla.engine.job import Job
+from localmla.engine.request import Request, Sampling
+from localmla.errors import LocalmlaError
+
+
+class Generation:
+    """A loop that serves many calls `begin`, and `read` after each step. Others call `stream`."""
+
+    job: Job  # from `begin` on
+
+    def __init__(self, ask: Ask, request: Request, tokenizer: Tokenizer, outline: Outline) -> None:
+        self.request = request
+        self._ask, self._tokenizer = ask, tokenizer
+        self._detokenizer, self._parser = Detokenizer(tokenizer), ReplyParser(outline)
+        self._loop_detector = LoopDetector(tokenizer.decode)
+        self._has_limit = request.max_tokens is not None
+        self._tokens = self._reasoning_tokens = 0
+        self._finished: Finished | None = None
+
+    def begin(self, engine: Engine) -> list[Update]:
+        request, raw_prompt, tokens = self.request, self._ask.prompt, self.request.prompt
+        if raw_prompt is not None and request.logprobs is not None:
+            # Those who score texts count on the end token's logprob, which only a `Token` brings.
+            request = replace(request, stop_tokens=frozenset())
+        self.job = engine.submit(request)
+        if raw_prompt is None or not self._ask.echo:
+            return [Accepted(len(tokens))]
+        echo = raw_prompt if isinstance(raw_prompt, str) else self._tokenizer.decode(tokens)
+        updates: list[Update] = [Accepted(len(tokens), echo)]
+        first = self._score(tokens[0], None)
+        is_added_bos = first.text in self._tokenizer.added and not echo.startswith(first.text)
+        if request.scores_prompt and not is_added_bos:
+            updates.append(Scores([first], of_prompt=True))
+        return updates
+
+    def retune(self, engine: Engine, sampling: Sampling, max_tokens: int | None) -> None:
+        """A limit that is already past ends the reply after one more token."""
+        job = self.job
+        job.set_sampling(sampling)
+        room = engine.plan.context - len(self.request.prompt)
+        job.max_tokens = max(len(job.output) + 1, min(max_tokens or room, room))
+        self._has_limit = max_tokens is not None
+
+    def read(self, engine: Engine) -> list[Update]:
+        """What has happened since the last call. Nothing comes after `Done`."""
+        updates: list[Update] = []
+        while self.job.events and not self._finished:
+            if isinstance(event := self.job.events.popleft(), LocalmlaError):
+                raise event
+            updates += self._process(event, engine)
+        return updates
+
+    def stream(self, engine: Engine) -> Generator[Event, None, None]:
+        """Steps the engine, and gives the same updates as the public events, one for each token.
+
+        Closing the generator stops the work.
+        """
+        self.begin(engine)
+        with contextlib.closing(engine.events(self.job)) as events:
+            for event in events:
+                texts = _texts(list(self._process(event, engine)))
+                if not isinstance(event, Finished):
+                    yield replace(event, **texts)
+                    texts = {}
+                if self._finished:
+                    yield replace(self._finished, **texts)
+                    return
+
+    def _process(self, event: Event, engine: Engine) -> Iterator[Update]:
+        if isinstance(event, PromptProgress):
+            yield Progress(event.done, event.total, self.job.cached_tokens or 0)
+            if event.logprobs:
+                yield Scores(list(map(self._scored, event.logprobs)), of_prompt=True)
+        elif self._ask.max_tokens == 0:
+            yield self._done(self._end_early(engine, "length"))
+        elif isinstance(event, Token):
+            yield from self._add_token(event)
+            if self._parser.stopped or event.token_id in self.request.stop_tokens:
+                yield self._done(self._end_early(engine, "stop"))
+            elif self._loop_detector.add(event.token_id) and not self._has_limit:
+                yield from self._parser.add("", last=True)
+                yield self._done(replace(self._end_early(engine, "length"), looped=True))
+        elif isinstance(event, Finished):
+            yield from self._parser.add("", last=True)
+            yield self._done(event)
+
+    def _add_token(self, token: Token) -> Iterator[Update]:
+        if token.logprobs:
+            yield Scores([self._scored(token.logprobs)])
+        was_reasoning = self._parser.in_reasoning
+        if token.token_id in self.request.stop_tokens:
+            yield from self._parser.add("", last=True)
+        else:
+            yield from self._parser.add(self._detokenizer.add(token.token_id))
+        self._tokens += 1
+        self._reasoning_tokens += was_reasoning or self._parser.in_reasoning
+
+    def _end_early(self, engine: Engine, reason: FinishReason) -> Finished:
+        """Tokens that the engine has sampled beyond this point do not count."""
+        engine.cancel(self.job)
+        return replace(summarize(self.job, reason), completion_tokens=self._tokens)
+
+    def _done(self, finished: Finished) -> Done:
+        parser = self._parser
+        # Not `stopped`: the parser also stops at the end of a lone call that the limit has cut.
+        if parser.stop:
+            finished = replace(finished, finish_reason="stop", looped=False)
+        self._finished, reason = finished, finished.finish_reason
+        return Done(
+            reason="tool_calls" if parser.calls and reason == "stop" else reason,
+            stop=parser.stop,
+            prompt_tokens=finished.prompt_tokens,
+            cached_tokens=finished.cached_tokens,
+            completion_tokens=finished.completion_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+            prefill_tps=finished.prefill_tps,
+            decode_tps=finished.decode_tps,
+            drafted_tokens=finished.drafted_tokens,
+            accepted_tokens=finished.accepted_tokens,
+            looped=finished.looped,
+        )
+
+    def _scored(self, logprobs: Logprobs) -> Score:
+        top = [self._score(*alternative) for alternative in logprobs.top]
+        return self._score(logprobs.token_id, logprobs.logprob, top)
+
+    def _score(self, token: int, logprob: float | None, top: Sequence[Score] = ()) -> Score:
+        data = self._tokenizer.piece(token)
+        return Score(token, data.decode(errors="replace"), data, logprob, top)
+
+
+def _texts(updates: Sequence[Update]) -> dict[str, Any]:
+    """The `text` and `reasoning` of a public event, each left out if it is empty."""
+    text = "".join(update.text for update in updates if isinstance(update, Text))
+    reasoning = "".join(update.text for update in updates if isinstance(update, Reasoning))
+    return {key: value for key, value in (("text", text), ("reasoning", reasoning)) if value}
+
+
+def merged(updates: Sequence[Update]) -> Iterator[Update]:
+    """With each run of text of one kind as one piece."""
+    for _, group in itertools.groupby(updates, type):
+        run = list(group)
+        texts = [each for each in run if isinstance(each, Text | Reasoning | Arguments)]
+        yield from [replace(texts[0], text="".join(t.text for t in texts))] if texts else run

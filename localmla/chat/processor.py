@@ -1,0 +1,177 @@
+"""Turns a chat request into an engine request: checks, template, tokens, sampling and grammar.
+
+`run`, Python, the app and the port all come through here.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from localmla.chat.ask import NO_LIMIT, Ask, ChatMessage, PromptTooLongError
+from localmla.chat.checks import check_ask, check_text, checked_stops
+from localmla.chat.defaults import choose_sampling, read_end_tokens, read_generation_config
+from localmla.chat.encoder import Encoder
+from localmla.chat.generation import Generation
+from localmla.chat.grammar import Grammars
+from localmla.chat.guide import Vocabulary
+from localmla.chat.markups import choose_markup
+from localmla.chat.prompt import Prompter
+from localmla.chat.reply import Outline
+from localmla.checkpoint.architecture import Architecture
+from localmla.engine.request import MAX_BIAS, Guide, Request, Sampling, check_length
+from localmla.errors import InputError, ModelError
+
+_SLICE_CHARACTERS = 2**15
+_CUT_TOKENS = 64  # more than cutting a text in two adds to its count
+_USUAL_CHARACTERS_PER_TOKEN = 6  # at most, so that a prompt that fits is seldom tokenized twice
+
+
+class NoTemplateError(ModelError, InputError):
+    """A fault of the model, and of the request too: raw prompts work without a chat template."""
+
+
+class ChatProcessor:
+    """It needs no engine, and several threads may use it at once."""
+
+    def __init__(
+        self,
+        folder: Path,
+        architecture: Architecture,
+        preferred_sampling: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`preferred_sampling` holds the user's settings, which replace the checkpoint's."""
+        self.encoder = Encoder(folder)
+        self.end_tokens = read_end_tokens(folder, self.encoder)
+        self._generation_config = read_generation_config(folder)
+        self._preferred_sampling = preferred_sampling or {}
+        self._architecture = architecture
+
+    @property
+    def default_sampling(self) -> Sampling:
+        return self._sampling({})
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        hello = [ChatMessage("user", "Hello")]
+        on, off = (self.tokenize(Ask(messages=hello, thinking=each)) for each in (True, False))
+        return on != off
+
+    def warm_up(self) -> None:
+        """Has llguidance read the vocabulary now: while it does, no other thread can run."""
+        _ = self._vocabulary
+
+    def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
+        return self._tokens(ask, self._text(ask), bos)
+
+    def prepare(self, ask: Ask, context: int | None = None) -> Generation:
+        """`context` is the engine's, or the model's longest while no engine has chosen one."""
+        context = context or self._architecture.max_context
+        stops = checked_stops(ask.stop)
+        # With a limit of 0 the engine still samples one token, which `Generation` discards.
+        limit = None if ask.max_tokens == NO_LIMIT else 1 if ask.max_tokens == 0 else ask.max_tokens
+        request = Request(
+            (),
+            limit,
+            self._sampling(ask.sampling),
+            self.end_tokens,
+            keep_routing=ask.keep_routing,
+            logprobs=ask.logprobs,
+            scores_prompt=ask.echo and ask.logprobs is not None,
+            logit_bias=ask.logit_bias,
+            chat_id=ask.chat_id,
+        )
+        self._refuse_if_far_too_long(ask, text := self._text(ask), context)
+        prompt = self._tokens(ask, text)
+        self._check_length(len(prompt), context)
+        outline = self._outline(ask, text)._replace(stops=stops)
+        bias = dict(ask.logit_bias)
+        if outline.markup and outline.calls == "none":
+            openers = filter(None, map(self.encoder.controls.get, outline.markup.openers))
+            bias.update(dict.fromkeys(openers, -MAX_BIAS))
+        guide = self._guide(ask, outline, text)
+        request = replace(request, prompt=prompt, logit_bias=bias, guide=guide)
+        return Generation(ask, request, self.encoder.tokenizer, outline)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.encoder, self._architecture.vocabulary, self.end_tokens)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        try:
+            return Prompter(self.encoder.template, self.encoder.strict_guard)
+        except ModelError as error:
+            raise NoTemplateError(str(error)) from None
+
+    def _sampling(self, chosen: Mapping[str, Any]) -> Sampling:
+        """The request's settings, then the user's, then the checkpoint's. None is no choice."""
+        preferred = self._preferred_sampling.items()
+        unchosen = {name: value for name, value in preferred if chosen.get(name) is None}
+        return choose_sampling(self._generation_config, {**chosen, **unchosen})
+
+    def _text(self, ask: Ask) -> str:
+        """The prompt's text, which is empty if the prompt is given as token ids."""
+        check_ask(ask)
+        prompt = self._prompter.render(ask) if ask.prompt is None else ask.prompt
+        check_text(text := prompt if isinstance(prompt, str) else "")
+        return text
+
+    def _tokens(self, ask: Ask, text: str, bos: bool = True) -> list[int]:
+        if ask.prompt is None:
+            return self.encoder.encode(text)
+        if not isinstance(ask.prompt, str):
+            return list(ask.prompt)
+        tokens = self.encoder.tokenizer.encode(text)
+        return self.encoder.led(tokens) if bos else tokens
+
+    def _refuse_if_far_too_long(self, ask: Ask, text: str, context: int) -> None:
+        """Counts slice by slice and stops early: the longest text takes seconds to tokenize."""
+        if len(text) <= _USUAL_CHARACTERS_PER_TOKEN * context:
+            return
+        count = 0
+        for cuts, end in enumerate(range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS), 1):
+            count += len(self._tokens(ask, text[end - _SLICE_CHARACTERS : end]))
+            if count - cuts * _CUT_TOKENS > context:
+                estimate = count * len(text) // end
+                message = (
+                    f"The prompt has about {estimate} tokens, and the context holds "
+                    f"{context}. Shorten the prompt, or raise --context."
+                )
+                raise PromptTooLongError(message, estimate, context, is_estimate=True)
+
+    def _check_length(self, count: int, context: int) -> None:
+        try:
+            check_length(count, context, self._architecture.max_context)
+        except InputError as error:
+            if count <= context:  # it is empty
+                raise
+            raise PromptTooLongError(str(error), count, context) from None
+
+    def _outline(self, ask: Ask, text: str) -> Outline:
+        if ask.prompt is not None:
+            return Outline(start="text")
+        markup = self._prompter.markup
+        outline = Outline(markup=markup, is_json=ask.schema is not None)
+        if ask.is_continued:
+            outline = outline._replace(start="text")
+        elif text.rstrip().endswith(markup.thought[0]):
+            outline = outline._replace(start="reasoning")
+        if tools := [tool for tool in ask.offered_tools if ask.forced_tool in (None, tool.name)]:
+            many = ask.parallel_calls and ask.forced_tool is None
+            return outline._replace(calls="many" if many else "one", tools=tools)
+        return outline._replace(calls="none") if ask.tool_choice == "none" else outline
+
+    def _guide(self, ask: Ask, outline: Outline, text: str) -> Guide | None:
+        if ask.schema is None and not outline.tools:
+            return None
+        markup = outline.markup or choose_markup("")
+        opener, closer = markup.thought
+        may_reason = outline.start == "reasoning" or (
+            outline.start == "open"
+            and opener in markup.template
+            and ask.thinking is not False
+            and not text.rstrip().endswith(closer)
+        )
+        return Grammars(self.encoder, self._vocabulary, markup).guide(ask, outline, may_reason)
