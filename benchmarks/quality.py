@@ -19,8 +19,8 @@ import torch
 from huggingface_hub import snapshot_download
 
 from localmla.chat.encoder import Encoder
+from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.reader import Checkpoint
-from localmla.checkpoint.sources import open_source
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.files import folder_bytes
 from localmla.quant.backends import real_backend

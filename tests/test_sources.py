@@ -131,9 +131,9 @@ def test_gptq_with_exceptions_for_some_modules(tmp_path):
 
 def test_opening_reads_no_weights(tmp_path):
     opened(tmp_path, CASES["awq-gemm-whole"]["config"], fixture_tensors("awq-gemm-whole"))
-    tensors = {n: t._replace(read=None, file=n) for n, t in open_tensors(tmp_path).items()}
+    tensors = {n: t._replace(read=None, span=n) for n, t in open_tensors(tmp_path).items()}
     parts = {f"{OUTPUT.name}.{part}" for part in ("qweight", "qzeros", "scales")}
-    assert Checkpoint(tmp_path, tensors).files_of(OUTPUT) == parts
+    assert Checkpoint(tmp_path, tensors).spans_of(OUTPUT) == parts
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from localmla.checkpoint.formats import W8A8
-from localmla.checkpoint.sources import base_hint, kind_of, open_source
+from localmla.checkpoint.opening import open_source
+from localmla.checkpoint.sources import base_hint, kind_of
 from localmla.engine.options import Options
 from localmla.engine.startup import start_engine
 from localmla.errors import ModelError

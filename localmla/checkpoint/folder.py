@@ -146,7 +146,9 @@ def _expert_of(stack: Stored, number: int) -> Stored:
     def read(rows: Any) -> Any:
         return stack.read(number if rows is ... else (number, rows))
 
-    return stack._replace(shape=stack.shape[1:], read=read)
+    return stack._replace(
+        shape=stack.shape[1:], read=read, span=stack.span.share(number, stack.shape[0])
+    )
 
 
 def _stored_rows(stored: Stored, rows: slice) -> Stored:

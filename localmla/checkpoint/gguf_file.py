@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.shards import DamagedError, Stored
+from localmla.checkpoint.shards import DamagedError, Span, Stored
 from localmla.checkpoint.sources import gguf_files
 from localmla.errors import InputError, ModelError
 
@@ -90,7 +90,8 @@ def _tensors(path: Path, reader: gguf.GGUFReader) -> Iterator[tuple[str, Stored]
             octets = np.fromfile(path, np.uint8, size, offset=skipped)
             return torch.from_numpy(octets).view(-1, row_bytes)
 
-        return Stored(shape, _FLOATS.get(kind, kind), read, path.name)
+        span = Span(path.name, offset, offset + nbytes)
+        return Stored(shape, _FLOATS.get(kind, kind), read, span)
 
     for tensor in reader.tensors:
         shape = tuple(reversed(tensor.shape.tolist()))

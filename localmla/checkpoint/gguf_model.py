@@ -15,7 +15,7 @@ from localmla.checkpoint.gguf_file import open_gguf
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import ggml
-from localmla.checkpoint.packings.found import Found, files_of
+from localmla.checkpoint.packings.found import Found, spans_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
@@ -130,7 +130,7 @@ class GgufCheckpoint(Checkpoint):
 
         lost = not ggml.KEPT.keys().isdisjoint((key.dtype, value.dtype))
         because = "GGUF stores half of each transposed" if lost else ""
-        return Found(format, read, files_of(key, value), floats_because=because)
+        return Found(format, read, spans_of(key, value), floats_because=because)
 
     def _experts(self, layer: int) -> Iterator[tuple[Entry, Stored]]:
         experts = self.inventory.experts(layer)

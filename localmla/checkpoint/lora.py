@@ -37,7 +37,7 @@ class _Update(NamedTuple):
 
 
 class MergedCheckpoint(Checkpoint):
-    """`files_of` names the base's files only."""
+    """`spans_of` names the base's files only."""
 
     def __init__(self, adapter: Path, base: Path, tensors: dict[str, Stored] | None = None) -> None:
         config, table = AdapterConfig(adapter), _open_adapter(adapter)
@@ -181,7 +181,7 @@ def _float_type(base: Found) -> Float:
 
 
 def _replaced(entry: Entry, base: Found, stored: Stored) -> Found:
-    whole = plain(stored)._replace(files=base.files)
+    whole = plain(stored)._replace(spans=base.spans)
     if entry.role in ("vector", "router"):
         return whole
     return as_floats(whole, entry.shape[1], _float_type(base), "")
@@ -208,4 +208,4 @@ def _merged(entry: Entry, base: Found, update: _Update) -> Found:
         return Matrix.plain(weights)
 
     because = "the adapter is merged into them" if base.format.quantized else base.floats_because
-    return Found(Format(dtype), read, base.files, floats_because=because)
+    return Found(Format(dtype), read, base.spans, floats_because=because)

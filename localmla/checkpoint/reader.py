@@ -17,7 +17,7 @@ from localmla.checkpoint.packings.alike import make_alike
 from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.shards import Stored, open_tensors
+from localmla.checkpoint.shards import Span, Stored, open_tensors
 
 
 class WeightSource(Protocol):
@@ -74,8 +74,9 @@ class Checkpoint:
     def vector(self, entry: Entry) -> Tensor:
         return self.matrix(entry).codes
 
-    def files_of(self, entry: Entry) -> set[str]:
-        return set(self._found[entry].files)
+    def spans_of(self, entry: Entry) -> frozenset[Span]:
+        """The bytes of the weight files that `matrix` reads."""
+        return self._found[entry].spans
 
     def keeps_values(self, entry: Entry) -> bool:
         """Whether it is quantized already, and stored as it is unless a scheme is asked for."""

@@ -45,11 +45,28 @@ class DamagedError(ModelError):
     """The weights themselves are at fault, so that trying again is of no use."""
 
 
+class Span(NamedTuple):
+    """A run of bytes in one of a model's files."""
+
+    file: str
+    start: int = 0
+    stop: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    def share(self, number: int, count: int) -> "Span":
+        """One of `count` equal parts, such as one expert of a stack."""
+        step = self.nbytes // count
+        return Span(self.file, self.start + number * step, self.start + (number + 1) * step)
+
+
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[Any], Any]  # takes an index such as `...` and gives a tensor, on any thread
-    file: str = ""  # the name of its shard
+    span: Span  # empty in a pickle, where only torch knows the place
 
 
 def is_file_name(name: object) -> bool:
@@ -140,7 +157,8 @@ def tensors_in(header: bytes, fill: Fill, size: int, title: str, file: str) -> d
             if fields["data_offsets"] != [filled, end]:
                 raise ValueError(name)
             read = functools.partial(_read, fill, start + filled, shape, dtype, itemsize)
-            tensors[name], filled = Stored(shape, dtype, read, file), end
+            tensors[name] = Stored(shape, dtype, read, Span(file, start + filled, start + end))
+            filled = end
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise _damaged(title, "its header makes no sense") from None
     if size != (promised := start + filled):
@@ -190,7 +208,7 @@ class _Pickle:
                 tuple(tensor.shape),
                 str(tensor.dtype).removeprefix("torch."),
                 functools.partial(self._read, name),
-                self._path.name,
+                Span(self._path.name),
             )
             for name, tensor in self._state.items()
         }

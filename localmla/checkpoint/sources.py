@@ -1,14 +1,10 @@
-"""What kind of source a path is, and how to open it. Only opening needs torch."""
+"""What kind of source a path is. Nothing here needs torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.shards import WEIGHT_FILES, Stored
-from localmla.errors import InputError
-
-if TYPE_CHECKING:
-    from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.shards import WEIGHT_FILES
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -38,29 +34,3 @@ def base_hint(path: Path) -> str | None:
         return None
     name = Settings.read(path / ADAPTER_CONFIG).values.get("base_model_name_or_path")
     return name if isinstance(name, str) and name.strip() else None
-
-
-def open_source(
-    path: Path, base: Path | None = None, tensors: dict[str, Stored] | None = None
-) -> "Checkpoint":
-    """A GGUF file takes its config and tokenizer from `base`. An adapter is merged into it.
-
-    `tensors` stand in for the weight files of the model, or of an adapter's base.
-    """
-    kind = kind_of(path)
-    if kind == "model":
-        if base:
-            raise InputError(f"{path} is a whole model. Leave out --base.")
-        from localmla.checkpoint.reader import Checkpoint
-
-        return Checkpoint(path, tensors)
-    if base is None:
-        need = "a model to be merged into" if kind == "adapter" else "a config and a tokenizer"
-        raise InputError(f"{path} needs {need}. Name the original model with --base MODEL.")
-    if kind == "adapter":
-        from localmla.checkpoint.lora import MergedCheckpoint
-
-        return MergedCheckpoint(path, base, tensors)
-    from localmla.checkpoint.gguf_model import GgufCheckpoint
-
-    return GgufCheckpoint(path, base)

@@ -127,7 +127,11 @@ class _Run:
     def _round_all(
         self, converter: Converter, hashers: ThreadPoolExecutor, reporter: Reporter
     ) -> None:
-        feed, files_of = self._source.feed, self._checkpoint.files_of
+        feed = self._source.feed
+
+        def files_of(entry: Entry) -> set[str]:
+            return {span.file for span in self._checkpoint.spans_of(entry)}
+
         last_file = {
             entry: max(files_of(entry), default="")
             for entry in self._formats

@@ -12,7 +12,7 @@ from localmla.checkpoint.config import parse_architecture, prediction_layers
 from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import DamagedError
-from localmla.checkpoint.sources import ADAPTER_CONFIG, base_hint, open_source
+from localmla.checkpoint.sources import ADAPTER_CONFIG, base_hint
 from localmla.errors import InputError, ModelError, ResourceError
 from localmla.files import check_space, partial_of, written_bytes
 from localmla.quant.job import Feed, Source, Wanted
@@ -187,6 +187,7 @@ class _Making:
             self.approve(Cost(self._title, download, size))
 
     def _quantize(self, origin: Origin, base: Origin | None, stream: "ShardStream | None") -> Path:
+        from localmla.checkpoint.opening import open_source
         from localmla.quant.pipeline import write_quantized
         from localmla.quant.targets import choose_targets
 

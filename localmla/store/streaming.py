@@ -74,8 +74,8 @@ class ShardStream(Feed):
         for name, stored in tensors.items():
             weight = largest[_module_of(name)]
             small = math.prod(stored.shape) * _COMPANION_SHARE <= math.prod(weight.shape)
-            if small and abs(number[stored.file] - number[weight.file]) > 1:
-                tensors[name] = stored._replace(file=weight.file)
+            if small and abs(number[stored.span.file] - number[weight.span.file]) > 1:
+                tensors[name] = stored._replace(span=weight.span)
         return tensors
 
     @contextlib.contextmanager

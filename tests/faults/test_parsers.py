@@ -15,9 +15,9 @@ from localmla.chat.ask import Ask, ChatMessage
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
 from localmla.checkpoint.gguf_file import open_gguf
+from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_file
-from localmla.checkpoint.sources import open_source
 from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.sizes import parse_size
 from localmla.store.home import Slot

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
-from localmla.checkpoint.packings.found import Packed, files_of
+from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import Shape, Table, grid_of
 from localmla.checkpoint.quantization import Quantization, Scheme
 
@@ -32,7 +32,7 @@ def _find_gemm(table: Table, name: str, shape: Shape, scheme: Scheme) -> Packed:
         packed = bits.pack(by_row(codes.read(...)), format)
         return Matrix(packed, scales.read(...).T.contiguous(), format, by_row(zeros.read(...)))
 
-    return Packed(format, read, files_of(codes, zeros, scales))
+    return Packed(format, read, spans_of(codes, zeros, scales))
 
 
 def _find_gemv(table: Table, name: str, shape: Shape, scheme: Scheme) -> Packed:
@@ -48,4 +48,4 @@ def _find_gemv(table: Table, name: str, shape: Shape, scheme: Scheme) -> Packed:
         points = bits.unpack(zeros.read(...), 4, groups).contiguous()
         return Matrix(codes.read(...), scales.read(...)[:, :groups].contiguous(), format, points)
 
-    return Packed(format, read, files_of(codes, zeros, scales))
+    return Packed(format, read, spans_of(codes, zeros, scales))

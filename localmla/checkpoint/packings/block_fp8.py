@@ -5,7 +5,7 @@ import torch
 from localmla.checkpoint.formats import FP8
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
-from localmla.checkpoint.packings.found import Packed, files_of
+from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table
 from localmla.checkpoint.quantization import Quantization
 
@@ -26,4 +26,4 @@ def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> P
             grid = grid.view(torch.float8_e8m0fnu)
         return Matrix(bits.pack(codes.read(...).view(torch.uint8), format), grid.float(), format)
 
-    return Packed(format, read, files_of(codes, scales), kept=False)
+    return Packed(format, read, spans_of(codes, scales), kept=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from localmla.checkpoint.formats import Float, Format
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
-from localmla.checkpoint.packings.found import Packed, files_of
+from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import Shape, Table, grid_of
 from localmla.checkpoint.quantization import Quantization, Scheme
 from localmla.checkpoint.shards import Stored
@@ -59,7 +59,7 @@ def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> P
         points = _read_zeros(zeros, scheme, format, grid) if zeros else None
         return Matrix(words, scales.read(...).reshape(grid), format, points)
 
-    return Packed(format, read, files_of(codes, scales, zeros, index), index)
+    return Packed(format, read, spans_of(codes, scales, zeros, index), index)
 
 
 def _claim_zeros(table: Table, name: str, scheme: Scheme, grid: tuple[int, int]) -> Stored:

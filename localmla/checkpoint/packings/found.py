@@ -13,7 +13,7 @@ from localmla.checkpoint.matrix import Matrix, is_finite, unpack_codes
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.recast import expanded, recast
 from localmla.checkpoint.packings.table import damaged
-from localmla.checkpoint.shards import Stored
+from localmla.checkpoint.shards import Span, Stored
 from localmla.errors import ModelError
 
 
@@ -22,7 +22,7 @@ class Found(NamedTuple):
 
     format: Format
     read: Callable[[], Matrix]
-    files: frozenset[str]
+    spans: frozenset[Span]
     kept: bool = False  # whether it is stored as it is, unless a scheme is asked for
     order: bytes = b""  # a digest of its columns' order
     floats_because: str = ""  # why it is no longer quantized
@@ -33,25 +33,25 @@ class Packed(NamedTuple):
 
     format: Format
     read: Callable[[], Matrix]  # a symmetric one may bring zeros, to be checked
-    files: frozenset[str]
+    spans: frozenset[Span]
     group_index: Stored | None = None  # each column's group
     kept: bool = True
 
 
-def files_of(*parts: Stored | None) -> frozenset[str]:
-    return frozenset(part.file for part in parts if part)
+def spans_of(*parts: Stored | None) -> frozenset[Span]:
+    return frozenset(part.span for part in parts if part)
 
 
 def plain(stored: Stored) -> Found:
     format = Format(cast(Element, stored.dtype))
-    return Found(format, lambda: Matrix(stored.read(...), None, format), files_of(stored))
+    return Found(format, lambda: Matrix(stored.read(...), None, format), spans_of(stored))
 
 
 def as_floats(found: Found, columns: int, dtype: Float, because: str) -> Found:
     return Found(
         Format(dtype),
         lambda: expanded(found.read(), columns, dtype),
-        found.files,
+        found.spans,
         floats_because=because if found.format.quantized else found.floats_because,
     )
 
@@ -65,7 +65,7 @@ def settle(entry: Entry, packed: Packed) -> Found:
         return _reordered(matrix, _order(entry, packed)) if digest else matrix
 
     format = packed.format._replace(ordered=bool(digest))
-    found = Found(format, read, packed.files, packed.kept, digest)
+    found = Found(format, read, packed.spans, packed.kept, digest)
     native = _native(format, columns)
     if entry.role == "router":
         return as_floats(found, columns, "float32", "routers run in floats")

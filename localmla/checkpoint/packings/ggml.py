@@ -10,7 +10,7 @@ from torch import Tensor
 from localmla.checkpoint.formats import Element, Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import Matrix, pack_codes
-from localmla.checkpoint.packings.found import Found, Packed, files_of, settle
+from localmla.checkpoint.packings.found import Found, Packed, settle, spans_of
 from localmla.checkpoint.packings.recast import row_runs
 from localmla.checkpoint.packings.table import FLOATS, damaged
 from localmla.checkpoint.shards import Stored
@@ -21,9 +21,9 @@ KEPT = {"Q4_0": Format("int4", 32, "float16"), "Q8_0": Format("int8", 32, "float
 
 def find(entry: Entry, stored: Stored) -> Found:
     if stored.dtype in KEPT and entry.role != "vector":
-        return settle(entry, Packed(KEPT[stored.dtype], lambda: _kept(stored), files_of(stored)))
+        return settle(entry, Packed(KEPT[stored.dtype], lambda: _kept(stored), spans_of(stored)))
     dtype = float_type(entry, stored)
-    return Found(Format(dtype), lambda: Matrix.plain(floats(entry, stored)), files_of(stored))
+    return Found(Format(dtype), lambda: Matrix.plain(floats(entry, stored)), spans_of(stored))
 
 
 def float_type(entry: Entry, stored: Stored) -> Element:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
-from localmla.checkpoint.packings.found import Packed, files_of
+from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import Shape, Table, grid_of
 from localmla.checkpoint.quantization import Quantization, Scheme
 from localmla.errors import ModelError
@@ -38,8 +38,8 @@ def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> P
             bits.recentred(points.T.contiguous(), scheme.bits, format),
         )
 
-    files = files_of(codes, zeros, scales, index)
-    return Packed(format, read, files, index if quantization.reordered else None)
+    spans = spans_of(codes, zeros, scales, index)
+    return Packed(format, read, spans, index if quantization.reordered else None)
 
 
 def _zero_points(words: Tensor, width: int, rows: int, variant: str) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from localmla.checkpoint.formats import NF4
 from localmla.checkpoint.matrix import NF4_LEVELS, Matrix, unpack_codes
 from localmla.checkpoint.packings import bits
-from localmla.checkpoint.packings.found import Packed, files_of
+from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table, damaged
 from localmla.checkpoint.quantization import Quantization
 from localmla.checkpoint.settings import Settings
@@ -54,7 +54,7 @@ def find(table: Table, name: str, shape: Shape, _: Quantization) -> Packed:
             words = octets.view(rows, -1).view(torch.int32)
         return Matrix(words, scales.view(rows, -1), format)
 
-    return Packed(format, read, files_of(codes, levels, state, absmax, *nested))
+    return Packed(format, read, spans_of(codes, levels, state, absmax, *nested))
 
 
 def _read_state(name: str, state: Stored, shape: Shape, block: int) -> Settings:
