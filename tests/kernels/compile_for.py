@@ -123,4 +123,4 @@ def compile_all(capability, shape, *extras):
 if __name__ == "__main__":
     card, kernels = compile_all(*sys.argv[1:])
     needs = [{"name": kernel.name, "shared_bytes": kernel.metadata.shared} for kernel in kernels]
-    print(json.dumps({"limit": card.shared_bytes, "kernels": needs}))
+    print(json.dumps({"triton": triton.__version__, "limit": card.shared_bytes, "kernels": needs}))

@@ -1,4 +1,7 @@
-"""Every kernel compiles for every kind of card, within its shared memory. No GPU is needed."""
+"""Every kernel compiles for every kind of card, within its shared memory. No GPU is needed.
+
+Desktop cards are also checked with each other Triton that a user's install may bring.
+"""
 
 import json
 import os
@@ -8,11 +11,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import localmla
 from tests.support.cli import environment
+from tests.support.pins import ROOT, pinned_versions
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 SOURCES = (Path(localmla.__file__).parent / "engine/kernels/gpu").glob("*.py")
 EVERY_KERNEL = {
     name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
@@ -28,16 +33,39 @@ MODELS = {
 }
 # A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.
 LATER_EXTRAS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]
+DESKTOP_CARDS = (86, 89, 120)
+CASES = [(triton.__version__, capability) for capability in MODELS] + [
+    (version, capability)
+    for version in sorted(pinned_versions("triton") - {triton.__version__})
+    for capability in DESKTOP_CARDS
+]
 
 
-@pytest.mark.parametrize("capability", MODELS)
-def test_all_kernels_fit(capability, tmp_path):
+def search_path_for(triton_version):
+    """A PYTHONPATH that leads to this Triton. One that is not installed is fetched into build/."""
+    folders = [os.environ.get("PYTHONPATH", "")]
+    if triton_version != triton.__version__:
+        folders.insert(0, folder := ROOT / f"build/triton-{triton_version}")
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade"]
+                partial = Path(f"{folder}.partial")
+                subprocess.check_call([*pip, "--target", partial, f"triton=={triton_version}"])
+                partial.rename(folder)
+    return os.pathsep.join(map(str, filter(None, folders)))
+
+
+@pytest.mark.parametrize(("triton_version", "capability"), CASES)
+def test_all_kernels_fit(triton_version, capability, tmp_path):
     compiled = set()
+    variables = environment(
+        TRITON_CACHE_DIR=str(tmp_path), PYTHONPATH=search_path_for(triton_version)
+    )
     first, *later = map(str.split, MODELS[capability])
     for model in [first, *(model + LATER_EXTRAS for model in later)]:
         program = [sys.executable, "-m", "tests.kernels.compile_for", str(capability), *model]
-        variables = environment(TRITON_CACHE_DIR=str(tmp_path))
         report = json.loads(subprocess.check_output(program, env=variables))
+        assert report["triton"] == triton_version
         assert not [k for k in report["kernels"] if k["shared_bytes"] > report["limit"]], model
         compiled |= {kernel["name"] for kernel in report["kernels"]}
     assert EVERY_KERNEL - compiled == (set() if capability == 90 else {"_sort_columns"})
