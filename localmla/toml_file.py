@@ -8,6 +8,7 @@ from typing import Any
 from localmla.errors import InputError
 from localmla.sizes import KIB
 from localmla.spelling import choose
+from localmla.text import decode_text
 
 MAX_TOML_BYTES = 256 * KIB
 _MOST_DOTS = 16  # in a model's name
@@ -20,10 +21,9 @@ def read_toml(file: Path) -> Table:
         data = stream.read(MAX_TOML_BYTES + 1)
     if len(data) > MAX_TOML_BYTES:
         raise InputError(f"{file} is over the limit of {MAX_TOML_BYTES // KIB} KiB. Shorten it.")
+    text = decode_text(data, file)
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}. Mend it.") from None
 

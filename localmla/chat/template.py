@@ -13,6 +13,7 @@ from localmla.chat.messages import Message
 from localmla.chat.sandbox import MAX_SOURCE_CHARACTERS, Sandbox, TemplateLimitError, limited
 from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
+from localmla.text import decode_text
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
 
@@ -50,11 +51,9 @@ class ChatTemplate:
 def read_template(folder: Path, config: Settings) -> str:
     """A file of its own wins over the template in `tokenizer_config.json`."""
     if (path := folder / "chat_template.jinja").is_file():
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                return file.read(2 * MAX_SOURCE_CHARACTERS)  # enough to be refused
-        except UnicodeError:
-            raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        with path.open("rb") as file:
+            data = file.read(8 * MAX_SOURCE_CHARACTERS)  # enough to be refused as too long
+            return decode_text(data, path, ModelError, is_whole=not file.read(1))
     for settings in (Settings.read(folder / "chat_template.json", optional=True), config):
         for template in settings.items("chat_template"):
             if isinstance(template, dict) and template.get("name") == "default":

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 import os
 import select
 import stat
@@ -20,6 +19,7 @@ from localmla.engine.events import Event, Finished, PromptProgress, Token
 from localmla.engine.request import check_whole
 from localmla.errors import InputError
 from localmla.store.install import locate
+from localmla.text import decode_text
 from localmla.tui.terminal import Terminal, write
 
 MAX_PIPED_BYTES = 16 * 2**20
@@ -105,10 +105,7 @@ def _read_piped(terminal: Terminal) -> str:
         terminal.notice("The piped input is empty.")
     if len(data) > MAX_PIPED_BYTES:
         raise InputError(f"The piped input is over {MAX_PIPED_BYTES // 2**20} MiB. Send less.")
-    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
-    if "\0" in text or any("\udc80" <= character <= "\udcff" for character in set(text)):
-        raise InputError("The piped input is not UTF-8 text. Save it as UTF-8.")
-    return text.strip("\n")
+    return decode_text(data, "The piped input").strip("\n")
 
 
 def _after_prompt(

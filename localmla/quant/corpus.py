@@ -8,6 +8,7 @@ from typing import Any
 from localmla.chat.messages import Message, check_messages
 from localmla.errors import InputError
 from localmla.sizes import MIB
+from localmla.text import decode_text
 
 Document = str | list[Message]
 MAX_FILE_BYTES = 256 * MIB
@@ -38,13 +39,7 @@ def _read_text(path: Path) -> str:
         raise InputError(
             f"{path} is over {MAX_FILE_BYTES // MIB} MiB. Give a part of it; 1 MiB is plenty."
         )
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.")
-    return text
+    return decode_text(path.read_bytes(), path)
 
 
 def _parse(line: str, place: str) -> Document:

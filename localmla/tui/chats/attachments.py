@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from localmla.errors import InputError
 from localmla.files import expanded
+from localmla.text import decode_text
 
 MAX_BYTES = 4 * 2**20  # a million tokens or so
 MAX_FILES = 32
@@ -30,15 +31,14 @@ def read_attachment(path: Path) -> Attachment:
     try:
         if not path.is_file():
             raise InputError(f"{path} is no file. Name a text file.")
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{name} is over {MAX_BYTES // 2**20} MiB. Attach a part of it.")
-        content = path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
-    if "\0" in content:
-        raise InputError(f"{name} has NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+    # A large photo is refused as an image, since no part of it would do either.
+    content = decode_text(data, name, is_whole=len(data) <= MAX_BYTES)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{name} is over {MAX_BYTES // 2**20} MiB. Attach a part of it.")
     if not content.strip():
         raise InputError(f"{name} is empty. Name another file.")
     return Attachment(name, content.strip("\n"))
