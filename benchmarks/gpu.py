@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.shapes import SHAPES
+from localmla.bench.measure import FULL_SAMPLING, Workload, measure
 from localmla.doctor.lockstep import operation_errors
-from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
 from localmla.engine.engine import Engine
-from localmla.engine.footprint import Footprint
 from localmla.engine.options import Options
+from localmla.engine.planning.footprint import Footprint
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.quant.random_weights import RandomWeights
@@ -92,10 +92,14 @@ def kernel_times(engine: Engine, request: Request, skipped: int, steps: int) -> 
 
 def time_case(case: Case, breakdown: bool) -> str:
     source = weights(case.shape, case.scheme)
-    sampling = Sampling() if case.greedy else EVERY_KNOB
+    sampling = Sampling() if case.greedy else FULL_SAMPLING
     workload = Workload(PROMPT_TOKENS, TOKENS, case.depth, case.batch, 3, sampling)
     options = Options(
-        "cuda", context=workload.context, kv_cache=case.kv_cache, lanes=case.batch, speculate="off"
+        "cuda",
+        context=workload.context,
+        kv_cache=case.kv_cache,
+        max_sequences=case.batch,
+        speculate="off",
     )
     with contextlib.closing(start_engine(source, options, Reporter())) as engine:
         if breakdown:

@@ -17,12 +17,12 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.gpu import weights
-from localmla.engine import host
-from localmla.engine.benchmark import Workload, measure, prefill_tps
-from localmla.engine.experts.trace import read_trace
-from localmla.engine.footprint import Footprint
+from localmla.bench.measure import Workload, measure, prefill_tps
+from localmla.engine.offload.trace import read_trace
 from localmla.engine.options import Options
+from localmla.engine.planning.footprint import Footprint
 from localmla.engine.startup import start_engine
+from localmla.platform.cpu import usable_cores
 from localmla.reporting import Reporter
 
 PROMPTS, TOKENS = (32, 128, 4096), 64
@@ -87,7 +87,7 @@ def time_case(case: Case, trace_file: Path | None) -> str:
 
 def time_peer(program: str, gguf: str, layers: int) -> str:
     work = ["-p", ",".join(map(str, PROMPTS)), "-n", TOKENS, "-r", 2, "-ncmoe", layers]
-    settings = ["-fa", 1, "-ub", 4096, "-b", 4096, "-lm", "none", "-t", host.usable_cores()]
+    settings = ["-fa", 1, "-ub", 4096, "-b", 4096, "-lm", "none", "-t", usable_cores()]
     command = [program, "-m", gguf, "-o", "json", *map(str, work + settings)]
     *prefills, decode = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return f"{decode['avg_ts']:.1f} | " + ", ".join(f"{run['avg_ts']:.0f}" for run in prefills)

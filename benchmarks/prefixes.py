@@ -25,12 +25,12 @@ from localmla.chat.ask import Ask
 from localmla.chat.messages import read_messages
 from localmla.chat.processor import ChatProcessor
 from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.cache.disk.identity import Stamp
+from localmla.engine.cache.disk.keeper import keep_prefixes
+from localmla.engine.cache.disk.settings import CacheSettings
+from localmla.engine.cache.disk.store import Store
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
-from localmla.engine.prefixes.identity import Stamp
-from localmla.engine.prefixes.keeper import keep_prefixes
-from localmla.engine.prefixes.settings import CacheSettings
-from localmla.engine.prefixes.store import Store
 from localmla.engine.startup import start_engine
 from localmla.files import flush, home
 from localmla.reporting import Reporter

@@ -16,9 +16,9 @@ from huggingface_hub import snapshot_download
 import localmla
 from benchmarks.quality import parts_of_texts
 from localmla.chat.encoder import Encoder
-from localmla.engine.experts.policy import replay
+from localmla.engine.offload.policy import replay
 from localmla.engine.request import Request
-from localmla.engine.runner import Runner
+from localmla.engine.runner.runner import Runner
 from localmla.quant.passages import PASSAGE_TOKENS
 from tests.support.granite import REPOSITORY
 

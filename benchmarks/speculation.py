@@ -19,8 +19,8 @@ import torch
 
 import localmla
 from benchmarks.gpu import weights
+from localmla.bench.measure import FULL_SAMPLING
 from localmla.checkpoint.reader import Checkpoint
-from localmla.engine.benchmark import EVERY_KNOB
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
@@ -155,7 +155,7 @@ def time_steps(shape: str) -> None:
 def step_s(engine: Engine, checked: int) -> float:
     text = random.choices(range(30000), k=64 + checked * STEPS)
     guess_with(engine, Oracle([text], 1.0, checked - 1))
-    job = engine.submit(Request(text[:64], len(text) - 64, EVERY_KNOB, script=text[64:]))
+    job = engine.submit(Request(text[:64], len(text) - 64, FULL_SAMPLING, script=text[64:]))
     list(engine.events(job))
     assert job.accepted_tokens >= (checked - 1) * (STEPS - 3)
     ends_s = sorted(set(job.token_times_s))[4:-1]

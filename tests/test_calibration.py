@@ -16,8 +16,7 @@ from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
-from localmla.engine import host
-from localmla.engine.plan import Budget
+from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, ResourceError
 from localmla.quant import calibration, corpus, own_text
 from localmla.quant.corpus import read_documents
@@ -171,9 +170,9 @@ def test_v2_lite_can_write_in_8_gib_of_vram_and_12_of_ram(monkeypatch):
         CPU,
     )
     for budget in (Budget(7 * GIB, int(10.8 * GIB)), Budget(None, int(10.8 * GIB))):
-        monkeypatch.setattr(host, "budget", lambda _, budget=budget: budget)
+        monkeypatch.setattr(Budget, "of", lambda _, budget=budget: budget)
         assert own_text._options(source, 256, CPU).lanes >= 32
-    monkeypatch.setattr(host, "budget", lambda _: Budget(None, 6 * GIB))
+    monkeypatch.setattr(Budget, "of", lambda _: Budget(None, 6 * GIB))
     with pytest.raises(ResourceError, match="--calibration-data"):
         own_text._options(source, 256, CPU)
 

@@ -16,6 +16,7 @@ from localmla.store.catalogue import catalogue
 from localmla.tui.terminal import Terminal, printable, write
 from tests.support.cli import command, environment, localmla, localmla_here
 from tests.support.hub import COMMIT, REPOSITORY, Hub
+from tests.support.nvidia import fit_two_cards
 from tests.support.tiny import change_json, write_json
 
 SHORT = ("--max-tokens", 8, "--device", "cpu", "--json")
@@ -211,14 +212,11 @@ def test_plan_for_a_card_that_is_not_here(tmp_path):
     assert refused.status == 1 and not json.loads(refused.out)["fits"]
 
 
-def test_plan_takes_the_card_that_is_visible(tmp_path, monkeypatch):
+def test_plan_takes_the_card_that_cuda_will_use(tmp_path, monkeypatch):
     write_json(tmp_path / "config.json", SHAPES["v2-lite"])
-    cards = '[ "$1" = --id=1 ] && echo "24000, 24576" || echo "4000, 4096"'
-    (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{cards}")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    fit_two_cards(monkeypatch)
     vram_gib = []
-    for visible in ("1,0", "0", ""):
+    for visible in ("0,1", "1,0", ""):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         plan = localmla_here("plan", tmp_path, "--ram", "32g", "--json").json()
         vram_gib.append(plan["vram_bytes"] / 2**30)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import sys
 
 import pytest
@@ -10,13 +9,14 @@ import torch
 
 from localmla.doctor import devices, kernels
 from localmla.doctor.report import Report
-from localmla.engine import host
-from localmla.engine.gpu_check import GpuFacts
 from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
 from localmla.engine.kernels.interface import Kernels
+from localmla.platform import cpu
+from localmla.platform.gpu_check import GpuFacts
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, MIB
 from tests.support.cli import localmla_here
+from tests.support.nvidia import fit_two_cards
 
 OPERATIONS = {name for name in vars(Kernels) if not name.startswith("_")}
 ON_CPU = "doctor", "--device", "cpu", "--threads", 1
@@ -57,7 +57,7 @@ def test_this_computer_is_sound():
     report = localmla_here(*ON_CPU, "--json").json()
     assert report["ok"] and report["cpu_kernels"] == dict.fromkeys(OPERATIONS, True)
     assert report["instruction_set"] == instruction_sets()[0]
-    assert report["usable_cores"] == host.usable_cores()
+    assert report["usable_cores"] == cpu.usable_cores()
     assert report["ram_bytes_per_s"] > 0 < report["free_disk_bytes"]
 
 
@@ -109,7 +109,7 @@ def test_the_block_holds_no_secret(quick, home, monkeypatch):
 def test_each_problem_comes_with_its_fix(quick, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("LOCALMLA_HOME", str(tmp_path / "file"))
-    monkeypatch.setattr(host, "usable_cores", lambda: 1)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 1)
     monkeypatch.setattr(devices, "read_bandwidth", lambda *_: 1e9)
     facts = GpuFacts(True, False, "2.11.0", "13.0", None, True, True, True)
     monkeypatch.setattr(GpuFacts, "gather", lambda: facts)
@@ -129,9 +129,7 @@ def test_an_extension_that_does_not_load_is_reported(monkeypatch):
 
 
 def test_a_cards_checks_with_the_cpu_standing_in(quick, tmp_path, monkeypatch):
-    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '3, 4'")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    fit_two_cards(monkeypatch)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2 * GIB, 8 * GIB))
     monkeypatch.setattr(devices, "_SLOW_PCIE", 1e15)
     spoil(monkeypatch, "route")

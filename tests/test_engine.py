@@ -28,7 +28,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @pytest.mark.parametrize("shape", ["v3", "qwen3-30b-a3b"])
 def test_a_sequence_is_the_same_alone_and_in_a_batch(shape, tmp_path):
     write_model(tmp_path, tiny(shape))
-    engine = start_engine(Checkpoint(tmp_path), Options("cpu", context=800, lanes=3), Reporter())
+    engine = start_engine(
+        Checkpoint(tmp_path), Options("cpu", context=800, max_sequences=3), Reporter()
+    )
     requests = [
         Request(
             random.Random(n).choices(range(261), k=n),
@@ -101,7 +103,7 @@ def test_a_closed_model_says_so(tiny_original):
 
 
 def test_the_light_modules_import_no_torch():
-    code = "import localmla.cli.main, localmla.engine.plan, sys; print('torch' in sys.modules)"
+    code = "import localmla.cli.main, localmla.cli.plan, sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

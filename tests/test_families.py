@@ -11,7 +11,7 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.options import Options
-from localmla.engine.runner import Runner
+from localmla.engine.runner.runner import Runner
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.compare import error

@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.shapes import cut
 from localmla import Token
-from localmla.engine.experts.bus import Bus
+from localmla.engine.offload.bus import Bus
 from localmla.engine.options import Options
-from localmla.engine.plan import CUDA_CONTEXT_BYTES
+from localmla.engine.planning.plan import CUDA_CONTEXT_BYTES
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.errors import ResourceError
@@ -51,7 +51,7 @@ def test_graphs_and_batches_agree_with_the_cpu_and_nothing_compiles_later(shape)
     source = random_model(shape, 3)
     with started(source, "cpu", context=256) as engine:
         expected = engine.logits(TOKENS[:140])
-    with started(source, context=5000, lanes=6) as engine:
+    with started(source, context=5000, max_sequences=6) as engine:
         compiled = []
         triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
         try:
@@ -130,7 +130,7 @@ def in_plenty():
     [
         ({"experts_in_vram": 0.0, "pcie_share": 0.0}, None),
         ({"experts_in_vram": 0.0, "pcie_share": 1.0}, None),
-        ({"experts_in_vram": 0.3, "lanes": 8}, None),
+        ({"experts_in_vram": 0.3, "max_sequences": 8}, None),
         ({"experts_in_vram": 0.5}, "700MiB"),
         ({"vram": "3GiB", "ram": "2.9GiB"}, None),  # some experts in VRAM alone
         ({"vram": "2.2GiB", "ram": "2.2GiB"}, None),  # some on disk
@@ -145,7 +145,7 @@ def test_every_placement_gives_the_same_logits(in_plenty, options, pin_limit, mo
         assert engine.plan.resident_experts < 64
         assert typical_error(engine.logits(TOKENS[:400]), expected) < 0.02
         scored = Request(TOKENS[:300], 101, script=TOKENS[300:400], keep_logits=True)
-        others = [Request(TOKENS[n : 2 * n], 9 * n) for n in range(1, engine.plan.lanes)]
+        others = [Request(TOKENS[n : 2 * n], 9 * n) for n in range(1, engine.plan.max_sequences)]
         actual = torch.cat(replies(engine, [scored, *others])[0].logits)
         assert typical_error(actual[:300], expected[:300]) < 0.02
         assert typical_error(actual[300:], expected[300:]) < 0.02
@@ -198,7 +198,9 @@ def test_every_scheme_agrees_with_the_cpu_in_vram_and_spilled(scheme):
 @pytest.mark.parametrize("options", [{}, {"vram": "2.6GiB"}])
 def test_reuse_preemption_logprobs_and_guides_through_the_graphs(options):
     source = random_model("v2-lite", 5)
-    with started(source, context=512, lanes=4, shares_context=True, threads=2, **options) as engine:
+    with started(
+        source, context=512, max_sequences=4, shares_context=True, threads=2, **options
+    ) as engine:
         texts = [TOKENS[-200:][: 70 + n] + TOKENS[n * 300 : n * 300 + 200] for n in range(3)]
         replies(engine, [Request(texts[0][:90], 1)])
         requests = [Request(t[:90], len(t) - 89, script=t[90:], logprobs=1) for t in texts]

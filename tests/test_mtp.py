@@ -9,13 +9,14 @@ import torch
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine import startup
-from localmla.engine.batch import Span
 from localmla.engine.engine import Engine
-from localmla.engine.footprint import Footprint
+from localmla.engine.kernels.batch import Span
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.options import Options
-from localmla.engine.plan import Budget, Plan, Wishes, make_plan
+from localmla.engine.planning.budget import Budget
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import Plan, PlanRequest, make_plan
 from localmla.engine.request import Request, Sampling
 from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
@@ -86,12 +87,12 @@ class RowKernels(ReferenceKernels):
     """As Triton's do in decode, they go by the batch's tensors and not by its spans."""
 
     def latent_attention(self, queries, latents, heads, cache, batch):
-        rows = enumerate(zip(batch.lanes.tolist(), batch.positions.tolist(), strict=True))
-        spans = tuple(Span(row, 1, lane, max(position, 0)) for row, (lane, position) in rows)
+        rows = enumerate(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True))
+        spans = tuple(Span(row, 1, slot, max(position, 0)) for row, (slot, position) in rows)
         positions = batch.positions.clamp(min=0)
-        table = batch.page_table.clone()
+        table = batch.block_tables[0].clone()
         table[-1] = len(cache.rows) - 1  # padding writes to a page that no job reaches
-        own = dataclasses.replace(batch, spans=spans, positions=positions, page_table=table)
+        own = dataclasses.replace(batch, spans=spans, positions=positions, block_tables=(table,))
         return super().latent_attention(queries, latents, heads, cache, own)
 
 
@@ -112,7 +113,7 @@ def plan_for(shape, vram_gib, ram_gib, speculate):
     architecture = inventory_of(SHAPES[shape]).architecture
     sizes = Footprint.of(architecture, lambda e: recipe_format(architecture, e), predicts=True)
     budget = Budget(vram_gib and vram_gib * GIB, ram_gib * GIB)
-    return make_plan(sizes, budget, Wishes(8192, speculate=speculate)), sizes.predictor
+    return make_plan(sizes, budget, PlanRequest(8192, speculate=speculate)), sizes.predictor
 
 
 def test_the_plan_counts_the_layer_and_its_cache():
@@ -125,7 +126,7 @@ def test_the_plan_counts_the_layer_and_its_cache():
         assert getattr(plan, memory) - getattr(without, memory) == sum(own) + cache_bytes
     (without, _), (plan, own) = (plan_for("v3", 24, 512, mode) for mode in ("lookup", "auto"))
     assert plan.predictor_spills and plan.ram_bytes - without.ram_bytes == own.experts
-    assert plan.vram_bytes <= 24 * GIB and plan.slots < without.slots
+    assert plan.vram_bytes <= 24 * GIB and plan.expert_slots < without.expert_slots
 
 
 def test_auto_goes_without_the_layer_rather_than_put_experts_on_disk():

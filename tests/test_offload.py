@@ -18,25 +18,25 @@ from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
 from localmla.engine import startup
-from localmla.engine.batch import Batch
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
 from localmla.engine.engine import Engine
-from localmla.engine.experts import history, policy, streaming
-from localmla.engine.experts.balance import Balance
-from localmla.engine.experts.bus import Bus
-from localmla.engine.experts.mailbox import Mailbox
-from localmla.engine.experts.offload import Offload
-from localmla.engine.experts.pool import ExpertPool, Slot, slots_in
-from localmla.engine.experts.spill import HostSpill
-from localmla.engine.footprint import Footprint
+from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.engine.loading import Loader
-from localmla.engine.memory import PAGE_BYTES, Arena
+from localmla.engine.kernels.weights import Routing
+from localmla.engine.model.loading import Loader
+from localmla.engine.offload import history, policy, streaming
+from localmla.engine.offload.balance import Balance
+from localmla.engine.offload.bus import Bus
+from localmla.engine.offload.mailbox import Mailbox
+from localmla.engine.offload.offload import Offload
+from localmla.engine.offload.pool import ExpertPool, Slot, slots_in
+from localmla.engine.offload.spill import HostSpill
 from localmla.engine.options import Options
-from localmla.engine.plan import Plan
-from localmla.engine.runner import StepLostError
-from localmla.engine.weights import Routing
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import Plan
+from localmla.engine.runner.runner import StepLostError
+from localmla.platform.allocation import PAGE_BYTES, Arena
 from localmla.quant.random_weights import RandomWeights
 from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
@@ -45,7 +45,7 @@ from tests.support.compare import error
 from tests.support.tiny import tiny
 
 CPU = torch.device("cpu")
-PLAN = Plan(256, 4, 64, "bfloat16", 0, 6, slots=3, ring_slots=4)
+PLAN = Plan(256, 4, 64, "bfloat16", 0, 6, expert_slots=3, ring_slots=4)
 
 
 def source(**changes):
@@ -92,7 +92,7 @@ def test_the_table_leads_to_the_right_bytes_and_never_into_a_page_in_use(steps):
     decoder = decoder_with(1, CPU)
     homes, spec = [layer.spilled for layer in decoder.layers[1:]], decoder.architecture.attention
     nbytes = homes[1].memory.shape[1]
-    cache = Cache.create(spec, 8, "bfloat16", CPU)
+    cache = PagedCache.create(spec.cache, 8, "bfloat16", CPU)
     slots = [Slot(torch.empty(nbytes, dtype=torch.uint8)), *slots_in(cache, nbytes)[::4]]
     by_address = {slot.memory.data_ptr(): slot.memory for slot in slots}
     addresses = np.zeros((2, 12), np.int64)
@@ -122,10 +122,10 @@ def offloaded(resident=0, **options):
 
 
 def check_layers(gpu, offload, spill, tokens):
-    whole = decoder_with(6, gpu.device)
+    whole = decoder_with(6, gpu.torch_device)
     for layer in (1, 2):
-        x = torch.randn(tokens, 64, device=gpu.device) * 0.1
-        weights, experts = torch.rand(tokens, 6, device=gpu.device).topk(3)
+        x = torch.randn(tokens, 64, device=gpu.torch_device) * 0.1
+        weights, experts = torch.rand(tokens, 6, device=gpu.torch_device).topk(3)
         routing, expected = Routing(experts.int(), weights), x.clone()
         block = offload.decoder.layers[layer].feed_forward
         gpu.add_feed_forward(x, block, spill.start(layer, x, routing))
@@ -152,12 +152,12 @@ def test_decode_serves_each_pick_once_through_the_mailbox(resident, share):
 def test_the_gpu_foretells_the_next_layers_misses_and_counts_none_as_used():
     gpu, offload = offloaded(resident=1, pcie_share=0.0)
     first, following = offload.decoder.layers[1:]
-    x = torch.randn(1, 64, device=gpu.device)
+    x = torch.randn(1, 64, device=gpu.torch_device)
     routing = Routing(x.new_tensor([[0, 1, 2]], dtype=torch.int32), x.new_ones(1, 3))
     offload.hand_off.start(1, x, routing)
     offload.close()
     assert not first.router.usage.any() and not following.router.usage.any()
-    batch = Batch((), routing.experts[0, :1], None, None, None)
+    batch = Batch((), routing.experts[0, :1], *[None] * 5)
     likely = ReferenceKernels().route(x, following.feed_forward.norm, following.router, batch)
     expected = [-1 if offload.pool.in_vram[1, own] else own for own in likely.experts[0].tolist()]
     assert offload.hand_off.mailbox.foreseen.tolist() == expected != [-1] * 3
@@ -223,7 +223,7 @@ def test_a_long_prompt_streams_every_missing_expert(monkeypatch):
     gpu, offload = offloaded(resident=1)
     check_layers(gpu, offload, offload.streamer, 6)
     offload.close()
-    assert (offload.report().cpu_s, offload.streamer.streamed) == (0, 2 * 5 - PLAN.slots)
+    assert (offload.report().cpu_s, offload.streamer.streamed) == (0, 2 * 5 - PLAN.expert_slots)
 
 
 def test_the_next_start_is_warm(home):
@@ -251,7 +251,7 @@ def test_counts_with_a_damaged_header_cost_only_a_cold_start(tmp_path):
 def test_a_wait_that_nobody_answers_ends():
     gpu, offload = offloaded()
     for _ in range(2):  # never announced; the second wait ends at once
-        offload.hand_off.finish(2, torch.zeros(1, 64, device=gpu.device))
+        offload.hand_off.finish(2, torch.zeros(1, 64, device=gpu.torch_device))
     offload.bus.close()
     with pytest.raises(StepLostError, match="no answer"):
         offload.check_answers()

@@ -12,11 +12,14 @@ from hypothesis import strategies as st
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
-from localmla.engine import host, startup
-from localmla.engine.footprint import Footprint, cache_bytes_per_token
-from localmla.engine.gpu_check import GpuFacts
-from localmla.engine.plan import Budget, Wishes, make_plan
+from localmla.engine import startup
+from localmla.engine.planning.budget import Budget
+from localmla.engine.planning.footprint import Footprint, cache_bytes_per_token
+from localmla.engine.planning.plan import PlanRequest, make_plan
 from localmla.errors import InputError, ResourceError
+from localmla.platform import cpu, gpu
+from localmla.platform.gpu_check import GpuFacts
+from localmla.platform.memory import available_ram
 from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, parse_size
@@ -69,7 +72,7 @@ def test_what_a_v2_lite_token_costs():
 def test_a_plan_fits_or_is_refused(shape, vram, ram, context, lanes):
     sizes = footprint(shape)
     try:
-        plan = make_plan(sizes, Budget(vram, ram), Wishes(context, lanes))
+        plan = make_plan(sizes, Budget(vram, ram), PlanRequest(context, lanes))
     except ResourceError as refusal:
         assert "iB of" in str(refusal) and "--context" in str(refusal)
         return
@@ -80,7 +83,7 @@ def test_a_plan_fits_or_is_refused(shape, vram, ram, context, lanes):
     assert 0 <= plan.resident_experts <= held <= sizes.experts
     assert not plan.ring_slots or held == sizes.experts
     cache = plan.pages * 64 * cache_bytes_per_token(sizes.architecture, "bfloat16")
-    copies = (plan.slots + plan.ring_slots) * sizes.one_expert_bytes
+    copies = (plan.expert_slots + plan.ring_slots) * sizes.one_expert_bytes
     assert (
         sizes.dense_bytes + sizes.expert_bytes(held) + cache + copies
         < plan.vram_bytes + plan.ram_bytes
@@ -91,14 +94,14 @@ def planned(shape, vram_gib, ram_gib, **wishes):
     return make_plan(
         footprint(shape),
         Budget(vram_gib and int(vram_gib * GIB), int(ram_gib * GIB)),
-        Wishes(**wishes),
+        PlanRequest(**wishes),
     )
 
 
 def test_the_default_context_is_the_longest_that_leaves_a_pool():
     assert planned("glm-4.7-flash", 12, 64).context >= 32768
     assert planned("glm-4.7-flash", 24, 64).context >= 131072
-    assert planned("glm-4.7-flash", 12, 64).slots >= 2 * 4 * 46
+    assert planned("glm-4.7-flash", 12, 64).expert_slots >= 2 * 4 * 46
     assert planned("v2-lite", 24, 64).resident_experts == 64
 
 
@@ -125,29 +128,29 @@ def test_refusals_give_the_numbers():
 
 
 def test_slow_cores_get_no_thread(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "usable_cores", lambda: 14)
-    assert (host.default_threads(False, tmp_path), host.default_threads(True, tmp_path)) == (14, 13)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 14)
+    assert (cpu.default_threads(False, tmp_path), cpu.default_threads(True, tmp_path)) == (14, 13)
     (tmp_path / "cpu_core").mkdir()
     (tmp_path / "cpu_core/cpus").write_text("0-11\n")
-    for cpu in range(12):
-        (folder := tmp_path / f"system/cpu/cpu{cpu}/topology").mkdir(parents=True)
-        (folder / "core_id").write_text(f"{cpu // 2}\n")
-    assert host.default_threads(True, tmp_path) == 6
+    for number in range(12):
+        (folder := tmp_path / f"system/cpu/cpu{number}/topology").mkdir(parents=True)
+        (folder / "core_id").write_text(f"{number // 2}\n")
+    assert cpu.default_threads(True, tmp_path) == 6
 
 
 def test_another_localmla_on_the_gpu_is_noticed():
-    code = "from localmla.engine import host; print(host.other_gpu_user(), flush=True); input()"
+    code = "from localmla.platform import gpu; print(gpu.other_gpu_user(), flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True) as other:
         assert other.stdout.readline() == "None\n"
-        assert host.other_gpu_user.__wrapped__() == other.pid
+        assert gpu.other_gpu_user() == other.pid
         other.communicate("\n")
-    assert host.other_gpu_user.__wrapped__() is None
+    assert gpu.other_gpu_user() is None
 
 
 def test_a_containers_limits_count(tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text(f"{GIB}\n")
-    assert host.usable_cores(tmp_path) == 1 and host.available_ram(tmp_path) < GIB
+    assert cpu.usable_cores(tmp_path) == 1 and available_ram(tmp_path) < GIB
 
 
 @pytest.mark.parametrize(

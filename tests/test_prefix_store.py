@@ -15,11 +15,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localmla.engine.plan import PAGE_TOKENS
-from localmla.engine.prefixes import index
-from localmla.engine.prefixes.entries import HEADER_BYTES, entries_of, file_name
-from localmla.engine.prefixes.settings import CacheSettings
-from localmla.engine.prefixes.store import LEFT_FREE_BYTES, Store, forget_chat
+from localmla.checkpoint.cache_specs import PAGE_TOKENS
+from localmla.engine.cache.disk import index
+from localmla.engine.cache.disk.entries import HEADER_BYTES, entries_of, file_name
+from localmla.engine.cache.disk.settings import CacheSettings
+from localmla.engine.cache.disk.store import LEFT_FREE_BYTES, Store, forget_chat
 from tests.support.cli import localmla_here
 
 MODEL, TOKEN_BYTES = b"m" * 32, 32
@@ -202,8 +202,8 @@ def test_a_deleted_chats_tokens_are_in_no_file_even_if_the_index_is_locked(monke
 
 SHARER = """
 import random, sys
-from localmla.engine.prefixes import index
-from localmla.engine.prefixes.store import Store
+from localmla.engine.cache.disk import index
+from localmla.engine.cache.disk.store import Store
 index._PATIENCE_S = 60
 store, chance, model = Store(), random.Random(sys.argv[1]), b"m" * 32
 sys.stdin.read()

@@ -12,16 +12,16 @@ import pytest
 import torch
 
 import localmla
+from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.cache.disk import entries, rows, transfers
+from localmla.engine.cache.disk.identity import Stamp
+from localmla.engine.cache.disk.keeper import keep_prefixes
+from localmla.engine.cache.disk.store import Store, forget_chat
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
-from localmla.engine.plan import PAGE_TOKENS
-from localmla.engine.prefixes import entries, rows, transfers
-from localmla.engine.prefixes.identity import Stamp
-from localmla.engine.prefixes.keeper import keep_prefixes
-from localmla.engine.prefixes.store import Store, forget_chat
 from localmla.engine.request import Request, Sampling
-from localmla.engine.runner import Runner, StepLostError
+from localmla.engine.runner.runner import Runner, StepLostError
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
@@ -131,7 +131,7 @@ def test_the_disk_goes_on_from_what_ram_holds_and_the_reply_is_saved_too(grouped
 def test_crowded_and_cancelled_jobs_restore_and_save_only_their_own_rows(grouped, seed):
     """The cache is so small that pages are evicted and jobs are preempted."""
     chance = random.Random(seed)
-    options = Options("cpu", 1, context=704, lanes=3, shares_context=True)
+    options = Options("cpu", 1, context=704, max_sequences=3, shares_context=True)
     plain = start_engine(Checkpoint(grouped), options, Reporter())
     prompts = [[n % 2, *TEXT[: chance.randint(290, 319)], n] for n in range(4)]
     requests = [Request(prompt, chance.randint(1, 50), logprobs=0) for prompt in prompts]
@@ -225,7 +225,7 @@ def test_a_stuck_read_holds_up_no_other_job_and_is_given_up(grouped, monkeypatch
     go = threading.Event()
     monkeypatch.setattr(Store, "read", lambda *_: go.wait() and None)
     try:
-        with started(grouped, lanes=2) as engine:
+        with started(grouped, max_sequences=2) as engine:
             stuck = engine.submit(ASKED)
             assert len(answer(engine, Request([1, 2], 20))[1]) == 20 and not stuck.reported
             monkeypatch.setattr(transfers, "PATIENCE_S", 0)
@@ -252,7 +252,7 @@ def test_a_job_that_gives_way_while_it_is_restored_starts_again_in_its_new_pages
 
 
 def test_a_step_that_is_tried_again_lends_no_restored_page_to_experts(grouped):
-    with started(grouped, lanes=2) as plain:
+    with started(grouped, max_sequences=2) as plain:
         _, reply = answer(plain, ASKED)
         runner = Runner(plain.runner.decoder, plain.runner.kernels, plain.plan)
 

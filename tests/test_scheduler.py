@@ -10,15 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localmla import Finished, InputError, PromptProgress, ResourceError, Token
+from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.reader import Checkpoint
-from localmla.engine import scheduler as scheduling
 from localmla.engine.engine import Engine
-from localmla.engine.job import LAST_SAMPLED, Job
 from localmla.engine.options import Options
-from localmla.engine.plan import PAGE_TOKENS, Plan
+from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request, Sampling
-from localmla.engine.runner import Runner, StepLostError
-from localmla.engine.scheduler import Scheduler
+from localmla.engine.runner.runner import Runner, StepLostError
+from localmla.engine.scheduler import scheduler as scheduling
+from localmla.engine.scheduler.scheduler import Scheduler
+from localmla.engine.scheduler.sequence import LAST_SAMPLED, Job
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.tiny import tiny, write_model
@@ -45,13 +46,13 @@ class MakeBelieveDevice:
             assert seat.pages[position // PAGE_TOKENS] < work.extent
             return self.rows.setdefault(seat.pages[position // PAGE_TOKENS], {})
 
-        fed = [self.last_sampled[seat.lane] if t == LAST_SAMPLED else t for t in work.tokens]
+        fed = [self.last_sampled[seat.slot] if t == LAST_SAMPLED else t for t in work.tokens]
         tokens = (*job.tokens[: work.start], *fed)
         for position in range(work.end):
             if position >= work.start:
                 page(position)[position % PAGE_TOKENS] = tokens[: position + 1]
             assert page(position)[position % PAGE_TOKENS] == tokens[: position + 1]
-        self.last_sampled[seat.lane] = next_token(tokens)
+        self.last_sampled[seat.slot] = next_token(tokens)
         return next_token(tokens)
 
 
@@ -63,8 +64,8 @@ JOBS = st.lists(
 
 @settings(max_examples=120)
 @given(JOBS, st.integers(1, 4), st.integers(4, 200), st.booleans())
-def test_every_job_sees_its_own_tokens_and_no_page_is_lost(sizes, lanes, chunk, runs_ahead):
-    plan = Plan(320, lanes, chunk, "float32", 0, shares_context=True)
+def test_every_job_sees_its_own_tokens_and_no_page_is_lost(sizes, slots, chunk, runs_ahead):
+    plan = Plan(320, slots, chunk, "float32", 0, shares_context=True)
     scheduler, device, in_flight = Scheduler(plan), MakeBelieveDevice(), deque()
     patience = {
         Job(Request(TEXT[:shared] + [own % 2] * own), reply): cancel_after or 10**6
@@ -75,11 +76,11 @@ def test_every_job_sees_its_own_tokens_and_no_page_is_lost(sizes, lanes, chunk, 
     for clock in range(5000):
         step = scheduler.next_step()
         assert sum(len(work.tokens) for work in step) <= chunk
-        assert len({work.seat.lane for work in step}) == len(step)
+        assert len({work.seat.slot for work in step}) == len(step)
         in_flight.append([(work, device.run(work)) for work in step])
         for work, token in in_flight.popleft() if len(in_flight) > runs_ahead else ():
             scheduler.finish(work)
-            if work.knobs and not work.job.ended:
+            if work.params and not work.job.ended:
                 work.job.add_sampled(token)
         for job in patience:
             if len(job.output) == job.max_tokens or clock > patience[job]:
@@ -91,7 +92,7 @@ def test_every_job_sees_its_own_tokens_and_no_page_is_lost(sizes, lanes, chunk, 
         assert len(held) == scheduler.load().used_pages
         if all(job.ended for job in patience):
             break
-    assert scheduler.load()[:2] == (0, 0) and len(scheduler.free_lanes) == lanes
+    assert scheduler.load()[:2] == (0, 0) and len(scheduler.free_slots) == slots
     for job in patience:
         count = len(job.request.prompt)
         assert job.output == [next_token(job.tokens[:n]) for n in range(count, len(job.tokens))]
@@ -103,8 +104,10 @@ def weights(request, tmp_path_factory):
     return Checkpoint(folder)
 
 
-def engine_for(weights, context=512, lanes=4):
-    options = Options("cpu", 1, context=context, lanes=lanes, shares_context=True, speculate="off")
+def engine_for(weights, context=512, max_sequences=4):
+    options = Options(
+        "cpu", 1, context=context, max_sequences=max_sequences, shares_context=True, speculate="off"
+    )
     return start_engine(weights, options, Reporter())
 
 

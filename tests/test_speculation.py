@@ -19,7 +19,7 @@ from localmla.engine.engine import Engine
 from localmla.engine.kernels.cpu.backend import instruction_sets
 from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
-from localmla.engine.runner import Runner, StepLostError
+from localmla.engine.runner.runner import Runner, StepLostError
 from localmla.engine.speculation import speculator
 from localmla.engine.speculation.lookup import Lookup
 from localmla.engine.startup import start_engine
@@ -71,9 +71,14 @@ def weights(tmp_path_factory):
     return Checkpoint(folder)
 
 
-def engine_for(weights, speculate, context=512, lanes=3):
+def engine_for(weights, speculate, context=512, max_sequences=3):
     options = Options(
-        "cpu", 1, context=context, lanes=lanes, shares_context=True, speculate=speculate
+        "cpu",
+        1,
+        context=context,
+        max_sequences=max_sequences,
+        shares_context=True,
+        speculate=speculate,
     )
     return start_engine(weights, options, Reporter())
 

@@ -14,8 +14,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from localmla.engine.gpu_check import GpuFacts
 from localmla.engine.kernels.cpu.backend import instruction_sets
+from localmla.platform.gpu_check import GpuFacts
 from tests.support.cli import environment
 
 pytestmark = pytest.mark.xdist_group("wheel")

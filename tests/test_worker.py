@@ -23,8 +23,8 @@ from localmla.chat.ask import (
     Scores,
     Text,
 )
+from localmla.engine.cache.disk.store import Store, forget_chat
 from localmla.engine.options import Options
-from localmla.engine.prefixes.store import Store, forget_chat
 from localmla.engine.request import Sampling
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 from localmla.reporting import Reporter
@@ -34,7 +34,7 @@ from tests.support.chatting import USER, Reply, asker_for, stand_in_engine
 from tests.support.scripted import ScriptedAsk, ScriptedWorker
 from tests.support.tiny import TEMPLATE
 
-OPTIONS = Options("cpu", threads=1, context=4096, lanes=2, shares_context=True)
+OPTIONS = Options("cpu", threads=1, context=4096, max_sequences=2, shares_context=True)
 END = 258
 ENDLESS = Ask(prompt="a", max_tokens=10**6, logit_bias={ord("A") - 33: 100})
 pytestmark = pytest.mark.xdist_group("worker")

@@ -23,8 +23,8 @@ from localmla.chat.reply import Detokenizer, Outline, ReplyParser
 from localmla.chat.tokenizer import Tokenizer
 from localmla.engine.engine import Engine, summarize
 from localmla.engine.events import Event, Finished, FinishReason, Logprobs, PromptProgress, Token
-from localmla.engine.job import Job
 from localmla.engine.request import Request, Sampling
+from localmla.engine.scheduler.sequence import Job
 from localmla.errors import LocalmlaError
 
 

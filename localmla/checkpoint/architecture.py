@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from localmla.checkpoint.cache_specs import CacheSpec, PagedSpec
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
@@ -60,6 +62,10 @@ class LatentAttention:
     def cache_parts(self) -> tuple[int, int]:
         return self.rank, self.rope.width
 
+    @property
+    def cache(self) -> PagedSpec:
+        return PagedSpec(self.cache_heads, self.cache_parts)
+
 
 @dataclass(frozen=True)
 class GroupedAttention:
@@ -83,6 +89,10 @@ class GroupedAttention:
     @property
     def cache_parts(self) -> tuple[int, int]:
         return self.rope.width, self.rope.width
+
+    @property
+    def cache(self) -> PagedSpec:
+        return PagedSpec(self.cache_heads, self.cache_parts, self.window)
 
 
 @dataclass(frozen=True)
@@ -131,3 +141,8 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.sparse)
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """Of every cache that a forward pass uses, in order."""
+        return (self.attention.cache,) * self.layers

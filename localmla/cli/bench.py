@@ -9,7 +9,7 @@ import typer
 
 from localmla.cli import common
 from localmla.cli.settings import Settings
-from localmla.engine.options import CHOICES, MAX_LANES
+from localmla.engine.options import CHOICES, MAX_SEQUENCES
 from localmla.engine.request import Sampling
 from localmla.errors import InputError
 from localmla.files import expanded
@@ -20,8 +20,8 @@ from localmla.store import install
 from localmla.tui.terminal import Terminal, write_table
 
 if TYPE_CHECKING:
+    from localmla.bench.measure import Measurement
     from localmla.checkpoint.reader import WeightSource
-    from localmla.engine.benchmark import Measurement
 
 
 def bench(
@@ -29,7 +29,7 @@ def bench(
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The prompt that is timed.")] = 512,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 64,
     depth: Annotated[int, typer.Option(min=0, help="Tokens in the context before those.")] = 0,
-    batch: Annotated[int, typer.Option(min=1, max=MAX_LANES, help="Sequences at once.")] = 1,
+    batch: Annotated[int, typer.Option(min=1, max=MAX_SEQUENCES, help="Sequences at once.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Runs; the median counts.")] = 3,
     greedy: Annotated[bool, typer.Option("--greedy", help="Not every sampling knob.")] = False,
     random_weights: Annotated[
@@ -57,7 +57,7 @@ def bench(
     terminal, memory = Terminal(), {"vram": vram, "ram": ram, "kv_cache": kv_cache}
     options = dataclasses.replace(
         Settings.read(terminal).options(model, device=device, threads=threads, **memory),
-        lanes=batch,
+        max_sequences=batch,
         experts_in_vram=experts_in_vram,
         pcie_share=pcie_share,
         placement=placement,
@@ -66,12 +66,12 @@ def bench(
     )
     source = _weights(model, random_weights, make_recipe(scheme, group_size), terminal, yes)
 
-    from localmla.engine.benchmark import EVERY_KNOB, Workload, measure
-    from localmla.engine.experts.trace import read_trace
-    from localmla.engine.footprint import Footprint
+    from localmla.bench.measure import FULL_SAMPLING, Workload, measure
+    from localmla.engine.offload.trace import read_trace
+    from localmla.engine.planning.footprint import Footprint
     from localmla.engine.startup import start_engine
 
-    sampling = Sampling() if greedy else EVERY_KNOB
+    sampling = Sampling() if greedy else FULL_SAMPLING
     workload = Workload(prompt_tokens, tokens, depth, batch, repeats, sampling)
     options = dataclasses.replace(options, context=workload.context)
     trace = read_trace(expanded(routing), source.architecture) if routing else None

@@ -7,14 +7,14 @@ import typer
 
 from localmla.cli.common import Json, print_json
 from localmla.cli.completion import one_of
-from localmla.engine.prefixes.settings import CacheSettings
+from localmla.engine.cache.disk.settings import CacheSettings
 from localmla.errors import InputError
 from localmla.files import nearest_existing
 from localmla.sizes import parse_size, show_file_size
 from localmla.tui.terminal import write
 
 if TYPE_CHECKING:
-    from localmla.engine.prefixes.store import Store
+    from localmla.engine.cache.disk.store import Store
 
 
 def cache(
@@ -29,7 +29,7 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Show or change the cache of long prompts on disk."""
-    from localmla.engine.prefixes.store import Store
+    from localmla.engine.cache.disk.store import Store
 
     store = Store()
     match action, size:

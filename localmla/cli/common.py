@@ -11,9 +11,8 @@ import typer
 
 from localmla.checkpoint.formats import GROUP_SIZES
 from localmla.cli.completion import any_model, installed_models, one_of
-from localmla.engine import host
 from localmla.engine.options import CHOICES, Options
-from localmla.engine.plan import Budget
+from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError
 from localmla.quant.recipe import SCHEMES
 from localmla.sizes import GIB, parse_context, show_file_size
@@ -75,7 +74,7 @@ def approver(terminal: Terminal, yes: bool) -> Approve:
         terminal.notice(
             f"{cost.name}: {show_file_size(cost.download_bytes)} to download, "
             f"{show_file_size(cost.installed_bytes)} installed. "
-            f"It would run {where_it_runs(cost.installed_bytes, host.budget(Options()))}."
+            f"It would run {where_it_runs(cost.installed_bytes, Budget.of(Options()))}."
         )
         listing = catalogue().get(cost.name)
         if listing and listing.ready_quantized and listing.ready_gb * 1e9 < cost.download_bytes:

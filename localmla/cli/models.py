@@ -8,8 +8,8 @@ import typer
 
 from localmla.cli.common import Json, print_json, where_it_runs
 from localmla.cli.completion import installed_models
-from localmla.engine import host
 from localmla.engine.options import Options
+from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, LocalmlaError
 from localmla.files import folder_bytes, written_bytes
 from localmla.sizes import show_file_size
@@ -38,7 +38,7 @@ def list_models(as_json: Json = False) -> None:
         if (leftovers := slot.leftovers())
     ]
     available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
-    budget = host.budget(Options())
+    budget = Budget.of(Options())
     for model in (*installed, *available):
         model["runs"] = where_it_runs(model["size_bytes"], budget) if model["size_bytes"] else ""
     groups = {
@@ -77,7 +77,7 @@ def remove(
 
 
 def _say_what_stays(slot: Slot, terminal: Terminal) -> None:
-    from localmla.engine.prefixes.store import Store
+    from localmla.engine.cache.disk.store import Store
 
     if others := ", ".join(each.name for each in slot.schemes()):
         terminal.aside(f"Still installed: {others}.\n")

@@ -4,9 +4,9 @@ from typing import Any
 
 from localmla.cli import common
 from localmla.cli.settings import Settings
-from localmla.engine import host
-from localmla.engine.footprint import Footprint, cache_bytes_per_token
-from localmla.engine.plan import Plan, Wishes, make_plan
+from localmla.engine.planning.budget import Budget
+from localmla.engine.planning.footprint import Footprint, cache_bytes_per_token
+from localmla.engine.planning.plan import Plan, PlanRequest, make_plan
 from localmla.errors import ResourceError
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_memory
@@ -30,7 +30,7 @@ def plan(
     terminal = Terminal()
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
     options = Settings.read(terminal).options(model, device=device, speculate=speculate, **memory)
-    budget, recipe = host.budget(options), make_recipe(scheme, group_size)
+    budget, recipe = Budget.of(options), make_recipe(scheme, group_size)
     footprint = Footprint.of(*shape_of(model, recipe, terminal))
     architecture = footprint.architecture
     cache_type = footprint.cache_type(options.kv_cache)
@@ -40,7 +40,9 @@ def plan(
     }
     try:
         chosen = make_plan(
-            footprint, budget, Wishes(options.context, 1, cache_type, speculate=options.speculate)
+            footprint,
+            budget,
+            PlanRequest(options.context, 1, cache_type, speculate=options.speculate),
         )
     except ResourceError as refusal:
         if as_json:

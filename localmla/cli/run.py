@@ -65,10 +65,10 @@ def run(
 
     from localmla.chat.processor import ChatProcessor
     from localmla.checkpoint.reader import Checkpoint
-    from localmla.engine.gpu_check import GpuFacts
-    from localmla.engine.prefixes.identity import Stamp
-    from localmla.engine.prefixes.keeper import keep_prefixes
+    from localmla.engine.cache.disk.identity import Stamp
+    from localmla.engine.cache.disk.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
+    from localmla.platform.gpu_check import GpuFacts
 
     stamp, checkpoint = Stamp.of(folder), Checkpoint(folder)
     processor = ChatProcessor(folder, checkpoint.architecture, options.sampling)

@@ -11,8 +11,8 @@ from localmla.cli import common
 from localmla.cli.completion import any_model
 from localmla.cli.handover import hand_over
 from localmla.cli.settings import Settings
-from localmla.engine import host as machine
 from localmla.engine.options import Options
+from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError
 from localmla.sizes import parse_seconds
 from localmla.store.install import locate
@@ -20,7 +20,7 @@ from localmla.tui.terminal import Terminal
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 5652  # LMLA on a keypad
-CPU_LANES, GPU_LANES = 8, 16
+CPU_SEQUENCES, GPU_SEQUENCES = 8, 16
 
 
 def serve(
@@ -101,9 +101,9 @@ def serve(
 
         async def start_worker(folder: Path) -> Worker:
             options = options_for(folder)
-            budget = await asyncio.to_thread(machine.budget, Options(options.device))
-            lanes = GPU_LANES if budget.vram_bytes else CPU_LANES
-            options = dataclasses.replace(options, lanes=lanes, shares_context=True)
+            budget = await asyncio.to_thread(Budget.of, Options(options.device))
+            sequences = GPU_SEQUENCES if budget.vram_bytes else CPU_SEQUENCES
+            options = dataclasses.replace(options, max_sequences=sequences, shares_context=True)
             return await Worker.start(folder, options, terminal)
 
         service = Service(names, Pool(start_worker, idle_unload_s, terminal), access, terminal)

@@ -5,15 +5,17 @@ import time
 
 import torch
 
+from localmla.bench.measure import PROBE_BYTES, read_bandwidth
 from localmla.doctor.kernels import Difference, check_kernels
 from localmla.doctor.report import Report
-from localmla.engine import host
-from localmla.engine.benchmark import PROBE_BYTES, read_bandwidth
-from localmla.engine.experts.bus import Bus
-from localmla.engine.gpu_check import GpuFacts
 from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
 from localmla.engine.kernels.interface import Kernels
+from localmla.engine.offload.bus import Bus
 from localmla.engine.options import Options
+from localmla.platform import gpu
+from localmla.platform.cpu import default_threads
+from localmla.platform.gpu_check import GpuFacts
+from localmla.platform.memory import available_ram
 from localmla.reporting import Reporter
 from localmla.sizes import MIB, show_memory
 
@@ -25,7 +27,7 @@ _SLOW_RAM, _SLOW_RAM_PER_THREAD, _SLOW_PCIE = 25e9, 5e9, 10e9
 
 
 def check_cpu(report: Report, options: Options, reporter: Reporter) -> None:
-    threads = options.threads or host.default_threads(beside_gpu=False)
+    threads = options.threads or default_threads(beside_gpu=False)
     best = instruction_sets()[0]
     chosen = os.environ.get(_FORCED) or best
     kernels = CpuKernels(threads, chosen)
@@ -47,7 +49,7 @@ def check_cpu(report: Report, options: Options, reporter: Reporter) -> None:
 
 def check_gpu(report: Report, options: Options, reporter: Reporter) -> None:
     facts = GpuFacts.gather()
-    name, driver = host.ask_card("name", "driver_version") or (None, None)
+    name, driver = gpu.card_name(), gpu.driver_version()
     report.add("GPU", name or ("an NVIDIA card" if facts.card else "none"), gpu=name)
     if facts.card:
         cuda = f"torch is built for CUDA {facts.torch_cuda}" if facts.torch_cuda else "CPU torch"
@@ -61,10 +63,10 @@ def check_gpu(report: Report, options: Options, reporter: Reporter) -> None:
         report.slow(f"Models run on the CPU. The NVIDIA card is not used: {facts.problem}")
     elif not facts.problem:
         from localmla.engine.kernels.gpu.backend import GpuKernels
-        from localmla.engine.kernels.gpu.card import Card
+        from localmla.engine.kernels.gpu.device import Device
 
         device = torch.device("cuda")
-        check_card(report, GpuKernels(Card.current(), device), device, reporter)
+        check_card(report, GpuKernels(Device.current(), device), device, reporter)
 
 
 def check_card(report: Report, kernels: Kernels, device: torch.device, reporter: Reporter) -> None:
@@ -79,7 +81,7 @@ def check_card(report: Report, kernels: Kernels, device: torch.device, reporter:
 
 
 def _check_ram_speed(report: Report, kernels: CpuKernels, threads: int) -> None:
-    nbytes = min(PROBE_BYTES, max(host.available_ram() // 2 // MIB, 1) * MIB)
+    nbytes = min(PROBE_BYTES, max(available_ram() // 2 // MIB, 1) * MIB)
     speed = read_bandwidth(torch.device("cpu"), kernels, nbytes)
     report.add("RAM bandwidth", _rate(speed), ram_bytes_per_s=speed)
     if speed < min(_SLOW_RAM, _SLOW_RAM_PER_THREAD * threads):
@@ -100,8 +102,8 @@ def _check_pcie_speed(report: Report, device: torch.device) -> None:
         bus.drain()
         times_s.append(time.perf_counter() - start_s)
     speed = _UPLOAD_BYTES / min(times_s)
-    link = host.ask_card("pcie.link.gen.current", "pcie.link.width.current")
-    shown = _rate(speed) + (f" (generation {link[0]}, {link[1]} lanes)" if link else "")
+    link = gpu.pcie_link()
+    shown = _rate(speed) + (f" (generation {link.generation}, {link.lanes} lanes)" if link else "")
     report.add("PCIe bandwidth", shown, pcie_bytes_per_s=speed)
     if speed < _SLOW_PCIE:
         report.slow(

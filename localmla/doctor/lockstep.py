@@ -9,22 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localmla.bench.measure import FULL_SAMPLING
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine.batch import Batch
-from localmla.engine.benchmark import EVERY_KNOB
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
 from localmla.engine.engine import Engine
-from localmla.engine.footprint import Footprint
+from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels, sampling_weights
-from localmla.engine.loading import Loader
-from localmla.engine.memory import Arena
-from localmla.engine.plan import Plan
+from localmla.engine.kernels.weights import (
+    FeedForward,
+    GroupedHeads,
+    LatentHeads,
+    Norm,
+    Router,
+    Routing,
+)
+from localmla.engine.model.loading import Loader
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
-from localmla.engine.runner import Runner
-from localmla.engine.sampling import SamplerState
-from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+from localmla.engine.runner.runner import Runner
+from localmla.engine.sampling.state import SamplerState
+from localmla.platform.allocation import Arena
 
 _CPU = torch.device("cpu")
 
@@ -41,7 +48,7 @@ class _TensorCoreTwin(ReferenceKernels):
 
 def twin_of(kernels: Kernels, tokens: int) -> ReferenceKernels:
     """The reference, rounding activations where these kernels do."""
-    card = getattr(kernels, "card", None)
+    card = getattr(kernels, "device", None)
     if card and tokens > 4:
         return _TensorCoreTwin(card.capability >= 89)
     return ReferenceKernels(rounds=True)
@@ -66,12 +73,12 @@ class Lockstep:
         self._add("add_projection", residual, x, matrix, scale)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         return self._attend("latent_attention", queries, latents, heads, cache=cache, batch=batch)
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         return self._attend("grouped_attention", qkv, heads, cache=cache, batch=batch)
 
@@ -90,14 +97,14 @@ class Lockstep:
     ) -> None:
         self._add("add_feed_forward", residual, block, routing)
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
+    def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         """The error is how far a draw lies outside its token's share of the twin's chances."""
-        before = [SamplerState(*(table[lane].clone() for table in state)) for lane in lanes]
-        tokens = self._kernels.sample(logits, knobs, lanes, state)
-        rows = zip(logits, knobs.tolist(), before, tokens.tolist(), strict=True)
-        for row, (*settings, draw), lane, token in rows:
+        before = [SamplerState(*(table[slot].clone() for table in state)) for slot in slots]
+        tokens = self._kernels.sample(logits, params, slots, state)
+        rows = zip(logits, params.tolist(), before, tokens.tolist(), strict=True)
+        for row, (*settings, draw), slot, token in rows:
             if row.isfinite().all():  # or an earlier kernel is to blame
-                weights = sampling_weights(row, lane, *settings).double()
+                weights = sampling_weights(row, slot, *settings).double()
                 self._note("sample", _miss(weights / weights.sum(), token, draw))
         return tokens
 
@@ -107,7 +114,7 @@ class Lockstep:
         getattr(self._kernels, name)(residual, *arguments)
         self._compare(name, residual - before, expected - before)
 
-    def _attend(self, name: str, *inputs: Any, cache: Cache, batch: Batch) -> Tensor:
+    def _attend(self, name: str, *inputs: Any, cache: PagedCache, batch: Batch) -> Tensor:
         expected = getattr(ReferenceKernels(), name)(*inputs, copy.deepcopy(cache), batch)
         return self._compare(name, getattr(self._kernels, name)(*inputs, cache, batch), expected)
 
@@ -139,13 +146,13 @@ def operation_errors(
 ) -> dict[str, float]:
     """The tokens after the first `prompt_tokens` are fed one at a time."""
     nbytes = Footprint.of(source.architecture, source.format).weight_bytes
-    arenas = Arena(nbytes, getattr(kernels, "device", _CPU)), Arena(0, _CPU)
+    arenas = Arena(nbytes, getattr(kernels, "torch_device", _CPU)), Arena(0, _CPU)
     decoder = Loader(source, *arenas, 1024).load(2, lambda: None)
     lockstep = Lockstep(kernels)
     engine = Engine(Runner(decoder, lockstep, Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024)))
     prompt, script = tokens[:prompt_tokens], tokens[prompt_tokens:]
     job = engine.submit(
-        Request(prompt, len(script) + 1, EVERY_KNOB, script=script, keep_logits=True)
+        Request(prompt, len(script) + 1, FULL_SAMPLING, script=script, keep_logits=True)
     )
     while not job.ended:  # a logit that is not finite ends it early, and shows in the errors
         engine.step()

@@ -1,19 +1,17 @@
 """The checks that need no torch: versions, cores, memory and disk."""
 
-import contextlib
 import importlib.metadata
 import platform
-import re
 import shutil
 import tempfile
-from pathlib import Path
 
 import psutil
 
 from localmla.doctor.report import Report
-from localmla.engine import host
 from localmla.engine.options import Options
 from localmla.files import home, nearest_existing
+from localmla.platform import cpu
+from localmla.platform.memory import available_ram
 from localmla.sizes import GIB, show_file_size, show_memory
 
 _LITTLE_RAM_BYTES = 2 * GIB  # about what the smallest model needs
@@ -29,7 +27,7 @@ def check_versions(report: Report) -> None:
 
 
 def check_cores(report: Report, options: Options) -> None:
-    usable, name = host.usable_cores(), _processor()
+    usable, name = cpu.usable_cores(), cpu.processor_name()
     fitted = psutil.cpu_count(logical=False) or usable
     report.add("Processor", name, processor=name)
     report.add("Cores", f"{usable} usable, of {fitted}", usable_cores=usable)
@@ -46,7 +44,7 @@ def check_cores(report: Report, options: Options) -> None:
 
 
 def check_memory(report: Report) -> None:
-    total, available = psutil.virtual_memory().total, host.available_ram()
+    total, available = psutil.virtual_memory().total, available_ram()
     shown = f"{show_memory(available)} available, of {show_memory(total)}"
     report.add("RAM", shown, ram_bytes=total, available_ram_bytes=available)
     if available < _LITTLE_RAM_BYTES:
@@ -80,10 +78,3 @@ def _version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
-            return match[1]
-    return platform.processor() or platform.machine()

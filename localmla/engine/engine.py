@@ -17,18 +17,18 @@ from localmla.engine.events import (
     PromptProgress,
     Token,
 )
-from localmla.engine.job import Job, Work
 from localmla.engine.kernels.interface import NOT_FINITE
 from localmla.engine.request import Request, check_length
-from localmla.engine.runner import Outcome, Pending, Runner, StepLostError, spans_of
-from localmla.engine.sampling import allowed_by, logprobs_of
-from localmla.engine.scheduler import Scheduler
+from localmla.engine.runner.runner import Outcome, Pending, Runner, StepLostError, spans_of
+from localmla.engine.sampling.state import allowed_by, logprobs_of
+from localmla.engine.scheduler.scheduler import Scheduler
+from localmla.engine.scheduler.sequence import Job, Work
 from localmla.engine.speculation.speculator import Speculator
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 from localmla.sizes import ceil_div
 
 if TYPE_CHECKING:
-    from localmla.engine.prefixes.keeper import Keeper
+    from localmla.engine.cache.disk.keeper import Keeper
 
 
 class Engine:
@@ -162,7 +162,7 @@ class Engine:
         now_s = time.perf_counter()
         for work, span in zip(step, spans_of(step), strict=True):
             job, request = work.job, work.job.request
-            token = next(tokens) if work.knobs else None
+            token = next(tokens) if work.params else None
             rows = next(kept) if request.keep_logits or work.is_scored else None
             if work.guess and not self._confirms(work):
                 continue
@@ -175,11 +175,11 @@ class Engine:
             if rows is not None and request.keep_logits:
                 job.logits.append(rows[new])
             elif rows is not None:
-                logprobs = logprobs_of(rows if work.knobs else rows[new])
+                logprobs = logprobs_of(rows if work.params else rows[new])
             if request.keep_routing and outcome.routed is not None:
                 routed = outcome.routed[span.rows][new].tolist()
             if in_prompt:
-                _report_progress(work, routed, None if work.knobs else logprobs)
+                _report_progress(work, routed, None if work.params else logprobs)
                 routed = None
             if token == NOT_FINITE:
                 problem = "The model produced a NaN or infinite logit. Its weights may be damaged: "

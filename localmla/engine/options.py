@@ -9,7 +9,7 @@ from localmla.sizes import parse_size
 from localmla.spelling import suggestion
 
 MAX_THREADS = 1024
-MAX_LANES = 64
+MAX_SEQUENCES = 64
 CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kv_cache": ("auto", "fp8"),
@@ -25,7 +25,7 @@ class Options:
     vram: str | int | None = None  # a size as people type it, or bytes
     context: int | None = None
     kv_cache: str = "auto"
-    lanes: int = 1
+    max_sequences: int = 1
     ram: str | int | None = None
     shares_context: bool = False  # whether all lanes together hold one context, or each its own
     speculate: str = "auto"

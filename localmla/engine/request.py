@@ -18,7 +18,7 @@ _RANGES = {
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
 }
-_knobs_of = operator.attrgetter(*_RANGES)
+_params_of = operator.attrgetter(*_RANGES)
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Sampling:
             if not isinstance(value, int | float) or not low <= value <= high:
                 raise InputError(f"{name} is {value!r}. Choose a number from {low} to {high}.")
 
-    def knobs(self, draw: float) -> tuple[float, ...]:
+    def params(self, draw: float) -> tuple[float, ...]:
         """A row of the samplers' input. `draw` is uniform in [0, 1)."""
-        return (*_knobs_of(self), draw)
+        return (*_params_of(self), draw)
 
 
-KNOBS = len(_RANGES) + 1
+SAMPLING_PARAMS = len(_RANGES) + 1
 
 
 class Guide(Protocol):

@@ -6,25 +6,28 @@ import os
 import torch
 
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine import host
-from localmla.engine.cpu_runner import CpuRunner
-from localmla.engine.decoder import Decoder
 from localmla.engine.engine import Engine
-from localmla.engine.experts.disk import DiskExperts
-from localmla.engine.experts.spill import HostSpill
-from localmla.engine.footprint import Footprint
-from localmla.engine.gpu_check import GpuFacts
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.engine.loading import Loader
-from localmla.engine.memory import PAGE_BYTES, Arena
+from localmla.engine.model.decoder import Decoder
+from localmla.engine.model.loading import Loader
+from localmla.engine.model.mtp import PredictionLayer
+from localmla.engine.offload.disk import DiskExperts
+from localmla.engine.offload.spill import HostSpill
 from localmla.engine.options import Options
-from localmla.engine.plan import CUDA_CONTEXT_BYTES, Budget, Plan, Wishes, make_plan
-from localmla.engine.predictor import PredictionLayer
-from localmla.engine.runner import Runner
-from localmla.engine.split_runner import SplitRunner
+from localmla.engine.planning.budget import Budget, ram_budget, vram_budget
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import CUDA_CONTEXT_BYTES, Plan, PlanRequest, make_plan
+from localmla.engine.runner.cpu_runner import CpuRunner
+from localmla.engine.runner.runner import Runner
+from localmla.engine.runner.split_runner import SplitRunner
 from localmla.errors import ResourceError
+from localmla.platform.allocation import PAGE_BYTES, Arena
+from localmla.platform.cpu import default_threads, usable_cores
+from localmla.platform.gpu import other_gpu_user
+from localmla.platform.gpu_check import GpuFacts
+from localmla.platform.memory import available_ram, pin_limit
 from localmla.reporting import Reporter
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
@@ -33,12 +36,10 @@ _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
 def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> Engine:
     footprint = Footprint.of(source.architecture, source.format, bool(source.prediction_layers))
     vram_bytes = _vram_bytes(options, reporter) if uses_gpu(options.device, reporter) else None
-    budget = Budget(
-        vram_bytes, min(host.available_ram(), host.ram_budget(options)), host.pin_budget()
-    )
-    wishes = Wishes(
+    budget = Budget(vram_bytes, min(available_ram(), ram_budget(options)), pin_limit())
+    wishes = PlanRequest(
         options.context,
-        options.lanes,
+        options.max_sequences,
         footprint.cache_type(options.kv_cache),
         options.experts_in_vram,
         options.shares_context,
@@ -60,12 +61,12 @@ def build_runner(
 ) -> Runner:
     loader = _loader(source, footprint, plan)
     with reporter.task("Loading", source.architecture.layers) as advance:
-        decoder = loader.load(min(host.usable_cores(), 8), lambda: advance(1))
+        decoder = loader.load(min(usable_cores(), 8), lambda: advance(1))
         prediction = _prediction_layer(source, footprint, plan) if plan.predicts else None
 
     @functools.cache
     def cpu() -> CpuKernels:
-        return cpu_kernels(options.threads or host.default_threads(beside_gpu=plan.gpu_layers > 0))
+        return cpu_kernels(options.threads or default_threads(beside_gpu=plan.gpu_layers > 0))
 
     held = plan.resident_experts + plan.ram_experts
     disk = (
@@ -82,7 +83,7 @@ def build_runner(
     if prediction:
         spill = HostSpill(prediction.after(decoder), cpu()) if plan.predictor_spills else None
         runner.predict_with(prediction, spill)
-    runner.warm_up(host.usable_cores(), reporter)
+    runner.warm_up(usable_cores(), reporter)
     return runner
 
 
@@ -97,7 +98,7 @@ def _gpu_runner(
     if not footprint.suits_triton or (spill and not plan.ring_slots):
         return Runner(decoder, gpu_kernels(footprint), plan, spill)
 
-    from localmla.engine.gpu_runner import GpuRunner
+    from localmla.engine.runner.gpu_runner import GpuRunner
 
     runner = GpuRunner(decoder, gpu_kernels(footprint), plan)
     if spill:
@@ -114,9 +115,9 @@ def gpu_kernels(footprint: Footprint) -> Kernels:
         return ReferenceKernels()
 
     from localmla.engine.kernels.gpu.backend import GpuKernels
-    from localmla.engine.kernels.gpu.card import Card
+    from localmla.engine.kernels.gpu.device import Device
 
-    return GpuKernels(Card.current(), _GPU)
+    return GpuKernels(Device.current(), _GPU)
 
 
 def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:
@@ -151,7 +152,7 @@ def uses_gpu(device: str, reporter: Reporter) -> bool:
 
 
 def _vram_bytes(options: Options, reporter: Reporter) -> int:
-    if other := host.other_gpu_user():
+    if other := other_gpu_user():
         reporter.notice(
             f"Another localmla (process {other}) holds the GPU. This one gets what is left."
         )
@@ -164,7 +165,7 @@ def _vram_bytes(options: Options, reporter: Reporter) -> int:
             f"The GPU cannot be opened ({cause}). Close other programs, or use --device cpu."
         ) from None
     free += CUDA_CONTEXT_BYTES * 2 // 3  # that much of the context exists by now
-    return min(free, host.vram_budget(options, free, total))
+    return min(free, vram_budget(options, free, total))
 
 
 def _announce(plan: Plan, footprint: Footprint, reporter: Reporter) -> None:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
+from localmla.checkpoint.cache_specs import CacheType
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine import host
-from localmla.engine.footprint import CacheType, Footprint
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.engine.planning.footprint import Footprint
 from localmla.engine.startup import cpu_kernels, gpu_kernels, uses_gpu
 from localmla.errors import ResourceError
+from localmla.platform.cpu import default_threads
 from localmla.reporting import Reporter
 
 
@@ -31,7 +32,7 @@ def real_backend(source: WeightSource, device: torch.device) -> Backend:
     footprint = Footprint.of(source.architecture, source.format)
     if device.type == "cuda":
         return Backend(device, lambda: gpu_kernels(footprint), footprint.cache_type())
-    threads = host.default_threads(beside_gpu=False)
+    threads = default_threads(beside_gpu=False)
     return Backend(device, lambda: cpu_kernels(threads), footprint.cache_type())
 
 

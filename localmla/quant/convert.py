@@ -15,7 +15,7 @@ from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import Matrix, is_finite
 from localmla.checkpoint.shards import DamagedError
-from localmla.engine import host
+from localmla.platform.cpu import usable_cores
 from localmla.quant.rounding import column_importance, quantize
 from localmla.sizes import MIB, round_up
 
@@ -36,7 +36,7 @@ class Converter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._torch_threads = torch.get_num_threads()
-        cores = min(host.usable_cores(), _MOST_THREADS)
+        cores = min(usable_cores(), _MOST_THREADS)
         pool = functools.partial(
             ThreadPoolExecutor, initializer=torch.set_num_threads, initargs=(1,)
         )

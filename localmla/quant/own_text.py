@@ -16,11 +16,11 @@ from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine import host
 from localmla.engine.engine import Engine
-from localmla.engine.footprint import Footprint
-from localmla.engine.options import MAX_LANES, Options
-from localmla.engine.plan import Wishes, make_plan
+from localmla.engine.options import MAX_SEQUENCES, Options
+from localmla.engine.planning.budget import Budget
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import PlanRequest, make_plan
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.errors import LocalmlaError, ModelError, ResourceError
@@ -97,10 +97,14 @@ def _seeds(encoder: Encoder, architecture: Architecture) -> list[Passage]:
 def _options(source: WeightSource, length: int, device: torch.device) -> Options:
     """Refuses a model that would read its experts from disk, and so round them at every pick."""
     options = Options(
-        device.type, context=length, lanes=MAX_LANES, speculate="off", keeps_history=False
+        device.type,
+        context=length,
+        max_sequences=MAX_SEQUENCES,
+        speculate="off",
+        keeps_history=False,
     )
     footprint = Footprint.of(source.architecture, source.format)
-    plan = make_plan(footprint, host.budget(options), Wishes(length, options.lanes))
+    plan = make_plan(footprint, Budget.of(options), PlanRequest(length, options.max_sequences))
     if plan.experts_on_disk(footprint):
         raise ResourceError(
             f"To write its own calibration text, this model must fit into memory, and it takes "

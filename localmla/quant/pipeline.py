@@ -25,7 +25,6 @@ from localmla.checkpoint.manifest import (
 from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DamagedError
-from localmla.engine.gpu_check import GpuFacts
 from localmla.errors import ResourceError
 from localmla.files import (
     check_space,
@@ -36,6 +35,7 @@ from localmla.files import (
     start_again,
     written_bytes,
 )
+from localmla.platform.gpu_check import GpuFacts
 from localmla.quant import extras
 from localmla.quant.compressed import quantization_config
 from localmla.quant.convert import Converter

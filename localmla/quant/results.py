@@ -15,8 +15,8 @@ from torch import Tensor
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine import host
 from localmla.files import home
+from localmla.platform.cpu import usable_cores
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 
@@ -40,7 +40,7 @@ def fingerprint(source: WeightSource, reporter: Reporter) -> str:
     digest = hashlib.sha256(repr(source.architecture).encode())
     with (
         reporter.task("Reading the original", len(entries)) as advance,
-        ThreadPoolExecutor(min(host.usable_cores(), _MOST_THREADS)) as pool,
+        ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool,
     ):
         for own in pool.map(digest_of, entries):
             digest.update(own)

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.inventory import Inventory, MlpEntries
+from localmla.checkpoint.layouts import mlp_layouts
 from localmla.checkpoint.matrix import is_finite
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine.batch import Batch, Span
-from localmla.engine.cache import Cache
-from localmla.engine.decoder import Decoder
-from localmla.engine.footprint import Footprint
-from localmla.engine.layouts import mlp_layouts
-from localmla.engine.loading import Loader
-from localmla.engine.memory import Arena
-from localmla.engine.plan import PAGE_TOKENS
-from localmla.engine.rope import rotation_table
-from localmla.engine.weights import Routing
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch, Span
+from localmla.engine.kernels.weights import Routing
+from localmla.engine.model.decoder import Decoder
+from localmla.engine.model.loading import Loader
+from localmla.engine.model.rope import rotation_table
+from localmla.engine.planning.footprint import Footprint
 from localmla.errors import ModelError
+from localmla.platform.allocation import Arena
 from localmla.quant.backends import Backend
 from localmla.quant.passages import Passage
 from localmla.sizes import GIB, ceil_div
@@ -78,7 +78,7 @@ class Visit:
         walk, layer, architecture = self.walk, self.layer, self.walk.source.architecture
         pages = max(sum(map(_pages, batch.spans)) for _, batch in walk.chunks)
         device, _, cache_type = walk.backend
-        cache = Cache.create(architecture.attention, pages, cache_type, device)
+        cache = PagedCache.create(architecture.attention.cache, pages, cache_type, device)
         scale = architecture.residual_scale
         for rows, batch in walk.chunks:
             x = walk.residual[rows]
@@ -158,13 +158,14 @@ def _chunk(first: int, spans: Sequence[Span], rotations: Tensor) -> Chunk:
         return torch.tensor(numbers, dtype=torch.int32, device=rotations.device)
 
     positions = [position for span in spans for position in range(span.size)]
-    lanes = [span.lane for span in spans for _ in range(span.size)]
+    slots = [span.slot for span in spans for _ in range(span.size)]
     starts = itertools.accumulate(map(_pages, spans), initial=0)
     table = [
         [min(start + page, end - 1) for page in range(_pages(spans[-1]))]
         for start, end in itertools.pairwise(starts)
     ]
-    batch = Batch(tuple(spans), upload(positions), upload(lanes), upload(table), rotations)
+    rows = upload(positions), upload(slots), upload(slots), upload(slots)
+    batch = Batch(tuple(spans), *rows, (upload(table),), rotations)
     return Chunk(slice(first, first + len(positions)), batch)
 
 

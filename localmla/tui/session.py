@@ -153,7 +153,7 @@ class Session:
 
     async def forget_prefixes(self, key: str) -> None:
         """Of a chat that has gone: the cache on disk holds its tokens."""
-        from localmla.engine.prefixes.store import forget_chat
+        from localmla.engine.cache.disk.store import forget_chat
 
         with self.storing():
             await asyncio.to_thread(forget_chat, key)

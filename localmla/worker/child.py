@@ -46,8 +46,8 @@ def _serve() -> None:
 
     from localmla.chat.processor import ChatProcessor
     from localmla.checkpoint.reader import Checkpoint
-    from localmla.engine.prefixes.identity import Stamp
-    from localmla.engine.prefixes.keeper import keep_prefixes
+    from localmla.engine.cache.disk.identity import Stamp
+    from localmla.engine.cache.disk.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
     from localmla.worker.loop import Loop
 

@@ -12,7 +12,7 @@ from localmla.errors import LocalmlaError
 
 if TYPE_CHECKING:
     from localmla.engine.events import Load
-    from localmla.engine.experts.report import ExpertReport
+    from localmla.engine.offload.report import ExpertReport
 
 HEADER = struct.Struct("<Q")  # the size of the pickle that follows
 

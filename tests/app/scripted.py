@@ -17,7 +17,7 @@ from localmla.chat.ask import (
     Scores,
     Text,
 )
-from localmla.engine.experts.report import ExpertReport
+from localmla.engine.offload.report import ExpertReport
 from localmla.errors import InputError
 from localmla.tui.backends.backend import Backend, Offer, Profile, Readings
 from localmla.tui.chats.knobs import KNOBS

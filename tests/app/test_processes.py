@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from localmla.cli.common import where_it_runs
+from localmla.engine.cache.disk.store import Store
 from localmla.engine.options import Options
-from localmla.engine.prefixes.store import Store
 from localmla.store.catalogue import Listing
 from localmla.tui.backends import local
 from localmla.tui.chats.chat import Chat, Draft, Message

@@ -17,7 +17,7 @@ def _load_extension():
 
 def _allocate_apart():
     """The sanitizer knows the bounds of what malloc gives, and not those of a mapping's pieces."""
-    from localmla.engine import memory
+    from localmla.platform import allocation as memory
 
     def allocate(nbytes, device):
         return torch.empty(nbytes, dtype=torch.uint8, device=device)

@@ -142,7 +142,7 @@ def test_the_sanitizer_would_notice():
     overrun = (
         "import tests.faults.sanitized, torch\n"
         "from localmla.engine.kernels.cpu.backend import CpuKernels\n"
-        "from localmla.engine.memory import Arena\n"
+        "from localmla.platform.allocation import Arena\n"
         "piece = Arena(2**20, torch.device('cpu')).take(2**13)\n"
         "CpuKernels(1).machine.read_memory(piece.data_ptr(), 2**10 + 1)"
     )

@@ -17,26 +17,26 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.shapes import cut
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
-from localmla.engine.experts.spill import HostSpill
-from localmla.engine.footprint import Footprint
-from localmla.engine.gpu_runner import GpuRunner
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.gpu.backend import GpuKernels
-from localmla.engine.kernels.gpu.card import Card
-from localmla.engine.loading import Loader
-from localmla.engine.memory import Arena
+from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.model.loading import Loader
+from localmla.engine.offload.spill import HostSpill
 from localmla.engine.options import Options
-from localmla.engine.plan import Plan
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import Plan
+from localmla.engine.runner.gpu_runner import GpuRunner
+from localmla.platform.allocation import Arena
 from localmla.reporting import Reporter
 from localmla.sizes import KIB
 from tests.support.shapes import SCHEMES, formats
 
 CARDS = {
-    80: Card("A100", 80, 108, 163 * KIB),
-    86: Card("RTX 3060", 86, 28, 99 * KIB),
-    89: Card("RTX 4090", 89, 128, 99 * KIB),
-    90: Card("H100", 90, 132, 227 * KIB),
-    120: Card("RTX 5090", 120, 170, 99 * KIB),
+    80: Device("A100", 80, 108, 163 * KIB),
+    86: Device("RTX 3060", 86, 28, 99 * KIB),
+    89: Device("RTX 4090", 89, 128, 99 * KIB),
+    90: Device("H100", 90, 132, 227 * KIB),
+    120: Device("RTX 5090", 120, 170, 99 * KIB),
 }
 CPU = torch.device("cpu")
 
@@ -55,7 +55,7 @@ class AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
 
-class AttentionOnly(Card):
+class AttentionOnly(Device):
     def launch(self, kernel, *arguments, **options):
         if kernel.fn.__module__.endswith(("attention", "prepare")):
             super().launch(kernel, *arguments, **options)

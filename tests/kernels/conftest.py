@@ -34,15 +34,18 @@ class Backend(NamedTuple):
 def triton_backend(desktop=False):
     pytest.importorskip("triton")
     from localmla.engine.kernels.gpu.backend import GpuKernels
-    from localmla.engine.kernels.gpu.card import Card
+    from localmla.engine.kernels.gpu.device import Device
 
     if torch.cuda.is_available():
-        card, device = Card.current(), torch.device("cuda")
+        card, device = Device.current(), torch.device("cuda")
         if desktop:  # its tiles and launches, on whatever card is here
-            card = Card("desktop", 86, 28, 99 * KIB)
+            card = Device("desktop", 86, 28, 99 * KIB)
     else:
         mend_interpreter()
-        card, device = Card("interpreter", 86 if desktop else 89, 4, 99 * KIB), torch.device("cpu")
+        card, device = (
+            Device("interpreter", 86 if desktop else 89, 4, 99 * KIB),
+            torch.device("cpu"),
+        )
     return Backend(GpuKernels(card, device), device, True)
 
 

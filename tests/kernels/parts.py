@@ -6,8 +6,8 @@ import torch
 
 from localmla.checkpoint.formats import WHOLE_ROW, Format, Layout
 from localmla.checkpoint.matrix import Matrix, pack_codes
-from localmla.engine.batch import Batch, Span
-from localmla.engine.weights import Mlps, Norm
+from localmla.engine.kernels.batch import Batch, Span
+from localmla.engine.kernels.weights import Mlps, Norm
 
 INT4, INT8, BF16 = Format("int4", 32), Format("int8", 64), Format("bfloat16")
 AWQ = Format("int4", 128, "float16", zeros=True)
@@ -50,14 +50,14 @@ def mlps(held, hidden, width, format, device):
     return result
 
 
-def batch(runs, page_table, rotations):
-    """`runs` are `(lane, start, count)`."""
+def batch(runs, block_table, rotations):
+    """`runs` are `(slot, start, count)`."""
     spans, row = [], 0
-    for lane, start, count in sorted(runs, key=lambda run: run[2]):
-        spans.append(Span(row, count, lane, start))
+    for slot, start, count in sorted(runs, key=lambda run: run[2]):
+        spans.append(Span(row, count, slot, start))
         row += count
-    rows = [(p, span.lane) for span in spans for p in range(span.start, span.end)]
-    positions, lanes = torch.tensor(
-        rows, dtype=torch.int32, device=page_table.device
+    rows = [(p, span.slot) for span in spans for p in range(span.start, span.end)]
+    positions, slots = torch.tensor(
+        rows, dtype=torch.int32, device=block_table.device
     ).T.contiguous()
-    return Batch(tuple(spans), positions, lanes, page_table, rotations)
+    return Batch(tuple(spans), positions, slots, slots, slots, (block_table,), rotations)

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention, Rope
+from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.formats import Format
-from localmla.engine import footprint, plan
-from localmla.engine.batch import PADDING
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import PADDING
 from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.engine.rope import rotation_table
-from localmla.engine.weights import GroupedHeads, LatentHeads
+from localmla.engine.kernels.weights import GroupedHeads, LatentHeads
+from localmla.engine.model.rope import rotation_table
+from localmla.engine.planning import footprint
 from tests.kernels import parts
 from tests.support.compare import error, worst_row_error
 
@@ -44,14 +45,16 @@ PUBLISHED = {
 
 
 class Rig:
-    """Three lanes on shuffled pages, in a cache whose unused rows hold NaN."""
+    """Three slots on shuffled pages, in a cache whose unused rows hold NaN."""
 
     def __init__(self, backend, spec, cache_type, context, format=None):
         self.backend, self.spec, device = backend, spec, backend.device
-        pages = -(-context // plan.PAGE_TOKENS)
-        self.page_table = torch.randperm(3 * pages, device=device).int().view(3, pages)
+        pages = -(-context // PAGE_TOKENS)
+        self.block_table = torch.randperm(3 * pages, device=device).int().view(3, pages)
         self.rotations = rotation_table(spec.rope, context, device)
-        self.caches = [Cache.create(spec, 3 * pages, cache_type, device) for _ in range(2)]
+        self.caches = [
+            PagedCache.create(spec.cache, 3 * pages, cache_type, device) for _ in range(2)
+        ]
         for cache in self.caches:
             cache.rows.view(torch.uint8).fill_(255)
             if cache.scales is not None:
@@ -66,10 +69,10 @@ class Rig:
             )
             self.heads = GroupedHeads(spec, *norms)
 
-    def fill(self, lane, count):
-        """Give a lane a past without attending to it."""
+    def fill(self, slot, count):
+        """Give a slot a past without attending to it."""
         first, second = self.caches
-        pages = self.page_table[lane, : -(-count // plan.PAGE_TOKENS)]
+        pages = self.block_table[slot, : -(-count // PAGE_TOKENS)]
         rows = torch.randn(len(pages), *first.rows.shape[1:], device=pages.device)
         if first.scales is None:
             first.rows[pages] = second.rows[pages] = rows.to(first.rows.dtype)
@@ -81,7 +84,7 @@ class Rig:
     def inputs(self, count):
         spec = self.spec
         width = spec.heads * spec.query_width + spec.cache_heads * sum(spec.cache_parts)
-        return torch.randn(count, width, device=self.page_table.device)
+        return torch.randn(count, width, device=self.block_table.device)
 
     def attend(self, kernels, x, cache, batch):
         if isinstance(self.spec, GroupedAttention):
@@ -91,7 +94,7 @@ class Rig:
 
     def step(self, *runs):
         """The worst token's error."""
-        batch = parts.batch(runs, self.page_table, self.rotations)
+        batch = parts.batch(runs, self.block_table, self.rotations)
         x = self.inputs(len(batch.positions))
         actual = self.attend(self.backend.kernels, x, self.caches[0], batch)
         return worst_row_error(actual, self.attend(ReferenceKernels(), x, self.caches[1], batch))
@@ -133,12 +136,12 @@ def test_padding_leaves_the_cache_and_other_rows_alone(backend, spec):
     if not backend.triton:
         pytest.skip("only graphs are padded")
     rig = Rig(backend, SMALL[spec], "bfloat16", 64)
-    batch = parts.batch([(0, 0, 1), (1, 0, 1)], rig.page_table, rig.rotations)
+    batch = parts.batch([(0, 0, 1), (1, 0, 1)], rig.block_table, rig.rotations)
     batch.positions[1] = PADDING
     x = rig.inputs(2)
     out = rig.attend(backend.kernels, x, rig.caches[0], batch)
     alone = dataclasses.replace(
-        batch, spans=batch.spans[:1], positions=batch.positions[:1], lanes=batch.lanes[:1]
+        batch, spans=batch.spans[:1], positions=batch.positions[:1], max_sequences=batch.slots[:1]
     )
     assert error(out[:1], rig.attend(ReferenceKernels(), x[:1], rig.caches[1], alone)) < 0.02
     assert out.isfinite().all()

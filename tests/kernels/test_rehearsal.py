@@ -3,14 +3,15 @@
 import pytest
 import torch
 
-from localmla.engine import gpu_runner, startup
+from localmla.engine import startup
 from localmla.engine.engine import Engine
-from localmla.engine.footprint import Footprint
 from localmla.engine.kernels.gpu.backend import GpuKernels
-from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.options import Options
-from localmla.engine.plan import Plan
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
+from localmla.engine.runner import gpu_runner
 from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from localmla.sizes import KIB
@@ -43,11 +44,11 @@ def test_prompts_guesses_and_drafts_need_no_new_kernel(lanes, spills, monkeypatc
         launched.add((kernel.fn.__name__, *(variant(named[name]) for name in fixed)))
 
     without_cuda(monkeypatch)
-    monkeypatch.setattr(Card, "launch", note)
+    monkeypatch.setattr(Device, "launch", note)
     monkeypatch.setattr(gpu_runner, "GpuRunner", GraphsOnCpu)
     monkeypatch.setattr(startup, "_GPU", CPU)
     monkeypatch.setattr(
-        startup, "gpu_kernels", lambda _: GpuKernels(Card("", 90, 132, 227 * KIB), CPU)
+        startup, "gpu_kernels", lambda _: GpuKernels(Device("", 90, 132, 227 * KIB), CPU)
     )
     architecture = inventory_of(tiny("glm-4.7-flash", hidden_size=256)).architecture
     source = RandomWeights(architecture, predicts=True)

@@ -4,7 +4,7 @@ import torch
 from localmla.engine.kernels.interface import NOT_FINITE
 from localmla.engine.kernels.reference import sampling_weights
 from localmla.engine.request import Sampling
-from localmla.engine.sampling import SamplerState
+from localmla.engine.sampling.state import SamplerState
 
 SETTINGS = [
     Sampling(),
@@ -23,13 +23,13 @@ def state_for(logits):
     return SamplerState.create(*logits.shape, "cpu")
 
 
-def draw(backend, logits, knobs, state):
+def draw(backend, logits, params, state):
     device = backend.device
-    lanes = torch.arange(len(logits), dtype=torch.int32, device=device).flip(0)
+    slots = torch.arange(len(logits), dtype=torch.int32, device=device).flip(0)
     state = SamplerState(*(table.flip(0).to(device) for table in state))
-    knobs = torch.tensor(knobs, dtype=torch.float32, device=device)
+    params = torch.tensor(params, dtype=torch.float32, device=device)
     own = logits.to(device, copy=True)
-    tokens = backend.kernels.sample(own, knobs, lanes, state)
+    tokens = backend.kernels.sample(own, params, slots, state)
     assert torch.equal(own.cpu().nan_to_num(), logits.nan_to_num())
     return tokens.tolist(), state.seen.flip(0).cpu()
 
@@ -42,13 +42,15 @@ def test_each_draw_lands_in_its_tokens_share(backend, vocabulary):
     for draws in (torch.rand(shape[0]).tolist(), [0.0, 1 - 1e-9] * shape[0]):
         logits = torch.randn(shape) * 3
         seen = torch.randint(0, 8, shape, dtype=torch.int32) * (logits + torch.randn(shape) > 6)
-        knobs = [sampling.knobs(number) for sampling, number in zip(SETTINGS, draws, strict=False)]
+        params = [
+            sampling.params(number) for sampling, number in zip(SETTINGS, draws, strict=False)
+        ]
         state = state_for(logits)._replace(seen=seen, bias=torch.randn(shape))
         state.allowed[::2].random_(-(2**31), 2**31)
-        tokens, counted = draw(backend, logits, knobs, state)
+        tokens, counted = draw(backend, logits, params, state)
         for row, token in enumerate(tokens):
-            lane = SamplerState(*(table[row] for table in state))
-            weights = sampling_weights(logits[row], lane, *knobs[row][:-1]).double()
+            slot = SamplerState(*(table[row] for table in state))
+            weights = sampling_weights(logits[row], slot, *params[row][:-1]).double()
             shares = weights / weights.sum()
             start = shares[:token].sum()
             assert shares[token] > 0, SETTINGS[row]
@@ -60,14 +62,14 @@ def test_each_draw_lands_in_its_tokens_share(backend, vocabulary):
 def test_of_equal_logits_greedy_takes_the_first(backend):
     logits = torch.zeros(1, 3000)
     logits[0, [1500, 1501, 2900]] = 1
-    assert draw(backend, logits, [Sampling().knobs(0.9)], state_for(logits))[0] == [1500]
+    assert draw(backend, logits, [Sampling().params(0.9)], state_for(logits))[0] == [1500]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_logit_that_is_not_finite_is_reported(backend, bad):
     logits = torch.randn(3, 1100)
     logits[:2, 1050] = bad
-    knobs = [sampling.knobs(0.5) for sampling in (Sampling(), Sampling(1.0, 5), Sampling())]
-    tokens, counted = draw(backend, logits, knobs, state_for(logits))
+    params = [sampling.params(0.5) for sampling in (Sampling(), Sampling(1.0, 5), Sampling())]
+    tokens, counted = draw(backend, logits, params, state_for(logits))
     assert tokens == [NOT_FINITE, NOT_FINITE, int(logits[2].argmax())]
     assert not counted[:2].any()

@@ -30,7 +30,7 @@ TEMPLATE = (
 def tiny_port(tiny_original, tmp_path_factory):
     folder = shutil.copytree(tiny_original, tmp_path_factory.mktemp("served") / "tiny")
     tiny.change_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    options = Options("cpu", 1, context=CONTEXT, lanes=8, shares_context=True)
+    options = Options("cpu", 1, context=CONTEXT, max_sequences=8, shares_context=True)
     names = Names(str(folder), [("claude-*", None), ("gpt-5-codex", None)])
     with running(names, lambda path: ScriptedWorker.start(path, options, Reporter())) as port:
         yield port

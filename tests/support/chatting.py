@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from localmla.chat.ask import Arguments, Ask, Call, CallStart, ChatMessage, Reasoning, Text, Tool
 from localmla.chat.generation import merged
 from localmla.engine.engine import Engine
-from localmla.engine.plan import Plan
-from localmla.engine.runner import Outcome
+from localmla.engine.planning.plan import Plan
+from localmla.engine.runner.runner import Outcome
 from tests.support.scripted import ScriptedAsk, ScriptedProcessor
 from tests.support.tiny import CONTROLS, TEMPLATE, write_json
 

@@ -1,7 +1,7 @@
 """The GPU's runner with no GPU."""
 
-from localmla.engine.gpu_runner import GpuRunner
-from localmla.engine.runner import Runner
+from localmla.engine.runner.gpu_runner import GpuRunner
+from localmla.engine.runner.runner import Runner
 
 
 class GraphsOnCpu(GpuRunner):

@@ -9,10 +9,17 @@ from torch import Tensor
 
 from localmla.checkpoint.formats import WHOLE_ROW, Format
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine.batch import Batch
-from localmla.engine.cache import Cache
-from localmla.engine.sampling import SamplerState
-from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.weights import (
+    FeedForward,
+    GroupedHeads,
+    LatentHeads,
+    Norm,
+    Router,
+    Routing,
+)
+from localmla.engine.sampling.state import SamplerState
 
 NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
 BANNED = -1e30  # the logit of a token that is not allowed
@@ -39,12 +46,12 @@ class Kernels(Protocol):
         """`residual += scale * x @ matrix.T`."""
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         """Norm, rotate and cache `latents` (`[latent | key]`), then attend: `[tokens, values]`."""
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         """Norm and rotate queries and keys, cache keys and values, then attend."""
 
@@ -56,8 +63,8 @@ class Kernels(Protocol):
     ) -> None:
         """`residual += block(residual)`, leaving out the experts that are held elsewhere."""
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
-        """Draw an int32 token for each row, by its row of `Sampling.knobs`.
+    def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
+        """Draw an int32 token for each row, by its row of `Sampling.params`.
 
         The tokens drawn are counted into `state.seen`.
         """

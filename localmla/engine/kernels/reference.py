@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from localmla.checkpoint.architecture import Rope
+from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine.batch import PADDING, Batch, Span
-from localmla.engine.cache import FP8_MAX, Cache
+from localmla.engine.cache.pages import FP8_MAX, PagedCache
+from localmla.engine.kernels.batch import PADDING, Batch, Span
 from localmla.engine.kernels.interface import (
     BANNED,
     NOT_FINITE,
@@ -19,9 +20,15 @@ from localmla.engine.kernels.interface import (
     ROUNDING_GROUP,
     has_byte_products,
 )
-from localmla.engine.plan import PAGE_TOKENS
-from localmla.engine.sampling import SamplerState
-from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+from localmla.engine.kernels.weights import (
+    FeedForward,
+    GroupedHeads,
+    LatentHeads,
+    Norm,
+    Router,
+    Routing,
+)
+from localmla.engine.sampling.state import SamplerState
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -53,7 +60,7 @@ class ReferenceKernels:
         residual += scale * self._multiply(x.float(), matrix)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         spec = heads.spec
         queries = queries.unflatten(1, (spec.heads, -1))
@@ -73,7 +80,7 @@ class ReferenceKernels:
         return torch.cat(outputs)
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         spec = heads.spec
         qkv = qkv.unflatten(1, (-1, spec.query_width))
@@ -127,16 +134,16 @@ class ReferenceKernels:
                     weights = block.scale * routing.weights[rows, picks, None]
                     residual[rows] += weights * mlp(x[rows], *block.experts.matrices(slot))
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
+    def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         tokens = []
-        for row, (*settings, draw), lane in zip(logits, knobs.tolist(), lanes, strict=True):
+        for row, (*settings, draw), slot in zip(logits, params.tolist(), slots, strict=True):
             token = NOT_FINITE
             if row.isfinite().all():
-                own = SamplerState(*(table[lane] for table in state))
+                own = SamplerState(*(table[slot] for table in state))
                 cumulative = sampling_weights(row, own, *settings).double().cumsum(0)
                 token = int((cumulative <= draw * cumulative[-1]).sum())
                 token = min(token, int(cumulative.argmax()))
-                state.seen[lane, token] += 2
+                state.seen[slot, token] += 2
             tokens.append(token)
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
@@ -160,10 +167,10 @@ def _rounded(x: Tensor, group: int, integer: bool) -> Tensor:
     return rounded.flatten(1)[:, : x.shape[1]]
 
 
-def sampling_weights(logits: Tensor, lane: SamplerState, *knobs: float) -> Tensor:
+def sampling_weights(logits: Tensor, slot: SamplerState, *params: float) -> Tensor:
     """Each token's chance, up to a common factor. Tokens that tie are kept or cut together."""
-    temperature, top_k, top_p, min_p, repetition, presence, frequency = knobs
-    seen, bias, allowed = lane
+    temperature, top_k, top_p, min_p, repetition, presence, frequency = params
+    seen, bias, allowed = slot
     penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
     logits = torch.where(seen > 0, penalized, logits)
     logits = logits - frequency * (seen >> 1) - presence * (seen > 1) + bias
@@ -193,8 +200,8 @@ def _rotate(x: Tensor, rope: Rope, batch: Batch) -> Tensor:
     return torch.stack(pair, -1).flatten(-2) if rope.interleaved else torch.cat(pair, -1)
 
 
-def _store(cache: Cache, batch: Batch, parts: tuple[Tensor, Tensor]) -> None:
-    pages = batch.page_table[batch.lanes, batch.positions // PAGE_TOKENS]
+def _store(cache: PagedCache, batch: Batch, parts: tuple[Tensor, Tensor]) -> None:
+    pages = batch.block_tables[cache.group][batch.slots, batch.positions // PAGE_TOKENS]
     places = pages, slice(None), batch.positions % PAGE_TOKENS
     if cache.scales is None:
         cache.rows[places] = torch.cat(parts, -1).to(cache.rows.dtype)
@@ -205,10 +212,10 @@ def _store(cache: Cache, batch: Batch, parts: tuple[Tensor, Tensor]) -> None:
     cache.scales[places] = torch.cat(scales, -1)
 
 
-def _load(cache: Cache, batch: Batch, span: Span) -> list[Tensor]:
+def _load(cache: PagedCache, batch: Batch, span: Span) -> list[Tensor]:
     """Both parts of a sequence's rows, each `[keys, cache heads, width]`."""
     positions = torch.arange(span.end, device=cache.rows.device)
-    pages = batch.page_table[span.lane, positions // PAGE_TOKENS]
+    pages = batch.block_tables[cache.group][span.slot, positions // PAGE_TOKENS]
     places = pages, slice(None), positions % PAGE_TOKENS
     if cache.scales is None:
         return list(cache.rows[places].float().split(list(cache.parts), -1))

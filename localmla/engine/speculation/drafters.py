@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from localmla.engine.job import Job, Work
+from localmla.engine.scheduler.sequence import Job, Work
 from localmla.engine.speculation.lookup import Lookup
 from localmla.engine.speculation.odds import Odds
 

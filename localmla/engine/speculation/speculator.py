@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from localmla.engine.job import Job, Work
-from localmla.engine.plan import CHECKED_ROWS
-from localmla.engine.runner import Runner
-from localmla.engine.sampling import allowed_by
-from localmla.engine.scheduler import Scheduler
+from localmla.engine.planning.plan import CHECKED_ROWS
+from localmla.engine.runner.runner import Runner
+from localmla.engine.sampling.state import allowed_by
+from localmla.engine.scheduler.scheduler import Scheduler
+from localmla.engine.scheduler.sequence import Job, Work
 from localmla.engine.speculation.costs import ASSUMED_COST, Costs, Shape
 from localmla.engine.speculation.drafters import Drafter, LookupDrafter, MtpDrafter
 from localmla.errors import LocalmlaError
@@ -133,5 +133,5 @@ def _guesses(work: Work, draft: Sequence[int]) -> Iterator[Work]:
                 allowed = allowed_by(guide, len(allowed))
             except LocalmlaError:  # the job's own guide will say so, if the guess is right
                 return
-        knobs = job.knobs_after(start + 1)
-        yield Work(job, work.seat, start, [token], knobs, allowed=allowed)
+        params = job.knobs_after(start + 1)
+        yield Work(job, work.seat, start, [token], params, allowed=allowed)

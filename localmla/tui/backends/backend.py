@@ -11,7 +11,7 @@ from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import Values
 
 if TYPE_CHECKING:
-    from localmla.engine.experts.report import ExpertReport
+    from localmla.engine.offload.report import ExpertReport
 
 ALTERNATIVES = 5  # that come with each token
 Agrees = Callable[[str], Awaitable[bool]]  # puts a question to the user

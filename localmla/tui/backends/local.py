@@ -7,9 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from pathlib import Path
 
 from localmla.chat.ask import Ask, Update
-from localmla.engine import host
 from localmla.engine.options import Options
-from localmla.engine.plan import Budget
+from localmla.engine.planning.budget import Budget
 from localmla.engine.request import Sampling
 from localmla.errors import LocalmlaError, ResourceError
 from localmla.files import folder_bytes
@@ -115,7 +114,7 @@ class LocalBackend(Backend):
 
     def _empty_machine(self) -> Budget:
         """Measured before any load, because the next model takes the place of the last."""
-        self._budget = self._budget or host.budget(self._options)
+        self._budget = self._budget or Budget.of(self._options)
         return self._budget
 
     def _offers(self) -> list[Offer]:

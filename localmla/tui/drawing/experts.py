@@ -14,7 +14,7 @@ from localmla.sizes import ceil_div
 from localmla.tui.drawing.look import PLAIN, Look
 
 if TYPE_CHECKING:
-    from localmla.engine.experts.report import ExpertReport
+    from localmla.engine.offload.report import ExpertReport
 
 _FADE = 0.5  # what a reading leaves of the ones before it
 _LEVELS, _MIXES = 7, 2  # the highest of each

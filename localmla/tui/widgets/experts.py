@@ -10,7 +10,7 @@ from localmla.tui.drawing.look import PLAIN
 from localmla.tui.widgets.lines import Lines
 
 if TYPE_CHECKING:
-    from localmla.engine.experts.report import ExpertReport
+    from localmla.engine.offload.report import ExpertReport
     from localmla.tui.drawing.experts import Heat
 
 

@@ -10,13 +10,20 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine.batch import Batch
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.cpu.views import address, native, rows
-from localmla.engine.request import KNOBS
-from localmla.engine.sampling import SamplerState
-from localmla.engine.weights import FeedForward, GroupedHeads, LatentHeads, Norm, Router, Routing
+from localmla.engine.kernels.weights import (
+    FeedForward,
+    GroupedHeads,
+    LatentHeads,
+    Norm,
+    Router,
+    Routing,
+)
+from localmla.engine.request import SAMPLING_PARAMS
+from localmla.engine.sampling.state import SamplerState
 from localmla.errors import InputError, ResourceError
 
 
@@ -81,22 +88,22 @@ class CpuKernels:
         self._call("add_projection", *operands, scale)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         spec = heads.spec
         out = self._new(len(queries), spec.heads * spec.value_width)
         inputs = rows(queries, spec.heads * spec.query_width), rows(latents, sum(cache.parts))
-        state = self._view(heads), self._view(cache), views.batch(batch)
+        state = self._view(heads), self._view(cache), views.batch(batch, cache)
         self._call("latent_attention", *inputs, *state, rows(out))
         return out
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         spec = heads.spec
         out = self._new(len(qkv), spec.heads * spec.value_width)
         inputs = rows(qkv, (spec.heads + 2 * spec.cache_heads) * spec.query_width)
-        state = self._view(heads), self._view(cache), views.batch(batch)
+        state = self._view(heads), self._view(cache), views.batch(batch, cache)
         self._call("grouped_attention", inputs, *state, rows(out))
         return out
 
@@ -119,15 +126,15 @@ class CpuKernels:
         both = (rows(tensor, len(block.norm.weight)) for tensor in (out, x))
         self._call("add_feed_forward", *both, views.view(block), views.routing(routing))
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
+    def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         count, vocabulary = logits.shape
-        assert knobs.shape == (count, KNOBS) and state.seen.shape[1] == vocabulary
+        assert params.shape == (count, SAMPLING_PARAMS) and state.seen.shape[1] == vocabulary
         tokens = self._new(count, dtype=torch.int32)
         inputs = (
             rows(logits),
             vocabulary,
-            address(knobs, torch.float32),
-            address(lanes, torch.int32),
+            address(params, torch.float32),
+            address(slots, torch.int32),
         )
         self._call("sample", *inputs, *map(address, state), address(tokens))
         return tokens

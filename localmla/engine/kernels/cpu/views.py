@@ -8,10 +8,10 @@ from torch import Tensor
 
 from localmla.checkpoint.formats import Layout
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine.batch import Batch
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
-from localmla.engine.weights import (
+from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
@@ -45,10 +45,11 @@ def routing(picks: Routing | None) -> Any:
     return native.Routing(experts, weights, picks.experts.shape[1])
 
 
-def batch(batch: Batch) -> Any:
-    tables = (address(t, torch.int32) for t in (batch.positions, batch.lanes, batch.page_table))
+def batch(batch: Batch, cache: PagedCache) -> Any:
+    block_table = batch.block_tables[cache.group]
+    tables = (address(t, torch.int32) for t in (batch.positions, batch.slots, block_table))
     sizes, rotations = [span.size for span in batch.spans], address(batch.rotations, torch.float32)
-    return native.Batch(sizes, *tables, batch.page_table.shape[1], rotations)
+    return native.Batch(sizes, *tables, block_table.shape[1], rotations)
 
 
 @functools.singledispatch
@@ -71,7 +72,7 @@ def _matrix(matrix: Matrix) -> Any:
 
 
 @view.register
-def _cache(cache: Cache) -> Any:
+def _cache(cache: PagedCache) -> Any:
     memory = address(cache.rows), address(cache.scales, torch.float32)
     return native.Cache(*memory, native.CacheType[cache.type], cache.rows.shape[1], *cache.parts)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine.batch import Batch, Span
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import (
     decode_attention,
     fused_moe,
@@ -17,15 +17,13 @@ from localmla.engine.kernels.gpu import (
     sampler,
     tiles,
 )
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import power_of_two
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
 from localmla.engine.kernels.gpu.router import route
-from localmla.engine.options import MAX_LANES
-from localmla.engine.sampling import SamplerState
-from localmla.engine.weights import (
+from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
@@ -34,6 +32,8 @@ from localmla.engine.weights import (
     Router,
     Routing,
 )
+from localmla.engine.options import MAX_SEQUENCES
+from localmla.engine.sampling.state import SamplerState
 
 MOST_FOR_GEMV = 4  # tokens; beyond that, tensor cores are worth their extra launches
 LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
@@ -42,14 +42,14 @@ LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
 class GpuKernels:
     """For a bf16 or fp8 cache."""
 
-    def __init__(self, card: Card, device: torch.device) -> None:
-        self.card = card
+    def __init__(self, device: Device, torch_device: torch.device) -> None:
         self.device = device
-        self.name = f"Triton ({card.name})"
-        self._arrivals = torch.zeros(MAX_LANES, dtype=torch.int32, device=device)
+        self.torch_device = torch_device
+        self.name = f"Triton ({device.name})"
+        self._arrivals = torch.zeros(MAX_SEQUENCES, dtype=torch.int32, device=torch_device)
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
-        return rowwise.embed(self.card, table, tokens, scale)
+        return rowwise.embed(self.device, table, tokens, scale)
 
     def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
         out = x.new_empty(len(x), matrix.layout.rows)
@@ -60,72 +60,72 @@ class GpuKernels:
         self._multiply(x, matrix, None, residual, scale)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: Cache, batch: Batch
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        card, spec = self.card, heads.spec
+        device, spec = self.device, heads.spec
         out = queries.new_empty(len(queries), spec.heads * spec.value_width)
-        operands = card, queries, latents, heads, cache, batch
+        operands = device, queries, latents, heads, cache, batch
         decoded, prompts = _divide(batch)
         if decoded:
             absorbed = prepare_latent(*operands, range(decoded), absorb=True)
             mixed = out.new_empty(decoded, spec.heads * spec.rank)
-            decode_attention.attend(card, absorbed, cache, batch, mixed, spec.scale, None)
-            gemv(card, mixed, heads.kv_up, None, out, heads=spec.heads)
+            decode_attention.attend(device, absorbed, cache, batch, mixed, spec.scale, None)
+            gemv(device, mixed, heads.kv_up, None, out, heads=spec.heads)
         for span in prompts:
             own = prepare_latent(*operands, range(span.row, span.rows.stop), absorb=False)
             prompt_attention.attend(
-                card, own, spec, heads.kv_up, cache, batch, span, out[span.rows]
+                device, own, spec, heads.kv_up, cache, batch, span, out[span.rows]
             )
         return out
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        card, spec = self.card, heads.spec
+        device, spec = self.device, heads.spec
         out = qkv.new_empty(len(qkv), spec.heads * spec.value_width)
-        queries = prepare_grouped(card, qkv, heads, cache, batch)
+        queries = prepare_grouped(device, qkv, heads, cache, batch)
         decoded, prompts = _divide(batch)
         if decoded:
             own = queries[:decoded]
-            decode_attention.attend(card, own, cache, batch, out, spec.scale, spec.window)
+            decode_attention.attend(device, own, cache, batch, out, spec.scale, spec.window)
         for span in prompts:
             own = queries[span.rows]
-            prompt_attention.attend(card, own, spec, None, cache, batch, span, out[span.rows])
+            prompt_attention.attend(device, own, spec, None, cache, batch, span, out[span.rows])
         return out
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
-        return route(self.card, x, norm, router, batch.positions)
+        return route(self.device, x, norm, router, batch.positions)
 
     def add_feed_forward(
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
-        card, dense, experts, count = self.card, block.dense, block.experts, len(residual)
+        device, dense, experts, count = self.device, block.dense, block.experts, len(residual)
         if fuses(block, count):
             if dense or experts:
-                fused_moe.add_feed_forward(card, residual, block, routing)
+                fused_moe.add_feed_forward(device, residual, block, routing)
             return
-        routed, shared = _operands(card, residual, block, routing)
+        routed, shared = _operands(device, residual, block, routing)
         if experts and routing and routed:
-            grouped_moe.add_experts(card, residual, routed, block, experts, routing)
+            grouped_moe.add_experts(device, residual, routed, block, experts, routing)
         elif experts and routing:
             only_experts = dataclasses.replace(block, dense=None)
-            fused_moe.add_feed_forward(card, residual, only_experts, routing)
+            fused_moe.add_feed_forward(device, residual, only_experts, routing)
         if dense and shared:
-            grouped_moe.add_dense(card, residual, shared, block, dense)
+            grouped_moe.add_dense(device, residual, shared, block, dense)
 
-    def sample(self, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState) -> Tensor:
-        return sampler.sample(self.card, logits, knobs, lanes, state, self._arrivals)
+    def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
+        return sampler.sample(self.device, logits, params, slots, state, self._arrivals)
 
     def _multiply(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, out: Tensor, add_scale: float | None
     ) -> None:
         assert x.dtype == out.dtype == torch.float32 and x.stride(1) == 1 and out.is_contiguous()
         if len(x) <= MOST_FOR_GEMV:
-            gemv(self.card, x, matrix, norm, out, add_scale)
+            gemv(self.device, x, matrix, norm, out, add_scale)
         else:
             gemm(
-                self.card,
-                rowwise.to_operand(self.card, x, norm, matrix.format),
+                self.device,
+                rowwise.to_operand(self.device, x, norm, matrix.format),
                 matrix,
                 out,
                 add_scale,
@@ -137,7 +137,7 @@ def fuses(block: FeedForward, tokens: int) -> bool:
 
 
 def _operands(
-    card: Card, residual: Tensor, block: FeedForward, routing: Routing | None
+    device: Device, residual: Tensor, block: FeedForward, routing: Routing | None
 ) -> list[rowwise.Operand | None]:
     """The experts' input, unless so few picks are better fused; then the dense MLP's."""
     experts = block.experts if routing else None
@@ -145,9 +145,11 @@ def _operands(
         picks = power_of_two(len(residual)) * routing.experts.shape[1]
         experts = experts if picks > tiles.MOST_PICKS_EACH * len(experts.slots) else None
     formats = [mlps.gate_up.format if mlps else None for mlps in (experts, block.dense)]
-    types = {rowwise.operand_type(card, format): format for format in formats if format}
-    made = {dtype: rowwise.to_operand(card, residual, block.norm, f) for dtype, f in types.items()}
-    return [format and made[rowwise.operand_type(card, format)] for format in formats]
+    types = {rowwise.operand_type(device, format): format for format in formats if format}
+    made = {
+        dtype: rowwise.to_operand(device, residual, block.norm, f) for dtype, f in types.items()
+    }
+    return [format and made[rowwise.operand_type(device, format)] for format in formats]
 
 
 def _packed(mlps: Mlps | None) -> bool:

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # Triton's interpreter runs no inline assembly, so each piece has a plain twin.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_UNALIGNED = ("tokens", "positions", "lanes", "knobs")  # rows of one upload
+_UNALIGNED = ("tokens", "positions", "slots", "params")  # rows of one upload
 
 
 def kernel(function: Callable[..., None]) -> Any:

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine.batch import Batch
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import kernel, power_of_two, prefetch, release_next, wait
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.paging import Paging, load_part, pages_of, row_of
 from localmla.sizes import ceil_div
 
@@ -35,11 +35,11 @@ def _share_keys(
 def _attend_split(
     queries: tl.tensor,
     positions: tl.tensor,
-    lanes: tl.tensor,
+    slots: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
-    page_table: tl.tensor,
-    lane_pages: tl.int32,
+    block_table: tl.tensor,
+    table_width: tl.int32,
     partials: tl.tensor,
     log_sums: tl.tensor,
     scale: float,
@@ -59,7 +59,7 @@ def _attend_split(
     members = tl.program_id(0) % BLOCKS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
     real, numbers = members < GROUP, token * HEADS + head * GROUP + members
     position = tl.load(positions + token)
-    pages = page_table + tl.load(lanes + token) * lane_pages
+    pages = block_table + tl.load(slots + token) * table_width
     low, base, share = _share_keys(position, tl.num_programs(1), WINDOW, KEYS)
     start = base + split * share
     end = tl.minimum(start + share, position + 1)
@@ -135,9 +135,9 @@ def _merge_splits(
 
 
 def attend(
-    card: Card,
+    device: Device,
     queries: Tensor,
-    cache: Cache,
+    cache: PagedCache,
     batch: Batch,
     out: Tensor,
     scale: float,
@@ -145,18 +145,18 @@ def attend(
 ) -> None:
     """For the batch's first `len(queries)` rows. An output is as wide as the cache's first part."""
     (count, heads, query_width), paging = queries.shape, Paging.of(cache)
-    tile = tiles.decode_attention(card, heads // paging.heads, paging.first_block, paging.width)
+    tile = tiles.decode_attention(device, heads // paging.heads, paging.first_block, paging.width)
     blocks = paging.heads * ceil_div(heads // paging.heads, tile.queries)
-    programs = card.multiprocessors * tile.programs_per_multiprocessor
+    programs = device.multiprocessors * tile.programs_per_multiprocessor
     splits = min(256, max(1, programs // (blocks * power_of_two(count))))
     partials = out.new_empty(count, heads, splits, paging.first)
     log_sums = out.new_empty(count, heads, splits)
-    card.launch(
+    device.launch(
         _attend_split,
         (blocks, splits, count),
         queries,
         batch.positions,
-        batch.lanes,
+        batch.slots,
         *pages_of(cache, batch),
         partials,
         log_sums,
@@ -171,7 +171,7 @@ def attend(
         num_stages=tile.stages,
     )
     columns = min(paging.first_block, _MERGED_NUMBERS // power_of_two(splits))
-    card.launch(
+    device.launch(
         _merge_splits,
         (ceil_div(paging.first, columns), heads, count),
         partials,

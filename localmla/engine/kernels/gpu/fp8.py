@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from localmla.engine import cache
+from localmla.engine.cache import pages
 from localmla.engine.kernels.gpu.common import INTERPRETED
 
-FP8_MAX = tl.constexpr(cache.FP8_MAX)
+FP8_MAX = tl.constexpr(pages.FP8_MAX)
 LARGEST_HALF = tl.constexpr(16)  # so that four products with fp8 weights add up within fp16
 
 # Each leaves the first two weights of $1 in `a` and the last two in `b`, as pairs of fp16.

@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.chunks import (
     load_chunks,
     multiply_chunks,
@@ -21,8 +20,9 @@ from localmla.engine.kernels.gpu.common import (
     release_next,
     wait,
 )
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.packed import matrix_at, packings_of, prefetch_rows
-from localmla.engine.weights import FeedForward, Routing
+from localmla.engine.kernels.weights import FeedForward, Routing
 from localmla.sizes import ceil_div
 
 # A token's hidden state is groups of 32 levels with a step: the dense MLP's, then each pick's.
@@ -230,7 +230,7 @@ def _add_downs(
 
 
 def add_feed_forward(
-    card: Card, residual: Tensor, block: FeedForward, routing: Routing | None
+    device: Device, residual: Tensor, block: FeedForward, routing: Routing | None
 ) -> None:
     count, hidden = residual.shape
     dense_gates, dense_down = packings_of(block.dense)
@@ -244,7 +244,7 @@ def add_feed_forward(
     levels = residual.new_empty(count, groups, room, dtype=torch.uint8)
     steps = residual.new_empty(count, groups)
     tile = tiles.GATES
-    card.launch(
+    device.launch(
         _open_gates,
         (count, groups),
         residual,
@@ -269,7 +269,7 @@ def add_feed_forward(
         num_warps=tile.warps,
     )
     tile = tiles.downs(count)
-    card.launch(
+    device.launch(
         _add_downs,
         (count, ceil_div(hidden, tile.rows)),
         residual,

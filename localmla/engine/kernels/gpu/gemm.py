@@ -12,7 +12,6 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Activation
 from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import (
     INTERPRETED,
     activate,
@@ -21,6 +20,7 @@ from localmla.engine.kernels.gpu.common import (
     release_next,
     wait,
 )
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.fp8 import from_fp8
 from localmla.engine.kernels.gpu.packed import (
     Packing,
@@ -249,7 +249,7 @@ def _gemm(
 
 
 def gemm(
-    card: Card,
+    device: Device,
     operand: Operand,
     weights: Matrix | tuple[Tensor, Packing],
     out: Tensor,
@@ -269,13 +269,13 @@ def gemm(
         parts, (addresses, packing) = None, weights
     x, steps = operand
     if packing.ordered:
-        x = sort_columns(card, x, parts, addresses, groups.experts if groups else None, packing)
+        x = sort_columns(device, x, parts, addresses, groups.experts if groups else None, packing)
     experts, count = groups.picks.shape if groups else (1, len(x))
     top_k = groups.experts.shape[1] if groups else 1
     expected = expected or power_of_two(count) * top_k // experts
-    tile = tiles.gemm(card, packing, expected, groups is not None, steps is not None)
+    tile = tiles.gemm(device, packing, expected, groups is not None, steps is not None)
     token_tiles = min(len(out), ceil_div(len(out), tile.tokens) + experts - 1)
-    card.launch(
+    device.launch(
         _gemm,
         (ceil_div(out.shape[1], tile.rows // 2 if activation else tile.rows), token_tiles),
         x,

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.chunks import multiply_rows
 from localmla.engine.kernels.gpu.common import kernel, release_next
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.packed import packing_of, parts_of, prefetch_rows
-from localmla.engine.weights import Norm
+from localmla.engine.kernels.weights import Norm
 from localmla.sizes import ceil_div
 
 
@@ -50,7 +50,7 @@ def _gemv(
 
 
 def gemv(
-    card: Card,
+    device: Device,
     x: Tensor,
     matrix: Matrix,
     norm: Norm | None,
@@ -60,8 +60,8 @@ def gemv(
 ) -> None:
     """With `heads`, each has its own input, and uses the last rows of its band of the matrix."""
     packing, outputs = packing_of(matrix.layout), out.shape[1] // heads
-    tile = tiles.gemv(card, packing, out.shape[1], len(x))
-    card.launch(
+    tile = tiles.gemv(device, packing, out.shape[1], len(x))
+    device.launch(
         _gemv,
         (len(x) // tile.tokens, ceil_div(outputs, tile.rows), heads),
         x,

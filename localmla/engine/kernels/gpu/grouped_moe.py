@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import begin, kernel
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import Groups, gemm
 from localmla.engine.kernels.gpu.packed import packings_of
 from localmla.engine.kernels.gpu.rowwise import Operand, to_operand
-from localmla.engine.weights import FeedForward, Mlps, Routing
+from localmla.engine.kernels.weights import FeedForward, Mlps, Routing
 from localmla.sizes import ceil_div
 
 _BLOCK = tl.constexpr(512)
@@ -66,29 +66,29 @@ def _add_picks(
     tl.store(residual + token * HIDDEN + columns, sums, inside)
 
 
-def add_dense(card: Card, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps) -> None:
+def add_dense(device: Device, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps) -> None:
     """`x` is the normalised input."""
-    _run_mlps(card, x, block, mlps, residual, block.scale, None)
+    _run_mlps(device, x, block, mlps, residual, block.scale, None)
 
 
 def add_experts(
-    card: Card, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps, routing: Routing
+    device: Device, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps, routing: Routing
 ) -> None:
     (count, top_k), experts, width = routing.experts.shape, len(mlps.slots), residual.shape[1]
     picks, counts = (routing.experts.new_empty(size) for size in ((experts, count), (experts,)))
-    card.launch(
+    device.launch(
         _group_picks, (experts,), routing.experts, mlps.addresses, picks, counts, count, top_k
     )
     outputs = residual.new_empty(count * top_k, width, dtype=torch.bfloat16)
-    _run_mlps(card, x, block, mlps, outputs, None, Groups(picks, counts, routing.experts))
+    _run_mlps(device, x, block, mlps, outputs, None, Groups(picks, counts, routing.experts))
     grid = count, ceil_div(width, 2 * _BLOCK.value)
-    card.launch(
+    device.launch(
         _add_picks, grid, residual, outputs, *routing, mlps.addresses, block.scale, width, top_k
     )
 
 
 def _run_mlps(
-    card: Card,
+    device: Device,
     x: Operand,
     block: FeedForward,
     mlps: Mlps,
@@ -98,7 +98,12 @@ def _run_mlps(
 ) -> None:
     gates, down = ((mlps.addresses, packing) for packing in packings_of(mlps))
     hidden = out.new_empty(len(out), mlps.width, dtype=torch.bfloat16)
-    gemm(card, x, gates, hidden, activation=block.activation, groups=groups)
+    gemm(device, x, gates, hidden, activation=block.activation, groups=groups)
     gemm(
-        card, to_operand(card, hidden, None, mlps.down.format), down, out, add_scale, groups=groups
+        device,
+        to_operand(device, hidden, None, mlps.down.format),
+        down,
+        out,
+        add_scale,
+        groups=groups,
     )

@@ -15,7 +15,7 @@ from localmla.checkpoint.formats import Layout
 from localmla.checkpoint.matrix import NF4_LEVELS, Matrix
 from localmla.engine.kernels.gpu.common import INTERPRETED, pointer, prefetch
 from localmla.engine.kernels.gpu.fp8 import from_fp8
-from localmla.engine.weights import Mlps
+from localmla.engine.kernels.weights import Mlps
 from localmla.sizes import ceil_div
 
 # nf4's levels as 16-bit codes, whose bytes are looked up in tables of four words each.

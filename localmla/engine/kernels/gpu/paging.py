@@ -7,20 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine import plan
-from localmla.engine.batch import Batch
-from localmla.engine.cache import Cache
-from localmla.engine.kernels.gpu.card import Card
+from localmla.checkpoint import cache_specs
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.gpu.common import (
     begin,
     kernel,
     largest_size,
     power_of_two,
 )
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.fp8 import FP8_MAX, from_fp8, to_fp8
 from localmla.sizes import ceil_div
 
-PAGE_TOKENS = tl.constexpr(plan.PAGE_TOKENS)
+PAGE_TOKENS = tl.constexpr(cache_specs.PAGE_TOKENS)
 _GATHERED_KEYS = tl.constexpr(8)
 
 
@@ -36,14 +36,16 @@ class Paging:
     second_block: int
 
     @classmethod
-    def of(cls, cache: Cache) -> "Paging":
-        blocks = (power_of_two(width, 16) for width in cache.parts)
-        return cls(cache.rows.shape[1], *cache.parts, sum(cache.parts), *blocks)
+    def of(cls, cache: PagedCache) -> "Paging":
+        first, second = cache.parts
+        blocks = power_of_two(first, 16), power_of_two(second, 16)
+        return cls(cache.rows.shape[1], first, second, first + second, *blocks)
 
 
-def pages_of(cache: Cache, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor, int]:
-    """The arguments that every kernel calls `cache, cache_scales, page_table, lane_pages`."""
-    return cache.rows, cache.scales, batch.page_table, batch.page_table.shape[1]
+def pages_of(cache: PagedCache, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor, int]:
+    """The arguments that every kernel calls `cache, cache_scales, block_table, table_width`."""
+    table = batch.block_tables[cache.group]
+    return cache.rows, cache.scales, table, table.shape[1]
 
 
 @triton.jit
@@ -89,10 +91,10 @@ def load_part(
 def _gather(
     cache: tl.tensor,
     cache_scales: tl.tensor,
-    page_table: tl.tensor,
-    lane_pages: tl.int32,
+    block_table: tl.tensor,
+    table_width: tl.int32,
     out: tl.tensor,
-    lane: tl.int32,
+    slot: tl.int32,
     first_key: tl.int32,
     count: tl.int32,
     C: tl.constexpr,
@@ -101,7 +103,9 @@ def _gather(
     begin(EARLY)
     keys, head = tl.program_id(0) * _GATHERED_KEYS + tl.arange(0, _GATHERED_KEYS), tl.program_id(1)
     wanted = keys < count
-    rows = row_of(page_table + lane * lane_pages, head, first_key + tl.minimum(keys, count - 1), C)
+    rows = row_of(
+        block_table + slot * table_width, head, first_key + tl.minimum(keys, count - 1), C
+    )
     for part in tl.static_range(2):
         values = load_part(cache, rows, wanted, C, part)
         if cache_scales is not None:
@@ -111,10 +115,10 @@ def _gather(
         tl.store(places, values, wanted[:, None] & (columns < (C.second if part else C.first)))
 
 
-def gather(card: Card, cache: Cache, batch: Batch, lane: int, keys: range) -> Tensor:
+def gather(device: Device, cache: PagedCache, batch: Batch, slot: int, keys: range) -> Tensor:
     """bf16 `[keys, cache heads * both parts]`."""
     paging = Paging.of(cache)
     out = cache.rows.new_empty(len(keys), paging.heads * paging.width, dtype=torch.bfloat16)
     grid = ceil_div(len(keys), _GATHERED_KEYS.value), paging.heads
-    card.launch(_gather, grid, *pages_of(cache, batch), out, lane, keys.start, len(keys), paging)
+    device.launch(_gather, grid, *pages_of(cache, batch), out, slot, keys.start, len(keys), paging)
     return out

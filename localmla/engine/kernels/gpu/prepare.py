@@ -10,18 +10,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine.batch import Batch
-from localmla.engine.cache import Cache
-from localmla.engine.kernels.gpu.card import Card
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.gpu.common import (
     kernel,
     power_of_two,
     release_next,
     wait,
 )
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
 from localmla.engine.kernels.gpu.paging import Paging, pages_of, row_of, store_part
-from localmla.engine.weights import GroupedHeads, LatentHeads
+from localmla.engine.kernels.weights import GroupedHeads, LatentHeads
 from localmla.sizes import ceil_div
 
 _ABSORBED_TOKENS, _ABSORBED_COLUMNS = tl.constexpr(16), tl.constexpr(32)
@@ -67,11 +67,11 @@ def _prepare_grouped(
     eps: float,
     rotations: tl.tensor,
     positions: tl.tensor,
-    lanes: tl.tensor,
+    slots: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
-    page_table: tl.tensor,
-    lane_pages: tl.int32,
+    block_table: tl.tensor,
+    table_width: tl.int32,
     queries: tl.tensor,
     HEADS: tl.constexpr,
     C: tl.constexpr,
@@ -85,7 +85,9 @@ def _prepare_grouped(
     columns = tl.arange(0, C.first_block)[None, :]
     inside, is_query = columns < C.first, members < GROUP
     position = tl.load(positions + token)
-    row = row_of(page_table + tl.load(lanes + token) * lane_pages, head, tl.maximum(position, 0), C)
+    row = row_of(
+        block_table + tl.load(slots + token) * table_width, head, tl.maximum(position, 0), C
+    )
     cos, sin, partners = _turns(rotations, position, C.first, C.first_block, False)
     if query_norm is not None:
         gains = tl.where(is_query, query_norm, key_norm)
@@ -109,19 +111,19 @@ def _prepare_grouped(
 
 
 def prepare_grouped(
-    card: Card, qkv: Tensor, heads: GroupedHeads, cache: Cache, batch: Batch
+    device: Device, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
 ) -> Tensor:
     spec, query_norm, key_norm = heads.spec, heads.query_norm, heads.key_norm
     queries = qkv.new_empty(len(qkv), spec.heads, spec.query_width, dtype=torch.bfloat16)
     norms = (query_norm.weight, key_norm.weight, key_norm.eps) if query_norm and key_norm else None
-    card.launch(
+    device.launch(
         _prepare_grouped,
         (len(qkv), spec.cache_heads),
         qkv,
         *(norms or (None, None, 0.0)),
         batch.rotations,
         batch.positions,
-        batch.lanes,
+        batch.slots,
         *pages_of(cache, batch),
         queries,
         HEADS=spec.heads,
@@ -168,11 +170,11 @@ def _prepare_latent(
     kv_up: tl.tuple,
     rotations: tl.tensor,
     positions: tl.tensor,
-    lanes: tl.tensor,
+    slots: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
-    page_table: tl.tensor,
-    lane_pages: tl.int32,
+    block_table: tl.tensor,
+    table_width: tl.int32,
     out: tl.tensor,
     first_token: tl.int32,
     count: tl.int32,
@@ -197,7 +199,7 @@ def _prepare_latent(
         position = tl.load(positions + token)
         turns = _turns(rotations, position, C.second, C.second_block, INTERLEAVED)
         if task == 0:
-            pages = page_table + tl.load(lanes + token) * lane_pages
+            pages = block_table + tl.load(slots + token) * table_width
             rows = row_of(pages, 0, tl.maximum(position, 0), C) + tl.zeros((1, 1), tl.int32)
             ranks = tl.arange(0, C.first_block)[None, :]
             gains = tl.load(norm + ranks, ranks < C.first, 0.0)
@@ -230,11 +232,11 @@ def _prepare_latent(
 
 
 def prepare_latent(
-    card: Card,
+    device: Device,
     queries: Tensor,
     latents: Tensor,
     heads: LatentHeads,
-    cache: Cache,
+    cache: PagedCache,
     batch: Batch,
     rows: range,
     absorb: bool,
@@ -245,7 +247,7 @@ def prepare_latent(
     out = queries.new_empty(len(rows), spec.heads, width, dtype=torch.bfloat16)
     head_block = min(16, power_of_two(spec.heads))
     absorbers = spec.heads * spec.rank // _ABSORBED_COLUMNS.value if absorb else 0
-    card.launch(
+    device.launch(
         _prepare_latent,
         (len(rows) * (1 + ceil_div(spec.heads, head_block)) + absorbers,),
         queries,
@@ -255,7 +257,7 @@ def prepare_latent(
         parts_of(heads.kv_up),
         batch.rotations,
         batch.positions,
-        batch.lanes,
+        batch.slots,
         *pages_of(cache, batch),
         out,
         rows.start,

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine import footprint
-from localmla.engine.batch import Batch, Span
-from localmla.engine.cache import Cache
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.paging import gather
 from localmla.engine.kernels.gpu.rowwise import Operand
+from localmla.engine.planning import footprint
 from localmla.sizes import ceil_div
 
 
@@ -165,11 +165,11 @@ def _attend_block(
 
 
 def attend(
-    card: Card,
+    device: Device,
     queries: Tensor,
     spec: LatentAttention | GroupedAttention,
     kv_up: Matrix | None,
-    cache: Cache,
+    cache: PagedCache,
     batch: Batch,
     span: Span,
     out: Tensor,
@@ -177,19 +177,19 @@ def attend(
     """`queries` and `out` are the span's own rows."""
     heads = Heads.of(spec)
     key_width = heads.key + heads.rest + heads.values
-    tile = tiles.prompt_attention(card, spec.query_width, power_of_two(spec.value_width))
+    tile = tiles.prompt_attention(device, spec.query_width, power_of_two(spec.value_width))
     block = footprint.KEY_BLOCK_BYTES // (2 * (heads.key_heads * key_width + heads.rope_stride))
     block = max(1, block // tile.keys) * tile.keys
     log_sums = out.new_empty(span.size, spec.heads)
     low = max(0, span.start + 1 - heads.window) if heads.window else 0
     for first in range(low, span.end, block):
         keys = range(first, min(first + block, span.end))
-        key_rows, ropes = gather(card, cache, batch, span.lane, keys), None
+        key_rows, ropes = gather(device, cache, batch, span.slot, keys), None
         if kv_up:
             latents, ropes = key_rows.split(list(cache.parts), 1)
             key_rows = latents.new_empty(len(keys), kv_up.layout.rows)
-            gemm(card, Operand(latents), kv_up, key_rows, expected=block)
-        card.launch(
+            gemm(device, Operand(latents), kv_up, key_rows, expected=block)
+        device.launch(
             _attend_block,
             (spec.heads, ceil_div(span.size, tile.queries)),
             queries,

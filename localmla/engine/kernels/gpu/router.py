@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two, release_next, wait
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemv import gemv
-from localmla.engine.weights import Norm, Router, Routing
+from localmla.engine.kernels.weights import Norm, Router, Routing
 from localmla.sizes import ceil_div
 
 _MOST_FOR_GEMV = 64
@@ -121,17 +121,17 @@ def _pick_experts(
     tl.atomic_add(usage + numbers, 1, picked & real, sem="relaxed")
 
 
-def route(card: Card, x: Tensor, norm: Norm, router: Router, positions: Tensor) -> Routing:
+def route(device: Device, x: Tensor, norm: Norm, router: Router, positions: Tensor) -> Routing:
     (count, hidden), mixture = x.shape, router.mixture
     logits = x.new_empty(count, mixture.experts)
     if power_of_two(count) <= _MOST_FOR_GEMV:
-        gemv(card, x, router.matrix, norm, logits)
+        gemv(device, x, router.matrix, norm, logits)
     else:
         grid = ceil_div(mixture.experts, _EXPERTS.value), ceil_div(count, _TOKENS.value)
         operands = x, norm.weight, norm.eps, router.matrix.codes
-        card.launch(_router_logits, grid, *operands, logits, count, hidden, mixture.experts)
+        device.launch(_router_logits, grid, *operands, logits, count, hidden, mixture.experts)
     shape = count, mixture.top_k
     routing = Routing(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape))
     state = router.bias, positions, router.usage
-    card.launch(_pick_experts, (count,), logits, *state, *routing, mixture, num_warps=1)
+    device.launch(_pick_experts, (count,), logits, *state, *routing, mixture, num_warps=1)
     return routing

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from localmla.checkpoint.formats import Format
 from localmla.checkpoint.matrix import Matrix
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import (
     begin,
     kernel,
@@ -17,10 +16,11 @@ from localmla.engine.kernels.gpu.common import (
     release_next,
     wait,
 )
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.fp8 import FP8_MAX, to_fp8
 from localmla.engine.kernels.gpu.packed import Packing, expand, matrix_at, packing_of, parts_of
 from localmla.engine.kernels.interface import ROUNDING_BLOCK, has_byte_products
-from localmla.engine.weights import Norm
+from localmla.engine.kernels.weights import Norm
 from localmla.sizes import ceil_div
 
 _BLOCK, _SORTED = tl.constexpr(ROUNDING_BLOCK), tl.constexpr(2048)
@@ -51,11 +51,11 @@ def _embed(
     tl.store(out + rows * W.columns + first + tl.arange(0, 32), x * scale, rows < count)
 
 
-def embed(card: Card, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
+def embed(device: Device, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
     packing = packing_of(table.layout)
     out = tokens.new_empty(len(tokens), packing.columns, dtype=torch.float32)
     grid = ceil_div(len(tokens), 16), packing.columns // 32
-    card.launch(_embed, grid, parts_of(table), tokens, out, len(tokens), scale, packing)
+    device.launch(_embed, grid, parts_of(table), tokens, out, len(tokens), scale, packing)
     return out
 
 
@@ -89,16 +89,16 @@ def _to_operand(
     tl.store(out + row * WIDTH + columns, values, inside)
 
 
-def operand_type(card: Card, format: Format) -> torch.dtype:
+def operand_type(device: Device, format: Format) -> torch.dtype:
     """fp8 is held as uint8."""
-    if has_byte_products(format) and (format.integer or card.capability >= 89):
+    if has_byte_products(format) and (format.integer or device.capability >= 89):
         return torch.int8 if format.integer else torch.uint8
     return torch.bfloat16
 
 
-def to_operand(card: Card, x: Tensor, norm: Norm | None, format: Format) -> Operand:
+def to_operand(device: Device, x: Tensor, norm: Norm | None, format: Format) -> Operand:
     """`norm(x)`, for weights in this format."""
-    (count, width), dtype = x.shape, operand_type(card, format)
+    (count, width), dtype = x.shape, operand_type(device, format)
     if x.dtype == dtype and not norm:
         return Operand(x)
     blocks, steps = ceil_div(width, ROUNDING_BLOCK), None
@@ -107,7 +107,7 @@ def to_operand(card: Card, x: Tensor, norm: Norm | None, format: Format) -> Oper
     out = Operand(x.new_empty(count, width, dtype=dtype), steps)
     norming = (norm.weight, norm.eps) if norm else (None, 0.0)
     sizes, warps = (x.stride(0), width, power_of_two(blocks)), 4 if width <= 4096 else 16
-    card.launch(_to_operand, (count,), x, *norming, *out, *sizes, num_warps=warps)
+    device.launch(_to_operand, (count,), x, *norming, *out, *sizes, num_warps=warps)
     return out
 
 
@@ -139,7 +139,7 @@ def _sort_columns(
 
 
 def sort_columns(
-    card: Card,
+    device: Device,
     x: Tensor,
     parts: tuple[Tensor, ...] | None,
     addresses: Tensor | None,
@@ -150,5 +150,5 @@ def sort_columns(
     top_k = 1 if experts is None else experts.shape[1]
     out = x.new_empty(len(x) * top_k, packing.columns)
     grid = len(out), ceil_div(packing.columns, _SORTED.value)
-    card.launch(_sort_columns, grid, x, parts, addresses, experts, out, top_k, packing)
+    device.launch(_sort_columns, grid, x, parts, addresses, experts, out, top_k, packing)
     return out

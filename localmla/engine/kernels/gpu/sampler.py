@@ -1,6 +1,6 @@
 """Sampling with no sort, by the rules of `sampling_weights` in the torch twin.
 
-Top-k and top-p each come down to a least weight, whose bits are found five at a time. The knobs
+Top-k and top-p each come down to a least weight, whose bits are found five at a time. The params
 are read on the device, and a step that a row does not need ends at once. In every kernel each
 program sums up a block of the vocabulary, and the last to finish draws the conclusion.
 """
@@ -14,17 +14,17 @@ from torch import Tensor
 
 from localmla.engine import request
 from localmla.engine.kernels import interface
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
-from localmla.engine.sampling import SamplerState
+from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.sampling.state import SamplerState
 from localmla.sizes import ceil_div
 
 _BLOCK, _DIGIT_BITS, _DIGITS = tl.constexpr(1024), tl.constexpr(5), tl.constexpr(32)
 _WEIGHT_BITS = tl.constexpr(30)  # the heaviest weight is 1.0, which is 0x3f800000
-_KNOBS, _NOT_FINITE = tl.constexpr(request.KNOBS), tl.constexpr(interface.NOT_FINITE)
+_KNOBS, _NOT_FINITE = tl.constexpr(request.SAMPLING_PARAMS), tl.constexpr(interface.NOT_FINITE)
 _BANNED = tl.constexpr(interface.BANNED)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _DRAW = map(
-    tl.constexpr, range(request.KNOBS)
+    tl.constexpr, range(request.SAMPLING_PARAMS)
 )
 # A row's state.
 _TOP, _TARGET, _LEAST_BY_RANK, _LEAST_BY_MASS, _STATE = map(tl.constexpr, range(5))
@@ -42,19 +42,19 @@ def _is_last(arrivals: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _weights(
-    logits: tl.tensor, knobs: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
+    logits: tl.tensor, params: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
 ) -> Any:
     numbers = block * _BLOCK + tl.arange(0, _BLOCK)
     own = tl.load(logits + numbers, numbers < V, -float("inf"))
-    sharpness = tl.minimum(1 / tl.load(knobs + _TEMPERATURE), 1e30)
+    sharpness = tl.minimum(1 / tl.load(params + _TEMPERATURE), 1e30)
     return numbers, tl.exp((own - tl.load(state + _TOP)) * sharpness)
 
 
 @kernel
 def _penalize(
     logits: tl.tensor,
-    knobs: tl.tensor,
-    lanes: tl.tensor,
+    params: tl.tensor,
+    slots: tl.tensor,
     seen: tl.tensor,
     bias: tl.tensor,
     allowed: tl.tensor,
@@ -70,18 +70,18 @@ def _penalize(
     """Also leaves the best token in `drawn`, which is the greedy choice."""
     begin(EARLY)
     block, row = tl.program_id(0), tl.program_id(1)
-    knobs, state = knobs + row * _KNOBS, state + row * _STATE
+    params, state = params + row * _KNOBS, state + row * _STATE
     partials += row * BLOCKS * _DIGITS
     numbers = block * _BLOCK + tl.arange(0, _BLOCK)
     own = tl.load(logits + row * V + numbers, numbers < V, 0.0)
-    lane = tl.load(lanes + row)
-    counts = tl.load(seen + lane * V + numbers, numbers < V, 0)
-    offsets = tl.load(bias + lane * V + numbers, numbers < V, 0.0)
-    bits = tl.load(allowed + lane * tl.cdiv(V, 32) + numbers // 32, numbers < V, 0)
+    slot = tl.load(slots + row)
+    counts = tl.load(seen + slot * V + numbers, numbers < V, 0)
+    offsets = tl.load(bias + slot * V + numbers, numbers < V, 0.0)
+    bits = tl.load(allowed + slot * tl.cdiv(V, 32) + numbers // 32, numbers < V, 0)
     finite = tl.abs(own) < float("inf")
-    repetition = tl.load(knobs + _REPETITION)
+    repetition = tl.load(params + _REPETITION)
     own = tl.where(counts > 0, tl.where(own > 0, own / repetition, own * repetition), own)
-    own -= tl.load(knobs + _FREQUENCY) * (counts >> 1) + tl.load(knobs + _PRESENCE) * (counts > 1)
+    own -= tl.load(params + _FREQUENCY) * (counts >> 1) + tl.load(params + _PRESENCE) * (counts > 1)
     own = tl.where((bits >> numbers % 32 & 1) == 1, own + offsets, _BANNED)
     tl.store(adjusted + row * V + numbers, own, numbers < V)
     own = tl.where(numbers < V, tl.where(finite, own, float("inf")), -float("inf"))
@@ -102,7 +102,7 @@ def _penalize(
 @kernel
 def _narrow(
     logits: tl.tensor,
-    knobs: tl.tensor,
+    params: tl.tensor,
     partials: tl.tensor,
     state: tl.tensor,
     arrivals: tl.tensor,
@@ -115,16 +115,16 @@ def _narrow(
     """Finds the next digit of the largest weight that, with those above it, reaches the target."""
     begin(EARLY)
     block, row = tl.program_id(0), tl.program_id(1)
-    knobs, state = knobs + row * _KNOBS, state + row * _STATE
-    limit = tl.load(knobs + (_TOP_P if BY_MASS else _TOP_K))
+    params, state = params + row * _KNOBS, state + row * _STATE
+    limit = tl.load(params + (_TOP_P if BY_MASS else _TOP_K))
     needed = limit < 1 if BY_MASS else (limit > 0) & (limit < V)
-    if not needed or tl.load(knobs + _TEMPERATURE) == 0:
+    if not needed or tl.load(params + _TEMPERATURE) == 0:
         return
     partials += row * BLOCKS * _DIGITS
     least = (state + (_LEAST_BY_MASS if BY_MASS else _LEAST_BY_RANK)).to(tl.pointer_type(tl.int32))
     digits = tl.arange(0, _DIGITS)
     bars = tl.load(least) + (digits << shift)
-    _, weights = _weights(logits + row * V, knobs, state, block, V)
+    _, weights = _weights(logits + row * V, params, state, block, V)
     if BY_MASS:
         weights = tl.where(weights >= tl.load(state + _LEAST_BY_RANK), weights, 0.0)
     reached = weights[:, None] >= bars.to(tl.float32, bitcast=True)[None, :]
@@ -145,11 +145,11 @@ def _narrow(
 
 @triton.jit
 def _kept_weights(
-    logits: tl.tensor, knobs: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
+    logits: tl.tensor, params: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
 ) -> Any:
     least = tl.maximum(tl.load(state + _LEAST_BY_RANK), tl.load(state + _LEAST_BY_MASS))
-    bar = tl.maximum(tl.minimum(least, 1.0), tl.load(knobs + _MIN_P))
-    numbers, weights = _weights(logits, knobs, state, block, V)
+    bar = tl.maximum(tl.minimum(least, 1.0), tl.load(params + _MIN_P))
+    numbers, weights = _weights(logits, params, state, block, V)
     return numbers, tl.where(weights >= bar, weights, 0.0)
 
 
@@ -166,8 +166,8 @@ def _find(weights: tl.tensor, target: tl.tensor) -> Any:
 @kernel
 def _draw(
     logits: tl.tensor,
-    knobs: tl.tensor,
-    lanes: tl.tensor,
+    params: tl.tensor,
+    slots: tl.tensor,
     seen: tl.tensor,
     partials: tl.tensor,
     state: tl.tensor,
@@ -179,39 +179,44 @@ def _draw(
 ) -> None:
     begin(EARLY)
     block, row = tl.program_id(0), tl.program_id(1)
-    logits, knobs, state = logits + row * V, knobs + row * _KNOBS, state + row * _STATE
+    logits, params, state = logits + row * V, params + row * _KNOBS, state + row * _STATE
     partials += row * BLOCKS * _DIGITS
-    counts, best = seen + tl.load(lanes + row) * V, tl.load(drawn + row)
-    if best == _NOT_FINITE or tl.load(knobs + _TEMPERATURE) == 0:
+    counts, best = seen + tl.load(slots + row) * V, tl.load(drawn + row)
+    if best == _NOT_FINITE or tl.load(params + _TEMPERATURE) == 0:
         tl.atomic_add(counts + best, 2, (block == 0) & (best >= 0), sem="relaxed")
         return
-    _, weights = _kept_weights(logits, knobs, state, block, V)
+    _, weights = _kept_weights(logits, params, state, block, V)
     tl.store(partials + block, tl.sum(weights))
     if _is_last(arrivals + row):
         blocks = tl.arange(0, BLOCKS)
         masses = tl.load(partials + blocks, blocks < tl.num_programs(0), 0.0, volatile=True)
-        chosen, rest = _find(masses, tl.load(knobs + _DRAW) * tl.sum(masses))
-        _, weights = _kept_weights(logits, knobs, state, chosen, V)
+        chosen, rest = _find(masses, tl.load(params + _DRAW) * tl.sum(masses))
+        _, weights = _kept_weights(logits, params, state, chosen, V)
         place, _rest = _find(weights, rest)
         tl.store(drawn + row, chosen * _BLOCK + place)
         tl.atomic_add(counts + chosen * _BLOCK + place, 2, sem="relaxed")
 
 
 def sample(
-    card: Card, logits: Tensor, knobs: Tensor, lanes: Tensor, state: SamplerState, arrivals: Tensor
+    device: Device,
+    logits: Tensor,
+    params: Tensor,
+    slots: Tensor,
+    state: SamplerState,
+    arrivals: Tensor,
 ) -> Tensor:
     """`arrivals` has an int32 zero for each row, before and after."""
     count, vocabulary = logits.shape
     grid = ceil_div(vocabulary, _BLOCK.value), count
     sizes = vocabulary, power_of_two(grid[0])
-    adjusted, drawn = torch.empty_like(logits), lanes.new_empty(count)
+    adjusted, drawn = torch.empty_like(logits), slots.new_empty(count)
     partials = logits.new_empty(count, sizes[1], _DIGITS.value)
     scratch = partials, logits.new_empty(count, _STATE.value), arrivals
-    card.launch(_penalize, grid, logits, knobs, lanes, *state, adjusted, *scratch, drawn, *sizes)
+    device.launch(_penalize, grid, logits, params, slots, *state, adjusted, *scratch, drawn, *sizes)
     for by_mass in (False, True):
         for shift in reversed(range(0, _WEIGHT_BITS.value, _DIGIT_BITS.value)):
-            card.launch(
-                _narrow, grid, adjusted, knobs, *scratch, shift, by_mass, *sizes, num_warps=8
+            device.launch(
+                _narrow, grid, adjusted, params, *scratch, shift, by_mass, *sizes, num_warps=8
             )
-    card.launch(_draw, grid, adjusted, knobs, lanes, state.seen, *scratch, drawn, *sizes)
+    device.launch(_draw, grid, adjusted, params, slots, state.seen, *scratch, drawn, *sizes)
     return drawn

@@ -5,8 +5,8 @@ The sizes are the best of those tried on an H100. A desktop card's follow from i
 
 from typing import NamedTuple
 
-from localmla.engine.kernels.gpu.card import Card
 from localmla.engine.kernels.gpu.common import power_of_two
+from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.packed import Packing
 from localmla.engine.kernels.interface import ROUNDING_BLOCK
 from localmla.sizes import KIB, ceil_div
@@ -46,9 +46,9 @@ def prefetches(packing: Packing, rows: int) -> bool:
     return rows * packing.columns * packing.bits // 8 <= MOST_PREFETCHED_BYTES
 
 
-def gemv(card: Card, packing: Packing, outputs: int, tokens: int) -> RowTile:
+def gemv(device: Device, packing: Packing, outputs: int, tokens: int) -> RowTile:
     chunks = min(256, power_of_two(packing.columns * packing.bits // 128, 2))
-    rows = ceil_div(outputs, card.multiprocessors)
+    rows = ceil_div(outputs, device.multiprocessors)
     if tokens in (2, 4) and rows >= 24:  # enough programs even if the tokens share their reads
         return RowTile(32, min(32, chunks), 8, tokens)
     return RowTile(min(16, power_of_two(rows)), chunks, 8)
@@ -58,7 +58,7 @@ def downs(tokens: int) -> RowTile:
     return RowTile(8, 256, 8) if tokens <= 2 else RowTile(8, 128, 4)
 
 
-def gemm(card: Card, packing: Packing, tokens: int, routed: bool, rounded: bool) -> GemmTile:
+def gemm(device: Device, packing: Packing, tokens: int, routed: bool, rounded: bool) -> GemmTile:
     """`tokens` is how many a matrix can expect. `rounded` ones have 8 bits."""
     if rounded:  # a block's sums are kept apart, which takes twice the registers
         if tokens <= 128:
@@ -69,28 +69,28 @@ def gemm(card: Card, packing: Packing, tokens: int, routed: bool, rounded: bool)
     if tokens <= 16 and routed:
         return GemmTile(16, 64, 256, 4, 3)
     if tokens <= 16:
-        return GemmTile(16, 32, 256, 4, 4 if card.roomy else 3)
+        return GemmTile(16, 32, 256, 4, 4 if device.roomy else 3)
     if tokens <= 128:
         return GemmTile(64, 64, 128, 4, 3)
     return GemmTile(
         128,
         128,
         128 if packing.group == 128 and packing.bits == 4 else 64,
-        *((4, 3) if card.roomy else (8, 2)),
+        *((4, 3) if device.roomy else (8, 2)),
     )
 
 
-def decode_attention(card: Card, group: int, value_block: int, row_width: int) -> AttentionTile:
+def decode_attention(device: Device, group: int, value_block: int, row_width: int) -> AttentionTile:
     queries = max(16, min(power_of_two(group), 64, 16384 // value_block))
     # The page's number is a load too, so five stages give two buffers of keys.
     if row_width <= 256:
-        return AttentionTile(queries, 64, 4, 5, 2 if card.roomy else 1)
-    if card.roomy:
+        return AttentionTile(queries, 64, 4, 5, 2 if device.roomy else 1)
+    if device.roomy:
         return AttentionTile(queries, 64, 8, 5)
     return AttentionTile(queries, 32, 4, 5) if queries == 16 else AttentionTile(queries, 16, 8, 5)
 
 
-def prompt_attention(card: Card, query_width: int, value_block: int) -> AttentionTile:
-    if card.roomy:
+def prompt_attention(device: Device, query_width: int, value_block: int) -> AttentionTile:
+    if device.roomy:
         return AttentionTile(128, 64, 8, 3 if query_width + value_block <= 320 else 2)
     return AttentionTile(64, 32, 4 if value_block <= 128 else 8, 2)

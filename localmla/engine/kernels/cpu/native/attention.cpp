@@ -26,7 +26,7 @@ template <class Task>
 void for_spans(const Batch& batch, const Task& task) {
   int row = 0;
   for (const int count : batch.span_sizes) {
-    const int32_t* pages = batch.page_table + batch.lanes[row] * batch.pages_per_lane;
+    const int32_t* pages = batch.block_table + batch.slots[row] * batch.table_width;
     task(Span{pages, batch.rotations, batch.positions[row]},
          [&](Rows rows) { return Rows{rows[row], count, rows.stride}; });
     row += count;

@@ -7,9 +7,9 @@ namespace localmla {
 
 struct Batch {
   std::vector<int> span_sizes;  // a span is consecutive tokens of one sequence
-  const int32_t *positions, *lanes;
-  const int32_t* page_table;
-  int pages_per_lane;
+  const int32_t *positions, *slots;
+  const int32_t* block_table;
+  int table_width;
   const float* rotations;  // [positions, cos and sin, rope width / 2]
 };
 

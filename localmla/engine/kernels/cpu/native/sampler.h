@@ -5,11 +5,11 @@
 
 namespace localmla {
 
-struct Knobs {
+struct SamplingParams {
   float temperature, top_k, top_p, min_p, repetition, presence, frequency, draw;
 };
 
-void sample(Machine& machine, Rows logits, int vocabulary, const Knobs* knobs, const int32_t* lanes,
+void sample(Machine& machine, Rows logits, int vocabulary, const SamplingParams* params, const int32_t* slots,
             int32_t* seen, const float* bias, const uint32_t* allowed, int32_t* tokens);
 
 }  // namespace localmla

@@ -1,0 +1,1 @@
+"""Measures the engine's speed, for `localmla bench` and the scripts in benchmarks/."""

@@ -1,0 +1,53 @@
+"""Everything but the tokens that decides what a page holds."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from localmla.checkpoint.architecture import LongRope
+from localmla.checkpoint.shards import weight_files
+from localmla.engine.cache.disk.entries import FORMAT_VERSION
+from localmla.engine.runner.runner import Runner
+from localmla.errors import ModelError
+
+
+class Stamp(NamedTuple):
+    """Tells a folder's weights and settings from any others, without reading them.
+
+    No program can change a file and keep its time of change. A manifest's checksums would not do:
+    they stay as they are when a file is damaged.
+    """
+
+    folder: Path
+    files: list[tuple[str, int, int, int, int]]  # none if they cannot be told
+
+    @classmethod
+    def of(cls, folder: Path) -> "Stamp":
+        try:
+            present = {path.name for path in folder.iterdir()}
+            names = {name for name in present if name.endswith(("config.json", ".index.json"))}
+            names.update(weight_files(present, folder.joinpath))
+            seen = {name: (folder / name).stat() for name in sorted(names)}
+        except (OSError, ModelError):
+            return cls(folder, [])
+        return cls(
+            folder,
+            [(name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in seen.items()],
+        )
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self.files) and self == Stamp.of(self.folder)
+
+
+def model_key(stamp: Stamp, runner: Runner) -> bytes:
+    scaling = runner.decoder.architecture.attention.rope.scaling
+    facts = {
+        "version": FORMAT_VERSION,
+        "files": stamp.files,
+        "caches": [[c.type, c.rows.shape[1:], c.rows.device.type] for c in runner.caches],
+        "kernels": runner.kernels.name.split()[0],  # whatever the card or the threads
+        "long_rope": isinstance(scaling, LongRope) and scaling.is_long(runner.plan.context),
+    }
+    return hashlib.sha256(json.dumps(facts).encode()).digest()

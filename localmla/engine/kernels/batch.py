@@ -1,0 +1,55 @@
+"""The input of a forward pass: any mix of prefill chunks and single tokens, row after row."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PADDING = -1  # the position of a row that only fills a fixed-size batch
+
+
+class Span(NamedTuple):
+    """Rows of a batch that hold consecutive tokens of one sequence."""
+
+    row: int
+    size: int
+    slot: int  # the sequence's row in the block tables
+    start: int  # the position of the first token
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.row, self.row + self.size)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A graph keeps the spans that it was captured with, so decode reads only the tensors.
+
+    A recurrent layer starts a span from the state slot that its rows read, and leaves the state
+    after the span's last token in the slot that they write. It takes the spans in order, because a
+    draft token reads what the span before it wrote.
+    """
+
+    spans: tuple[Span, ...]  # shortest first
+    positions: Tensor  # int32 [tokens]
+    slots: Tensor  # int32 [tokens]
+    state_reads: Tensor  # int32 [tokens]
+    state_writes: Tensor  # int32 [tokens]
+    block_tables: tuple[Tensor, ...]  # int32 [slots, pages], for each group of paged caches
+    rotations: Tensor  # float32 [positions, cos and sin, rope width / 2]
+
+    def to(self, device: torch.device) -> "Batch":
+        return dataclasses.replace(
+            self,
+            positions=self.positions.to(device),
+            slots=self.slots.to(device),
+            state_reads=self.state_reads.to(device),
+            state_writes=self.state_writes.to(device),
+            block_tables=tuple(table.to(device) for table in self.block_tables),
+        )

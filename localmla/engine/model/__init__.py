@@ -1,0 +1,1 @@
+"""The decoder, its layers, and how their weights are loaded."""

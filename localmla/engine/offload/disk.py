@@ -1,0 +1,53 @@
+"""Experts that fit nowhere are read from the model's files each time that they are picked."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.layouts import mlp_layouts
+from localmla.engine.kernels.weights import Mlps
+from localmla.engine.model.loading import Loader
+from localmla.engine.planning.plan import DISK_SLOTS
+from localmla.platform.allocation import allocate
+
+
+class DiskExperts:
+    """Reads run ahead of the products, into two sets of slots by turns."""
+
+    def __init__(self, loader: Loader, first: int, expert_bytes: int) -> None:
+        self._loader, self._first = loader, first
+        self._memory = allocate(2 * DISK_SLOTS * expert_bytes, torch.device("cpu"))
+        self._readers = ThreadPoolExecutor(DISK_SLOTS)
+
+    def start(self, layer: int, picks: Tensor) -> None:
+        wanted = sorted({expert for expert in picks.flatten().tolist() if expert >= self._first})
+        self._entries = self._loader.inventory.experts(layer)
+        self._waves = [
+            self._slots_for(wanted[first : first + DISK_SLOTS], half=first // DISK_SLOTS % 2)
+            for first in range(0, len(wanted), DISK_SLOTS)
+        ]
+        self._reads = self._read(0)
+
+    def waves(self) -> Iterator[Mlps]:
+        """Each is valid until the next is asked for."""
+        for number, mlps in enumerate(self._waves):
+            for read in self._reads:
+                read.result()
+            self._reads = self._read(number + 1)
+            yield mlps
+
+    def _slots_for(self, experts: list[int], half: int) -> Mlps:
+        gate_up, down = mlp_layouts(self._entries[0], self._loader.source.format)
+        memory = self._memory.view(2, DISK_SLOTS, -1)[half, :, : gate_up.nbytes + down.nbytes]
+        slots = tuple(experts.index(e) if e in experts else None for e in range(len(self._entries)))
+        return Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
+
+    def _read(self, number: int) -> list[Future[None]]:
+        return [
+            self._readers.submit(self._loader.fill_mlp, mlps, slot, self._entries[expert])
+            for mlps in self._waves[number : number + 1]
+            for expert, slot in enumerate(mlps.slots)
+            if slot is not None
+        ]

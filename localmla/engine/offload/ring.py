@@ -1,0 +1,117 @@
+"""A fixed ring of slots in VRAM. While kernels work on one half, the other is filled."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from localmla.engine.kernels.cpu.backend import CpuKernels
+from localmla.engine.kernels.weights import Mlps
+from localmla.engine.offload.bus import Bus, Run, Upload
+from localmla.errors import ResourceError
+
+
+class Wave(NamedTuple):
+    home: Mlps
+    experts: np.ndarray  # ascending
+    pinned: bool
+    held: np.ndarray | None = None  # the addresses of experts in VRAM that run with it
+
+
+class Ring:
+    """Waves are taken and released in the order in which they were sent.
+
+    With a `stager`, experts that are not pinned pass through memory that is. A thread copies them
+    there, while the caller launches kernels.
+    """
+
+    def __init__(
+        self, slots: int, slot_bytes: int, experts: int, bus: Bus, stager: CpuKernels | None
+    ) -> None:
+        self.wave_size = slots // 2
+        self._bus, self._stager = bus, stager
+        shape = 2, self.wave_size * slot_bytes
+        self._halves = torch.empty(shape, dtype=torch.uint8, device=bus.device)
+        self._tables = [torch.zeros(experts, dtype=torch.int64, device=bus.device) for _ in "ab"]
+        if stager:
+            self._staging = torch.empty(shape, dtype=torch.uint8)
+            bus.pin(self._staging.flatten())
+        self._sender = ThreadPoolExecutor(1)
+        self._freed: list[Any] = [None, None]  # when the kernels are done with each half
+        self._latest: list[Upload | None] = [None, None]
+        self._sent: deque[Callable[[], Upload]] = deque()  # each waits until its copy is queued
+        self._untimed: deque[tuple[Upload, int]] = deque()
+        self._half = 0  # of the oldest wave
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._sent) < 2
+
+    def drop_waves(self) -> None:
+        while self._sent:
+            with contextlib.suppress(ResourceError):  # it may be what interrupted their step
+                self.take()
+            self.release()
+
+    def send(self, wave: Wave) -> None:
+        half = (self._half + len(self._sent)) % 2
+        if self._stager:
+            self._sent.append(self._sender.submit(self._upload, wave, half).result)
+        else:
+            upload = self._upload(wave, half)
+            self._sent.append(lambda: upload)
+
+    @property
+    def oldest(self) -> Upload:
+        return self._sent[0]()
+
+    def take(self) -> Tensor:
+        """The next wave's table of addresses. Kernels queued from now on wait for the wave."""
+        self.oldest.hold_kernels()
+        return self._tables[self._half]
+
+    def release(self) -> None:
+        self._freed[self._half] = self._bus.mark()
+        self._sent.popleft()
+        self._half = 1 - self._half
+
+    def arrivals(self) -> tuple[float, int]:
+        """The seconds and the experts of the uploads that have ended since the last call."""
+        seconds, experts = 0.0, 0
+        while self._untimed and self._untimed[0][0].done:
+            upload, count = self._untimed.popleft()
+            seconds, experts = seconds + upload.seconds(), experts + count
+        return seconds, experts
+
+    def close(self) -> None:
+        self._sender.shutdown()
+
+    def _upload(self, wave: Wave, half: int) -> Upload:
+        home, experts, pinned, held = wave
+        count, nbytes = len(experts), home.memory.shape[1]
+        targets = self._halves[half].data_ptr() + np.arange(count) * nbytes
+        table = np.zeros(len(home.slots), np.int64) if held is None else held.copy()
+        table[experts] = targets
+        if pinned or not self._stager:
+            sources = home.addresses.numpy()[experts]
+        else:
+            if earlier := self._latest[half]:
+                earlier.seconds()  # waits, since it may still read this half of the staging
+            staged = self._staging[half, : count * nbytes].view(count, nbytes)
+            self._stager.gather(staged, [home.bytes_of(expert) for expert in experts])
+            sources = staged.data_ptr() + np.arange(count) * nbytes
+        starts = np.flatnonzero(np.diff(sources, prepend=0) != nbytes).tolist()  # of neighbours
+        runs = [
+            Run(int(targets[start]), int(sources[start]), (end - start) * nbytes)
+            for start, end in itertools.pairwise([*starts, count])
+        ]
+        pairs = [(self._tables[half], self._bus.staged(table, torch.int64))]
+        self._latest[half] = upload = self._bus.upload(pairs, self._freed[half], runs)
+        self._untimed.append((upload, count))
+        return upload
