@@ -22,7 +22,7 @@ from localmla.server.names import Names
 from localmla.server.pool import Pool
 
 GRACE_S = 5.0  # for replies to finish in; Docker kills after 10 s
-_FAREWELL_S = 2  # for clients to take the errors that end the others
+FAREWELL_S = 2.0  # for clients to take the errors that end the others
 
 
 class Service(uvicorn.Server):
@@ -41,7 +41,6 @@ class Service(uvicorn.Server):
             access_log=False,
             headers=[("server", "localmla")],
             timeout_keep_alive=75,  # longer than clients', lest we close one as it is reused
-            timeout_graceful_shutdown=int(GRACE_S) + _FAREWELL_S,
         )
         super().__init__(config)
         self._names, self._pool, self._reporter = names, pool, reporter
@@ -59,8 +58,8 @@ class Service(uvicorn.Server):
 
     async def _open(self, url: str) -> str | None:
         try:
-            if self._names.default:
-                async with self._pool.use(self._names.default):
+            if default := self._names.default:
+                async with self._pool.use(default):
                     pass
         except ApiError as error:
             if self.should_exit:
@@ -76,6 +75,11 @@ class Service(uvicorn.Server):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._hurry.wait(), GRACE_S)
         await self._pool.close()
+        await asyncio.wait([closing], timeout=FAREWELL_S)
+        # A client that neither sends nor reads is cut off, which ends its request as if it had
+        # left. uvicorn's own time-out would cancel the request instead, and log a traceback.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
         await closing
 
     @contextlib.contextmanager

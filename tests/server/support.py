@@ -67,6 +67,16 @@ def until(condition):
     return found
 
 
+def who(port, model):
+    return port.json(COMPLETIONS, {"model": model, "prompt": "a"})["choices"][0]["text"]
+
+
+def held(port):
+    worker = until(lambda: port.workers)[-1]
+    worker.holds = True
+    return worker
+
+
 class Reply(NamedTuple):
     status: int
     headers: dict
@@ -115,7 +125,7 @@ def running(names, start_worker, access=Access(), idle_unload_s=None):  # noqa: 
         port = Port(listener.getsockname()[1])
         thread = threading.Thread(target=asyncio.run, args=[run()], daemon=True)
         thread.start()
-        port.stop = started.result(60)
+        port.stop, port.thread = started.result(60), thread
         try:
             yield port
         finally:

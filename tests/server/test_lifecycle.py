@@ -21,22 +21,14 @@ from tests.server.support import (
     RESPONSES,
     Port,
     body_for,
+    held,
     until,
+    who,
 )
 from tests.support.cli import environment, localmla_here
 
 pytestmark = pytest.mark.xdist_group("port")
 ENDLESS = {"max_tokens": 10**9, "logit_bias": {258: -100}}
-
-
-def who(port, model):
-    return port.json(COMPLETIONS, {"model": model, "prompt": "a"})["choices"][0]["text"]
-
-
-def held(port):
-    worker = until(lambda: port.workers)[-1]
-    worker.holds = True
-    return worker
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -210,6 +202,24 @@ def test_the_command_outlives_its_worker_and_finishes_a_stream_on_sigterm(tiny_c
         log = server.log.read_text()
     assert re.search("completions 500 .* killed", log)
     assert "POST /v1/completions 200" in log and "private" not in log and "Traceback" not in log
+
+
+@pytest.mark.parametrize("stall", ["sending", "reading"])
+def test_a_stalled_client_is_cut_off_at_the_end_with_no_traceback(
+    serve, monkeypatch, caplog, stall
+):
+    monkeypatch.setattr(service, "GRACE_S", 0.01)
+    monkeypatch.setattr(service, "FAREWELL_S", 0.01)
+    worker = held(port := serve())
+    worker.name = "x" * 2**24  # more than the sockets hold
+    body = {"prompt": "a", "stream": True} if stall == "reading" else b"{"
+    headers = {} if stall == "reading" else {"Content-Length": "99"}
+    with port.sent(COMPLETIONS, body, headers):
+        until(lambda: port.json("/health") and (worker.open_asks or stall == "sending"))
+        worker.holds = False
+        port.stop()
+        until(lambda: not port.thread.is_alive())
+    assert "Traceback" not in caplog.text
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
