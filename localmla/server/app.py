@@ -39,7 +39,8 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
         return Exchange(pool, metrics, model, asks, writer(model.name), body.stream)
 
     def context_of(model: Model) -> int | None:
-        return pool.worker.ready.context if pool.worker and pool.model == model else None
+        worker = pool.worker_for(model)
+        return worker.ready.context if worker else None
 
     @app.post("/v1/chat/completions")
     async def chat(body: ChatRequest) -> Response:

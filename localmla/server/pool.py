@@ -11,6 +11,7 @@ from localmla.reporting import Reporter
 from localmla.server.errors import ApiError
 from localmla.server.names import Model
 from localmla.worker import Worker, WorkerLostError
+from localmla.worker.stamp import Stamp, stamp_of
 
 MAX_OPEN_SEQUENCES = 256  # running and waiting
 
@@ -35,6 +36,7 @@ class Pool:
         self._reporter = reporter
         self.model: Model | None = None  # loaded, or being loaded
         self.worker: Worker | None = None
+        self._stamp: Stamp = frozenset()  # of the files that the worker has loaded
         self._tickets: list[_Ticket] = []
         self._changed = asyncio.Event()
         self._closed = False
@@ -43,6 +45,11 @@ class Pool:
     @property
     def waiting_sequences(self) -> int:
         return sum(ticket.sequences for ticket in self._waiting())
+
+    def worker_for(self, model: Model) -> Worker | None:
+        """None if the model is not loaded, or if its files have changed since it was."""
+        is_loaded = model == self.model and self.worker and self.worker.alive
+        return self.worker if is_loaded and stamp_of(model.folder) == self._stamp else None
 
     @contextlib.asynccontextmanager
     async def use(self, model: Model, sequences: int = 1) -> AsyncIterator[Worker]:
@@ -78,8 +85,8 @@ class Pool:
     async def _keep(self) -> None:
         while True:
             first = next(iter(waiting := self._waiting()), None)
-            if first and first.model == self.model and self.worker and self.worker.alive:
-                first.admission.set_result(self.worker)
+            if first and (worker := self.worker_for(first.model)):
+                first.admission.set_result(worker)
             elif first and len(waiting) == len(self._tickets):
                 await self._load(first.model)
             else:
@@ -95,7 +102,8 @@ class Pool:
     async def _load(self, model: Model) -> None:
         """All who wait for this model get in, so that two busy models do not swap for each."""
         await self._unload()
-        self.model = model
+        self.model, self._stamp = model, stamp_of(model.folder)
+        earlier = self._waiting(model)
         try:
             self.worker = worker = await self._start_worker(model.folder)
         except Exception as error:
@@ -107,8 +115,10 @@ class Pool:
             return
         context, kernels = worker.ready.context, worker.ready.kernels
         self._reporter.notice(f"Loaded {model.name}. The context holds {context} tokens. {kernels}")
+        # If the files changed during the load, only the requests that were there before get in.
         for ticket in self._waiting(model):
-            ticket.admission.set_result(worker)
+            if ticket in earlier or self.worker_for(model):
+                ticket.admission.set_result(worker)
 
     async def _unload(self) -> None:
         if self.worker:
