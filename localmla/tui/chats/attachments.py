@@ -45,6 +45,10 @@ def read_attachment(path: Path) -> Attachment:
 
 
 def fenced(attachment: Attachment) -> str:
-    """In a fence that nothing in the file can close."""
-    fence = "`" * max([2, *map(len, re.findall("`+", attachment.content))]) + "`"
-    return f"{attachment.name}:\n{fence}\n{attachment.content}\n{fence}"
+    return f"{attachment.name}:\n{in_fence(attachment.content)}"
+
+
+def in_fence(text: str, language: str = "") -> str:
+    """As a block of code that nothing in the text can close."""
+    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,18 +1,21 @@
 """A chat as a file: Markdown for the branch in view, JSON for all of it."""
 
 import json
+import os
 import re
-import textwrap
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from localmla.errors import InputError
-from localmla.files import replace_file
+from localmla.tui.chats.attachments import in_fence
 from localmla.tui.chats.chat import Chat, Message
+from localmla.tui.chats.inert_markdown import inert_blocks, inert_line, inert_quote
+from localmla.tui.terminal import printable
 
 FORMAT_VERSION = 1
+_UNESCAPED_CONTROLS = re.compile(r"[\x7f-\x9f]")  # which JSON allows, and a terminal obeys
 
 
 def file_name(chat: Chat, suffix: str) -> str:
@@ -24,24 +27,45 @@ def export(chat: Chat, path: Path) -> None:
     if writer is None:
         raise InputError("End the name in .md for Markdown, or in .json.")
     try:
-        if path.exists():
-            raise InputError(f"{path} exists. Choose another name.")
-        replace_file(path, writer(chat).encode())
+        _create_private(path, writer(chat).encode())
+    except FileExistsError:
+        raise InputError(f"{path} exists. Choose another name.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Choose another place.") from None
 
 
+def _create_private(path: Path, data: bytes) -> None:
+    """Only its owner can read the file, as with the history. It replaces nothing, even a link."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+    except OSError:
+        path.unlink()
+        raise
+
+
 def _markdown(chat: Chat) -> str:
     def paragraphs() -> Iterator[str]:
-        yield f"# {chat.title}"
+        yield f"# {inert_line(chat.title)}"
         if chat.system:
-            yield from ("## System", chat.system)
+            yield from ("## System", inert_blocks(chat.system))
         for message in chat.branch():
-            yield f"## {message.model or 'You'}"
-            yield textwrap.indent(message.reasoning.strip(), "> ", lambda _: True)
-            yield message.whole_text
+            yield f"## {_speaker(message)}"
+            if reasoning := message.reasoning.strip():
+                yield inert_quote(reasoning)
+            for name, content in message.attachments:
+                yield f"{inert_line(name)}:\n{in_fence(printable(content))}"
+            yield inert_blocks(message.content)
 
     return "\n\n".join(filter(None, paragraphs())) + "\n"
+
+
+def _speaker(message: Message) -> str:
+    if message.role == "user":
+        return "You"
+    name = inert_line(message.model)
+    return f"Model {name}".strip() if name.lower() in ("", "you", "system") else name
 
 
 def _json(chat: Chat) -> str:
@@ -53,7 +77,8 @@ def _json(chat: Chat) -> str:
         "branch": [message.id for message in chat.branch()],
         "messages": list(map(_described, chat.messages.values())),
     }
-    return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    text = json.dumps(document, indent=2, ensure_ascii=False)
+    return _UNESCAPED_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
 def _described(message: Message) -> dict[str, Any]:
