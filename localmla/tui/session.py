@@ -17,6 +17,7 @@ from localmla.tui.chats.history import History
 from localmla.tui.chats.knobs import Values
 from localmla.tui.meter import Meter
 
+DELETED_ELSEWHERE = "That chat was deleted in another window. This is a new one."
 _REFILL = 0.6  # of the context, once turns are left out: room for more, with one prefix to reuse
 
 
@@ -128,8 +129,10 @@ class Session:
 
     async def write(self, turn: Turn, questions: Questions) -> None:
         """If it fails or is cancelled before its first word, the turn leaves the chat."""
-        reply = turn.reply
+        reply, chat = turn.reply, self.chat
+        was_in_history = not chat.is_deleted
         try:
+            self._stop_if_deleted()
             async with self._loading:
                 if not self.backend.is_loaded:
                     await self._load(self.model or reply.model, questions)
@@ -140,16 +143,26 @@ class Session:
         finally:
             reply.details = {**self.meter.details(), "knobs": dict(self.chosen)}
             self.autosave.now()
-            if reply.ending in ("error", "stopped") and not (reply.content or reply.reasoning):
+            has_failed = reply.ending in ("error", "stopped")
+            went_with_chat = chat.is_deleted and was_in_history
+            if has_failed and not (reply.content or reply.reasoning or went_with_chat):
                 self._take_back(turn)
             self.turn = None
 
     async def delete(self, key: str) -> None:
+        """It runs to its end even if the caller is cancelled."""
+        from localmla.engine.prefixes.store import forget_chat
+
+        def delete_everywhere() -> None:
+            try:
+                forget_chat(key)  # first, so that after a kill the chat is there to delete again
+            finally:
+                self.history.delete(key)
+
+        if key == self.chat.id:
+            self.open(Chat())
         with self.storing():
-            self.history.delete(key)
-            if key == self.chat.id:
-                self.open(Chat())
-            await self.forget_prefixes(key)
+            await asyncio.to_thread(delete_everywhere)
 
     async def forget_prefixes(self, key: str) -> None:
         """Of a chat that has gone: the cache on disk holds its tokens."""
@@ -170,6 +183,10 @@ class Session:
             yield
         except ResourceError as error:
             self.warn(str(error))
+
+    def _stop_if_deleted(self) -> None:
+        if self.chat.is_deleted:
+            raise InputError(DELETED_ELSEWHERE)
 
     async def _load(self, name: str, questions: Questions) -> None:
         """The last model gives way only once this one is on disk."""
@@ -232,6 +249,7 @@ class Session:
         updates = self.backend.reply(self.chat, self.chosen, self.wants_scores)
         async with contextlib.aclosing(updates):
             async for update in updates:
+                self._stop_if_deleted()
                 self.meter.add(update)
                 self.autosave.soon()
                 match update:

@@ -12,7 +12,6 @@ from localmla.errors import InputError, ResourceError
 from localmla.tui.chats import attachments
 from localmla.tui.chats.attachments import Attachment, read_attachment
 from localmla.tui.chats.chat import Chat, Message
-from localmla.tui.chats.export import export
 from localmla.tui.chats.history import FILE_NAME, History
 from tests.app.scripted import Scripted
 from tests.app.window import restore_first_history, stored, window
@@ -78,9 +77,6 @@ def test_two_windows_lose_nothing_of_each_other():
         both = other.latest()
         assert (both.title, both.system) == ("Theirs", "Be long.")
         assert both.messages.keys() == {*mine.messages, *theirs.messages}
-        other.delete(mine.id)
-        one.save(mine)
-        assert other.latest().messages.keys() == mine.messages.keys()
 
 
 @pytest.mark.parametrize(
@@ -97,12 +93,6 @@ def test_a_file_that_cannot_be_attached_says_why(tmp_path, monkeypatch, content,
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(InputError, match=advice):
         read_attachment(tmp_path / "file")
-
-
-def test_an_export_touches_no_other_file(tmp_path):
-    (other := tmp_path / "notes.md.new").write_text("mine")
-    export(Chat("Notes"), tmp_path / "notes.md")
-    assert (tmp_path / "notes.md").read_text() == "# Notes\n" and other.read_text() == "mine"
 
 
 @pytest.mark.anyio

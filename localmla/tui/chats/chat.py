@@ -25,6 +25,13 @@ class Draft(NamedTuple):
     attachments: tuple[Attachment, ...] = ()
 
 
+class Edit(NamedTuple):
+    """A changed copy of a message, not yet sent. It is deleted with the message's chat."""
+
+    message_id: str
+    draft: Draft
+
+
 def joined(*drafts: Draft) -> Draft:
     text = "\n\n".join(draft.text for draft in drafts if draft.text)
     return Draft(text, tuple(each for draft in drafts for each in draft.attachments))
@@ -63,6 +70,8 @@ class Chat:
     id: str = field(default_factory=_new_id)
     created: float = field(default_factory=time.time)
     messages: dict[str, Message] = field(default_factory=dict)  # oldest first
+    is_stored: bool = False  # whether the history has ever held it
+    is_deleted: bool = False  # by another window, while this one had it open
 
     def branch(self) -> list[Message]:
         found, key = [], self.leaf

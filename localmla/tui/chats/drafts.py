@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from localmla.errors import ResourceError
-from localmla.tui.chats.chat import Draft, joined
+from localmla.tui.chats.chat import Draft, Edit, joined
 from localmla.tui.chats.history import History
 
 
@@ -16,6 +16,7 @@ class Drafts:
     def __init__(self, history: History) -> None:
         self._history, self._window = history, uuid.uuid4().hex
         self._kept = Draft()
+        self._kept_edit: Edit | None = None
         self._lock: IO[bytes] | None = None
 
     def inherit(self) -> Draft:
@@ -28,12 +29,12 @@ class Drafts:
                     self._lock_path(window).unlink(missing_ok=True)
         return self._kept
 
-    def keep(self, draft: Draft) -> None:
-        if draft != self._kept:
+    def keep(self, draft: Draft, edit: Edit | None = None) -> None:
+        if (draft, edit) != (self._kept, self._kept_edit):
             self._lock = self._lock or self._claim(self._window)
-            self._history.set_draft(self._window, draft)
-            self._kept = draft
-            if not any(draft):
+            self._history.set_draft(self._window, draft, edit)
+            self._kept, self._kept_edit = draft, edit
+            if not (any(draft) or edit):
                 self.close()
 
     def close(self) -> None:

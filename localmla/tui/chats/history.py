@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from localmla.errors import ResourceError
 from localmla.tui.chats.attachments import Attachment
-from localmla.tui.chats.chat import Chat, Draft, Message
+from localmla.tui.chats.chat import Chat, Draft, Edit, Message, joined
 from localmla.tui.chats.knobs import Values
 
 FILE_NAME = "chats.sqlite"
 SCHEMA_VERSION = 1
 _PATIENCE_S = 2  # with another window's write, which takes milliseconds
+_WIPE_IS_DUE = "wipe is due"  # a preference, from a deletion until the files are clean
 
 # Times are Unix seconds. The order of messages is that of their rows' numbers.
 _SCHEMA = f"""
@@ -69,6 +70,10 @@ ON CONFLICT (id) DO UPDATE SET content = excluded.content, reasoning = excluded.
 model = excluded.model, ending = excluded.ending, skipped = excluded.skipped,
 details = excluded.details
 """
+_DELETE_ORPHANED_EDITS = """
+DELETE FROM preferences WHERE name GLOB 'draft * *'
+AND substr(name, 7 + instr(substr(name, 7), ' ')) NOT IN (SELECT id FROM messages)
+"""
 _SEARCH = """
 SELECT id, title, updated, (SELECT count(*) FROM messages WHERE chat = chats.id) FROM chats
 WHERE :words = '' OR matches(title, :words) OR EXISTS (
@@ -85,7 +90,7 @@ class Summary(NamedTuple):
 
 
 class History:
-    """For one thread, but for `search`."""
+    """For one thread, but for `search` and `delete`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -93,27 +98,32 @@ class History:
         if not path.exists():
             path.touch(0o600)  # SQLite gives its other files the same mode
         with self._explained():
-            self._connection = database = sqlite3.connect(path, _PATIENCE_S)
-            database.row_factory = _checked_row
+            self._connection = database = self._connect()
             [version] = database.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA_VERSION:
                 raise ResourceError(f"{path} was written by a later localmla. Upgrade this one.")
             # With a log, a reader never waits, and a commit outlives a kill without an fsync.
-            for setting in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
+            for setting in ("journal_mode = WAL", "synchronous = NORMAL"):
                 database.execute(f"PRAGMA {setting}")
-            database.execute("PRAGMA secure_delete = ON")
             if version < SCHEMA_VERSION:
                 database.executescript(_SCHEMA)
+        if self.preference(_WIPE_IS_DUE):
+            with contextlib.suppress(ResourceError):  # it stays due
+                self._wipe(database)
 
     def close(self) -> None:
         self._connection.close()
 
     def save(self, chat: Chat, changed: Iterable[Message] = ()) -> None:
-        """Also writes what is missing: another window may have deleted the chat.
+        """Also writes the messages that an earlier save failed to.
 
-        That window may have changed the title or the system prompt too, so those are left alone.
+        Another window may have changed the title or the system prompt, so those are left alone.
+        If it has deleted the chat, nothing is written, and the chat is marked as deleted.
         """
         with self._writing() as database:
+            if chat.is_stored and not self._rows("SELECT 1 FROM chats WHERE id = ?", chat.id):
+                chat.is_deleted = True
+                return
             own = (chat.id, chat.title, chat.system, chat.leaf, chat.created, time.time())
             database.execute(_SAVE_CHAT, own)
             rows = database.execute("SELECT id FROM messages WHERE chat = ?", [chat.id])
@@ -125,6 +135,7 @@ class History:
                     "INSERT OR IGNORE INTO attachments VALUES (?, ?, ?, ?)",
                     [(message.id, n, *each) for n, each in enumerate(message.attachments)],
                 )
+        chat.is_stored = True
 
     def forget(self, chat: Chat, messages: Iterable[Message]) -> None:
         """Messages that were taken back, unless another window has gone on from them."""
@@ -159,6 +170,7 @@ class History:
         if not own:
             return None
         chat = Chat(*own[0])
+        chat.is_stored = True
         with self._explained(ValueError, LookupError):
             for details, *fields in rows:
                 message = Message(**dict(zip(_FIELDS, fields, strict=True)))
@@ -179,8 +191,7 @@ class History:
 
     def search(self, words: str = "") -> list[Summary]:
         """Newest first: chats with all the words in their title, or in one message."""
-        with self._explained(), contextlib.closing(sqlite3.connect(self.path)) as database:
-            database.row_factory = _checked_row
+        with self._explained(), contextlib.closing(self._connect()) as database:
             database.create_function("matches", 2, _matches)
             rows = database.execute(_SEARCH, {"words": words.strip().casefold()})
             return [Summary(*row) for row in rows]
@@ -192,7 +203,13 @@ class History:
         self._write("UPDATE chats SET system = ? WHERE id = ?", system, key)
 
     def delete(self, key: str) -> None:
-        self._write("DELETE FROM chats WHERE id = ?", key)
+        """Once it returns, none of the history's files holds a copy of the chat."""
+        with self._explained(), contextlib.closing(self._connect()) as database:
+            with database:
+                database.execute("DELETE FROM chats WHERE id = ?", [key])
+                database.execute(_DELETE_ORPHANED_EDITS)
+                database.execute("REPLACE INTO preferences VALUES (?, 'yes')", [_WIPE_IS_DUE])
+            self._wipe(database)
 
     def questions(self, count: int) -> list[str]:
         """The latest that were sent in any chat, newest first."""
@@ -219,18 +236,57 @@ class History:
         rows = self._rows(
             "SELECT name, value FROM preferences WHERE name GLOB ? ORDER BY rowid", "draft *"
         )
-        found = {}
+        found: dict[str, Draft] = {}
         with self._explained(ValueError, LookupError, TypeError):
             for name, value in rows:
                 text, files = json.loads(value)
-                found[name.split()[1]] = Draft(text, tuple(Attachment(*each) for each in files))
+                draft = Draft(text, tuple(Attachment(*each) for each in files))
+                window = name.split()[1]
+                found[window] = joined(found.get(window, Draft()), draft)
         return found
 
-    def set_draft(self, window: str, draft: Draft) -> None:
-        if any(draft):
-            self.prefer(f"draft {window}", json.dumps(draft))
-        else:
-            self._write("DELETE FROM preferences WHERE name = ?", f"draft {window}")
+    def set_draft(self, window: str, draft: Draft, edit: Edit | None = None) -> None:
+        """An edit is kept apart, and only for as long as its message is."""
+        name = f"draft {window}"
+        with self._writing() as database:
+            database.execute(
+                "DELETE FROM preferences WHERE name = ? OR name GLOB ?", [name, f"{name} *"]
+            )
+            rows = [(name, draft)]
+            if edit and self._rows("SELECT 1 FROM messages WHERE id = ?", edit.message_id):
+                rows.insert(0, (f"{name} {edit.message_id}", edit.draft))
+            database.executemany(
+                "INSERT INTO preferences VALUES (?, ?)",
+                [(name, json.dumps(draft)) for name, draft in rows if any(draft)],
+            )
+
+    def _connect(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self.path, _PATIENCE_S)
+        database.row_factory = _checked_row
+        for setting in ("foreign_keys = ON", "secure_delete = ON"):
+            database.execute(f"PRAGMA {setting}")
+        return database
+
+    def _wipe(self, database: sqlite3.Connection) -> None:
+        """Takes what has been deleted out of the file and its log.
+
+        `secure_delete` is not enough: a row that has moved between pages leaves a copy behind, and
+        the log keeps every version of a page.
+        """
+        try:
+            database.execute("VACUUM")
+            [is_blocked, *_] = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            if not is_blocked:
+                with database:
+                    database.execute("DELETE FROM preferences WHERE name = ?", [_WIPE_IS_DUE])
+                return
+            cause = "another program is reading it"
+        except sqlite3.DatabaseError as error:
+            cause = str(error)
+        raise ResourceError(
+            f"The chat is deleted, but copies of it are still in {self.path}: {cause}. Mend "
+            "that, and they go when `localmla chat` next starts."
+        )
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._explained():

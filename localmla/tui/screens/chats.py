@@ -1,6 +1,7 @@
 """The chats so far."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import ClassVar
 
@@ -32,9 +33,9 @@ class Chats(Dialog[Chat]):
         Binding("ctrl+e", "export", "Export", priority=True),
     ]
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, delete: Callable[[str], Awaitable[None]]) -> None:
         super().__init__("Chats", "enter open · ^r rename · ^d delete · ^e export · esc close")
-        self._session, self._history = session, session.history
+        self._session, self._history, self._delete = session, session.history, delete
         self._found: list[Summary] = []
         self._words = Input(placeholder="Search titles and messages", compact=True)
         self._list, self._count = OptionList(compact=True), Label(classes="hint")
@@ -112,7 +113,7 @@ class Chats(Dialog[Chat]):
             return
         question = f"Delete “{chosen.title}” and all its branches, for good?"
         if await self.app.push_screen_wait(Confirm("Delete", question, "Delete")):
-            await self._session.delete(chosen.id)
+            await self._delete(chosen.id)
             self._search()
 
     def action_export(self) -> None:

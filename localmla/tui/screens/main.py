@@ -25,7 +25,7 @@ from localmla.tui.screens.chats import Chats, export_prompt
 from localmla.tui.screens.dialogs import Confirm, Paths, Prompt, SystemPrompt
 from localmla.tui.screens.help import Help
 from localmla.tui.screens.models import Models
-from localmla.tui.session import Questions, Session, Turn
+from localmla.tui.session import DELETED_ELSEWHERE, Questions, Session, Turn
 from localmla.tui.terminal import printable
 from localmla.tui.widgets.bars import TitleBar, TokenBar
 from localmla.tui.widgets.composer import Composer
@@ -140,6 +140,10 @@ class MainScreen(Screen[None]):
     def _show(self) -> None:
         """After any change but those that the clocks follow. They rest while nothing happens."""
         session = self.session
+        if session.chat.is_deleted and not session.turn:
+            self.composer.forget(chat_is_open=True)
+            session.open(Chat())
+            self.complain(DELETED_ELSEWHERE)
         if (edited := self.composer.edited) and edited.id not in session.chat.messages:
             self.composer.end_edit()
         self.transcript.show(session.chat, session.turn.reply if session.turn else None)
@@ -267,7 +271,7 @@ class MainScreen(Screen[None]):
             self.fail(error)
         finally:
             if (question := turn.question) and question.id not in session.chat.messages:
-                if edited:
+                if edited and not chat.is_deleted:
                     self.composer.begin_edit(edited, question.draft)
                 else:
                     self.composer.give_back(question.draft)
@@ -319,7 +323,7 @@ class MainScreen(Screen[None]):
 
     def _keep_draft(self) -> None:
         with self.session.storing():
-            self._drafts.keep(self.composer.unsent)
+            self._drafts.keep(*self.composer.unsent_parts)
 
     def _earlier_questions(self) -> list[str]:
         with self.session.storing():
@@ -356,7 +360,12 @@ class MainScreen(Screen[None]):
         await self._open(Chat())
 
     def action_chats(self) -> None:
-        self.app.push_screen(Chats(self.session), self._open)
+        self.app.push_screen(Chats(self.session, self._delete), self._open)
+
+    async def _delete(self, key: str) -> None:
+        self.composer.forget(chat_is_open=key == self.session.chat.id)
+        self._autosave.now()  # the stored draft may still be a message that has since been sent
+        await self.session.delete(key)
 
     def action_export(self, suffix: str) -> None:
         self.app.push_screen(export_prompt(self.session.chat, suffix))

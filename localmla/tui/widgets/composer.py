@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.widgets import TextArea
 
 from localmla.tui.chats.attachments import Attachment
-from localmla.tui.chats.chat import Draft, Message, joined
+from localmla.tui.chats.chat import Draft, Edit, Message, joined
 from localmla.tui.terminal import printable
 
 MAX_CHARACTERS = 200_000  # of a paste; with more, every key would be slow
@@ -74,11 +74,20 @@ class Composer(Editor):
     @property
     def unsent(self) -> Draft:
         """All that is written nowhere else, whether it is in view or not."""
+        draft, edit = self.unsent_parts
+        return joined(edit.draft, draft) if edit else draft
+
+    @property
+    def unsent_parts(self) -> tuple[Draft, Edit | None]:
+        """What is new, and an edit that has changed its message."""
         shown = Draft(self.text, self.attachments)
         if self._age and self.text in self._sent:
             shown = shown._replace(text="")
-        own = joined(shown, self._out_of_view)
-        return joined(Draft() if self.edited and own == self.edited.draft else own, self._put_aside)
+        typed = joined(shown, self._out_of_view)
+        if self.edited is None:
+            return typed, None
+        has_changed = any(typed) and typed != self.edited.draft
+        return self._put_aside, Edit(self.edited.id, typed) if has_changed else None
 
     @property
     def _out_of_view(self) -> Draft:
@@ -100,6 +109,14 @@ class Composer(Editor):
     def end_edit(self) -> None:
         """An edit that has changed anything stays, as a draft like any other."""
         self._show(self.unsent)
+
+    def forget(self, chat_is_open: bool) -> None:
+        """A chat has been deleted. Drops the messages that ↑ has recalled, and an edit in it."""
+        if chat_is_open or not self.edited:
+            self._show(self.unsent_parts[0])
+        elif self._recalled:
+            edit = self.unsent_parts[1]
+            self._show(edit.draft if edit else self.edited.draft, self.edited, self._put_aside)
 
     def _show(
         self, draft: Draft, edited: Message | None = None, aside: Draft | None = None
