@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.inventory import Inventory
-from localmla.checkpoint.matrix import Matrix
+from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import quantization_config, tensors_of
 from tests.support.shapes import random_model
 from tests.support.tiny import write_tokenizer

@@ -13,11 +13,11 @@ from benchmarks.shapes import SHAPES
 from localmla.chat import template
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, ResourceError
+from localmla.formats.format import Format
 from localmla.quant import calibration, corpus, own_text
 from localmla.quant.corpus import read_documents
 from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_with_feedback

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from localmla.chat.encoder import Encoder
-from localmla.checkpoint.formats import FP8, W8A8, Format
 from localmla.checkpoint.reader import Checkpoint
+from localmla.formats.format import FP8, W8A8, Format
 from localmla.quant.export.formats import export_formats
 from tests.support.cli import localmla_here
 from tests.support.compare import error, typical_error

@@ -15,7 +15,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
 from localmla.engine import startup
 from localmla.engine.cache.pages import PagedCache
@@ -36,6 +35,7 @@ from localmla.engine.options import Options
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
 from localmla.engine.runner.runner import StepLostError
+from localmla.formats.format import Format
 from localmla.platform.allocation import PAGE_BYTES, Arena
 from localmla.quant.random_weights import RandomWeights
 from localmla.quant.recipe import recipe_format

@@ -9,11 +9,11 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from safetensors.torch import load_file, save_file
 
 import localmla
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import ModelError, ResourceError
 from localmla.files import sha256
+from localmla.formats.format import Format
 from localmla.quant.rounding import quantize
 from localmla.reporting import Reporter
 from localmla.store.install import quantize_into

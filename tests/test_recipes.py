@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save, save_file
 
 import localmla
-from localmla.checkpoint.formats import FP8, NF4, W8A8, Format
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_file, read_header, tensors_in
 from localmla.errors import InputError, ModelError
+from localmla.formats.format import FP8, NF4, W8A8, Format
 from localmla.quant import convert, pipeline, writer
 from localmla.quant.recipe import Recipe
 from localmla.quant.recipe_file import make_recipe

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import localmla
-from localmla.checkpoint.formats import FP8, NF4, WHOLE_ROW, Format
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_tensors
 from localmla.errors import ModelError
+from localmla.formats.format import FP8, NF4, WHOLE_ROW, Format
 from tests.support.cli import localmla_here
 from tests.support.compare import error, typical_error
 from tests.support.sources import (

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.sources import kind_of
 from localmla.errors import LocalmlaError, ModelError
+from localmla.formats.format import Format
 from tests.support.compare import error
 from tests.support.sources import FIXTURES, GGUF_MODELS, entries_of, read_all, weights_of
 from tests.support.tiny import write_json

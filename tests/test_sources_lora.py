@@ -5,12 +5,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from localmla.checkpoint.formats import W8A8
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.sources import base_hint, kind_of
 from localmla.engine.options import Options
 from localmla.engine.startup import start_engine
 from localmla.errors import ModelError
+from localmla.formats.format import W8A8
 from localmla.quant.compressed import quantization_config, tensors_of
 from localmla.quant.rounding import quantize
 from localmla.reporting import Reporter

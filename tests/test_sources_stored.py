@@ -10,8 +10,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import localmla
-from localmla.checkpoint.formats import FP8, NF4, W8A8, WHOLE_ROW, Format
 from localmla.checkpoint.reader import Checkpoint
+from localmla.formats.format import FP8, NF4, W8A8, WHOLE_ROW, Format
 from localmla.quant.compressed import quantization_config, tensors_of
 from tests.support.compare import typical_error
 from tests.support.sources import (

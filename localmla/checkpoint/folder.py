@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import awq, block_fp8, compressed_tensors, gptq, nf4
 from localmla.checkpoint.packings.found import Found, Packed, plain, settle
 from localmla.checkpoint.packings.recast import recast
 from localmla.checkpoint.packings.table import Shape, Table
 from localmla.checkpoint.quantization import Quantization
 from localmla.checkpoint.shards import Stored
+from localmla.formats.matrix import Matrix
 
 # Rotary tables, and the scales that other engines round activations and the cache with.
 _UNUSED = re.compile(

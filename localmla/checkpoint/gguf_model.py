@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.gguf_file import open_gguf
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import ggml
 from localmla.checkpoint.packings.found import Found, spans_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import Stored
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 
 # llama.cpp's name for each family but DeepSeek's and its relatives.
 _ARCHITECTURES = {

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from localmla.checkpoint.formats import Format, Layout
 from localmla.checkpoint.inventory import Entry, MlpEntries
+from localmla.formats.format import Format, Layout
 
 FormatOf = Callable[[Entry], Format]
 

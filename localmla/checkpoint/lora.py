@@ -11,9 +11,7 @@ from torch import Tensor
 
 from localmla.checkpoint.adapter_config import AdapterConfig
 from localmla.checkpoint.folder import on_disk
-from localmla.checkpoint.formats import Float, Format
 from localmla.checkpoint.inventory import Entry, Inventory
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.found import Found, as_floats, plain
 from localmla.checkpoint.packings.recast import row_runs
 from localmla.checkpoint.packings.table import Table
@@ -22,6 +20,8 @@ from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import DamagedError, Stored, open_file
 from localmla.checkpoint.sources import ADAPTER_WEIGHTS
 from localmla.errors import ModelError
+from localmla.formats.format import Float, Format
+from localmla.formats.matrix import Matrix
 
 _PREFIX = "base_model.model."
 _ADVICE = "Name the model that the adapter was trained on with --base."

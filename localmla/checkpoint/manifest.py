@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from localmla.checkpoint.formats import GROUP_SIZES, Element, Float, Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
 from localmla.files import replace_file
+from localmla.formats.format import GROUP_SIZES, Element, Float, Format
 
 MANIFEST = "localmla.json"
 MODEL_CARD = "README.md"

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from localmla.checkpoint.formats import WHOLE_ROW
 from localmla.checkpoint.settings import Settings
+from localmla.formats.format import WHOLE_ROW
 
 Method = Literal["none", "fp8", "compressed-tensors", "awq", "gptq", "bitsandbytes"]
 # Where AWQ's and GPTQ's tools put their settings before config.json had a place for them.

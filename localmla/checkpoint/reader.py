@@ -9,15 +9,15 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.folder import Folder
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.manifest import read_manifest
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.alike import make_alike
 from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import Span, Stored, open_tensors
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 
 
 class WeightSource(Protocol):

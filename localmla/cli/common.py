@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from localmla.checkpoint.formats import GROUP_SIZES
 from localmla.cli.completion import any_model, installed_models, one_of
 from localmla.engine.options import CHOICES, Options
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError
+from localmla.formats.format import GROUP_SIZES
 from localmla.quant.recipe import SCHEMES
 from localmla.sizes import GIB, parse_context, show_file_size
 from localmla.store.catalogue import catalogue

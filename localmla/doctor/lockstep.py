@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from localmla.bench.measure import FULL_SAMPLING
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.engine import Engine
@@ -31,6 +30,7 @@ from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
 from localmla.engine.runner.runner import Runner
 from localmla.engine.sampling.state import SamplerState
+from localmla.formats.matrix import Matrix
 from localmla.platform.allocation import Arena
 
 _CPU = torch.device("cpu")

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry, MlpEntries
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.engine.kernels.reference import ACTIVATIONS, normalize
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.model.decoder import GroupedBlock, LatentBlock
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
 from localmla.quant.gptq import HIDDEN_DAMPING, RESIDUAL_DAMPING, Moments, round_with_feedback
 from localmla.quant.own_text import write_passages

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import W8A8, WHOLE_ROW, Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import NF4_LEVELS, Matrix, unpack_codes
 from localmla.checkpoint.packings import bits, nf4
 from localmla.checkpoint.packings.recast import recast
+from localmla.formats.format import W8A8, WHOLE_ROW, Format
+from localmla.formats.matrix import NF4_LEVELS, Matrix, unpack_codes
 
 
 def tensors_of(entry: Entry, matrix: Matrix) -> dict[str, Tensor]:

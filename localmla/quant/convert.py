@@ -11,10 +11,10 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix, is_finite
 from localmla.checkpoint.shards import DamagedError
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix, is_finite
 from localmla.platform.cpu import usable_cores
 from localmla.quant.rounding import column_importance, quantize
 from localmla.sizes import MIB, round_up

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Format
-from localmla.checkpoint.matrix import Matrix
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.quant.rounding import column_importance, round_groups
 
 _STRIP = 256  # columns of the moments that one product adds to

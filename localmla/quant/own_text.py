@@ -12,9 +12,7 @@ from torch import Tensor
 
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.engine import Engine
 from localmla.engine.options import MAX_SEQUENCES, Options
@@ -24,6 +22,8 @@ from localmla.engine.planning.plan import PlanRequest, make_plan
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.errors import LocalmlaError, ModelError, ResourceError
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.quant.corpus import Document
 from localmla.quant.passages import Passage, encode
 from localmla.quant.recipe import recipe_format

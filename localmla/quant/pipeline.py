@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import (
     MANIFEST,
@@ -22,7 +21,6 @@ from localmla.checkpoint.manifest import (
     format_table,
     oldest_version,
 )
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DamagedError
 from localmla.errors import ResourceError
@@ -35,6 +33,8 @@ from localmla.files import (
     start_again,
     written_bytes,
 )
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.platform.gpu_check import GpuFacts
 from localmla.quant import extras
 from localmla.quant.compressed import quantization_config

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.layouts import FormatOf
-from localmla.checkpoint.matrix import Matrix
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.quant.recipe import recipe_format
 
 # A token's own embedding outweighs what the layers add, so routing changes from token to token.

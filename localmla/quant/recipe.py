@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.formats import FP8, GROUP_SIZES, NF4, W8A8, Format
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.errors import InputError
+from localmla.formats.format import FP8, GROUP_SIZES, NF4, W8A8, Format
 from localmla.spelling import choose
 
 DEFAULT_SCHEME = "int4"

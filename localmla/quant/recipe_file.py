@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from localmla.checkpoint.config import MAX_LAYERS
-from localmla.checkpoint.formats import GROUP_SIZES
 from localmla.errors import InputError
+from localmla.formats.format import GROUP_SIZES
 from localmla.quant.recipe import DEFAULT_SCHEME, ROLES, RULE_SCHEMES, SCHEMES, Recipe, Rule
 from localmla.spelling import choose
 from localmla.toml_file import known_keys, read_toml

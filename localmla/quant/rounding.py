@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from localmla.checkpoint.formats import Format
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import FP8_MAX
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.sizes import round_up
 
 # The levels that a group's largest weight is tried at. They are negative, because that side has

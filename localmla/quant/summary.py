@@ -2,8 +2,8 @@
 
 import re
 
-from localmla.checkpoint.formats import WHOLE_ROW, Format
 from localmla.checkpoint.manifest import Manifest
+from localmla.formats.format import WHOLE_ROW, Format
 
 # The first that fits a matrix's name says what kind it is.
 _KINDS = {

@@ -4,9 +4,9 @@ import collections
 import math
 from typing import NamedTuple
 
-from localmla.checkpoint.formats import WHOLE_ROW, Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.reader import Checkpoint
+from localmla.formats.format import WHOLE_ROW, Format
 from localmla.quant.recipe import Recipe
 from localmla.quant.summary import describe
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.inventory import Inventory, MlpEntries
 from localmla.checkpoint.layouts import mlp_layouts
-from localmla.checkpoint.matrix import is_finite
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Span
@@ -21,6 +20,7 @@ from localmla.engine.model.loading import Loader
 from localmla.engine.model.rope import rotation_table
 from localmla.engine.planning.footprint import Footprint
 from localmla.errors import ModelError
+from localmla.formats.matrix import is_finite
 from localmla.platform.allocation import Arena
 from localmla.quant.backends import Backend
 from localmla.quant.passages import Passage

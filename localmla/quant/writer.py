@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from localmla.checkpoint.formats import Format, Layout
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DTYPES
+from localmla.formats.format import Format, Layout
+from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import tensors_of
 from localmla.quant.extras import write_json
 from localmla.sizes import GIB, MIB, round_up

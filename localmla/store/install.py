@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.config import parse_architecture, prediction_layers, read_architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
@@ -20,6 +19,7 @@ from localmla.checkpoint.shards import open_tensors
 from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
 from localmla.files import check_space, check_unused, journal_of, partial_of, written_bytes
+from localmla.formats.format import Format
 from localmla.quant.job import Wanted
 from localmla.quant.recipe import SCHEMES, Recipe
 from localmla.reporting import Reporter

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from localmla.checkpoint.formats import WHOLE_ROW, Format, Layout
-from localmla.checkpoint.matrix import Matrix, pack_codes
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.weights import Mlps, Norm
+from localmla.formats.format import WHOLE_ROW, Format, Layout
+from localmla.formats.matrix import Matrix, pack_codes
 
 INT4, INT8, BF16 = Format("int4", 32), Format("int8", 64), Format("bfloat16")
 AWQ = Format("int4", 128, "float16", zeros=True)

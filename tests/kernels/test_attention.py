@@ -5,13 +5,13 @@ import torch
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention, Rope
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
-from localmla.checkpoint.formats import Format
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import PADDING
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.kernels.weights import GroupedHeads, LatentHeads
 from localmla.engine.model.rope import rotation_table
 from localmla.engine.planning import footprint
+from localmla.formats.format import Format
 from tests.kernels import parts
 from tests.support.compare import error, worst_row_error
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from localmla.checkpoint.architecture import Mixture
-from localmla.checkpoint.formats import FP8, NF4, W8A8, Format
 from localmla.engine.kernels.batch import PADDING
 from localmla.engine.kernels.weights import FeedForward, Router, Routing
+from localmla.formats.format import FP8, NF4, W8A8, Format
 from tests.kernels import parts
 from tests.kernels.parts import AWQ, BF16, GPTQ, INT4, INT8
 from tests.support.compare import error, worst_row_error

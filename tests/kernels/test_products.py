@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from localmla.checkpoint.formats import FP8, NF4, W8A8, WHOLE_ROW, Format
+from localmla.formats.format import FP8, NF4, W8A8, WHOLE_ROW, Format
 from tests.kernels import parts
 from tests.kernels.conftest import triton_backend
 from tests.kernels.parts import AWQ, BF16, BY_CHANNEL, GPTQ, INT4, INT8, Q4_0

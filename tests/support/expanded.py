@@ -1,5 +1,5 @@
-from localmla.checkpoint.formats import Format
-from localmla.checkpoint.matrix import Matrix
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 
 
 class Expanded:

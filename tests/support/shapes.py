@@ -2,8 +2,8 @@ import functools
 
 from benchmarks.shapes import cut
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.settings import Settings
+from localmla.formats.format import Format
 from localmla.quant.random_weights import RandomWeights
 from localmla.quant.recipe import Recipe
 

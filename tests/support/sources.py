@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Inventory
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.settings import Settings
+from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import quantization_config, tensors_of
 from localmla.quant.rounding import quantize
 

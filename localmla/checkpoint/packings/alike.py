@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import cast
 
-from localmla.checkpoint.formats import Float, Format
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.packings.found import Found, as_floats
 from localmla.checkpoint.packings.recast import recast
+from localmla.formats.format import Float, Format
 
 _UNLIKE = "they are stored unlike the matrices that they are multiplied with"
 

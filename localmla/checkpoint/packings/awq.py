@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import Shape, Table, grid_of
 from localmla.checkpoint.quantization import Quantization, Scheme
+from localmla.formats.matrix import Matrix
 
 _NIBBLE_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from localmla.checkpoint.formats import Element, Float, Format
-from localmla.checkpoint.matrix import pack_codes
 from localmla.checkpoint.quantization import Scheme
+from localmla.formats.format import Element, Float, Format
+from localmla.formats.matrix import pack_codes
 from localmla.sizes import ceil_div
 
 

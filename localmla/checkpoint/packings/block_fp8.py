@@ -2,12 +2,12 @@
 
 import torch
 
-from localmla.checkpoint.formats import FP8
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table
 from localmla.checkpoint.quantization import Quantization
+from localmla.formats.format import FP8
+from localmla.formats.matrix import Matrix
 
 _EXPONENTS = ("uint8", "float8_e8m0fnu")  # ue8m0: a byte stands for 2^(byte - 127)
 

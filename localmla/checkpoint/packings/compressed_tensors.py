@@ -6,13 +6,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Float, Format
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import Shape, Table, grid_of
 from localmla.checkpoint.quantization import Quantization, Scheme
 from localmla.checkpoint.shards import Stored
+from localmla.formats.format import Float, Format
+from localmla.formats.matrix import Matrix
 
 
 def find(table: Table, name: str, shape: Shape, quantization: Quantization) -> Packed:

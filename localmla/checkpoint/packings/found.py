@@ -7,14 +7,14 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import WHOLE_ROW, Element, Float, Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix, is_finite, unpack_codes
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.recast import expanded, recast
 from localmla.checkpoint.packings.table import damaged
 from localmla.checkpoint.shards import Span, Stored
 from localmla.errors import ModelError
+from localmla.formats.format import WHOLE_ROW, Element, Float, Format
+from localmla.formats.matrix import Matrix, is_finite, unpack_codes
 
 
 class Found(NamedTuple):

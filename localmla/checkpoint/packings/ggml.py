@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Element, Format
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.matrix import Matrix, pack_codes
 from localmla.checkpoint.packings.found import Found, Packed, settle, spans_of
 from localmla.checkpoint.packings.recast import row_runs
 from localmla.checkpoint.packings.table import FLOATS, damaged
 from localmla.checkpoint.shards import Stored
 from localmla.errors import ModelError
+from localmla.formats.format import Element, Format
+from localmla.formats.matrix import Matrix, pack_codes
 
 KEPT = {"Q4_0": Format("int4", 32, "float16"), "Q8_0": Format("int8", 32, "float16")}
 

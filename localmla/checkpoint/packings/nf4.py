@@ -6,14 +6,14 @@ import math
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import NF4
-from localmla.checkpoint.matrix import NF4_LEVELS, Matrix, unpack_codes
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.found import Packed, spans_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table, damaged
 from localmla.checkpoint.quantization import Quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import Stored
+from localmla.formats.format import NF4
+from localmla.formats.matrix import NF4_LEVELS, Matrix, unpack_codes
 from localmla.sizes import ceil_div
 
 STATE = "weight.quant_state.bitsandbytes__nf4"

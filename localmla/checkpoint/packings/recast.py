@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Float, Format
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings import bits
+from localmla.formats.format import Float, Format
+from localmla.formats.matrix import Matrix
 
 _WEIGHTS_AT_A_TIME = 2**22
 

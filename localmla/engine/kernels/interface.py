@@ -7,8 +7,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from localmla.checkpoint.formats import WHOLE_ROW, Format
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.weights import (
@@ -20,6 +18,8 @@ from localmla.engine.kernels.weights import (
     Routing,
 )
 from localmla.engine.sampling.state import SamplerState
+from localmla.formats.format import WHOLE_ROW, Format
+from localmla.formats.matrix import Matrix
 
 NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
 BANNED = -1e30  # the logit of a token that is not allowed

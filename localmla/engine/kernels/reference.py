@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from localmla.checkpoint.architecture import Rope
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import FP8_MAX, PagedCache
 from localmla.engine.kernels.batch import PADDING, Batch, Span
 from localmla.engine.kernels.interface import (
@@ -29,6 +28,7 @@ from localmla.engine.kernels.weights import (
     Routing,
 )
 from localmla.engine.sampling.state import SamplerState
+from localmla.formats.matrix import Matrix
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

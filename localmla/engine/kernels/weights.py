@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.architecture import Activation, GroupedAttention, LatentAttention, Mixture
-from localmla.checkpoint.formats import Layout
-from localmla.checkpoint.matrix import Matrix
+from localmla.formats.format import Layout
+from localmla.formats.matrix import Matrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,6 @@ from typing import Protocol
 from torch import Tensor
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
@@ -20,6 +19,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
 )
+from localmla.formats.matrix import Matrix
 
 
 class Attention(Protocol):

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from localmla.checkpoint.architecture import LatentAttention
 from localmla.checkpoint.config import MAX_EXPERTS
-from localmla.checkpoint.formats import Layout
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.layouts import joined, mlp_layouts, presorted
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.kernels.weights import (
     FeedForward,
@@ -25,6 +23,8 @@ from localmla.engine.kernels.weights import (
 from localmla.engine.model.decoder import Attention, Decoder, GroupedBlock, LatentBlock, Layer
 from localmla.engine.model.mtp import PredictionLayer
 from localmla.errors import ModelError
+from localmla.formats.format import Layout
+from localmla.formats.matrix import Matrix
 from localmla.platform.allocation import Arena
 
 

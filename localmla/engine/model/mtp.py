@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Norm
 from localmla.engine.model.decoder import Decoder, Layer, Spill
 from localmla.engine.planning.plan import CHECKED_ROWS, Plan
+from localmla.formats.matrix import Matrix
 from localmla.platform.allocation import threadless
 
 

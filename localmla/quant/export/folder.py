@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.formats import Format
 from localmla.checkpoint.inventory import Entry, Inventory
-from localmla.checkpoint.matrix import Matrix
 from localmla.checkpoint.packings.recast import recast, row_runs
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.files import check_space, new_folder
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.quant import extras
 from localmla.quant.convert import Converter, check_finite
 from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION

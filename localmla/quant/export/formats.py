@@ -7,8 +7,8 @@ That is how Kimi K2.5 is published, so it is the road that the engines know best
 from collections.abc import Mapping
 from typing import Any
 
-from localmla.checkpoint.formats import FP8, GROUP_SIZES, Format
 from localmla.checkpoint.inventory import Entry
+from localmla.formats.format import FP8, GROUP_SIZES, Format
 from localmla.quant.compressed import config_group
 
 _BFLOAT16 = Format("bfloat16")

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import views
@@ -25,6 +24,7 @@ from localmla.engine.kernels.weights import (
 from localmla.engine.request import SAMPLING_PARAMS
 from localmla.engine.sampling.state import SamplerState
 from localmla.errors import InputError, ResourceError
+from localmla.formats.matrix import Matrix
 
 
 def instruction_sets() -> list[str]:

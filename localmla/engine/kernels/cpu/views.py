@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Layout
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
@@ -20,6 +18,8 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
 )
+from localmla.formats.format import Layout
+from localmla.formats.matrix import Matrix
 
 native: Any = _native
 _NO_WINDOW = 2**31 - 1

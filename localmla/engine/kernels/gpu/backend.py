@@ -5,7 +5,6 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import (
@@ -34,6 +33,7 @@ from localmla.engine.kernels.weights import (
 )
 from localmla.engine.options import MAX_SEQUENCES
 from localmla.engine.sampling.state import SamplerState
+from localmla.formats.matrix import Matrix
 
 MOST_FOR_GEMV = 4  # tokens; beyond that, tensor cores are worth their extra launches
 LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again

@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from localmla.checkpoint.architecture import Activation
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.common import (
     INTERPRETED,
@@ -32,6 +31,7 @@ from localmla.engine.kernels.gpu.packed import (
     prefetch_rows,
 )
 from localmla.engine.kernels.gpu.rowwise import Operand, sort_columns
+from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 

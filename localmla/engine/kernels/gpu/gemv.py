@@ -3,13 +3,13 @@
 import triton.language as tl
 from torch import Tensor
 
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.chunks import multiply_rows
 from localmla.engine.kernels.gpu.common import kernel, release_next
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.packed import packing_of, parts_of, prefetch_rows
 from localmla.engine.kernels.weights import Norm
+from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.checkpoint.formats import Layout
-from localmla.checkpoint.matrix import NF4_LEVELS, Matrix
 from localmla.engine.kernels.gpu.common import INTERPRETED, pointer, prefetch
 from localmla.engine.kernels.gpu.fp8 import from_fp8
 from localmla.engine.kernels.weights import Mlps
+from localmla.formats.format import Layout
+from localmla.formats.matrix import NF4_LEVELS, Matrix
 from localmla.sizes import ceil_div
 
 # nf4's levels as 16-bit codes, whose bytes are looked up in tables of four words each.

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import tiles
@@ -22,6 +21,7 @@ from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.paging import gather
 from localmla.engine.kernels.gpu.rowwise import Operand
 from localmla.engine.planning import footprint
+from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 

@@ -6,8 +6,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from localmla.checkpoint.formats import Format
-from localmla.checkpoint.matrix import Matrix
 from localmla.engine.kernels.gpu.common import (
     begin,
     kernel,
@@ -21,6 +19,8 @@ from localmla.engine.kernels.gpu.fp8 import FP8_MAX, to_fp8
 from localmla.engine.kernels.gpu.packed import Packing, expand, matrix_at, packing_of, parts_of
 from localmla.engine.kernels.interface import ROUNDING_BLOCK, has_byte_products
 from localmla.engine.kernels.weights import Norm
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 _BLOCK, _SORTED = tl.constexpr(ROUNDING_BLOCK), tl.constexpr(2048)

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.formats import Element, Format, Layout
+from localmla.formats.format import Element, Format, Layout
 
 # The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) defines.
 NF4_LEVELS = (
