@@ -8,14 +8,20 @@ from localmla.errors import InputError
 _OTHER_NAMES = {"gpu": "cuda", "int8": "w8a8"}  # whose nearest match would be the wrong one
 
 
-def suggestion(word: str, known: Iterable[str], least_likeness: float = 0.6) -> str:
-    """A sentence with the nearest match and a space after it, or nothing."""
+def nearest(word: str, known: Iterable[str], least_likeness: float = 0.6) -> str:
+    """The known word that is most like this one, or nothing."""
     spelt = {name.lower(): name for name in known}
     word = word[:200].lower()
     if _OTHER_NAMES.get(word) in spelt:
         word = _OTHER_NAMES[word]
     near = difflib.get_close_matches(word, spelt, 1, least_likeness)
-    return f"Did you mean {spelt[near[0]]}? " if near else ""
+    return spelt[near[0]] if near else ""
+
+
+def suggestion(word: str, known: Iterable[str], least_likeness: float = 0.6) -> str:
+    """A sentence with the nearest match and a space after it, or nothing."""
+    near = nearest(word, known, least_likeness)
+    return f"Did you mean {near}? " if near else ""
 
 
 def choose(word: str, choices: Collection[str], what: str) -> str:

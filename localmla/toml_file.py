@@ -37,6 +37,17 @@ def read_optional_toml(file: Path) -> Table:
         raise InputError(f"{file} cannot be read: {error.strerror}. Mend or remove it.") from None
 
 
+def may_hold(file: Path, word: str) -> bool:
+    """Whether a file that could not be read as TOML may have this key or name in it."""
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_TOML_BYTES + 1)
+    except OSError:
+        return True
+    letters = data.replace(b"\0", b"").replace(b"-", b"_").lower()  # of UTF-16 too
+    return len(data) > MAX_TOML_BYTES or word.replace("-", "_").lower().encode() in letters
+
+
 def known_keys(table: Table, keys: Collection[str], the: str) -> Table:
     """A key may be in any letter case, and have hyphens like a flag."""
     known = {choose(key.replace("-", "_"), keys, f"{the} key"): v for key, v in table.items()}

@@ -11,13 +11,14 @@ import typer
 from localmla.cli import common
 from localmla.cli.completion import any_model
 from localmla.cli.serve import DEFAULT_PORT
-from localmla.cli.settings import Settings, given
+from localmla.cli.settings import NO_SAMPLING_FLAGS, Settings, given
 from localmla.errors import InputError
 from localmla.files import home
 from localmla.store.names import resolve
 from localmla.tui.terminal import Terminal
 
 if TYPE_CHECKING:
+    from localmla.tui.app import FindServer
     from localmla.tui.backends.backend import Backend
 
 
@@ -40,16 +41,20 @@ def chat(
     yes: common.Yes = False,
 ) -> None:
     """Chat in the terminal, and watch the model at work."""
-    settings = Settings.read(Terminal())
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
-    flags = given({"device": device, "threads": threads, "speculate": speculate, **memory})
-    backend = _backend(model, url, api_key, settings, flags)
+    flags = {"device": device, "threads": threads, "speculate": speculate, **memory}
+    if url is None:
+        settings = Settings.read(Terminal())
+        backend = _local_backend(model, settings, flags)
+        # Whoever says how the model is to run wants one of their own.
+        finder = None if given(flags) else _server_finder(settings, api_key)
+    else:
+        backend, finder = _remote_backend(url, api_key, flags), None
     if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise InputError("chat needs a terminal. In a script, use `localmla run MODEL PROMPT`.")
 
     gc.disable()  # imports make many objects and no garbage
     from localmla.tui.app import ChatApp
-    from localmla.tui.backends.finding import find_server
     from localmla.tui.chats.chat import Chat
     from localmla.tui.chats.history import FILE_NAME, History
     from localmla.tui.meter import Meter
@@ -58,11 +63,6 @@ def chat(
     gc.freeze()  # or each full collection would hold up a key
     gc.enable()
 
-    # Whoever says how the model is to run wants one of their own.
-    may_share = url is None and not flags
-    own = settings.values(api_key=api_key)  # the file's key is for our own server alone
-    port, key = own.get("port", DEFAULT_PORT), own.get("api_key")
-    finder = (lambda: find_server(port, key)) if may_share else None
     with contextlib.closing(History(home() / FILE_NAME)) as history:
         session = Session(backend, history, Meter())
         session.open((resume and history.latest()) or Chat())
@@ -71,22 +71,31 @@ def chat(
     raise typer.Exit(app.return_code or 0)
 
 
-def _backend(
-    model: str | None,
-    url: str | None,
-    api_key: str | None,
-    settings: Settings,
-    flags: dict[str, Any],
-) -> "Backend":
-    if url is None:
-        from localmla.tui.backends.local import LocalBackend
+def _local_backend(model: str | None, settings: Settings, flags: dict[str, Any]) -> "Backend":
+    from localmla.tui.backends.local import LocalBackend
 
-        if model is not None:
-            resolve(model)  # a mistyped name is refused before the window opens
-        options_for = functools.partial(settings.options, **flags)
-        return LocalBackend(options_for(), common.where_it_runs, options_for)
-    if flags:
+    if model is not None:
+        resolve(model)  # a mistyped name is refused before the window opens
+    options_for = functools.partial(settings.options, **flags, **NO_SAMPLING_FLAGS)
+    options = options_for(model)
+    with contextlib.suppress(InputError):  # a mistake that the model's own table overrides
+        options = options_for()
+    return LocalBackend(options, common.where_it_runs, options_for)
+
+
+def _remote_backend(url: str, api_key: str | None, flags: dict[str, Any]) -> "Backend":
+    if given(flags):
         raise InputError("With --url, the server decides how the model runs. Leave out the rest.")
     from localmla.tui.backends.remote import RemoteBackend
 
     return RemoteBackend(url, api_key)
+
+
+def _server_finder(settings: Settings, api_key: str | None) -> "FindServer | None":
+    from localmla.tui.backends.finding import find_server
+
+    try:
+        server = settings.values(port=None, api_key=api_key)
+    except InputError:  # no server can have started with these settings
+        return None
+    return functools.partial(find_server, server.get("port", DEFAULT_PORT), server.get("api_key"))

@@ -9,9 +9,10 @@ from localmla.cli import common
 from localmla.cli.settings import ENGINE_KEYS, Settings, config_file
 from localmla.doctor.report import Report
 from localmla.engine.options import Options
+from localmla.errors import InputError
 from localmla.files import expanded
 from localmla.reporting import Reporter
-from localmla.store.catalogue import catalogue
+from localmla.store.catalogue import catalogue_mistakes
 from localmla.tui.terminal import Terminal, write, write_table
 
 # Of any other setting or variable, the report says at most that it is set.
@@ -65,10 +66,14 @@ def _check_settings(report: Report) -> Settings:
     shown = [f"{name}={os.environ[name]}" for name in _SHOWN_VARIABLES if name in os.environ]
     shown += [f"{name} is set" for name in _NAMED_VARIABLES if os.environ.get(name)]
     report.add("Variables", ", ".join(shown) or "none")
-    catalogue()
     settings = Settings.read(_Notes(report))
-    values = settings.values().items()
-    shown = [f"{key}={value}" if key in ENGINE_KEYS else f"{key} is set" for key, value in values]
+    for mistake in (*catalogue_mistakes(), *settings.mistakes()):
+        report.wrong(mistake)
+    shown = [
+        f"{key}={value}" if key in ENGINE_KEYS else f"{key} is set"
+        for key, value in (settings.defaults | settings.variables).items()
+        if not isinstance(value, InputError)
+    ]
     if count := len(settings.overrides):
         shown.append(f"overrides for {count} model{'s' * (count > 1)}")
     report.add("Settings", ", ".join(shown) or f"none; they go in {config_file()}")

@@ -13,7 +13,7 @@ from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, LocalmlaError
 from localmla.files import folder_bytes, written_bytes
 from localmla.sizes import show_file_size
-from localmla.store.catalogue import Listing, catalogue
+from localmla.store.catalogue import Listing, catalogue, catalogue_mistakes
 from localmla.store.home import SOURCE, Slot
 from localmla.store.names import resolve
 from localmla.tui.terminal import Terminal, write, write_table
@@ -37,6 +37,8 @@ def list_models(as_json: Json = False) -> None:
         for slot in slots
         if (leftovers := slot.leftovers())
     ]
+    for mistake in catalogue_mistakes():
+        Terminal().notice(mistake)
     available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
     budget = Budget.of(Options())
     for model in (*installed, *available):

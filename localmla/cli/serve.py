@@ -10,7 +10,7 @@ import typer
 from localmla.cli import common
 from localmla.cli.completion import any_model
 from localmla.cli.handover import hand_over
-from localmla.cli.settings import Settings
+from localmla.cli.settings import NO_SAMPLING_FLAGS, Settings
 from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError
@@ -79,18 +79,18 @@ def serve(
     terminal = Terminal()
     settings = Settings.read(terminal)
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
-    options_for = functools.partial(
-        settings.options, device=device, threads=threads, speculate=speculate, **memory
-    )
-    options_for()  # a mistake is refused before a download, not after it
-    own = settings.values(host=host, port=port, api_key=api_key, idle_unload=idle_unload)
+    flags = {"device": device, "threads": threads, "speculate": speculate, **memory}
+    options_for = functools.partial(settings.options, **flags, **NO_SAMPLING_FLAGS)
+    own = settings.values(host=host, port=port, api_key=api_key)
     host, port = own.get("host", DEFAULT_HOST), own.get("port", DEFAULT_PORT)
-    api_key, idle_unload = own.get("api_key"), own.get("idle_unload")
-    access = Access(api_key, allow_host or (), allow_origin or ())
+    access = Access(own.get("api_key"), allow_host or (), allow_origin or ())
     aliases = [parse_alias(text, model is not None) for text in alias or ()]
-    idle_unload_s = None if idle_unload is None else parse_seconds(idle_unload, "--idle-unload")
     if engine is not None:
-        hand_over(ctx, (host, port), access, options_for(model).context, terminal)
+        context = settings.options(model, context=context).context
+        hand_over(ctx, (host, port), access, context, terminal)
+    options_for(model)  # a mistake is refused before a download, not after it
+    idle_unload = settings.values(idle_unload=idle_unload).get("idle_unload")
+    idle_unload_s = None if idle_unload is None else parse_seconds(idle_unload, "--idle-unload")
     if tensor_parallel is not None:
         raise InputError("localmla runs on one GPU. For more, add --engine vllm or sglang.")
 

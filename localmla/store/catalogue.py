@@ -1,13 +1,17 @@
-"""The models that have a short name: ours, and those in the user's own `models.toml`."""
+"""The models that have a short name: ours, and those in the user's own `models.toml`.
+
+A mistake in the user's file stops only a command that is given the name that it is about.
+"""
 
 import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from localmla.errors import InputError
 from localmla.files import home
-from localmla.toml_file import Table, known_keys, read_optional_toml, tables_by_model
+from localmla.toml_file import Table, known_keys, may_hold, read_optional_toml, tables_by_model
 
 _WORD = r"(?!.*(?:--|\.\.))\w[\w.-]{0,95}"
 SHORT_NAME = re.compile(_WORD, re.ASCII)
@@ -32,8 +36,39 @@ class Listing:
     ready_gb: float = 0
 
 
+class _File(NamedTuple):
+    path: Path
+    entries: dict[str, Listing | InputError]
+    error: InputError | None = None  # for which none of it can be read
+
+    def mistake_about(self, name: str) -> InputError | None:
+        if self.error and may_hold(self.path, name):
+            return self.error
+        return entry if isinstance(entry := self.entries.get(name), InputError) else None
+
+
 def catalogue() -> dict[str, Listing]:
-    return _read(Path(__file__).with_name(_FILE_NAME)) | _read(home() / _FILE_NAME)
+    """Without the names that the user's file has a mistake about."""
+    users = _read(home() / _FILE_NAME)
+    entries = _read(Path(__file__).with_name(_FILE_NAME)).entries | users.entries
+    return {
+        name: entry
+        for name, entry in entries.items()
+        if isinstance(entry, Listing) and not users.mistake_about(name)
+    }
+
+
+def listing_named(name: str) -> Listing | None:
+    name = name.lower()
+    if SHORT_NAME.fullmatch(name) and (mistake := _read(home() / _FILE_NAME).mistake_about(name)):
+        raise InputError(str(mistake))
+    return catalogue().get(name)
+
+
+def catalogue_mistakes() -> list[str]:
+    users = _read(home() / _FILE_NAME)
+    found = (users.error, *users.entries.values())
+    return [str(each) for each in found if isinstance(each, InputError)]
 
 
 def listing_of(repository: str) -> Listing | None:
@@ -42,18 +77,25 @@ def listing_of(repository: str) -> Listing | None:
 
 
 @functools.cache
-def _read(file: Path) -> dict[str, Listing]:
-    listings: dict[str, Listing] = {}
-    for name, table in tables_by_model(read_optional_toml(file), file):
-        if not SHORT_NAME.fullmatch(name):
-            raise InputError(
-                f"In {file}, {name[:100]!r} cannot be a model's name. Use letters, digits, dots "
-                "and single hyphens."
-            )
-        if name.lower() in listings:
-            raise InputError(f"In {file}, {name} stands twice, in two spellings. Remove one.")
-        listings[name.lower()] = _listing(name.lower(), table, f"In [{name}] of {file}, the")
-    return listings
+def _read(file: Path) -> _File:
+    try:
+        tables = tables_by_model(read_optional_toml(file), file)
+    except InputError as error:
+        return _File(file, {}, error)
+    entries: dict[str, Listing | InputError] = {}
+    for name, table in tables:
+        try:
+            if not SHORT_NAME.fullmatch(name):
+                raise InputError(
+                    f"In {file}, {name[:100]!r} cannot be a model's name. Use letters, digits, "
+                    "dots and single hyphens."
+                )
+            if name.lower() in entries:
+                raise InputError(f"In {file}, {name} stands twice, in two spellings. Remove one.")
+            entries[name.lower()] = _listing(name.lower(), table, f"In [{name}] of {file}, the")
+        except InputError as error:
+            entries[name.lower()] = error
+    return _File(file, entries)
 
 
 def _listing(name: str, table: Table, the: str) -> Listing:

@@ -7,7 +7,7 @@ from pathlib import Path
 from localmla.errors import InputError, ModelError
 from localmla.files import expanded
 from localmla.spelling import suggestion
-from localmla.store.catalogue import REPOSITORY, SHORT_NAME, catalogue
+from localmla.store.catalogue import REPOSITORY, SHORT_NAME, listing_named
 from localmla.store.home import LOCAL, SCHEME_NAME, Slot, known_names
 
 _GGUF_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.{1,200}\.gguf)", re.IGNORECASE)
@@ -76,7 +76,7 @@ def _parse(text: str) -> Slot | None:
     if colon and not SCHEME_NAME.fullmatch(after.lower()):
         return None
     scheme, file = after.lower() or None, None
-    if listing := catalogue().get(name.lower()):
+    if listing := listing_named(name):
         return Slot(listing.repository, scheme)
     if match := _GGUF_ON_HUB.fullmatch(name):
         name, file = match.groups()

@@ -151,7 +151,7 @@ class Session:
 
     async def delete(self, key: str) -> None:
         """It runs to its end even if the caller is cancelled."""
-        from localmla.engine.prefixes.store import forget_chat
+        from localmla.engine.cache.disk.store import forget_chat
 
         def delete_everywhere() -> None:
             try:

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.serving_client import serving
-from benchmarks.shapes import SHAPES
 from localmla.cli import chat
-from localmla.cli.settings import KEYS, Settings
+from localmla.cli.settings import ENGINE_KEYS, KEYS, SAMPLING_KEYS, Settings
 from localmla.errors import InputError
 from localmla.reporting import Reporter
 from localmla.store import catalogue
@@ -21,27 +20,10 @@ from localmla.tui.backends import local
 from scripts import commands_page
 from tests.support.cli import environment, localmla_here
 from tests.support.hub import REPOSITORY, Hub
-from tests.support.tiny import write_json
 
-FIXTURE = Path(__file__).parent / "fixtures/settings-1"
+FIXTURE = Path(__file__).parents[1] / "fixtures/settings-1"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-@pytest.fixture
-def save(home):
-    def save(text, name="config.toml"):
-        home.mkdir(exist_ok=True)
-        (home / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        catalogue._read.cache_clear()
-
-    return save
-
-
-@pytest.fixture
-def shape(tmp_path):
-    (folder := tmp_path / "shape").mkdir()
-    write_json(folder / "config.json", SHAPES["granite"])
-    return folder
+NO_FLAGS = dict.fromkeys((*ENGINE_KEYS, *SAMPLING_KEYS))
 
 
 def pretend_installed(repository, scheme):
@@ -51,7 +33,7 @@ def pretend_installed(repository, scheme):
 
 
 def values(model=None):
-    return Settings.read(Reporter()).values(model)
+    return Settings.read(Reporter()).values(model, **dict.fromkeys(KEYS))
 
 
 def test_flags_beat_variables_which_beat_a_models_lines_which_beat_the_top(
@@ -98,7 +80,7 @@ def test_the_first_format_and_each_way_to_name_a_model(home):
 
 def test_however_it_was_saved(save):
     save('\ufeffKV-Cache = "FP8"\r\nthreads = " 2"\r\n[Models.Granite-MoE-1B]\r\nTOP-P = "0.5"\r\n')
-    options = Settings.read(Reporter()).options("granite-moe-1b")
+    options = Settings.read(Reporter()).options("granite-moe-1b", **NO_FLAGS)
     assert (options.kv_cache, options.threads, options.sampling) == ("fp8", 2, {"top_p": 0.5})
 
 
@@ -106,7 +88,7 @@ def test_however_it_was_saved(save):
     ("name", "text", "advice"),
     [
         ("config.toml", "contxt = 1", "Did you mean context?"),
-        ("config.toml", "[model.kimi-k2]", "Did you mean models?"),
+        ("config.toml", "[model.kimi-k2]\ncontext = 1", "Did you mean models?"),
         ("config.toml", "[models.kimi-k2]\ntemprature = 1", "Did you mean temperature?"),
         ("config.toml", 'device = "cdua"', "Did you mean cuda?"),
         ("config.toml", "[models.kimi-k2]\nport = 1", "Move it to the top"),
@@ -120,7 +102,7 @@ def test_however_it_was_saved(save):
         ("config.toml", 'idle_unload = "soon"', "like 90s"),
         ("config.toml", "device = cpu", "line 1"),
         ("config.toml", "threads = 1".encode("utf-16"), "Save it as UTF-8"),
-        ("config.toml", "[models" + ".a" * 900 + "]", "[header]"),
+        ("config.toml", "[models" + ".a" * 900 + "]\ncontext = 1", "[header]"),
         ("models.toml", '[a]\nrepositry = "a/b"', "Did you mean repository?"),
         ("models.toml", "[a]", "repository is missing"),
         ("models.toml", '[a]\nrepository = "../../b"', "org/name"),
@@ -130,10 +112,15 @@ def test_however_it_was_saved(save):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_mistake_names_its_file_and_the_fix(save, shape, home, name, text, advice):
+def test_a_mistake_names_its_file_and_the_fix(save, home, name, text, advice):
     save(text, name)
-    refusal = localmla_here("plan", shape).refusal()
-    assert str(home / name) in refusal and advice in refusal
+    if name == "models.toml":
+        message = localmla_here("list").err
+    else:
+        with pytest.raises(InputError) as refusal:
+            values("kimi-k2")
+        message = str(refusal.value)
+    assert str(home / name) in message and advice in message
 
 
 def test_any_value_is_taken_or_refused_in_words(save):
@@ -146,7 +133,7 @@ def test_any_value_is_taken_or_refused_in_words(save):
         key = draw.choice([*KEYS, "models"])
         save(f"{draw.choice(headers)}\n{key} = {draw.choice(written)}")
         try:
-            taken += bool(Settings.read(Reporter()).options("kimi-k2"))
+            taken += values("kimi-k2") is not None
         except InputError as error:
             assert "config.toml" in str(error)
     assert taken > 10
@@ -243,7 +230,7 @@ async def test_chat_loads_each_model_by_its_own_settings(home, monkeypatch):
 
     shutil.copytree(FIXTURE, home)
     monkeypatch.setattr(local.Worker, "start", start)
-    backend = chat._backend(None, None, None, Settings.read(Reporter()), {"threads": 3})
+    backend = chat._local_backend(None, Settings.read(Reporter()), {"threads": 3, "context": None})
     for scheme, context in (("int4", 4096), ("w8a8", 2048)):
         pretend_installed(GRANITE, scheme)
         with pytest.raises(InputError, match=f"{context} tokens, 3 threads"):
@@ -257,7 +244,7 @@ def test_only_flags_clash_with_chats_url(home, monkeypatch):
 
 
 def test_the_version():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert localmla_here("--version") == (0, f"localmla {project['version']}\n", "")
 
 
@@ -300,7 +287,7 @@ def test_completion_offers_commands_flags_and_models(save, monkeypatch):
     assert offers("bench --placement f", monkeypatch) == ["fixed"]
     assert offers("eval x --against kimi", monkeypatch) == ["kimi-k2"]
     save("[", "models.toml")
-    assert offers("run gr", monkeypatch) == []
+    assert offers("run gr", monkeypatch) == ["granite-moe-1b:w8a8", "granite-moe-1b"]
 
 
 @pytest.mark.skipif(not shutil.which("zsh"), reason="needs zsh")
