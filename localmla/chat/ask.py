@@ -32,6 +32,11 @@ class ChatMessage(NamedTuple):
     call_id: str = ""  # of the call whose result a tool's message is
     name: str = ""  # of the speaker; in a tool's message, of the tool
 
+    @property
+    def characters(self) -> int:
+        """Without its reasoning, which most templates leave out of later prompts."""
+        return len(self.content) + sum(len(call.arguments) for call in self.calls)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ask:

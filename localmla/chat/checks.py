@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from localmla.chat.ask import Ask, Tool
+from localmla.chat.ask import Ask, PromptTooLongError, Tool
 from localmla.chat.markups.base import MAX_NAME_CHARACTERS, is_name
 from localmla.chat.messages import MAX_PROMPT_CHARACTERS
 from localmla.chat.schemas import check_enforceable, check_nesting, check_schema
+from localmla.engine.request import check_whole
 from localmla.errors import InputError
 
 MAX_STOPS, MAX_STOP_CHARACTERS, MAX_TOOLS = 64, 1024, 512
+_CHARACTERS_PER_TOKEN = 4
 
 
 def check_ask(ask: Ask) -> None:
@@ -22,7 +24,8 @@ def check_ask(ask: Ask) -> None:
         return
     if not ask.messages:
         raise InputError("There are no messages. Send at least one.")
-    _check_size(sum(len(message.content) for message in ask.messages))
+    if ask.reasoning_budget is not None:
+        check_whole("reasoning_budget", ask.reasoning_budget, 0)
     check_nesting(ask.variables, "A template's variable")
     _check_tools(ask.tools)
     if ask.forced_tool is not None and all(tool.name != ask.forced_tool for tool in ask.tools):
@@ -38,9 +41,15 @@ def check_ask(ask: Ask) -> None:
         raise InputError("A continued message cannot follow a schema or a forced call. Drop one.")
 
 
-def check_text(text: str) -> None:
-    """Of a whole prompt."""
-    _check_size(len(text))
+def check_size(characters: int, context: int) -> None:
+    """Agents shorten their history when they hear that a prompt is too long, so say it that way."""
+    if characters > MAX_PROMPT_CHARACTERS:
+        estimate = max(characters // _CHARACTERS_PER_TOKEN, context + 1)
+        message = f"The prompt is over {MAX_PROMPT_CHARACTERS} characters. Shorten it."
+        raise PromptTooLongError(message, estimate, context, is_estimate=True)
+
+
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeError:
@@ -59,11 +68,6 @@ def checked_stops(stop: str | Sequence[str] | None) -> list[str]:
             f"Give up to {MAX_STOPS} stop strings, of 1 to {MAX_STOP_CHARACTERS} characters each."
         )
     return texts
-
-
-def _check_size(characters: int) -> None:
-    if characters > MAX_PROMPT_CHARACTERS:
-        raise InputError(f"The prompt is over {MAX_PROMPT_CHARACTERS} characters. Shorten it.")
 
 
 def _check_tools(tools: Sequence[Tool]) -> None:

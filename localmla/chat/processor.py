@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from localmla.chat.ask import NO_LIMIT, Ask, ChatMessage, PromptTooLongError
-from localmla.chat.checks import check_ask, check_text, checked_stops
+from localmla.chat.budget import ReasoningBudget
+from localmla.chat.checks import check_ask, check_size, check_unicode, checked_stops
 from localmla.chat.defaults import choose_sampling, read_end_tokens, read_generation_config
 from localmla.chat.encoder import Encoder
 from localmla.chat.generation import Generation
 from localmla.chat.grammar import Grammars
 from localmla.chat.guide import Vocabulary
 from localmla.chat.markups import choose_markup
-from localmla.chat.prompt import Prompter
+from localmla.chat.prompt import PromptRenderer
 from localmla.chat.reply import Outline
 from localmla.checkpoint.architecture import Architecture
 from localmla.engine.request import MAX_BIAS, Guide, Request, Sampling, check_length
@@ -63,7 +64,7 @@ class ChatProcessor:
         _ = self._vocabulary
 
     def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
-        return self._tokens(ask, self._text(ask), bos)
+        return self._tokens(ask, self._text(ask, self._architecture.max_context), bos)
 
     def prepare(self, ask: Ask, context: int | None = None) -> Generation:
         """`context` is the engine's, or the model's longest while no engine has chosen one."""
@@ -82,7 +83,7 @@ class ChatProcessor:
             logit_bias=ask.logit_bias,
             chat_id=ask.chat_id,
         )
-        self._refuse_if_far_too_long(ask, text := self._text(ask), context)
+        self._refuse_if_far_too_long(ask, text := self._text(ask, context), context)
         prompt = self._tokens(ask, text)
         self._check_length(len(prompt), context)
         outline = self._outline(ask, text)._replace(stops=stops)
@@ -90,7 +91,7 @@ class ChatProcessor:
         if outline.markup and outline.calls == "none":
             openers = filter(None, map(self.encoder.controls.get, outline.markup.openers))
             bias.update(dict.fromkeys(openers, -MAX_BIAS))
-        guide = self._guide(ask, outline, text)
+        guide = self._with_budget(self._guide(ask, outline, text), ask, outline, text)
         request = replace(request, prompt=prompt, logit_bias=bias, guide=guide)
         return Generation(ask, request, self.encoder.tokenizer, outline)
 
@@ -99,9 +100,9 @@ class ChatProcessor:
         return Vocabulary(self.encoder, self._architecture.vocabulary, self.end_tokens)
 
     @cached_property
-    def _prompter(self) -> Prompter:
+    def _renderer(self) -> PromptRenderer:
         try:
-            return Prompter(self.encoder.template, self.encoder.strict_guard)
+            return PromptRenderer(self.encoder.template, self.encoder.strict_guard)
         except ModelError as error:
             raise NoTemplateError(str(error)) from None
 
@@ -111,11 +112,14 @@ class ChatProcessor:
         unchosen = {name: value for name, value in preferred if chosen.get(name) is None}
         return choose_sampling(self._generation_config, {**chosen, **unchosen})
 
-    def _text(self, ask: Ask) -> str:
+    def _text(self, ask: Ask, context: int) -> str:
         """The prompt's text, which is empty if the prompt is given as token ids."""
         check_ask(ask)
-        prompt = self._prompter.render(ask) if ask.prompt is None else ask.prompt
-        check_text(text := prompt if isinstance(prompt, str) else "")
+        check_size(sum(message.characters for message in ask.messages), context)
+        prompt = self._renderer.render(ask) if ask.prompt is None else ask.prompt
+        text = prompt if isinstance(prompt, str) else ""
+        check_size(len(text), context)
+        check_unicode(text)
         return text
 
     def _tokens(self, ask: Ask, text: str, bos: bool = True) -> list[int]:
@@ -152,7 +156,7 @@ class ChatProcessor:
     def _outline(self, ask: Ask, text: str) -> Outline:
         if ask.prompt is not None:
             return Outline(start="text")
-        markup = self._prompter.markup
+        markup = self._renderer.markup
         outline = Outline(markup=markup, is_json=ask.schema is not None)
         if ask.is_continued:
             outline = outline._replace(start="text")
@@ -167,11 +171,29 @@ class ChatProcessor:
         if ask.schema is None and not outline.tools:
             return None
         markup = outline.markup or choose_markup("")
-        opener, closer = markup.thought
-        may_reason = outline.start == "reasoning" or (
-            outline.start == "open"
-            and opener in markup.template
-            and ask.thinking is not False
-            and not text.rstrip().endswith(closer)
-        )
+        may_reason = _may_reason(ask, outline, text)
         return Grammars(self.encoder, self._vocabulary, markup).guide(ask, outline, may_reason)
+
+    def _with_budget(
+        self, grammar: Guide | None, ask: Ask, outline: Outline, text: str
+    ) -> Guide | None:
+        budget, markup = ask.reasoning_budget, outline.markup
+        if budget is None or markup is None or not _may_reason(ask, outline, text):
+            return grammar
+        opener, closer = markup.thought
+        return ReasoningBudget(
+            grammar,
+            self.encoder.tokenizer.piece,
+            opener=b"" if outline.start == "reasoning" else opener.encode(),
+            closer=closer.encode(),
+            closer_tokens=self.encoder.encode_continuation(closer),
+            tokens_left=budget,
+        )
+
+
+def _may_reason(ask: Ask, outline: Outline, text: str) -> bool:
+    if outline.start != "open" or outline.markup is None:
+        return outline.start == "reasoning"
+    opener, closer = outline.markup.thought
+    is_closed = text.rstrip().endswith(closer)
+    return opener in outline.markup.template and ask.thinking is not False and not is_closed

@@ -136,7 +136,7 @@ def stand_in_engine(choose=lambda allowed: allowed[0]):
         return choose(np.unpackbits(job.allowed.view(np.uint8), bitorder="little").nonzero()[0])
 
     def launch(step):
-        return lambda: Outcome([int(sample(work.job)) for work in step if work.knobs], [])
+        return lambda: Outcome([int(sample(work.job)) for work in step if work.params], [])
 
     runner = SimpleNamespace(
         decoder=SimpleNamespace(architecture=ARCHITECTURE),
