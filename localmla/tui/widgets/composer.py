@@ -7,17 +7,17 @@ from typing import ClassVar
 from textual import events, message
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widgets import TextArea
 
 from localmla.tui.chats.attachments import Attachment
 from localmla.tui.chats.chat import Draft, Edit, Message, joined
 from localmla.tui.terminal import printable
+from localmla.tui.widgets.long_lines import LongLineArea
 
 MAX_CHARACTERS = 200_000  # of a paste; with more, every key would be slow
 _EDITING = "Editing · enter sends a new branch · esc leaves"
 
 
-class Editor(TextArea):
+class Editor(LongLineArea):
     """Enter submits it. Not every terminal can tell Shift+Enter from Enter, but all have Ctrl+J."""
 
     @dataclass
@@ -25,7 +25,7 @@ class Editor(TextArea):
         text: str
 
     def __init__(self, placeholder: str) -> None:
-        super().__init__(placeholder=placeholder, highlight_cursor_line=False)
+        super().__init__(placeholder)
         self.cursor_blink = False  # a window that is left open does no work
 
     def on_key(self, event: events.Key) -> None:
