@@ -23,6 +23,7 @@ from localmla.cli import (
 )
 from localmla.cli.completion import mend_zsh_script
 from localmla.errors import LocalmlaError
+from localmla.platform.streams import mend_standard_streams
 from localmla.tui.terminal import Terminal
 
 app = typer.Typer(
@@ -70,8 +71,8 @@ app.command()(doctor.doctor)
 
 
 def main() -> None:
+    mend_standard_streams()
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     mend_zsh_script()
     try:
         app(_spelt_out(sys.argv[1:]), prog_name="localmla")

@@ -49,7 +49,7 @@ def localmla_here(*arguments):
     """The same within this process, which spares the seconds that torch takes to import."""
     from localmla.cli.main import main
 
-    out, err, status = io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO(), 0
+    out, err, status = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace"), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", ["localmla", *map(str, arguments)]),
         mock.patch.object(sys, "stdin", None),
