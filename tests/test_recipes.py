@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save, save_file
 
 import localmla
-from localmla.checkpoint.manifest import read_manifest
+from localmla.checkpoint.manifest import FORMAT_VERSION, read_manifest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_file, read_header, tensors_in
 from localmla.errors import InputError, ModelError
@@ -54,21 +54,21 @@ def recipe_of(text, folder):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "expert", "attention", "version"),
+    ("scheme", "expert", "attention"),
     [
-        ("int4", Format("int4", 32), Format("int8", 64), 1),
-        ("w8a8", W8A8, W8A8, 2),
-        ("fp8", FP8, FP8, 2),
-        ("nf4", NF4, Format("int8", 64), 2),
-        ("none", Format("bfloat16"), Format("bfloat16"), 1),
+        ("int4", Format("int4", 32), Format("int8", 64)),
+        ("w8a8", W8A8, W8A8),
+        ("fp8", FP8, FP8),
+        ("nf4", NF4, Format("int8", 64)),
+        ("none", Format("bfloat16"), Format("bfloat16")),
     ],
 )
-def test_schemes_and_their_reports(tiny_original, tmp_path, scheme, expert, attention, version):
+def test_schemes_and_their_reports(tiny_original, tmp_path, scheme, expert, attention):
     result, report = quantize(tiny_original, tmp_path / "out", "--scheme", scheme)
     original, manifest = Checkpoint(tiny_original), read_manifest(tmp_path / "out")
     assert result.format(INVENTORY.experts(1)[0].up) == expert
     assert result.format(INVENTORY.attention(1)["o_proj"]) == attention
-    assert manifest.format_version == version
+    assert manifest.format_version == FORMAT_VERSION
     assert ("quantization_config" in result.config) == (scheme != "none")
     matrices = [entry for entry in INVENTORY if entry.role != "vector"]
     assert all(manifest.format_of(entry) == result.format(entry) for entry in matrices)
@@ -98,7 +98,7 @@ def test_a_recipe_file(tiny_original, tmp_path):
     gates = [result.format(INVENTORY.experts(layer)[2].gate) for layer in (1, 2)]
     outputs = [result.format(INVENTORY.attention(layer)["o_proj"]).element for layer in range(3)]
     assert gates == [Format("int4", 64), FP8] and outputs == ["bfloat16", "bfloat16", "int8"]
-    assert report["scheme"] == "mix" and read_manifest(result.folder).format_version == 2
+    assert report["scheme"] == "mix"
 
 
 def test_a_flag_replaces_the_files_scheme_with_its_group_size(tmp_path):

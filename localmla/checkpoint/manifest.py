@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -13,7 +13,7 @@ from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
 from localmla.files import replace_file
-from localmla.formats.format import GROUP_SIZES, Element, Float, Format
+from localmla.formats.format import ELEMENTS, Float, Format
 
 MANIFEST = "localmla.json"
 MODEL_CARD = "README.md"
@@ -43,11 +43,12 @@ class Manifest:
     quality: dict[str, Any] | None = None
 
     def format_of(self, entry: Entry) -> Format | None:
-        name = _ANY_EXPERT(entry.name)
-        return self.formats.get(name) or self.formats.get(_ANY_LAYER(name))
+        in_layer = _ANY_EXPERT(entry.name)
+        names = entry.name, in_layer, _ANY_LAYER(in_layer)
+        return next((self.formats[name] for name in names if name in self.formats), None)
 
     def document(self) -> dict[str, Any]:
-        formats = {name: format._asdict() for name, format in self.formats.items()}
+        formats = {name: _fields(format) for name, format in self.formats.items()}
         return {**dataclasses.asdict(self), "formats": formats}
 
     def write(self, folder: Path) -> None:
@@ -55,33 +56,26 @@ class Manifest:
 
 
 def format_table(formats: Mapping[Entry, Format]) -> dict[str, Format]:
-    """One line serves all experts of a layer, and all layers if they agree."""
-    lines: dict[str, dict[str, Format]] = {}
-    for entry, format in formats.items():
-        if entry.role != "vector":
-            name = _ANY_EXPERT(entry.name)
-            lines.setdefault(_ANY_LAYER(name), {})[name] = format
-    table = {}
-    for pattern, by_layer in lines.items():
-        first, *others = set(by_layer.values())
-        table.update(by_layer if others else {pattern: first})
+    """One line serves all experts of a layer if they agree, and likewise all layers."""
+    exact = {entry.name: format for entry, format in formats.items() if entry.role != "vector"}
+    table: dict[str, Format] = {}
+    for pattern, in_layers in _grouped(exact, lambda name: _ANY_LAYER(_ANY_EXPERT(name))).items():
+        if len(set(in_layers.values())) == 1:
+            table[pattern] = next(iter(in_layers.values()))
+            continue
+        for name, in_layer in _grouped(in_layers, _ANY_EXPERT).items():
+            first, *others = set(in_layer.values())
+            table.update(in_layer if others else {name: first})
     return table
 
 
-def oldest_version(formats: Mapping[Entry, Format], quantization: Mapping[str, Any]) -> int:
-    """Format 1 has plain int4 and int8 groups, in the config too, and experts that are alike."""
-    plain = all(
-        format.integer
-        and format == Format(format.element, format.group)
-        and format.group in GROUP_SIZES
-        and entry.shape[1] % format.group == 0
-        for entry, format in formats.items()
-        if format.quantized
-    )
-    groups = quantization.get("config_groups", {}).values()
-    grouped = all("group_size" in group["weights"] for group in groups)
-    experts = {format for entry, format in formats.items() if entry.role == "expert"}
-    return 1 if plain and grouped and len(experts) <= 1 else 2
+def _grouped(
+    formats: Mapping[str, Format], pattern_of: Callable[[str], str]
+) -> dict[str, dict[str, Format]]:
+    groups: dict[str, dict[str, Format]] = {}
+    for name, format in formats.items():
+        groups.setdefault(pattern_of(name), {})[name] = format
+    return groups
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -123,12 +117,18 @@ def _text(settings: Settings, key: str) -> str | None:
     return str(settings.values[key]) if key in settings else None
 
 
+def _fields(format: Format) -> dict[str, Any]:
+    """`order_differs` is rare, and written only where it is true."""
+    return {k: value for k, value in format._asdict().items() if value or k != "order_differs"}
+
+
 def _format(settings: Settings) -> Format:
     return Format(
-        cast(Element, settings.choice("element", ("int4", "int8", "fp8", "nf4", *_FLOATS))),
+        settings.choice("element", tuple(ELEMENTS)),
         settings.whole("group", least=0),
         cast(Float, settings.choice("scale", _FLOATS)),
         settings.whole("band"),
         settings.flag("zeros"),
         settings.flag("ordered"),
+        settings.flag("order_differs"),
     )

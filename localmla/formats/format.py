@@ -1,31 +1,71 @@
-"""How a matrix's numbers are stored, and how many bytes that takes."""
+"""How a matrix's numbers are stored, and how many bytes that takes. It needs no torch."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
+from localmla.errors import ModelError
 from localmla.sizes import ceil_div, round_up
 
 Float = Literal["bfloat16", "float16", "float32"]
-Element = Literal["int4", "int8", "fp8", "nf4"] | Float
 GROUP_SIZES = (32, 64, 128)
-WHOLE_ROW = 2**24  # a group that no row outgrows
-_BITS = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "bfloat16": 16, "float16": 16, "float32": 32}
+WHOLE_ROW = 2**24  # a group or a band that no matrix outgrows
 _ALIGNMENT = 128
 
 
-class Format(NamedTuple):
-    """A quantized weight is its code's level times a scale. Its row's width is a multiple of 32."""
+class Traits(NamedTuple):
+    """What can be said of an element without reading it. Its codec has the rest."""
 
-    element: Element
+    block: int  # a row is whole blocks of so many weights
+    block_bytes: int  # of a block's codes, without scales
+    integer: bool = False  # whether codes unpack to small integers, which the integer product takes
+    banded: bool = False  # whether kernels let several rows share a scale
+    tensor_core: Literal["int8", "e4m3"] | None = None  # the 8-bit type that the codes already are
+
+
+class _Elements(dict[str, Traits]):
+    def __missing__(self, element: str) -> NoReturn:
+        raise unsupported(element, "localmla")
+
+
+ELEMENTS = _Elements(
+    int4=Traits(32, 16, integer=True),
+    int8=Traits(32, 32, integer=True, tensor_core="int8"),
+    fp8=Traits(32, 32, banded=True, tensor_core="e4m3"),
+    nf4=Traits(32, 16),
+    bfloat16=Traits(1, 2),
+    float16=Traits(1, 2),
+    float32=Traits(1, 4),
+)
+
+
+def unsupported(element: str, reader: str) -> ModelError:
+    """For every table of codecs: an element that it lacks is never taken for another."""
+    return ModelError(
+        f"This model has weights in {element}, which {reader} cannot handle. Upgrade localmla, or "
+        "use the model in another format."
+    )
+
+
+class Format(NamedTuple):
+    """An element, and how its scales are shared. A quantized weight is a level times a scale."""
+
+    element: str  # a key of ELEMENTS
     group: int = 0  # columns that share a scale: a power of two from 32, or 0 for floats
     scale: Float = "bfloat16"
-    band: int = 1  # rows that share a scale; more than one only in fp8
-    zeros: bool = False  # whether each group of integers has its own code for zero
-    ordered: bool = False  # whether columns are stored in an order of their own
+    band: int = 1  # rows that share a scale
+    zeros: bool = False  # whether each group of integers has a zero point
+    ordered: bool = False  # whether columns are stored permuted, as by GPTQ's act-order
+    order_differs: bool = False  # whether a matrix that reads the same input has another order
+
+    @property
+    def traits(self) -> Traits:
+        return ELEMENTS[self.element]
 
     @property
     def bits(self) -> int:
-        return _BITS[self.element]
+        """Of one code."""
+        traits = ELEMENTS[self.element]
+        return 8 * traits.block_bytes // traits.block
 
     @property
     def quantized(self) -> bool:
@@ -33,16 +73,18 @@ class Format(NamedTuple):
 
     @property
     def integer(self) -> bool:
-        return self.element in ("int4", "int8")
+        return ELEMENTS[self.element].integer
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales. The last band and the last group may be short."""
         return ceil_div(rows, self.band), ceil_div(columns, self.group)
 
     def part_bytes(self, *shape: int) -> tuple[int, int, int, int]:
-        """Of the codes, the scales, the zeros and the order."""
+        """The bytes of the codes, the scales, the zero points and the column order."""
+        traits = self.traits
+        codes = math.prod(shape) * traits.block_bytes // traits.block
         groups = math.prod(self.grid(*shape)) if self.quantized else 0
-        codes, scales = math.prod(shape) * self.bits // 8, groups * _BITS[self.scale] // 8
+        scales = groups * ELEMENTS[self.scale].block_bytes
         return codes, scales, groups * self.zeros, 4 * shape[-1] * self.ordered
 
     def stored_bytes(self, *shape: int) -> int:

@@ -1,30 +1,21 @@
-"""A weight matrix, plain or packed."""
+"""A weight matrix, plain or quantized."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from localmla.formats.format import Element, Format, Layout
-
-# The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) defines.
-NF4_LEVELS = (
-    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-)  # fmt: skip
+from localmla.formats.codecs import codec_of
+from localmla.formats.format import Format, Layout
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """`[rows, columns]` weights. In a plain matrix the codes are the weights themselves.
 
-    Packed codes are int32 words. An integer's level is its code less the group's zero, which is
-    `2^(bits - 1)` unless `zeros` says otherwise. Of two nibbles int4 has the low one first, as in
-    compressed-tensors, and nf4 the high one, as in bitsandbytes. fp8 is e4m3.
+    Quantized codes are int32 words, which the format's codec reads. With `zeros`, a weight's level
+    is that of its code less that of its group's zero point.
     """
 
     codes: Tensor
@@ -35,17 +26,11 @@ class Matrix:
 
     @classmethod
     def plain(cls, weights: Tensor) -> "Matrix":
-        return cls(weights, None, Format(cast(Element, str(weights.dtype).removeprefix("torch."))))
-
-    @classmethod
-    def pack(cls, levels: Tensor, scales: Tensor, format: Format) -> "Matrix":
-        """From signed whole numbers `[rows, columns]`."""
-        codes = (levels.to(torch.int16) + 2 ** (format.bits - 1)).to(torch.uint8)
-        return cls(pack_codes(codes, format), scales, format)
+        return cls(weights, None, Format(str(weights.dtype).removeprefix("torch.")))
 
     @classmethod
     def over(cls, memory: Tensor, layout: Layout) -> "Matrix":
-        """A view of a run of bytes."""
+        """The matrix that lies in these bytes, as a view of them."""
         rows, columns, format = layout
         places = zip(layout.offsets, format.part_bytes(rows, columns), strict=False)
         codes, scales, zeros, order = (memory[start : start + size] for start, size in places)
@@ -70,7 +55,7 @@ class Matrix:
         return self.codes, self.scales, self.zeros, self.order
 
     def __getitem__(self, rows: slice | Tensor) -> "Matrix":
-        """A slice that starts with a band is a view."""
+        """Some rows. A slice that starts on a band's first row is a view."""
         band = self.format.band
         if self.scales is None:
             return Matrix(self.codes[rows], None, self.format)
@@ -110,37 +95,17 @@ class Matrix:
         return torch.empty_like(weights).index_copy_(1, self.order.long(), weights)
 
     def _levels(self) -> Tensor:
-        codes = unpack_codes(self.codes, self.format)
-        if self.format.element == "fp8":
-            return codes.view(torch.float8_e4m3fn).float()
-        if self.format.element == "nf4":
-            return torch.tensor(NF4_LEVELS, device=codes.device)[codes.int()]
-        middle = 1 << (self.format.bits - 1)
-        return codes.float() - (middle if self.zeros is None else self._spread(self.zeros))
+        codec = codec_of(self.format)
+        levels = codec.levels(codec.unpack(self.codes))
+        return levels if self.zeros is None else levels - self._spread(codec.levels(self.zeros))
 
     def _spread(self, grid: Tensor) -> Tensor:
-        """Each group's number, at each of its weights."""
+        """Repeats each group's scale or zero point for each of its weights."""
         rows, columns, format = self.layout
         bands = grid.float().repeat_interleave(format.band, 0)[:rows]
         return bands[..., None].expand(-1, -1, min(format.group, columns)).flatten(1)[:, :columns]
 
 
 def is_finite(numbers: Tensor) -> bool:
-    """By its extremes, which takes no temporary of its size."""
+    """Looks only at the extremes, which needs no temporary tensor of the same size."""
     return bool(torch.stack(numbers.aminmax()).isfinite().all())
-
-
-def pack_codes(codes: Tensor, format: Format) -> Tensor:
-    """uint8 `[rows, columns]` to words."""
-    if format.bits == 4:
-        even, odd = codes[:, 0::2], codes[:, 1::2]
-        codes = odd | even << 4 if format.element == "nf4" else even | odd << 4
-    return codes.contiguous().view(torch.int32)
-
-
-def unpack_codes(words: Tensor, format: Format) -> Tensor:
-    codes = words.view(torch.uint8)
-    if format.bits == 8:
-        return codes
-    low, high = codes & 15, codes >> 4
-    return torch.stack((high, low) if format.element == "nf4" else (low, high), -1).flatten(1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.shards import DamagedError
+from localmla.formats.codecs import codec_of
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix, is_finite
 from localmla.platform.cpu import usable_cores
@@ -91,10 +92,10 @@ class Converter:
         return _relative_error(self._by_pieces(source, compare))
 
     def _importance(self, source: Matrix, format: Format) -> Tensor | None:
-        """From all rows, so that it does not depend on the size of the pieces."""
+        """The columns' importance, from all rows: it must not depend on the size of the pieces."""
         if source.scales is None:
             return column_importance(source.codes, format)
-        if format.element != "int4":
+        if not codec_of(format).weighs_columns:
             return None
         peaks = self._by_pieces(source, lambda _, weights: weights.abs().amax(0))
         return column_importance(torch.stack(peaks), format)
@@ -112,7 +113,7 @@ class Converter:
 
 
 def _norms(result: Matrix, weights: Tensor) -> list[float]:
-    """Of the change, and of the weights."""
+    """The norm of the rounding error, and that of the weights."""
     return torch.stack([(result.expand() - weights).norm(), weights.norm()]).tolist()
 
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from localmla.formats.codecs.integer import Int4, round_groups
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
-from localmla.quant.rounding import column_importance, round_groups
+from localmla.quant.rounding import column_importance
 
 _STRIP = 256  # columns of the moments that one product adds to
 
@@ -30,7 +31,7 @@ RESIDUAL_DAMPING, HIDDEN_DAMPING = Damping(0.15, 1.2), Damping(0.5, 5.0)
 
 
 class Moments:
-    """Of the inputs of one matrix."""
+    """The second moments of one matrix's inputs."""
 
     def __init__(self, columns: int, damping: Damping, device: torch.device) -> None:
         self._lower = torch.zeros(columns, columns, device=device)  # the triangle that counts
@@ -68,7 +69,8 @@ def round_with_feedback(weights: Tensor, evidence: Tensor, format: Format) -> li
         state.round_again(group, hessians[:, :, group])
     levels = _columns(state.levels, order.argsort())
     scales = _columns(state.scales, ranking.argsort())
-    return [Matrix.pack(*parts, format) for parts in zip(levels, scales, strict=True)]
+    words = map(Int4().pack_levels, levels)
+    return [Matrix(*parts, format) for parts in zip(words, scales, strict=True)]
 
 
 class _Rounding:
@@ -82,22 +84,22 @@ class _Rounding:
     def round_in_turn(self, groups: list[slice], factors: Tensor) -> None:
         """With `H = L @ L.T` the cost is `|e @ L|²`, where a column depends only on later ones."""
         for group in groups:
-            own, done = factors[:, group, group], slice(group.stop, None)
+            block, done = factors[:, group, group], slice(group.stop, None)
             pull = self.errors[..., done] @ factors[:, done, group]
-            shift = torch.linalg.solve_triangular(own, pull, upper=False, left=False)
-            tried = self._try(group, shift, own.square().sum(2))
+            shift = torch.linalg.solve_triangular(block, pull, upper=False, left=False)
+            tried = self._try(group, shift, block.square().sum(2))
             for kept, new in zip(self._parts(group), tried, strict=True):
                 kept.copy_(new)
 
     def round_again(self, group: slice, coupling: Tensor) -> None:
-        """Against the errors of all other groups. A row keeps whichever result costs less."""
-        own, before = coupling[:, group], self.errors[..., group].clone()
+        """Rounds a group against the errors of all others. A row keeps its cheaper result."""
+        block, before = coupling[:, group], self.errors[..., group].clone()
         self.errors[..., group] = 0
-        shift = self.errors @ coupling @ torch.linalg.inv_ex(own).inverse
+        shift = self.errors @ coupling @ torch.linalg.inv_ex(block).inverse
         self.errors[..., group] = before
-        tried = self._try(group, shift, own.diagonal(dim1=1, dim2=2))
+        tried = self._try(group, shift, block.diagonal(dim1=1, dim2=2))
         old_cost, new_cost = (
-            (miss @ own).mul_(miss).sum(2, keepdim=True)
+            (miss @ block).mul_(miss).sum(2, keepdim=True)
             for miss in (before + shift, tried[0] + shift)
         )
         for kept, new in zip(self._parts(group), tried, strict=True):

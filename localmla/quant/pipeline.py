@@ -15,11 +15,11 @@ import torch
 
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     MODEL_CARD,
     Manifest,
     format_table,
-    oldest_version,
 )
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DamagedError
@@ -204,7 +204,7 @@ class _Run:
         terms, errors = extras.licence_terms(origins), self._journal.errors
         worst = sorted(errors, key=lambda name: (-errors[name], name))[:_REPORTED_ERRORS]
         manifest = Manifest(
-            format_version=oldest_version(formats, quantization),
+            format_version=FORMAT_VERSION,
             recipe=self._wanted.name(self._targets.scheme),
             source=self._source.repository,
             revision=self._source.revision,

@@ -11,6 +11,7 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.layouts import FormatOf
+from localmla.formats.codecs import codec_of
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.recipe import recipe_format
@@ -19,7 +20,6 @@ from localmla.quant.recipe import recipe_format
 _EMBEDDING_SIZE = 8.0
 _SLACK = 2**20
 _DISTINCT_FLOAT_ROWS = 8192  # normal numbers are slow to draw
-_LEVEL_SIZES = {"int4": 16 / 12**0.5, "int8": 256 / 12**0.5, "fp8": 0.62, "nf4": 0.52}  # their RMS
 
 
 class RandomWeights:
@@ -36,6 +36,7 @@ class RandomWeights:
         words = random.integers(-(2**31), 2**31, largest // 4 + _SLACK, dtype=np.int32)
         self._words = torch.from_numpy(words)
         self._signs = (self._words[: largest // 32 + _SLACK] & 2).sub_(1).bfloat16()
+        self._codes: dict[str, Tensor] = {}  # by element
         self._scales: dict[tuple[float, str], Tensor] = {}
 
     def format(self, entry: Entry) -> Format:
@@ -52,26 +53,23 @@ class RandomWeights:
             weights = torch.randn(distinct, columns, generator=torch.Generator().manual_seed(seed))
             weights = weights.mul_(size).to(getattr(torch, format.element))
             return Matrix.plain(weights[torch.arange(rows) % distinct])
-        scale = size / _LEVEL_SIZES[format.element], format.scale
+        codec = codec_of(format)
+        scale = size / codec.random_rms, format.scale
         if scale not in self._scales:
             self._scales[scale] = self._signs.to(getattr(torch, format.scale)) * scale[0]
 
         def window(pool: Tensor, *shape: int) -> Tensor:
             return pool[seed % _SLACK :][: math.prod(shape)].view(shape)
 
-        words = self._fp8_words if format.element == "fp8" else self._words
+        if format.element not in self._codes:
+            self._codes[format.element] = codec.random_words(self._words)
         grid, zeros, order = format.grid(rows, columns), None, None
         if format.zeros:
             zeros = (window(self._words, *grid) & 3).add_(2 ** (format.bits - 1) - 2).byte()
         if format.ordered:  # the same for matrices that share an input
             order = torch.randperm(columns, generator=torch.Generator().manual_seed(columns)).int()
-        codes = window(words, rows, columns * format.bits // 32)
+        codes = window(self._codes[format.element], rows, columns * format.bits // 32)
         return Matrix(codes, window(self._scales[scale], *grid), format, zeros, order)
 
     def vector(self, entry: Entry) -> Tensor:
         return torch.full(entry.shape, 0.0 if entry.name.endswith("bias") else 1.0)
-
-    @functools.cached_property
-    def _fp8_words(self) -> Tensor:
-        """Without the top bit of each exponent, none is a NaN."""
-        return self._words & ~0x40404040

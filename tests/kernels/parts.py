@@ -6,8 +6,9 @@ import torch
 
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.weights import Mlps, Norm
+from localmla.formats.codecs import codec_of
 from localmla.formats.format import WHOLE_ROW, Format, Layout
-from localmla.formats.matrix import Matrix, pack_codes
+from localmla.formats.matrix import Matrix
 
 INT4, INT8, BF16 = Format("int4", 32), Format("int8", 64), Format("bfloat16")
 AWQ = Format("int4", 128, "float16", zeros=True)
@@ -30,7 +31,7 @@ def matrix(rows, columns, format, device):
         torch.randint(count // 4, count * 3 // 4, grid, dtype=torch.uint8) if format.zeros else None
     )
     order = torch.randperm(columns).int() if format.ordered else None
-    return Matrix(pack_codes(codes, format), scales, format, zeros, order).to(device)
+    return Matrix(codec_of(format).pack(codes), scales, format, zeros, order).to(device)
 
 
 def norm(width, device):

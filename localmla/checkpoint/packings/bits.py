@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from localmla.checkpoint.quantization import Scheme
-from localmla.formats.format import Element, Float, Format
-from localmla.formats.matrix import pack_codes
+from localmla.formats.codecs import codec_of
+from localmla.formats.format import Float, Format
 from localmla.sizes import ceil_div
 
 
@@ -39,18 +39,23 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def pack(codes: Tensor, format: Format) -> Tensor:
-    """Fills up each row's last word."""
+    """uint8 codes to the format's words, with zeros to fill each row's last word."""
     spare = -codes.shape[1] % (32 // format.bits)
-    return pack_codes(functional.pad(codes, (0, spare)) if spare else row_major(codes), format)
+    return codec_of(format).pack(functional.pad(codes, (0, spare)) if spare else row_major(codes))
+
+
+def permuted(words: Tensor, columns: Tensor, format: Format) -> Tensor:
+    """The words of a matrix whose column `i` is this one's `columns[i]`."""
+    return pack(codec_of(format).unpack(words).index_select(1, columns), format)
 
 
 def integer_format(scheme: Scheme, scale: str) -> Format:
-    element: Element = "int4" if scheme.bits <= 4 else "int8"
+    element = "int4" if scheme.bits <= 4 else "int8"
     return Format(element, scheme.group, cast(Float, scale), scheme.band, not scheme.symmetric)
 
 
 def recentred(codes: Tensor, bits: int, format: Format) -> Tensor:
-    """Codes or zeros of fewer bits than the format's, moved from their middle to its."""
+    """Shifts codes or zero points of `bits` bits so that they keep their levels in `format`."""
     return codes + ((1 << format.bits - 1) - (1 << bits - 1))
 
 

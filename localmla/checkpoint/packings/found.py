@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from localmla.checkpoint.packings.recast import expanded, recast
 from localmla.checkpoint.packings.table import damaged
 from localmla.checkpoint.shards import Span, Stored
 from localmla.errors import ModelError
-from localmla.formats.format import WHOLE_ROW, Element, Float, Format
-from localmla.formats.matrix import Matrix, is_finite, unpack_codes
+from localmla.formats.codecs import codec_of
+from localmla.formats.format import WHOLE_ROW, Float, Format
+from localmla.formats.matrix import Matrix, is_finite
 
 
 class Found(NamedTuple):
@@ -43,7 +44,7 @@ def spans_of(*parts: Stored | None) -> frozenset[Span]:
 
 
 def plain(stored: Stored) -> Found:
-    format = Format(cast(Element, stored.dtype))
+    format = Format(stored.dtype)
     return Found(format, lambda: Matrix(stored.read(...), None, format), spans_of(stored))
 
 
@@ -57,6 +58,7 @@ def as_floats(found: Found, columns: int, dtype: Float, because: str) -> Found:
 
 
 def settle(entry: Entry, packed: Packed) -> Found:
+    """Keeps the values in a format that the kernels take, or failing that as floats."""
     columns, order = entry.shape[1], _order(entry, packed)
     digest = b"" if order is None else hashlib.sha256(order.numpy().tobytes()).digest()
 
@@ -79,16 +81,16 @@ def settle(entry: Entry, packed: Packed) -> Found:
 
 
 def _native(format: Format, columns: int) -> Format:
-    """The nearest format whose groups and bands divide these."""
+    """The nearest format that the kernels take. Its groups and bands divide the file's."""
     group = format.group & -format.group  # the largest power of two that divides it
     if group != format.group and format.group >= columns:
         group = WHOLE_ROW
-    banded = format.element == "fp8" and max(group, format.band) < WHOLE_ROW
+    banded = format.traits.banded and max(group, format.band) < WHOLE_ROW
     return format._replace(group=group, band=format.band if banded else 1)
 
 
 def _order(entry: Entry, packed: Packed) -> Tensor | None:
-    """The columns, sorted by group. None if that is how they lie."""
+    """The columns sorted by their group, or None if the file already has them so."""
     if packed.group_index is None:
         return None
     index: Tensor = packed.group_index.read(...).long()
@@ -104,7 +106,7 @@ def _order(entry: Entry, packed: Packed) -> Tensor | None:
 def _reordered(matrix: Matrix, order: Tensor | None) -> Matrix:
     assert order is not None
     format = matrix.format._replace(ordered=True)
-    codes = bits.pack(unpack_codes(matrix.codes, format).index_select(1, order), format)
+    codes = bits.permuted(matrix.codes, order, format)
     return Matrix(codes, matrix.scales, format, matrix.zeros, order)
 
 
@@ -113,10 +115,8 @@ def _checked(name: str, matrix: Matrix) -> Matrix:
     assert matrix.scales is not None
     if not is_finite(matrix.scales):
         raise damaged(name, "has a NaN or infinite scale")
-    if format.element == "fp8":  # whose NaNs are the highest signed and unsigned bytes
-        signed, unsigned = matrix.codes.view(torch.int8), matrix.codes.view(torch.uint8)
-        if signed.max() == 127 or unsigned.max() == 255:
-            raise damaged(name, "holds a NaN weight")
+    if codec_of(format).has_nan(matrix.codes):
+        raise damaged(name, "holds a NaN weight")
     if matrix.zeros is None or format.zeros:
         return matrix
     if (matrix.zeros != 2 ** (format.bits - 1)).any():

@@ -1,7 +1,5 @@
 """GGUF's blocks. Q4_0 and Q8_0 are int4 and int8 in groups of 32; the others are expanded."""
 
-from typing import cast
-
 import gguf
 import numpy as np
 import torch
@@ -13,8 +11,9 @@ from localmla.checkpoint.packings.recast import row_runs
 from localmla.checkpoint.packings.table import FLOATS, damaged
 from localmla.checkpoint.shards import Stored
 from localmla.errors import ModelError
-from localmla.formats.format import Element, Format
-from localmla.formats.matrix import Matrix, pack_codes
+from localmla.formats.codecs import codec_of
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix
 
 KEPT = {"Q4_0": Format("int4", 32, "float16"), "Q8_0": Format("int8", 32, "float16")}
 
@@ -26,10 +25,10 @@ def find(entry: Entry, stored: Stored) -> Found:
     return Found(Format(dtype), lambda: Matrix.plain(floats(entry, stored)), spans_of(stored))
 
 
-def float_type(entry: Entry, stored: Stored) -> Element:
+def float_type(entry: Entry, stored: Stored) -> str:
     """What a tensor is read as, if not as it is."""
     if stored.dtype in FLOATS:
-        return cast(Element, stored.dtype)
+        return stored.dtype
     kind = gguf.GGMLQuantizationType[stored.dtype]
     try:
         gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
@@ -66,5 +65,5 @@ def _kept(stored: Stored) -> Matrix:
         scales[rows] = blocks[..., :2].view(torch.float16)[..., 0]
         octets = blocks[..., 2:]
         codes = torch.cat((octets & 15, octets >> 4), -1) if format.bits == 4 else octets ^ 128
-        words[rows] = pack_codes(codes.flatten(1), format)
+        words[rows] = codec_of(format).pack(codes.flatten(1))
     return Matrix(words, scales, format)

@@ -1,19 +1,24 @@
-"""bitsandbytes' nf4: the flattened matrix in blocks, whose scales may be quantized in turn."""
+"""Reads and writes bitsandbytes' nf4: a flat matrix in blocks, whose scales may be quantized."""
 
 import json
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.packings import bits
 from localmla.checkpoint.packings.found import Packed, spans_of
+from localmla.checkpoint.packings.recast import recast
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table, damaged
 from localmla.checkpoint.quantization import Quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import Stored
-from localmla.formats.format import NF4
-from localmla.formats.matrix import NF4_LEVELS, Matrix, unpack_codes
+from localmla.formats.codecs.nf4 import LEVELS, Nf4
+from localmla.formats.format import NF4, Format
+from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 STATE = "weight.quant_state.bitsandbytes__nf4"
@@ -43,13 +48,13 @@ def find(table: Table, name: str, shape: Shape, _: Quantization) -> Packed:
 
     def read() -> Matrix:
         settings = _read_state(name, state, shape, block)
-        if not torch.allclose(levels.read(...).float(), torch.tensor(NF4_LEVELS), atol=4e-3):
+        if not torch.allclose(levels.read(...).float(), torch.tensor(LEVELS), atol=4e-3):
             raise damaged(name, "has a quant_map that is not nf4's")
         scales = _expand(absmax.read(...), nested, settings) if nested else absmax.read(...).float()
         scales = scales.repeat_interleave(block // format.group)[: count // format.group]
         octets = codes.read(...).flatten().view(torch.uint8)
         if columns % 8:
-            words = bits.pack(unpack_codes(octets[None], format)[0, :count].view(shape), format)
+            words = bits.pack(Nf4().unpack(octets[None])[0, :count].view(shape), format)
         else:
             words = octets.view(rows, -1).view(torch.int32)
         return Matrix(words, scales.view(rows, -1), format)
@@ -74,3 +79,33 @@ def _expand(codes: Tensor, nested: list[Stored], settings: Settings) -> Tensor:
     levels: Tensor = nested[0].read(...).float()
     spread: Tensor = nested[1].read(...).float().repeat_interleave(_NESTED_BLOCK)[: len(codes)]
     return levels[codes.int()] * spread + settings.number("nested_offset", zero=True)
+
+
+def tensors_of(matrix: Matrix) -> dict[str, Tensor]:
+    """By the ends of their names."""
+    rows, columns, format = matrix.layout
+    block = math.gcd(format.group, columns, max(BLOCK_SIZES))  # blocks run on past a row's end
+    scales = recast(matrix, format._replace(group=block, scale="float32")).scales
+    assert scales is not None
+    state = {"quant_type": "nf4", "blocksize": block, "dtype": "bfloat16", "shape": [rows, columns]}
+    return {
+        "weight": matrix.codes.contiguous().view(torch.uint8).view(-1, 1),
+        "weight.absmax": scales.flatten(),
+        "weight.quant_map": torch.tensor(LEVELS),
+        STATE: torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8),
+    }
+
+
+def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
+    """For a model with no other quantized format."""
+    floats = {e.name for e, f in formats.items() if not f.quantized and e.role != "vector"}
+    if all(entry.role != "head" for entry in formats):
+        floats.add("lm_head")  # a tied head is no matrix of its own
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_compute_dtype": "bfloat16",
+        "bnb_4bit_use_double_quant": False,
+        "llm_int8_skip_modules": sorted(floats),
+    }

@@ -14,8 +14,9 @@ from torch import Tensor
 from localmla.engine.kernels.gpu.common import INTERPRETED, pointer, prefetch
 from localmla.engine.kernels.gpu.fp8 import from_fp8
 from localmla.engine.kernels.weights import Mlps
+from localmla.formats.codecs.nf4 import LEVELS as NF4_LEVELS
 from localmla.formats.format import Layout
-from localmla.formats.matrix import NF4_LEVELS, Matrix
+from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 # nf4's levels as 16-bit codes, whose bytes are looked up in tables of four words each.
@@ -52,7 +53,7 @@ def packing_of(layout: Layout, at: int = 0) -> Packing:
     rows, columns, format = layout
     groups = ceil_div(columns, format.group) if format.quantized else 0
     starts = (at + offset for offset in layout.offsets[:4])
-    element, group, *rest = format
+    element, group, *rest = format[:6]
     return Packing(rows, columns, element, format.bits, group, groups, *rest, *starts)  # type: ignore[arg-type]
 
 
