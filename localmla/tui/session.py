@@ -135,7 +135,7 @@ class Session:
             self._stop_if_deleted()
             async with self._loading:
                 if not self.backend.is_loaded:
-                    await self._load(self.model or reply.model, questions)
+                    await self._load_again(self.model or reply.model, questions)
             await self._write_within_context(reply, questions)
         except (LocalmlaError, asyncio.CancelledError) as error:
             reply.ending = "error" if isinstance(error, LocalmlaError) else "stopped"
@@ -187,6 +187,12 @@ class Session:
     def _stop_if_deleted(self) -> None:
         if self.chat.is_deleted:
             raise InputError(DELETED_ELSEWHERE)
+
+    async def _load_again(self, name: str, questions: Questions) -> None:
+        """A message does not undo `localmla rm` with a download."""
+        if self.profile and not await self.backend.has(name):
+            raise InputError(f"{name} has been removed. Choose a model with Ctrl+L.")
+        await self._load(name, questions)
 
     async def _load(self, name: str, questions: Questions) -> None:
         """The last model gives way only once this one is on disk."""
@@ -259,6 +265,8 @@ class Session:
                         reply.reasoning += update.text
                     case Scores():
                         reply.scores.extend(update.tokens)
+                    case Done(looped=True):
+                        reply.ending = "looped"
                     case Done(reason="length"):
                         used = self.meter.context_tokens or 0
                         is_full = self.context is not None and used >= self.context

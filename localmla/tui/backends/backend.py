@@ -59,7 +59,7 @@ class Backend(ABC):
     @property
     @abstractmethod
     def is_loaded(self) -> bool:
-        """Not before `load`, nor after a crash."""
+        """Not before `load`, nor after a crash, nor once the model's files have changed."""
 
     @abstractmethod
     async def offers(self) -> list[Offer]: ...

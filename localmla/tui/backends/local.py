@@ -22,6 +22,7 @@ from localmla.tui.backends.pulling import pull
 from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import KNOBS, Values
 from localmla.worker import Worker
+from localmla.worker.stamp import Stamp, stamp_of
 
 _FIRST_DOWNLOAD_BYTES = 35 * 10**9  # the most to suggest to someone who has yet to try it
 _CLOSING_S = 3
@@ -37,13 +38,16 @@ class LocalBackend(Backend):
         self._options, self._where_it_runs = options, where_it_runs
         self._options_for = options_for or (lambda _: options)
         self._worker: Worker | None = None
+        self._folder = Path()
+        self._stamp: Stamp = frozenset()  # of the files that the worker has loaded from there
         self._budget: Budget | None = None
         self._defaults = Sampling()
         self._ask = Ask()
 
     @property
     def is_loaded(self) -> bool:
-        return self._worker is not None and self._worker.alive
+        is_running = self._worker is not None and self._worker.alive
+        return is_running and stamp_of(self._folder) == self._stamp
 
     async def offers(self) -> list[Offer]:
         return await asyncio.to_thread(self._offers)
@@ -67,6 +71,7 @@ class LocalBackend(Backend):
         with _explained():
             await asyncio.to_thread(self._empty_machine)
             source, folder = resolve(name), installed_folder(name)
+            self._folder, self._stamp = folder, stamp_of(folder)
             self._worker = worker = await Worker.start(folder, self._options_for(name), reporter)
         name = str(folder.resolve()) if isinstance(source, Path) else (source.find() or source).name
         try:

@@ -12,7 +12,7 @@ from localmla.tui.chats.scores import ScoreLog
 TITLE_CHARACTERS = 80
 
 # How a reply ended. None: it is being written, or its window was killed.
-Ending = Literal["stop", "length", "context", "stopped", "error"] | None
+Ending = Literal["stop", "length", "context", "looped", "stopped", "error"] | None
 
 
 def _new_id() -> str:

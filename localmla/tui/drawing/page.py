@@ -19,6 +19,7 @@ _ENDINGS = {
     None: "Cut short: its window was closed, or is still writing",
     "length": "Cut at the reply length",
     "context": "Cut short: the context is full",
+    "looped": "Cut short: it kept repeating itself",
     "stopped": "Stopped",
     "error": "Cut short by an error",
 }
