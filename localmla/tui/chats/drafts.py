@@ -1,11 +1,11 @@
 """What has been typed and not sent. It outlives its window, and goes to the next that opens."""
 
-import fcntl
 import uuid
 from pathlib import Path
 from typing import IO
 
 from localmla.errors import ResourceError
+from localmla.platform.locks import try_to_lock
 from localmla.tui.chats.chat import Draft, Edit, joined
 from localmla.tui.chats.history import History
 
@@ -47,18 +47,11 @@ class Drafts:
         return self._history.path.parent / "locks" / f"window-{window}"
 
     def _claim(self, window: str) -> IO[bytes] | None:
-        """Not with filelock, whose import would hold up a key."""
         path = self._lock_path(window)
         try:
             path.parent.mkdir(exist_ok=True)
-            lock = path.open("ab")
+            return try_to_lock(path)
         except OSError as error:
             raise ResourceError(
                 f"The draft is not saved. Check {path}: {error.strerror}."
             ) from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            lock.close()
-            return None
-        return lock
