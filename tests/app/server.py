@@ -11,7 +11,7 @@ def chunk(text=None, finish_reason=None, **delta):
 
 
 class Server(ThreadingHTTPServer):
-    """A reply is an iterable of chunks, or a status and a body."""
+    """A reply is an iterable of chunks, or a status, a body and any headers."""
 
     def __init__(self, *replies, owner="someone"):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -45,13 +45,14 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(reply := self.server.replies.pop(0), tuple):
             self._answer(*reply)
             return
-        self._answer(200, "", "text/event-stream")
+        self._answer(200, "", {"Content-Type": "text/event-stream"})
         with contextlib.suppress(ConnectionError):
             for each in reply:
                 self.wfile.write(f"data: {json.dumps(each)}\n\n".encode())
 
-    def _answer(self, status, body, kind="application/json"):
+    def _answer(self, status, body, headers=None):
         self.send_response(status)
-        self.send_header("Content-Type", kind)
+        for name, value in {"Content-Type": "application/json", **(headers or {})}.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body.encode())

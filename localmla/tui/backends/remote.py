@@ -1,9 +1,9 @@
 """Any server that speaks OpenAI's chat completions."""
 
+import asyncio
 import contextlib
 import json
-import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
 import httpx2
@@ -11,7 +11,6 @@ import httpx2
 from localmla.chat.ask import (
     CHAT_KEY_PREFIX,
     Done,
-    PromptTooLongError,
     Reasoning,
     Score,
     Scores,
@@ -19,15 +18,21 @@ from localmla.chat.ask import (
     Update,
 )
 from localmla.errors import InputError, LocalmlaError, ModelError
+from localmla.network import making_client, proxy_variable
 from localmla.reporting import Reporter
 from localmla.tui.backends.backend import (
     ALTERNATIVES,
     Agrees,
     Backend,
-    NoAnswerError,
     Offer,
     Profile,
     Readings,
+)
+from localmla.tui.backends.remote_failures import (
+    failure,
+    refusal,
+    refusal_by_status,
+    whole_characters,
 )
 from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import KNOBS, Values
@@ -38,9 +43,10 @@ _KNOBS_BY_OWNER = {
     **dict.fromkeys((OURS, "vllm", "sglang"), tuple(KNOBS)),
     "llamacpp": (*_STANDARD, "top_k", "min_p", "thinking"),
 }
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
-_OUR_COUNTS = re.compile(r"(about )?(\d+) tokens > (\d+) maximum")
-_ANSWER_S = 10  # for all but a reply, which may wait minutes for a model to load
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")  # which no proxy stands in front of
+_ANSWER_S = 10  # for a connection, and for all of any answer but a reply
+_NOTICE_S = 30  # without a word of a reply
+_SILENCE_S = 600  # without a byte of one: a server may load a model, or read a long prompt
 
 
 class RemoteBackend(Backend):
@@ -50,12 +56,16 @@ class RemoteBackend(Backend):
         if not (key.isascii() and key.isprintable()):
             raise InputError("The API key has characters that no key has. Copy it again.")
         self.url = str(address.copy_with(userinfo=b"")).rstrip("/")
-        self._client = httpx2.AsyncClient(
-            base_url=address,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx2.Timeout(_ANSWER_S, read=None),
-            trust_env=address.host not in ("127.0.0.1", "::1", "localhost"),  # for proxies
-        )
+        is_far = address.host not in _LOOPBACK
+        self._proxy_variable = proxy_variable(self.url) if is_far else None
+        with making_client():
+            self._client = httpx2.AsyncClient(
+                base_url=address,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx2.Timeout(_SILENCE_S, connect=_ANSWER_S),
+                trust_env=is_far,
+            )
+        self._reporter = Reporter()
         self._card: dict[str, Any] = {}
 
     @property
@@ -79,7 +89,7 @@ class RemoteBackend(Backend):
 
     async def load(self, name: str, reporter: Reporter) -> Profile:
         """A name that is not listed may be an alias, so the server is left to judge it."""
-        cards = await self._cards()
+        cards, self._reporter = await self._cards(), reporter
         unlisted = {"id": name, "owned_by": cards[0].get("owned_by") if cards else None}
         self._card = next((card for card in cards if card["id"].lower() == name.lower()), unlisted)
         knobs = _KNOBS_BY_OWNER.get(str(self._card.get("owned_by")), _STANDARD)
@@ -89,25 +99,27 @@ class RemoteBackend(Backend):
         self, chat: Chat, chosen: Values, wants_scores: bool
     ) -> AsyncGenerator[Update, None]:
         body = self._request(chat, chosen, wants_scores)
-        reason, whole = None, False
+        reason, whole, looped = None, False, False
         usage: dict[str, Any] = {}
-        with self._explained():
+        with self._explained(_SILENCE_S), self._noticing_silence() as has_spoken:
             async with self._client.stream("POST", "chat/completions", json=body) as response:
                 await self._check(response)
                 async for event in httpx2.EventSource(response):
+                    has_spoken()
                     if whole := event.data.strip() == "[DONE]":
                         break
                     chunk = json.loads(event.data or "{}")
                     if chunk.get("error"):
-                        raise _refusal(chunk, "The server has failed")
+                        raise refusal(chunk, "The server has failed")
                     usage = chunk.get("usage") or usage
                     for choice in (chunk.get("choices") or [])[:1]:
                         reason = choice.get("finish_reason") or reason
+                        looped = looped or choice.get("looped") is True
                         for update in _updates(choice):
                             yield update
             if not (whole or reason):
                 raise ModelError(f"{self.url} broke off the reply. Try again.")
-            yield _done(reason, usage)
+            yield _done(reason, looped, usage)
 
     def retune(self, chosen: Values) -> None:
         """The API has no way."""
@@ -138,25 +150,37 @@ class RemoteBackend(Backend):
             body.update(logprobs=True, top_logprobs=ALTERNATIVES)
         return body
 
-    async def _cards(self, patience_s: float = _ANSWER_S) -> list[dict[str, Any]]:
-        with self._explained():
-            await self._check(response := await self._client.get("models", timeout=patience_s))
-            return [{**card, "id": _text(card["id"])} for card in response.json()["data"] or []]
+    async def _cards(self, patience_s: float | None = None) -> list[dict[str, Any]]:
+        with self._explained(patience_s := patience_s or _ANSWER_S):
+            async with asyncio.timeout(patience_s):
+                await self._check(response := await self._client.get("models"))
+            cards = response.json()["data"] or []
+            return [{**card, "id": whole_characters(card["id"])} for card in cards]
 
     async def _check(self, response: httpx2.Response) -> None:
-        if response.status_code == 401:
-            raise InputError(f"{self.url} wants a valid key. Give it with --api-key.")
         if not response.is_success:
             await response.aread()
-            lead = f"{self.url} answered {response.status_code}"
-            try:
-                document = response.json()
-            except ValueError:
-                raise ModelError(f"{lead}. Check the address; most end in /v1.") from None
-            raise _refusal(document, lead)
+            raise refusal_by_status(response, self.url)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _noticing_silence(self) -> Iterator[Callable[[], None]]:
+        """Yields what to call at each sign of life."""
+        loop = asyncio.get_running_loop()
+        notice = f"Still waiting for {self.url}. Esc stops the reply."
+        timer = loop.call_later(_NOTICE_S, self._reporter.notice, notice)
+
+        def restart() -> None:
+            nonlocal timer
+            timer.cancel()
+            timer = loop.call_later(_NOTICE_S, self._reporter.notice, notice)
+
+        try:
+            yield restart
+        finally:
+            timer.cancel()
+
+    @contextlib.contextmanager
+    def _explained(self, patience_s: float) -> Iterator[None]:
         strange = f"{self.url} does not answer as OpenAI's API does. Check the address."
         try:
             yield
@@ -164,11 +188,8 @@ class RemoteBackend(Backend):
             raise
         except (httpx2.SSEError, ValueError, LookupError, TypeError, AttributeError):
             raise ModelError(strange) from None
-        except httpx2.HTTPError as error:
-            cause = str(error).rstrip(".") or type(error).__name__
-            raise NoAnswerError(
-                f"No answer from {self.url} ({cause}). Check that the server is running."
-            ) from None
+        except (httpx2.HTTPError, OSError) as error:
+            raise failure(error, self.url, self._proxy_variable, patience_s) from None
 
 
 def _address(url: str) -> httpx2.URL:
@@ -190,27 +211,22 @@ def _context(card: dict[str, Any]) -> int | None:
     return context if isinstance(context, int) else None
 
 
-def _text(value: str | None) -> str:
-    """JSON can hold half a character, which neither a terminal nor SQLite takes."""
-    return (value or "").encode(errors="replace").decode()
-
-
 def _updates(choice: dict[str, Any]) -> Iterator[Update]:
     if entries := (choice.get("logprobs") or {}).get("content"):
         yield Scores(list(map(_score, entries)))
     delta = choice.get("delta") or {}
-    if reasoning := _text(delta.get("reasoning_content") or delta.get("reasoning")):
+    if reasoning := whole_characters(delta.get("reasoning_content") or delta.get("reasoning")):
         yield Reasoning(reasoning)
-    if content := _text(delta.get("content")):
+    if content := whole_characters(delta.get("content")):
         yield Text(content)
 
 
 def _score(entry: dict[str, Any]) -> Score:
-    text, top = _text(entry["token"]), list(map(_score, entry.get("top_logprobs") or []))
+    text, top = whole_characters(entry["token"]), list(map(_score, entry.get("top_logprobs") or []))
     return Score(0, text, bytes(entry.get("bytes") or text.encode()), float(entry["logprob"]), top)
 
 
-def _done(reason: str | None, usage: dict[str, Any]) -> Done:
+def _done(reason: str | None, looped: bool, usage: dict[str, Any]) -> Done:
     """What the server has not counted is 0."""
     return Done(
         reason="length" if reason == "length" else "stop",
@@ -221,16 +237,5 @@ def _done(reason: str | None, usage: dict[str, Any]) -> Done:
         reasoning_tokens=0,
         prefill_tps=0,
         decode_tps=0,
+        looped=looped,
     )
-
-
-def _refusal(document: Any, lead: str) -> LocalmlaError:
-    error = document.get("error") or document.get("detail") or document
-    words = _text(str(error.get("message", error) if isinstance(error, dict) else error))[:500]
-    if _TOO_LONG.search(str(error)):
-        if counts := _OUR_COUNTS.search(words):
-            return PromptTooLongError(
-                words, int(counts[2]), int(counts[3]), is_estimate=bool(counts[1])
-            )
-        return PromptTooLongError(words)
-    return ModelError(f"{lead}: {words}")
