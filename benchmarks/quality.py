@@ -53,7 +53,7 @@ def cases(arguments: argparse.Namespace, original: Checkpoint):
     variants = (
         (arguments.model, {}),
         (arguments.fp8_cache, {"cache_type": "fp8"}),
-        (arguments.gpu_rounding, {"kernels": lambda: ReferenceKernels(byte_products=True)}),
+        (arguments.gpu_rounding, {"kernels": lambda: ReferenceKernels(capability=90)}),
     )
     for models, changes in variants:
         for name, path in models:

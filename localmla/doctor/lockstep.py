@@ -36,21 +36,11 @@ from localmla.platform.allocation import Arena
 _CPU = torch.device("cpu")
 
 
-class _TensorCoreTwin(ReferenceKernels):
-    def __init__(self, has_fp8: bool) -> None:
-        super().__init__()
-        self._has_fp8 = has_fp8
-
-    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        self.byte_products = self._has_fp8 or matrix.format.integer
-        return super()._multiply(x, matrix)
-
-
 def twin_of(kernels: Kernels, tokens: int) -> ReferenceKernels:
     """The reference, rounding activations where these kernels do."""
     card = getattr(kernels, "device", None)
     if card and tokens > 4:
-        return _TensorCoreTwin(card.capability >= 89)
+        return ReferenceKernels(capability=card.capability)
     return ReferenceKernels(rounds=True)
 
 

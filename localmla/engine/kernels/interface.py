@@ -27,10 +27,19 @@ ROUNDING_GROUP = 32  # activations that share a scale when rounded to int8
 ROUNDING_BLOCK = 128  # the same for tensor cores: an outlier coarsens only its own block
 
 
-def has_byte_products(format: Format) -> bool:
-    """Whether tensor cores can take the codes as they are, with activations in the same type."""
-    plain = format.bits == 8 and not format.zeros and not format.ordered
-    return plain and format.group >= (WHOLE_ROW if format.integer else ROUNDING_BLOCK)
+def tensor_core_type(format: Format, capability: int) -> str | None:
+    """The 8-bit type in which a card's tensor cores take these codes as they are, if any.
+
+    Activations are then rounded to the same type. int8 in groups is kept to bf16 products.
+    """
+    if format.zeros or format.ordered:
+        return None
+    match format.traits.tensor_core:
+        case "int8" if format.group >= WHOLE_ROW:
+            return "int8"
+        case "e4m3" if format.group >= ROUNDING_BLOCK and capability >= 89:
+            return "e4m3"
+    return None
 
 
 class Kernels(Protocol):

@@ -17,7 +17,7 @@ from localmla.engine.kernels.interface import (
     NOT_FINITE,
     ROUNDING_BLOCK,
     ROUNDING_GROUP,
-    has_byte_products,
+    tensor_core_type,
 )
 from localmla.engine.kernels.weights import (
     FeedForward,
@@ -41,14 +41,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class ReferenceKernels:
     """With `rounds`, integer weights multiply activations rounded to int8, as in decode.
 
-    With `byte_products`, activations are rounded as for a GPU's 8-bit tensor cores, for the weights
-    that those take.
+    With a GPU's `capability`, activations are rounded as for its 8-bit tensor cores, for the
+    weights that those take.
     """
 
     name = "torch"
 
-    def __init__(self, rounds: bool = False, byte_products: bool = False) -> None:
-        self.rounds, self.byte_products = rounds, byte_products
+    def __init__(self, rounds: bool = False, capability: int = 0) -> None:
+        self.rounds, self.capability = rounds, capability
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return table[tokens].expand() * scale
@@ -151,8 +151,8 @@ class ReferenceKernels:
         weights: Tensor = dataclasses.replace(matrix, order=None).expand()
         if matrix.order is not None:
             x = x[:, matrix.order]
-        if self.byte_products and has_byte_products(matrix.format):
-            x = _rounded(x, ROUNDING_BLOCK, matrix.format.integer)
+        if self.capability and (operand := tensor_core_type(matrix.format, self.capability)):
+            x = _rounded(x, ROUNDING_BLOCK, operand == "int8")
         elif self.rounds and matrix.format.integer:
             x = _rounded(x, ROUNDING_GROUP, True)
         return x @ weights.T

@@ -18,7 +18,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
 )
-from localmla.formats.format import Layout
+from localmla.formats.format import Layout, unsupported
 from localmla.formats.matrix import Matrix
 
 native: Any = _native
@@ -123,5 +123,12 @@ def _feed_forward(block: FeedForward) -> Any:
 def _placed(layout: Layout, codes: int, scales: int, zeros: int, order: int) -> Any:
     rows, columns, format = layout
     parts = codes, scales, zeros * format.zeros, order * format.ordered
-    elements = native.Element[format.element], native.Element[format.scale]
+    elements = _element(format.element), _element(format.scale)
     return native.Matrix(*parts, rows, columns, *elements, format.group, format.band)
+
+
+@functools.cache
+def _element(name: str) -> Any:
+    if name not in native.Element.__members__:
+        raise unsupported(name, "the C++ kernels")
+    return native.Element[name]

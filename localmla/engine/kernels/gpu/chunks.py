@@ -3,8 +3,8 @@
 A chunk is 16 bytes of a row's codes, the load of one thread. Tiles are `[chunks, rows, 4 words]`:
 in that order Triton lays a warp along the chunks, and needs no shared memory for the weights.
 
-Activations are rounded in groups of 32, to int8 for `dp4a` or, for fp8 weights, to fp16. Those that
-meet one word of codes are packed into one word in each of two planes.
+Activations are rounded in groups of 32, to int8 or fp16 as the weights' codec asks, and packed
+into its planes. `codecs/base.py` defines those.
 """
 
 from typing import Any
@@ -12,36 +12,19 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from localmla.engine.kernels.gpu.common import INTERPRETED, largest_size, wait
-from localmla.engine.kernels.gpu.fp8 import LARGEST_HALF, multiply_word
-from localmla.engine.kernels.gpu.packed import NF4_STEPS, groups_before, nf4_bytes
+from localmla.engine.kernels.gpu.common import largest_size, wait
+from localmla.engine.kernels.gpu.packed import groups_before
 
-
-@triton.jit
-def _dp4a(codes: tl.tensor, levels: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Adds the products of four unsigned bytes by four signed ones."""
-    if INTERPRETED:
-        for shift in tl.static_range(0, 32, 8):
-            sums += (codes >> shift & 255) * (levels << (24 - shift) >> 24)
-    else:
-        sums = tl.inline_asm_elementwise(
-            "dp4a.u32.s32 $0, $1, $2, $3;",
-            "=r,r,r,r",
-            [codes, levels, sums],
-            dtype=tl.int32,
-            is_pure=True,
-            pack=1,
-        )
-    return sums
+_LARGEST_HALF = tl.constexpr(16)  # so that four products with levels up to 448 add up within fp16
 
 
 @triton.jit
 def round_groups(groups: tl.tensor, W: tl.constexpr) -> Any:
     """`[groups, 32]` floats to levels, as the low bits of int32, and `[groups, 1]` steps."""
-    TOP: tl.constexpr = LARGEST_HALF if W.element == "fp8" else 127
+    TOP: tl.constexpr = _LARGEST_HALF if W.codec.input_bytes == 2 else 127
     largest = largest_size(groups)
     scaled = groups * (TOP / largest)
-    if W.element == "fp8":
+    if W.codec.input_bytes == 2:
         levels = scaled.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
     else:  # adding 1.5 * 2^23 rounds to a whole number, which lands in the low bits
         levels = (scaled + 12582912.0).to(tl.int32, bitcast=True) & 255
@@ -49,24 +32,13 @@ def round_groups(groups: tl.tensor, W: tl.constexpr) -> Any:
 
 
 @triton.jit
-def plane_and_place(columns: tl.tensor, W: tl.constexpr) -> Any:
-    """For the columns of one word of codes: each level's plane, and its place in that word."""
-    if W.element == "int4":
-        plane, place = columns % 2, columns // 2
-    elif W.element == "nf4":
-        plane, place = columns // 4, columns % 4 ^ 1
-    elif W.element == "fp8":
-        plane, place = columns // 2, columns % 2
-    else:
-        plane, place = columns * 0, columns
-    return plane, place
-
-
-@triton.jit
 def load_chunks(
     matrix: tl.tuple, rows: tl.tensor, chunks: tl.tensor, inside: tl.tensor, W: tl.constexpr
 ) -> Any:
-    """Words, scales and zeros. The matrix's pointers may be `[chunks]`, with a matrix for each."""
+    """The chunks' words, scales and zero points.
+
+    The pointers of `matrix` may be `[chunks]`, which gives each chunk a matrix of its own.
+    """
     codes, scales, zeros, _ = matrix
     first_words = (codes + chunks * 4)[:, None] + rows[None, :] * (W.columns * W.bits // 32)
     word_places = tl.multiple_of(first_words[:, :, None] + tl.arange(0, 4), (1, 1, 16))
@@ -77,7 +49,7 @@ def load_chunks(
     if W.zeros:
         zero = tl.load((zeros + groups)[:, None] + starts, inside[:, None], 0).to(tl.int32)
     else:
-        zero = tl.full((1, 1), 2**15 if W.element == "nf4" else 2 ** (W.bits - 1), tl.int32)
+        zero = tl.full((1, 1), W.codec.zero, tl.int32)
     return words, factors, zero
 
 
@@ -85,39 +57,19 @@ def load_chunks(
 def multiply_chunks(
     loaded: tl.tuple, first: tl.tensor, second: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
-    """`[chunks, rows]` sums, from both planes' `[chunks, 4]` words. They lack the levels' step."""
+    """`[chunks, rows]` sums for two `[chunks, 4]` planes, before the activations' steps."""
     words, factors, zero = loaded
-    first, second = first[:, None, :], second[:, None, :]
-    none, ones = tl.zeros_like(words), tl.zeros_like(first) + 0x01010101
-    total = _dp4a(ones, first, tl.zeros_like(first))
-    if W.bits == 4:
-        total = _dp4a(ones, second, total)
-    first, second = first + none, second + none
-    if W.element == "fp8":
-        result = tl.sum(multiply_word(words, first, second), 2)
-    else:
-        if W.element == "int4":
-            sums = _dp4a(words >> 4 & 0x0F0F0F0F, second, _dp4a(words & 0x0F0F0F0F, first, none))
-        elif W.element == "nf4":
-            high, low = nf4_bytes(words)
-            next_high, next_low = nf4_bytes(words >> 16)
-            sums = _dp4a(next_high, second, _dp4a(high, first, none)) << 8
-            sums = _dp4a(next_low, second, _dp4a(low, first, sums))
-        else:
-            sums = _dp4a(words, first, none)
-        result = (tl.sum(sums, 2) - tl.sum(total, 2) * zero).to(tl.float32)
-    if W.element == "nf4":
-        result *= 1 / NF4_STEPS
-    return result * factors.to(tl.float32)
+    sums = W.codec.dot(words, first[:, None, :], second[:, None, :], zero, W)
+    return sums * factors.to(tl.float32)
 
 
 @triton.jit
 def _multiply_rounded(loaded: tl.tuple, x: tl.tensor, W: tl.constexpr) -> tl.tensor:
     CHUNKS: tl.constexpr = loaded[0].shape[0]
     levels, steps = round_groups(x, W)
-    plane, place = plane_and_place(tl.arange(0, 32 // W.bits), W)
+    plane, place = W.codec.places(tl.arange(0, 32 // W.bits), W)
     levels = tl.reshape(levels, (CHUNKS, 4, 32 // W.bits))
-    levels <<= place * (16 if W.element == "fp8" else 8)
+    levels <<= place * (8 * W.codec.input_bytes)
     first, second = tl.sum(levels * (1 - plane), 2), tl.sum(levels * plane, 2)
     steps = tl.max(tl.reshape(tl.broadcast_to(steps, x.shape), (CHUNKS, 128 // W.bits)), 1)
     # With `steps[:, None]`, Triton would move the weights' sums into the layout of `x`.
@@ -126,7 +78,7 @@ def _multiply_rounded(loaded: tl.tuple, x: tl.tensor, W: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _finish(sums: tl.tensor, squares: tl.tensor, eps: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """Rounding does not depend on a common factor, so the norm's comes last."""
+    """Sums the chunks and divides by the input's RMS, which can wait: rounding ignores it."""
     return tl.sum(sums, 0) * tl.rsqrt(tl.sum(tl.sum(squares, 1)) / W.columns + eps)
 
 
@@ -145,7 +97,7 @@ def multiply_rows(
 ) -> Any:
     """`matrix[rows] @ norm(x[t])` for each `t` of TOKENS, which are 0, 1 and so on.
 
-    With `WAIT`, it asks for weights before it waits for `x`.
+    With `WAIT`, it starts loading weights before it waits for the kernel that writes `x`.
     """
     TILE: tl.constexpr = CHUNKS * 128 // W.bits
     GROUP: tl.constexpr = 32 if W.group else 128 // W.bits

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-# Triton's interpreter runs no inline assembly, so each piece has a plain twin.
+# Triton's interpreter runs no inline assembly, so each piece has a plain equivalent.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _UNALIGNED = ("tokens", "positions", "slots", "params")  # rows of one upload
 

@@ -10,7 +10,6 @@ from localmla.engine.kernels.gpu.chunks import (
     load_chunks,
     multiply_chunks,
     multiply_rows,
-    plane_and_place,
     round_groups,
 )
 from localmla.engine.kernels.gpu.common import (
@@ -64,16 +63,16 @@ def _open_group(
     both = multiply_rows(matrix_at(address, W), rows, x, norm, eps, W, CHUNKS, False, (0,), 0)[0]
     both, is_up = tl.reshape(both, (2, 32)), tl.arange(0, 2)[:, None] == 1
     gate, up = tl.sum(tl.where(is_up, 0.0, both), 0), tl.sum(tl.where(is_up, both, 0.0), 0)
-    rounded, own_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)
+    rounded, group_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)
     columns = tl.arange(0, 32)[None, :]
     word = columns // (32 // DOWN.bits)
-    plane, place = plane_and_place(columns % (32 // DOWN.bits), DOWN)
-    if DOWN.element == "fp8":
+    plane, place = DOWN.codec.places(columns % (32 // DOWN.bits), DOWN)
+    if DOWN.codec.input_bytes == 2:
         halves = levels.to(tl.pointer_type(tl.uint16))
         tl.store(halves + word // 4 * 16 + plane * 8 + word % 4 * 2 + place, rounded.to(tl.uint16))
     else:
         tl.store(levels + plane * 16 + word * 4 + place, rounded.to(tl.uint8))
-    tl.store(step + tl.zeros((1, 1), tl.int32), own_step * weight)
+    tl.store(step + tl.zeros((1, 1), tl.int32), group_step * weight)
 
 
 @kernel
@@ -168,7 +167,7 @@ def _sum_downs(
 ) -> tl.tensor:
     """The picks' rows are taken as one long row, which keeps all threads busy at any width."""
     ROW_CHUNKS: tl.constexpr = W.columns * W.bits // 128
-    CHUNK_WORDS: tl.constexpr = 4 if W.element == "int8" else 8
+    CHUNK_WORDS: tl.constexpr = 4 * W.planes
     sums = tl.zeros((CHUNKS, rows.shape[0]), tl.float32)
     for start in tl.static_range(0, PICKS * ROW_CHUNKS, CHUNKS):
         chunks = start + tl.arange(0, CHUNKS)
@@ -183,7 +182,7 @@ def _sum_downs(
         starts = groups * (ROOM // 4) + chunks % (W.bits // 4) * CHUNK_WORDS
         places = levels.to(tl.pointer_type(tl.int32)) + starts[:, None] + tl.arange(0, 4)
         first = tl.load(places, held[:, None], 0)
-        second = first if W.element == "int8" else tl.load(places + 4, held[:, None], 0)
+        second = first if W.planes == 1 else tl.load(places + 4, held[:, None], 0)
         sums += (
             multiply_chunks(loaded, first, second, W) * tl.load(steps + groups, held, 0.0)[:, None]
         )
@@ -235,7 +234,7 @@ def add_feed_forward(
     count, hidden = residual.shape
     dense_gates, dense_down = packings_of(block.dense)
     expert_gates, expert_down = packings_of(block.experts)
-    room = 64 if "fp8" in (dense_down.element, expert_down.element) else 32
+    room = 32 * max(dense_down.codec.input_bytes, expert_down.codec.input_bytes)
     tables = [mlps.addresses if mlps else None for mlps in (block.dense, block.experts)]
     experts, weights = routing if routing and block.experts else (None, None)
     count_of_experts = len(block.experts.slots) if block.experts else 0

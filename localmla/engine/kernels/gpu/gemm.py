@@ -20,12 +20,10 @@ from localmla.engine.kernels.gpu.common import (
     wait,
 )
 from localmla.engine.kernels.gpu.device import Device
-from localmla.engine.kernels.gpu.fp8 import from_fp8
 from localmla.engine.kernels.gpu.packed import (
     Packing,
     groups_before,
     matrix_at,
-    nf4_level,
     packing_of,
     parts_of,
     prefetch_rows,
@@ -41,31 +39,6 @@ class Groups(NamedTuple):
     picks: Tensor  # int32 [experts, tokens]
     counts: Tensor  # int32 [experts]
     experts: Tensor  # int32 [tokens, top_k]
-
-
-@triton.jit
-def _unpack_nibbles(octets: tl.tensor, scales: tl.tensor, zeros: tl.tensor) -> tl.tensor:
-    """Both weights of each byte, on a new last axis."""
-    if INTERPRETED:
-        low, high = (octets & 15).to(tl.int32) - zeros, (octets >> 4).to(tl.int32) - zeros
-        low, high = low.to(tl.bfloat16) * scales, high.to(tl.bfloat16) * scales
-    else:  # under the bits 0x43, a nibble reads as the bf16 number 128 + nibble
-        low, high = tl.inline_asm_elementwise(
-            """{ .reg .b32 pair, one, offset, scale, zero;
-            mov.b32 one, 0x3f803f80; mov.b32 zero, 0x80008000;
-            mov.b32 scale, {$3, $3}; mov.b32 offset, {$4, $4};
-            mul.lo.u32 pair, $2, 0x1001;
-            lop3.b32 pair, pair, 0x000f000f, 0x43004300, 0xea;
-            fma.rn.bf16x2 pair, pair, one, offset;
-            fma.rn.bf16x2 pair, pair, scale, zero;
-            mov.b32 {$0, $1}, pair; }""",
-            "=h,=h,r,h,h",
-            [octets.to(tl.uint32), scales, (zeros | 0xC300).to(tl.uint16)],
-            dtype=(tl.bfloat16, tl.bfloat16),
-            is_pure=True,
-            pack=1,
-        )
-    return tl.join(low, high)
 
 
 @triton.jit
@@ -91,7 +64,7 @@ def _load_octets(
 def _load_weights(
     matrix: tl.tuple, rows: tl.tensor, start: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """bf16 `[rows, DEPTH]`, finite past the last column."""
+    """`[rows, DEPTH]` weights in bf16. Those past the last column are finite."""
     codes, scales, zeros, _ = matrix
     if W.group:
         GROUPS: tl.constexpr = (DEPTH + W.group - 1) // W.group
@@ -101,18 +74,8 @@ def _load_weights(
         if W.zeros:
             zero = _load_groups(zeros, rows, start, W, GROUPS)[:, :, None].to(tl.int32)
         else:
-            zero = tl.full((1, 1, 1), 2 ** (W.bits - 1), tl.int32)
-        if W.element == "int4":
-            weights = _unpack_nibbles(octets, factors.to(tl.bfloat16), zero)
-        elif W.element == "nf4":
-            weights = tl.join(nf4_level(octets >> 4) * factors, nf4_level(octets) * factors)
-        elif W.element == "fp8":
-            weights = from_fp8(octets).to(tl.float32) * factors
-        elif W.zeros:
-            weights = (octets.to(tl.int32) - zero).to(tl.float32) * factors
-        else:
-            levels = (octets ^ 128).to(tl.int8, bitcast=True).to(tl.bfloat16)
-            weights = levels * factors.to(tl.bfloat16)
+            zero = tl.full((1, 1, 1), W.codec.zero, tl.int32)
+        weights = W.codec.tile(octets, factors, zero, W)
         weights = tl.reshape(weights.to(tl.bfloat16), (rows.shape[0], DEPTH))
     else:
         columns = start + tl.arange(0, DEPTH)[None, :]
@@ -124,16 +87,9 @@ def _load_weights(
 def _multiply_bytes(
     matrix: tl.tuple, rows: tl.tensor, start: tl.tensor, values: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
-    """One block of columns, on 8-bit tensor cores. It lacks the activations' steps."""
+    """One block of columns on 8-bit tensor cores, before the activations' steps."""
     octets = _load_octets(matrix[0], rows, start, W, values.shape[0])
-    if W.element == "int8":
-        sums = tl.dot((octets ^ 128).to(tl.int8, bitcast=True), values, out_dtype=tl.int32)
-    elif INTERPRETED:
-        sums = tl.dot(from_fp8(octets), from_fp8(values))
-    else:
-        sums = tl.dot(
-            octets.to(tl.float8e4nv, bitcast=True), values.to(tl.float8e4nv, bitcast=True)
-        )
+    sums = W.codec.tensor_core_dot(octets, values)
     return sums.to(tl.float32) * _load_groups(matrix[1], rows, start, W, 1).to(tl.float32)
 
 
@@ -141,8 +97,8 @@ def _multiply_bytes(
 def _settled(sums: tl.tensor) -> tl.tensor:
     """Makes the loop wait for each product.
 
-    Left running into the next turn, one on sm_90 can find its left operand's registers reused,
-    and gives garbage (Triton 3.6).
+    On sm_90 with Triton 3.6, a product that runs on into the next iteration can find the registers
+    of its left operand reused, and gives garbage.
     """
     if not INTERPRETED:
         sums = tl.inline_asm_elementwise(
@@ -164,13 +120,16 @@ def _load_columns(rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> t
 def _find_tile(
     counts: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
 ) -> Any:
-    """Its expert, its first place in that expert's list, and the list's length: 0 past the end."""
+    """A tile's expert, its first place among that expert's picks, and their count.
+
+    The count is 0 for a tile past the last.
+    """
     numbers = tl.arange(0, triton.next_power_of_2(EXPERTS))
     lengths = tl.load(counts + numbers, numbers < EXPERTS, 0)
-    own_tiles = tl.cdiv(lengths, TOKENS)
-    ends = tl.cumsum(own_tiles)
-    found = (ends - own_tiles <= tile) & (tile < ends)
-    first = tl.sum(tl.where(found, tile - ends + own_tiles, 0)) * TOKENS
+    tile_counts = tl.cdiv(lengths, TOKENS)
+    ends = tl.cumsum(tile_counts)
+    found = (ends - tile_counts <= tile) & (tile < ends)
+    first = tl.sum(tl.where(found, tile - ends + tile_counts, 0)) * TOKENS
     return tl.sum(tl.where(found, numbers, 0)), first, tl.sum(tl.where(found, lengths, 0))
 
 
@@ -214,10 +173,10 @@ def _gemm(
         targets = tl.load(picks + expert * count + places, present, 0)
     if addresses is not None:
         matrix = matrix_at(tl.load(addresses + expert), W)
-    if TOKENS == 16:  # so few that memory sets the pace
-        own = tl.minimum(COLUMNS, OUTPUTS - first_column)
+    if TOKENS == 16:  # with so few tokens, memory sets the pace
+        height = tl.minimum(COLUMNS, OUTPUTS - first_column)
         for half in tl.static_range(ROWS // COLUMNS):
-            prefetch_rows(matrix, half * OUTPUTS + first_column, own, W, EARLY)
+            prefetch_rows(matrix, half * OUTPUTS + first_column, height, W, EARLY)
     wait(EARLY and picks is None)
     lines = tl.arange(0, ROWS)
     if ACTIVATION is None:

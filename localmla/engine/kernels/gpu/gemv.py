@@ -41,12 +41,12 @@ def _gemv(
     rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
     x += token * X_STRIDE + head * W.columns
     results = multiply_rows(matrix, rows, x, norm, eps, W, CHUNKS, EARLY, TOKENS, X_STRIDE)
-    for own in tl.static_range(len(TOKENS)):
-        places = out + ((token + own) * HEADS + head) * OUTPUTS + outputs
+    for t in tl.static_range(len(TOKENS)):
+        places = out + ((token + t) * HEADS + head) * OUTPUTS + outputs
         if ADD:  # one writer each, so this is a plain sum that saves waiting for a load
-            tl.atomic_add(places, results[own] * scale, outputs < OUTPUTS, sem="relaxed")
+            tl.atomic_add(places, results[t] * scale, outputs < OUTPUTS, sem="relaxed")
         else:
-            tl.store(places, results[own], outputs < OUTPUTS)
+            tl.store(places, results[t], outputs < OUTPUTS)
 
 
 def gemv(

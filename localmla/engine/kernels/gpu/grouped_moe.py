@@ -34,9 +34,9 @@ def _group_picks(
         rows = start + tl.arange(0, _BLOCK)[:, None]
         numbers = rows * TOP_K + ranks
         chosen = tl.load(experts + numbers, (rows < count) & (ranks < TOP_K), -1)
-        own = tl.max(tl.where(chosen == expert, numbers, -1), 1)
-        hits = (own >= 0).to(tl.int32)
-        tl.store(picks + expert * count + found + tl.cumsum(hits) - 1, own, own >= 0)
+        pick = tl.max(tl.where(chosen == expert, numbers, -1), 1)
+        hits = (pick >= 0).to(tl.int32)
+        tl.store(picks + expert * count + found + tl.cumsum(hits) - 1, pick, pick >= 0)
         found += tl.sum(hits)
     tl.store(counts + expert, found)
 

@@ -5,62 +5,73 @@ In a kernel a matrix is the pointers `(codes, scales, zeros, order)`, and a `Pac
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine.kernels.gpu.common import INTERPRETED, pointer, prefetch
-from localmla.engine.kernels.gpu.fp8 import from_fp8
+from localmla.engine.kernels.gpu.codecs import CODECS
+from localmla.engine.kernels.gpu.codecs.base import Codec
+from localmla.engine.kernels.gpu.common import pointer, prefetch
 from localmla.engine.kernels.weights import Mlps
-from localmla.formats.codecs.nf4 import LEVELS as NF4_LEVELS
-from localmla.formats.format import Layout
+from localmla.formats.format import Float, Format, Layout, unsupported
 from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
-# nf4's levels as 16-bit codes, whose bytes are looked up in tables of four words each.
-NF4_STEPS = tl.constexpr(2**15 - 1)
-_NF4_CODES = [round(level * NF4_STEPS.value) + 2**15 for level in NF4_LEVELS]
-_NF4_HIGH, _NF4_LOW = (
-    tl.constexpr(tuple(memoryview(bytes(code >> shift & 255 for code in _NF4_CODES)).cast("i")))
-    for shift in (8, 0)
-)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # every launch hashes it, which is quickest by identity
 class Packing:
-    """A `Layout`, as compile-time numbers. With no rows it stands for a matrix that is absent."""
+    """A `Layout` as compile-time constants. Get one from `packing_of`, which makes each once."""
 
-    rows: int = 0
-    columns: int = 0
-    element: str = "int8"
-    bits: int = 8
-    group: int = 0
-    groups: int = 0  # in a row
-    scale: str = "bfloat16"
-    band: int = 1
-    zeros: bool = False
-    ordered: bool = False
-    codes_at: int = 0  # bytes from an MLP's address
-    scales_at: int = 0
-    zeros_at: int = 0
-    order_at: int = 0
+    rows: int
+    columns: int
+    element: str
+    codec: Codec | None  # None for floats
+    bits: int
+    planes: int  # the words of activations that meet a word of codes in decode
+    group: int
+    groups: int  # in a row
+    scale: str
+    band: int
+    zeros: bool
+    ordered: bool
+    codes_at: int  # bytes from an MLP's address
+    scales_at: int
+    zeros_at: int
+    order_at: int
 
 
 @functools.cache
 def packing_of(layout: Layout, at: int = 0) -> Packing:
     rows, columns, format = layout
-    groups = ceil_div(columns, format.group) if format.quantized else 0
-    starts = (at + offset for offset in layout.offsets[:4])
-    element, group, *rest = format[:6]
-    return Packing(rows, columns, element, format.bits, group, groups, *rest, *starts)  # type: ignore[arg-type]
+    if format.element not in (CODECS if format.quantized else get_args(Float)):
+        raise unsupported(format.element, "the Triton kernels")
+    codec = CODECS.get(format.element)
+    return Packing(
+        rows,
+        columns,
+        format.element,
+        codec,
+        format.bits,
+        8 * codec.input_bytes // format.bits if codec else 0,
+        format.group,
+        ceil_div(columns, format.group) if codec else 0,
+        format.scale,
+        format.band,
+        format.zeros,
+        format.ordered,
+        *(at + offset for offset in layout.offsets[:4]),
+    )
+
+
+ABSENT = packing_of(Layout(0, 0, Format("int8", 32)))
 
 
 def packings_of(mlps: Mlps | None) -> tuple[Packing, Packing]:
     """Gate and up, then down."""
     if not mlps:
-        return Packing(), Packing()
+        return ABSENT, ABSENT
     return packing_of(mlps.gate_up), packing_of(mlps.down, _nbytes(mlps.gate_up))
 
 
@@ -70,7 +81,7 @@ def _nbytes(layout: Layout) -> int:
 
 
 def parts_of(matrix: Matrix) -> tuple[Tensor, ...]:
-    """The codes stand in for the parts that it lacks."""
+    """A kernel's four pointers. The codes stand in for the parts that the matrix lacks."""
     return tuple(matrix.codes if part is None else part for part in matrix.parts)
 
 
@@ -81,13 +92,14 @@ def _floats_at(address: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "float16":
         floats = pointer(address, tl.float16)
     else:
+        tl.static_assert(NAME == "float32")
         floats = pointer(address, tl.float32)
     return floats
 
 
 @triton.jit
 def matrix_at(address: tl.tensor, W: tl.constexpr) -> Any:
-    """From the address of its MLP."""
+    """A matrix's four pointers, from the address of its MLP."""
     if W.group:
         codes = pointer(address + W.codes_at, tl.int32)
     else:
@@ -113,63 +125,18 @@ def prefetch_rows(
 
 
 @triton.jit
-def _pick_bytes(low: tl.tensor, high: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """Four of the eight bytes of two words, by the low four nibbles of `places`."""
-    if INTERPRETED:
-        picked = tl.zeros_like(places)
-        for i in tl.static_range(4):
-            place = places >> 4 * i
-            picked |= (tl.where((place & 4) == 0, low, high) >> (place & 3) * 8 & 255) << 8 * i
-    else:
-        picked = tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;",
-            "=r,r,r,r",
-            [low, high, places],
-            dtype=tl.int32,
-            is_pure=True,
-            pack=1,
-        )
-    return picked
-
-
-@triton.jit
-def _look_up(nibbles: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
-    none, places = tl.zeros_like(nibbles), nibbles & 0x7777
-    low = _pick_bytes(none + TABLE[0], none + TABLE[1], places)
-    high = _pick_bytes(none + TABLE[2], none + TABLE[3], places)
-    return _pick_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
-
-
-@triton.jit
-def nf4_bytes(nibbles: tl.tensor) -> Any:
-    """For each of the low four nibbles, the high and the low byte of its 16-bit code."""
-    return _look_up(nibbles, _NF4_HIGH), _look_up(nibbles, _NF4_LOW)
-
-
-@triton.jit
-def nf4_level(nibble: tl.tensor) -> tl.tensor:
-    high, low = nf4_bytes(nibble.to(tl.int32))
-    return (((high & 255) << 8 | low & 255) - 2**15).to(tl.float32) * (1 / NF4_STEPS)
-
-
-@triton.jit
 def expand(
     matrix: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """float32 `[rows, COLUMNS]`, within one scale's group. `rows` is `[n, 1]`."""
+    """The float32 weights of `rows`, which is `[n, 1]`, in COLUMNS columns of a single group."""
     codes, scales, zeros, _ = matrix
     rows, columns = rows.to(tl.int64), first + tl.arange(0, COLUMNS)[None, :]
     if W.group:
         octets = codes.to(tl.pointer_type(tl.uint8))
         octet = tl.load(octets + rows * (W.columns * W.bits // 8) + columns // (8 // W.bits))
         group = groups_before(rows, W) + first // W.group
-        if W.element == "fp8":
-            levels = from_fp8(octet)
-        elif W.element == "nf4":
-            levels = nf4_level(octet.to(tl.int32) >> (1 - columns % 2) * 4)
-        else:
-            code = octet.to(tl.int32) >> (columns % (8 // W.bits) * 4) & (2**W.bits - 1)
-            levels = code - (tl.load(zeros + group).to(tl.int32) if W.zeros else 2 ** (W.bits - 1))
+        levels = W.codec.decode(octet, columns, W)
+        levels -= tl.load(zeros + group).to(tl.int32) if W.zeros else W.codec.zero
         weights = levels.to(tl.float32) * tl.load(scales + group).to(tl.float32)
     else:
         weights = tl.load(codes + rows * W.columns + columns).to(tl.float32)

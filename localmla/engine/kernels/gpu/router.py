@@ -104,11 +104,11 @@ def _pick_experts(
     real = tl.load(positions + token) >= 0
     offsets = 0.0 if bias is None else tl.load(bias + numbers, eligible, 0.0)
     wait(EARLY)
-    own = tl.load(logits + token * M.experts + numbers, eligible, -float("inf"))
+    raw = tl.load(logits + token * M.experts + numbers, eligible, -float("inf"))
     if M.sigmoid:
-        scores = tl.sigmoid(own)
+        scores = tl.sigmoid(raw)
     else:
-        scores = tl.exp(own - tl.max(own))
+        scores = tl.exp(raw - tl.max(raw))
         scores /= tl.sum(scores)
     if M.groups > 1:
         eligible &= _in_best_groups(scores + offsets, M)

@@ -1,5 +1,6 @@
 """Kernels that make one row of activations from another."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -17,13 +18,14 @@ from localmla.engine.kernels.gpu.common import (
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.fp8 import FP8_MAX, to_fp8
 from localmla.engine.kernels.gpu.packed import Packing, expand, matrix_at, packing_of, parts_of
-from localmla.engine.kernels.interface import ROUNDING_BLOCK, has_byte_products
+from localmla.engine.kernels.interface import ROUNDING_BLOCK, tensor_core_type
 from localmla.engine.kernels.weights import Norm
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 _BLOCK, _SORTED = tl.constexpr(ROUNDING_BLOCK), tl.constexpr(2048)
+_OPERAND_TYPES = {"int8": torch.int8, "e4m3": torch.uint8, None: torch.bfloat16}
 
 
 class Operand(NamedTuple):
@@ -43,7 +45,7 @@ def _embed(
     W: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    # The first of a step waits before it releases, so that the others may read its inputs early.
+    # A step's first kernel waits before it releases, so later ones may read its inputs early.
     wait(EARLY)
     release_next(EARLY)
     rows, first = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * 32
@@ -89,11 +91,10 @@ def _to_operand(
     tl.store(out + row * WIDTH + columns, values, inside)
 
 
+@functools.cache
 def operand_type(device: Device, format: Format) -> torch.dtype:
-    """fp8 is held as uint8."""
-    if has_byte_products(format) and (format.integer or device.capability >= 89):
-        return torch.int8 if format.integer else torch.uint8
-    return torch.bfloat16
+    """The type in which activations meet these weights on tensor cores. e4m3 is held as uint8."""
+    return _OPERAND_TYPES[tensor_core_type(format, device.capability)]
 
 
 def to_operand(device: Device, x: Tensor, norm: Norm | None, format: Format) -> Operand:

@@ -63,8 +63,9 @@ void run_bands(Pool& pool, const std::vector<Band>& bands, const Work& work) {
   pool.run(int(bands.size()), [&](int index) {
     const int thread = Pool::this_thread();
     try {
-      for (const int own : warm) {
-        if (bands[own].thread == thread && bands[own].stage <= bands[index].stage) attempt(own);
+      for (const int number : warm) {
+        if (bands[number].thread == thread && bands[number].stage <= bands[index].stage)
+          attempt(number);
       }
     } catch (...) {
       attempt(index);  // later stages wait for it

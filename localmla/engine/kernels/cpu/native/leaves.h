@@ -24,18 +24,18 @@ struct AttentionTask {
   float* log_sums;  // [count], of the softmax
 };
 
-// Up to so many tokens, a product gives each the same bits as it would alone.
+// With at most this many tokens, a product gives each token the same bits as it would get alone.
 constexpr int MOST_STREAMED = 3;
 
 struct Leaves {
   const char* name;
-  // Writes columns of an operand, which is RoundedGroups for integer weights and else floats.
+  // Writes `count` columns, from `first` on, of an `Operand` for weights of this element.
   void (*prepare)(Element element, const float* x, int first, int count, void* operand);
   // out[i][row] = operands[i] . matrix[row]
   void (*multiply)(const Matrix& matrix, const void* const* operands, Rows out);
   // out[i] = x[i] @ matrix
   void (*multiply_transposed)(const Matrix& matrix, Rows x, Rows out);
-  // In the order in which the columns are stored.
+  // A row's weights as floats, with the columns in their stored order.
   void (*expand)(const Matrix& matrix, int row, float* out);
   void (*normalize)(const float* x, int count, Norm norm, float* out);
   // gate = activation(gate) * up
@@ -48,8 +48,8 @@ struct Leaves {
 };
 
 SHARED_INLINE size_t operand_bytes(const Matrix& matrix) {
-  return matrix.integer() ? matrix.columns / ROUNDING_GROUP * sizeof(RoundedGroup)
-                          : matrix.columns * sizeof(float);
+  if (operand_of(matrix.element) == Operand::floats) return matrix.columns * sizeof(float);
+  return matrix.columns / ROUNDING_GROUP * sizeof(RoundedGroup);
 }
 
 extern const Leaves portable, avx2, avx_vnni, avx512_vnni, neon_dot;

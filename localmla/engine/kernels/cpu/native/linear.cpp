@@ -54,8 +54,8 @@ void add_projection(Machine& machine, Rows residual, Rows x, const Matrix& matri
   Scratch scratch;
   void** operands = prepare_operands(machine, scratch, x, {}, matrix);
   machine.split(matrix.rows, BAND_STEP, widest_band(x.count), [&](int first, int count) {
-    Scratch own;
-    const Rows band{own.take<float>(x.count * count), x.count, count};
+    Scratch task_scratch;
+    const Rows band{task_scratch.take<float>(x.count * count), x.count, count};
     machine.multiply(matrix.slice(first, count), operands, band);
     for (int i = 0; i < x.count; ++i) {
       machine.leaves.add_scaled(band[i], count, scale, residual[i] + first);

@@ -72,8 +72,8 @@ void Machine::multiply(const Matrix& matrix, const void* const* operands, Rows o
   for (int first = 0; first < matrix.rows; first += height) {
     const Matrix band = matrix.slice(first, smaller(height, matrix.rows - first));
     for (int i = 0; i < out.count; i += MOST_STREAMED) {
-      const Rows own{out[i] + first, smaller(MOST_STREAMED, out.count - i), out.stride};
-      leaves.multiply(band, operands + i, own);
+      const Rows few{out[i] + first, smaller(MOST_STREAMED, out.count - i), out.stride};
+      leaves.multiply(band, operands + i, few);
     }
   }
 }

@@ -54,14 +54,9 @@ struct nb::detail::type_caster<Address> {
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a program may end with a model still loaded
-  nb::enum_<Element>(module, "Element")
-      .value("int4", Element::int4)
-      .value("int8", Element::int8)
-      .value("fp8", Element::fp8)
-      .value("nf4", Element::nf4)
-      .value("bfloat16", Element::bfloat16)
-      .value("float16", Element::float16)
-      .value("float32", Element::float32);
+#define ELEMENT_VALUE(name, bits, operand) .value(#name, Element::name)
+  nb::enum_<Element>(module, "Element") FOR_EACH_ELEMENT(ELEMENT_VALUE);
+#undef ELEMENT_VALUE
   nb::enum_<CacheType>(module, "CacheType")
       .value("float32", CacheType::float32)
       .value("bfloat16", CacheType::bfloat16)

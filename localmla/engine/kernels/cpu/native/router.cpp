@@ -53,8 +53,8 @@ void route(Machine& machine, Rows x, Norm norm, const Router& router, Routing ou
   const Rows scores{scratch.take<float>(x.count * experts), x.count, experts};
   project(machine, x, router.matrix, norm, scores);
   machine.for_each(x.count, [&](int token) {
-    Scratch own;
-    float* merits = own.take<float>(experts);
+    Scratch task_scratch;
+    float* merits = task_scratch.take<float>(experts);
     to_scores(machine.leaves, scores[token], experts, router.sigmoid);
     for (int i = 0; i < experts; ++i)
       merits[i] = scores[token][i] + (router.bias ? router.bias[i] : 0);

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "elements.h"
+
 // The leaves are compiled once for each instruction set. A function that they share must never
 // get a body of its own, or the linker could hand an AVX-512 copy to a processor without it.
 #define SHARED_INLINE [[gnu::always_inline]] inline
@@ -13,7 +15,6 @@ namespace localmla {
 constexpr int PAGE_TOKENS = 64;
 constexpr int ROUNDING_GROUP = 32;
 
-enum class Element { int4, int8, fp8, nf4, bfloat16, float16, float32 };
 enum class CacheType { float32, bfloat16, fp8 };
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
@@ -22,21 +23,18 @@ SHARED_INLINE constexpr int round_up(int count, int step) { return ceil_div(coun
 SHARED_INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
 SHARED_INLINE constexpr int larger(int a, int b) { return a > b ? a : b; }
 
-SHARED_INLINE constexpr int bits_of(Element element) {
-  constexpr int bits[] = {4, 8, 8, 4, 16, 16, 32};
-  return bits[int(element)];
-}
+SHARED_INLINE constexpr int bits_of(Element element) { return CODE_BITS[int(element)]; }
+SHARED_INLINE constexpr Operand operand_of(Element element) { return OPERANDS[int(element)]; }
 
-// As `Matrix` and `Format` in Python. The parts that it lacks are null.
+// Python's `Matrix` with its `Format`. The parts that a matrix lacks are null.
 struct Matrix {
   const uint8_t *codes, *scales, *zeros;
   const int32_t* order;
   int rows, columns;
   Element element, scale_element;
-  int group, band;    // no group for floats
+  int group, band;    // the columns and rows that share a scale; the group is 0 for floats
   int first_row = 0;  // of a slice, whose scales and zeros stay where they are
 
-  SHARED_INLINE bool integer() const { return element <= Element::int8; }
   SHARED_INLINE size_t row_bytes() const { return size_t(columns) * bits_of(element) / 8; }
   SHARED_INLINE int row_groups() const { return ceil_div(columns, group); }
   SHARED_INLINE size_t groups_before(int row) const {
@@ -54,7 +52,7 @@ struct Matrix {
   }
 };
 
-// Activations rounded to int8. For int4 weights, the even columns come before the odd ones.
+// Activations rounded to int8, in the order that the weights' `Operand` asks for.
 struct RoundedGroup {
   int8_t levels[ROUNDING_GROUP];
   float step;

@@ -74,13 +74,13 @@ void round_group(const float* x, bool split_columns, RoundedGroup& group) {
 }
 
 void prepare(Element element, const float* x, int first, int count, void* operand) {
-  if (element != Element::int4 && element != Element::int8) {
+  if (operand_of(element) == Operand::floats) {
     __builtin_memcpy(static_cast<float*>(operand) + first, x, count * sizeof(float));
     return;
   }
   RoundedGroup* group = static_cast<RoundedGroup*>(operand) + first / ROUNDING_GROUP;
   for (int i = 0; i < count; i += ROUNDING_GROUP) {
-    round_group(x + i, element == Element::int4, *group++);
+    round_group(x + i, operand_of(element) == Operand::split_groups, *group++);
   }
 }
 

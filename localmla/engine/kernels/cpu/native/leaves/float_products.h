@@ -1,4 +1,4 @@
-// Products of floats.
+// Products of floats, and of weights that are widened to floats on the way.
 #pragma once
 
 #include "../scratch.h"
@@ -40,9 +40,10 @@ void multiply_floats(const RowOf& a, ptrdiff_t a_step, Rows b, Rows c, int width
   });
 }
 
-template <Element ELEMENT>
+// One token times unquantized weights.
+template <class C>
 void multiply_plain_one(const Matrix& matrix, const float* x, float* out) {
-  constexpr int BYTES = bits_of(ELEMENT) / 8, CHAINS = 4;
+  constexpr int BYTES = C::BITS / 8, CHAINS = 4;
   for (int row = 0; row < matrix.rows; ++row) {
     const uint8_t* weights = matrix.codes + row * matrix.row_bytes();
     Floats sums[CHAINS] = {};
@@ -50,21 +51,21 @@ void multiply_plain_one(const Matrix& matrix, const float* x, float* out) {
     while (i + CHAINS * LANES <= matrix.columns) {
       for (int chain = 0; chain < CHAINS; ++chain, i += LANES) {
         fetch(weights + i * BYTES + PREFETCH_BYTES);
-        sums[chain] += widen<ELEMENT>(weights + i * BYTES, LANES) * load<Floats>(x + i);
+        sums[chain] += C::widen(weights + i * BYTES, LANES) * load<Floats>(x + i);
       }
     }
     Floats sum = sums[0] + sums[1] + sums[2] + sums[3];
     for (int left = matrix.columns - i; left > 0; left -= LANES, i += LANES) {
-      sum += widen<ELEMENT>(weights + i * BYTES, left) * load_floats(x + i, left);
+      sum += C::widen(weights + i * BYTES, left) * load_floats(x + i, left);
     }
     out[row] = sum_of(sum);
   }
 }
 
-// For fp8 and nf4, whose codes are no whole numbers.
-template <Element ELEMENT>
+// One token times quantized weights whose levels are no small integers.
+template <class C>
 void multiply_scaled_one(const Matrix& matrix, const float* x, float* out) {
-  constexpr int BITS = bits_of(ELEMENT);
+  constexpr int BITS = C::BITS;
   const int shift = __builtin_ctz(matrix.group), groups = matrix.row_groups();
   const size_t row_bytes = matrix.row_bytes();
   Scratch scratch;
@@ -82,19 +83,20 @@ void multiply_scaled_one(const Matrix& matrix, const float* x, float* out) {
       for (int i = 0; i < rows.value; ++i) {
         Floats part{};
         for (int j = start; j < start + 32; j += LANES) {
-          part += widen<ELEMENT>(codes + i * row_bytes + size_t(j) * BITS / 8, LANES) *
-                  load<Floats>(x + j);
+          part +=
+              C::widen(codes + i * row_bytes + size_t(j) * BITS / 8, LANES) * load<Floats>(x + j);
         }
         sums[i] += part * scales[i][start >> shift];
       }
     }
     for (int i = 0; i < rows; ++i) {
-      out[first + i] = sum_of(sums[i]) * (ELEMENT == Element::fp8 ? FP8_GAIN : 1);
+      out[first + i] = sum_of(sums[i]) * C::GAIN;
     }
   });
 }
 
-void multiply_plain_many(const Matrix& matrix, const void* const* operands, Rows out) {
+// Many tokens times any weights, which are expanded a panel at a time.
+void multiply_expanded(const Matrix& matrix, const void* const* operands, Rows out) {
   Scratch scratch;
   const size_t row_bytes = matrix.columns * sizeof(float);
   const Rows wide{scratch.take<float>(PANEL_ROWS * matrix.columns), PANEL_ROWS, matrix.columns};

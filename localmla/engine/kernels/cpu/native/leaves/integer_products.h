@@ -1,4 +1,4 @@
-// Products of int4 or int8 weights by activations rounded to int8.
+// The integer product: weights of any IntegerCodec `C` times activations rounded to int8.
 #pragma once
 
 #include "../scratch.h"
@@ -8,15 +8,14 @@
 namespace localmla {
 namespace {
 
-constexpr uint32_t LOW_NIBBLES = 0x0f0f0f0f;
-
-// What meets one vector of codes in a row.
+// The activations that meet one vector of a row's codes, laid out lane by lane.
 struct LaneOperand {
-  Words levels[2];  // for int4, those of the low nibbles and those of the high ones
+  Words levels[2];  // for each plane of the codes
   Ints sums;
   Floats steps;
 };
 
+// Lays `count` groups of one token out as every `stride`-th LaneOperand of `out`.
 template <int BITS>
 void spread_over_lanes(const RoundedGroup* groups, int count, LaneOperand* out, int stride) {
   constexpr int GROUP_LANES = BITS, RUN = smaller(GROUP_LANES, LANES);
@@ -33,7 +32,7 @@ void spread_over_lanes(const RoundedGroup* groups, int count, LaneOperand* out, 
   }
 }
 
-// Each of `COUNT` bf16 scales, over its share of the lanes.
+// Repeats each of `COUNT` scales, bf16 here and float below, over its share of the lanes.
 template <int COUNT>
 SHARED_INLINE Floats spread_scales(const uint16_t* scales) {
   if constexpr (COUNT == 1) return splat(from_bfloat16(*scales));
@@ -49,35 +48,31 @@ SHARED_INLINE Floats spread_scales(const float* scales) {
   return spread;
 }
 
-template <int BITS>
+template <class C>
 SHARED_INLINE Floats lane_products(Words codes, const LaneOperand& x) {
-  Products<BITS> products;
+  Products<C::UNPACKED_BITS> products;
   products.start(x.sums);
-  if constexpr (BITS == 4) {
-    products.add(codes & LOW_NIBBLES, x.levels[0]);
-    products.add(codes >> 4 & LOW_NIBBLES, x.levels[1]);
-  } else {
-    products.add(codes, x.levels[0]);
-  }
+  products.add(C::unpack(codes, 0), x.levels[0]);
+  if constexpr (C::PLANES == 2) products.add(C::unpack(codes, 1), x.levels[1]);
   return to_floats(products.total()) * x.steps;
 }
 
 // A few tokens, at the speed of memory. `SCALES` is how many scales a vector of codes spans.
 // Nothing is fetched past `end`: those rows are another thread's, and would cross the bus twice.
-template <int BITS, int TOKENS, int SCALES, class Scale>
+template <class C, int TOKENS, int SCALES, class Scale>
 void stream_rows(const Matrix& matrix, const Scale* scales, const uint8_t* end,
                  const LaneOperand* x, Rows out) {
-  constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
+  constexpr int VECTOR_COLUMNS = 32 * LANES / C::BITS;
   const size_t row_bytes = matrix.row_bytes(), row_scales = matrix.row_groups();
   const size_t whole = matrix.columns / VECTOR_COLUMNS, shift = __builtin_ctz(matrix.group);
   const size_t bytes_done = whole * sizeof(Words), scales_done = whole * VECTOR_COLUMNS >> shift;
   const uint8_t* codes = matrix.codes;
-  auto add = [x](Floats* sums, Words words, const Scale* own, size_t v)
+  auto add = [x](Floats* sums, Words words, const Scale* first_scale, size_t v)
                  __attribute__((always_inline)) {
-                   const Floats spread = spread_scales<SCALES>(own);
+                   const Floats spread = spread_scales<SCALES>(first_scale);
 #pragma GCC unroll 4
                    for (int t = 0; t < TOKENS; ++t)
-                     sums[t] += lane_products<BITS>(words, x[v * TOKENS + t]) * spread;
+                     sums[t] += lane_products<C>(words, x[v * TOKENS + t]) * spread;
                  };
   in_tiles<2>(matrix.rows, [&](auto rows, int first) {
     Floats sums[rows.value][TOKENS] = {};
@@ -108,9 +103,9 @@ void stream_rows(const Matrix& matrix, const Scale* scales, const uint8_t* end,
   });
 }
 
-template <int BITS, int TOKENS>
-void multiply_packed_few(const Matrix& matrix, const void* const* operands, Rows out) {
-  constexpr int VECTOR_COLUMNS = 32 * LANES / BITS;
+template <class C, int TOKENS>
+void multiply_integers_few(const Matrix& matrix, const void* const* operands, Rows out) {
+  constexpr int VECTOR_COLUMNS = 32 * LANES / C::BITS;
   const uint8_t* end = matrix.codes + matrix.rows * matrix.row_bytes();
   for (int line = 0; line < PREFETCH_BYTES / 4; line += 64) fetch(matrix.scales_of(0) + line);
   for (int line = 0; line < PREFETCH_BYTES; line += 64) fetch(matrix.codes + line);
@@ -118,13 +113,13 @@ void multiply_packed_few(const Matrix& matrix, const void* const* operands, Rows
   auto* x = scratch.zeros<LaneOperand>(TOKENS * ceil_div(matrix.columns, VECTOR_COLUMNS));
   for (int t = 0; t < TOKENS; ++t) {
     const auto* groups = static_cast<const RoundedGroup*>(operands[t]);
-    spread_over_lanes<BITS>(groups, matrix.columns / ROUNDING_GROUP, x + t, TOKENS);
+    spread_over_lanes<C::BITS>(groups, matrix.columns / ROUNDING_GROUP, x + t, TOKENS);
   }
   auto stream = [&](const Matrix& rows, const auto* scales, Rows to) {
     switch (VECTOR_COLUMNS / matrix.group) {
-      case 4: return stream_rows<BITS, TOKENS, 4>(rows, scales, end, x, to);
-      case 2: return stream_rows<BITS, TOKENS, 2>(rows, scales, end, x, to);
-      default: return stream_rows<BITS, TOKENS, 1>(rows, scales, end, x, to);
+      case 4: return stream_rows<C, TOKENS, 4>(rows, scales, end, x, to);
+      case 2: return stream_rows<C, TOKENS, 2>(rows, scales, end, x, to);
+      default: return stream_rows<C, TOKENS, 1>(rows, scales, end, x, to);
     }
   };
   if (matrix.scale_element == Element::bfloat16) {
@@ -140,13 +135,13 @@ void multiply_packed_few(const Matrix& matrix, const void* const* operands, Rows
 
 using PanelScales = Floats[PANEL_VECTORS];
 
-template <int BITS, int TOKENS>
+template <class C, int TOKENS>
 void multiply_panel(const PanelColumn* panel, const PanelScales* scales, int groups,
                     const void* const* operands, Rows out, int rows) {
   Floats sums[TOKENS][PANEL_VECTORS] = {};
   for (int g = 0; g < groups; ++g) {
     auto group = [&](int t) -> auto& { return static_cast<const RoundedGroup*>(operands[t])[g]; };
-    Products<BITS> products[TOKENS][PANEL_VECTORS];
+    Products<C::UNPACKED_BITS> products[TOKENS][PANEL_VECTORS];
 #pragma GCC unroll 6
     for (int t = 0; t < TOKENS; ++t) {
       for (auto& half : products[t]) half.start(group(t).sum + Ints{});
@@ -155,8 +150,7 @@ void multiply_panel(const PanelColumn* panel, const PanelScales* scales, int gro
     for (int quad = 0; quad < ROUNDING_GROUP / 4; ++quad) {
       PanelColumn codes;
       for (int h = 0; h < PANEL_VECTORS; ++h) {
-        const Words word = panel[g * BITS + quad % BITS][h];
-        codes[h] = BITS == 8 ? word : word >> quad / 4 * 4 & LOW_NIBBLES;
+        codes[h] = C::unpack(panel[g * C::BITS + quad % C::BITS][h], quad / C::BITS);
       }
 #pragma GCC unroll 6
       for (int t = 0; t < TOKENS; ++t) {
@@ -178,8 +172,9 @@ void multiply_panel(const PanelColumn* panel, const PanelScales* scales, int gro
   }
 }
 
-template <int BITS>
-void multiply_packed_many(const Matrix& matrix, const void* const* operands, Rows out) {
+// Many tokens, at the speed of arithmetic: each panel of rows is transposed once for them all.
+template <class C>
+void multiply_integers_many(const Matrix& matrix, const void* const* operands, Rows out) {
   constexpr int TOKENS = LANES == 16 ? 6 : 4;  // as many as the registers hold
   const int groups = matrix.columns / ROUNDING_GROUP, shift = __builtin_ctz(matrix.group);
   Scratch scratch;
@@ -195,24 +190,17 @@ void multiply_packed_many(const Matrix& matrix, const void* const* operands, Row
       for (int g = 0; g < groups; ++g) to[g * PANEL_ROWS] = from[g * ROUNDING_GROUP >> shift];
     }
     in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
-      multiply_panel<BITS, tokens.value>(panel, scales, groups, operands + token,
-                                         {out[token] + first, tokens.value, out.stride}, band.rows);
+      multiply_panel<C, tokens.value>(panel, scales, groups, operands + token,
+                                      {out[token] + first, tokens.value, out.stride}, band.rows);
     });
   }
 }
 
-template <int BITS>
-void multiply_packed(const Matrix& matrix, const void* const* operands, Rows out) {
-  if (out.count > MOST_STREAMED) return multiply_packed_many<BITS>(matrix, operands, out);
-  in_tiles<MOST_STREAMED>(out.count, [&](auto tokens, int) {
-    multiply_packed_few<BITS, tokens.value>(matrix, operands, out);
-  });
-}
-
-// The products above take the middle code for zero. A group's own zero moves all its weights alike.
-void shift_by_zeros(const Matrix& matrix, const void* const* operands, Rows out) {
+// The products above take `offset` for every zero point. A different one shifts all the weights of
+// its group alike, so the correction needs only the sum of the group's activations.
+void correct_for_zeros(const Matrix& matrix, int offset, const void* const* operands, Rows out) {
   const int groups = matrix.row_groups(), stride = round_up(groups, LANES);
-  const int middle = 1 << (bits_of(matrix.element) - 1), shift = __builtin_ctz(matrix.group);
+  const int shift = __builtin_ctz(matrix.group);
   Scratch scratch;
   const Rows sums{scratch.zeros<float>(out.count * stride), out.count, stride};
   for (int token = 0; token < out.count; ++token) {
@@ -225,11 +213,23 @@ void shift_by_zeros(const Matrix& matrix, const void* const* operands, Rows out)
   for (int row = 0; row < matrix.rows; ++row) {
     const float* scales = widen_scales(matrix, row, 1, room);
     const uint8_t* zeros = matrix.zeros + matrix.groups_before(row);
-    for (int g = 0; g < groups; ++g) moves[g] = (middle - zeros[g]) * scales[g];
+    for (int g = 0; g < groups; ++g) moves[g] = (offset - zeros[g]) * scales[g];
     for (int token = 0; token < out.count; ++token) {
       out[token][row] += dot(moves, sums[token], stride);
     }
   }
+}
+
+template <class C>
+void multiply_integers(const Matrix& matrix, const void* const* operands, Rows out) {
+  if (out.count > MOST_STREAMED) {
+    multiply_integers_many<C>(matrix, operands, out);
+  } else {
+    in_tiles<MOST_STREAMED>(out.count, [&](auto tokens, int) {
+      multiply_integers_few<C, tokens.value>(matrix, operands, out);
+    });
+  }
+  if (matrix.zeros) correct_for_zeros(matrix, C::OFFSET, operands, out);
 }
 
 }  // namespace
