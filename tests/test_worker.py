@@ -174,6 +174,20 @@ def test_an_idle_worker_sleeps_and_ignores_the_terminals_signals(running):
     assert any(activity() == activity() for _ in range(10))
 
 
+def test_a_worker_that_does_not_read_holds_up_only_its_own_requests(running):
+    async def scene(worker):
+        os.kill(worker.pid, signal.SIGSTOP)
+        try:
+            tokens = asyncio.create_task(worker.tokenize(Ask(prompt=[300] * 10**6)))
+            await asyncio.sleep(0.05)  # the request is sent by now, and is more than a socket holds
+            assert not tokens.done()
+        finally:
+            os.kill(worker.pid, signal.SIGCONT)
+        assert await tokens == [300] * 10**6
+
+    running.run(scene(running.worker))
+
+
 def test_a_crash_is_an_error_for_every_open_request(tiny_original):
     async def scene():
         worker = await Worker.start(tiny_original, OPTIONS, Reporter())

@@ -32,11 +32,6 @@ class ChatMessage(NamedTuple):
     call_id: str = ""  # of the call whose result a tool's message is
     name: str = ""  # of the speaker; in a tool's message, of the tool
 
-    @property
-    def characters(self) -> int:
-        """Without its reasoning, which most templates leave out of later prompts."""
-        return len(self.content) + sum(len(call.arguments) for call in self.calls)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Ask:
@@ -63,6 +58,13 @@ class Ask:
     echo: bool = False  # whether `prompt` comes back, and with `logprobs` its scores
     keep_routing: bool = False  # whether events tell which experts each token went to
     chat_id: str = ""  # of the terminal app's chat, whose deletion takes its pages off the disk
+
+    @property
+    def characters(self) -> int:
+        """Of the prompt or messages, without reasoning, which most templates leave out."""
+        texts = [message.content for message in self.messages]
+        texts += [call.arguments for message in self.messages for call in message.calls]
+        return len(self.prompt or "") + sum(map(len, texts))
 
     @property
     def offered_tools(self) -> Sequence[Tool]:

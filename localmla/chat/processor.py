@@ -115,7 +115,7 @@ class ChatProcessor:
     def _text(self, ask: Ask, context: int) -> str:
         """The prompt's text, which is empty if the prompt is given as token ids."""
         check_ask(ask)
-        check_size(sum(message.characters for message in ask.messages), context)
+        check_size(ask.characters, context)
         prompt = self._renderer.render(ask) if ask.prompt is None else ask.prompt
         text = prompt if isinstance(prompt, str) else ""
         check_size(len(text), context)

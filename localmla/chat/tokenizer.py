@@ -2,11 +2,12 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from localmla.chat.files import VOCABULARIES
+from localmla.chat.windows import Window, in_windows
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
 
@@ -26,6 +27,7 @@ TIKTOKEN_SPLIT = "|".join(
         r"\s+",
     ]
 )
+_LONGEST_IN_ONE_CALL = 2**17  # characters; windows need less memory, but 40% more time
 _TIKTOKEN_RESERVED = 256
 _TIKTOKEN_RUN = 25_000  # characters; its regex engine overflows on much longer runs of one kind
 # A byte-level vocabulary writes each byte that Latin-1 cannot print as a letter from U+0100 on.
@@ -66,6 +68,12 @@ def read_ranks(path: Path) -> dict[bytes, int]:
     return ranks
 
 
+def _joined(parts: Iterable[list[int]]) -> list[int]:
+    """Equal ids share one object, so that a token takes 8 bytes and not 40."""
+    shared: dict[int, int] = {}
+    return [shared.setdefault(token, token) for part in parts for token in part]
+
+
 class _JsonTokenizer:
     def __init__(self, path: Path) -> None:
         import tokenizers
@@ -82,9 +90,15 @@ class _JsonTokenizer:
         self._byte_level = decoder is not None and decoder.decode(["a\u0120"]) == "a "
 
     def encode(self, text: str) -> list[int]:
+        def tokenize(start: int, end: int) -> Window:
+            [encoding] = self._inner.encode_batch([text[start:end]], add_special_tokens=False)
+            return Window(encoding.ids, [start + offset for offset, _ in encoding.offsets])
+
         try:
-            # Unlike `encode`, this lets other threads run meanwhile.
-            return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+            # Unlike the library's `encode`, those for batches let other threads run meanwhile.
+            if len(text) <= _LONGEST_IN_ONE_CALL:
+                return list(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+            return _joined(in_windows(tokenize, len(text)))
         except Exception as error:
             raise ModelError(
                 f"The tokenizer fails on this text ({error}). Its files or the chat template may "
@@ -123,7 +137,7 @@ class _TiktokenTokenizer:
         runs = re.finditer(r"\s+|\S+", text)
         cuts = [cut for run in runs for cut in range(*run.span(), _TIKTOKEN_RUN)[1:]]
         pieces = (text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
-        return [n for piece in pieces for n in self._inner.encode(piece, allowed_special="all")]
+        return _joined(self._inner.encode(piece, allowed_special="all") for piece in pieces)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode([n for n in tokens if n < self._inner.n_vocab])

@@ -62,7 +62,7 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
     async def count_tokens(body: CountRequest) -> dict[str, int]:
         ask = body.ask()
         async with pool.use(names.find(body.model)) as worker:
-            return {"input_tokens": len(await worker.tokenize(ask))}
+            return {"input_tokens": await worker.count_tokens(ask)}
 
     @app.post("/tokenize")
     async def tokenize(body: TokenizeRequest) -> dict[str, Any]:

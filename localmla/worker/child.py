@@ -1,22 +1,39 @@
-"""The child process. Its standard input is the socket to its parent."""
+"""The child process. Its standard input is the connection to its parent."""
 
 import contextlib
 import os
 import signal
-import socket
 import sys
 import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
 from localmla.errors import LocalmlaError
+from localmla.reporting import Advance, Reporter
 from localmla.worker import wire
-from localmla.worker.link import Link, LinkReporter
+from localmla.worker.link import Link
 
 # While a thread renders a prompt, the engine waits this long for the GIL after each kernel.
 _SWITCH_INTERVAL_S = 1e-4
 # llguidance follows a schema's references by recursion, and overflows the usual 8 MiB.
 _STACK_BYTES = 2**28
+
+
+class _ParentReporter(Reporter):
+    """Passes notices and progress to the parent's reporter."""
+
+    def __init__(self, link: Link, number: int) -> None:
+        self._link, self._number = link, number
+
+    def notice(self, text: str) -> None:
+        self._link.send([(self._number, wire.Notice(text))])
+
+    @contextlib.contextmanager
+    def task(self, description: str, total: float) -> Iterator[Advance]:
+        self._link.send([(self._number, wire.Task(description, total))])
+        yield lambda amount: self._link.send([(self._number, wire.Advanced(amount))])
 
 
 def run() -> NoReturn:
@@ -32,17 +49,12 @@ def _serve() -> None:
     # A service manager signals every process. The parent decides when this one ends.
     for ignored in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ignored, signal.SIG_IGN)
-    link = Link(socket.socket(fileno=os.dup(0)))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a compiler that we start must not hold it open
-    number, start = link.receive()
-    assert isinstance(start, wire.Start)
     inbox: SimpleQueue[tuple[int, object]] = SimpleQueue()
-
-    def listen() -> None:
-        while True:
-            inbox.put(link.receive())
-
-    threading.Thread(target=listen, daemon=True).start()  # before torch, which takes seconds
+    # It listens before torch is imported, which takes seconds, and ends when the parent does.
+    link = Link(Connection(os.dup(0)), inbox.put, lambda: os._exit(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a compiler that we start must not hold it open
+    number, start = inbox.get()
+    assert isinstance(start, wire.Start)
 
     from localmla.chat.processor import ChatProcessor
     from localmla.checkpoint.reader import Checkpoint
@@ -51,7 +63,7 @@ def _serve() -> None:
     from localmla.engine.startup import start_engine
     from localmla.worker.loop import Loop
 
-    stamp, reporter = Stamp.of(start.folder), LinkReporter(link, number)
+    stamp, reporter = Stamp.of(start.folder), _ParentReporter(link, number)
     try:
         checkpoint = Checkpoint(start.folder)
         processor = ChatProcessor(start.folder, checkpoint.architecture, start.options.sampling)

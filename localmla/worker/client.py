@@ -7,9 +7,10 @@ import logging
 import os
 import pickle
 import signal
-import socket
 import sys
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +20,7 @@ from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError, LocalmlaError
 from localmla.reporting import Reporter
 from localmla.worker import wire
+from localmla.worker.link import Link
 
 _CLOSING_S = 10
 
@@ -39,25 +41,28 @@ class Worker:
     ready: wire.Ready
 
     def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        reporter: Reporter,
+        self, process: asyncio.subprocess.Process, connection: Connection, reporter: Reporter
     ) -> None:
-        self._process, self._writer, self._reporter = process, writer, reporter
+        self._process, self._reporter = process, reporter
         self._numbers = itertools.count()
         self._open: dict[int, _Exchange] = {}
         self._lost: str | None = None
-        self._listener = asyncio.create_task(self._listen(reader))
+        # A connection blocks, and the event loop must not: threads send and receive for it.
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        self._sender = ThreadPoolExecutor(1)
+        self._link = Link(
+            connection,
+            on_message=lambda batch: _call_in(loop, self._deliver, batch),
+            on_end=lambda: _call_in(loop, ended.set),
+        )
+        self._listener = asyncio.create_task(self._await_end(ended))
 
     @classmethod
     async def start(cls, folder: Path, options: Options, reporter: Reporter) -> Self:
         """Returns once the model is loaded. Cancelling it ends the child."""
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_connection(sock=ours)
+        ours, theirs = Pipe()
         with theirs, contextlib.ExitStack() as undo:
-            undo.callback(writer.close)
+            undo.callback(ours.close)
             process = await asyncio.create_subprocess_exec(
                 *cls.command,
                 stdin=theirs.fileno(),
@@ -67,7 +72,7 @@ class Worker:
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
             undo.pop_all()
-        worker = cls(process, reader, writer, reporter)
+        worker = cls(process, ours, reporter)
         try:
             worker.ready = await worker._load(wire.Start(folder, options))
         except BaseException:
@@ -109,6 +114,11 @@ class Worker:
             tokens: wire.Tokens = await _next(answers)
             return tokens.ids
 
+    async def count_tokens(self, ask: Ask) -> int:
+        with self._exchange(wire.CountTokens(ask)) as answers:
+            count: wire.TokenCount = await _next(answers)
+            return count.tokens
+
     async def figures(self) -> wire.Figures:
         """Taken between two steps."""
         with self._exchange(wire.Measure()) as answers:
@@ -122,9 +132,12 @@ class Worker:
         try:
             await asyncio.wait([self._listener], timeout=patience_s)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
+            self._kill()
         await asyncio.shield(self._listener)
+
+    def _kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
 
     async def _load(self, start: wire.Start) -> wire.Ready:
         with self._exchange(start) as answers, contextlib.ExitStack() as shown:
@@ -156,20 +169,19 @@ class Worker:
             self._send(number, wire.Cancel())
 
     def _send(self, number: int, command: wire.Command) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(wire.frame((number, command)))
+        if not self._listener.done():
+            self._sender.submit(self._link.send_pickled, pickle.dumps((number, command)))
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _await_end(self, ended: asyncio.Event) -> None:
         last_words = asyncio.create_task(self._log_output())
         try:
-            with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-                while True:
-                    [size] = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
-                    self._deliver(pickle.loads(await reader.readexactly(size)))
-        finally:
-            self._writer.close()
+            await ended.wait()
+        except asyncio.CancelledError:  # the event loop is closing, and nobody has closed us
+            self._kill()
+            raise
         status, words = await self._process.wait(), await last_words
         self._lost = self._lost or _obituary(status, words)
+        self._sender.shutdown(wait=False)
         for _, answers in self._open.values():
             answers.put_nowait(WorkerLostError(self._lost))
 
@@ -188,6 +200,11 @@ class Worker:
             if said := data.decode(errors="replace").strip():
                 logging.getLogger("localmla").warning("%s", text := said)
         return text.rpartition("\n")[2]
+
+
+def _call_in(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *values: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop is closed
+        loop.call_soon_threadsafe(function, *values)
 
 
 async def _next(answers: asyncio.Queue[wire.Answer]) -> Any:

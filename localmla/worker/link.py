@@ -1,47 +1,37 @@
-"""The child's end of the socket."""
+"""Either end of the connection between a worker and its parent."""
 
 import contextlib
-import os
 import pickle
-import socket
 import threading
-from collections.abc import Iterator
-
-from localmla.reporting import Advance, Reporter
-from localmla.worker import wire
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
 
 
 class Link:
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._incoming = connection, connection.makefile("rb")
-        self._sending = threading.Lock()
+    """Both ends are ours, so messages are pickled. A thread of its own receives them."""
 
-    def receive(self) -> tuple[int, wire.Command]:
-        """However the parent ends, its end of the socket closes, and this process follows it."""
-        with contextlib.suppress(ConnectionError):
-            if len(header := self._incoming.read(wire.HEADER.size)) == wire.HEADER.size:
-                [size] = wire.HEADER.unpack(header)
-                if len(data := self._incoming.read(size)) == size:
-                    message: tuple[int, wire.Command] = pickle.loads(data)
-                    return message
-        os._exit(0)
+    def __init__(
+        self, connection: Connection, on_message: Callable[[Any], None], on_end: Callable[[], None]
+    ) -> None:
+        """`on_end` is called when the other process has ended, however it did."""
+        self._connection, self._sending = connection, threading.Lock()
+        threading.Thread(target=self._receive, args=(on_message, on_end), daemon=True).start()
 
-    def send(self, batch: wire.Batch) -> None:
-        data = wire.frame(batch)
-        with self._sending, contextlib.suppress(ConnectionError):
-            self._connection.sendall(data)
+    def send(self, message: object) -> None:
+        self.send_pickled(pickle.dumps(message))
 
+    def send_pickled(self, data: bytes) -> None:
+        """Waits while the connection is full. What is sent to an ended process is dropped."""
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.send_bytes(data)
 
-class LinkReporter(Reporter):
-    """Has the parent's reporter do the telling."""
-
-    def __init__(self, link: Link, number: int) -> None:
-        self._link, self._number = link, number
-
-    def notice(self, text: str) -> None:
-        self._link.send([(self._number, wire.Notice(text))])
-
-    @contextlib.contextmanager
-    def task(self, description: str, total: float) -> Iterator[Advance]:
-        self._link.send([(self._number, wire.Task(description, total))])
-        yield lambda amount: self._link.send([(self._number, wire.Advanced(amount))])
+    def _receive(self, on_message: Callable[[Any], None], on_end: Callable[[], None]) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    on_message(self._connection.recv())
+        finally:
+            on_end()
+            with self._sending:
+                self._connection.close()

@@ -13,13 +13,15 @@ from localmla.chat.generation import Generation, merged
 from localmla.chat.processor import ChatProcessor
 from localmla.engine.engine import Engine
 from localmla.errors import LocalmlaError
+from localmla.platform.heap import trim_heap
 from localmla.worker import wire
 from localmla.worker.link import Link
 
 _BATCH_S = 0.01  # no eye sees it, and a GPU's tokens cross the socket several at a time
-_PREPARERS = 4  # so that a short request need not wait for a long one
-_Slow = wire.Submit | wire.Tokenize | wire.Describe
-_Prepared = Generation | wire.Tokens | wire.Defaults
+_PREPARERS = 4  # so that a short request need not wait for a large grammar
+_LONG = 2**18  # characters; longer requests are prepared one at a time, to bound their memory
+_Slow = wire.Submit | wire.Tokenize | wire.CountTokens | wire.Describe
+_Prepared = Generation | wire.Tokens | wire.TokenCount | wire.Defaults
 
 
 class Loop:
@@ -32,19 +34,27 @@ class Loop:
     ) -> None:
         self._processor, self._engine, self._link, self._inbox = processor, engine, link, inbox
         self._preparers = ThreadPoolExecutor(_PREPARERS)
+        self._long_preparer = ThreadPoolExecutor(1)
         self._preparing: dict[int, Future[_Prepared]] = {}
         self._retunes: dict[int, wire.Retune] = {}  # that came while it was being prepared
         self._generations: dict[int, Generation] = {}
         self._unsent: dict[int, list[Update]] = {}
         self._sent_s = 0.0
+        self._should_trim = False  # whether a long request has left freed memory in the heap
 
     def run(self) -> None:
         while True:
             while not (self._has_work() and self._inbox.empty()):
+                if self._should_trim and not self._preparing and self._inbox.empty():
+                    self._should_trim = False
+                    trim_heap()
                 number, message = self._inbox.get()  # where an idle worker sleeps
                 if isinstance(message, wire.Stop):
                     return
-                self._handle(number, message)
+                try:
+                    self._handle(number, message)
+                except Exception as error:
+                    self._fail(number, error)
             self._step()
 
     def _has_work(self) -> bool:
@@ -53,8 +63,7 @@ class Loop:
 
     def _handle(self, number: int, message: object) -> None:
         if isinstance(message, _Slow):
-            self._preparing[number] = future = self._preparers.submit(self._prepare, message)
-            future.add_done_callback(lambda _: self._inbox.put((number, future)))
+            self._start_preparing(number, message)
         elif isinstance(message, wire.Measure):
             self._link.send([(number, self._figures())])
         elif isinstance(message, wire.Retune):
@@ -65,14 +74,20 @@ class Loop:
         elif isinstance(message, wire.Cancel):
             self._drop(number)
         elif prepared := self._preparing.pop(number, None):
-            try:
-                self._begin(number, prepared.result())
-            except Exception as error:
-                self._fail(number, error)
+            self._begin(number, prepared.result())
+
+    def _start_preparing(self, number: int, command: _Slow) -> None:
+        is_long = not isinstance(command, wire.Describe) and command.ask.characters > _LONG
+        self._should_trim |= is_long
+        preparers = self._long_preparer if is_long else self._preparers
+        self._preparing[number] = future = preparers.submit(self._prepare, command)
+        future.add_done_callback(lambda _: self._inbox.put((number, future)))
 
     def _prepare(self, command: _Slow) -> _Prepared:
         if isinstance(command, wire.Tokenize):
             return wire.Tokens(self._processor.tokenize(command.ask, command.bos))
+        if isinstance(command, wire.CountTokens):
+            return wire.TokenCount(len(self._processor.tokenize(command.ask)))
         if isinstance(command, wire.Describe):
             processor = self._processor
             return wire.Defaults(processor.default_sampling, processor.has_thinking_switch)

@@ -1,7 +1,5 @@
-"""What a worker and its parent say to each other. Both ends are ours, so it is pickled."""
+"""What a worker and its parent say to each other."""
 
-import pickle
-import struct
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,8 +11,6 @@ from localmla.errors import LocalmlaError
 if TYPE_CHECKING:
     from localmla.engine.events import Load
     from localmla.engine.offload.report import ExpertReport
-
-HEADER = struct.Struct("<Q")  # the size of the pickle that follows
 
 
 class Start(NamedTuple):
@@ -29,6 +25,12 @@ class Submit(NamedTuple):
 class Tokenize(NamedTuple):
     ask: Ask
     bos: bool
+
+
+class CountTokens(NamedTuple):
+    """Asks for `TokenCount`."""
+
+    ask: Ask
 
 
 class Retune(NamedTuple):
@@ -81,6 +83,10 @@ class Tokens(NamedTuple):
     ids: list[int]
 
 
+class TokenCount(NamedTuple):
+    tokens: int
+
+
 class Figures(NamedTuple):
     load: "Load"
     experts: "ExpertReport | None"  # None for a dense model
@@ -88,12 +94,18 @@ class Figures(NamedTuple):
     vram_bytes: int  # that torch holds
 
 
-Command = Start | Submit | Tokenize | Retune | Describe | Measure | Cancel | Stop
-Answer = Notice | Task | Advanced | Ready | Defaults | Tokens | Figures | Update | LocalmlaError
+Command = Start | Submit | Tokenize | CountTokens | Retune | Describe | Measure | Cancel | Stop
+Answer = (
+    Notice
+    | Task
+    | Advanced
+    | Ready
+    | Defaults
+    | Tokens
+    | TokenCount
+    | Figures
+    | Update
+    | LocalmlaError
+)
 # A command goes down with a number, and a batch of answers comes up, each with its command's.
 Batch = list[tuple[int, Answer]]
-
-
-def frame(message: tuple[int, Command] | Batch) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return HEADER.pack(len(data)) + data
