@@ -1,6 +1,6 @@
 """`localmla chat` on a pseudo-terminal of 160 x 48, timed by the bytes that it draws.
 
-python -m benchmarks.app [--model granite-moe-1b] [--only start|flood|decode]
+python -m benchmarks.app [--model granite-moe-1b] [--only start|flood|paste|decode]
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from localmla.store.install import installed_folder
-from localmla.tui.chats.chat import Chat, Message
+from localmla.tui.chats.chat import Chat, Draft, Message
 from localmla.tui.chats.history import FILE_NAME, History
 from tests.app.scripted import tokens_of
 from tests.app.server import Server, chunk
@@ -105,6 +105,25 @@ def _lags(output: list[tuple[float, bytes]], due_s: list[float]) -> list[float]:
     return [output[bisect.bisect_left(reached, n)][0] - at_s for n, at_s in enumerate(due_s)]
 
 
+def paste(home: Path) -> None:
+    """Keys after one pasted line of 199,000 characters."""
+    for name, unit in {"Words": "lorem ipsum ", "Chinese": "漢字"}.items():
+        with Server() as server, Terminal("--url", server.url) as app:
+            app.wait_for("their-model")
+            app.type(f"\x1b[200~{(unit * 199_000)[:198_997]}END\x1b[201~")
+            app.wait_for("END")
+            waits_s = []
+            for letter in "αβγδεζηθικ":
+                time.sleep(0.2)
+                at_s, since = time.perf_counter(), len(app.output)
+                app.type(letter)
+                waits_s.append(app.wait_for(letter, since) - at_s)
+        with contextlib.closing(History(home / FILE_NAME)) as history:
+            for window in history.drafts():  # or the next window would inherit the line
+                history.set_draft(window, Draft())
+        print(f"| {name}, pasted as one line | keys {_spread(waits_s)} |", flush=True)
+
+
 def decode(folder: Path, home: Path) -> None:
     """By turns, so that both meet the same weather. Both figures are the engine's own."""
     flags = ("--device", "cpu", "--threads", "2")
@@ -142,9 +161,9 @@ def _spread(times_s: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="granite-moe-1b")
-    parser.add_argument("--only", choices=("start", "flood", "decode"))
+    parser.add_argument("--only", choices=("start", "flood", "paste", "decode"))
     arguments = parser.parse_args()
-    folder = installed_folder(arguments.model)
+    folder = Path() if arguments.only in ("flood", "paste") else installed_folder(arguments.model)
     with tempfile.TemporaryDirectory() as home:
         os.environ["LOCALMLA_HOME"] = home
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # users have compiled modules
@@ -152,6 +171,8 @@ def main() -> None:
             start(folder, Path(home))
         if arguments.only in (None, "flood"):
             flood()
+        if arguments.only in (None, "paste"):
+            paste(Path(home))
         if arguments.only in (None, "decode"):
             decode(folder, Path(home))
 

@@ -7,10 +7,11 @@ import signal
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, ClassVar
 
-from textual import on, work
+from textual import events, on, work
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
+from textual.widgets import Input
 
 from localmla.errors import LocalmlaError
 from localmla.tui.backends.backend import Backend
@@ -18,9 +19,11 @@ from localmla.tui.chats.knobs import PRESETS
 from localmla.tui.drawing.look import DARK, LIGHT, LOOKS, PLAIN
 from localmla.tui.screens.main import MainScreen
 from localmla.tui.session import Session, model_preference
+from localmla.tui.terminal import printable
 
 FindServer = Callable[[], Awaitable[Backend | None]]
 
+_MAX_LINE_CHARACTERS = 4096  # of a paste into a box of one line, which is the longest path
 _COMMANDS = {
     "New chat": ("new_chat", "Ctrl+N"),
     "Chats": ("chats", "Open, search, rename or delete · Ctrl+O"),
@@ -76,6 +79,15 @@ class ChatApp(App[None]):
             loop.add_signal_handler(signal.SIGTERM, self.call_later, self.action_quit)
             loop.add_signal_handler(signal.SIGHUP, self._hang_up)
         self.main.call_after_refresh(self._begin)  # or a dialog could open over an empty screen
+
+    async def on_event(self, event: events.Event) -> None:
+        """Guards every box of one line, the menu's too. Each draws all its text at every key."""
+        if isinstance(event, events.Paste) and isinstance(self.focused, Input):
+            event.text = printable("".join(event.text.splitlines()[:1]))
+            if len(event.text) > _MAX_LINE_CHARACTERS:
+                self.notify("That paste is too long for this box.")
+                return
+        await super().on_event(event)
 
     async def on_unmount(self) -> None:
         await self.session.backend.close()

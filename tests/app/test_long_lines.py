@@ -69,3 +69,13 @@ async def test_seams_change_no_edit_and_no_undo(seed):
                 editor.redo()
                 assert editor.text == model
         assert editor.document.line_count > model.count("\n") + 1  # there were seams
+
+
+@pytest.mark.parametrize("key", ["ctrl+o", "ctrl+f", "ctrl+p"])
+async def test_a_box_of_one_line_takes_no_huge_paste_and_no_escape(key):
+    async with window(Scripted(), notifications=True) as w:
+        await w.press(key)
+        await w.paste("x" * 199_000)
+        await w.paste("a\x1b[2J")
+        assert w.app.focused.value == r"a\x1b[2J"
+        await w.sees("too long for this box")
