@@ -23,7 +23,7 @@ from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.settings import Settings
 from localmla.files import folder_bytes, written_bytes
 from tests.support.cli import command, environment
-from tests.support.hub import REPOSITORY, Files, Hub, source_shards
+from tests.support.hub import REPOSITORY, Files, Hub
 from tests.support.tiny import write_json, write_tokenizer
 
 CHUNK_BYTES = 2**20
@@ -99,7 +99,6 @@ def watch(process: subprocess.Popen, home: Path) -> tuple[int, int, int, float]:
     disk = shards = resident = 0
     while True:
         disk = max(disk, written_bytes(home))
-        shards = max(shards, source_shards(home))
         # The kernel's own high-water mark, which no sampling can miss.
         status = Path(f"/proc/{process.pid}/status").read_text()
         if match := re.search(r"VmHWM:\s*(\d+) kB", status):

@@ -1,19 +1,18 @@
-"""Where localmla stores things, and files and folders that appear whole or not at all."""
+"""Where localmla stores things, and how it writes, measures and deletes files."""
 
 import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
 
-from localmla.errors import InputError, ResourceError
+from localmla.errors import ResourceError
 from localmla.sizes import show_file_size
 
-_PARTIAL = ".partial"
-_MOVING = f"{_PARTIAL}.moving"  # names the files on their way out of it, in order
+DRAFT_SUFFIX = ".localmla-draft"
 
 
 def home() -> Path:
@@ -31,86 +30,12 @@ def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *Path(os.path.realpath(folder)).parents) if path.exists())
 
 
-def check_unused(folder: Path) -> None:
-    ours = _half_moved(folder)
-    if folder.exists() and (
-        not folder.is_dir()
-        or any(not p.name.startswith(_PARTIAL) and p not in ours for p in folder.iterdir())
-    ):
-        raise InputError(f"{folder} exists and is not an empty folder. Remove it or name another.")
-
-
-def partial_of(folder: Path) -> Path:
-    """Inside a folder that exists, which may be a mount point or someone's working directory."""
-    return folder / _PARTIAL if folder.is_dir() else folder.with_name(f".{folder.name}{_PARTIAL}")
-
-
-def journal_of(partial: Path) -> Path:
-    """The file that says how far the work in a partial folder has come."""
-    return partial.with_name(f"{partial.name}.journal")
-
-
-@contextlib.contextmanager
-def new_folder(folder: Path, last: str) -> Iterator[Path]:
-    """Yields a hidden folder to fill. Its files arrive once safely on disk, `last` last.
-
-    If the work stops after it has written a journal, the next call yields that folder as it was.
-    """
-    from filelock import FileLock
-
-    folder = Path(os.path.realpath(folder))  # `resolve` raises no OSError on a loop of links
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_of(folder)
-    lock, journal = partial.with_name(f"{partial.name}.lock"), journal_of(partial)
-    with FileLock(lock):
-        try:
-            check_unused(folder)
-            for path in _half_moved(folder):
-                partial.mkdir(exist_ok=True)
-                path.replace(partial / path.name)
-            if not (journal.exists() and partial.exists()):
-                start_again(partial)
-            yield partial
-            _publish(partial, folder, last)
-            journal.unlink(missing_ok=True)
-        finally:
-            if not journal.exists():
-                shutil.rmtree(partial, ignore_errors=True)
-            lock.unlink(missing_ok=True)
-
-
-def start_again(partial: Path) -> None:
-    journal_of(partial).unlink(missing_ok=True)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-
-
-def _publish(partial: Path, folder: Path, last: str) -> None:
-    paths = sorted(partial.iterdir(), key=lambda path: path.name == last)
-    for path in paths:
-        flush(path)
-    if partial.parent == folder:
-        replace_file(folder / _MOVING, b"/".join(os.fsencode(path.name) for path in paths))
-        for path in paths:
-            path.replace(folder / path.name)
-        (folder / _MOVING).unlink()
-    else:
-        partial.replace(folder)
-
-
-def _half_moved(folder: Path) -> list[Path]:
-    """The files that had arrived when `_publish` was stopped short of the last."""
-    if not (folder / _MOVING).is_file():
-        return []
-    names = os.fsdecode((folder / _MOVING).read_bytes()).split("/")
-    present = {path.name for path in folder.iterdir()}
-    return [] if names[-1] in present else [folder / name for name in present & set(names)]
-
-
 def replace_file(path: Path, data: bytes) -> None:
     """After a crash, the file has its old content or the new."""
-    draft = path.with_name(f"{path.name}.localmla-draft")
+    draft = path.with_name(path.name + DRAFT_SUFFIX)
     try:
+        if draft.is_symlink():  # writing would change the file that it leads to
+            draft.unlink()
         draft.write_bytes(data)
         flush(draft)
         draft.replace(path)
@@ -126,13 +51,43 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def remove(path: Path, first: str) -> None:
-    """A file, a link (and not what it leads to), or a folder, starting with its file `first`."""
-    if path.is_dir() and not path.is_symlink():
-        (path / first).unlink(missing_ok=True)
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def plain_files(folder: Path) -> dict[str, Path]:
+    """By name. A link is no plain file, and a link to a folder holds none."""
+    if not is_plain_folder(folder):
+        return {}
+    with os.scandir(folder) as entries:
+        return {e.name: folder / e.name for e in entries if e.is_file(follow_symlinks=False)}
+
+
+def with_folder(folder: Path, paths: Sequence[Path]) -> list[Path]:
+    """The paths, and then the folder too, if deleting them would leave it empty."""
+    emptied = is_plain_folder(folder) and set(folder.iterdir()) <= set(paths)
+    return [*paths, folder] if emptied else list(paths)
+
+
+def delete(paths: Iterable[Path]) -> None:
+    """Each by name and in turn: a link and not what it leads to, and a folder only if empty.
+
+    Nothing in localmla deletes a tree, since any tree may hold something of the user's.
+    """
+    for path in paths:
+        if not is_plain_folder(path):
+            path.unlink(missing_ok=True)
+        elif not any(path.iterdir()):
+            path.rmdir()
+
+
+def in_short(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
+
+
+def on_same_disk(one: Path, other: Path) -> bool:
+    return nearest_existing(one).stat().st_dev == nearest_existing(other).stat().st_dev
 
 
 def check_space(*needs: tuple[Path, int]) -> None:
@@ -152,16 +107,20 @@ def check_space(*needs: tuple[Path, int]) -> None:
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(status.st_size for status in _files_in(folder))
+    return sum(status.st_size for status in _statuses(folder.rglob("*")))
 
 
 def written_bytes(folder: Path) -> int:
+    return disk_bytes(folder.rglob("*"))
+
+
+def disk_bytes(paths: Iterable[Path]) -> int:
     """Without the holes of files that are still being filled."""
-    return sum(min(status.st_size, 512 * status.st_blocks) for status in _files_in(folder))
+    return sum(min(status.st_size, 512 * status.st_blocks) for status in _statuses(paths))
 
 
-def _files_in(folder: Path) -> Iterator[os.stat_result]:
-    for path in folder.rglob("*"):
+def _statuses(paths: Iterable[Path]) -> Iterator[os.stat_result]:
+    for path in paths:
         with contextlib.suppress(FileNotFoundError):  # a pull may be at work there
             if not path.is_dir():
                 yield path.lstat()

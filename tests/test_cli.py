@@ -79,7 +79,10 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, home):
 
 def test_the_disk_is_checked_before_a_download(hub):
     hub.claimed_bytes = 10**15
-    assert "Free some space" in localmla("pull", REPOSITORY, **hub.variables).refusal()
+    assert (
+        "Free some space"
+        in localmla("pull", REPOSITORY, "--keep-source", **hub.variables).refusal()
+    )
     assert not weights_downloads(hub)
 
 

@@ -16,15 +16,15 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.cli.common import approver
 from localmla.errors import InputError
 from localmla.quant.extras import licence_terms
-from localmla.store import hub as hub_client
+from localmla.store import retrying
 from localmla.store.home import Slot
 from localmla.store.install import original_folder
 from localmla.store.making import Cost
-from localmla.store.streaming import HELD_SHARDS
+from localmla.store.pieces import pieces_in
 from localmla.tui.terminal import Terminal
 from tests.support.cli import command, environment, localmla_here
 from tests.support.compare import error
-from tests.support.hub import COMMIT, REPOSITORY, Files, Hub, source_shards
+from tests.support.hub import COMMIT, REPOSITORY, Files, Hub
 from tests.support.sources import FIXTURES, GGUF_MODELS, SHARDS, scatter, shard, write_folder
 from tests.support.tiny import change_json, write_json, write_tokenizer
 
@@ -36,7 +36,7 @@ OUTPUT = "model.layers.2.self_attn.o_proj"
 def hub(tiny_chat, tmp_path, monkeypatch):
     (tiny_chat / "README.md").write_text("---\nlicense: apache-2.0\n---\n# Tiny\n")
     (tiny_chat / "LICENSE").write_text("Be kind.\n")
-    monkeypatch.setattr(hub_client, "_PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(retrying, "PAUSES_S", (0, 0, 0))
     with Hub(tiny_chat, tmp_path / "hf") as server:
         server.serve_this_process(monkeypatch)
         yield server
@@ -69,7 +69,7 @@ def fetched(hub):
     return [(name, start) for name, start in hub.downloads if name.endswith(".safetensors")]
 
 
-def test_scattered_scales_stream_within_three_shards(hub, home, tmp_path):
+def test_scattered_scales_stream(hub, home, tmp_path):
     tensors = load_file(hub.folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
@@ -77,10 +77,8 @@ def test_scattered_scales_stream_within_three_shards(hub, home, tmp_path):
     block_fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     change_json(hub.folder / "config.json", quantization_config=block_fp8)
     scatter(hub.folder, tensors)
-    held = []
-    hub.watch = lambda *_: held.append(source_shards(home))
     assert "quantized again" in pull(REPOSITORY).err
-    assert max(held) <= HELD_SHARDS and len(fetched(hub)) == SHARDS
+    assert len(fetched(hub)) == SHARDS
     assert [path.name for path in home.glob("models/*/*")] == ["int4"]
     localmla_here("quantize", hub.folder, "--out", tmp_path / "local", "--json").json()
     weights = "model-00001-of-00001.safetensors"
@@ -90,10 +88,14 @@ def test_scattered_scales_stream_within_three_shards(hub, home, tmp_path):
 def test_a_killed_pull_goes_on_to_the_same_bytes(sharded, home, tmp_path):
     expected, killed = undisturbed(tmp_path), threading.Event()
 
+    def others_have_arrived():
+        sizes = {p.file: p.nbytes for p in pieces_in(Slot(NAME).download.folder / COMMIT)}
+        rest = {shard(n): (sharded.folder / shard(n)).stat().st_size for n in (7, 8)}
+        return sizes.items() >= {shard(6): 2**14, **rest}.items()
+
     def kill_in_mid_shard(name, position):
         if name == shard(6) and position:
-            partial = Slot(NAME).download / COMMIT / f".{name}.partial"
-            while not (partial.exists() and partial.stat().st_size) and process.poll() is None:
+            while not others_have_arrived() and process.poll() is None:
                 killed.wait(0.01)
             process.kill()
             killed.set()
@@ -104,7 +106,7 @@ def test_a_killed_pull_goes_on_to_the_same_bytes(sharded, home, tmp_path):
     assert names("unfinished") == [NAME] and not names("installed")
     sharded.watch, sharded.downloads, sharded.latest = lambda *_: None, [], "b" * 40
     pull(REPOSITORY).json()
-    assert fetched(sharded) == [(shard(6), 2**14), (shard(7), 0), (shard(8), 0)]
+    assert fetched(sharded) == [(shard(6), 2**14)]
     assert sharded.revisions == {COMMIT} and not names("unfinished")
     assert content(Slot(NAME).folder) == expected
 
@@ -221,7 +223,7 @@ def test_rm_removes_only_what_is_named(hub):
     pull(REPOSITORY, "--group-size", 64).json()
     assert "There is" in localmla_here("show", f"{NAME}:int4").refusal()
     pull(f"{NAME}:int4-g64", "--name", f"{NAME}:int4-calibrated").json()
-    Slot(NAME).download.mkdir()
+    Slot(NAME).download.claim(COMMIT, ["config.json"])
     for other in (":int4", ":w8a9", "/other.gguf", "/other.gguf:int4-g64"):
         assert "Error" in localmla_here("rm", NAME + other).refusal()
     assert len(names("installed")) == 2 and names("unfinished") == [NAME]
@@ -359,7 +361,7 @@ def test_a_gguf_file_that_is_named_is_never_taken_for_an_importance_matrix(hub, 
     assert "--base" in pull("friend/gguf/a-imatrix.gguf").refusal()
 
 
-def test_an_adapter_from_the_hub_is_merged_as_its_base_streams(sharded, home, tmp_path):
+def test_an_adapter_from_the_hub_is_merged_as_its_base_streams(sharded, tmp_path):
     (folder := tmp_path / "adapter").mkdir()
     down, up = torch.randn(2, 64), torch.randn(64, 2)
     factors = {"A": down, "B": up}
@@ -369,13 +371,12 @@ def test_an_adapter_from_the_hub_is_merged_as_its_base_streams(sharded, home, tm
     )
     settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
     write_json(folder / "adapter_config.json", {**settings, "base_model_name_or_path": REPOSITORY})
-    sharded.repositories["friend/adapter"], held = Files(folder), []
-    sharded.watch = lambda *_: held.append(source_shards(home))
+    sharded.repositories["friend/adapter"] = Files(folder)
     assert pull("friend/adapter", "--scheme", "none").json()["name"] == "friend/adapter:none"
     merged, base = Checkpoint(Slot("friend/adapter", "none").folder), Checkpoint(sharded.folder)
     entry = base.inventory.attention(2)["o_proj"]
     assert error(merged.matrix(entry).expand(), base.matrix(entry).expand() + up @ down) < 0.005
-    assert max(held) <= HELD_SHARDS + 1 and not names("unfinished")
+    assert len(fetched(sharded)) == SHARDS + 1 and not names("unfinished")
 
 
 def test_mistaken_options_cost_no_download(hub, tmp_path, home):

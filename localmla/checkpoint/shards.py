@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from localmla.checkpoint.quantization import PACKING_FILES
 from localmla.checkpoint.settings import MAX_JSON_BYTES, Settings
 from localmla.errors import ModelError
+from localmla.platform.file_io import read_at
 from localmla.sizes import MIB
 
 # In order of preference. Each may come as shards, listed by `NAME.index.json`.
@@ -37,6 +38,7 @@ DTYPES = {
 }
 _MAX_NUMBERS = 2**48
 _MAPPED_BYTES = 128 * MIB
+_LFS_POINTER_BYTES = 1024  # the limit in its specification
 
 Fill = Callable[[int, memoryview], None]  # fills a buffer from an offset of a file
 
@@ -56,6 +58,9 @@ class Span(NamedTuple):
     def nbytes(self) -> int:
         return self.stop - self.start
 
+    def within(self, other: "Span") -> "Span":
+        return Span(self.file, max(self.start, other.start), min(self.stop, other.stop))
+
     def share(self, number: int, count: int) -> "Span":
         """One of `count` equal parts, such as one expert of a stack."""
         step = self.nbytes // count
@@ -70,10 +75,10 @@ class Stored(NamedTuple):
 
 
 def is_file_name(name: object) -> bool:
-    """Whether it can only mean a file of the folder itself."""
+    """Whether it can only mean a file of the folder itself, on any system."""
     if not (isinstance(name, str) and name.isprintable()):
         return False
-    return name not in ("", ".", "..") and "/" not in name and len(name.encode()) <= 255
+    return name not in ("", ".", "..") and not {"/", "\\"} & set(name) and len(name.encode()) <= 255
 
 
 def weight_files(present: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
@@ -82,7 +87,8 @@ def weight_files(present: Collection[str], fetch: Callable[[str], Path]) -> list
         if name in present:
             return [name]
         if (index_name := f"{name}.index.json") in present:
-            index = Settings.read(fetch(index_name))
+            refuse_lfs_pointer(path := fetch(index_name))
+            index = Settings.read(path)
             shards = list(index.section("weight_map").values.values())
             if not shards or not all(map(is_file_name, shards)):
                 index.refuse("weight_map", "a map from tensors to files beside it")
@@ -106,6 +112,7 @@ def open_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def open_file(path: Path) -> dict[str, Stored]:
+    refuse_lfs_pointer(path)
     if path.suffix != ".safetensors":
         return _Pickle(path).tensors()
     fill, size, title = OpenFile(path).fill, path.stat().st_size, str(path.resolve())
@@ -122,13 +129,30 @@ class OpenFile:
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            if not (count := os.preadv(self._descriptor, [buffer], offset)):
+            if not (count := read_at(self._descriptor, buffer, offset)):
                 raise _damaged(str(self._path), "it was cut short while it was read")
             offset, buffer = offset + count, buffer[count:]
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    if path.is_file() and path.stat().st_size < _LFS_POINTER_BYTES:
+        _refuse_lfs_text(path.read_bytes(), str(path))
+
+
+def _refuse_lfs_text(content: bytes, title: str) -> None:
+    if content.startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{title} is a Git LFS pointer, not the file itself. In a clone, run `git lfs install` "
+            "and `git lfs pull`. Or let `localmla pull ORG/NAME` download the original."
+        )
+
+
 def read_header(fill: Fill, size: int, title: str) -> bytes:
     """The JSON at the start of a safetensors file of `size` bytes, which may be far away."""
+    if size < _LFS_POINTER_BYTES:
+        fill(0, memoryview(content := bytearray(size)))
+        _refuse_lfs_text(bytes(content), title)
     if size < 8:
         raise _damaged(title, f"it has only {size} bytes")
     fill(0, memoryview(prefix := bytearray(8)))

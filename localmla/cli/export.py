@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from localmla.cli import common
-from localmla.files import check_unused, expanded, folder_bytes
+from localmla.files import expanded, folder_bytes
+from localmla.quant.staging import check_unused
 from localmla.sizes import show_file_size
 from localmla.store.install import locate
 from localmla.tui.terminal import Terminal, write

@@ -11,11 +11,12 @@ from localmla.cli.completion import installed_models
 from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, LocalmlaError
-from localmla.files import folder_bytes, written_bytes
+from localmla.files import disk_bytes, folder_bytes, in_short
 from localmla.sizes import show_file_size
 from localmla.store.catalogue import Listing, catalogue, catalogue_mistakes
-from localmla.store.home import SOURCE, Slot
+from localmla.store.home import Slot
 from localmla.store.names import resolve
+from localmla.store.owned import SOURCE
 from localmla.tui.terminal import Terminal, write, write_table
 
 
@@ -28,12 +29,13 @@ def list_models(as_json: Json = False) -> None:
         for each in slot.schemes()
     ]
     kept = [
-        _describe(f"{slot.name}:{SOURCE}", folder, folder_bytes(folder))
+        _describe(f"{slot.name}:{SOURCE}", slot.kept.folder / revision, disk_bytes(files))
         for slot in slots
-        for folder in (slot.root / SOURCE).glob("*")
+        for revision in slot.kept.names()
+        if (files := slot.kept.files_of(revision))
     ]
     unfinished = [
-        _describe(slot.name, slot.root, sum(map(written_bytes, leftovers)))
+        _describe(slot.name, slot.root, disk_bytes(leftovers))
         for slot in slots
         if (leftovers := slot.leftovers())
     ]
@@ -70,7 +72,10 @@ def remove(
     if isinstance(slot, Path):
         what = "folder" if slot.is_dir() else "file"
         raise InputError(f"{slot} is a {what}. rm takes a name from `localmla list`.")
-    what, freed = slot.remove()
+    what, freed, spared = slot.remove()
+    if spared:
+        names = in_short([str(path) for path in spared])
+        Terminal().notice(f"Left alone, since localmla has no record of writing it: {names}.")
     if as_json:
         print_json({"name": slot.name, "freed_bytes": freed})
     else:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.manifest import Manifest
-from localmla.errors import InputError
+from localmla.checkpoint.shards import Span
+from localmla.errors import InputError, ResourceError
 from localmla.files import sha256
 from localmla.quant.recipe import Recipe
 
@@ -54,19 +55,56 @@ class Wanted:
             )
 
 
+Batch = Sequence[frozenset[Span]]  # for each of some matrices, the bytes that it is read from
+
+
+def main_span(spans: frozenset[Span]) -> Span:
+    """Where a matrix's weights lie, as against its scales."""
+    return max(spans, key=lambda span: (span.nbytes, span), default=Span(""))
+
+
+class CorruptFile(Exception):
+    """A file of the source has arrived damaged, so what was made from it must be made again."""
+
+    def __init__(self, file: str) -> None:
+        super().__init__(file)
+        self.file = file
+
+
+def damaged_twice(file: str) -> ResourceError:
+    return ResourceError(
+        f"{file} arrived damaged twice, and is removed. Check any proxy or mirror, and run the "
+        "command again."
+    )
+
+
 class Feed:
-    """Supplies the files of a source as the work reaches them. This one has them all already."""
+    """Supplies the bytes of a source as the work reaches them. This one has them all already.
+
+    A read waits for its bytes. It, `release` and `confirm` may raise `CorruptFile`.
+    """
 
     @contextlib.contextmanager
-    def supplying(self, files: Sequence[str]) -> Iterator[None]:
-        """They will be waited for in this order."""
+    def supplying(self, batches: Sequence[Batch], checks: dict[str, Any]) -> Iterator[None]:
+        """The batches will be read in this order. `checks` are an earlier run's."""
         yield
 
-    def wait_for(self, file: str) -> None:
-        pass
+    def checks(self) -> dict[str, Any]:
+        """How far the bytes that were read have been checked, as JSON for the journal."""
+        return {}
 
-    def release(self, file: str) -> None:
-        """Whatever was made from it is safely on disk."""
+    def release(self, batch: int) -> None:
+        """Whatever was made from that batch is safely on disk."""
+
+    def confirm(self) -> None:
+        """Returns once every file that was read from is known to be sound."""
+
+    def discard(self, file: str) -> None:
+        """Deletes what has arrived of a corrupt file."""
+
+    def spare_bytes(self, out: Path) -> int:
+        """What it holds on the disk of `out`, and frees as the result grows."""
+        return 0
 
 
 @dataclass(frozen=True)

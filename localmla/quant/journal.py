@@ -5,8 +5,11 @@ import json
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from localmla.files import replace_file
+
+VERSION = 2  # version 1 has no number, no checksum and no `source_checks`
 
 
 @dataclass
@@ -16,14 +19,19 @@ class Journal:
     digests: dict[str, str] = field(default_factory=dict)  # of the tables that MTP may repeat
     calibrated: bool = False
     seals: dict[str, int] = field(default_factory=dict)  # by tensor, from `seal_of`
+    source_checks: dict[str, Any] = field(default_factory=dict)  # by file, from `Feed.checks`
 
     @classmethod
     def read(cls, path: Path, identity: str) -> "Journal | None":
-        """None if there is none, or it is about other work."""
+        """None if there is none, or it is damaged, or about other work."""
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            journal = cls(**json.loads(path.read_bytes()))
-            if journal.identity == identity:
-                return journal
+            fields = dict(json.loads(path.read_bytes()))
+            mark = fields.pop("version", 1), fields.pop("crc32", None)
+            if (
+                mark in ((1, None), (VERSION, _crc32(fields)))
+                and fields.get("identity") == identity
+            ):
+                return cls(**fields)
         return None
 
     def seal_of(self, name: str, checksum: int) -> int:
@@ -31,4 +39,9 @@ class Journal:
         return zlib.crc32(repr((self.errors.get(name), self.digests.get(name))).encode(), checksum)
 
     def write(self, path: Path) -> None:
-        replace_file(path, json.dumps(vars(self)).encode())
+        document = {"version": VERSION, "crc32": _crc32(vars(self)), **vars(self)}
+        replace_file(path, json.dumps(document).encode())
+
+
+def _crc32(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields).encode())

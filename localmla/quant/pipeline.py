@@ -1,4 +1,4 @@
-"""Writes a checkpoint again in a recipe's formats, in the order in which its files arrive."""
+"""Writes a checkpoint again in a recipe's formats, in the order in which its bytes arrive."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,31 +22,24 @@ from localmla.checkpoint.manifest import (
     format_table,
 )
 from localmla.checkpoint.packings.bits import bytes_of
-from localmla.checkpoint.shards import DamagedError
-from localmla.errors import ResourceError
-from localmla.files import (
-    check_space,
-    flush,
-    journal_of,
-    new_folder,
-    sha256,
-    start_again,
-    written_bytes,
-)
+from localmla.checkpoint.shards import DamagedError, Span
+from localmla.errors import ModelError, ResourceError
+from localmla.files import check_space, delete, flush, sha256, written_bytes
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.platform.gpu_check import GpuFacts
 from localmla.quant import extras
 from localmla.quant.compressed import quantization_config
 from localmla.quant.convert import Converter
-from localmla.quant.job import Source, Wanted
+from localmla.quant.job import CorruptFile, Source, Wanted, damaged_twice, main_span
 from localmla.quant.journal import Journal
+from localmla.quant.staging import journal_of, new_folder, output_files, start_again
 from localmla.quant.targets import Targets
 from localmla.quant.writer import Shard, lay_out, write_index
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 
-_BATCH_WEIGHTS = 2**30  # the most work that a kill undoes
+_BATCH_WEIGHTS = 2**29  # the most work that a kill undoes. Their source stays on disk meanwhile
 _HASHING_THREADS = 4
 _REPORTED_ERRORS = 5
 _GPU_BYTES = 2 * GIB  # what must be free there, for the context and some pieces
@@ -79,7 +72,8 @@ class _Run:
         self._shard_of = {entry: shard for shard in self._shards for entry in shard.entries}
         self._journal = self._resume()
         self._checksums: dict[Shard, Future[str]] = {}
-        check_space((folder, sum(s.data_bytes for s in self._shards) - written_bytes(folder)))
+        unwritten = sum(shard.data_bytes for shard in self._shards) - written_bytes(folder)
+        check_space((folder, unwritten - source.feed.spare_bytes(folder)))
         for shard in self._shards:
             shard.create()
 
@@ -113,48 +107,74 @@ class _Run:
         self._journal.seals[entry.name] = self._seal_of(entry)
 
     def fill_shards(self, reporter: Reporter) -> None:
-        with Converter(_device()) as converter, ThreadPoolExecutor(_HASHING_THREADS) as hashers:
+        with ThreadPoolExecutor(_HASHING_THREADS) as hashers:
             self._forget_damaged(hashers, reporter)
-            self._round_all(converter, hashers, reporter)
+            self._round_all(hashers, reporter)
             if self._awaits_calibration:
-                self._calibrate(converter, reporter)
+                with Converter(_device()) as converter:
+                    self._calibrate(converter, reporter)
             self._hash_finished(self._shards, hashers)
 
     @property
     def _awaits_calibration(self) -> bool:
         return self._wanted.calibrate and not self._journal.calibrated
 
-    def _round_all(
-        self, converter: Converter, hashers: ThreadPoolExecutor, reporter: Reporter
-    ) -> None:
-        feed = self._source.feed
+    def _round_all(self, hashers: ThreadPoolExecutor, reporter: Reporter) -> None:
+        """A shard's checksum is known only at its end, when most of it has been rounded."""
+        corrupt: set[str] = set()
+        while True:
+            try:
+                try:
+                    return self._round_pending(hashers, reporter)
+                except ModelError:  # such as a NaN, which may be the download's fault
+                    self._confirm_source()
+                    raise
+            except CorruptFile as fault:
+                self._forget_made_from(fault.file)
+                if fault.file in corrupt:
+                    raise damaged_twice(fault.file) from None
+                corrupt.add(fault.file)
+                reporter.notice(f"{fault.file} does not match its checksum. Fetching it again.")
 
-        def files_of(entry: Entry) -> set[str]:
-            return {span.file for span in self._checkpoint.spans_of(entry)}
-
-        last_file = {
-            entry: max(files_of(entry), default="")
-            for entry in self._formats
-            if entry.name not in self._journal.errors
-        }
-        pending = sorted(last_file, key=last_file.__getitem__)
-        needed_until = {file: last_file[entry] for entry in pending for file in files_of(entry)}
+    def _round_pending(self, hashers: ThreadPoolExecutor, reporter: Reporter) -> None:
+        feed, spans_of, journal = self._source.feed, self._checkpoint.spans_of, self._journal
+        pending = {e: main_span(spans_of(e)) for e in self._formats if e.name not in journal.errors}
+        batches = list(_batches(pending))
+        reads = [list(map(spans_of, batch)) for batch in batches]
         with (
-            feed.supplying(sorted(needed_until)),
+            Converter(_device()) as converter,  # left last, when the feed has woken its threads
+            feed.supplying(reads, journal.source_checks),
             reporter.task("Quantizing", _weights(self._formats)) as advance,
         ):
             advance(_weights(self._formats) - _weights(pending))
-            for file, entries in itertools.groupby(pending, last_file.__getitem__):
-                feed.wait_for(file)
-                for batch in _batches(entries):
-                    rounded = converter.map(lambda e: self._round(e, converter), batch, self._bytes)
-                    for entry, _ in zip(batch, rounded, strict=True):
-                        advance(math.prod(entry.shape))
-                    touched = {self._shard_of[entry] for entry in batch}
-                    self._commit(touched)
-                    self._hash_finished(touched, hashers)
-                for spent in (name for name, until in needed_until.items() if until == file):
-                    feed.release(spent)
+            for number, batch in enumerate(batches):
+                rounded = converter.map(lambda e: self._round(e, converter), batch, self._bytes)
+                for entry, _ in zip(batch, rounded, strict=True):
+                    advance(math.prod(entry.shape))
+                touched = {self._shard_of[entry] for entry in batch}
+                journal.source_checks = feed.checks()
+                self._commit(touched)
+                feed.release(number)
+                self._hash_finished(touched, hashers)
+            feed.confirm()
+        if journal.source_checks != feed.checks():
+            journal.source_checks = feed.checks()
+            self._commit(())
+
+    def _confirm_source(self) -> None:
+        feed = self._source.feed
+        with feed.supplying([], feed.checks()):
+            feed.confirm()
+
+    def _forget_made_from(self, file: str) -> None:
+        journal, feed = self._journal, self._source.feed
+        for entry in self._formats:
+            if any(span.file == file for span in self._checkpoint.spans_of(entry)):
+                journal.errors.pop(entry.name, None)
+                self._checksums.pop(self._shard_of[entry], None)
+        journal.source_checks = {name: n for name, n in feed.checks().items() if name != file}
+        self._commit(self._shards)
+        feed.discard(file)
 
     def _round(self, entry: Entry, converter: Converter) -> None:
         original, repeats = self._checkpoint.matrix(entry), self._targets.repeats
@@ -193,8 +213,7 @@ class _Run:
         folder, checkpoint = self._folder, self._checkpoint
         formats, shards = self._without_copies()
         # With those copies goes whatever a killed run has left of the steps below.
-        for path in set(folder.iterdir()) - {shard.path for shard in shards}:
-            path.unlink()
+        delete(set(output_files(folder)) - {shard.path for shard in shards})
         write_index(shards, folder)
         quantization = quantization_config(formats)
         extras.write_config(checkpoint.config.values, quantization, folder)
@@ -220,7 +239,7 @@ class _Run:
         card = extras.model_card(manifest, checkpoint.architecture.family, terms)
         (folder / MODEL_CARD).write_text(card, "utf-8")
         known = {shard.path: self._checksums[shard].result() for shard in shards}
-        checksums = {p.name: known.get(p) or sha256(p) for p in sorted(folder.iterdir())}
+        checksums = {p.name: known.get(p) or sha256(p) for p in output_files(folder)}
         dataclasses.replace(manifest, sha256=checksums).write(folder)
 
     def _without_copies(self) -> tuple[dict[Entry, Format], list[Shard]]:
@@ -242,16 +261,19 @@ def _weights(entries: Iterable[Entry]) -> int:
     return sum(math.prod(entry.shape) for entry in entries)
 
 
-def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    batch: list[Entry] = []
-    weights = 0
-    for entry in entries:
-        batch.append(entry)
-        if (weights := weights + math.prod(entry.shape)) >= _BATCH_WEIGHTS:
+def _batches(places: Mapping[Entry, Span]) -> Iterator[list[Entry]]:
+    """In the order of the source's bytes. The end of a file ends a batch."""
+    in_order = sorted(places, key=places.__getitem__)
+    for _, entries in itertools.groupby(in_order, lambda entry: places[entry].file):
+        batch: list[Entry] = []
+        weights = 0
+        for entry in entries:
+            batch.append(entry)
+            if (weights := weights + math.prod(entry.shape)) >= _BATCH_WEIGHTS:
+                yield batch
+                batch, weights = [], 0
+        if batch:
             yield batch
-            batch, weights = [], 0
-    if batch:
-        yield batch
 
 
 def _digest(matrix: Matrix) -> str:

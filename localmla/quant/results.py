@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import Tensor
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.reader import WeightSource
-from localmla.files import home
+from localmla.files import home, plain_files
 from localmla.platform.cpu import usable_cores
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
@@ -23,6 +24,7 @@ from localmla.sizes import GIB
 VERSION = 1
 MOST_BYTES = 2 * GIB  # past this, the entries that were used longest ago go
 _MOST_THREADS = 8
+_ENTRY = re.compile(r"\w+-[0-9a-f]{64}\.(safetensors|\d+\.partial)")
 
 
 def fingerprint(source: WeightSource, reporter: Reporter) -> str:
@@ -87,7 +89,8 @@ def _write(path: Path, result: Tensor) -> None:
 
 
 def _make_room(folder: Path, room: int) -> None:
-    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
+    entries = (path for name, path in plain_files(folder).items() if _ENTRY.fullmatch(name))
+    for path in sorted(entries, key=lambda path: -path.stat().st_mtime):
         if (room := room - path.stat().st_size) < 0:
             path.unlink()
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import os
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,6 +16,7 @@ from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DTYPES
 from localmla.formats.format import Format, Layout
 from localmla.formats.matrix import Matrix
+from localmla.platform.file_io import start_writeback
 from localmla.quant.compressed import tensors_of
 from localmla.quant.extras import write_json
 from localmla.sizes import GIB, MIB, round_up
@@ -104,8 +104,7 @@ class Shard:
             for offset, data in runs:
                 file.seek(offset)
                 file.write(data)
-                # This starts the writing to disk, so that a flush finds little left to wait for.
-                os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
+                start_writeback(file.fileno(), offset, len(data))
 
 
 def lay_out(

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.checkpoint.settings import Settings
-from localmla.files import remove
+from localmla.files import delete
 from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION
 from localmla.reporting import Reporter
-from localmla.store.home import exports_of
+from localmla.store.owned import export_files, exports_of
 
 
 def kept_export(model: Path, reporter: Reporter) -> Path:
@@ -23,7 +23,7 @@ def kept_export(model: Path, reporter: Reporter) -> Path:
         if not (export / "config.json").is_file():
             from localmla.quant.export.folder import write_export
 
-            remove(place, first="config.json")
+            delete(export_files(model))
             reporter.notice(f"Exporting to {export}, which is kept for the next time.")
             write_export(model, export, reporter)
     return export

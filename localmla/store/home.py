@@ -1,26 +1,33 @@
 """What is stored under `LOCALMLA_HOME`."""
 
 import contextlib
-import hashlib
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.errors import InputError, ModelError, ResourceError
-from localmla.files import home, remove, written_bytes
+from localmla.files import delete, disk_bytes, home, is_plain_folder
 from localmla.quant.recipe import DEFAULT_SCHEME
 from localmla.reporting import Reporter
 from localmla.spelling import suggestion
+from localmla.store import owned
 from localmla.store.catalogue import catalogue, listing_of
+from localmla.store.owned import SOURCE
+from localmla.store.revisions import Revisions
 
 LOCAL = "local/"  # leads the name of a model that was installed from a folder
-SOURCE = "source"  # follows the colon in the name of an original that was kept
 SCHEME_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _DOWNLOAD = "download"
 _SLIP_LIKENESS = 0.9  # below it, two repositories of one maker would pass for a slip
+
+
+class Removal(NamedTuple):
+    what: str  # in words
+    freed_bytes: int
+    spared: list[Path]  # what lay among our files, but is not ours
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,12 @@ class Slot:
         return self.root / (self.scheme or DEFAULT_SCHEME)
 
     @property
-    def download(self) -> Path:
-        return self.root / _DOWNLOAD
+    def download(self) -> Revisions:
+        return Revisions(self.root / _DOWNLOAD)
+
+    @property
+    def kept(self) -> Revisions:
+        return Revisions(self.root / SOURCE)
 
     @property
     def installed(self) -> bool:
@@ -88,14 +99,18 @@ class Slot:
         return found[0] if found else None
 
     def kept_source(self) -> Path | None:
-        """Its name is the revision. It may hold links into the user's hub cache."""
-        folder = next((self.root / SOURCE).glob("*"), None)
-        return folder if folder and all(path.exists() for path in folder.iterdir()) else None
+        """If it is whole. Its name is the revision. It may hold links into the user's hub cache."""
+        for revision, names in self.kept.names().items():
+            folder = self.kept.folder / revision
+            if names and all((folder / name).exists() for name in names):
+                return folder
+        return None
 
     def leftovers(self) -> list[Path]:
-        """Of a pull or a `quantize` that did not finish."""
-        whole = {self.root / SOURCE, *(slot.folder for slot in self.schemes())}
-        return [path for path in self.root.glob("*") if path not in whole]
+        """Our files of a pull or a removal that did not finish."""
+        folders = [f for f in owned.model_folders(self.root) if f.name not in (SOURCE, _DOWNLOAD)]
+        remains = [path for folder in folders for path in owned.remains_of(folder)]
+        return [*self.download.paths(), *remains]
 
     def if_mistyped(self) -> str:
         """For a repository that is neither listed nor here: a sentence with one very like it."""
@@ -135,37 +150,42 @@ class Slot:
                 self.root.rmdir()  # only if nothing is in it
             lock.release()
 
-    def remove(self) -> tuple[str, int]:
-        """Returns what it has removed, in words, and the bytes freed."""
+    def remove(self) -> Removal:
+        """A scheme is taken exactly. A bare name means leftovers, the model, or a kept source."""
+        _refuse_link(self.root)
         if not self.root.exists():
             hint = self.if_mistyped()
             raise ModelError(f"{self.name} is not installed. {hint}See `localmla list`.")
         with self.locked(None):
-            what, doomed = self._doomed()
-            doomed = [*map(exports_of, doomed), *doomed]
-            nbytes = sum(map(written_bytes, doomed))
-            for path in doomed:
-                remove(path, first=MANIFEST)  # half a model must not look whole
-        return what, nbytes
+            if not self.scheme and (leftovers := self.leftovers()):
+                return self._delete(f"the unfinished files of {self.bare_name}", leftovers)
+            if (found := self.find()) and self.scheme in (None, found.scheme):
+                _refuse_link(found.folder)
+                _refuse_link(found.folder / MANIFEST)
+                exports = owned.export_files(found.folder)
+                owned.retire(found.folder)
+                return self._delete(found.name, [*owned.remains_of(found.folder), *exports])
+            if self.scheme in (None, SOURCE) and (kept := self.kept.paths()):
+                exports = owned.export_files(self.kept.folder)
+                return self._delete(f"{self.bare_name}:{SOURCE}", [*exports, *kept])
+            raise self.not_installed()
 
-    def _doomed(self) -> tuple[str, list[Path]]:
-        """A scheme is taken exactly. A bare name means leftovers, the model, or a kept source."""
-        if not self.scheme and (leftovers := self.leftovers()):
-            return f"the unfinished files of {self.bare_name}", leftovers
-        if (found := self.find()) and self.scheme in (None, found.scheme):
-            return found.name, [found.folder]
-        if (self.root / SOURCE).exists() and self.scheme in (None, SOURCE):
-            return f"{self.bare_name}:{SOURCE}", [self.root / SOURCE]
-        raise self.not_installed()
+    def _delete(self, what: str, paths: list[Path]) -> Removal:
+        freed_bytes = disk_bytes(paths)
+        delete(paths)
+        folders = {path.parent for path in paths if self.root in path.parent.parents}
+        stays = [path for folder in folders if is_plain_folder(folder) for path in folder.iterdir()]
+        ours = {*folders, *(p for each in self.schemes() for p in owned.model_files(each.folder))}
+        return Removal(what, freed_bytes, sorted(set(stays) - ours))
+
+
+def _refuse_link(path: Path) -> None:
+    if path.is_symlink():
+        raise InputError(
+            f"{path} is a link to {path.readlink()}, and localmla deletes nothing through a link. "
+            "Remove the link yourself, and what it leads to if you mean to."
+        )
 
 
 def known_names() -> list[str]:
     return [*catalogue(), *(slot.bare_name for slot in Slot.all())]
-
-
-def exports_of(model: Path) -> Path:
-    """Where `serve --engine` keeps the export of a model's folder."""
-    path = Path(os.path.realpath(model))
-    if path.parent.name == SOURCE:  # a kept original is removed with the folder above it
-        path = path.parent
-    return home() / "cache" / "exports-1" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]

@@ -1,9 +1,9 @@
-"""The Hugging Face hub, with the library's own token, endpoint and offline mode."""
+"""The Hugging Face hub, with the library's own client, token, endpoint and offline mode."""
 
 import contextlib
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -12,19 +12,23 @@ from huggingface_hub import errors
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
-    http_stream_backoff,
 )
 
-from localmla.errors import LocalmlaError, ModelError, ResourceError
+from localmla.checkpoint.shards import Span, is_file_name
+from localmla.errors import ModelError, ResourceError
 from localmla.reporting import Reporter
-from localmla.store.catalogue import listing_of
-from localmla.store.home import Slot
+from localmla.store.proxies import open_session
+from localmla.store.retrying import Retries, Traffic
 
 _Answer = TypeVar("_Answer")
+_Body = Generator[tuple[int, bytes], None, None]  # chunks, each with its offset in the file
 
-_PAUSES_S = (0.25, 1, 2, 4, 8, 15, 30, 60)  # between tries that get no further
-_FIRST_PAUSES_S = _PAUSES_S[:3]  # with no network at all, say so soon
-_TOO_MANY_REQUESTS = 429
+CONNECTIONS = 16
+PATIENCE_S = 120
+FIRST_PATIENCE_S = 3  # with no network at all, say so soon
+# The most that HF_HUB_ETAG_TIMEOUT counts for. A mirror may fetch a file before it describes it.
+LONGEST_LISTING_S, LONGEST_DESCRIPTION_S = 60, 300
+_PARTIAL_CONTENT = 206
 
 
 class RemoteFile(NamedTuple):
@@ -37,21 +41,26 @@ class Repository:
 
     def __init__(self, name: str, revisions: Iterable[str], reporter: Reporter) -> None:
         self.name = name
-        self._reporter = reporter
+        self._traffic = Traffic(name, reporter)
         self._described: dict[str, RemoteFile] = {}
-        self.revision, self.files = self._ask(lambda: self._listing(revisions), _FIRST_PAUSES_S)
+        self._takes_ranges: bool | None = None
+        self._parked: dict[str, tuple[int, bytes, _Body]] = {}
+        if not hub.constants.HF_HUB_OFFLINE:
+            open_session()
+        self.revision, self.files = self._ask(lambda: self._listing(revisions), FIRST_PATIENCE_S)
 
     def _listing(self, revisions: Iterable[str]) -> tuple[str, set[str]]:
         if hub.constants.HF_HUB_OFFLINE:
             cached = Path(hub.hf_hub_download(self.name, "config.json")).parent
             return cached.name, {path.name for path in cached.iterdir()}
         api, info = hub.HfApi(), None
+        timeout_s = min(hub.constants.HF_HUB_ETAG_TIMEOUT, LONGEST_LISTING_S)
         for revision in revisions:
             with contextlib.suppress(errors.RevisionNotFoundError):
-                info = info or api.model_info(self.name, revision=revision)
-        info = info or api.model_info(self.name)
+                info = info or api.model_info(self.name, revision=revision, timeout=timeout_s)
+        info = info or api.model_info(self.name, timeout=timeout_s)
         names = {file.rfilename for file in info.siblings or ()}
-        inside = {name for name in names if {"", ".", ".."}.isdisjoint(name.split("/"))}
+        inside = {name for name in names if all(map(is_file_name, name.split("/")))}
         return re.sub(r"\W", "", info.sha or "") or "main", inside
 
     def cached(self, file: str) -> Path | None:
@@ -65,104 +74,86 @@ class Repository:
         if file not in self._described:
             if file not in self.files and not hub.constants.HF_HUB_OFFLINE:
                 raise ModelError(f"{self.name} has no {file}. Name a repository that is whole.")
-            found = self._ask(lambda: hub.get_hf_file_metadata(self._url(file)), _PAUSES_S)
+            timeout_s = min(hub.constants.HF_HUB_ETAG_TIMEOUT, LONGEST_DESCRIPTION_S)
+            found = self._ask(
+                lambda: hub.get_hf_file_metadata(self._url(file), timeout=timeout_s), PATIENCE_S
+            )
             if found.size is None:
                 raise ResourceError(f"The hub does not tell the size of {file}. Check HF_ENDPOINT.")
             checksum = found.etag if re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
             self._described[file] = RemoteFile(found.size, checksum)
         return self._described[file]
 
-    def stream(self, file: str, start: int, stop: int) -> Iterator[bytes]:
-        """Those bytes of a file, going on from the last one whenever the connection breaks.
+    def connections_for(self, file: str) -> int:
+        """Just one through a mirror that ignores ranges, since each would get the whole file."""
+        if self._takes_ranges is None:
+            self.read(Span(file, 0, 1))
+        return CONNECTIONS if self._takes_ranges else 1
 
-        `hf_hub_download` would delete what it has got of a file, and start it again.
+    def read(self, span: Span) -> bytes:
+        return b"".join(self.stream(span))
+
+    def stream(self, span: Span, stopped: threading.Event | None = None) -> Iterator[bytes]:
+        """Goes on from the last byte whenever the connection breaks.
+
+        `hf_hub_download` and `snapshot_download` fetch only whole files, and delete what they
+        have of one when they are stopped.
         """
-        pauses_s = iter(_PAUSES_S)
-        while start < stop:
-            try:
-                for chunk in self._request(file, start, stop):
-                    start, pauses_s = start + len(chunk), iter(_PAUSES_S)
+        retries = Retries(self._traffic, PATIENCE_S, stopped)
+        while span.nbytes > 0:
+            with retries.attempt():
+                for chunk in self._chunks(span):
+                    retries.note_progress()
+                    span = span._replace(start=span.start + len(chunk))
                     yield chunk
-            except Exception as error:
-                self._pause_after(error, next(pauses_s, None))
 
-    def _request(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+    def _chunks(self, span: Span) -> Iterator[bytes]:
+        """A response that runs on past the span is parked, to serve the span that follows."""
+        parked = self._parked.pop(span.file, None)
+        offset, chunk, body = parked or (0, b"", None)
+        if body is None or offset > span.start:
+            offset, chunk, body = 0, b"", self._body(span)
+        while True:
+            if wanted := chunk[max(0, span.start - offset) : span.stop - offset]:
+                yield wanted
+            if offset + len(chunk) >= span.stop:
+                break
+            if chunk and not wanted:  # skipping may take long, but is no silence
+                self._traffic.note_answer()
+            offset, chunk = next(body, (offset, b""))
+            if not chunk:
+                raise ConnectionError(f"{span.file} ended early")
+        if self._takes_ranges is False and span.stop < self.describe(span.file).size:
+            self._parked = {span.file: (offset, chunk, body)}
+        elif offset + len(chunk) == span.stop:
+            next(body, None)  # a connection is used again only once its response has ended
+
+    def _body(self, span: Span) -> _Body:
         headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
-        if stop < self.describe(file).size:
-            headers["Range"] = f"bytes={start}-{stop - 1}"
-        elif start:
-            headers["Range"] = f"bytes={start}-"
-        with http_stream_backoff(
-            "GET",
-            self._url(file),
-            headers=headers,
-            timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            retry_on_exceptions=(),
-            retry_on_status_codes=_TOO_MANY_REQUESTS,  # it knows how long the hub wants us to wait
-        ) as response:
+        if is_part := span.nbytes < self.describe(span.file).size:
+            headers["Range"] = f"bytes={span.start}-{span.stop - 1}"
+        url, timeout_s = self._url(span.file), hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with hub.get_session().stream("GET", url, headers=headers, timeout=timeout_s) as response:
             hf_raise_for_status(response)
-            position = start if response.status_code == 206 else 0  # a proxy may ignore the range
+            is_range = response.status_code == _PARTIAL_CONTENT
+            if is_part:
+                self._takes_ranges = is_range
+            # A cache may widen a range to its own blocks.
+            stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+            offset = int(stated[1]) if stated else span.start * is_range
+            if offset > span.start:
+                raise ConnectionError(f"another part of {span.file} came than was asked for")
             for chunk in response.iter_bytes():
-                if wanted := chunk[max(0, start - position) : stop - position]:
-                    yield wanted
-                if (position := position + len(chunk)) > stop:
-                    break
-        if position < stop:
-            raise ConnectionError(f"{file} ended after {position:,} of {stop:,} bytes")
+                yield offset, chunk
+                offset += len(chunk)
 
     def _url(self, file: str) -> str:
         return hub.hf_hub_url(self.name, file, revision=self.revision)
 
-    def _ask(self, question: Callable[[], _Answer], pauses_s: Sequence[float]) -> _Answer:
-        remaining = iter(pauses_s)
+    def _ask(self, question: Callable[[], _Answer], patience_s: float) -> _Answer:
+        retries = Retries(self._traffic, patience_s)
         while True:
-            try:
-                return question()
-            except Exception as error:
-                self._pause_after(error, next(remaining, None))
-
-    def _pause_after(self, error: Exception, pause_s: float | None) -> None:
-        """Or raises. The HTTP client, and so its errors, vary with the library's version."""
-        if isinstance(error, LocalmlaError):
-            raise error
-        if refusal := self._refusal(error):
-            raise refusal from None
-        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        if pause_s is None:
-            raise ResourceError(
-                f"The download of {self.name} failed: {cause}. Check the connection and run the "
-                "command again; it goes on where it stopped."
-            ) from None
-        if pause_s >= 2:
-            self._reporter.notice(
-                f"The hub does not answer ({cause}). Trying again in {pause_s} s."
-            )
-        time.sleep(pause_s)
-
-    def _refusal(self, error: Exception) -> LocalmlaError | None:
-        """A fault that no other try would mend."""
-        if hub.constants.HF_HUB_OFFLINE:
-            return ResourceError(
-                f"{self.name} is not all in the hub's cache, and HF_HUB_OFFLINE is set. "
-                "Unset it to download the model."
-            )
-        if isinstance(error, errors.GatedRepoError):
-            return ModelError(
-                f"{self.name} is gated. Accept its terms on the hub, then run "
-                "`hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(error, errors.HFValidationError):
-            return ModelError(f"{self.name} is no folder here, and no name on the hub. Check it.")
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if status in (401, 403, 404) and listing_of(self.name):
-            return ModelError(
-                f"The hub does not give {self.name} out (HTTP {status}). Check that no proxy or "
-                "HF_ENDPOINT blocks it, and that any HF_TOKEN is valid."
-            )
-        if status in (401, 403, 404):
-            return ModelError(
-                f"{self.name} is no folder here, and the hub does not give it out (HTTP "
-                f"{status}). {Slot(self.name).if_mistyped()}Check the name; for a private model "
-                "set HF_TOKEN."
-            )
-        return None
+            with retries.attempt():
+                answer = question()
+                retries.note_progress()
+                return answer

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,16 +17,19 @@ from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import open_tensors
 from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
-from localmla.files import check_space, check_unused, journal_of, partial_of, written_bytes
+from localmla.files import check_space, written_bytes
 from localmla.formats.format import Format
 from localmla.quant.job import Wanted
 from localmla.quant.recipe import SCHEMES, Recipe
+from localmla.quant.staging import check_unused, journal_of, partial_of
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
 from localmla.spelling import choose
-from localmla.store.home import SOURCE, Slot
+from localmla.store.home import Slot
 from localmla.store.making import Approve, Cost, Order, make
 from localmla.store.names import local_name, resolve, resolve_source
+from localmla.store.origin import refuse_lfs_pointers_in
+from localmla.store.owned import SOURCE, finish_removal
 from localmla.store.shared import manifest_of
 
 LARGE_DOWNLOAD_BYTES = 5 * 10**9
@@ -181,6 +183,7 @@ def _runnable(path: Path) -> Path:
     if (kind := kind_of(path)) != "model":
         what = "GGUF" if kind == "gguf" else "an adapter"
         raise ModelError(f"{path} is {what}. Install it with `localmla pull {path} --base MODEL`.")
+    refuse_lfs_pointers_in(path)
     return path
 
 
@@ -249,7 +252,8 @@ def _from_installed(order: Order) -> Order:
 def _free_folder(target: Slot, scheme: str, copied: Manifest | None) -> Path:
     slot = target if target.scheme else target.in_scheme(scheme)
     if not slot.installed:
-        shutil.rmtree(slot.folder, ignore_errors=True)  # left by a removal that was killed
+        finish_removal(slot.folder)
+        check_unused(slot.folder)
     elif not (copied and copied.sha256 == manifest_of(slot.folder).sha256):
         raise InputError(
             f"{slot.name} is installed already. To replace it: localmla rm {slot.bare_name}:"

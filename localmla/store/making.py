@@ -11,17 +11,19 @@ from localmla.chat.files import VOCABULARIES
 from localmla.checkpoint.config import parse_architecture, prediction_layers
 from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.shards import DamagedError
+from localmla.checkpoint.shards import DamagedError, Stored, refuse_lfs_pointer
 from localmla.checkpoint.sources import ADAPTER_CONFIG, base_hint
 from localmla.errors import InputError, ModelError, ResourceError
-from localmla.files import check_space, partial_of, written_bytes
+from localmla.files import check_space, on_same_disk, written_bytes
 from localmla.quant.job import Feed, Source, Wanted
+from localmla.quant.staging import partial_of
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
 from localmla.store import shared
-from localmla.store.home import SOURCE, Slot
+from localmla.store.home import Slot
 from localmla.store.names import resolve_source
-from localmla.store.origin import Origin
+from localmla.store.origin import Origin, refuse_lfs_pointers_in
+from localmla.store.owned import SOURCE
 
 if TYPE_CHECKING:
     from localmla.store.snapshot import Snapshot
@@ -60,7 +62,7 @@ def make(order: Order, destination: Destination, reporter: Reporter, approve: Ap
             "goes on where it stopped."
         ) from None
     except DamagedError as error:
-        if isinstance(order.source, Slot) and order.source.download.exists():
+        if isinstance(order.source, Slot) and order.source.download.paths():
             fix = f"`localmla rm {order.source.bare_name}` removes what has been downloaded."
             raise DamagedError(f"{error} {fix}") from None
         raise
@@ -83,7 +85,8 @@ class _Making:
                 return self._copy(origin, manifest)
         base = self._base_of(origin)
         model = base or origin  # which has the config
-        config = Settings.read(model.fetch("config.json"))
+        refuse_lfs_pointer(config_file := model.fetch("config.json"))
+        config = Settings.read(config_file)
         wanted.check(parse_architecture(config))
         if model in self.snapshots and not set(model.present) & set(VOCABULARIES):
             raise ModelError(
@@ -96,10 +99,15 @@ class _Making:
         for each in weighty:
             if not (stream and each is model):
                 files[each] = [*each.small_files(), *each.weights()]
-        self._weigh(config, files, stream)
+        idle_bytes = self._weigh(config, files, stream)
         for each, names in files.items():
             each.fetch_all(names, self.reporter)
-        out = self._quantize(origin, base, stream)
+            if each in weighty and each.kind == "gguf":
+                for name in each.weights():
+                    refuse_lfs_pointer(each.fetch(name))
+            refuse_lfs_pointers_in(each.folder)
+        tensors = stream.tensors(config, idle_bytes) if stream else None
+        out = self._quantize(origin, base, tensors, stream or Feed())
         if self.order.keep_source:
             for each, snapshot in self.snapshots.items():
                 if each in weighty:
@@ -156,7 +164,7 @@ class _Making:
     def _stream(self, model: Origin) -> "ShardStream | None":
         """If there are shards to download, whose headers can be read ahead of them."""
         shards, snapshot = model.weights(), self.snapshots.get(model)
-        if not snapshot or self.order.wanted.calibrate or len(shards) < 2:
+        if not snapshot or self.order.wanted.calibrate:
             return None
         if not all(shard.endswith(".safetensors") for shard in shards):
             return None
@@ -166,8 +174,11 @@ class _Making:
 
     def _weigh(
         self, config: Settings, files: dict[Origin, list[str]], stream: "ShardStream | None"
-    ) -> None:
-        """Checks the free space, from the config and the sizes of the files, and asks."""
+    ) -> int:
+        """Checks the free space, from the config and the sizes of the files, and asks.
+
+        Returns how much of the result's room the download may use until it is needed.
+        """
         wanted = self.order.wanted
         whole = sum(origin.missing_bytes(names) for origin, names in files.items())
         download = whole + (stream.missing_bytes() if stream else 0)
@@ -180,19 +191,23 @@ class _Making:
                 f"Calibration keeps the whole source until it is done: {show_file_size(kept)} "
                 f"of disk, beside {show_file_size(size)} for the result."
             )
-        if self.snapshots:  # otherwise the exact size and name are known soon enough
-            out = self.destination(wanted.name(), None)
-            held = next(iter(self.snapshots)).folder, whole + (stream.room_bytes() if stream else 0)
-            check_space(held, (out, size - written_bytes(partial_of(out))))
-            self.approve(Cost(self._title, download, size))
+        if not self.snapshots:  # the exact size and name are then known soon enough
+            return 0
+        out, folder = self.destination(wanted.name(), None), next(iter(self.snapshots)).folder
+        unwritten = size - written_bytes(partial_of(out))
+        room, spare = (stream.room_bytes(), stream.spare_bytes(out)) if stream else (0, 0)
+        check_space((folder, whole + room), (out, unwritten - spare))
+        self.approve(Cost(self._title, download, size))
+        return unwritten if on_same_disk(folder, out) else 0
 
-    def _quantize(self, origin: Origin, base: Origin | None, stream: "ShardStream | None") -> Path:
+    def _quantize(
+        self, origin: Origin, base: Origin | None, tensors: dict[str, Stored] | None, feed: Feed
+    ) -> Path:
         from localmla.checkpoint.opening import open_source
         from localmla.quant.pipeline import write_quantized
         from localmla.quant.targets import choose_targets
 
         wanted = self.order.wanted
-        tensors = stream.tensors() if stream else None
         checkpoint = open_source(origin.path, base.folder if base else None, tensors)
         targets = choose_targets(checkpoint, wanted.recipe)
         made = {f.element for e, f in targets.formats.items() if f != checkpoint.format(e)}
@@ -208,7 +223,7 @@ class _Making:
         source = Source(
             checkpoint,
             identity=origin.identity + (base.identity if base else ""),
-            feed=stream or Feed(),
+            feed=feed,
             repository=origin.repository,
             revision=origin.revision,
             base=base.repository if base else None,

@@ -4,10 +4,18 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
+from localmla.chat.files import CHAT_FILES
 from localmla.checkpoint.manifest import read_manifest
-from localmla.checkpoint.shards import weight_files
+from localmla.checkpoint.shards import refuse_lfs_pointer, weight_files
 from localmla.checkpoint.sources import ADAPTER_WEIGHTS, Kind, gguf_files, kind_of
 from localmla.reporting import Reporter
+
+
+def refuse_lfs_pointers_in(folder: Path) -> None:
+    """Among the config and the tokenizer's files. Weights are looked at when they are opened."""
+    unread = {"tiktoken.model"} if (folder / "tokenizer.json").exists() else set()
+    for name in sorted({"config.json", *CHAT_FILES} - unread):
+        refuse_lfs_pointer(folder / name)
 
 
 class Origin:

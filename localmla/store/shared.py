@@ -10,7 +10,8 @@ from localmla.checkpoint.manifest import MANIFEST, MODEL_CARD, Manifest, read_ma
 from localmla.checkpoint.quantization import PACKING_FILES
 from localmla.checkpoint.shards import WEIGHT_FILES, DamagedError
 from localmla.errors import ModelError
-from localmla.files import new_folder, sha256, start_again
+from localmla.files import sha256
+from localmla.quant.staging import new_folder, start_again
 from localmla.reporting import Reporter
 
 _HASHING_THREADS = 4
@@ -62,7 +63,8 @@ def copy_unchanged(folder: Path, out: Path, title: str, links: bool, reporter: R
     """With `links`, the folder is our own download, whose files need no second copy."""
     from localmla.checkpoint.reader import Checkpoint
 
-    names = [name for name in (*manifest_of(folder).sha256, MANIFEST) if (folder / name).is_file()]
+    # The manifest comes first, as the record of which files in the partial folder are ours.
+    names = [name for name in (MANIFEST, *manifest_of(folder).sha256) if (folder / name).is_file()]
     with new_folder(out, MANIFEST) as partial:
         start_again(partial)
         with reporter.task("Copying", len(names)) as advance:

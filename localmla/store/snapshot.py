@@ -1,32 +1,31 @@
 """One revision of a hub repository, gathered in a folder."""
 
+import collections
 import contextlib
 import hashlib
 import os
 import re
-import shutil
 import tempfile
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from localmla.chat.files import CHAT_FILES
-from localmla.checkpoint.manifest import MANIFEST, MODEL_CARD
-from localmla.checkpoint.quantization import PACKING_FILES
-from localmla.checkpoint.shards import WEIGHT_FILES
+from localmla.checkpoint.shards import WEIGHT_FILES, Span
 from localmla.checkpoint.sources import ADAPTER_CONFIG, Kind
-from localmla.errors import InputError, ModelError, ResourceError
-from localmla.quant.extras import LICENCE_FILE
+from localmla.errors import InputError, ModelError
+from localmla.files import delete
+from localmla.quant.job import damaged_twice
 from localmla.reporting import DOWNLOADING, Advance, Reporter
-from localmla.store.home import SOURCE, Slot
-from localmla.store.hub import Repository
+from localmla.store.home import Slot
+from localmla.store.hub import CONNECTIONS, Repository
 from localmla.store.origin import Origin
+from localmla.store.pieces import Fetcher, cut, path_of, pieces_in, size_on_disk
+from localmla.store.revisions import Revisions, is_small_file, note_of
+from localmla.store.threads import DaemonPool
 
-REQUESTS_AT_ONCE = 8
-_SMALL_FILES = {"config.json", MANIFEST, MODEL_CARD, ADAPTER_CONFIG, *CHAT_FILES, *PACKING_FILES}
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
-_LASTING_SUFFIXES = (*_WEIGHT_SUFFIXES, ".used")
+_NOTE_ON_WEIGHTS = re.compile(r"\..+\.(safetensors|bin|gguf)\.(\w+|\d+\.\w+)", re.IGNORECASE)
 _GGUF_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 _GGUF_ACCESSORY = re.compile("imatrix|mmproj")  # a guess: some models have such a name too
 
@@ -34,16 +33,15 @@ _GGUF_ACCESSORY = re.compile("imatrix|mmproj")  # a guess: some models have such
 class Snapshot(Origin):
     """A file that is in the user's own hub cache is linked, and not fetched again."""
 
-    def __init__(self, slot: Slot, root: Path, reporter: Reporter) -> None:
+    def __init__(self, slot: Slot, download: Revisions, reporter: Reporter) -> None:
         # A new commit must not undo days of download, so the revision under way is tried first.
-        self.hub = Repository(slot.repository, [path.name for path in root.glob("*")], reporter)
-        self._slot = slot
-        folder = root / self.hub.revision
-        for older in set(root.glob("*")) - {folder}:
-            shutil.rmtree(older)
-        folder.mkdir(parents=True, exist_ok=True)
-        super().__init__(folder, slot.repository, self.hub.revision)
+        self.hub = Repository(slot.repository, list(download.names()), reporter)
+        self._slot, self._download = slot, download
+        for older in download.names().keys() - {self.hub.revision}:
+            delete(download.paths_of(older))
+        super().__init__(download.claim(self.hub.revision, ()), slot.repository, self.hub.revision)
         self.has_begun = False  # on the weights
+        self._ready: set[str] = set()
         self._distrust_earlier_files()
         if self.kind == "gguf":
             self.path = self.place_of(self._gguf_parts[0])
@@ -54,10 +52,10 @@ class Snapshot(Origin):
 
     def _distrust_earlier_files(self) -> None:
         """Weights are held to the hub's checksums once more. Small files have none, and go."""
-        for path in [path for path in self.folder.iterdir() if not path.is_symlink()]:
-            if path.name.lower().endswith(_WEIGHT_SUFFIXES):
+        for path in self._download.files_of(self.hub.revision):
+            if path.name.lower().endswith(_WEIGHT_SUFFIXES) and not path.is_symlink():
                 path.replace(self.note(path.name, "partial"))
-            elif not path.name.lower().removesuffix(".partial").endswith(_LASTING_SUFFIXES):
+            elif path.is_symlink() or not _NOTE_ON_WEIGHTS.fullmatch(path.name):
                 path.unlink()
 
     @classmethod
@@ -65,21 +63,21 @@ class Snapshot(Origin):
     def of(cls, slot: Slot, reporter: Reporter) -> Iterator["Snapshot"]:
         """Its folder outlasts only a failure, and only if there are weights to go on with."""
         with slot.locked(reporter):
-            resuming, snapshot = slot.download.exists(), None
+            resuming, snapshot = bool(slot.download.paths()), None
             try:
                 yield (snapshot := cls(slot, slot.download, reporter))
             except BaseException:
                 if not (resuming or (snapshot and snapshot.has_begun)):
-                    shutil.rmtree(slot.download, ignore_errors=True)
+                    delete(slot.download.paths())
                 raise
-            shutil.rmtree(slot.download)
+            delete(slot.download.paths())
 
     @classmethod
     @contextlib.contextmanager
     def for_a_look(cls, slot: Slot, reporter: Reporter) -> Iterator["Snapshot"]:
         """For small files only. It leaves any pull of that repository alone."""
         with tempfile.TemporaryDirectory() as root:
-            yield cls(slot, Path(root), reporter)
+            yield cls(slot, Revisions(Path(root)), reporter)
 
     @cached_property
     def kind(self) -> Kind:
@@ -103,7 +101,7 @@ class Snapshot(Origin):
         return self._gguf_parts if self.kind == "gguf" else super().weights()
 
     def small_files(self) -> list[str]:
-        return sorted(n for n in self.present if n in _SMALL_FILES or LICENCE_FILE.fullmatch(n))
+        return sorted(filter(is_small_file, self.present))
 
     @cached_property
     def _gguf_sets(self) -> list[list[str]]:
@@ -133,71 +131,97 @@ class Snapshot(Origin):
         return self.folder / PurePosixPath(name).name
 
     def at_hand(self, name: str) -> Path | None:
-        path = self.place_of(name)
-        return path if path.is_file() else self.hub.cached(name)
+        return self.place_of(name) if name in self._ready else self.hub.cached(name)
 
     def size_of(self, name: str) -> int:
         path = self.at_hand(name)
         return path.stat().st_size if path else self.hub.describe(name).size
 
-    def note(self, name: str, what: str) -> Path:
-        """A hidden file about another."""
-        return self.folder / f".{PurePosixPath(name).name}.{what}"
+    def note(self, name: str, kind: str) -> Path:
+        return note_of(self.folder, name, kind)
 
     def missing_bytes(self, names: list[str]) -> int:
         missing = [name for name in names if not self.at_hand(name)]
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        with DaemonPool(CONNECTIONS) as pool:
             whole = sum(pool.map(self.size_of, missing))
-        partials = (self.note(name, "partial") for name in missing)
-        return max(0, whole - sum(path.stat().st_size for path in partials if path.exists()))
+        files = {self.place_of(name).name for name in missing}
+        in_pieces = sum(piece.nbytes for piece in pieces_in(self.folder) if piece.file in files)
+        joined = sum(size_on_disk(self.note(name, "partial")) for name in missing)
+        return max(0, whole - in_pieces - joined)
 
     def fetch_all(self, names: list[str], reporter: Reporter) -> None:
         with reporter.task(DOWNLOADING, self.missing_bytes(names)) as advance:
+            self._fetch(names, advance)
+
+    def fetch(self, name: str) -> Path:
+        self._fetch([name], lambda _: None)
+        return self.place_of(name)
+
+    def _fetch(self, names: Iterable[str], advance: Advance) -> None:
+        names = [name for name in dict.fromkeys(names) if name not in self._ready]
+        self._download.claim(self.hub.revision, (self.place_of(name).name for name in names))
+        self.has_begun |= any(name.lower().endswith(_WEIGHT_SUFFIXES) for name in names)
+        for name in names:
+            if cached := self.hub.cached(name):
+                self.place_of(name).symlink_to(cached.resolve())
+                self._ready.add(name)
+        for _ in range(2):
+            self._download_whole([name for name in names if name not in self._ready], advance)
+        if damaged := [name for name in names if name not in self._ready]:
+            raise damaged_twice(damaged[0])
+
+    def _download_whole(self, names: list[str], advance: Advance) -> None:
+        """Those that match the hub's checksums become ready."""
+        pieces = [piece for name in names for piece in self._pieces_left(name)]
+        with Fetcher(self.hub, self.folder, pieces, advance) as fetcher:
+            arrivals = collections.defaultdict(list)
+            for piece in pieces:
+                arrivals[piece.file].append(fetcher.start(piece))
             for name in names:
-                self.fetch(name, advance)
+                partial = self.note(name, "partial")
+                digest = _join(partial, arrivals[name])
+                if self.hub.describe(name).sha256 in (None, digest):
+                    partial.replace(self.place_of(name))
+                    self._ready.add(name)
+                else:
+                    partial.unlink()
 
-    def fetch(self, name: str, advance: Advance = lambda _: None) -> Path:
-        path, found = self.place_of(name), self.at_hand(name)
-        self.has_begun |= name.lower().endswith(_WEIGHT_SUFFIXES)
-        if found is None and not (self._download(name, advance) or self._download(name, advance)):
-            raise ResourceError(
-                f"{name} arrived damaged twice, and is removed. Check any proxy or mirror, and "
-                "run the command again."
-            )
-        if found and found != path:
-            path.unlink(missing_ok=True)
-            path.symlink_to(found.resolve())
-        return path
-
-    def _download(self, name: str, advance: Advance) -> bool:
-        """Whether it matches the hub's checksum."""
-        partial, remote = self.note(name, "partial"), self.hub.describe(name)
-        with partial.open("a+b") as file:
-            if file.tell() > remote.size:
-                file.truncate(0)
-            file.seek(0)
-            digest = hashlib.file_digest(file, "sha256")
-            for chunk in self.hub.stream(name, file.tell(), remote.size):
-                advance(len(chunk))
-                file.write(chunk)
-                digest.update(chunk)
-            file.flush()
-            os.fsync(file.fileno())
-        if remote.sha256 not in (None, digest.hexdigest()):
+    def _pieces_left(self, name: str) -> list[Span]:
+        """Those that follow what has been joined, cut where an earlier run has cut them."""
+        partial, size = self.note(name, "partial"), self.hub.describe(name).size
+        if size_on_disk(partial) > size:
             partial.unlink()
-            return False
-        partial.replace(self.place_of(name))
-        return True
+        joined, file = size_on_disk(partial), self.place_of(name).name
+        earlier = [piece for piece in pieces_in(self.folder) if piece.file == file]
+        delete(path_of(self.folder, piece) for piece in earlier if piece.start < joined)
+        pieces = cut(name, size, [joined, *(piece.start for piece in earlier)])
+        return [piece for piece in pieces if piece.start >= joined]
 
     def keep(self, reporter: Reporter) -> Path:
-        """Completes the folder, and moves it to where it stays."""
-        self.fetch_all([*self.small_files(), *self.weights()], reporter)
-        for note in self.folder.glob(".*"):
-            note.unlink()
-        kept = self._slot.root / SOURCE
-        for earlier in (kept / self.folder.name).glob("*"):  # another of its GGUF files, say
-            if earlier.exists() and not self.place_of(earlier.name).exists():
-                earlier.replace(self.place_of(earlier.name))
-        shutil.rmtree(kept, ignore_errors=True)
-        kept.mkdir()
-        return self.folder.replace(kept / self.folder.name)
+        """Completes the files, and moves them to where they stay, in place of another revision."""
+        names, kept = [*self.small_files(), *self.weights()], self._slot.kept
+        self.fetch_all(names, reporter)
+        files = sorted({self.place_of(name).name for name in self._ready})
+        for older in kept.names().keys() - {self.hub.revision}:
+            delete(kept.paths_of(older))
+        folder = kept.claim(self.hub.revision, files)
+        for file in files:
+            (self.folder / file).replace(folder / file)
+        delete(path for path in kept.files_of(self.hub.revision) if not path.exists())  # dead links
+        kept.forget_missing()
+        return folder
+
+
+def _join(partial: Path, arrivals: list[Future[Path]]) -> str:
+    """Appends each piece as it arrives, and returns the SHA-256 of the whole."""
+    with partial.open("a+b") as file:
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256")
+        for arrival in arrivals:
+            data = arrival.result().read_bytes()
+            digest.update(data)
+            file.write(data)
+            file.flush()
+            arrival.result().unlink()
+        os.fsync(file.fileno())
+    return digest.hexdigest()

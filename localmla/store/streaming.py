@@ -1,142 +1,188 @@
-"""Shards that are downloaded just ahead of the quantizer, and dropped behind it."""
+"""Shards that pass through a window on the disk as they are quantized, whatever their size."""
 
+import collections
 import contextlib
 import functools
 import math
-import re
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
 
-from localmla.checkpoint.shards import OpenFile, Stored, read_header, tensors_in
-from localmla.files import written_bytes
-from localmla.quant.job import Feed
-from localmla.reporting import DOWNLOADING, Advance, Reporter
-from localmla.store.snapshot import REQUESTS_AT_ONCE, Snapshot
+from localmla.checkpoint.quantization import read_quantization
+from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.shards import OpenFile, Span, Stored, open_file, read_header, tensors_in
+from localmla.files import delete, on_same_disk, written_bytes
+from localmla.quant.job import Batch, Feed
+from localmla.reporting import DOWNLOADING, Reporter
+from localmla.store.excerpts import Excerpts
+from localmla.store.hub import CONNECTIONS
+from localmla.store.ledger import Ledger
+from localmla.store.pieces import Fetcher, path_of, pieces_in, size_on_disk, split
+from localmla.store.schedule import Pieces
+from localmla.store.snapshot import Snapshot
+from localmla.store.threads import DaemonPool
+from localmla.store.window import Window
 
-HELD_SHARDS = 3  # the one at work, the one before, which may hold its scales, and the next
-_COMPANION_SHARE = 2  # a weight has at least so many times the numbers of its scales, even packed
+WINDOW_BYTES = 4 * 10**9  # twice the largest tensor known, an embedding of 1.85 GB
+MOST_SMALL_REQUESTS = 256  # without a token the hub allows 3,000 requests in five minutes
 
 
 class ShardStream(Feed):
+    """Unless it `drops` them, the pieces stay for `Snapshot.keep` to join."""
+
     def __init__(
         self, snapshot: Snapshot, shards: list[str], drops: bool, reporter: Reporter
     ) -> None:
-        self._snapshot, self._shards, self._drops = snapshot, shards, drops
-        self._reporter = reporter
-        self._changed = threading.Condition()
-        self._held: set[str] = set()
-        self._awaited = ""
-        self._failure: BaseException | None = None
-        self._stopped = False
+        self._snapshot, self._folder, self._hub = snapshot, snapshot.folder, snapshot.hub
+        self._cached = {shard: path for shard in shards if (path := snapshot.at_hand(shard))}
+        self._shards = [shard for shard in shards if shard not in self._cached]
+        self._drops, self._reporter = drops, reporter
+        self._pieces = Pieces({}, {})
+        self._small_tensors: dict[Span, bytes] = {}
+        self._excerpts = Excerpts(self._folder, self._pieces, ())
+        self._ledger = Ledger({}, self._hub.describe)
+        self._window: Window | None = None
+        self._used = {shard: self._used_bytes(shard) for shard in self._shards}
 
     def missing_bytes(self) -> int:
-        """Unless they are to be kept, shards that an earlier run has used up do not count."""
-        snapshot, shards = self._snapshot, self._shards
-        if self._drops:
-            shards = [shard for shard in shards if not snapshot.note(shard, "used").exists()]
-        return snapshot.missing_bytes(shards)
+        """Unless it is all to be kept, what an earlier run has used up does not count."""
+        missing = self._snapshot.missing_bytes(self._shards)
+        return max(0, missing - sum(self._used.values())) if self._drops else missing
+
+    def _used_bytes(self, shard: str) -> int:
+        """For the estimate of a later download. A note with no number means the whole shard."""
+        if not (note := self._snapshot.note(shard, "used")).exists():
+            return 0
+        text = note.read_bytes()
+        return int(text) if text.isdigit() else self._snapshot.size_of(shard)
 
     def room_bytes(self) -> int:
         """The most that it adds to what is on the disk."""
-        if not self._drops:
-            return self.missing_bytes()
-        snapshot = self._snapshot
-        largest = sorted(map(snapshot.size_of, self._shards))[-HELD_SHARDS:]
-        return min(self.missing_bytes(), sum(largest) - written_bytes(snapshot.folder))
+        room = WINDOW_BYTES - written_bytes(self._folder) if self._drops else math.inf
+        return int(min(self.missing_bytes(), room))
 
-    def tensors(self) -> dict[str, Stored]:
-        """From the shards' headers alone."""
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            tables = list(pool.map(self._table, self._shards))
-        return self._with_strays_at_home({n: t for table in tables for n, t in table.items()})
+    def spare_bytes(self, out: Path) -> int:
+        lent = self._drops and on_same_disk(self._folder, out)
+        return max(0, written_bytes(self._folder) - WINDOW_BYTES) if lent else 0
 
-    def _table(self, shard: str) -> dict[str, Stored]:
-        snapshot, fill = self._snapshot, functools.partial(self._fill, shard)
-        size, here = snapshot.size_of(shard), snapshot.at_hand(shard)
-        title = str(here.resolve()) if here else f"{shard} of {snapshot.repository}"
-        return tensors_in(read_header(fill, size, title), fill, size, title, shard)
+    def tensors(self, config: Settings, idle_bytes: int) -> dict[str, Stored]:
+        """From the headers, with those at hand that opening a checkpoint reads.
 
-    def _fill(self, shard: str, offset: int, buffer: memoryview) -> None:
-        """From the disk, or else from the hub, which is slow but serves a few small tensors."""
-        if path := self._snapshot.at_hand(shard):
-            OpenFile(path).fill(offset, buffer)
-            return
-        for chunk in self._snapshot.hub.stream(shard, offset, offset + len(buffer)):
-            buffer[: len(chunk)], buffer = chunk, buffer[len(chunk) :]
-
-    def _with_strays_at_home(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
-        """Scales that lie far from their weights count as beside them, so that no shard waits."""
-        number = {shard: index for index, shard in enumerate(self._shards)}
-        largest: dict[str, Stored] = {}
-        for name, stored in sorted(tensors.items(), key=lambda item: math.prod(item[1].shape)):
-            largest[_module_of(name)] = stored
-        for name, stored in tensors.items():
-            weight = largest[_module_of(name)]
-            small = math.prod(stored.shape) * _COMPANION_SHARE <= math.prod(weight.shape)
-            if small and abs(number[stored.span.file] - number[weight.span.file]) > 1:
-                tensors[name] = stored._replace(span=weight.span)
+        `idle_bytes` of the disk are set aside for the result, and can hold pieces until then.
+        """
+        with DaemonPool(CONNECTIONS) as pool:
+            tables = [*map(open_file, self._cached.values()), *pool.map(self._table, self._shards)]
+        tensors = {name: stored for table in tables for name, stored in table.items()}
+        spans = {name: t.span for name, t in tensors.items() if t.span.file in self._shards}
+        self._pieces = Pieces({s: self._snapshot.size_of(s) for s in self._shards}, spans)
+        self._take_over_earlier_pieces()
+        reordered = read_quantization(self._folder, config).reordered
+        early = (".bias", "g_idx") if reordered else (".bias",)
+        self._gather([span for name, span in spans.items() if name.endswith(early)], idle_bytes)
         return tensors
 
-    @contextlib.contextmanager
-    def supplying(self, files: Sequence[str]) -> Iterator[None]:
-        shards = [file for file in files if file in self._shards]
-        for spent in set(self._shards) - set(shards):  # a killed run may not have dropped it
-            self.release(spent)
-        with self._reporter.task(DOWNLOADING, self._snapshot.missing_bytes(shards)) as advance:
-            # A daemon, since it may be waiting for a dead connection when the user gives up.
-            threading.Thread(target=self._download, args=(shards, advance), daemon=True).start()
-            try:
-                yield
-            finally:
-                with self._changed:
-                    self._stopped = True
-                    self._changed.notify_all()
+    def _table(self, shard: str) -> dict[str, Stored]:
+        fill, size = functools.partial(self._fill, shard), self._snapshot.size_of(shard)
+        title = f"{shard} of {self._snapshot.repository}"
+        return tensors_in(read_header(fill, size, title), fill, size, title, shard)
 
-    def wait_for(self, file: str) -> None:
-        if file not in self._shards:
+    def _take_over_earlier_pieces(self) -> None:
+        """An earlier run may have cut the shards otherwise, or downloaded them in one piece."""
+        known = {piece[:2] for pieces in self._pieces.by_file.values() for piece in pieces}
+        ours = (piece for piece in pieces_in(self._folder) if piece.file in self._shards)
+        delete(path_of(self._folder, piece) for piece in ours if piece[:2] not in known)
+        for shard, pieces in self._pieces.by_file.items():
+            if (partial := self._snapshot.note(shard, "partial")).exists():
+                split(partial, pieces)
+
+    def _gather(self, spans: list[Span], idle_bytes: int) -> None:
+        """A request for each, if they are few. Otherwise their pieces are fetched first."""
+        if len(spans) <= MOST_SMALL_REQUESTS:
+            with DaemonPool(CONNECTIONS) as pool:
+                self._small_tensors = dict(zip(spans, pool.map(self._hub.read, spans), strict=True))
             return
-        with self._changed:
-            self._awaited = file
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: file in self._held or self._failure)
-            if self._failure and file not in self._held:
-                raise self._failure
+        self._excerpts = Excerpts(self._folder, self._pieces, spans)
+        pending = collections.deque(self._excerpts.missing())
+        most_bytes = idle_bytes + WINDOW_BYTES if self._drops else math.inf
+        with self._fetching(pending) as fetcher:
+            arriving: collections.deque[tuple[Span, Future[Path]]] = collections.deque()
+            while pending or arriving:
+                while pending and len(arriving) < fetcher.connections:
+                    arriving.append((piece := pending.popleft(), fetcher.start(piece)))
+                piece, arrival = arriving.popleft()
+                self._excerpts.take_from(piece, arrival.result())
+                if written_bytes(self._folder) > most_bytes - WINDOW_BYTES / 2:
+                    delete([arrival.result()])  # it is fetched again in its turn
 
-    def release(self, file: str) -> None:
-        if self._drops and file in self._shards:
-            self._snapshot.note(file, "used").touch()
-            self._snapshot.place_of(file).unlink(missing_ok=True)  # of a cached file, only our link
-            self._snapshot.note(file, "partial").unlink(missing_ok=True)
-        with self._changed:
-            self._held.discard(file)
-            self._changed.notify_all()
+    @contextlib.contextmanager
+    def _fetching(self, pieces: Sequence[Span]) -> Iterator[Fetcher]:
+        sizes = (piece.nbytes - size_on_disk(path_of(self._folder, piece)) for piece in pieces)
+        self._snapshot.has_begun = True
+        with (
+            self._reporter.task(DOWNLOADING, sum(sizes)) as advance,
+            Fetcher(self._hub, self._folder, pieces, advance) as fetcher,
+        ):
+            yield fetcher
 
-    def _download(self, shards: list[str], advance: Advance) -> None:
-        def go_on(nbytes: float) -> None:
-            if self._stopped:
-                raise CancelledError
-            advance(nbytes)
+    def _fill(self, shard: str, offset: int, buffer: memoryview) -> None:
+        span = Span(shard, offset, offset + len(buffer))
+        if not (window := self._window):
+            early = self._small_tensors.get(span) or self._excerpts.read(span)
+            buffer[:] = early or self._hub.read(span)
+            return
+        for piece in self._pieces.covering(span):
+            part = span.within(piece)
+            target = buffer[part.start - offset : part.stop - offset]
+            OpenFile(window.wait_for(piece)).fill(part.start - piece.start, target)
 
-        try:
-            for shard in shards:
-                with self._changed:
-                    self._changed.wait_for(functools.partial(self._may_fetch, shard))
-                go_on(0)
-                self._snapshot.fetch(shard, go_on)
-                with self._changed:
-                    self._held.add(shard)
-                    self._changed.notify_all()
-        except BaseException as error:
-            with self._changed:
-                self._failure = error
-                self._changed.notify_all()
+    @contextlib.contextmanager
+    def supplying(self, batches: Sequence[Batch], checks: dict[str, Any]) -> Iterator[None]:
+        ledger = self._ledger = Ledger(checks, self._hub.describe)
+        read = {span.file for batch in batches for spans in batch for span in spans}
+        uses = self._pieces.uses(
+            batches,
+            unhashed=(
+                piece
+                for shard in read | ledger.unconfirmed()
+                for piece in self._pieces.by_file.get(shard, ())
+                if piece.stop > ledger.hashed_bytes(shard)
+            ),
+        )
+        needed = dict.fromkeys(use.piece for use in uses)
+        on_disk = [piece for piece in self._all_pieces() if path_of(self._folder, piece).exists()]
+        for spent in (piece for piece in on_disk if batches and piece not in needed):
+            self._drop(spent)  # a killed run had not got round to it
+        with self._fetching(list(needed)) as fetcher:
+            held = [piece for piece in on_disk if piece in needed]
+            room_bytes = WINDOW_BYTES if self._drops else math.inf
+            # It stays set afterwards, so that a read which comes late fails and makes no request.
+            self._window = Window(uses, held, room_bytes, fetcher, ledger, self._drop)
+            with self._window.running():
+                yield
 
-    def _may_fetch(self, shard: str) -> bool:
-        has_room = not self._drops or len(self._held) < HELD_SHARDS
-        return has_room or shard <= self._awaited or self._stopped
+    def _all_pieces(self) -> Iterator[Span]:
+        return (piece for pieces in self._pieces.by_file.values() for piece in pieces)
 
+    def _drop(self, piece: Span) -> None:
+        if self._drops:
+            delete([path_of(self._folder, piece)])
+            if piece.stop <= self._ledger.hashed_bytes(piece.file):
+                self._used[piece.file] += piece.nbytes
+                self._snapshot.note(piece.file, "used").write_text(str(self._used[piece.file]))
 
-def _module_of(tensor: str) -> str:
-    """What `NAME.weight`, `NAME.scales` and `NAME.weight.absmax` have in common."""
-    return re.sub(r"\.weight\..*|\.[^.]*$", "", tensor)
+    def checks(self) -> dict[str, Any]:
+        return self._ledger.saved
+
+    def release(self, batch: int) -> None:
+        assert self._window
+        self._window.release(batch)
+
+    def confirm(self) -> None:
+        assert self._window
+        self._window.wait_for_all()
+
+    def discard(self, file: str) -> None:
+        delete(path_of(self._folder, piece) for piece in self._pieces.by_file[file])
+        delete([self._snapshot.note(file, "used")])
+        self._used[file] = 0

@@ -13,7 +13,7 @@ from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.packings.recast import recast, row_runs
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
-from localmla.files import check_space, new_folder
+from localmla.files import check_space
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant import extras
@@ -27,6 +27,7 @@ from localmla.quant.export.formats import (
 )
 from localmla.quant.export.model import Origin, export_config, origins
 from localmla.quant.export.tokenizer import write_chat_files
+from localmla.quant.staging import new_folder
 from localmla.quant.summary import describe
 from localmla.quant.writer import Shard, lay_out, write_index
 from localmla.reporting import Reporter

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from localmla.chat.defaults import read_end_tokens
 from localmla.chat.encoder import Encoder
+from localmla.chat.tokenizer import BYTE_OF_LETTER, TIKTOKEN_SPLIT, read_ranks
 from localmla.checkpoint.settings import Settings
-from localmla.encoder.tokenizer import BYTE_OF_LETTER, TIKTOKEN_SPLIT, read_ranks
 from localmla.quant.extras import copy_chat_files, write_json
 
 _LETTER_OF_BYTE = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}

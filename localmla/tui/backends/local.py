@@ -14,9 +14,10 @@ from localmla.errors import LocalmlaError, ResourceError
 from localmla.files import folder_bytes
 from localmla.reporting import Reporter
 from localmla.store.catalogue import catalogue, listing_of
-from localmla.store.home import SOURCE, Slot
+from localmla.store.home import Slot
 from localmla.store.install import installed_folder
 from localmla.store.names import resolve
+from localmla.store.owned import SOURCE
 from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
 from localmla.tui.backends.pulling import pull
 from localmla.tui.chats.chat import Chat
