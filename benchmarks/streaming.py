@@ -1,6 +1,10 @@
-"""The disk and RAM that `localmla pull` takes, from a hub on loopback that invents its shards.
+"""The disk, RAM and time that `localmla pull` takes, from a hub on loopback that invents shards.
 
-python -m benchmarks.streaming [--shape v2-lite] [--layers 27] [--shard-gb 2] [FLAGS OF PULL]
+python -m benchmarks.streaming [--shape v2-lite] [--layers 27] [--shard-gb 8.6]
+    [--connection-mb-s 10] [--checkout FOLDER] [FLAGS OF PULL]
+
+`--checkout` measures the localmla in another folder, such as an older commit.
+It fails if a bound is passed.
 """
 
 import argparse
@@ -26,7 +30,8 @@ from tests.support.cli import command, environment
 from tests.support.hub import REPOSITORY, Files, Hub
 from tests.support.tiny import write_json, write_tokenizer
 
-CHUNK_BYTES = 2**20
+CHUNK_BYTES = 2**18
+SPARE_DISK_BYTES, SPARE_RAM_BYTES = 6e9, 2e9  # beyond the result, and beyond the largest tensor
 
 
 def bytes_of(entry: Entry) -> int:
@@ -94,9 +99,9 @@ class InventedShards(Files):
             yield chunk
 
 
-def watch(process: subprocess.Popen, home: Path) -> tuple[int, int, int, float]:
-    """The peaks of disk bytes, source shards on disk and resident bytes, and the CPU seconds."""
-    disk = shards = resident = 0
+def watch(process: subprocess.Popen, home: Path) -> tuple[int, int, float]:
+    """The peaks of disk bytes and resident bytes, and the CPU seconds."""
+    disk = resident = 0
     while True:
         disk = max(disk, written_bytes(home))
         # The kernel's own high-water mark, which no sampling can miss.
@@ -105,7 +110,7 @@ def watch(process: subprocess.Popen, home: Path) -> tuple[int, int, int, float]:
             resident = 1024 * int(match[1])
         times = psutil.Process(process.pid).cpu_times()
         if process.poll() is not None:
-            return disk, shards, resident, times.user + times.system
+            return disk, resident, times.user + times.system
         time.sleep(0.1)
 
 
@@ -113,7 +118,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="v2-lite")
     parser.add_argument("--layers", type=int)
-    parser.add_argument("--shard-gb", type=float, default=2)
+    parser.add_argument("--shard-gb", type=float, default=8.6)
+    parser.add_argument("--connection-mb-s", type=float)
+    parser.add_argument("--checkout", type=Path)
     arguments, flags = parser.parse_known_args()
     config = cut(arguments.shape, arguments.layers or SHAPES[arguments.shape]["num_hidden_layers"])
     entries = list(Inventory(parse_architecture(Settings(config, arguments.shape))))
@@ -124,22 +131,28 @@ def main() -> None:
         files, home = InventedShards(folder, entries, arguments.shard_gb * 1e9), Path(name, "home")
         with Hub(folder, Path(name, "cache")) as hub:
             hub.repositories[REPOSITORY.lower()] = files
+            hub.bytes_per_s = arguments.connection_mb_s and arguments.connection_mb_s * 1e6
             start_s = time.perf_counter()
             process = subprocess.Popen(
-                command("pull", REPOSITORY, "--yes", *flags), env=environment(home, **hub.variables)
+                command("pull", REPOSITORY, "--yes", *flags),
+                env=environment(home, **hub.variables),
+                cwd=arguments.checkout,
             )
-            disk, shards, resident, cpu_s = watch(process, home)
+            disk, resident, cpu_s = watch(process, home)
             elapsed_s = time.perf_counter() - start_s
         if process.returncode:
             raise SystemExit(process.returncode)
         result, sizes = folder_bytes(home), sorted(map(files.size, files.shards))
+    most_disk = result + SPARE_DISK_BYTES
+    most_ram = max(map(bytes_of, entries)) + SPARE_RAM_BYTES
     print(f"| Source | {sum(sizes) / 1e9:.1f} GB in {len(sizes)} shards |")
+    print(f"| Received | {hub.sent_bytes / 1e9:.1f} GB in {hub.requests} requests |")
     print(f"| Result | {result / 1e9:.2f} GB |")
-    print(f"| Most disk | {disk / 1e9:.2f} GB, of {(result + sum(sizes[-3:])) / 1e9:.2f} allowed |")
-    print(f"| Most source shards on disk | {shards} |")
-    allowed = 2 + max(map(bytes_of, entries)) / 1e9
-    print(f"| Most RAM | {resident / 1e9:.2f} GB, of {allowed:.2f} allowed |")
+    print(f"| Most disk | {disk / 1e9:.2f} GB, of {most_disk / 1e9:.2f} allowed |")
+    print(f"| Most RAM | {resident / 1e9:.2f} GB, of {most_ram / 1e9:.2f} allowed |")
     print(f"| Time | {elapsed_s:.0f} s, and {cpu_s:.0f} s of CPU |")
+    if disk > most_disk or resident > most_ram:
+        raise SystemExit("A bound is passed.")
 
 
 if __name__ == "__main__":

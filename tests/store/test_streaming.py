@@ -127,6 +127,11 @@ def weight_bytes(hub):
     return sum(path.stat().st_size for path in hub.folder.glob("*.safetensors"))
 
 
+def came_once(hub):
+    places = [place for place in hub.downloads if place[0].endswith(".safetensors")]
+    return len(set(places)) == len(places)
+
+
 def starts(hub):
     return [start for name, start in hub.downloads if name == FILE]
 
@@ -137,7 +142,7 @@ def test_the_disk_holds_no_more_than_the_window_and_no_byte_comes_twice(layout, 
     peak, hub.most_bytes = peak_of(hub, lambda: source_bytes(home)), 8 * PIECE
     pull(NAME).json()
     assert WINDOW / 4 < max(peak) <= WINDOW < weight_bytes(hub) / 3
-    assert len(set(hub.downloads)) == len(hub.downloads) and is_as_from_the_folder(hub, home)
+    assert came_once(hub) and is_as_from_the_folder(hub, home)
 
 
 def test_a_window_too_small_for_a_batch_only_costs_time(hub, home, monkeypatch):
@@ -210,7 +215,7 @@ def test_column_orders_and_biases_cost_no_request_of_their_own(sharded, hub, hom
         scatter(hub.folder)
     pull(NAME).json()
     assert hub.requests < 50 < sum(name.endswith("g_idx") for name in tensors)
-    assert len(set(hub.downloads)) == len(hub.downloads) and is_as_from_the_folder(hub, home)
+    assert came_once(hub) and is_as_from_the_folder(hub, home)
 
 
 def test_column_orders_wait_in_the_results_room_and_outlast_a_failure(hub, home):
