@@ -14,9 +14,12 @@ from localmla.server.apis import models
 from localmla.server.apis.chat.reply import ChatWriter
 from localmla.server.apis.chat.request import ChatRequest
 from localmla.server.apis.completions import CompletionRequest, CompletionWriter
-from localmla.server.apis.fields import Generation
+from localmla.server.apis.dialogue import Dialogue
+from localmla.server.apis.generation import Generation
+from localmla.server.apis.history.new_turn import NewTurnCheck
 from localmla.server.apis.messages.reply import MessagesWriter
 from localmla.server.apis.messages.request import CountRequest, MessagesRequest
+from localmla.server.apis.responses.codex import InterruptedTurns
 from localmla.server.apis.responses.reply import ResponsesWriter
 from localmla.server.apis.responses.request import ResponsesRequest
 from localmla.server.apis.tokenize import TokenizeRequest
@@ -34,7 +37,11 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
     for kind in (HTTPException, RequestValidationError, LocalmlaError, Exception):
         app.add_exception_handler(kind, _refuse)
 
+    check_new_turn, interrupted = NewTurnCheck(), InterruptedTurns()
+
     def generate(body: Generation, writer: Callable[[str], Writer]) -> Response:
+        if isinstance(body, Dialogue):
+            check_new_turn(body.entries)
         asks, model = body.asks(), names.find(body.model)
         return Exchange(pool, metrics, model, asks, writer(model.name), body.stream)
 
@@ -52,7 +59,7 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
 
     @app.post("/v1/responses")
     async def responses(body: ResponsesRequest) -> Response:
-        return generate(body, lambda model: ResponsesWriter(model, body))
+        return generate(body, lambda model: ResponsesWriter(model, body, interrupted))
 
     @app.post("/v1/messages")
     async def messages(body: MessagesRequest) -> Response:
@@ -60,12 +67,14 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountRequest) -> dict[str, int]:
+        check_new_turn(body.entries)
         ask = body.ask()
         async with pool.use(names.find(body.model)) as worker:
             return {"input_tokens": await worker.count_tokens(ask)}
 
     @app.post("/tokenize")
     async def tokenize(body: TokenizeRequest) -> dict[str, Any]:
+        check_new_turn(body.entries)
         ask = body.ask()
         async with pool.use(names.find(body.model)) as worker:
             tokens = await worker.tokenize(ask, body.add_special_tokens)

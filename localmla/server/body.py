@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -11,9 +12,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from localmla.server.errors import ApiError
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 16 * 2**20  # without images and other encoded files
+MAX_SENT_BYTES = 512 * 2**20  # with them
 MAX_NESTING = 64
 MAX_VALUES = 2**21  # a million token ids fit
+# Base64 that is the value of a key, as JSON may escape it. A file that is cut while it still
+# arrives keeps its mark, by which the rest is found.
+_ENCODED_FILE = re.compile(
+    rb'("(?:url|image_url|audio_url|file_data|data|base64|result)"\s{0,9}:\s{0,9}'
+    rb'"(?:data:[^",]{0,100},)?)(?:\[cut\]|(?:[A-Za-z0-9+/=]|\\[/u]){4096})'
+    rb"(?:[A-Za-z0-9+/=]++|\\[/u])*+"
+)
+_SURROGATE_ESCAPE = re.compile(
+    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>\\ud[89a-f][0-9a-f]{2})",
+    re.IGNORECASE,
+)
 
 
 def attended(app: ASGIApp) -> ASGIApp:
@@ -24,7 +37,7 @@ def attended(app: ASGIApp) -> ASGIApp:
         has_body = asyncio.Event()
 
         async def whole_body() -> Message:
-            _check(data := await _read(Request(scope, receive)))
+            _check(data := _without_lone_surrogates(await _read(Request(scope, receive))))
             has_body.set()
             return {"type": "http.request", "body": data}
 
@@ -47,17 +60,42 @@ def attended(app: ASGIApp) -> ASGIApp:
 
 
 async def _read(request: Request) -> bytes:
-    too_large = ApiError(413, f"The request is over {MAX_BODY_BYTES // 2**20} MiB. Send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    """An agent sends all of its screenshots again with each turn, though no model reads them.
+
+    So a body that is too large loses its encoded files as it arrives, before it is judged.
+    """
+    too_large = ApiError(
+        413,
+        f"The request is over {MAX_BODY_BYTES // 2**20} MiB, or {MAX_SENT_BYTES // 2**20} MiB "
+        "with its images. Send less.",
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_SENT_BYTES:
         raise too_large
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ApiError(415, f"The request is encoded as {encoding[:40]!r}. Send it uncompressed.")
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
+
+    def cut_files() -> None:
+        data[:] = _ENCODED_FILE.sub(rb"\1[cut]", data)
         if len(data) > MAX_BODY_BYTES:
             raise too_large
+
+    data, sent_bytes = bytearray(), 0
+    async for piece in request.stream():
+        data += piece
+        if (sent_bytes := sent_bytes + len(piece)) > MAX_SENT_BYTES:
+            raise too_large
+        if len(data) > 2 * MAX_BODY_BYTES:  # so that at least half of what is searched is new
+            cut_files()
+    if sent_bytes > MAX_BODY_BYTES:
+        cut_files()
     return bytes(data)
+
+
+def _without_lone_surrogates(data: bytes) -> bytes:
+    """A JavaScript client that shortens a tool's output can cut an emoji in two."""
+    if b"\\ud" not in data and b"\\uD" not in data:
+        return data
+    return _SURROGATE_ESCAPE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], data)
 
 
 def _check(data: bytes) -> None:

@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from localmla.chat.ask import PromptTooLongError
 from localmla.errors import InputError, LocalmlaError
 
+TOO_LONG = "context_length_exceeded"
 _RETRY_AFTER_S = 2
 _KINDS = {
     401: "authentication_error",
@@ -37,11 +38,11 @@ class ApiError(HTTPException):
             case ApiError():
                 return error
             case PromptTooLongError():
-                # Codex knows this by its code, and Claude Code by its words. Both then compact.
+                # Agents compact after this. Codex knows it by its code, Claude Code by its words.
                 about = "about " if error.is_estimate else ""
                 counts = f"{about}{error.prompt_tokens} tokens > {error.context} maximum"
                 message = f"The prompt is too long: {counts}. Shorten it, or raise --context."
-                return ApiError(400, message, "context_length_exceeded")
+                return ApiError(400, message, TOO_LONG)
             case LocalmlaError():
                 return ApiError(400 if isinstance(error, InputError) else 500, str(error))
         logging.getLogger("localmla").error("A request has met a bug.", exc_info=error)

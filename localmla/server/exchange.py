@@ -55,7 +55,7 @@ class Exchange(Response):
             if self._streams and self._is_accepted:
                 await self._stream(work, send)
             elif error := work.result():
-                raise error
+                await self._refuse(error, send)
             else:
                 self._feed_writer()
                 whole = Response(_json(self._writer.whole()), media_type="application/json")
@@ -63,6 +63,12 @@ class Exchange(Response):
         finally:
             if not work.cancel():
                 scope[FAILURE] = work.result()
+
+    async def _refuse(self, error: ApiError, send: Send) -> None:
+        if not (self._streams and (chunks := self._writer.refusal_as_stream(error))):
+            raise error
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.body", "body": b"".join(map(_frame, chunks))})
 
     async def _stream(self, work: asyncio.Task[ApiError | None], send: Send) -> None:
         async def write(chunks: Iterable[Chunk], more: bool = True) -> None:

@@ -142,6 +142,7 @@ class StandIn:
     alive: bool = True
     holds: bool = False
     open_asks: int = 0
+    ending: dict = dataclasses.field(default_factory=lambda: {"reason": "stop"})
     ready = SimpleNamespace(context=100, kernels="none")
 
     async def ask(self, ask):
@@ -158,7 +159,7 @@ class StandIn:
             counts = {"cached_tokens": 0, "completion_tokens": 1, "reasoning_tokens": 0}
             counts |= {"drafted_tokens": 5, "accepted_tokens": 3}
             speeds = {"prefill_tps": 1, "decode_tps": 1}
-            yield Done(reason="stop", stop=None, prompt_tokens=1, **counts, **speeds)
+            yield Done(stop=None, prompt_tokens=1, **self.ending, **counts, **speeds)
         finally:
             self.open_asks -= 1
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.serving_agents import QUESTION, RESULT, claude_code, codex, instructions
 from localmla.chat.ask import ChatMessage
-from localmla.server.apis.conversation import conversation
+from localmla.server.apis.history.conversation import conversation
 from tests.server.support import CITY, HELLO, MESSAGES, RESPONSES, WEATHER, calling
 
 pytestmark = pytest.mark.xdist_group("port")

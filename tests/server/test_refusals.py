@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from localmla.server.access import Access
-from localmla.server.body import MAX_BODY_BYTES
+from localmla.server.body import MAX_BODY_BYTES, MAX_SENT_BYTES
 from tests.server.support import CHAT, CITY, COMPLETIONS, HELLO, MESSAGES, RESPONSES, body_for
 
 pytestmark = pytest.mark.xdist_group("port")
@@ -102,8 +102,37 @@ def test_an_error_names_the_field_that_is_wrong(port, fields, param):
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_prompt_that_is_too_long_is_refused_with_both_counts(port, route):
     count = 20001 if route == COMPLETIONS else 20020
-    message = port.call(route, {**body_for(route, "a" * 20000), "stream": True}).refusal()
+    body = {**body_for(route, "a" * 20000), "stream": route != RESPONSES}
+    message = port.call(route, body).refusal()
     assert f"prompt is too long: {count} tokens > 16384 maximum" in message
+
+
+def test_a_streamed_response_that_is_too_long_fails_with_the_code_that_agents_know(port):
+    *_, last = port.stream(RESPONSES, {"input": "a" * 20000})
+    assert last["type"] == "response.failed"
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.APIError, match="20020 tokens > 16384"):
+        list(port.openai.responses.create(model="tiny", input="a" * 20000, stream=True))
+
+
+def test_a_codex_turn_that_is_too_long_is_interrupted_once_so_that_it_compacts(port):
+    def ending(length, kind="turn"):
+        turn = json.dumps({"turn_id": "1", "request_kind": kind})
+        body = body_for(RESPONSES, "a" * length, 1)
+        *_, last = port.stream(
+            RESPONSES, body | {"client_metadata": {"x-codex-turn-metadata": turn}}
+        )
+        response = last["response"]
+        if response["error"]:
+            return response["error"]["code"]
+        return response["incomplete_details"]["reason"], response["usage"]["total_tokens"] > 10**7
+
+    assert ending(20000, "compaction") == "context_length_exceeded"
+    assert ending(20000) == ("interrupted", True)
+    assert ending(1, "compaction") == ("max_output_tokens", False)
+    assert ending(20000) == "context_length_exceeded"
+    assert ending(1) == ("max_output_tokens", False)
+    assert ending(20000) == ("interrupted", True)
 
 
 def test_a_prompt_that_is_far_too_long_is_refused_with_an_estimate(port):
@@ -138,13 +167,12 @@ def test_each_package_gets_errors_in_its_own_shape(port):
     [
         (b"", "not JSON"),
         (b'{"prompt": "\xff"}', "not JSON in UTF-8"),
-        (b'{"prompt": "\\ud800"}', "not JSON in UTF-8"),
         (b'{"prompt": "a", "top_p": NaN}', "not JSON"),
         (b"[]", "one JSON object"),
         (b'{"x":' + b"[" * 64 + b"]" * 64 + b"}", "nested over 64"),
         (b"[" * 100_000, "nested over 64"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_body_that_cannot_be_read(port, data, words):
     assert words in port.call(COMPLETIONS, data).refusal()
@@ -157,7 +185,7 @@ def test_a_body_as_curl_or_notepad_sends_it(port):
 
 
 def test_a_body_that_is_too_large_whether_or_not_it_says_so(port):
-    announced = {"Content-Length": str(MAX_BODY_BYTES + 1)}
+    announced = {"Content-Length": str(MAX_SENT_BYTES + 1)}
     assert "16 MiB" in port.call(CHAT, b"", announced).refusal(413)
     assert "16 MiB" in port.call(CHAT, iter([b" " * MAX_BODY_BYTES, b" "])).refusal(413)
     assert "values" in port.call(CHAT, b'{"x": [' + b"0," * 2**21 + b"0]}").refusal(413)

@@ -2,27 +2,27 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, StrictInt, field_validator
+from pydantic import StrictInt, field_validator
 
 from localmla.chat.ask import Ask, Score
 from localmla.errors import InputError
-from localmla.server.apis.fields import Alternatives, Choices, Json, Many, refused
+from localmla.server.apis.fields import Json, Many
 from localmla.server.apis.formats import PLAIN_TEXT, ResponseFormat
+from localmla.server.apis.generation import Alternatives, Choices, Limit
 from localmla.server.apis.writer import Block, Choice, ChoicesWriter, Chunk, logprob_of
 
 MAX_SEQUENCES = 128  # prompts times n
+_USUAL_LIMIT = 16  # as at OpenAI
 
 
 class CompletionRequest(Choices):
     prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: Limit | None = None
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: int = 1
-    suffix: Annotated[None, refused("Put the model's fill-in tokens in the prompt.")] = None
     response_format: ResponseFormat = PLAIN_TEXT
     add_special_tokens: bool = True
 
@@ -47,7 +47,7 @@ class CompletionRequest(Choices):
                 f"Prompts times n is {count}. Ask for at most {MAX_SEQUENCES} at once."
             )
         shared = Ask(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self.token_limit(_USUAL_LIMIT),
             echo=self.echo,
             logprobs=self.logprobs,
             schema=self.response_format.document,
@@ -73,7 +73,7 @@ class CompletionWriter(ChoicesWriter):
         yield self._piece(choice, text)
 
     def finished(self, choice: Choice) -> Iterable[Chunk]:
-        yield self._piece(choice, "", finish_reason=choice.done.reason)
+        yield self._piece(choice, "", **choice.ending)
 
     def whole(self) -> Json:
         choices = [
@@ -81,7 +81,7 @@ class CompletionWriter(ChoicesWriter):
                 "index": choice.index,
                 "text": choice.accepted.echo + choice.text("text"),
                 "logprobs": _logprobs(choice.scores, 0) if self._has_logprobs else None,
-                "finish_reason": choice.done.reason,
+                **choice.ending,
             }
             for choice in self.choices
         ]

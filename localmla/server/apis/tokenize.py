@@ -1,13 +1,14 @@
 """`/tokenize`, in the form that vLLM's clients know."""
 
+from typing import Any
+
 from localmla.chat.ask import Ask
 from localmla.errors import InputError
-from localmla.server.apis.chat.request import Conversation, Message
-from localmla.server.apis.fields import Many
+from localmla.server.apis.chat.request import Conversation
 
 
 class TokenizeRequest(Conversation):
-    messages: Many[Message] = []
+    messages: list[Any] = []
     prompt: str | None = None
     add_special_tokens: bool = True
 

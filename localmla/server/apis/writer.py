@@ -57,6 +57,16 @@ class Choice:
         first, self._scores_sent = self._scores_sent, len(self.scores)
         return self.scores[first:]
 
+    @property
+    def loop_mark(self) -> Json:
+        """No API has a finish reason for a loop, so this goes beside the one for a limit."""
+        return {"looped": True} if self.done.looped else {}
+
+    @property
+    def ending(self) -> Json:
+        """As chat and plain completions give it."""
+        return {"finish_reason": self.done.reason, **self.loop_mark}
+
     def text(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
@@ -114,6 +124,10 @@ class Writer(ABC):
     def end(self) -> Iterable[Chunk]:
         """After the last choice has finished."""
         return ()
+
+    def refusal_as_stream(self, error: ApiError) -> list[Chunk]:
+        """Empty, unless the API's clients need this refusal as events and not as a status."""
+        return []
 
     @abstractmethod
     def fail(self, error: ApiError) -> Iterable[Chunk]: ...

@@ -37,7 +37,7 @@ class ChatWriter(ChoicesWriter):
             yield self._call_chunk(choice, block, self._call(block))
 
     def finished(self, choice: Choice) -> Iterable[Chunk]:
-        yield self._delta(choice, {}, finish_reason=choice.done.reason)
+        yield self._delta(choice, {}, **choice.ending)
 
     def whole(self) -> Json:
         choices = list(map(self._whole_choice, self.choices))
@@ -50,8 +50,7 @@ class ChatWriter(ChoicesWriter):
         if calls := [self._call(block) for block in choice.blocks if block.kind == "call"]:
             message.update(tool_calls=calls, content=message["content"] or None)
         logprobs = _logprobs(choice.scores) if self._has_logprobs else None
-        ending = {"logprobs": logprobs, "finish_reason": choice.done.reason}
-        return {"index": choice.index, "message": message, **ending}
+        return {"index": choice.index, "message": message, "logprobs": logprobs, **choice.ending}
 
     def _call(self, block: Block) -> Json:
         if block.name in self._custom_names:

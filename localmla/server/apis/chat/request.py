@@ -1,76 +1,20 @@
 """The request."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import Field, model_validator
 
-from localmla.chat.ask import CHAT_KEY_PREFIX, Ask, Call, ChatMessage
+from localmla.chat.ask import CHAT_KEY_PREFIX, Ask
 from localmla.errors import InputError
-from localmla.server.apis.conversation import conversation, system_message, text_of
-from localmla.server.apis.fields import (
-    Addressed,
-    Alternatives,
-    Choices,
-    Fields,
-    Many,
-    refused,
-    thinks_at,
-)
+from localmla.server.apis.dialogue import Dialogue, Verbosity
+from localmla.server.apis.fields import Fields, Many
 from localmla.server.apis.formats import PLAIN_TEXT, ResponseFormat
-from localmla.server.apis.tools import Custom, Function, custom_arguments, only
+from localmla.server.apis.generation import Alternatives, Choices
+from localmla.server.apis.history.entries import Entry, read_messages
+from localmla.server.apis.history.parts import as_object
+from localmla.server.apis.tools import Custom, Function, only
 
 _MAX_CHAT_ID_CHARACTERS = 64
-_NO_AUDIO, _USE_TOOLS = refused("Models read and write only text."), refused("Use `tools`.")
-
-
-class TextPart(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(Fields):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
-class Called(Fields):
-    name: str
-    arguments: str = ""  # of a function
-    input: str | None = None  # of a custom tool
-
-
-class ToolCall(Fields):
-    id: str = ""
-    function: Called = Field(validation_alias=AliasChoices("function", "custom"))
-
-    def call(self) -> Call:
-        called = self.function
-        arguments = called.arguments if called.input is None else custom_arguments(called.input)
-        return Call(self.id, called.name, arguments)
-
-
-class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Annotated[TextPart | RefusalPart, Field(discriminator="type")]] = ""
-    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Many[ToolCall] = []
-    tool_call_id: str = ""
-    audio: Annotated[None, _NO_AUDIO] = None
-    function_call: Annotated[None, _USE_TOOLS] = None
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
-            raise ValueError("The message needs a `content`.")
-        return self
-
-    def message(self) -> ChatMessage:
-        if self.role == "system" or self.role == "developer":
-            return system_message(self.content)
-        if self.role != "assistant":
-            return ChatMessage(self.role, text_of(self.content), call_id=self.tool_call_id)
-        calls = [each.call() for each in self.tool_calls]
-        return ChatMessage(self.role, text_of(self.content), self.reasoning, calls)
 
 
 class Offered(Fields):
@@ -105,10 +49,10 @@ class AllowedTools(Fields):
     allowed_tools: Allowed
 
 
-class Conversation(Addressed):
+class Conversation(Dialogue):
     """All that goes into the prompt."""
 
-    messages: Many[Message] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1)
     tools: Many[Offered] = []
     tool_choice: (
         Literal["auto", "none", "required"]
@@ -116,11 +60,9 @@ class Conversation(Addressed):
     ) = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = PLAIN_TEXT
-    reasoning_effort: str | None = None
+    verbosity: Verbosity = "medium"
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    functions: Annotated[None, _USE_TOOLS] = None
-    function_call: Annotated[None, refused("Use `tool_choice`.")] = None
 
     @model_validator(mode="after")
     def _begins_or_continues(self) -> Self:
@@ -131,6 +73,9 @@ class Conversation(Addressed):
             )
         return self
 
+    def read_entries(self) -> list[Entry]:
+        return read_messages(self.messages)
+
     def ask(self) -> Ask:
         tools = [each.described.tool() for each in self.tools if each.described]
         choice, forced = self.tool_choice, None
@@ -140,27 +85,22 @@ class Conversation(Addressed):
             choice = allowed.mode
         elif isinstance(choice, Named):
             forced, choice = choice.described.name if choice.described else None, "required"
-        return Ask(
-            messages=conversation(each.message() for each in self.messages),
-            continues=self.continue_final_message,
+        last = as_object(self.messages[-1])  # Mistral's and Kimi's clients mark the message itself
+        return self.ask_with(
+            self.verbosity,
+            continues=self.continue_final_message
+            or bool(last.get("prefix") or last.get("partial")),
             tools=tools,
             tool_choice=choice,
             forced_tool=forced,
             parallel_calls=self.parallel_tool_calls,
             schema=self.response_format.document,
-            thinking=thinks_at(self.reasoning_effort),
-            variables=self.chat_template_kwargs,
         )
 
 
 class ChatRequest(Conversation, Choices):
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    modalities: Many[Literal["text"]] = []
-    audio: Annotated[None, _NO_AUDIO] = None
-    system: Annotated[None, refused("Send it as the first of the `messages`.")] = None
     prompt_cache_key: str = ""
 
     @property
@@ -175,6 +115,6 @@ class ChatRequest(Conversation, Choices):
         return self.each(
             self.ask(),
             chat_id=self.chat_id,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self.token_limit(),
             logprobs=self.top_logprobs if self.logprobs else None,
         )

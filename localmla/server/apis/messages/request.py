@@ -1,106 +1,19 @@
 """The request."""
 
-import json
+import contextlib
+import dataclasses
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from localmla.chat.ask import Ask, Call, ChatMessage, Tool
-from localmla.server.apis.conversation import conversation, joined, system_message, text_of
-from localmla.server.apis.fields import Addressed, Fields, Generation, Json, Many, refused
-
-
-class TextBlock(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class PlainSource(Fields):
-    type: Literal["text"]
-    data: str
-
-
-class Document(Fields):
-    type: Literal["document"]
-    source: PlainSource
-    title: str = ""
-
-    @property
-    def text(self) -> str:
-        return joined((self.title, self.source.data))
-
-
-class ToolReference(Fields):
-    type: Literal["tool_reference"]
-    text: str = Field(alias="tool_name")
-
-
-class Thinking(Fields):
-    type: Literal["thinking"]
-    thinking: str
-
-
-class ToolUse(Fields):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json = {}
-
-
-_Readable = Annotated[TextBlock | Document | ToolReference, Field(discriminator="type")]
-
-
-class ToolResult(Fields):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: str | Many[_Readable] = ""
-    is_error: bool = False
-
-
-class Sealed(Fields):
-    """From a conversation that began on Anthropic's servers, which alone can read it."""
-
-    type: Literal[
-        "advisor_tool_result",
-        "bash_code_execution_tool_result",
-        "code_execution_tool_result",
-        "mcp_tool_listing",
-        "mcp_tool_result",
-        "mcp_tool_use",
-        "redacted_thinking",
-        "server_tool_use",
-        "text_editor_code_execution_tool_result",
-        "tool_search_tool_result",
-        "web_fetch_tool_result",
-        "web_search_tool_result",
-    ]
-
-
-_Block = Annotated[
-    TextBlock | Document | Thinking | ToolUse | ToolResult | Sealed, Field(discriminator="type")
-]
-
-
-class Message(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: str | Many[_Block]
-
-    def pieces(self) -> Iterator[ChatMessage]:
-        if isinstance(self.content, str):
-            yield ChatMessage(self.role, self.content)
-            return
-        for block in self.content:
-            if isinstance(block, Thinking):
-                yield ChatMessage("assistant", reasoning=block.thinking)
-            elif isinstance(block, ToolUse):
-                arguments = json.dumps(block.input, ensure_ascii=False)
-                yield ChatMessage("assistant", calls=[Call(block.id, block.name, arguments)])
-            elif isinstance(block, ToolResult):
-                text = ("Error: " if block.is_error else "") + text_of(block.content)
-                yield ChatMessage("tool", text, call_id=block.tool_use_id)
-        if texts := [block for block in self.content if isinstance(block, TextBlock | Document)]:
-            yield ChatMessage(self.role, text_of(texts))
+from localmla.chat.ask import Ask, Tool
+from localmla.server.apis.dialogue import Dialogue
+from localmla.server.apis.fields import Fields, Json, Many
+from localmla.server.apis.generation import Generation, Limit
+from localmla.server.apis.history.content import read_content
+from localmla.server.apis.history.entries import Entry, read_message, system_entry
+from localmla.server.apis.history.parts import as_list, as_object, as_text, joined, kind_of
 
 
 class Offered(Fields):
@@ -110,12 +23,18 @@ class Offered(Fields):
     name: str = ""
     description: str = ""
     input_schema: Json | None = None
+    input_examples: list[Any] = []
 
     @model_validator(mode="after")
     def _is_described(self) -> Self:
         if self.type in ("custom", "function") and (not self.name or self.input_schema is None):
             raise ValueError("A tool needs a name and an input_schema.")
         return self
+
+    def tools(self) -> Iterator[Tool]:
+        if self.input_schema is not None:
+            examples = (f"Example input: {as_text(each)}" for each in self.input_examples)
+            yield Tool(self.name, joined((self.description, *examples)), self.input_schema)
 
 
 class FreeChoice(Fields):
@@ -138,46 +57,63 @@ class OutputConfig(Fields):
     format: OutputFormat | None = None
 
 
-class ThinkingConfig(Fields):
-    type: str
-
-
-class CountRequest(Addressed):
-    messages: Many[Message] = Field(min_length=1)
-    system: str | Many[TextBlock] = ""
+class CountRequest(Dialogue):
+    messages: list[Any] = Field(min_length=1)
+    system: Any = None
     tools: Many[Offered] = []
     tool_choice: FreeChoice | NamedChoice = Field(FreeChoice(type="auto"), discriminator="type")
-    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # its name in the beta
 
+    def read_entries(self) -> list[Entry]:
+        """A system message may ask to be shown only until the user's next."""
+        roles = [as_object(message).get("role") for message in self.messages]
+        last_user = max((n for n, role in enumerate(roles) if role == "user"), default=0)
+        entries = [system_entry(list(read_content(self.system, "system")))]
+        for index, message in enumerate(self.messages):
+            is_passing = as_object(message).get("clear_at") == "next_user_message"
+            if message is not None and not (is_passing and index < last_user):
+                entries.append(read_message(message, f"messages.{index}"))
+        return entries
+
     def ask(self) -> Ask:
-        pieces = (piece for message in self.messages for piece in message.pieces())
-        messages = conversation((system_message(self.system), *pieces))
         choice, shape = self.tool_choice, self.output_config.format or self.output_format
-        last = messages[-1] if messages else ChatMessage("user")
-        return Ask(
-            messages=messages,
-            continues=last.role == "assistant" and not last.calls,
-            tools=[
-                Tool(each.name, each.description, each.input_schema)
-                for each in self.tools
-                if each.input_schema is not None
-            ],
+        ask = self.ask_with(
+            tools=self._current_tools(),
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             forced_tool=choice.name if isinstance(choice, NamedChoice) else None,
             parallel_calls=not choice.disable_parallel_tool_use,
             schema=shape.document if shape else None,
-            thinking=self.thinking.type != "disabled",
-            variables=self.chat_template_kwargs,
+            thinking=bool(self.thinks),
         )
+        continues = any(last.role == "assistant" and not last.calls for last in ask.messages[-1:])
+        return dataclasses.replace(ask, continues=continues)
+
+    def _current_tools(self) -> list[Tool]:
+        """Those of the request, as blocks in the conversation have added and withdrawn them."""
+        tools = [tool for each in self.tools for tool in each.tools()]
+        withdrawn: set[str] = set()
+        defined: dict[str, Tool] = {}
+        contents = (as_list(as_object(message).get("content")) for message in self.messages)
+        for block in (block for content in contents for block in content):
+            if kind_of(block) not in ("tool_addition", "tool_removal"):
+                continue
+            named = as_object(block.get("tool"))
+            name = as_text(as_object(named.get("definition", named)).get("name"))
+            if kind_of(block) == "tool_removal":
+                withdrawn.add(name)
+                continue
+            withdrawn.discard(name)
+            with contextlib.suppress(ValidationError):
+                for tool in Offered.model_validate(named.get("definition")).tools():
+                    defined[name] = tool
+        tools = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
+        return [tool for tool in tools if tool.name not in withdrawn]
 
 
 class MessagesRequest(CountRequest, Generation):
-    max_tokens: int = Field(ge=0)
+    max_tokens: Limit
     stop_sequences: Many[str] = []
-    stop: Annotated[None, refused("Use `stop_sequences`.")] = None
-    response_format: Annotated[None, refused("Use `output_config.format`.")] = None
 
     def asks(self) -> list[Ask]:
-        return [self.sampled(self.ask(), max_tokens=self.max_tokens, stop=self.stop_sequences)]
+        return [self.sampled(self.ask(), max_tokens=self.token_limit(), stop=self.stop_sequences)]

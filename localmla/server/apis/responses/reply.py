@@ -7,15 +7,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from localmla.server.apis.fields import Json
-from localmla.server.apis.responses.request import SEAL, CustomTool, Named, ResponsesRequest
+from localmla.server.apis.responses.codex import INTERRUPTION, InterruptedTurns, turn_id
+from localmla.server.apis.responses.items import SEAL
+from localmla.server.apis.responses.request import ResponsesRequest
+from localmla.server.apis.responses.toolset import CustomTool, Named
 from localmla.server.apis.tools import custom_input
 from localmla.server.apis.writer import Block, Choice, Chunk, Writer, logprob_entries, new_id
-from localmla.server.errors import ApiError
+from localmla.server.errors import TOO_LONG, ApiError
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, model: str, request: ResponsesRequest) -> None:
+    def __init__(
+        self, model: str, request: ResponsesRequest, interrupted: InterruptedTurns
+    ) -> None:
         super().__init__(model)
+        self._interrupted, self._codex_turn = interrupted, turn_id(request.client_metadata)
         self._id, self._numbers = new_id("resp_"), itertools.count()
         self._tools = request.offered
         self._seals = "reasoning.encrypted_content" in request.include
@@ -24,6 +30,7 @@ class ResponsesWriter(Writer):
         self._logprobs: list[Json] = []  # of the open block
 
     def began(self, choice: Choice) -> Iterable[Chunk]:
+        self._interrupted.resume(self._codex_turn)
         yield self._event("created", response=self._response("in_progress"))
         yield self.keep_alive()
 
@@ -64,8 +71,24 @@ class ResponsesWriter(Writer):
         response = self.whole()
         yield self._event(response["status"], response=response)
 
+    def refusal_as_stream(self, error: ApiError) -> list[Chunk]:
+        """A prompt that is too long fails in the stream, since older Codexes know no other way.
+
+        The `error` event before `response.failed` is what makes other clients raise.
+        """
+        if error.code != TOO_LONG:
+            return []
+        created = self._event("created", response=self._response("in_progress"))
+        if self._interrupted.interrupt(self._codex_turn):
+            response = self._response("incomplete", **INTERRUPTION)
+            return [created, self._event("incomplete", response=response)]
+        fields = {"code": error.code, "message": error.detail, "param": error.param}
+        head = {"type": "error", "sequence_number": next(self._numbers)}
+        return [created, {**head, **fields, **error.for_openai()}, *self.fail(error)]
+
     def fail(self, error: ApiError) -> Iterable[Chunk]:
-        code = "server_error" if error.status_code >= 500 else "invalid_prompt"
+        usual = "server_error" if error.status_code >= 500 else "invalid_prompt"
+        code = TOO_LONG if error.code == TOO_LONG else usual
         failed = self._response("failed", error={"code": code, "message": error.detail})
         yield self._event("failed", response=failed)
 
@@ -83,7 +106,7 @@ class ResponsesWriter(Writer):
             "total_tokens": done.prompt_tokens + done.completion_tokens,
         }
         if done.reason == "length":
-            details = {"reason": "max_output_tokens"}
+            details = {"reason": "max_output_tokens", **self.choices[0].loop_mark}
             return self._response("incomplete", usage=usage, incomplete_details=details)
         return self._response("completed", usage=usage, completed_at=int(time.time()))
 

@@ -1,30 +1,30 @@
 """The request. Nothing is stored, so it brings its whole conversation."""
 
-import base64
 import contextlib
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import ModelWrapValidatorHandler, ValidationError, model_validator
 
-from localmla.chat.ask import Ask, Call, ChatMessage
-from localmla.server.apis.chat.request import RefusalPart
-from localmla.server.apis.conversation import conversation, system_message, text_of
-from localmla.server.apis.fields import (
-    Alternatives,
-    Fields,
-    Generation,
-    Json,
-    Many,
-    refused,
-    thinks_at,
-)
+from localmla.chat.ask import Ask
+from localmla.server.apis.dialogue import Dialogue, Verbosity
+from localmla.server.apis.fields import Fields, Json, Many
 from localmla.server.apis.formats import PLAIN_TEXT, JsonSchema, ObjectFormat, TextFormat
-from localmla.server.apis.tools import Custom, Function, custom_arguments, only
+from localmla.server.apis.generation import Alternatives, Generation
+from localmla.server.apis.history.entries import Entry, system_entry
+from localmla.server.apis.history.parts import as_object, kind_of
+from localmla.server.apis.responses.items import read_items
+from localmla.server.apis.responses.toolset import (
+    BY_TYPE,
+    OR_HOSTED,
+    AnyTool,
+    HostedTool,
+    Named,
+    Toolset,
+    current_tools,
+)
+from localmla.server.apis.tools import only
 
-_STATELESS = refused("Nothing is stored: send the whole conversation as `input`.")
-_BY_TYPE = Field(discriminator="type")
-SEAL = "localmla:"  # leads `encrypted_content`, which some clients send back in place of the text
 _REPEATED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -39,139 +39,6 @@ _REPEATED: Json = {
 }
 
 
-class TextPart(Fields):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-
-_Content = str | Many[Annotated[TextPart | RefusalPart, _BY_TYPE]]
-
-
-class Named(Fields):
-    name: str
-    namespace: str = ""
-
-    @property
-    def full_name(self) -> str:
-        """Templates have no namespaces."""
-        return f"{self.namespace}__{self.name}" if self.namespace else self.name
-
-
-class FunctionTool(Function, Named):
-    type: Literal["function"]
-
-
-class CustomTool(Custom, Named):
-    type: Literal["custom"]
-
-
-class Namespace(Fields):
-    type: Literal["namespace"]
-    name: str
-    tools: Many[Annotated[FunctionTool | CustomTool, _BY_TYPE]]
-
-
-class HostedTool(Fields):
-    """It would run on OpenAI's side, or only its models know it."""
-
-    type: Literal["hosted"]
-
-
-def _hosted_unless_ours(tool: Any) -> Any:
-    """It keeps its place in the list, so that an error in a later tool has the right index."""
-    ours = ("function", "custom", "namespace", None)
-    return {"type": "hosted"} if isinstance(tool, dict) and tool.get("type") not in ours else tool
-
-
-_OR_HOSTED = BeforeValidator(_hosted_unless_ours)
-_Tools = Many[Annotated[FunctionTool | CustomTool | Namespace | HostedTool, _BY_TYPE, _OR_HOSTED]]
-
-
-def _flat(tools: _Tools) -> Iterator[FunctionTool | CustomTool]:
-    for tool in tools:
-        if isinstance(tool, Namespace):
-            yield from (each.model_copy(update={"namespace": tool.name}) for each in tool.tools)
-        elif not isinstance(tool, HostedTool):
-            yield tool
-
-
-class Message(Fields):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
-
-    def message(self) -> ChatMessage:
-        if self.role == "system" or self.role == "developer":
-            return system_message(self.content)
-        return ChatMessage(self.role, text_of(self.content))
-
-
-class Reasoning(Fields):
-    type: Literal["reasoning"]
-    content: Many[TextPart] = []
-    summary: Many[TextPart] = []
-    encrypted_content: str = ""
-
-    def message(self) -> ChatMessage:
-        text = text_of(self.content)
-        if not text and self.encrypted_content.startswith(SEAL):
-            with contextlib.suppress(ValueError):
-                text = base64.b64decode(self.encrypted_content.removeprefix(SEAL)).decode()
-        return ChatMessage("assistant", reasoning=text or text_of(self.summary))
-
-
-class ToolCall(Named):
-    type: Literal["function_call", "custom_tool_call"]
-    call_id: str
-    arguments: str = ""
-    input: str = ""
-
-    def message(self) -> ChatMessage:
-        arguments = self.arguments if self.type == "function_call" else custom_arguments(self.input)
-        return ChatMessage("assistant", calls=[Call(self.call_id, self.full_name, arguments)])
-
-
-class ToolOutput(Fields):
-    type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str = ""
-    output: _Content
-
-    def message(self) -> ChatMessage:
-        return ChatMessage("tool", text_of(self.output), call_id=self.call_id)
-
-
-class MoreTools(Fields):
-    type: Literal["additional_tools", "tool_search_output"]
-    tools: _Tools
-
-
-class HostedCall(Fields):
-    """From a conversation that began on OpenAI's servers."""
-
-    type: Literal[
-        "code_interpreter_call",
-        "file_search_call",
-        "image_generation_call",
-        "mcp_approval_request",
-        "mcp_approval_response",
-        "mcp_call",
-        "mcp_list_tools",
-        "tool_search_call",
-        "web_search_call",
-    ]
-
-
-def _typed(item: Any) -> Any:
-    return {**item, "type": item.get("type") or "message"} if isinstance(item, dict) else item
-
-
-_Item = Annotated[
-    Message | Reasoning | ToolCall | ToolOutput | MoreTools | HostedCall,
-    _BY_TYPE,
-    BeforeValidator(_typed),
-]
-
-
 class NamedChoice(Named):
     type: Literal["function", "custom"]
 
@@ -179,7 +46,7 @@ class NamedChoice(Named):
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Many[Annotated[NamedChoice | HostedTool, _BY_TYPE, _OR_HOSTED]]
+    tools: Many[Annotated[NamedChoice | HostedTool, BY_TYPE, OR_HOSTED]]
 
 
 class SchemaFormat(JsonSchema):
@@ -187,33 +54,23 @@ class SchemaFormat(JsonSchema):
 
 
 class TextConfig(Fields):
-    format: Annotated[TextFormat | ObjectFormat | SchemaFormat, _BY_TYPE] = PLAIN_TEXT
+    format: Annotated[TextFormat | ObjectFormat | SchemaFormat, BY_TYPE] = PLAIN_TEXT
+    verbosity: Verbosity = "medium"
 
 
-class ReasoningConfig(Fields):
-    effort: str | None = None
-
-
-class ResponsesRequest(Generation):
-    input: str | Many[_Item]
-    instructions: str | None = None
-    tools: _Tools = []
+class ResponsesRequest(Dialogue, Generation):
+    input: str | list[Any]
+    instructions: str = ""
+    tools: Many[AnyTool] = []
     tool_choice: (
-        Literal["auto", "none", "required"] | Annotated[NamedChoice | AllowedTools, _BY_TYPE]
+        Literal["auto", "none", "required"] | Annotated[NamedChoice | AllowedTools, BY_TYPE]
     ) = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
-    reasoning: ReasoningConfig = ReasoningConfig()
-    max_output_tokens: int | None = Field(None, ge=1)
     include: Many[str] = []
     top_logprobs: Alternatives = 0
-    previous_response_id: Annotated[None, _STATELESS] = None
-    conversation: Annotated[None, _STATELESS] = None
-    prompt: Annotated[None, _STATELESS] = None
-    background: Annotated[None, refused("Wait for the reply, or stream it.")] = None
-    response_format: Annotated[None, refused("Use `text.format`.")] = None
-    max_tokens: Annotated[None, refused("Use `max_output_tokens`.")] = None
-    stop: Annotated[None, refused("Chat completions take stop strings.")] = None
+    store: bool = True
+    client_metadata: Any = None
 
     _as_sent: Json
 
@@ -230,20 +87,32 @@ class ResponsesRequest(Generation):
         sent = {name: value for name, value in self._as_sent.items() if value is not None}
         return {name: sent.get(name, usual) for name, usual in _REPEATED.items()}
 
+    @model_validator(mode="after")
+    def _follow_updates(self) -> Self:
+        """A `configuration_update` in the input holds from there on, over the request's fields."""
+        for update in (item for item in self.items if kind_of(item) == "configuration_update"):
+            if isinstance(effort := as_object(update.get("reasoning")).get("effort"), str):
+                self.reasoning = self.reasoning.model_copy(update={"effort": effort})
+            with contextlib.suppress(ValidationError):
+                text = TextConfig.model_validate(update.get("text"))
+                changes = {name: getattr(text, name) for name in text.model_fields_set}
+                self.text = self.text.model_copy(update=changes)
+        return self
+
     @property
-    def items(self) -> list[_Item]:
+    def items(self) -> list[Any]:
         given = self.input
-        return [Message(role="user", content=given)] if isinstance(given, str) else given
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
-    @property
-    def offered(self) -> dict[str, FunctionTool | CustomTool]:
-        more = [tool for item in self.items if isinstance(item, MoreTools) for tool in item.tools]
-        return {tool.full_name: tool for tool in _flat([*self.tools, *more])}
+    @cached_property
+    def offered(self) -> Toolset:
+        return current_tools(self.tools, self.items)
 
-    def asks(self) -> list[Ask]:
-        said = (
-            item.message() for item in self.items if not isinstance(item, MoreTools | HostedCall)
-        )
+    def read_entries(self) -> list[Entry]:
+        instructions = [system_entry([self.instructions])] if self.instructions else []
+        return [*instructions, *read_items(self.items, expects_storage=self.store)]
+
+    def ask(self) -> Ask:
         tools = [tool.tool()._replace(name=name) for name, tool in self.offered.items()]
         choice, forced = self.tool_choice, None
         if isinstance(choice, AllowedTools):
@@ -251,17 +120,16 @@ class ResponsesRequest(Generation):
             tools, choice = only(tools, names), choice.mode
         elif isinstance(choice, NamedChoice):
             forced, choice = choice.full_name, "required"
-        scores = self.top_logprobs or "message.output_text.logprobs" in self.include
-        ask = Ask(
-            messages=conversation((system_message(self.instructions or ""), *said)),
+        return self.ask_with(
+            self.text.verbosity,
             tools=tools,
             tool_choice=choice,
             forced_tool=forced,
             parallel_calls=self.parallel_tool_calls,
             schema=self.text.format.document,
-            thinking=thinks_at(self.reasoning.effort),
-            variables=self.chat_template_kwargs,
-            max_tokens=self.max_output_tokens,
-            logprobs=self.top_logprobs if scores else None,
         )
-        return [self.sampled(ask)]
+
+    def asks(self) -> list[Ask]:
+        scores = self.top_logprobs or "message.output_text.logprobs" in self.include
+        logprobs = self.top_logprobs if scores else None
+        return [self.sampled(self.ask(), max_tokens=self.token_limit(), logprobs=logprobs)]
