@@ -69,7 +69,7 @@ def check(shape: str) -> None:
 
 def kernel_times(engine: Engine, request: Request, skipped: int, steps: int) -> str:
     """Kernels overlap, so each is charged from the end of the one before to its own end."""
-    job = engine.submit(request)
+    sequence = engine.submit(request)
     for _ in range(skipped):
         engine.step()
     torch.cuda.synchronize()
@@ -77,7 +77,7 @@ def kernel_times(engine: Engine, request: Request, skipped: int, steps: int) -> 
         for _ in range(steps):
             engine.step()
         torch.cuda.synchronize()
-    engine.cancel(job)
+    engine.cancel(sequence)
     on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     on_gpu.sort(key=lambda event: event.time_range.end)
     times_us: dict[str, list[float]] = collections.defaultdict(list)
@@ -103,7 +103,7 @@ def time_case(case: Case, breakdown: bool) -> str:
     )
     with contextlib.closing(start_engine(source, options, Reporter())) as engine:
         if breakdown:
-            request = Request([1] * 64, 64, sampling, script=range(64))
+            request = Request([1] * 64, 64, sampling, forced_tokens=range(64))
             print(f"| {case}: kernel | Launches | us each | us a token |", flush=True)
             print(kernel_times(engine, request, 8, 16) + "\n")
         footprint = Footprint.of(source.architecture, source.format)

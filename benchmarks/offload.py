@@ -14,10 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import numpy as np
-
 from benchmarks.gpu import weights
-from localmla.bench.measure import Workload, measure, prefill_tps
+from localmla.bench.measure import Workload, measure, prefill_tps, random_trace
 from localmla.engine.offload.trace import read_trace
 from localmla.engine.options import Options
 from localmla.engine.planning.footprint import Footprint
@@ -37,14 +35,14 @@ class Case(NamedTuple):
     variables: dict | None = None
     peer_layers: int | None = None  # llama.cpp's -ncmoe
     busy_cores: int = 0
-    unforeseeable: bool = False  # the routers' picks are replaced, so that forecasts fail
+    foreseeable: bool = False  # the random routers' picks are kept, and forecasts come true
 
 
 CASES = {
     "v2-lite": Case("v2-lite", ALL_IN_RAM, peer_layers=99),
     "v2-lite-cpu": Case("v2-lite", CPU_ONLY),
     "v2-lite-half": Case("v2-lite", {"experts_in_vram": 0.5}, peer_layers=14),
-    "v2-lite-unforeseen": Case("v2-lite", ALL_IN_RAM, unforeseeable=True),
+    "v2-lite-foreseen": Case("v2-lite", ALL_IN_RAM, foreseeable=True),
     "v2-lite-4gib": Case("v2-lite", {"vram": "4GiB"}),
     "v2-lite-avx2": Case("v2-lite", CPU_ONLY, {"LOCALMLA_INSTRUCTION_SET": "avx2"}),
     "v2-lite-unpinned": Case("v2-lite", ALL_IN_RAM, {"LOCALMLA_PIN_LIMIT": "512MiB"}),
@@ -61,23 +59,23 @@ CASES = {
 def time_case(case: Case, trace_file: Path | None) -> str:
     source = weights(case.shape, v3_layers=V3_LAYERS)
     traced = trace_file and case.shape == "granite"
-    trace = read_trace(trace_file, source.architecture) if traced else None
-    if case.unforeseeable:
-        mixture, layers = source.architecture.mixture, sum(source.architecture.sparse)
-        merits = np.random.default_rng(0).random((4096, layers, mixture.experts))
-        trace = merits.argsort()[..., : mixture.top_k].astype(np.int32)
+    footprint = Footprint.of(source.architecture, source.format)
+    trace = None if case.foreseeable else random_trace(footprint)
+    if traced:
+        trace = read_trace(trace_file, source.architecture)
     workload = Workload(PROMPTS[-1], 1024 if traced else TOKENS)
     options = Options(
         "cuda", context=workload.context, speculate="off", keeps_history=False, **case.options
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, case.variables or {}))
-        engine = stack.enter_context(contextlib.closing(start_engine(source, options, Reporter())))
+        engine = stack.enter_context(
+            contextlib.closing(start_engine(source, options, Reporter(), trace=trace))
+        )
         for _ in range(case.busy_cores):
             stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
         short = [statistics.median(prefill_tps(engine, n) for _ in range(5)) for n in PROMPTS[:-1]]
-        footprint = Footprint.of(source.architecture, source.format)
-        result = measure(engine, footprint, workload, Reporter(), trace)
+        result = measure(engine, footprint, workload, Reporter(), is_traced=trace is not None)
     prefills = ", ".join(f"{tps:.0f}" for tps in (*short, result.prefill_tps))
     times_s = result.experts_gpu_s, result.experts_cpu_s, result.experts_pcie_s
     shares = f"{result.hit_rate:.0%} | {result.ram_share:.0%}"

@@ -26,7 +26,6 @@ from localmla.chat.messages import read_messages
 from localmla.chat.processor import ChatProcessor
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.cache.disk.identity import Stamp
-from localmla.engine.cache.disk.keeper import keep_prefixes
 from localmla.engine.cache.disk.settings import CacheSettings
 from localmla.engine.cache.disk.store import Store
 from localmla.engine.engine import Engine
@@ -62,10 +61,10 @@ def chat_of(folder: Path, tokens: int) -> list[dict]:
 
 def digest_of(engine: Engine, tokens: list[int]) -> str:
     """Of these tokens' rows, as the kernels find them."""
-    path, count = engine.scheduler.pages.match(tokens)
+    path, count = engine.scheduler.cache.tree.match(tokens)
     assert count == len(tokens)
     digest, pages = hashlib.sha256(), [node.page for node in path]
-    for cache in engine.runner.caches:
+    for cache in engine.runner.model.storage.caches:
         rows = cache.rows[pages].transpose(1, 2).flatten(0, 1)[:count]
         digest.update(rows.cpu().contiguous().view(torch.uint8).numpy())
     return digest.hexdigest()
@@ -74,8 +73,9 @@ def digest_of(engine: Engine, tokens: list[int]) -> str:
 def answer(folder: Path, messages: list[dict], compared: int) -> Start:
     """As `run` does. The digest is of the `compared` first tokens."""
     stamp = Stamp.of(folder)
-    with contextlib.closing(start_engine(Checkpoint(folder), Options(), Reporter())) as engine:
-        keep_prefixes(engine, stamp, Reporter())
+    with contextlib.closing(
+        start_engine(Checkpoint(folder), Options(), Reporter(), stamp)
+    ) as engine:
         processor = ChatProcessor(folder, engine.architecture, {"temperature": 0})
         start_s, times_s, events = time.perf_counter(), [], []
         ask = Ask(messages=read_messages(messages), max_tokens=REPLY_TOKENS)

@@ -25,9 +25,9 @@ from tests.support.granite import REPOSITORY
 
 def watch_forecasts(runner: Runner) -> list[np.ndarray]:
     """The list grows by `[tokens, top_k]`: whether the forecast of each rank was picked."""
-    sparse = [layer for layer in runner.decoder.layers if layer.router]
+    sparse = [layer for layer in runner.model.decoder.layers if layer.router]
     following = {layer.router: after for layer, after in itertools.pairwise(sparse)}
-    route, forecasts, rights = runner.kernels.route, {}, []
+    route, forecasts, rights = runner.model.kernels.route, {}, []
 
     def route_twice(x, norm, router, batch):
         picks = route(x, norm, router, batch)
@@ -40,7 +40,7 @@ def watch_forecasts(runner: Runner) -> list[np.ndarray]:
             forecasts[after.router] = route(x, after.feed_forward.norm, after.router, batch).experts
         return picks
 
-    runner.kernels.route = route_twice
+    runner.model.kernels.route = route_twice
     return rights
 
 

@@ -1,7 +1,7 @@
 """Times speculation.
 
 python -m benchmarks.speculation replies [MODEL]    # real replies, with `auto` and with `off`
-python -m benchmarks.speculation steps [SHAPE]      # a step that checks guesses, on random weights
+python -m benchmarks.speculation steps [SHAPE]      # a step that verifies drafts, on random weights
 python -m benchmarks.speculation mtp                # acceptance, on a tiny model trained here
 """
 
@@ -26,7 +26,7 @@ from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
-from tests.support.guessing import Oracle, guess_with
+from tests.support.drafting import Oracle, drafting_with
 from tests.support.mtp import Predicting, sentences
 
 RUNS, TURN_TOKENS, STEPS, TRAINING_S = 5, 16, 24, 60
@@ -104,7 +104,7 @@ TASKS = {
 
 
 def time_replies(name: str) -> None:
-    print("| Task | Tokens | `off` | `auto` | Ratio | Guesses right | Same text |")
+    print("| Task | Tokens | `off` | `auto` | Ratio | Drafts accepted | Same text |")
     for task, (prompt, limit) in TASKS.items():
         runs = [side_by_side(name, prompt, limit) for _ in range(RUNS)]
         off, auto = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
@@ -137,7 +137,7 @@ def side_by_side(name: str, prompt: str, limit: int) -> list[tuple[float, list[l
 
 
 def time_steps(shape: str) -> None:
-    """Every guess is right, and the tokens are random, so that they pick different experts."""
+    """Every draft is accepted. The tokens are random, so that they pick different experts."""
     source = weights(shape)
     print("| Experts in VRAM | Tokens checked | Step, in ms | Over a plain step |")
     for share in (None, 0.5) if torch.cuda.is_available() else (None,):
@@ -154,11 +154,13 @@ def time_steps(shape: str) -> None:
 
 def step_s(engine: Engine, checked: int) -> float:
     text = random.choices(range(30000), k=64 + checked * STEPS)
-    guess_with(engine, Oracle([text], 1.0, checked - 1))
-    job = engine.submit(Request(text[:64], len(text) - 64, FULL_SAMPLING, script=text[64:]))
-    list(engine.events(job))
-    assert job.accepted_tokens >= (checked - 1) * (STEPS - 3)
-    ends_s = sorted(set(job.token_times_s))[4:-1]
+    engine = drafting_with(engine.runner, Oracle([text], 1.0, checked - 1))
+    sequence = engine.submit(
+        Request(text[:64], len(text) - 64, FULL_SAMPLING, forced_tokens=text[64:])
+    )
+    list(engine.events(sequence))
+    assert sequence.accepted_tokens >= (checked - 1) * (STEPS - 3)
+    ends_s = sorted(set(sequence.token_times_s))[4:-1]
     return (ends_s[-1] - ends_s[0]) / (len(ends_s) - 1)
 
 
@@ -176,9 +178,7 @@ def check_mtp() -> None:
         sum(getattr(end, f"{kind}_tokens") for end in ends)
         for kind in ("accepted", "drafted", "completion")
     )
-    print(
-        f"{accepted} of {drafted} guesses right; {tokens / (tokens - accepted):.2f} tokens a step"
-    )
+    print(f"{accepted} of {drafted} accepted; {tokens / (tokens - accepted):.2f} tokens a step")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from localmla.platform.gpu_check import GpuFacts
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, MIB
 from tests.support.cli import localmla_here
+from tests.support.cuda import FakeCuda
 from tests.support.nvidia import fit_two_cards
 
 OPERATIONS = {name for name in vars(Kernels) if not name.startswith("_")}
@@ -133,7 +134,7 @@ def test_a_cards_checks_with_the_cpu_standing_in(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2 * GIB, 8 * GIB))
     monkeypatch.setattr(devices, "_SLOW_PCIE", 1e15)
     spoil(monkeypatch, "route")
-    devices.check_card(report := Report(), CpuKernels(1), torch.device("cpu"), Reporter())
+    devices.check_card(report := Report(), CpuKernels(1), FakeCuda(), Reporter())
     assert "(generation 3, 4 lanes)" in dict(report.rows)["PCIe bandwidth"]
     assert [finding.kind for finding in report.findings] == ["slow", "slow", "wrong"]
     assert not report.facts["gpu_kernels"]["route"] and report.facts["gpu_kernels"]["embed"]

@@ -11,10 +11,10 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.options import Options
-from localmla.engine.runner.runner import Runner
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.compare import error
+from tests.support.engines import eager_copy
 from tests.support.tiny import change_json, logits_of, tiny, write_model
 
 TOKENS = random.Random(0).choices(range(261), k=131)
@@ -63,7 +63,7 @@ VARIANTS = {
 def check_parity(folder, reference, bound=1e-4):
     expected = logits_of(reference, TOKENS)
     engine = start_engine(Checkpoint(folder), Options("cpu", context=256), Reporter())
-    twin = Engine(Runner(engine.runner.decoder, ReferenceKernels(), engine.plan))
+    twin = Engine(eager_copy(engine.runner, ReferenceKernels()))
     assert error(engine.logits(TOKENS), expected) < bound
     assert error(engine.logits(TOKENS, prompt_tokens=1), expected) < bound
     assert error(twin.logits(TOKENS, prompt_tokens=120), expected) < bound
@@ -113,6 +113,6 @@ def test_block_fp8_with_ragged_edges(tmp_path):
 def test_half_precision_folders_load_as_they_are(dtype, bound, tmp_path):
     expected = logits_of(write_model(tmp_path, VARIANTS["minicpm3"], dtype), TOKENS)
     with localmla.load(tmp_path, device="cpu") as model:
-        assert model._engine.runner.decoder.head.codes.dtype == dtype
+        assert model._engine.runner.model.decoder.head.codes.dtype == dtype
         logits = model.logits(torch.tensor(TOKENS))
     assert logits.dtype == torch.float32 and error(logits, expected) < bound

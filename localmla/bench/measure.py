@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from localmla.engine.engine import Engine, summarize
+from localmla.engine.cache.layout import bytes_per_token
+from localmla.engine.engine import Engine
 from localmla.engine.kernels.cpu.backend import CpuKernels
-from localmla.engine.planning.footprint import Footprint, cache_bytes_per_token
-from localmla.engine.planning.plan import GPU_CHUNKS
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.planner import GPU_CHUNKS
 from localmla.engine.request import Request, Sampling
-from localmla.engine.scheduler.sequence import Job
+from localmla.engine.scheduler.sequence import Sequence
 from localmla.errors import LocalmlaError
 from localmla.platform.allocation import allocate
 from localmla.reporting import Reporter
@@ -21,6 +22,7 @@ from localmla.sizes import MIB, ceil_div
 
 FULL_SAMPLING = Sampling(0.8, 40, 0.95, 0.05, 1.1, 0.1, 0.1, seed=0)
 PROBE_BYTES = 1024 * MIB  # beyond any cache
+_TRACED_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,10 @@ def measure(
     footprint: Footprint,
     workload: Workload,
     reporter: Reporter,
-    trace: np.ndarray | None = None,
+    is_traced: bool = False,
 ) -> Measurement:
     """Closes the engine, to make room for the measure of bandwidth."""
-    if trace is not None:
-        engine.runner.follow(trace)
-    offload = getattr(engine.runner, "offload", None)
+    offload = engine.runner.offload
     prefill, decode = [], []
     with reporter.task("Measuring", 2 * workload.repeats + 1) as advance:
         for _ in range(workload.repeats + 1):  # the first warms caches and clocks
@@ -87,17 +87,19 @@ def measure(
         picks = after.uses.sum() - before.uses.sum()
         hit_rate = float((after.hits - before.hits) / picks)
         on_cpu = (after.decoded_on_cpu - before.decoded_on_cpu) / picks * footprint.routed_bytes(1)
-        ram_share = float(decode_tps * on_cpu / read_bandwidth(torch.device("cpu"), offload.cpu))
+        ram_share = float(
+            decode_tps * on_cpu / read_bandwidth(torch.device("cpu"), offload.host.kernels)
+        )
         tokens = picks / footprint.moe_layers / mixture.top_k
         for name in ("gpu_s", "cpu_s", "pcie_s"):
             busy_s[f"experts_{name}"] = float(getattr(after, name) - getattr(before, name)) / tokens
-    kernels, device = engine.runner.kernels, engine.runner.device
-    evenness = _evenness(engine) if trace is None else None
+    kernels, device = engine.runner.model.kernels, engine.runner.model.device
+    evenness = None if is_traced else _evenness(engine)
     del offload
     engine.close()
     bandwidth = read_bandwidth(device, kernels if isinstance(kernels, CpuKernels) else None)
-    cached = (workload.depth + workload.tokens // 2) * cache_bytes_per_token(
-        engine.architecture, engine.plan.cache_type
+    cached = (workload.depth + workload.tokens // 2) * bytes_per_token(
+        engine.architecture.cache_specs, engine.plan.cache_type
     )
     token_bytes = int(footprint.step_bytes(workload.batch) / workload.batch + cached)
     return Measurement(
@@ -115,25 +117,35 @@ def measure(
     )
 
 
+def random_trace(footprint: Footprint) -> np.ndarray:
+    """Picks that no forecast can foresee, as it could those of random routers."""
+    mixture = footprint.architecture.mixture
+    assert mixture
+    merits = np.random.default_rng(0).random(
+        (_TRACED_TOKENS, footprint.moe_layers, mixture.experts)
+    )
+    return merits.argsort()[..., : mixture.top_k].astype(np.int32)
+
+
 def _random_tokens(engine: Engine, count: int) -> list[int]:
     return random.choices(range(engine.architecture.vocabulary), k=count)
 
 
-def _run(engine: Engine, requests: list[Request]) -> list[Job]:
-    """Until one of them ends."""
-    jobs = [engine.submit(request) for request in requests]
-    while not any(job.ended for job in jobs):
+def _run(engine: Engine, requests: list[Request]) -> list[Sequence]:
+    """Steps until one of the requests ends."""
+    sequences = [engine.submit(request) for request in requests]
+    while not any(sequence.ended for sequence in sequences):
         engine.step()
-    for job in jobs:
-        engine.cancel(job)
-        if job.events and isinstance(job.events[-1], LocalmlaError):
-            raise job.events[-1]
-    return jobs
+    for sequence in sequences:
+        engine.cancel(sequence)
+        if sequence.events and isinstance(sequence.events[-1], LocalmlaError):
+            raise sequence.events[-1]
+    return sequences
 
 
 def prefill_tps(engine: Engine, count: int) -> float:
     request = Request(_random_tokens(engine, count), 1, FULL_SAMPLING)
-    return summarize(_run(engine, [request])[0], "length").prefill_tps
+    return _run(engine, [request])[0].summary("length").prefill_tps
 
 
 def _decode_tps(engine: Engine, workload: Workload) -> float:
@@ -144,13 +156,13 @@ def _decode_tps(engine: Engine, workload: Workload) -> float:
             _random_tokens(engine, depth),
             count,
             workload.sampling,
-            script=_random_tokens(engine, count),
+            forced_tokens=_random_tokens(engine, count),
         )
         for _ in range(workload.batch)
     ]
-    times_s = [job.token_times_s for job in _run(engine, requests)]
-    start_s, end_s = max(own[0] for own in times_s), max(own[-1] for own in times_s)
-    return sum(at_s > start_s for own in times_s for at_s in own) / (end_s - start_s)
+    times_s = [sequence.token_times_s for sequence in _run(engine, requests)]
+    start_s, end_s = max(times[0] for times in times_s), max(times[-1] for times in times_s)
+    return sum(at_s > start_s for times in times_s for at_s in times) / (end_s - start_s)
 
 
 def _evenness(engine: Engine) -> float | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from localmla.chat.guide import bitmask
-from localmla.engine.request import Guide
+from localmla.engine.request import GrammarMatcher
 
 _LONGEST_CHARACTER_BYTES = 4
 
@@ -15,7 +15,7 @@ _LONGEST_CHARACTER_BYTES = 4
 class ReasoningBudget:
     """A constraint around the reply's grammar, if it has one, which sees every token too."""
 
-    grammar: Guide | None
+    grammar: GrammarMatcher | None
     piece: Callable[[int], bytes]  # a token's bytes
     opener: bytes  # what is yet to come of it; empty once the reply is inside its reasoning
     closer: bytes

@@ -21,17 +21,17 @@ from localmla.chat.ask import (
 from localmla.chat.loops import LoopDetector
 from localmla.chat.reply import Detokenizer, Outline, ReplyParser
 from localmla.chat.tokenizer import Tokenizer
-from localmla.engine.engine import Engine, summarize
+from localmla.engine.engine import Engine
 from localmla.engine.events import Event, Finished, FinishReason, Logprobs, PromptProgress, Token
 from localmla.engine.request import Request, Sampling
-from localmla.engine.scheduler.sequence import Job
+from localmla.engine.scheduler import sequence as scheduling
 from localmla.errors import LocalmlaError
 
 
 class Generation:
     """A loop that serves many calls `begin`, and `read` after each step. Others call `stream`."""
 
-    job: Job  # from `begin` on
+    sequence: scheduling.Sequence  # from `begin` on
 
     def __init__(self, ask: Ask, request: Request, tokenizer: Tokenizer, outline: Outline) -> None:
         self.request = request
@@ -47,7 +47,7 @@ class Generation:
         if raw_prompt is not None and request.logprobs is not None:
             # Those who score texts count on the end token's logprob, which only a `Token` brings.
             request = replace(request, stop_tokens=frozenset())
-        self.job = engine.submit(request)
+        self.sequence = engine.submit(request)
         if raw_prompt is None or not self._ask.echo:
             return [Accepted(len(tokens))]
         echo = raw_prompt if isinstance(raw_prompt, str) else self._tokenizer.decode(tokens)
@@ -60,17 +60,17 @@ class Generation:
 
     def retune(self, engine: Engine, sampling: Sampling, max_tokens: int | None) -> None:
         """A limit that is already past ends the reply after one more token."""
-        job = self.job
-        job.set_sampling(sampling)
+        sequence = self.sequence
+        sequence.set_sampling(sampling)
         room = engine.plan.context - len(self.request.prompt)
-        job.max_tokens = max(len(job.output) + 1, min(max_tokens or room, room))
+        sequence.max_tokens = max(len(sequence.output) + 1, min(max_tokens or room, room))
         self._has_limit = max_tokens is not None
 
     def read(self, engine: Engine) -> list[Update]:
         """What has happened since the last call. Nothing comes after `Done`."""
         updates: list[Update] = []
-        while self.job.events and not self._finished:
-            if isinstance(event := self.job.events.popleft(), LocalmlaError):
+        while self.sequence.events and not self._finished:
+            if isinstance(event := self.sequence.events.popleft(), LocalmlaError):
                 raise event
             updates += self._process(event, engine)
         return updates
@@ -81,7 +81,7 @@ class Generation:
         Closing the generator stops the work.
         """
         self.begin(engine)
-        with contextlib.closing(engine.events(self.job)) as events:
+        with contextlib.closing(engine.events(self.sequence)) as events:
             for event in events:
                 texts = _texts(list(self._process(event, engine)))
                 if not isinstance(event, Finished):
@@ -93,7 +93,7 @@ class Generation:
 
     def _process(self, event: Event, engine: Engine) -> Iterator[Update]:
         if isinstance(event, PromptProgress):
-            yield Progress(event.done, event.total, self.job.cached_tokens or 0)
+            yield Progress(event.done, event.total, self.sequence.cached_tokens or 0)
             if event.logprobs:
                 yield Scores(list(map(self._scored, event.logprobs)), of_prompt=True)
         elif self._ask.max_tokens == 0:
@@ -122,8 +122,8 @@ class Generation:
 
     def _end_early(self, engine: Engine, reason: FinishReason) -> Finished:
         """Tokens that the engine has sampled beyond this point do not count."""
-        engine.cancel(self.job)
-        return replace(summarize(self.job, reason), completion_tokens=self._tokens)
+        engine.cancel(self.sequence)
+        return replace(self.sequence.summary(reason), completion_tokens=self._tokens)
 
     def _done(self, finished: Finished) -> Done:
         parser = self._parser

@@ -21,7 +21,7 @@ from localmla.chat.markups import choose_markup
 from localmla.chat.prompt import PromptRenderer
 from localmla.chat.reply import Outline
 from localmla.checkpoint.architecture import Architecture
-from localmla.engine.request import MAX_BIAS, Guide, Request, Sampling, check_length
+from localmla.engine.request import MAX_BIAS, GrammarMatcher, Request, Sampling, check_length
 from localmla.errors import InputError, ModelError
 
 _SLICE_CHARACTERS = 2**15
@@ -92,7 +92,7 @@ class ChatProcessor:
             openers = filter(None, map(self.encoder.controls.get, outline.markup.openers))
             bias.update(dict.fromkeys(openers, -MAX_BIAS))
         guide = self._with_budget(self._guide(ask, outline, text), ask, outline, text)
-        request = replace(request, prompt=prompt, logit_bias=bias, guide=guide)
+        request = replace(request, prompt=prompt, logit_bias=bias, grammar=guide)
         return Generation(ask, request, self.encoder.tokenizer, outline)
 
     @cached_property
@@ -167,7 +167,7 @@ class ChatProcessor:
             return outline._replace(calls="many" if many else "one", tools=tools)
         return outline._replace(calls="none") if ask.tool_choice == "none" else outline
 
-    def _guide(self, ask: Ask, outline: Outline, text: str) -> Guide | None:
+    def _guide(self, ask: Ask, outline: Outline, text: str) -> GrammarMatcher | None:
         if ask.schema is None and not outline.tools:
             return None
         markup = outline.markup or choose_markup("")
@@ -175,8 +175,8 @@ class ChatProcessor:
         return Grammars(self.encoder, self._vocabulary, markup).guide(ask, outline, may_reason)
 
     def _with_budget(
-        self, grammar: Guide | None, ask: Ask, outline: Outline, text: str
-    ) -> Guide | None:
+        self, grammar: GrammarMatcher | None, ask: Ask, outline: Outline, text: str
+    ) -> GrammarMatcher | None:
         budget, markup = ask.reasoning_budget, outline.markup
         if budget is None or markup is None or not _may_reason(ask, outline, text):
             return grammar

@@ -10,6 +10,8 @@ import typer
 from localmla.cli import common
 from localmla.cli.settings import Settings
 from localmla.engine.options import CHOICES, MAX_SEQUENCES
+from localmla.engine.planning.budget import Budget
+from localmla.engine.planning.planner import PlanRequest, make_plan
 from localmla.engine.request import Sampling
 from localmla.errors import InputError
 from localmla.files import expanded
@@ -66,7 +68,7 @@ def bench(
     )
     source = _weights(model, random_weights, make_recipe(scheme, group_size), terminal, yes)
 
-    from localmla.bench.measure import FULL_SAMPLING, Workload, measure
+    from localmla.bench.measure import FULL_SAMPLING, Workload, measure, random_trace
     from localmla.engine.offload.trace import read_trace
     from localmla.engine.planning.footprint import Footprint
     from localmla.engine.startup import start_engine
@@ -75,9 +77,12 @@ def bench(
     workload = Workload(prompt_tokens, tokens, depth, batch, repeats, sampling)
     options = dataclasses.replace(options, context=workload.context)
     trace = read_trace(expanded(routing), source.architecture) if routing else None
-    with contextlib.closing(start_engine(source, options, terminal)) as engine:
-        footprint = Footprint.of(source.architecture, source.format)
-        result = measure(engine, footprint, workload, terminal, trace)
+    footprint = Footprint.of(source.architecture, source.format)
+    if random_weights and not routing:
+        plan = make_plan(footprint, Budget.of(options), PlanRequest.of(options, footprint))
+        trace = random_trace(footprint) if plan.caches_experts else None
+    with contextlib.closing(start_engine(source, options, terminal, trace=trace)) as engine:
+        result = measure(engine, footprint, workload, terminal, is_traced=trace is not None)
     if as_json:
         asked = {"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth, "batch": batch}
         common.print_json({**dataclasses.asdict(result), **asked})

@@ -4,9 +4,11 @@ from typing import Any
 
 from localmla.cli import common
 from localmla.cli.settings import Settings
+from localmla.engine.cache.layout import bytes_per_token
 from localmla.engine.planning.budget import Budget
-from localmla.engine.planning.footprint import Footprint, cache_bytes_per_token
-from localmla.engine.planning.plan import Plan, PlanRequest, make_plan
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import Plan
+from localmla.engine.planning.planner import PlanRequest, make_plan
 from localmla.errors import ResourceError
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_memory
@@ -36,14 +38,10 @@ def plan(
     cache_type = footprint.cache_type(options.kv_cache)
     sizes = {
         "weight_bytes": footprint.weight_bytes,
-        "kv_bytes_per_token": cache_bytes_per_token(architecture, cache_type),
+        "kv_bytes_per_token": bytes_per_token(architecture.cache_specs, cache_type),
     }
     try:
-        chosen = make_plan(
-            footprint,
-            budget,
-            PlanRequest(options.context, 1, cache_type, speculate=options.speculate),
-        )
+        chosen = make_plan(footprint, budget, PlanRequest.of(options, footprint))
     except ResourceError as refusal:
         if as_json:
             common.print_json({"fits": False, **sizes, "problem": str(refusal)})
@@ -64,7 +62,7 @@ def _describe(chosen: Plan, footprint: Footprint) -> dict[str, Any]:
         "gpu_layers": chosen.gpu_layers,
         "experts_in_vram": chosen.experts_in_vram(footprint),
         "experts_on_disk": chosen.experts_on_disk(footprint),
-        "mtp_bytes": sum(footprint.predictor or ()) * chosen.predicts,
+        "mtp_bytes": sum(footprint.predictor or ()) * chosen.uses_mtp,
         "estimated_decode_tps": chosen.estimated_tps(footprint),
     }
 

@@ -66,24 +66,22 @@ def run(
     from localmla.chat.processor import ChatProcessor
     from localmla.checkpoint.reader import Checkpoint
     from localmla.engine.cache.disk.identity import Stamp
-    from localmla.engine.cache.disk.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
     from localmla.platform.gpu_check import GpuFacts
 
     stamp, checkpoint = Stamp.of(folder), Checkpoint(folder)
     processor = ChatProcessor(folder, checkpoint.architecture, options.sampling)
     generation = processor.prepare(ask, context)  # before the load, so that a refusal comes soon
-    with contextlib.closing(start_engine(checkpoint, options, terminal)) as engine:
-        keep_prefixes(engine, stamp, terminal)
+    with contextlib.closing(start_engine(checkpoint, options, terminal, stamp)) as engine:
         if options.device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:
             terminal.aside(f"Running on the CPU: {gpu.problem}\n")  # an unused card has a notice
         if context is None and not as_json:
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
         events = _after_prompt(generation.stream(engine), len(generation.request.prompt), terminal)
         if as_json:
-            _print_document(list(events), engine.runner.kernels.name)
+            _print_document(list(events), engine.runner.model.kernels.name)
         else:
-            _stream(events, engine.runner.kernels.name, terminal)
+            _stream(events, engine.runner.model.kernels.name, terminal)
 
 
 def _whole_prompt(argument: str, terminal: Terminal) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,14 +11,17 @@ from localmla.doctor.kernels import Difference, check_kernels
 from localmla.doctor.report import Report
 from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
 from localmla.engine.kernels.interface import Kernels
-from localmla.engine.offload.bus import Bus
 from localmla.engine.options import Options
+from localmla.engine.startup import open_cuda, triton_kernels
 from localmla.platform import gpu
 from localmla.platform.cpu import default_threads
 from localmla.platform.gpu_check import GpuFacts
 from localmla.platform.memory import available_ram
 from localmla.reporting import Reporter
 from localmla.sizes import MIB, show_memory
+
+if TYPE_CHECKING:
+    from localmla.platform.cuda import Cuda
 
 _FORCED = "LOCALMLA_INSTRUCTION_SET"
 _UPLOAD_BYTES = 128 * MIB
@@ -40,7 +44,7 @@ def check_cpu(report: Report, options: Options, reporter: Reporter) -> None:
             "features through."
         )
     _check_ram_speed(report, kernels, threads)
-    if wrong := _check_twins(report, "cpu", kernels, reporter):
+    if wrong := _check_kernels(report, "cpu", kernels, reporter):
         others = (name for name in instruction_sets() if name != chosen)
         sound = next((n for n in others if _is_sound(CpuKernels(threads, n), reporter)), None)
         fix = f"Set {_FORCED}={sound}, which passes," if sound else "Install localmla again,"
@@ -62,21 +66,17 @@ def check_gpu(report: Report, options: Options, reporter: Reporter) -> None:
     elif facts.problem and facts.card:
         report.slow(f"Models run on the CPU. The NVIDIA card is not used: {facts.problem}")
     elif not facts.problem:
-        from localmla.engine.kernels.gpu.backend import GpuKernels
-        from localmla.engine.kernels.gpu.device import Device
-
-        device = torch.device("cuda")
-        check_card(report, GpuKernels(Device.current(), device), device, reporter)
+        check_card(report, triton_kernels(), open_cuda(), reporter)
 
 
-def check_card(report: Report, kernels: Kernels, device: torch.device, reporter: Reporter) -> None:
+def check_card(report: Report, kernels: Kernels, cuda: "Cuda", reporter: Reporter) -> None:
     free, total = torch.cuda.mem_get_info()
     shown = f"{show_memory(free)} free, of {show_memory(total)}"
     report.add("VRAM", shown, vram_bytes=total, free_vram_bytes=free)
     if free < total / 2:
         report.slow("Other programs hold most of the VRAM. `nvidia-smi` lists them; close some.")
-    _check_pcie_speed(report, device)
-    if wrong := _check_twins(report, "gpu", kernels, reporter):
+    _check_pcie_speed(report, cuda)
+    if wrong := _check_kernels(report, "gpu", kernels, reporter):
         report.wrong(f"{wrong} Use --device cpu, and report this.")
 
 
@@ -91,15 +91,14 @@ def _check_ram_speed(report: Report, kernels: CpuKernels, threads: int) -> None:
         )
 
 
-def _check_pcie_speed(report: Report, device: torch.device) -> None:
-    bus = Bus(device)
-    source = bus.pinned(_UPLOAD_BYTES, dtype=torch.uint8)
-    target = torch.empty_like(source, device=device)
+def _check_pcie_speed(report: Report, cuda: "Cuda") -> None:
+    source = cuda.pinned_zeros(_UPLOAD_BYTES, dtype=torch.uint8)
+    target = torch.empty_like(source, device=cuda.device)
     times_s = []
     for _ in range(20):  # an idle link takes a moment to reach its speed
         start_s = time.perf_counter()
-        bus.upload([(target, source)], None)
-        bus.drain()
+        cuda.upload([(target, source)], None)
+        cuda.synchronize()
         times_s.append(time.perf_counter() - start_s)
     speed = _UPLOAD_BYTES / min(times_s)
     link = gpu.pcie_link()
@@ -112,13 +111,13 @@ def _check_pcie_speed(report: Report, device: torch.device) -> None:
         )
 
 
-def _check_twins(report: Report, place: str, kernels: Kernels, reporter: Reporter) -> str | None:
+def _check_kernels(report: Report, place: str, kernels: Kernels, reporter: Reporter) -> str | None:
     """Says which kernels are wrong, if any are."""
     differences = check_kernels(kernels, reporter)
     wrong = [each for each in differences if each.is_wrong]
     operations = {each.operation for each in differences}
     failed = sorted({each.operation for each in wrong})
-    verdict = f"{len(operations) - len(failed)} of {len(operations)} match their twins"
+    verdict = f"{len(operations) - len(failed)} of {len(operations)} match their references"
     worst = max(differences, key=lambda each: each.error)
     facts = {f"{place}_kernels": {name: name not in failed for name in sorted(operations)}}
     shown = f"{kernels.name}: {verdict}. The furthest is {_in_words(worst)}"

@@ -16,6 +16,7 @@ from localmla.engine.engine import Engine
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels, sampling_weights
+from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
@@ -28,8 +29,7 @@ from localmla.engine.model.loading import Loader
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
-from localmla.engine.runner.runner import Runner
-from localmla.engine.sampling.state import SamplerState
+from localmla.engine.runner.assembly import Weights, eager_runner, one_stage
 from localmla.formats.matrix import Matrix
 from localmla.platform.allocation import Arena
 
@@ -139,11 +139,18 @@ def operation_errors(
     arenas = Arena(nbytes, getattr(kernels, "torch_device", _CPU)), Arena(0, _CPU)
     decoder = Loader(source, *arenas, 1024).load(2, lambda: None)
     lockstep = Lockstep(kernels)
-    engine = Engine(Runner(decoder, lockstep, Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024)))
-    prompt, script = tokens[:prompt_tokens], tokens[prompt_tokens:]
-    job = engine.submit(
-        Request(prompt, len(script) + 1, FULL_SAMPLING, script=script, keep_logits=True)
+    plan = Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024)
+    engine = Engine(eager_runner(Weights(decoder), plan, one_stage(decoder, lockstep)))
+    prompt, forced_tokens = tokens[:prompt_tokens], tokens[prompt_tokens:]
+    sequence = engine.submit(
+        Request(
+            prompt,
+            len(forced_tokens) + 1,
+            FULL_SAMPLING,
+            forced_tokens=forced_tokens,
+            keep_logits=True,
+        )
     )
-    while not job.ended:  # a logit that is not finite ends it early, and shows in the errors
+    while not sequence.ended:  # a logit that is not finite ends it early, and shows in the errors
         engine.step()
     return dict(lockstep.errors)

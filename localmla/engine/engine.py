@@ -1,47 +1,49 @@
-"""The loop that every front end drives: submit, step, read events."""
+"""The loop that every front end drives: submit a request, step, and read its events."""
 
 import time
-from collections.abc import Generator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections import abc
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from localmla.engine.events import (
-    Event,
-    Finished,
-    FinishReason,
-    Load,
-    Logprobs,
-    PromptProgress,
-    Token,
-)
-from localmla.engine.kernels.interface import NOT_FINITE
+from localmla.engine.cache.disk.cache import DiskCache
+from localmla.engine.cache.manager import CacheManager
+from localmla.engine.events import Event, Load
+from localmla.engine.offload.errors import StepLostError
+from localmla.engine.outputs import OutputProcessor
 from localmla.engine.request import Request, check_length
-from localmla.engine.runner.runner import Outcome, Pending, Runner, StepLostError, spans_of
-from localmla.engine.sampling.state import allowed_by, logprobs_of
+from localmla.engine.runner.runner import PendingOutput, Runner
+from localmla.engine.sampling.grammar import grammar_mask
 from localmla.engine.scheduler.scheduler import Scheduler
-from localmla.engine.scheduler.sequence import Job, Work
+from localmla.engine.scheduler.sequence import Sequence
+from localmla.engine.scheduler.step import Step
 from localmla.engine.speculation.speculator import Speculator
-from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
+from localmla.errors import InputError, LocalmlaError, ResourceError
 from localmla.sizes import ceil_div
 
-if TYPE_CHECKING:
-    from localmla.engine.cache.disk.keeper import Keeper
+_CLOSING_S = 10  # for the last pages to reach the disk
+
+
+class _Launched(NamedTuple):
+    step: Step
+    output: PendingOutput
 
 
 class Engine:
-    """For use by one thread at a time."""
+    """For use by one thread at a time. `startup.start_engine` makes one."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.architecture = runner.decoder.architecture
-        self.plan = runner.plan
-        self.scheduler = Scheduler(runner.plan)
-        self.speculator = Speculator.for_runner(runner)
-        self.keeper: Keeper | None = None  # of the prefix cache on disk
+    scheduler: Scheduler
+    _in_flight: _Launched | None  # the step that a GPU is running, or has queued
+
+    def __init__(
+        self, runner: Runner, speculator: Speculator | None = None, disk: DiskCache | None = None
+    ) -> None:
+        self.architecture, self.plan = runner.model.decoder.architecture, runner.plan
+        self._layout = runner.model.storage.layout
         self._runner: Runner | None = runner
-        self._in_flight: tuple[list[Work], Pending] | None = None
+        self._speculator, self._disk = speculator, disk
+        self._begin(preemptions=0)
 
     @property
     def runner(self) -> Runner:
@@ -49,47 +51,54 @@ class Engine:
             raise LocalmlaError("This model is closed. Use it inside its `with` block.")
         return self._runner
 
-    def submit(self, request: Request) -> Job:
+    @property
+    def takes_snapshots(self) -> bool:
+        """Whether a request's `branch_points` are of any use."""
+        return self._layout.snapshots > 0
+
+    @property
+    def has_transfers(self) -> bool:
+        """Whether the disk cache needs more steps, even if no sequence is left."""
+        return self.scheduler.cache.has_transfers
+
+    def submit(self, request: Request) -> Sequence:
         count, context = len(request.prompt), self.plan.context
         check_length(count, context, self.architecture.max_context)
         vocabulary = self.architecture.vocabulary
-        for token in (*request.prompt, *request.script, *request.logit_bias):
+        for token in (*request.prompt, *request.forced_tokens, *request.logit_bias):
             if type(token) is not int or not 0 <= token < vocabulary:
                 raise InputError(f"{token!r} is no token id. They run from 0 to {vocabulary - 1}.")
         room = max(1, context - count)
-        job = Job(request, min(request.max_tokens or room, room))
-        self._consult_guide(job)
-        self.scheduler.add(job)
-        if self.keeper:
-            self.keeper.watch(self.scheduler, job)
-        return job
+        sequence = Sequence(request, min(request.max_tokens or room, room))
+        if request.grammar:
+            sequence.grammar_mask = grammar_mask(request.grammar, ceil_div(vocabulary, 32))
+        self.scheduler.add(sequence)
+        return sequence
 
-    def cancel(self, job: Job) -> None:
-        job.ended = True
-        self.scheduler.remove(job)
+    def cancel(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        self.scheduler.remove(sequence)
 
     def load(self) -> Load:
         return self.scheduler.load()
 
     def step(self) -> None:
-        """Launch a step, and add the events of one that has run to its jobs."""
+        """Launches a step, and delivers one: on a GPU the step before, and otherwise the same."""
         runner = self.runner
         try:
-            if self._in_flight and self._awaits(self._in_flight[0]):
+            if self._in_flight and self._must_wait_for(self._in_flight.step):
                 awaited, self._in_flight = self._in_flight, None
-                self._receive(*awaited)
-            if self.keeper:
-                self.keeper.advance(self.scheduler)
-            step = self.scheduler.next_step()
-            if self.speculator:
-                step = self.speculator.with_guesses(step, self.scheduler)
-            launched = (step, runner.launch(step)) if step else None
+                self._receive(awaited)
+            step = self.scheduler.schedule()
+            if step and self._speculator:
+                step = self._speculator.with_drafts(step, self.scheduler)
+            launched = _Launched(step, runner.launch(step)) if step else None
             if runner.runs_ahead:
                 launched, self._in_flight = self._in_flight, launched
             if launched:
-                self._receive(*launched)
+                self._receive(launched)
         except BaseException as error:
-            self._start_afresh()
+            self._recover()
             if isinstance(error, torch.OutOfMemoryError):
                 raise ResourceError(
                     "The GPU ran out of memory: another program has taken some since the model "
@@ -97,153 +106,78 @@ class Engine:
                 ) from None
             raise
 
-    def events(self, job: Job) -> Generator[Event, None, None]:
-        """Step until the job ends. Closing the generator cancels the job."""
+    def events(self, sequence: Sequence) -> abc.Generator[Event, None, None]:
+        """Steps until the sequence ends. Closing the generator cancels it."""
         try:
-            while job.events or not job.ended:
-                if not job.events:
+            while sequence.events or not sequence.ended:
+                if not sequence.events:
                     self.step()
-                elif isinstance(event := job.events.popleft(), LocalmlaError):
+                elif isinstance(event := sequence.events.popleft(), LocalmlaError):
                     raise event
                 else:
                     yield event
         finally:
-            self.cancel(job)
+            self.cancel(sequence)
 
-    def logits(self, tokens: Sequence[int], prompt_tokens: int | None = None) -> Tensor:
-        """Every token's logits. Those after the first `prompt_tokens` are fed one at a time."""
-        prompt, script = tokens[:prompt_tokens], tokens[prompt_tokens or len(tokens) :]
-        job = self.submit(Request(prompt, len(script) + 1, script=script, keep_logits=True))
-        for _ in self.events(job):
+    def logits(self, tokens: abc.Sequence[int], prompt_tokens: int | None = None) -> Tensor:
+        """Every token's logits. The tokens after the first `prompt_tokens` run as in decode."""
+        prompt, forced = tokens[:prompt_tokens], tokens[prompt_tokens or len(tokens) :]
+        request = Request(prompt, len(forced) + 1, forced_tokens=forced, keep_logits=True)
+        for _ in self.events(sequence := self.submit(request)):
             pass
-        return torch.cat(job.logits)
+        return torch.cat(sequence.logits)
 
     def close(self) -> None:
+        """Ends every sequence, saves what they have computed, and lets go of the model."""
+        runner, deadline_s = self._runner, time.monotonic() + _CLOSING_S
         try:
-            if self.keeper:
-                self.keeper.close(self.scheduler)
+            for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+                self.cancel(sequence)
+            while self.has_transfers and time.monotonic() < deadline_s:
+                self.scheduler.cache.advance_transfers(is_idle=True)
         finally:
-            if self._runner:
-                self._runner.close()
-            self._runner = self._in_flight = self.keeper = self.speculator = None
+            if self._disk:
+                self._disk.close()
+            self._runner = self._speculator = self._disk = None
+            self._begin(self.load().preemptions)
+            if runner:
+                runner.close()
 
-    def _awaits(self, step: list[Work]) -> bool:
-        """Whether the next step needs this one's tokens, for a guide's mask or for guesses."""
-        guided = any(work.job.request.guide for work in step)
-        return guided or bool(self.speculator and self.speculator.awaits(step))
+    def _begin(self, preemptions: int) -> None:
+        """With an empty cache."""
+        cache = CacheManager(self._layout, self.plan.lends_pages, self._disk)
+        self.scheduler = Scheduler(self.plan, cache, preemptions)
+        self._in_flight = None
 
-    def _receive(self, step: list[Work], pending: Pending) -> None:
-        """A lost step is tried once more, and so is the one after it. Ctrl-Z loses them."""
+    def _must_wait_for(self, step: Step) -> bool:
+        """Whether the next step needs this one's tokens, for a grammar's mask or for drafts."""
+        has_grammar = any(entry.sequence.request.grammar for entry in step.scheduled)
+        return has_grammar or bool(self._speculator and self._speculator.needs_tokens_of(step))
+
+    def _receive(self, launched: _Launched) -> None:
+        outputs = OutputProcessor(self.scheduler, self.runner.sampler, self._speculator)
         try:
-            outcome = pending()
-        except StepLostError:
-            self.runner.rewind()
-            ahead, self._in_flight = self._in_flight[0] if self._in_flight else [], None
-            for own in (step, ahead):
-                if own := self.scheduler.still_seated(own):
-                    self._deliver(own, self.runner.launch(own)())
+            output = launched.output()
+        except StepLostError:  # as after Ctrl-Z. It runs once more, and so does the step after it
+            self.runner.sampler.rewind()
+            ahead, self._in_flight = self._in_flight, None
+            for lost in [launched, ahead] if ahead else [launched]:
+                if step := self.scheduler.reschedule(lost.step):
+                    outputs.deliver(step, self.runner.launch(step)())
         else:
-            self._deliver(step, outcome)
-            if self.speculator:
-                self.speculator.saw_step(step)
+            outputs.deliver(launched.step, output)
+            if self._speculator:
+                self._speculator.note_step(launched.step)
 
-    def _start_afresh(self) -> None:
-        """After an interruption at any point, no page and no job under way can be trusted."""
-        old, self.scheduler, self._in_flight = self.scheduler, Scheduler(self.plan), None
-        self.scheduler.preemptions = old.preemptions
-        for job in [*old.running, *old.waiting]:
-            if job.cached_tokens is None:
-                self.scheduler.add(job)
+    def _recover(self) -> None:
+        """After an interruption at any point, no page and no begun sequence can be trusted."""
+        old = self.scheduler
+        if self._disk:
+            self._disk.abandon_transfers()
+        self._begin(old.load().preemptions)
+        for sequence in [*old.running, *old.waiting]:
+            if sequence.cached_tokens is None:
+                self.scheduler.add(sequence)
             else:
-                self._fail(job, LocalmlaError("This reply was interrupted. Ask again."))
-
-    def _deliver(self, step: list[Work], outcome: Outcome) -> None:
-        tokens, kept = iter(outcome.tokens), iter(outcome.kept)
-        now_s = time.perf_counter()
-        for work, span in zip(step, spans_of(step), strict=True):
-            job, request = work.job, work.job.request
-            token = next(tokens) if work.params else None
-            rows = next(kept) if request.keep_logits or work.is_scored else None
-            if work.guess and not self._confirms(work):
-                continue
-            self.scheduler.finish(work)
-            if job.ended or work.end <= job.reported:
-                continue
-            new = slice(max(0, job.reported - work.start), None)
-            in_prompt = job.reported < len(request.prompt)
-            job.reported, routed, logprobs = work.end, None, None
-            if rows is not None and request.keep_logits:
-                job.logits.append(rows[new])
-            elif rows is not None:
-                logprobs = logprobs_of(rows if work.params else rows[new])
-            if request.keep_routing and outcome.routed is not None:
-                routed = outcome.routed[span.rows][new].tolist()
-            if in_prompt:
-                _report_progress(work, routed, None if work.params else logprobs)
-                routed = None
-            if token == NOT_FINITE:
-                problem = "The model produced a NaN or infinite logit. Its weights may be damaged: "
-                self._fail(job, ModelError(problem + "remove it and pull it again."))
-            elif token is not None:
-                job.token_times_s.append(now_s)
-                self._accept(job, token, routed, logprobs[0] if logprobs else None)
-
-    def _confirms(self, guess: Work) -> bool:
-        """Whether the job has sampled that very token, and every guess before it."""
-        job = guess.job
-        if job.ended or list(guess.tokens) != job.tokens[guess.start :]:
-            return False
-        job.accepted_tokens += 1
-        self.scheduler.confirm(guess)
-        self.runner.confirm(guess)
-        return True
-
-    def _accept(
-        self, job: Job, token: int, routed: list[Any] | None, logprobs: Logprobs | None
-    ) -> None:
-        job.add_sampled(token)
-        if self.speculator:
-            self.speculator.saw_token(job)
-        stopped = token in job.request.stop_tokens
-        if not stopped:
-            job.events.append(Token(token_id=token, routed_experts=routed, logprobs=logprobs))
-        if stopped or len(job.output) == job.max_tokens:
-            finished = summarize(job, "stop" if stopped else "length")
-            job.events.append(replace(finished, routed_experts=routed if stopped else None))
-            self.cancel(job)
-        elif guide := job.request.guide:
-            try:
-                guide.accept(token)
-                self._consult_guide(job)
-            except LocalmlaError as error:
-                self._fail(job, error)
-
-    def _consult_guide(self, job: Job) -> None:
-        if guide := job.request.guide:
-            job.allowed = allowed_by(guide, ceil_div(self.architecture.vocabulary, 32))
-
-    def _fail(self, job: Job, error: LocalmlaError) -> None:
-        job.events.append(error)
-        self.cancel(job)
-
-
-def _report_progress(work: Work, routed: list[Any] | None, logprobs: list[Logprobs] | None) -> None:
-    total = len(work.job.request.prompt)
-    if work.end != total - 1 or routed or logprobs:  # the last token follows at once
-        event = PromptProgress(done=work.end, total=total, routed_experts=routed, logprobs=logprobs)
-        work.job.events.append(event)
-
-
-def summarize(job: Job, reason: FinishReason) -> Finished:
-    first_s, last_s = job.token_times_s[0], job.token_times_s[-1]
-    cached = job.cached_tokens or 0
-    return Finished(
-        finish_reason=reason,
-        prompt_tokens=len(job.request.prompt),
-        completion_tokens=len(job.output),
-        prefill_tps=(len(job.request.prompt) - cached) / (first_s - job.submitted_s),
-        cached_tokens=cached,
-        drafted_tokens=job.drafted_tokens,
-        accepted_tokens=job.accepted_tokens,
-        decode_tps=(len(job.output) - 1) / (last_s - first_s) if last_s > first_s else 0.0,
-    )
+                sequence.events.append(LocalmlaError("This reply was interrupted. Ask again."))
+                sequence.ended = True

@@ -27,7 +27,7 @@ class Options:
     kv_cache: str = "auto"
     max_sequences: int = 1
     ram: str | int | None = None
-    shares_context: bool = False  # whether all lanes together hold one context, or each its own
+    shares_context: bool = False  # whether all sequences together hold one context, or each its own
     speculate: str = "auto"
     sampling: Mapping[str, float] = field(default_factory=dict)  # over the checkpoint's defaults
     # For measuring:

@@ -44,15 +44,15 @@ class Sampling:
                 raise InputError(f"{name} is {value!r}. Choose a number from {low} to {high}.")
 
     def params(self, draw: float) -> tuple[float, ...]:
-        """A row of the samplers' input. `draw` is uniform in [0, 1)."""
+        """A row of the sampling kernel's input. `draw` is uniform in [0, 1)."""
         return (*_params_of(self), draw)
 
 
 SAMPLING_PARAMS = len(_RANGES) + 1
 
 
-class Guide(Protocol):
-    """Follows one reply, and says what may come next. A `copy.copy` goes its own way."""
+class GrammarMatcher(Protocol):
+    """Follows one reply, and says what may come next. `copy.copy` gives an independent one."""
 
     def allowed(self) -> Any:
         """An int32 array with a bit for each token, low bits first, or None for any token."""
@@ -66,14 +66,20 @@ class Request:
     max_tokens: int | None = None  # None: until the context is full
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
-    script: Sequence[int] = ()  # fed in place of the first tokens sampled, to score or time them
+    forced_tokens: Sequence[int] = ()  # run in place of the first ones sampled, to score or time
     keep_logits: bool = False
     keep_routing: bool = False
     logprobs: int | None = None  # how many alternatives come with each token's own
     scores_prompt: bool = False  # whether the prompt's tokens get them too
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    guide: Guide | None = None  # a LocalmlaError from it ends only this request
+    grammar: GrammarMatcher | None = None  # a LocalmlaError from it ends only this request
     chat_id: str = ""  # of the chat whose deletion takes this request's pages off the disk
+    # Lengths of the prompt at which a later request is likely to go another way, such as the end of
+    # the system prompt. Models with recurrent state or windows can resume only at such points.
+    branch_points: Sequence[int] = ()
+    # By position, a 32-bit key above any token id, for a token whose id does not say what it holds,
+    # such as an image's. The prefix cache shares a row only between equal keys.
+    cache_keys: Mapping[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -85,7 +91,7 @@ class Request:
 
     @property
     def reuses_prefix(self) -> bool:
-        """Not if it wants results for each token of the prompt."""
+        """False if it wants results for each token of the prompt."""
         return not (self.keep_logits or self.keep_routing or self.scores_prompt)
 
 

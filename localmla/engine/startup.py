@@ -1,27 +1,37 @@
-"""From a source of weights to a running engine: choose the device, plan, load."""
+"""From a source of weights to a running engine: choose the device, plan, load and assemble."""
 
 import functools
 import os
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
+from localmla.checkpoint.architecture import LongRope
 from localmla.checkpoint.reader import WeightSource
+from localmla.engine.cache.disk.cache import DiskCache
+from localmla.engine.cache.disk.copier import Copier
+from localmla.engine.cache.disk.identity import Stamp, model_key
+from localmla.engine.cache.disk.store import Store
+from localmla.engine.cache.disk.transfers import Transfers
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.engine.model.decoder import Decoder
 from localmla.engine.model.loading import Loader
 from localmla.engine.model.mtp import PredictionLayer
 from localmla.engine.offload.disk import DiskExperts
-from localmla.engine.offload.spill import HostSpill
+from localmla.engine.offload.host import HostExperts
+from localmla.engine.offload.synchronous import SynchronousOffloader
 from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget, ram_budget, vram_budget
 from localmla.engine.planning.footprint import Footprint
-from localmla.engine.planning.plan import CUDA_CONTEXT_BYTES, Plan, PlanRequest, make_plan
-from localmla.engine.runner.cpu_runner import CpuRunner
+from localmla.engine.planning.plan import Plan
+from localmla.engine.planning.planner import CUDA_CONTEXT_BYTES, PlanRequest, make_plan
+from localmla.engine.runner.assembly import Weights, cpu_runner, eager_runner, gpu_runner, one_stage
+from localmla.engine.runner.model import Stage
 from localmla.engine.runner.runner import Runner
-from localmla.engine.runner.split_runner import SplitRunner
+from localmla.engine.speculation.speculator import Speculator
 from localmla.errors import ResourceError
 from localmla.platform.allocation import PAGE_BYTES, Arena
 from localmla.platform.cpu import default_threads, usable_cores
@@ -30,80 +40,96 @@ from localmla.platform.gpu_check import GpuFacts
 from localmla.platform.memory import available_ram, pin_limit
 from localmla.reporting import Reporter
 
+if TYPE_CHECKING:  # they import Triton and CUDA, which a computer with no GPU may lack
+    from localmla.engine.kernels.gpu.backend import GpuKernels
+    from localmla.platform.cuda import Cuda
+
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
+_MOST_LOADING_THREADS = 8
 
 
-def start_engine(source: WeightSource, options: Options, reporter: Reporter) -> Engine:
+def start_engine(
+    source: WeightSource,
+    options: Options,
+    reporter: Reporter,
+    stamp: Stamp | None = None,
+    trace: np.ndarray | None = None,
+) -> Engine:
+    """With the `stamp` of the model's folder, taken before it was opened, prefixes go to disk.
+
+    For measuring, a `trace` replaces the routers' picks.
+    """
     footprint = Footprint.of(source.architecture, source.format, bool(source.prediction_layers))
-    vram_bytes = _vram_bytes(options, reporter) if uses_gpu(options.device, reporter) else None
-    budget = Budget(vram_bytes, min(available_ram(), ram_budget(options)), pin_limit())
-    wishes = PlanRequest(
-        options.context,
-        options.max_sequences,
-        footprint.cache_type(options.kv_cache),
-        options.experts_in_vram,
-        options.shares_context,
-        options.speculate,
-    )
-    plan = make_plan(footprint, budget, wishes)
+    plan = _plan(footprint, options, reporter)
     _announce(plan, footprint, reporter)
     try:
-        return Engine(build_runner(source, footprint, plan, options, reporter))
+        runner = load_runner(source, footprint, plan, options, reporter, trace)
     except torch.OutOfMemoryError:
         raise ResourceError(
             "The GPU ran out of memory while the model loaded. Close other programs that use it, "
             "or lower --vram."
         ) from None
+    speculator = Speculator.for_plan(plan, runner.draft, runner.drafts_change_no_bit)
+    return Engine(runner, speculator, disk_cache(runner, stamp, reporter) if stamp else None)
 
 
-def build_runner(
-    source: WeightSource, footprint: Footprint, plan: Plan, options: Options, reporter: Reporter
+def _plan(footprint: Footprint, options: Options, reporter: Reporter) -> Plan:
+    """For the memory that is free now."""
+    vram_bytes, pin_bytes = None, 0.0
+    if uses_gpu(options.device, reporter):
+        vram_bytes, pin_bytes = _vram_bytes(options, reporter), pin_limit()
+    budget = Budget(vram_bytes, min(available_ram(), ram_budget(options)), pin_bytes)
+    return make_plan(footprint, budget, PlanRequest.of(options, footprint))
+
+
+def load_runner(
+    source: WeightSource,
+    footprint: Footprint,
+    plan: Plan,
+    options: Options,
+    reporter: Reporter,
+    trace: np.ndarray | None = None,
 ) -> Runner:
-    loader = _loader(source, footprint, plan)
-    with reporter.task("Loading", source.architecture.layers) as advance:
-        decoder = loader.load(min(usable_cores(), 8), lambda: advance(1))
-        prediction = _prediction_layer(source, footprint, plan) if plan.predicts else None
+    """Loads the weights to where the plan puts them, and picks the runner that suits the plan."""
 
     @functools.cache
     def cpu() -> CpuKernels:
         return cpu_kernels(options.threads or default_threads(beside_gpu=plan.gpu_layers > 0))
 
-    held = plan.resident_experts + plan.ram_experts
-    disk = (
-        DiskExperts(loader, held, footprint.one_expert_bytes) if held < footprint.experts else None
-    )
-    spill = HostSpill(decoder, cpu(), disk) if plan.resident_experts < footprint.experts else None
-    runner: Runner
+    loader, layers = _loader(source, footprint, plan), len(footprint.layer_bytes)
+    with reporter.task("Loading", layers) as advance:
+        decoder = loader.load(min(usable_cores(), _MOST_LOADING_THREADS), lambda: advance(1))
+        weights = Weights(decoder, trace=trace)
+        if plan.uses_mtp:
+            mtp = _load_mtp(source, footprint, plan)
+            in_ram = HostExperts(mtp.after(decoder), cpu()) if plan.offloads_mtp else None
+            weights = Weights(decoder, mtp, SynchronousOffloader(in_ram) if in_ram else None, trace)
+    host = HostExperts(decoder, cpu()) if plan.resident_experts < footprint.experts else None
+    if plan.gpu_layers == layers and footprint.suits_triton and (plan.caches_experts or not host):
+        return gpu_runner(weights, plan, triton_kernels(), open_cuda(), host, options, reporter)
+
+    disk, in_memory = None, plan.resident_experts + plan.ram_experts
+    if in_memory < footprint.experts:
+        disk = DiskExperts(loader, in_memory, footprint.one_expert_bytes)
+    offloader = SynchronousOffloader(host, disk) if host else None
     if not plan.gpu_layers:
-        runner = CpuRunner(decoder, cpu(), plan, spill)
-    elif plan.gpu_layers < len(decoder.layers):
-        runner = SplitRunner(decoder, cpu(), gpu_kernels(footprint), plan, spill)
-    else:
-        runner = _gpu_runner(decoder, footprint, plan, spill, options, reporter)
-    if prediction:
-        spill = HostSpill(prediction.after(decoder), cpu()) if plan.predictor_spills else None
-        runner.predict_with(prediction, spill)
-    runner.warm_up(usable_cores(), reporter)
-    return runner
+        return cpu_runner(weights, plan, cpu(), offloader)
+    stages = one_stage(decoder, gpu_kernels(footprint))
+    if plan.gpu_layers < layers:
+        on_gpu, on_cpu = range(plan.gpu_layers), range(plan.gpu_layers, layers)
+        stages = [Stage(stages[0].kernels, _GPU, on_gpu), Stage(cpu(), _CPU, on_cpu)]
+    return eager_runner(weights, plan, stages, offloader)
 
 
-def _gpu_runner(
-    decoder: Decoder,
-    footprint: Footprint,
-    plan: Plan,
-    spill: HostSpill | None,
-    options: Options,
-    reporter: Reporter,
-) -> Runner:
-    if not footprint.suits_triton or (spill and not plan.ring_slots):
-        return Runner(decoder, gpu_kernels(footprint), plan, spill)
-
-    from localmla.engine.runner.gpu_runner import GpuRunner
-
-    runner = GpuRunner(decoder, gpu_kernels(footprint), plan)
-    if spill:
-        runner.offload_to(spill, options, reporter)
-    return runner
+def disk_cache(runner: Runner, stamp: Stamp, reporter: Reporter) -> DiskCache | None:
+    """None if the model's files changed while they loaded."""
+    if not stamp.is_current:
+        return None
+    model = runner.model
+    scaling = model.decoder.architecture.attention.rope.scaling
+    long_rope = isinstance(scaling, LongRope) and scaling.is_long(runner.plan.context)
+    key = model_key(stamp, model.storage, model.kernels.name, long_rope)
+    return DiskCache(Transfers(Store(), key, Copier(model.storage), runner.reclaim_pages, reporter))
 
 
 def cpu_kernels(threads: int) -> CpuKernels:
@@ -111,33 +137,40 @@ def cpu_kernels(threads: int) -> CpuKernels:
 
 
 def gpu_kernels(footprint: Footprint) -> Kernels:
-    if not footprint.suits_triton:
-        return ReferenceKernels()
+    return triton_kernels() if footprint.suits_triton else ReferenceKernels()
 
+
+def triton_kernels() -> "GpuKernels":
     from localmla.engine.kernels.gpu.backend import GpuKernels
     from localmla.engine.kernels.gpu.device import Device
 
     return GpuKernels(Device.current(), _GPU)
 
 
+def open_cuda() -> "Cuda":
+    from localmla.platform.cuda import Cuda
+
+    return Cuda()
+
+
 def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:
     layers, resident = source.architecture.layers, footprint.expert_bytes(plan.resident_experts)
-    spill = Arena(footprint.expert_bytes(plan.ram_experts) + layers * PAGE_BYTES, _CPU, PAGE_BYTES)
+    ram = Arena(footprint.expert_bytes(plan.ram_experts) + layers * PAGE_BYTES, _CPU, PAGE_BYTES)
     front_bytes = sum(footprint.layer_bytes[: plan.gpu_layers]) if plan.gpu_layers < layers else 0
     device = _GPU if plan.gpu_layers == layers else _CPU
     lookup_bytes = footprint.lookup_bytes * plan.embedding_in_ram
     main = Arena(footprint.dense_bytes - front_bytes - lookup_bytes + resident, device)
     lookup = Arena(lookup_bytes, _CPU) if lookup_bytes else None
     front = (Arena(front_bytes, _GPU), plan.gpu_layers) if front_bytes else None
-    return Loader(source, main, spill, plan.resident_experts, plan.ram_experts, front, lookup)
+    return Loader(source, main, ram, plan.resident_experts, plan.ram_experts, front, lookup)
 
 
-def _prediction_layer(source: WeightSource, footprint: Footprint, plan: Plan) -> PredictionLayer:
+def _load_mtp(source: WeightSource, footprint: Footprint, plan: Plan) -> PredictionLayer:
     assert footprint.predictor
-    spilled = footprint.predictor.experts * plan.predictor_spills
+    offloaded = footprint.predictor.experts * plan.offloads_mtp
     device = _GPU if plan.gpu_layers == source.architecture.layers else _CPU
-    main, spill = Arena(sum(footprint.predictor) - spilled, device), Arena(spilled, _CPU)
-    return Loader(source, main, spill, 0 if spilled else footprint.experts).prediction_layer()
+    main, ram = Arena(sum(footprint.predictor) - offloaded, device), Arena(offloaded, _CPU)
+    return Loader(source, main, ram, 0 if offloaded else footprint.experts).prediction_layer()
 
 
 def uses_gpu(device: str, reporter: Reporter) -> bool:

@@ -18,7 +18,7 @@ from localmla.engine.engine import Engine
 from localmla.engine.options import MAX_SEQUENCES, Options
 from localmla.engine.planning.budget import Budget
 from localmla.engine.planning.footprint import Footprint
-from localmla.engine.planning.plan import PlanRequest, make_plan
+from localmla.engine.planning.planner import PlanRequest, make_plan
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.errors import LocalmlaError, ModelError, ResourceError
@@ -118,18 +118,18 @@ def _continue(
     engine: Engine, prompts: Sequence[Passage], length: int, reporter: Reporter
 ) -> list[Passage]:
     """Samples the model's own distribution, and goes on past the end of a text or a turn."""
-    jobs = [
+    sequences = [
         engine.submit(Request(prompt, length - len(prompt), Sampling(1.0, seed=number)))
         for number, prompt in enumerate(prompts)
     ]
-    total = sum(job.max_tokens for job in jobs)
+    total = sum(sequence.max_tokens for sequence in sequences)
     with reporter.task("Writing calibration text", total) as advance:
         written = 0
-        while not all(job.ended for job in jobs):
+        while not all(sequence.ended for sequence in sequences):
             engine.step()
-            before, written = written, sum(len(job.output) for job in jobs)
+            before, written = written, sum(len(sequence.output) for sequence in sequences)
             advance(written - before)
-    for job in jobs:
-        if isinstance(error := job.events[-1], LocalmlaError):
+    for sequence in sequences:
+        if isinstance(error := sequence.events[-1], LocalmlaError):
             raise error
-    return [[*job.request.prompt, *job.output] for job in jobs]
+    return [[*sequence.request.prompt, *sequence.output] for sequence in sequences]

@@ -59,7 +59,6 @@ def _serve() -> None:
     from localmla.chat.processor import ChatProcessor
     from localmla.checkpoint.reader import Checkpoint
     from localmla.engine.cache.disk.identity import Stamp
-    from localmla.engine.cache.disk.keeper import keep_prefixes
     from localmla.engine.startup import start_engine
     from localmla.worker.loop import Loop
 
@@ -68,13 +67,12 @@ def _serve() -> None:
         checkpoint = Checkpoint(start.folder)
         processor = ChatProcessor(start.folder, checkpoint.architecture, start.options.sampling)
         processor.warm_up()
-        engine = start_engine(checkpoint, start.options, reporter)
-        keep_prefixes(engine, stamp, reporter)
+        engine = start_engine(checkpoint, start.options, reporter, stamp)
     except LocalmlaError as error:
         link.send([(number, error)])
         return
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     threading.stack_size(_STACK_BYTES)
     with contextlib.closing(engine):
-        link.send([(number, wire.Ready(engine.plan.context, engine.runner.kernels.name))])
+        link.send([(number, wire.Ready(engine.plan.context, engine.runner.model.kernels.name))])
         Loop(processor, engine, link, inbox).run()

@@ -58,8 +58,7 @@ class Loop:
             self._step()
 
     def _has_work(self) -> bool:
-        keeper = self._engine.keeper
-        return bool(self._generations or (keeper and keeper.is_busy))
+        return bool(self._generations) or self._engine.has_transfers
 
     def _handle(self, number: int, message: object) -> None:
         if isinstance(message, _Slow):
@@ -112,7 +111,7 @@ class Loop:
             self._engine.step()
         except LocalmlaError as error:  # the engine is fit to go on; after any other, we crash
             for number, generation in list(self._generations.items()):
-                if generation.job.ended:
+                if generation.sequence.ended:
                     self._fail(number, error)
         due = time.perf_counter() - self._sent_s >= _BATCH_S
         for number, generation in list(self._generations.items()):
@@ -150,4 +149,4 @@ class Loop:
         if future := self._preparing.pop(number, None):
             future.cancel()
         if generation := self._generations.pop(number, None):
-            self._engine.cancel(generation.job)
+            self._engine.cancel(generation.sequence)

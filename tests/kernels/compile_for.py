@@ -21,14 +21,16 @@ from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.gpu.backend import GpuKernels
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.model.loading import Loader
-from localmla.engine.offload.spill import HostSpill
+from localmla.engine.offload.host import HostExperts
 from localmla.engine.options import Options
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
-from localmla.engine.runner.gpu_runner import GpuRunner
+from localmla.engine.runner.assembly import Weights, gpu_parts
+from localmla.engine.runner.warm_up import launch_every_kernel
 from localmla.platform.allocation import Arena
 from localmla.reporting import Reporter
 from localmla.sizes import KIB
+from tests.support.cuda import FakeCuda
 from tests.support.shapes import SCHEMES, formats
 
 CARDS = {
@@ -80,12 +82,7 @@ class BlankLoader(Loader):
         return super().mlps(every, held[:1], arena)
 
 
-class CardlessRunner(GpuRunner):
-    def _upload(self, array):
-        return torch.from_numpy(array)
-
-
-def blank_runner(card, shape, extras):
+def launch_blank_model(card, shape, extras):
     layers = 3 if "spill" in extras else 2  # a forecast needs two layers with experts
     architecture = parse_architecture(Settings(cut(shape, layers), shape))
     source = Blank(architecture, next((s for s in [*SCHEMES, "none"] if s in extras), "int4"))
@@ -97,16 +94,22 @@ def blank_runner(card, shape, extras):
     )
     lanes = next((int(extra) for extra in extras if extra.isdigit()), 1)
     cache_type = "fp8" if "fp8-cache" in extras else "bfloat16"
-    plan = Plan(4096, lanes, 4096, cache_type, resident, ring_slots=2, speculate="auto")
-    runner = CardlessRunner(decoder, GpuKernels(card, CPU), plan)
-    if "spill" in extras:
-        runner.offload_to(
-            HostSpill(decoder, CpuKernels(1)), Options(keeps_history=False), Reporter()
-        )
-    if "mtp" in extras:
-        loader = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), 1)
-        runner.predict_with(loader.prediction_layer(), None)
-    return runner
+    plan = Plan(
+        4096,
+        lanes,
+        4096,
+        cache_type,
+        resident,
+        ring_slots=2,
+        speculate="auto",
+        uses_mtp="mtp" in extras,
+    )
+    loader = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), 1)
+    weights = Weights(decoder, loader.prediction_layer() if plan.uses_mtp else None)
+    host = HostExperts(decoder, CpuKernels(1)) if "spill" in extras else None
+    kernels, options = GpuKernels(card, CPU), Options(keeps_history=False)
+    eager, offload = gpu_parts(weights, plan, kernels, FakeCuda(), host, options, Reporter())
+    launch_every_kernel(eager, plan, offload, runs=False)
 
 
 def compile_all(capability, shape, *extras):
@@ -114,9 +117,8 @@ def compile_all(capability, shape, *extras):
     if "attention" in extras:
         card = AttentionOnly(card.name, card.capability, card.multiprocessors, card.shared_bytes)
     triton.runtime.driver.set_active(AbsentDriver(card.capability))
-    runner = blank_runner(card, shape, extras)
     with card.compile_only(os.cpu_count()) as kernels:
-        runner.rehearse()
+        launch_blank_model(card, shape, extras)
     return card, kernels
 
 

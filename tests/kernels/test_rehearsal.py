@@ -11,14 +11,14 @@ from localmla.engine.options import Options
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
-from localmla.engine.runner import gpu_runner
+from localmla.engine.speculation.speculator import Speculator
 from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from localmla.sizes import KIB
-from tests.support.graphs import GraphsOnCpu, without_cuda
+from tests.support.cuda import FakeCuda, skip_kernel
+from tests.support.engines import TEXT, answers
 from tests.support.sources import inventory_of
 from tests.support.tiny import tiny
-from tests.test_scheduler import TEXT, answers
 
 CPU = torch.device("cpu")
 
@@ -30,32 +30,28 @@ def variant(argument):
 
 
 @pytest.mark.parametrize(("lanes", "spills"), [(1, True), (3, False)])
-def test_prompts_guesses_and_drafts_need_no_new_kernel(lanes, spills, monkeypatch):
+def test_prompts_drafts_and_mtp_need_no_new_kernel(lanes, spills, monkeypatch):
     launched = set()
 
     def note(card, kernel, grid, *arguments, **options):
-        """Nothing runs. Every token is a 7, and picks the first expert."""
-        named = dict(zip(kernel.arg_names, arguments, strict=False)) | options
-        for name, value in {"drawn": 7, "experts": 0}.items():
-            if named.get(name) is not None:
-                named[name].fill_(value)
+        named = skip_kernel(kernel, grid, *arguments, **options)
         varying = getattr(kernel, "do_not_specialize", None) or kernel.kwargs["do_not_specialize"]
         fixed = (n for n, own in named.items() if n not in varying and type(own) is not float)
         launched.add((kernel.fn.__name__, *(variant(named[name]) for name in fixed)))
 
-    without_cuda(monkeypatch)
     monkeypatch.setattr(Device, "launch", note)
-    monkeypatch.setattr(gpu_runner, "GpuRunner", GraphsOnCpu)
+    monkeypatch.setattr(startup, "open_cuda", FakeCuda)
     monkeypatch.setattr(startup, "_GPU", CPU)
     monkeypatch.setattr(
-        startup, "gpu_kernels", lambda _: GpuKernels(Device("", 90, 132, 227 * KIB), CPU)
+        startup, "triton_kernels", lambda: GpuKernels(Device("", 90, 132, 227 * KIB), CPU)
     )
     architecture = inventory_of(tiny("glm-4.7-flash", hidden_size=256)).architecture
     source = RandomWeights(architecture, predicts=True)
     sizes = Footprint.of(architecture, source.format, predicts=True)
-    settings = {"speculate": "mtp", "predicts": True, "predictor_spills": spills}
+    settings = {"speculate": "mtp", "uses_mtp": True, "offloads_mtp": spills}
     plan = Plan(512, lanes, 256, "bfloat16", sizes.experts, gpu_layers=3, **settings)
-    engine = Engine(startup.build_runner(source, sizes, plan, Options(threads=1), Reporter()))
+    runner = startup.load_runner(source, sizes, plan, Options(threads=1), Reporter())
+    engine = Engine(runner, Speculator.for_plan(plan, runner.draft, False))
     rehearsed = set(launched)
     replies = answers(engine, *[Request(TEXT[size : 2 * size + 90], 20) for size in (190, 37, 5)])
     assert launched == rehearsed and len(rehearsed) > 50

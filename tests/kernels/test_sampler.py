@@ -3,8 +3,8 @@ import torch
 
 from localmla.engine.kernels.interface import NOT_FINITE
 from localmla.engine.kernels.reference import sampling_weights
+from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.request import Sampling
-from localmla.engine.sampling.state import SamplerState
 
 SETTINGS = [
     Sampling(),

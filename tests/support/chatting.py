@@ -12,12 +12,12 @@ from localmla.chat.ask import Arguments, Ask, Call, CallStart, ChatMessage, Reas
 from localmla.chat.generation import merged
 from localmla.engine.engine import Engine
 from localmla.engine.planning.plan import Plan
-from localmla.engine.runner.runner import Outcome
+from localmla.engine.runner.runner import StepOutput
 from tests.support.scripted import ScriptedAsk, ScriptedProcessor
 from tests.support.tiny import CONTROLS, TEMPLATE, write_json
 
 VOCABULARY, CONTEXT = 640, 8192  # more than any tokenizer here has
-ARCHITECTURE = SimpleNamespace(vocabulary=VOCABULARY, max_context=CONTEXT)
+ARCHITECTURE = SimpleNamespace(cache_specs=(), vocabulary=VOCABULARY, max_context=CONTEXT)
 USER = ChatMessage("user", "What is it like in Oslo and in 東京?")
 WEATHER = Tool(
     "weather",
@@ -130,21 +130,24 @@ def _sentencepiece():
 def stand_in_engine(choose=lambda allowed: allowed[0]):
     """`choose` picks each token from those that are allowed."""
 
-    def sample(job):
-        if job.allowed is None:
+    def sample(sequence):
+        if sequence.grammar_mask is None:
             return choose(np.arange(VOCABULARY))
-        return choose(np.unpackbits(job.allowed.view(np.uint8), bitorder="little").nonzero()[0])
+        return choose(
+            np.unpackbits(sequence.grammar_mask.view(np.uint8), bitorder="little").nonzero()[0]
+        )
 
     def launch(step):
-        return lambda: Outcome([int(sample(work.job)) for work in step if work.params], [])
+        return lambda: StepOutput(
+            [int(sample(e.sequence)) for e in step.entries if e.params], {}, None
+        )
 
-    runner = SimpleNamespace(
+    plan = Plan(CONTEXT, 1, CONTEXT, "float32", 0)
+    model = SimpleNamespace(
         decoder=SimpleNamespace(architecture=ARCHITECTURE),
-        plan=Plan(CONTEXT, 1, CONTEXT, "float32", 0),
-        runs_ahead=False,
-        keeps_rounding=True,
-        launch=launch,
+        storage=SimpleNamespace(layout=plan.cache_layout(ARCHITECTURE)),
     )
+    runner = SimpleNamespace(model=model, plan=plan, runs_ahead=False, sampler=None, launch=launch)
     return Engine(runner)
 
 
@@ -182,7 +185,7 @@ def answer(asker, engine=None, **fields):
     fields = fields if "prompt" in fields else {"messages": [USER], **fields}
     prepared = asker.prepare(ScriptedAsk(**fields), engine.plan.context)
     updates = prepared.begin(engine)
-    while not prepared.job.ended:
+    while not prepared.sequence.ended:
         engine.step()
         updates += prepared.read(engine)
     return Reply.of(updates)

@@ -6,10 +6,10 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.options import Options
-from localmla.engine.runner.runner import Runner
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
+from tests.support.engines import eager_copy
 from tests.support.tiny import tiny, write_model, write_tokenizer
 
 FAMILIES = (
@@ -48,4 +48,4 @@ def exported(model):
 def fp32_logits(folder):
     """By the kernels' twins, which round no activations."""
     engine = start_engine(Checkpoint(folder), Options("cpu", context=256), Reporter())
-    return Engine(Runner(engine.runner.decoder, ReferenceKernels(), engine.plan)).logits(TOKENS)
+    return Engine(eager_copy(engine.runner, ReferenceKernels())).logits(TOKENS)

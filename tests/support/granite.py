@@ -27,7 +27,7 @@ def write_layer(installed, out):
     checkpoint = Checkpoint(installed)
     prompt = tokens_of(installed, QUESTION)
     engine: Engine = start_engine(checkpoint, Options("cpu", context=256), Reporter())
-    kernels, inputs = engine.runner.kernels, []
+    kernels, inputs = engine.runner.model.kernels, []
     project = kernels.project
     kernels.project = lambda x, *weights: inputs.append(x.clone()) or project(x, *weights)
     engine.logits(prompt)

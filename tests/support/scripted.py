@@ -34,7 +34,9 @@ class ScriptedProcessor(processor.ChatProcessor):
         generation = super().prepare(ask, context)
         if (script := getattr(ask, "script", None)) is not None:
             tokens = [*self.encoder.encode_continuation(script), min(self.end_tokens)]
-            generation.request = dataclasses.replace(generation.request, guide=ScriptGuide(tokens))
+            generation.request = dataclasses.replace(
+                generation.request, grammar=ScriptGuide(tokens)
+            )
         return generation
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
@@ -17,7 +18,6 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
 )
-from localmla.engine.sampling.state import SamplerState
 from localmla.formats.format import WHOLE_ROW, Format
 from localmla.formats.matrix import Matrix
 

@@ -19,6 +19,7 @@ from localmla.engine.kernels.interface import (
     ROUNDING_GROUP,
     tensor_core_type,
 )
+from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
@@ -27,7 +28,6 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
 )
-from localmla.engine.sampling.state import SamplerState
 from localmla.formats.matrix import Matrix
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -60,7 +60,7 @@ class Layer:
     attention_output: Matrix
     router: Router | None
     feed_forward: FeedForward
-    spilled: Mlps | None  # the experts in RAM, when the rest is on a GPU
+    offloaded: Mlps | None  # the experts in RAM, when the rest is on a GPU
 
     @property
     def kind(self) -> Hashable:
@@ -69,7 +69,7 @@ class Layer:
         return self.attention_output.layout, *(own and (own.gate_up, own.down) for own in mlps)
 
 
-class Spill(Protocol):
+class Offloader(Protocol):
     """Serves the experts that the main device lacks, while that runs the others."""
 
     def start(self, layer: int, x: Tensor, routing: Routing) -> Routing | None:
@@ -98,7 +98,7 @@ class Decoder:
         caches: Sequence[PagedCache],
         numbers: Sequence[int],
         on_routing: Callable[[Routing, Batch], Routing],
-        spill: Spill | None,
+        offloader: Offloader | None,
     ) -> None:
         for number in numbers:
             layer = self.layers[number]
@@ -109,9 +109,9 @@ class Decoder:
             block, routing = layer.feed_forward, None
             if layer.router:
                 routing = on_routing(kernels.route(x, block.norm, layer.router, batch), batch)
-            if spill and routing:
-                kernels.add_feed_forward(x, block, spill.start(number, x, routing))
-                spill.finish(number, x)
+            if offloader and routing:
+                kernels.add_feed_forward(x, block, offloader.start(number, x, routing))
+                offloader.finish(number, x)
             else:
                 kernels.add_feed_forward(x, block, routing)
 

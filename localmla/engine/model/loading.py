@@ -90,7 +90,7 @@ class Loader:
                 dense=self.mlps([dense], range(1), self.main) if dense else None,
                 experts=self.mlps(experts, held, self.main) if held else None,
             ),
-            spilled=self.mlps(experts, spilled, self.spill) if spilled else None,
+            offloaded=self.mlps(experts, spilled, self.spill) if spilled else None,
         )
 
     def prediction_layer(self) -> PredictionLayer:

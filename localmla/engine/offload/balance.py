@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_TOKENS_PER_READ = 8  # so many cost the CPU about as much as reading the expert once
+_TOKENS_PER_READ = 8  # so many tokens cost the CPU about as much as reading the expert once
 _NEW_WEIGHT = 0.2
 
 
@@ -15,21 +15,21 @@ class Balance:
 
     @property
     def pcie_share(self) -> float:
-        """Of a token's misses, so that both sides finish together."""
+        """The share of a token's misses for the GPU to read, so that it ends with the CPU."""
         if self._fixed_share is not None:
             return self._fixed_share
         return self.cpu_s / (self.cpu_s + self.pcie_s)
 
-    def saw_cpu(self, seconds: float, work: float) -> None:
+    def note_cpu(self, seconds: float, work: float) -> None:
         if work:
             self.cpu_s = _blend(self.cpu_s, seconds / work)
 
-    def saw_pcie(self, seconds: float, experts: float) -> None:
+    def note_pcie(self, seconds: float, experts: float) -> None:
         if experts:
             self.pcie_s = _blend(self.pcie_s, seconds / experts)
 
     def divide(self, tokens: np.ndarray, backlog_s: float = 0) -> tuple[np.ndarray, np.ndarray]:
-        """From each expert's tokens in a prompt: those for the CPU, and those to be streamed.
+        """From each expert's count of tokens: the experts for the CPU, and those to stream.
 
         The bus is still busy for `backlog_s`.
         """

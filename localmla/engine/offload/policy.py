@@ -27,14 +27,14 @@ class Policy:
         mean_weight = (1 - fade**tokens) / (1 - fade) / tokens
         self.counts = self.counts * fade**tokens + picks * mean_weight
 
-    def review(self, holders: dict[int, int], outside: np.ndarray) -> list[Swap]:
-        """`holders` has the slots that may change. `outside` marks who may come in."""
+    def review(self, occupants: dict[int, int], outside: np.ndarray) -> list[Swap]:
+        """`occupants` has the expert in each slot that may change; `outside`, the candidates."""
         experts = self.counts.shape[1]
         # Among equals, as at a first start, the layers take turns.
         merits = (self.counts - 1e-9 * np.arange(experts)).ravel()
         candidates = np.flatnonzero(outside)
         candidates = candidates[np.argsort(-merits[candidates], kind="stable")]
-        slots, held = np.array(list(holders), int), np.array(list(holders.values()), int)
+        slots, held = np.array(list(occupants), int), np.array(list(occupants.values()), int)
         held_merits = np.where(held == EMPTY, -np.inf, merits[held])
         weakest = np.argsort(held_merits, kind="stable")[: len(candidates)]
         swaps: list[Swap] = []
@@ -58,16 +58,16 @@ def count_picks(routed: np.ndarray, experts: int) -> np.ndarray:
 def replay(trace: np.ndarray, experts: int, share: float) -> tuple[float, float]:
     """The hit rate and the uploads for each token, from a cold start with this share in VRAM."""
     policy = Policy(trace.shape[1], experts)
-    holders = dict.fromkeys(range(round(share * policy.counts.size)), EMPTY)
+    occupants = dict.fromkeys(range(round(share * policy.counts.size)), EMPTY)
     outside = np.ones(policy.counts.size, bool)
     hits = uploads = 0
     for step, routed in enumerate(trace):
         if step % STEPS_PER_REVIEW == 0:
-            for slot, expert in policy.review(holders, outside):
-                if holders[slot] != EMPTY:
-                    outside[holders[slot]] = True
+            for slot, expert in policy.review(occupants, outside):
+                if occupants[slot] != EMPTY:
+                    outside[occupants[slot]] = True
                     uploads += 1
-                holders[slot], outside[expert] = expert, False
+                occupants[slot], outside[expert] = expert, False
         picks = count_picks(routed[None], experts)
         hits += int(picks.ravel()[~outside].sum())
         policy.observe(picks, 1)

@@ -9,7 +9,7 @@ import numpy as np
 class ExpertReport:
     """Since the model was loaded. Times are those of layers with experts, and overlap."""
 
-    uses: np.ndarray  # [sparse layers, experts]
+    uses: np.ndarray  # [MoE layers, experts]
     in_vram: np.ndarray  # the same shape, now
     hits: int
     uploads: int = 0

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.weights import Mlps
-from localmla.engine.offload.bus import Bus, Run, Upload
 from localmla.errors import ResourceError
+from localmla.platform.cuda import Cuda, RawCopy, Upload
 
 
 class Wave(NamedTuple):
-    home: Mlps
+    """As many of a layer's experts as fill half of the ring."""
+
+    layer: Mlps  # all of its experts in RAM
     experts: np.ndarray  # ascending
     pinned: bool
-    held: np.ndarray | None = None  # the addresses of experts in VRAM that run with it
+    resident: np.ndarray | None = None  # the addresses of experts in VRAM that run along
 
 
 class Ring:
@@ -32,16 +34,16 @@ class Ring:
     """
 
     def __init__(
-        self, slots: int, slot_bytes: int, experts: int, bus: Bus, stager: CpuKernels | None
+        self, slots: int, slot_bytes: int, experts: int, cuda: Cuda, stager: CpuKernels | None
     ) -> None:
         self.wave_size = slots // 2
-        self._bus, self._stager = bus, stager
+        self._cuda, self._stager = cuda, stager
         shape = 2, self.wave_size * slot_bytes
-        self._halves = torch.empty(shape, dtype=torch.uint8, device=bus.device)
-        self._tables = [torch.zeros(experts, dtype=torch.int64, device=bus.device) for _ in "ab"]
+        self._halves = torch.empty(shape, dtype=torch.uint8, device=cuda.device)
+        self._tables = [torch.zeros(experts, dtype=torch.int64, device=cuda.device) for _ in "ab"]
         if stager:
             self._staging = torch.empty(shape, dtype=torch.uint8)
-            bus.pin(self._staging.flatten())
+            cuda.pin(self._staging.flatten())
         self._sender = ThreadPoolExecutor(1)
         self._freed: list[Any] = [None, None]  # when the kernels are done with each half
         self._latest: list[Upload | None] = [None, None]
@@ -77,7 +79,7 @@ class Ring:
         return self._tables[self._half]
 
     def release(self) -> None:
-        self._freed[self._half] = self._bus.mark()
+        self._freed[self._half] = self._cuda.record_timed_event()
         self._sent.popleft()
         self._half = 1 - self._half
 
@@ -93,25 +95,27 @@ class Ring:
         self._sender.shutdown()
 
     def _upload(self, wave: Wave, half: int) -> Upload:
-        home, experts, pinned, held = wave
-        count, nbytes = len(experts), home.memory.shape[1]
+        layer, experts, pinned, resident = wave
+        count, nbytes = len(experts), layer.memory.shape[1]
         targets = self._halves[half].data_ptr() + np.arange(count) * nbytes
-        table = np.zeros(len(home.slots), np.int64) if held is None else held.copy()
+        table = np.zeros(len(layer.slots), np.int64) if resident is None else resident.copy()
         table[experts] = targets
         if pinned or not self._stager:
-            sources = home.addresses.numpy()[experts]
+            sources = layer.addresses.numpy()[experts]
         else:
             if earlier := self._latest[half]:
                 earlier.seconds()  # waits, since it may still read this half of the staging
             staged = self._staging[half, : count * nbytes].view(count, nbytes)
-            self._stager.gather(staged, [home.bytes_of(expert) for expert in experts])
+            self._stager.gather(staged, [layer.bytes_of(expert) for expert in experts])
             sources = staged.data_ptr() + np.arange(count) * nbytes
-        starts = np.flatnonzero(np.diff(sources, prepend=0) != nbytes).tolist()  # of neighbours
-        runs = [
-            Run(int(targets[start]), int(sources[start]), (end - start) * nbytes)
+        starts = np.flatnonzero(
+            np.diff(sources, prepend=0) != nbytes
+        ).tolist()  # neighbours are one copy
+        copies = [
+            RawCopy(int(targets[start]), int(sources[start]), (end - start) * nbytes)
             for start, end in itertools.pairwise([*starts, count])
         ]
-        pairs = [(self._tables[half], self._bus.staged(table, torch.int64))]
-        self._latest[half] = upload = self._bus.upload(pairs, self._freed[half], runs)
+        pairs = [(self._tables[half], self._cuda.staged(table, torch.int64))]
+        self._latest[half] = upload = self._cuda.upload(pairs, self._freed[half], copies)
         self._untimed.append((upload, count))
         return upload

@@ -1,4 +1,4 @@
-"""A record of real routing: JSON, with each token's experts in each sparse layer."""
+"""A record of real routing: JSON, with each token's experts in each MoE layer."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ MAX_TRACE_BYTES = 256 * MIB
 
 
 def read_trace(path: Path, architecture: Architecture) -> np.ndarray:
-    """int32 `[tokens, sparse layers, top_k]`."""
+    """int32 `[tokens, MoE layers, top_k]`."""
     mixture, layers = architecture.mixture, sum(architecture.sparse)
     if not mixture or not layers:
         raise InputError("This model has no experts. Leave out --routing.")

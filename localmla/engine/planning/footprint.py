@@ -117,15 +117,6 @@ class Footprint:
         return self.dense_bytes - self.lookup_bytes + self.routed_bytes(tokens)
 
 
-def cache_bytes_per_token(
-    architecture: Architecture, cache_type: CacheType, predicts: bool = False
-) -> int:
-    spec = architecture.attention
-    width = sum(spec.cache_parts)
-    row_bytes = {"float32": 4 * width, "bfloat16": 2 * width, "fp8": width + 8}[cache_type]
-    return (architecture.layers + predicts) * spec.cache_heads * row_bytes
-
-
 def workspace_bytes(architecture: Architecture, chunk: int, sampled_rows: int) -> int:
     """An upper bound on a step's temporary tensors."""
     spec, mixture, hidden = architecture.attention, architecture.mixture, architecture.hidden

@@ -1,84 +1,78 @@
-"""How much goes where: a pure function from sizes to a placement."""
+"""A placement: how much of a model goes where. `planner.py` makes one."""
 
-import contextlib
 import dataclasses
 from dataclasses import dataclass
 
-from localmla.checkpoint.cache_specs import PAGE_TOKENS, CacheType
-from localmla.engine.planning.budget import Budget
-from localmla.engine.planning.footprint import (
-    Footprint,
-    PredictorBytes,
-    cache_bytes_per_token,
-    workspace_bytes,
-)
-from localmla.errors import InputError, ResourceError
-from localmla.sizes import MIB, ceil_div, show_memory
+from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.cache_specs import CacheType, PagedSpec
+from localmla.engine.cache.layout import CacheLayout
+from localmla.engine.planning.footprint import Footprint
 
-CPU_CHUNK = 512
-CHECKED_ROWS = 8  # tokens in a step that checks guesses
-GPU_CHUNKS = (4096, 2048, 1024, 512, 256)
-CUDA_CONTEXT_BYTES = 768 * MIB
+MAX_VERIFIED_TOKENS = 8  # in a step with draft tokens, those and the sampled ones together
 DISK_SLOTS = 8  # experts that are read from disk at a time
-_PROCESS_BYTES, _CUDA_PROCESS_BYTES = 400 * MIB, 1792 * MIB  # of RAM, for Python and its libraries
-_RING_BYTES = 256 * MIB
-_SHORTEST_CONTEXT, _CRAMPED_CONTEXT = 2048, 8192
 # A desktop's rates in practice, in bytes per second. They serve only to estimate a speed.
 _VRAM_RATE, _RAM_RATE, _DISK_RATE = 250e9, 35e9, 1.5e9
 
 
 @dataclass(frozen=True)
-class PlanRequest:
-    context: int | None = None  # None: the longest that leaves the experts room to work
-    max_sequences: int = 1
-    cache_type: CacheType = "bfloat16"
-    experts_in_vram: float | None = None  # forces this share, for measuring
-    shares_context: bool = False  # whether the lanes hold one context between them
-    speculate: str = "off"
-
-
-@dataclass(frozen=True)
 class Plan:
-    """A sparse layer's experts are the resident ones, then those in RAM, then those on disk."""
+    """In each MoE layer the resident experts come first, then those in RAM, then those on disk."""
 
     context: int
-    max_sequences: int  # sequences that can run at once
+    max_sequences: int  # that can run at once
     chunk: int  # tokens in a step
     cache_type: CacheType
     resident_experts: int  # always on the main device, with no other copy
     ram_experts: int = 0
     gpu_layers: int = 0  # the first ones
-    expert_slots: int = 0  # in VRAM, for copies of experts in RAM
-    ring_slots: int = 0  # in VRAM, for prompts; with none, experts in RAM stay there
-    lends_cache: bool = False  # whether unused KV pages serve as more slots
+    expert_slots: int = 0  # in VRAM, for copies of the most used experts in RAM
+    ring_slots: int = 0  # in VRAM, through which prefill streams the other experts
+    lends_pages: bool = False  # whether unused KV pages serve as more expert slots
     embedding_in_ram: bool = False  # pinned, since a token reads only one row of it
     vram_bytes: int = 0
     ram_bytes: int = 0
-    shares_context: bool = False
+    shares_context: bool = False  # whether all sequences together hold one context
     speculate: str = "off"
-    predicts: bool = False  # whether the MTP layer is loaded, on the device of the head
-    predictor_spills: bool = False  # whether that is a GPU, and its experts are in RAM
+    uses_mtp: bool = False  # whether the MTP layer is loaded, on the device of the head
+    offloads_mtp: bool = False  # whether that is a GPU, and the layer's experts are in RAM
+
+    @property
+    def caches_experts(self) -> bool:
+        """Whether experts move between RAM and VRAM. Otherwise each stays where it was loaded."""
+        return self.ring_slots > 0
+
+    @property
+    def padding_slot(self) -> int:
+        """The sequence slot that a batch's rows of padding use, after the real ones."""
+        return self.max_sequences
+
+    @property
+    def max_drafts(self) -> int:
+        """Draft tokens in a step."""
+        return 0 if self.speculate == "off" else MAX_VERIFIED_TOKENS - 1
 
     @property
     def sampled_rows(self) -> int:
         """The most in a step."""
-        return max(self.max_sequences, CHECKED_ROWS * (self.speculate != "off"))
+        return max(self.max_sequences, 1 + self.max_drafts)
 
-    @property
-    def pages_per_sequence(self) -> int:
-        return ceil_div(self.context, PAGE_TOKENS)
-
-    @property
-    def pages(self) -> int:
-        return self.pages_per_sequence * (1 if self.shares_context else self.max_sequences)
+    def cache_layout(self, architecture: Architecture) -> CacheLayout:
+        """The MTP layer's caches come last. It runs a token behind, so it gets no window."""
+        specs = architecture.cache_specs
+        if self.uses_mtp:
+            specs += tuple(
+                dataclasses.replace(spec, window=None) if isinstance(spec, PagedSpec) else spec
+                for spec in specs[-1:]
+            )
+        sizes = self.context, self.max_sequences, self.chunk
+        return CacheLayout(specs, *sizes, self.shares_context, self.max_drafts)
 
     def experts_in_vram(self, footprint: Footprint) -> float:
         """Their share when the context is full."""
         if not self.gpu_layers or not footprint.experts:
             return float(bool(self.gpu_layers))
-        return (
-            self.resident_experts + self.expert_slots / footprint.moe_layers
-        ) / footprint.experts
+        cached = self.expert_slots / footprint.moe_layers
+        return (self.resident_experts + cached) / footprint.experts
 
     def experts_on_disk(self, footprint: Footprint) -> float:
         absent = footprint.experts - self.resident_experts - self.ram_experts
@@ -87,183 +81,9 @@ class Plan:
     def estimated_tps(self, footprint: Footprint) -> float:
         """Decode on a typical desktop, with even routing."""
         routed, on_gpu = footprint.routed_bytes(1), sum(footprint.layer_bytes[: self.gpu_layers])
-        if self.gpu_layers == footprint.architecture.layers:
+        if self.gpu_layers == len(footprint.layer_bytes):
             on_gpu = footprint.dense_bytes - footprint.lookup_bytes
         vram = on_gpu + routed * self.experts_in_vram(footprint)
         disk = routed * self.experts_on_disk(footprint)
         ram = footprint.step_bytes(1) - vram
         return 1 / (vram / _VRAM_RATE + ram / _RAM_RATE + disk / _DISK_RATE)
-
-
-def make_plan(footprint: Footprint, budget: Budget, wishes: PlanRequest) -> Plan:
-    """`auto` takes the MTP layer unless that shortens the context or slows down a plain step."""
-    if wishes.speculate == "mtp" and not footprint.predictor:
-        raise InputError(
-            "This model has no layer for multi-token prediction. Choose --speculate lookup or auto."
-        )
-    plan = _Planner(footprint, budget, wishes, wishes.speculate == "mtp").plan()
-    if wishes.speculate == "auto" and footprint.predictor:
-        with contextlib.suppress(ResourceError):
-            predicting = _Planner(footprint, budget, wishes, True).plan()
-            if _essentials(predicting) == _essentials(plan):
-                return predicting
-    return plan
-
-
-def _essentials(plan: Plan) -> tuple[int, ...]:
-    return plan.context, plan.gpu_layers, plan.resident_experts, plan.ram_experts
-
-
-class _Planner:
-    def __init__(
-        self, footprint: Footprint, budget: Budget, wishes: PlanRequest, predicts: bool
-    ) -> None:
-        self.vram_bytes, self.predicts = budget.vram_bytes, predicts
-        self.predictor = (predicts and footprint.predictor) or PredictorBytes()
-        self.footprint, self.ram_bytes, self.wishes = footprint, budget.ram_bytes, wishes
-        self.architecture, self.pin_bytes = footprint.architecture, budget.pin_bytes
-        self.all_experts = footprint.expert_bytes(footprint.experts)
-        self.contexts = _contexts(self.architecture.max_context, wishes.context)
-        self.cramped = next((c for c in self.contexts if c <= _CRAMPED_CONTEXT), self.contexts[-1])
-
-    def plan(self) -> Plan:
-        if self.vram_bytes is None:
-            return self.on_cpu()
-        return self.on_gpu(self.vram_bytes) or self.split(self.vram_bytes)
-
-    def on_cpu(self) -> Plan:
-        fixed = _PROCESS_BYTES + self.footprint.dense_bytes + self._workspace(CPU_CHUNK)
-        fixed += sum(self.predictor)
-        room = self.ram_bytes - fixed - self.all_experts
-        context = next((c for c in self.contexts if self._cache(c) <= room), self.cramped)
-        plan = self._with_ram(self._blank(context, CPU_CHUNK), fixed + self._cache(context))
-        return dataclasses.replace(plan, resident_experts=plan.ram_experts, ram_experts=0)
-
-    def on_gpu(self, vram_bytes: int) -> Plan | None:
-        """None if not even the weights besides the experts fit."""
-        footprint = self.footprint
-        room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes - self.predictor.dense
-        most = min(room // 3, room - self._cache(self.contexts[-1]))
-        chunk = next((c for c in GPU_CHUNKS if self._workspace(c) <= most), GPU_CHUNKS[-1])
-        room -= self._workspace(chunk)
-        # A pool works if it holds what a few tokens pick.
-        pool = min(self.all_experts, 2 * footprint.routed_bytes(1) + _RING_BYTES, room // 2)
-        context = next(
-            (c for c in self.contexts if self._cache(c) <= room - pool), self.contexts[-1]
-        )
-        room -= self._cache(context)
-        if room < 0:
-            return None
-        plan = dataclasses.replace(self._blank(context, chunk), gpu_layers=self.architecture.layers)
-        in_ram = self.predictor.experts * (room < self.all_experts + self.predictor.experts)
-        room -= self.predictor.experts - in_ram
-        plan = self._with_experts(plan, room, self.ram_bytes - _CUDA_PROCESS_BYTES - in_ram)
-        copies = (plan.expert_slots + plan.ring_slots) * footprint.one_expert_bytes
-        used = vram_bytes - room + footprint.expert_bytes(plan.resident_experts) + copies
-        moved = footprint.lookup_bytes * plan.embedding_in_ram
-        plan = dataclasses.replace(plan, vram_bytes=used - moved, predictor_spills=in_ram > 0)
-        return self._with_ram(plan, _CUDA_PROCESS_BYTES + moved + in_ram)
-
-    def split(self, vram_bytes: int) -> Plan:
-        """The first layers on the GPU, without their experts, and all else on the CPU."""
-        layer_cache = self._cache(self.cramped) // self.architecture.layers
-        sizes = [nbytes + layer_cache for nbytes in self.footprint.layer_bytes]
-        used, layers = CUDA_CONTEXT_BYTES + self._workspace(GPU_CHUNKS[-1]), 0
-        while layers < len(sizes) - 1 and used + sizes[layers] <= vram_bytes:
-            used, layers = used + sizes[layers], layers + 1
-        if not layers:
-            raise ResourceError(
-                f"With a context of {self.cramped} tokens, one layer of this model needs "
-                f"{show_memory(used + sizes[0])} of VRAM, and {show_memory(max(vram_bytes, 0))} "
-                "may be used. Raise --vram, shorten --context, close other programs or use "
-                "--device cpu."
-            )
-        plan = self._blank(self.cramped, GPU_CHUNKS[-1])
-        plan = dataclasses.replace(plan, gpu_layers=layers, vram_bytes=used)
-        rest = self.footprint.outer_bytes + sum(sizes[layers:]) + self._workspace(plan.chunk)
-        return self._with_ram(plan, _CUDA_PROCESS_BYTES + rest + sum(self.predictor))
-
-    def _with_experts(self, plan: Plan, room: int, ram_room: int) -> Plan:
-        footprint, forced = self.footprint, self.wishes.experts_in_vram
-        if not footprint.experts or (room >= self.all_experts and forced in (None, 1)):
-            return dataclasses.replace(plan, resident_experts=footprint.experts)
-        places, layers = room // footprint.one_expert_bytes, footprint.moe_layers
-        ring = max(
-            2, min(_RING_BYTES // footprint.one_expert_bytes, places // 3, footprint.experts)
-        )
-        ring -= ring % 2
-        # When RAM is short, some experts live in VRAM alone, so that the two add up.
-        resident = max(0, footprint.experts - ram_room // footprint.expert_bytes(1))
-        slots = places - ring - resident * layers
-        if slots < 0 or resident >= footprint.experts or not footprint.suits_triton:
-            return dataclasses.replace(
-                plan, resident_experts=min(places // layers, footprint.experts)
-            )
-        lookup = footprint.lookup_bytes
-        moves = lookup > 0 and self.all_experts + lookup <= min(ram_room, self.pin_bytes)
-        slots += moves * lookup // footprint.one_expert_bytes
-        share = 1 if forced is None else forced
-        slots = max(0, min(slots, round((share * footprint.experts - resident) * layers)))
-        return dataclasses.replace(
-            plan,
-            resident_experts=resident,
-            expert_slots=slots,
-            ring_slots=ring,
-            lends_cache=forced is None,
-            embedding_in_ram=moves,
-        )
-
-    def _with_ram(self, plan: Plan, fixed_bytes: int) -> Plan:
-        """The experts that are not resident take what RAM is left, and the rest stay on disk."""
-        footprint = self.footprint
-        count = footprint.experts - plan.resident_experts
-        if count and fixed_bytes + footprint.expert_bytes(count) > self.ram_bytes:
-            fixed_bytes += 2 * DISK_SLOTS * footprint.one_expert_bytes
-            count = max(0, (self.ram_bytes - fixed_bytes) // footprint.expert_bytes(1))
-        if fixed_bytes > self.ram_bytes:
-            raise ResourceError(
-                f"With a context of {plan.context} tokens this model needs at least "
-                f"{show_memory(fixed_bytes)} of RAM, and {show_memory(max(self.ram_bytes, 0))} may "
-                "be used. Raise --ram, shorten --context, close other programs or choose a smaller "
-                "model (localmla list)."
-            )
-        used = fixed_bytes + footprint.expert_bytes(count)
-        return dataclasses.replace(plan, ram_experts=count, ram_bytes=used)
-
-    def _blank(self, context: int, chunk: int) -> Plan:
-        wishes = self.wishes
-        return Plan(
-            context,
-            wishes.max_sequences,
-            chunk,
-            wishes.cache_type,
-            0,
-            shares_context=wishes.shares_context,
-            speculate=wishes.speculate,
-            predicts=self.predicts,
-        )
-
-    def _cache(self, context: int) -> int:
-        """With the table of rotations."""
-        token_bytes = cache_bytes_per_token(
-            self.architecture, self.wishes.cache_type, self.predicts
-        )
-        rotation_bytes = 4 * self.architecture.attention.rope.width
-        contexts = 1 if self.wishes.shares_context else self.wishes.max_sequences
-        return (context + PAGE_TOKENS) * (contexts * token_bytes + rotation_bytes)
-
-    def _workspace(self, chunk: int) -> int:
-        return workspace_bytes(self.architecture, chunk, self._blank(0, chunk).sampled_rows)
-
-
-def _contexts(longest: int, wanted: int | None) -> list[int]:
-    """Those to try, longest first."""
-    if wanted is None:
-        powers = (1 << power for power in reversed(range(longest.bit_length())))
-        return [longest, *(size for size in powers if _SHORTEST_CONTEXT <= size < longest)]
-    if wanted > longest:
-        raise InputError(
-            f"A context of {wanted} tokens is more than this model's {longest}. "
-            "Choose a shorter one."
-        )
-    return [wanted]

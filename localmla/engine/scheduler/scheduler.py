@@ -1,222 +1,187 @@
-"""Decides what each step computes. It touches no tensor."""
+"""Continuous batching: which sequences run, and how many tokens each gets in the next step."""
 
 from collections import deque
+from typing import Any
 
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
-from localmla.engine.cache.radix import Node, Pages
+from localmla.engine.cache.block_table import BlockTable
+from localmla.engine.cache.manager import CacheManager
 from localmla.engine.events import Load
 from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
-from localmla.engine.scheduler.sequence import Job, Seat, Work
+from localmla.engine.scheduler.sequence import Sequence
+from localmla.engine.scheduler.step import ScheduledTokens, Step
 from localmla.sizes import ceil_div
 
-_CHUNKS_BESIDE_REPLIES = 4  # a prompt's chunk is cut so much finer while others wait for each step
-_OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of the prompts' tokens
-# Beyond this, idle pages go as new ones are taken: they cost RAM, or slots for experts.
-MOST_IDLE_PAGES = 32768 // PAGE_TOKENS
+_PREFILL_SHARE_BESIDE_DECODE = 4  # prefill gets 1/4 of a step while replies wait for that step
+_OLDEST_PREFILL_SHARE = 4  # the oldest prompt gets at least 1/4 of a step's prefill
 
 
 class Scheduler:
-    """First come, first served. When pages run out the latest job gives way, and resumes later."""
+    """First come, first served. When pages run out, the newest sequence is preempted."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.chunk, self.page_count = plan.chunk, plan.pages
-        self._offloads = plan.ring_slots > 0
-        self.free_slots = list(reversed(range(plan.max_sequences)))
-        self.pages = Pages(
-            plan.pages, min(MOST_IDLE_PAGES, plan.pages // (4 if plan.lends_cache else 1))
-        )
-        self._may_admit = False  # whether anything has changed since the last try
-        self.waiting: deque[Job] = deque()
-        self.running: dict[Job, Seat] = {}  # oldest first
-        self.held: set[Job] = set()  # they get a seat but no work, while their pages come from disk
-        self.preemptions = 0
+    def __init__(self, plan: Plan, cache: CacheManager, preemptions: int = 0) -> None:
+        self.cache, self._plan, self._preemptions = cache, plan, preemptions
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, BlockTable] = {}  # oldest first
+        self._may_admit = False  # whether anything has changed since admission was last tried
 
-    def add(self, job: Job) -> None:
-        self.waiting.append(job)
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
         self._may_admit = True
 
-    def remove(self, job: Job) -> None:
-        """What it has computed stays in the prefix cache."""
+    def remove(self, sequence: Sequence) -> None:
         self._may_admit = True
-        if job in self.waiting:
-            self.waiting.remove(job)
-        if not (seat := self.running.pop(job, None)):
-            return
-        self._drop_template(seat)
-        self._publish(job, seat, leaving=True)
-        for page in seat.pages[len(seat.nodes) :]:
-            self.pages.give_back(page)
-        for node in reversed(seat.nodes):
-            self.pages.release(node)
-        self.free_slots.append(seat.slot)
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        if table := self.running.pop(sequence, None):
+            self.cache.free(table)
 
     def load(self) -> Load:
-        free, idle = self.pages.free, self.pages.idle
-        used = self.page_count - free - idle
-        return Load(len(self.running), len(self.waiting), free, idle, used, self.preemptions)
+        pages, idle = self.cache.pages, self.cache.tree.idle
+        used = pages.size - pages.free - idle
+        return Load(len(self.running), len(self.waiting), pages.free, idle, used, self._preemptions)
 
-    def next_step(self) -> list[Work]:
-        """Shortest work first. Replies are served before prompts, which share what is left."""
-        self.admit_waiting()
-        counts: dict[Job, int] = {}
-        room = self.chunk
-        for job, seat in list(self.running.items()):
-            replying = seat.known - 1 <= seat.fed < job.length and job not in self.held
-            if replying and room and self._make_room(job, seat):
-                counts[job], room = 1, room - 1
+    def schedule(self) -> Step | None:
+        """Decode comes first, and prefill shares what is left of the step."""
+        self._admit_waiting()
+        self.cache.advance_transfers(is_idle=not self.running)
+        counts: dict[Sequence, int] = {}
+        room = self._plan.chunk
+        for sequence, table in list(self.running.items()):
+            decodes = table.prefill_end - 1 <= table.scheduled < sequence.max_length
+            if decodes and room and not table.is_restoring and self._make_room(sequence, table):
+                counts[sequence], room = 1, room - 1
         if counts:
-            room = min(room, ceil_div(self.chunk, _CHUNKS_BESIDE_REPLIES))
-        counts |= self._share_out(room, [job for job in self.running if job not in counts])
-        extent = self.pages.extent
-        step = [self._work(job, count, extent) for job, count in counts.items()]
-        return sorted(step, key=lambda work: len(work.tokens))
+            room = min(room, ceil_div(self._plan.chunk, _PREFILL_SHARE_BESIDE_DECODE))
+        counts |= self._share_prefill(room, [s for s in self.running if s not in counts])
+        if not counts:
+            return None
+        shortest_first = sorted(counts, key=counts.__getitem__)
+        scheduled = [self._schedule(sequence, counts[sequence]) for sequence in shortest_first]
+        return Step(scheduled, [], self.cache.pages.extent)
 
-    def finish(self, work: Work) -> None:
-        """Its step has run, and the job has the token sampled before it."""
-        job, seat = work.job, work.seat
-        job.steps_under_way -= 1
-        if self.running.get(job) is seat:
-            seat.computed = work.end
-            self._drop_template(seat)
-            self._publish(job, seat, leaving=False)
-        if work.start < seat.known or job not in self.running or work.end % PAGE_TOKENS == 1:
-            self._may_admit = True
+    def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
+        """How many can follow its scheduled token. Nobody is preempted for a draft token."""
+        table = self.running[sequence]
+        end = min(table.scheduled + wanted, sequence.max_length)
+        self.cache.grow(table, end)
+        return min(end, len(table.pages) * PAGE_TOKENS) - table.scheduled
 
-    def room_ahead(self, job: Job, wanted: int) -> int:
-        """For guesses after the token that it feeds. Nobody gives way to them."""
-        seat = self.running[job]
-        end = min(seat.fed + wanted, job.length)
-        if end > len(seat.pages) * PAGE_TOKENS and (self.pages.free or self.pages.idle):
-            seat.pages.append(self.pages.take())
-            self._may_admit = True
-        return min(end, len(seat.pages) * PAGE_TOKENS) - seat.fed
-
-    def confirm(self, guess: Work) -> None:
-        """It was right, and so counts as work that is yet to `finish`."""
-        guess.seat.fed += 1
-        guess.job.steps_under_way += 1
-
-    def skip_to(self, job: Job, count: int) -> None:
-        """So many of a held job's tokens are in its pages by now."""
-        seat = self.running[job]
-        seat.fed = seat.computed = job.cached_tokens = count
-        self._drop_template(seat)
-        self._publish(job, seat, leaving=False)
-        self._may_admit = True
-
-    def still_seated(self, lost: list[Work]) -> list[Work]:
-        """The others' pages may hold someone else's rows by now, so their work is written off."""
-        extent = self.pages.extent  # more may have come from disk meanwhile
-        lost = [work._replace(extent=extent) for work in lost if not work.guess]
-        for work in lost:
-            if self.running.get(work.job) is not work.seat:
-                self.finish(work)
-        return [work for work in lost if self.running.get(work.job) is work.seat]
-
-    def _share_out(self, room: int, jobs: list[Job]) -> dict[Job, int]:
-        """Among their prompts, shortest first."""
-        left = {}
-        for job in jobs:
-            seat = self.running[job]
-            count = seat.known - seat.fed - self._feeds_last_alone(job.request)
-            if count > 0 and job not in self.held:
-                left[job] = count
-        counts = dict.fromkeys(left, 0)
-        for oldest in list(left)[:1]:
-            counts[oldest] = min(left[oldest], ceil_div(room, _OLDEST_SHARE))
-        for job in sorted(left, key=left.__getitem__):
-            counts[job] = min(left[job], counts[job] + room - sum(counts.values()))
-        return {job: count for job, count in counts.items() if count}
-
-    def _feeds_last_alone(self, request: Request) -> bool:
-        """As it is fed when the others come from the cache, so that a reply repeats exactly.
-
-        With experts in RAM that would cost much, and replies vary with their places anyway.
-        """
-        return request.scores_prompt or (request.reuses_prefix and not self._offloads)
-
-    def _work(self, job: Job, count: int, extent: int) -> Work:
-        seat, copy = self.running[job], None
-        if seat.template and seat.fed == seat.computed:
-            copy = seat.template.page, seat.pages[len(seat.nodes)]
-        start, seat.fed = seat.fed, seat.fed + count
-        job.steps_under_way += 1
-        params = job.knobs_after(seat.fed) if seat.fed >= seat.known else None
-        return Work(job, seat, start, job.tokens_from(start, count), params, copy, extent)
-
-    def admit_waiting(self) -> None:
-        """A job that waits for pages holds up the others. One that waits for a prefix does not."""
-        candidates, self._may_admit = list(self.waiting) if self._may_admit else [], False
-        for job in candidates:
-            if not self.free_slots or job.steps_under_way:
-                return
-            last = len(job.tokens) - 1
-            reusable = last if job.request.reuses_prefix else min(job.reported, last)
-            path, count = self.pages.match(job.tokens[:reusable])
-            if self._is_being_read(job, min(count + PAGE_TOKENS, reusable + 1)):
-                continue
-            if not self._seat(job, path, count):
-                return
-            self.waiting.remove(job)
-
-    def _seat(self, job: Job, path: list[Node], count: int) -> bool:
-        """With the pages for all the tokens that it knows, of which the path holds `count`."""
-        known = len(job.tokens)
-        nodes, needed = path[: count // PAGE_TOKENS], ceil_div(known, PAGE_TOKENS)
-        spare = self.pages.free + self.pages.idle - sum(not node.users for node in nodes)
-        spare -= needed - len(nodes)
-        growing = sum(len(s.pages) * PAGE_TOKENS < own.length for own, s in self.running.items())
-        if spare < growing:
-            return False
-        template = path[-1] if len(path) > len(nodes) and spare else None
-        count = count if template else len(nodes) * PAGE_TOKENS
-        for node in [*nodes, template] if template else nodes:
-            self.pages.hold(node)
-        pages = [node.page for node in nodes]
-        pages += [self.pages.take() for _ in range(needed - len(nodes))]
-        self.running[job] = Seat(self.free_slots.pop(), known, count, count, pages, nodes, template)
-        if job.cached_tokens is None:
-            job.cached_tokens = count
-        return True
-
-    def _is_being_read(self, job: Job, count: int) -> bool:
-        """Whether waiting will bring its first `count` tokens into the cache."""
-        count -= count % PAGE_TOKENS
-        return any(
-            seat.computed < count < seat.known and other.tokens[:count] == job.tokens[:count]
-            for other, seat in self.running.items()
+    def schedule_draft(
+        self, after: ScheduledTokens, token: int, number: int, grammar_mask: Any
+    ) -> ScheduledTokens:
+        """`number` counts the step's draft tokens from 0."""
+        sequence, table, end = after.sequence, after.table, after.end + 1
+        sequence.drafted_tokens += 1
+        sequence.in_flight += 1
+        states, params = self.cache.schedule_draft(table, end), sequence.params_at(end)
+        slot = self._plan.padding_slot + 1 + number
+        return ScheduledTokens(
+            sequence, table, after.end, [token], states, params, slot, grammar_mask
         )
 
-    def _make_room(self, job: Job, seat: Seat) -> bool:
-        """For one more token. False if the job itself has had to give way."""
-        while job in self.running and seat.fed == len(seat.pages) * PAGE_TOKENS:
-            if self.pages.free or self.pages.idle:
-                seat.pages.append(self.pages.take())
-            elif any(own.template for own in self.running.values()):
-                return False  # that page is about to be idle
-            else:
-                self.remove(latest := next(reversed(self.running)))
-                self.waiting.appendleft(latest)
-                self.preemptions += 1
-        return job in self.running
+    def commit(self, entry: ScheduledTokens) -> None:
+        """The entry's step has run, and the sequence has every token that the entry stood for."""
+        entry.sequence.in_flight -= 1
+        is_live = self._is_live(entry)
+        if is_live:
+            self.cache.commit(entry.table, entry.end, entry.states)
+        # A page may have been published or taken, or a preempted sequence be free to return.
+        if not (is_live and entry.is_decode) or entry.end % PAGE_TOKENS == 1:
+            self._may_admit = True
 
-    def _drop_template(self, seat: Seat) -> None:
-        if seat.template:
-            self.pages.release(seat.template)
-            seat.template = None
+    def discard(self, entry: ScheduledTokens) -> None:
+        """For an entry whose result is not used."""
+        entry.sequence.in_flight -= 1
+        if self._is_live(entry):
+            self.cache.discard(entry.table, entry.states)
+        else:
+            self._may_admit = True
 
-    def _publish(self, job: Job, seat: Seat, leaving: bool) -> None:
-        """Puts full pages into the tree, and on leaving the last one too."""
-        while (start := len(seat.nodes) * PAGE_TOKENS) < seat.computed:
-            end = min(start + PAGE_TOKENS, seat.computed)
-            if end % PAGE_TOKENS and not leaving:
+    def reschedule(self, lost: Step) -> Step | None:
+        """A lost step without its draft tokens, and without sequences whose pages have gone."""
+        kept = list(filter(self._is_live, lost.scheduled))
+        for entry in [entry for entry in lost.scheduled if not self._is_live(entry)] + lost.drafts:
+            self.discard(entry)
+        # The extent is taken anew, since pages may have come from the disk meanwhile.
+        return Step(kept, [], self.cache.pages.extent) if kept else None
+
+    def _is_live(self, entry: ScheduledTokens) -> bool:
+        return self.running.get(entry.sequence) is entry.table
+
+    def _schedule(self, sequence: Sequence, count: int) -> ScheduledTokens:
+        table = self.running[sequence]
+        start, copy = table.scheduled, table.pending_copy
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = start
+        sequence.in_flight += 1
+        states, tokens = self.cache.schedule(table, count), sequence.inputs(start, count)
+        params = sequence.params_at(start + count) if start + count >= table.prefill_end else None
+        return ScheduledTokens(
+            sequence, table, start, tokens, states, params, table.slot, copy=copy
+        )
+
+    def _share_prefill(self, room: int, sequences: list[Sequence]) -> dict[Sequence, int]:
+        """Shortest first, except that the oldest is never starved."""
+        left = {}
+        for sequence in sequences:
+            table = self.running[sequence]
+            end = table.prefill_end - self._runs_last_token_alone(sequence.request)
+            if table.scheduled < end and not table.is_restoring:
+                left[sequence] = min(end, self.cache.chunk_end(table)) - table.scheduled
+        counts = dict.fromkeys(left, 0)
+        for oldest in list(left)[:1]:
+            counts[oldest] = min(left[oldest], ceil_div(room, _OLDEST_PREFILL_SHARE))
+        for sequence in sorted(left, key=left.__getitem__):
+            counts[sequence] = min(left[sequence], counts[sequence] + room - sum(counts.values()))
+        return {sequence: count for sequence, count in counts.items() if count}
+
+    def _runs_last_token_alone(self, request: Request) -> bool:
+        """A prompt's last token runs alone when the rest is cached, and rounds differently then.
+
+        So it always does, and a repeated request gives the same reply. With experts in RAM the
+        extra step would cost much, and replies vary with the experts' places anyway.
+        """
+        return request.scores_prompt or (request.reuses_prefix and not self._plan.caches_experts)
+
+    def _admit_waiting(self) -> None:
+        """A wait for pages holds up the later sequences. A wait for a shared prefix does not."""
+        candidates, self._may_admit = list(self.waiting) if self._may_admit else [], False
+        for sequence in candidates:
+            if not self.cache.has_free_slot or sequence.in_flight:
                 return
-            parent = seat.nodes[-1] if seat.nodes else self.pages.root
-            tokens, own = tuple(job.tokens[start:end]), seat.pages[len(seat.nodes)]
-            if twin := self.pages.find(parent, tokens):
-                if not leaving:  # it still reads its own
-                    return
-                self.pages.give_back(own)
-            seat.nodes.append(twin or self.pages.add(parent, tokens, own))
-            self.pages.hold(seat.nodes[-1])
+            keys, request = sequence.cache_keys, sequence.request
+            reusable = len(keys) - 1  # the last token must run, to give logits
+            if not request.reuses_prefix:
+                reusable = min(reusable, sequence.reported)
+            match = self.cache.match(keys[:reusable])
+            if self._is_being_prefilled(keys, min(match.tokens + PAGE_TOKENS, reusable + 1)):
+                continue
+            growing = sum(
+                len(t.pages) * PAGE_TOKENS < s.max_length for s, t in self.running.items()
+            )
+            if not (table := self.cache.allocate(request, keys, match, spared_pages=growing)):
+                return
+            self.waiting.remove(sequence)
+            self.running[sequence] = table
+            if sequence.cached_tokens is None:
+                self.cache.restore(table)
+
+    def _is_being_prefilled(self, keys: list[int], count: int) -> bool:
+        """Whether a running sequence is about to put the first `count` keys into the cache."""
+        count -= count % PAGE_TOKENS
+        return any(
+            table.computed < count < table.prefill_end and table.keys[:count] == keys[:count]
+            for table in self.running.values()
+        )
+
+    def _make_room(self, sequence: Sequence, table: BlockTable) -> bool:
+        """For one more token. False if the sequence must sit this step out, or was preempted."""
+        while sequence in self.running and not self.cache.grow(table, table.scheduled + 1):
+            if any(other.copy_source for other in self.running.values()):
+                return False  # that page is about to be idle
+            self.remove(newest := next(reversed(self.running)))
+            self.waiting.appendleft(newest)
+            self._preemptions += 1
+        return sequence in self.running

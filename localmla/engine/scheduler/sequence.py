@@ -3,104 +3,86 @@
 import random
 import time
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from localmla.engine.cache.radix import Node
-from localmla.engine.events import Event
+from localmla.engine.events import Event, Finished, FinishReason
 from localmla.engine.request import Request, Sampling
 from localmla.errors import LocalmlaError
 
-LAST_SAMPLED = -1  # stands for a token that the device has and the host has not seen yet
+LAST_SAMPLED = -1  # stands for a token that the device has sampled and the host has not seen yet
 
 
 @dataclass(eq=False)
-class Seat:
-    """A job's place in the cache, from its admission until it ends or is preempted."""
-
-    slot: int  # its row in the page table and in the sampler's state
-    known: int  # tokens at its admission, of which only the last is sampled after
-    fed: int
-    computed: int  # of those fed, by steps that have ended
-    pages: list[int]
-    nodes: list[Node]  # of its first pages, which others may share
-    template: Node | None  # held until its start has been copied to the first page after those
-
-
-@dataclass(eq=False)
-class Job:
+class Sequence:
     request: Request
     max_tokens: int
-    steps_under_way: int = 0
-    cached_tokens: int | None = None  # at its first admission
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    reported: int = 0  # tokens whose events it has; a preempted job feeds some again
-    output: list[int] = field(default_factory=list)
-    logits: list[Any] = field(default_factory=list)
-    events: deque[Event | LocalmlaError] = field(default_factory=deque)
-    allowed: Any = None  # its guide's bits for the next token
+    output: list[int] = field(default_factory=list)  # the tokens sampled
+    events: deque[Event | LocalmlaError] = field(default_factory=deque)  # not yet read
+    logits: list[Any] = field(default_factory=list)  # tensors, if the request keeps them
+    grammar_mask: Any = None  # the tokens that may come next, as a row of `SamplerState.allowed`
     ended: bool = False
+    in_flight: int = 0  # steps that it is in, and whose output has not been delivered
+    reported: int = 0  # tokens that it has had the events for; after a preemption some run again
+    cached_tokens: int | None = None  # of its prompt; None until its first tokens are scheduled
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of the drafted ones
     submitted_s: float = field(default_factory=time.perf_counter)
     token_times_s: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.sampling = self.request.sampling
-        self._random = random.Random(self.request.sampling.seed)
-        self._draws: list[float] = []
-        self.tokens = list(self.request.prompt)  # then what is fed after it
+        request = self.request
+        self.sampling = request.sampling
+        self.tokens = list(request.prompt)  # the model's input: the prompt, then the reply
+        self.cache_keys = list(request.prompt)  # what the prefix cache knows each token by
+        for position, key in request.cache_keys.items():
+            self.cache_keys[position] = key
+        self._random = random.Random(request.sampling.seed)
+        self._draws: list[float] = []  # for each token of the reply
 
     @property
-    def length(self) -> int:
-        """How many tokens it may feed; the last one sampled is never fed."""
+    def max_length(self) -> int:
+        """The most tokens that it can run through the model: the last one sampled never is."""
         return len(self.request.prompt) + self.max_tokens - 1
 
     def set_sampling(self, sampling: Sampling) -> None:
         """From the next step that is launched on."""
         if sampling.seed != self.sampling.seed:
             self._random.seed(sampling.seed)
-            del self._draws[len(self.output) + self.steps_under_way :]  # drawn for guesses
+            del self._draws[len(self.output) + self.in_flight :]  # drawn for draft tokens
         self.sampling = sampling
 
-    def knobs_after(self, fed: int) -> tuple[float, ...]:
-        """A token that is sampled again, after a wrong guess or a lost step, gets the same draw."""
-        number = fed - len(self.request.prompt)
+    def params_at(self, position: int) -> tuple[float, ...]:
+        """For sampling the token there. After a rejected draft or a lost step, the draw repeats."""
+        number = position - len(self.request.prompt)
         while number >= len(self._draws):
             self._draws.append(self._random.random())
         return self.sampling.params(self._draws[number])
 
-    def add_sampled(self, token: int) -> None:
-        self.tokens.append(self._scripted(len(self.output), token))
-        self.output.append(token)
+    def append(self, sampled: int) -> None:
+        token = self._next_input(sampled)
+        self.tokens.append(token)
+        self.cache_keys.append(token)
+        self.output.append(sampled)
 
-    def tokens_from(self, start: int, count: int) -> Sequence[int]:
-        ahead = self._scripted(len(self.output), LAST_SAMPLED)
-        return self.tokens[start : start + count] or [ahead]
+    def inputs(self, start: int, count: int) -> list[int]:
+        """While a step runs ahead, its one input is still on the device."""
+        return self.tokens[start : start + count] or [self._next_input(LAST_SAMPLED)]
 
-    def _scripted(self, number: int, otherwise: int) -> int:
-        script = self.request.script
-        return script[number] if number < len(script) else otherwise
+    def summary(self, reason: FinishReason) -> Finished:
+        first_s, last_s = self.token_times_s[0], self.token_times_s[-1]
+        prompt_tokens, cached = len(self.request.prompt), self.cached_tokens or 0
+        return Finished(
+            finish_reason=reason,
+            prompt_tokens=prompt_tokens,
+            completion_tokens=len(self.output),
+            prefill_tps=(prompt_tokens - cached) / (first_s - self.submitted_s),
+            decode_tps=(len(self.output) - 1) / (last_s - first_s) if last_s > first_s else 0.0,
+            cached_tokens=cached,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
+        )
 
-
-class Work(NamedTuple):
-    """A job's share of a step. Its guesses, a work for each, come after all the others."""
-
-    job: Job
-    seat: Seat
-    start: int
-    tokens: Sequence[int]
-    params: tuple[float, ...] | None  # None in mid-prompt, where nothing is sampled
-    copy: tuple[int, int] | None = None  # a page, and the one that it is copied to first
-    extent: int = 0  # of the pages in use
-    guess: int = 0  # if its one token is only guessed: its number among the step's guesses, from 1
-    allowed: Any = None  # its guide's bits for the token after a guess
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-    @property
-    def is_scored(self) -> bool:
-        request = self.job.request
-        return request.logprobs is not None if self.params else request.scores_prompt
+    def _next_input(self, sampled: int) -> int:
+        forced, number = self.request.forced_tokens, len(self.output)
+        return forced[number] if number < len(forced) else sampled

@@ -1,1 +1,1 @@
-"""Guesses at a reply's next tokens, which a step checks along with its own."""
+"""Speculative decoding: draft tokens, which a step verifies along with its own token."""

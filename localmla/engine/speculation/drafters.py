@@ -1,77 +1,82 @@
-"""The two sources of guesses."""
+"""The two sources of draft tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from localmla.engine.scheduler.sequence import Job, Work
-from localmla.engine.speculation.lookup import Lookup
-from localmla.engine.speculation.odds import Odds
+from localmla.engine.scheduler.sequence import Sequence
+from localmla.engine.scheduler.step import ScheduledTokens, Step
+from localmla.engine.speculation.acceptance import AcceptanceRates
+from localmla.engine.speculation.lookup import PromptLookup
 
-# The layer is trained for one token ahead, and gets worse on its own guesses.
+# By a draft token's place. The layer is trained for one token ahead, and gets worse on its own.
 _MTP_PRIORS = (0.8, 0.6, 0.45)
+
+RunMtp = Callable[[list[ScheduledTokens], int], list[int]]  # as `Runner.draft`
 
 
 class Drafter(Protocol):
-    def chances(self, job: Job, most: int) -> Sequence[float]:
-        """Of each guess that it could make, if those before it are right."""
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        """That each token it could draft is accepted, given that those before it are."""
 
-    def guess(self, counts: Mapping[Job, int], step: Sequence[Work]) -> dict[Job, list[int]]:
-        """So many tokens, to follow the one that each job feeds in this step."""
+    def draft(self, counts: Mapping[Sequence, int], step: Step) -> dict[Sequence, list[int]]:
+        """So many tokens, to follow the one that each sequence has in this step."""
 
-    def saw(self, job: Job, token: int) -> None:
-        """Each token of a reply, in turn."""
+    def note_token(self, sequence: Sequence, token: int) -> None:
+        """Called for each token of a reply, in turn."""
 
 
 class LookupDrafter:
     def __init__(self) -> None:
-        self._lookups: WeakKeyDictionary[Job, Lookup] = WeakKeyDictionary()
+        self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
 
-    def chances(self, job: Job, most: int) -> Sequence[float]:
-        return self._lookups[job].chances(most)
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        return self._lookups[sequence].chances(most)
 
-    def guess(self, counts: Mapping[Job, int], step: Sequence[Work]) -> dict[Job, list[int]]:
-        return {job: self._lookups[job].guesses(count) for job, count in counts.items()}
+    def draft(self, counts: Mapping[Sequence, int], step: Step) -> dict[Sequence, list[int]]:
+        return {sequence: self._lookups[sequence].draft(n) for sequence, n in counts.items()}
 
-    def saw(self, job: Job, token: int) -> None:
-        if job not in self._lookups:
-            self._lookups[job] = Lookup(job.request.prompt)
-        self._lookups[job].add(token)
+    def note_token(self, sequence: Sequence, token: int) -> None:
+        if sequence not in self._lookups:
+            self._lookups[sequence] = PromptLookup(sequence.request.prompt)
+        self._lookups[sequence].add(token)
 
 
-class _Record:
+class _MtpRecord:
     def __init__(self) -> None:
-        self.odds = Odds(_MTP_PRIORS)
-        self.unchecked: list[tuple[int, int]] = []  # each guess, with its place in the draft
+        self.rates = AcceptanceRates(_MTP_PRIORS)
+        self.unverified: list[tuple[int, int]] = []  # each draft token's place, and the token
 
 
 class MtpDrafter:
-    def __init__(self, predict: Callable[[list[Work]], list[int]]) -> None:
-        self._predict = predict
-        self._records: WeakKeyDictionary[Job, _Record] = WeakKeyDictionary()
+    def __init__(self, run_mtp: RunMtp) -> None:
+        self._run_mtp = run_mtp
+        self._records: WeakKeyDictionary[Sequence, _MtpRecord] = WeakKeyDictionary()
 
-    def chances(self, job: Job, most: int) -> Sequence[float]:
-        return [self._records[job].odds.of(place) for place in range(len(_MTP_PRIORS))[:most]]
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        rates = self._records[sequence].rates
+        return [rates.of(place) for place in range(min(most, len(_MTP_PRIORS)))]
 
-    def guess(self, counts: Mapping[Job, int], step: Sequence[Work]) -> dict[Job, list[int]]:
-        drafts: dict[Job, list[int]] = {job: [] for job in counts}
+    def draft(self, counts: Mapping[Sequence, int], step: Step) -> dict[Sequence, list[int]]:
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
         # The layer takes each token at the position before the token's own.
-        rows = [work._replace(start=work.start - 1) for work in step if work.job in counts]
-        while rows := [row for row in rows if len(drafts[row.job]) < counts[row.job]]:
-            for number, token in enumerate(self._predict(rows)):
-                drafts[rows[number].job].append(token)
-                rows[number] = rows[number]._replace(start=rows[number].end, tokens=[token])
-        for job, draft in drafts.items():
-            self._records[job].unchecked = list(enumerate(draft))
+        entries = [e._replace(start=e.start - 1) for e in step.scheduled if e.sequence in counts]
+        while entries := [e for e in entries if len(drafts[e.sequence]) < counts[e.sequence]]:
+            for number, token in enumerate(self._run_mtp(entries, step.page_extent)):
+                entry = entries[number]
+                drafts[entry.sequence].append(token)
+                entries[number] = entry._replace(start=entry.end, tokens=[token])
+        for sequence, tokens in drafts.items():
+            self._records[sequence].unverified = list(enumerate(tokens))
         return drafts
 
-    def saw(self, job: Job, token: int) -> None:
-        if job not in self._records:
-            self._records[job] = _Record()
-        record = self._records[job]
-        record.odds.fade()
-        if record.unchecked:
-            place, guess = record.unchecked.pop(0)
-            record.odds.saw(place, guess == token)
-            if guess != token:
-                record.unchecked = []
+    def note_token(self, sequence: Sequence, token: int) -> None:
+        if sequence not in self._records:
+            self._records[sequence] = _MtpRecord()
+        record = self._records[sequence]
+        record.rates.decay()
+        if record.unverified:
+            place, drafted = record.unverified.pop(0)
+            record.rates.note(place, drafted == token)
+            if drafted != token:
+                record.unverified = []

@@ -1,29 +1,29 @@
-"""Guesses that a text goes on as it did the last time that it ended in the same way."""
+"""Prompt lookup: drafts what followed the last time that the text ended in the same way."""
 
 import bisect
 from collections.abc import Sequence
 
-from localmla.engine.speculation.odds import Odds
+from localmla.engine.speculation.acceptance import AcceptanceRates
 
-# Matches are told apart by their length, from each of these on.
+# A match's kind is the last of these lengths that it reaches. Each kind has its acceptance rate.
 _LENGTHS, _PRIORS = (2, 3, 5, 8, 16), (0.25, 0.35, 0.5, 0.65, 0.85)
 _SHORTEST, _LONG_ENOUGH = _LENGTHS[0], _LENGTHS[-1]
 
 
-class Lookup:
-    """It scores the guess that it would have made for each token, so it learns at no cost."""
+class PromptLookup:
+    """For each token it checks what it would have drafted, so it learns its rates at no cost."""
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self._text = "".join(map(chr, prompt))  # a character a token, for the speed of `rfind`
-        self._odds = Odds(_PRIORS)
+        self._rates = AcceptanceRates(_PRIORS)
         self._source = self._matched = 0  # where the match ends, and its length
         self._search()
 
     def add(self, token: int) -> None:
         hit = self._matched > 0 and self._text[self._source] == chr(token)
-        self._odds.fade()
+        self._rates.decay()
         if self._matched:
-            self._odds.saw(_kind(self._matched), hit)
+            self._rates.note(_kind(self._matched), hit)
         self._text += chr(token)
         if hit:
             self._source, self._matched = self._source + 1, self._matched + 1
@@ -31,17 +31,17 @@ class Lookup:
             self._search()
 
     def chances(self, count: int) -> list[float]:
-        """Of each guess, if those before it are right."""
+        """That each draft token is accepted, given that those before it are."""
         lengths = range(self._matched, self._matched + count) if self._matched else ()
-        return [self._odds.of(_kind(length)) for length in lengths]
+        return [self._rates.of(_kind(length)) for length in lengths]
 
-    def guesses(self, count: int) -> list[int]:
+    def draft(self, count: int) -> list[int]:
         """A match that runs into the end of the text is a loop, which goes round again."""
         known = self._text[self._source : self._source + count]
         return [ord(known[number % len(known)]) for number in range(count)]
 
     def _search(self) -> None:
-        """For the latest of the longest matches."""
+        """Finds the latest of the longest matches of the text's end."""
         text, limit = self._text, len(self._text) - 1
         self._source = self._matched = 0
         for length in range(_SHORTEST, _LONG_ENOUGH + 1):

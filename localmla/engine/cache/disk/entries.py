@@ -1,6 +1,7 @@
-"""An entry is one page of the KV cache: its key, and its file."""
+"""An entry is one page of the KV cache, or the snapshot at a page's end: its key and its file."""
 
 import hashlib
+import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ HEADER_BYTES = _HEADER.size
 
 class Entry(NamedTuple):
     parent: bytes  # the key of the page before, or the model's for the first
-    tokens: bytes
+    tokens: bytes  # their cache keys; a snapshot has none
     depth: int  # how many pages come before it
 
     @property
@@ -31,6 +32,15 @@ class Entry(NamedTuple):
         """In tokens."""
         return len(self.tokens) // TOKEN_BYTES
 
+    @property
+    def snapshot(self) -> "Entry":
+        """The one at the end of this page. As the page's child, it is deleted with the page."""
+        return Entry(self.key, b"", self.depth + 1)
+
+    @property
+    def is_snapshot(self) -> bool:
+        return not self.tokens
+
     def shared_with(self, other: "Entry") -> int:
         """How many tokens both start with."""
         pairs = enumerate(zip(self.tokens, other.tokens, strict=False))
@@ -41,13 +51,18 @@ class Entry(NamedTuple):
 def entries_of(model: bytes, tokens: Sequence[int]) -> Iterator[Entry]:
     parent = model
     for depth, start in enumerate(range(0, len(tokens), PAGE_TOKENS)):
-        own = tokens[start : start + PAGE_TOKENS]
-        yield (entry := Entry(parent, struct.pack(f"<{len(own)}I", *own), depth))
+        page = tokens[start : start + PAGE_TOKENS]
+        yield (entry := Entry(parent, struct.pack(f"<{len(page)}I", *page), depth))
         parent = entry.key
 
 
 def file_name(key: bytes) -> str:
     return key.hex() + SUFFIX
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Only those that we can have written: someone may keep other files there."""
+    return [path for path in folder.glob(f"*{SUFFIX}") if re.fullmatch("[0-9a-f]{64}", path.stem)]
 
 
 def write_rows(folder: Path, entry: Entry, rows: memoryview) -> None:
@@ -64,9 +79,9 @@ def write_rows(folder: Path, entry: Entry, rows: memoryview) -> None:
         raise
 
 
-def read_rows(folder: Path, entry: Entry, token_bytes: int) -> memoryview | None:
+def read_rows(folder: Path, entry: Entry, nbytes: int) -> memoryview | None:
     """None unless the file is whole, and this very entry's."""
-    rows = memoryview(bytearray(entry.size * token_bytes))
+    rows = memoryview(bytearray(nbytes))
     try:
         with (folder / file_name(entry.key)).open("rb") as file:
             header = file.read(HEADER_BYTES)

@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from localmla.checkpoint.architecture import LongRope
 from localmla.checkpoint.shards import weight_files
 from localmla.engine.cache.disk.entries import FORMAT_VERSION
-from localmla.engine.runner.runner import Runner
+from localmla.engine.cache.storage import CacheStorage
 from localmla.errors import ModelError
 
 
@@ -41,13 +40,16 @@ class Stamp(NamedTuple):
         return bool(self.files) and self == Stamp.of(self.folder)
 
 
-def model_key(stamp: Stamp, runner: Runner) -> bytes:
-    scaling = runner.decoder.architecture.attention.rope.scaling
+def model_key(stamp: Stamp, storage: CacheStorage, kernels_name: str, long_rope: bool) -> bytes:
+    """`long_rope` says that the context has switched the model to its other rope factors."""
     facts = {
         "version": FORMAT_VERSION,
         "files": stamp.files,
-        "caches": [[c.type, c.rows.shape[1:], c.rows.device.type] for c in runner.caches],
-        "kernels": runner.kernels.name.split()[0],  # whatever the card or the threads
-        "long_rope": isinstance(scaling, LongRope) and scaling.is_long(runner.plan.context),
+        "caches": [[c.type, c.rows.shape[1:], c.rows.device.type] for c in storage.paged()],
+        "kernels": kernels_name.split()[0],  # without the card or the threads
+        "long_rope": long_rope,
     }
+    if storage.layout.snapshots:
+        paged = (storage.paged(group + 1) for group in range(len(storage.layout.windows)))
+        facts["snapshots"] = [storage.layout.windows, [caches[0].type for caches in paged]]
     return hashlib.sha256(json.dumps(facts).encode()).digest()

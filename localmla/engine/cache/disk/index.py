@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from localmla.engine.cache.disk.entries import FORMAT_VERSION, SUFFIX
+from localmla.engine.cache.disk.entries import FORMAT_VERSION, files_in
 
 INDEX = "index.sqlite"
-_PATIENCE_S = 2  # with another process, which holds the lock while it writes one page
+_TIMEOUT_S = 2  # for another process, which holds the lock while it writes one page
 # Any other error says that the file is not the index that we wrote.
 _TRANSIENT = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM", "READONLY")
 _TYPES: dict[str, type] = {"key": bytes, "tokens": bytes, "bytes": int}
@@ -49,7 +49,7 @@ def transaction(folder: Path, writes: bool) -> Iterator[sqlite3.Connection]:
     """Each opens the file afresh, since anyone may delete it. What fails is an `OSError`."""
     _make_private(folder)
     try:
-        with contextlib.closing(sqlite3.connect(folder / INDEX, _PATIENCE_S)) as index:
+        with contextlib.closing(sqlite3.connect(folder / INDEX, _TIMEOUT_S)) as index:
             index.row_factory = _checked_row
             for setting in ("synchronous = OFF", "foreign_keys = ON", "secure_delete = ON"):
                 index.execute(f"PRAGMA {setting}")
@@ -68,6 +68,16 @@ def transaction(folder: Path, writes: bool) -> Iterator[sqlite3.Connection]:
         raise DamagedIndexError(f"its index was damaged: {error}") from None
 
 
+def scrub(folder: Path) -> None:
+    """Rewrites the index. Even `secure_delete` leaves copies of rows that a b-tree has moved."""
+    try:
+        with contextlib.closing(sqlite3.connect(folder / INDEX, _TIMEOUT_S)) as index:
+            index.execute("PRAGMA temp_store = MEMORY")  # no copy goes to the temporary folder
+            index.execute("VACUUM")
+    except sqlite3.Error as error:
+        raise OSError(str(error)) from None
+
+
 def _checked_row(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> tuple[Any, ...]:
     """SQLite has no checksums, and a flipped bit may change a value's type."""
     for (column, *_), value in zip(cursor.description, row, strict=True):
@@ -78,7 +88,8 @@ def _checked_row(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> tuple[Any, ...
 
 def empty(folder: Path) -> None:
     """It takes no lock and no free space, so it works whatever else has gone wrong."""
-    for path in [*folder.glob(f"{INDEX}*"), *folder.glob(f"*{SUFFIX}")]:
+    index_files = (folder / f"{INDEX}{suffix}" for suffix in ("", "-journal", "-wal", "-shm"))
+    for path in [*index_files, *files_in(folder)] if folder.is_dir() else []:
         path.unlink(missing_ok=True)
 
 

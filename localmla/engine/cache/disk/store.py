@@ -11,7 +11,7 @@ from typing import NamedTuple
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.engine.cache.disk import entries
 from localmla.engine.cache.disk.entries import Entry, entries_of
-from localmla.engine.cache.disk.index import INDEX, DamagedIndexError, empty, transaction
+from localmla.engine.cache.disk.index import INDEX, DamagedIndexError, empty, scrub, transaction
 from localmla.engine.cache.disk.settings import CacheSettings, settings_file
 from localmla.errors import LocalmlaError, ResourceError
 from localmla.files import home
@@ -33,13 +33,18 @@ WITH RECURSIVE branch (key) AS (
 _ONLY_OURS = "NOT EXISTS (SELECT 1 FROM users WHERE users.key = entries.key AND chat != :chat)"
 _OUTGROWN = f"""
 SELECT key FROM entries WHERE parent = :parent AND tokens = substr(:tokens, 1, length(tokens))
-AND {_ONLY_OURS}
+AND length(tokens) > 0 AND {_ONLY_OURS}
 """
 
 
 class Match(NamedTuple):
     entry: Entry
     shared: int  # how many of its first tokens are those wanted
+
+    @property
+    def end(self) -> int:
+        """The length of the prefix that it completes."""
+        return self.entry.depth * PAGE_TOKENS + self.shared
 
 
 class Usage(NamedTuple):
@@ -48,7 +53,7 @@ class Usage(NamedTuple):
 
 
 class Store:
-    """Whoever uses an entry uses its ancestors, so that deleting never cuts off what is left.
+    """A user of an entry is a user of its ancestors too, so deleting never leaves an orphan.
 
     A user is a chat's id, or "" for everything else.
     """
@@ -63,30 +68,37 @@ class Store:
         """Read each time, so that a running server obeys `localmla cache`."""
         return CacheSettings.read(self.settings_file)
 
-    def find(self, model: bytes, tokens: Sequence[int], known: int) -> list[Match]:
-        """The pages that hold more of these tokens' start than the `known` first."""
+    def find(
+        self, model: bytes, tokens: Sequence[int], known: int, needs_snapshot: bool = False
+    ) -> list[Match]:
+        """The pages that hold a longer prefix of the tokens than the `known` first ones.
+
+        With `needs_snapshot`, they end at the last one that has a snapshot.
+        """
         if not self._exists() or not self.settings.enabled:
             return []
         matches = []
         with contextlib.suppress(DamagedIndexError), transaction(self.folder, False) as index:
             for wanted in itertools.islice(entries_of(model, tokens), known // PAGE_TOKENS, None):
                 match = _nearest(index, wanted)
-                if match and wanted.depth * PAGE_TOKENS + match.shared > known:
+                if match and match.shared and match.end > known:
                     matches.append(match)
                 if not match or match.shared < PAGE_TOKENS:
                     break
+            while needs_snapshot and matches and not _has_snapshot(index, matches[-1]):
+                matches.pop()
         return matches
 
-    def read(self, entry: Entry, token_bytes: int) -> memoryview | None:
-        """One that is damaged is dropped, with all that follow it."""
-        rows = entries.read_rows(self.folder, entry, token_bytes)
+    def read(self, entry: Entry, nbytes: int) -> memoryview | None:
+        """None for a damaged entry, which is deleted with all that follow it."""
+        rows = entries.read_rows(self.folder, entry, nbytes)
         if rows is None and self._exists():
             with transaction(self.folder, True) as index:
                 self._delete(index, index.execute(_BRANCH, [entry.key]))
         return rows
 
-    def claim(self, model: bytes, tokens: Sequence[int], chat: str) -> list[Entry]:
-        """Notes a use of these tokens' entries, and returns those that are still to be added."""
+    def claim(self, pages: Sequence[Entry], snapshots: Sequence[Entry], chat: str) -> list[Entry]:
+        """Notes a use of a sequence's entries, and returns those that are still to be added."""
         if not self.settings.enabled:
             return []
         with transaction(self.folder, True) as index:
@@ -94,11 +106,9 @@ class Store:
                 self._sweep(index)
             if _was_deleted(index, chat):
                 return []
-            used, chain = _next_use(index), entries_of(model, tokens)
-            for entry in chain:
-                if not _use(index, entry, chat, used):
-                    return [entry, *chain]
-        return []
+            used = _next_use(index)
+            missing = list(itertools.dropwhile(lambda page: _use(index, page, chat, used), pages))
+            return missing + [entry for entry in snapshots if not _use(index, entry, chat, used)]
 
     def add(self, entry: Entry, rows: memoryview, chat: str) -> bool:
         """After its parent. False if that has gone, or there is no room."""
@@ -127,13 +137,14 @@ class Store:
             now = time.time()
             index.execute("DELETE FROM deleted_chats WHERE time < ?", [now - _TOMBSTONE_S])
             index.execute("REPLACE INTO deleted_chats VALUES (?, ?)", [chat, now])
-            own = index.execute(f"SELECT key FROM entries WHERE {_ONLY_OURS}", {"chat": chat})
-            self._delete(index, own)
+            unshared = index.execute(f"SELECT key FROM entries WHERE {_ONLY_OURS}", {"chat": chat})
+            self._delete(index, unshared)
             index.execute("DELETE FROM users WHERE chat = ?", [chat])
             self._sweep(index)
+        scrub(self.folder)
 
     def trim(self) -> None:
-        """To the limit."""
+        """Deletes the oldest entries, down to the limit in the settings."""
         if self._exists():
             with contextlib.suppress(DamagedIndexError), transaction(self.folder, True) as index:
                 self._make_room(index, 0, _next_use(index))
@@ -178,7 +189,7 @@ class Store:
     def _sweep(self, index: Connection) -> None:
         """Deletes the files of processes that were killed before they had listed them."""
         listed = {entries.file_name(key) for [key] in index.execute("SELECT key FROM entries")}
-        for path in self.folder.glob(f"*{entries.SUFFIX}"):
+        for path in entries.files_in(self.folder):
             if path.name not in listed:
                 path.unlink(missing_ok=True)
         self._swept = True
@@ -205,6 +216,11 @@ def _nearest(index: Connection, wanted: Entry) -> Match | None:
     near = (wanted._replace(tokens=tokens) for [tokens] in found)
     matches = (Match(entry, entry.shared_with(wanted)) for entry in near)
     return max(matches, key=lambda match: match.shared, default=None)
+
+
+def _has_snapshot(index: Connection, match: Match) -> bool:
+    found = index.execute("SELECT 1 FROM entries WHERE key = ?", [match.entry.snapshot.key])
+    return match.shared == PAGE_TOKENS and found.fetchone() is not None
 
 
 def _use(index: Connection, entry: Entry, chat: str, used: int) -> bool:

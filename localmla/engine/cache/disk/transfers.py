@@ -1,41 +1,52 @@
-"""Restoring and saving: threads work on the disk, and the engine's own copies pages."""
+"""Restoring and saving. Threads work on the disk, and the engine's thread copies the pages."""
 
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
-from localmla.engine.cache.disk.rows import PageRows
-from localmla.engine.cache.disk.store import Store
-from localmla.engine.cache.radix import Pages
-from localmla.engine.runner.runner import Runner
-from localmla.engine.scheduler.scheduler import Scheduler
-from localmla.engine.scheduler.sequence import Job
+from localmla.engine.cache.block_table import BlockTable
+from localmla.engine.cache.disk.copier import Copier
+from localmla.engine.cache.disk.entries import Entry, entries_of
+from localmla.engine.cache.disk.store import Match, Store
+from localmla.engine.cache.pool import Pool
+from localmla.engine.cache.radix import Node, RadixTree
+from localmla.engine.cache.snapshots import Snapshot, Snapshots
 from localmla.errors import LocalmlaError
 from localmla.reporting import Reporter
 from localmla.sizes import MIB
 
-PATIENCE_S = 5.0  # with one read or write
-UNWRITTEN_BYTES = 32 * MIB  # of copies that wait for the disk, or one page if that is more
-_READERS = 2  # and as many pages are read ahead for a job
+TIMEOUT_S = 5.0  # for one read or write
+UNWRITTEN_BYTES = 32 * MIB  # of copies that wait for the disk, or one copy if that is larger
+_READERS = 2  # and as many pages are read ahead for a sequence
 
 T = TypeVar("T")
-Steps = Generator[Future[Any], None, T]  # yields each result that it must wait for
+Steps = Generator[Future[Any], None, T]  # yields each future that it must wait for
+
+
+class LiveCache(Protocol):
+    """What a transfer needs of the `CacheManager`."""
+
+    pages: Pool
+    tree: RadixTree
+    snapshots: Snapshots
+
+    def skip_to(self, table: BlockTable, end: int) -> Snapshot | None: ...
 
 
 class Transfer:
-    """Goes on by a page at a time, so that the engine can step in between."""
+    """Advances by a page at a time, so that the engine can step in between."""
 
     def __init__(self, steps: Steps[None]) -> None:
         self._steps = steps
-        self.awaited: Future[Any] | None = None  # None once it has ended
+        self.awaited: Future[Any] | None = None  # None once the transfer has ended
         self._resume()
 
-    def go_on(self) -> None:
+    def advance(self) -> None:
         """It never waits."""
-        if self.awaited and (self.awaited.done() or time.monotonic() - self._since_s > PATIENCE_S):
+        if self.awaited and (self.awaited.done() or time.monotonic() - self._since_s > TIMEOUT_S):
             self._resume()
 
     def _resume(self) -> None:
@@ -44,42 +55,63 @@ class Transfer:
 
 
 class Transfers:
-    """Whatever goes wrong with the disk ends only the transfer, and is told once."""
+    """Whatever goes wrong with the disk ends only that transfer, and the user is told once."""
 
-    def __init__(self, store: Store, model: bytes, runner: Runner, reporter: Reporter) -> None:
-        self._store, self._model, self._runner, self._reporter = store, model, runner, reporter
-        self._rows = PageRows(runner.caches)
+    def __init__(
+        self,
+        store: Store,
+        model_key: bytes,
+        copier: Copier,
+        reclaim_pages: Callable[[int], None],
+        reporter: Reporter,
+    ) -> None:
+        """`reclaim_pages` takes so many of the first pages back from any experts that they hold."""
+        self._store, self._model_key, self._copier = store, model_key, copier
+        self._reclaim_pages, self._reporter = reclaim_pages, reporter
         self._readers, self._writer = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(1)
         self._has_warned = False
 
-    def restore(self, scheduler: Scheduler, job: Job) -> Steps[None]:
-        """Into the job's own pages, as if it computed them. It must keep its seat meanwhile."""
-        seat, store = scheduler.running[job], self._store
-        wanted = job.tokens[: seat.known - 1]
-        lookup = self._readers.submit(store.find, self._model, wanted, seat.computed)
+    def restore(self, live: LiveCache, table: BlockTable) -> Steps[None]:
+        """Into the table's pages, as if it had computed them. Stop it if the table is freed."""
+        wanted, needs_snapshot = table.keys[: table.prefill_end - 1], live.snapshots.capacity > 0
+        lookup = self._readers.submit(
+            self._store.find, self._model_key, wanted, table.computed, needs_snapshot
+        )
         matches = (yield from self._result(lookup)) or []
         reads: deque[Future[memoryview | None]] = deque()
-        for number, (entry, count) in enumerate(matches):
+        for number, match in enumerate(matches):
             for ahead in matches[number + len(reads) : number + _READERS]:
-                reads.append(self._readers.submit(store.read, ahead.entry, self._rows.token_bytes))
+                nbytes = ahead.entry.size * self._copier.token_bytes
+                reads.append(self._readers.submit(self._store.read, ahead.entry, nbytes))
             if (rows := (yield from self._result(reads.popleft()))) is None:
                 return
-            self._runner.reserve(scheduler.pages.extent)
-            self._rows.put(seat.pages[entry.depth], count, rows)
-            scheduler.skip_to(job, entry.depth * PAGE_TOKENS + count)
+            self._reclaim_pages(live.pages.extent)
+            self._copier.write_page(table.pages[match.entry.depth], match.shared, rows)
+            if not needs_snapshot:
+                live.skip_to(table, match.end)
+        if needs_snapshot and matches:
+            yield from self._restore_snapshot(live, table, matches[-1])
 
-    def save(self, pages: Pages, tokens: Sequence[int], chat: str) -> Steps[None]:
-        """As far as they are in the tree. It holds no page, so that no job waits for the disk."""
-        path, count = pages.match(tokens)
-        claim = self._writer.submit(self._store.claim, self._model, tokens[:count], chat)
+    def save(
+        self, live: LiveCache, keys: Sequence[int], snapshots_end: int, chat: str
+    ) -> Steps[None]:
+        """As far as the keys are in the tree. It holds no page, so no sequence waits for it."""
+        path, count = live.tree.match(keys)
+        pages = list(entries_of(self._model_key, keys[:count]))
+        snapshots = [
+            page.snapshot
+            for page, node in zip(
+                pages, path[: min(count, snapshots_end) // PAGE_TOKENS], strict=False
+            )
+            if node in live.snapshots
+        ]
+        claim = self._writer.submit(self._store.claim, pages, snapshots, chat)
+        missing = (yield from self._result(claim)) or []
         writes: deque[Future[bool]] = deque()
-        for entry in (yield from self._result(claim)) or ():
-            if not path[entry.depth].is_cached:
-                break
-            rows = self._rows.take(path[entry.depth].page, entry.size)
-            writes.append(self._writer.submit(self._store.add, entry, rows, chat))
-            if (len(writes) + 1) * self._rows.page_bytes <= UNWRITTEN_BYTES:
-                yield claim  # which is done: only a pause
+        for entry, data in self._copies(live, path, missing):
+            writes.append(self._writer.submit(self._store.add, entry, data, chat))
+            if (len(writes) + 1) * len(data) <= UNWRITTEN_BYTES:
+                yield claim  # which is done, so this only lets the engine step
             elif not (yield from self._result(writes.popleft())):
                 return
         while writes and (yield from self._result(writes.popleft())):
@@ -88,6 +120,24 @@ class Transfers:
     def close(self) -> None:
         for threads in (self._readers, self._writer):
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def _restore_snapshot(self, live: LiveCache, table: BlockTable, last: Match) -> Steps[None]:
+        nbytes = self._copier.snapshot_bytes(last.end)
+        read = self._readers.submit(self._store.read, last.entry.snapshot, nbytes)
+        data = yield from self._result(read)
+        if data is not None and (snapshot := live.skip_to(table, last.end)):
+            self._copier.write_snapshot(snapshot, data)
+
+    def _copies(
+        self, live: LiveCache, path: list[Node], entries: list[Entry]
+    ) -> Iterator[tuple[Entry, memoryview]]:
+        """Each is made when it is asked for, unless its page or snapshot is evicted by then."""
+        for entry in entries:
+            if entry.is_snapshot:
+                if (node := path[entry.depth - 1]) in live.snapshots:
+                    yield entry, self._copier.read_snapshot(live.snapshots[node])
+            elif (node := path[entry.depth]).is_cached:
+                yield entry, self._copier.read_page(node.page, entry.size)
 
     def _result(self, future: Future[T]) -> Steps[T | None]:
         yield future

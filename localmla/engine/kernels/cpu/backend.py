@@ -13,6 +13,7 @@ from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.cpu.views import address, native, rows
+from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
@@ -22,7 +23,6 @@ from localmla.engine.kernels.weights import (
     Routing,
 )
 from localmla.engine.request import SAMPLING_PARAMS
-from localmla.engine.sampling.state import SamplerState
 from localmla.errors import InputError, ResourceError
 from localmla.formats.matrix import Matrix
 

@@ -22,6 +22,7 @@ from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
 from localmla.engine.kernels.gpu.router import route
+from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
@@ -32,7 +33,6 @@ from localmla.engine.kernels.weights import (
     Routing,
 )
 from localmla.engine.options import MAX_SEQUENCES
-from localmla.engine.sampling.state import SamplerState
 from localmla.formats.matrix import Matrix
 
 MOST_FOR_GEMV = 4  # tokens; beyond that, tensor cores are worth their extra launches

@@ -1,4 +1,4 @@
-"""The GPU's side of the hand-off: it writes to pinned RAM, and waits there for the answer."""
+"""The GPU's side of a mailbox: it writes to pinned RAM, and waits there for the answer."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from triton.language.extra.cuda import globaltimer
 
 from localmla.engine.kernels.gpu.common import INTERPRETED, begin, kernel, wait
 
-PATIENCE_S = 5
+TIMEOUT_S = 5
 WHOLE_SHARE = 1024
 _WHOLE_SHARE = tl.constexpr(WHOLE_SHARE)
 # The clock: the current layer's start and picks across PCIe (in WHOLE_SHARE), then running totals.
 CLOCK_SIZE = 5
 _START_NS, _PICKS, _GPU_NS, _PCIE_NS, _PCIE_PICKS = map(tl.constexpr, range(CLOCK_SIZE))
-_PATIENCE_NS = tl.constexpr(PATIENCE_S * 10**9)
+_TIMEOUT_NS = tl.constexpr(TIMEOUT_S * 10**9)
 
 
 @triton.jit
@@ -90,14 +90,14 @@ def post(
     experts: tl.tensor,
     weights: tl.tensor,
     addresses: tl.tensor,
-    own_experts: tl.tensor,
+    gpu_experts: tl.tensor,
     inputs: tl.tensor,
     posted_experts: tl.tensor,
     posted_weights: tl.tensor,
     posted: tl.tensor,
     clock: tl.tensor,
     orders: tl.tensor,
-    turn: tl.int32,
+    moe_index: tl.int32,
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -119,11 +119,11 @@ def post(
     tl.store(inputs + places, tl.load(x + places, columns < HIDDEN), columns < HIDDEN)
     chosen = tl.load(experts + picks, ranks < TOP_K, -1)
     taken, left = _divide(chosen, addresses, orders, EXPERTS, GROUPS, USES_PCIE)
-    own = tl.where(taken > 0, chosen + EXPERTS + (GROUPS - taken << 16), chosen)
-    tl.store(own_experts + picks, own, ranks < TOP_K)
+    for_gpu = tl.where(taken > 0, chosen + EXPERTS + (GROUPS - taken << 16), chosen)
+    tl.store(gpu_experts + picks, for_gpu, ranks < TOP_K)
     tl.store(posted_experts + picks, left, ranks < TOP_K)
     tl.store(posted_weights + picks, tl.load(weights + picks, ranks < TOP_K), ranks < TOP_K)
-    _publish(posted + token, tl.load(orders) + turn)
+    _publish(posted + token, tl.load(orders) + moe_index)
     tl.atomic_add(
         clock + _PICKS, tl.sum(taken).to(tl.int64) * _WHOLE_SHARE // GROUPS, sem="relaxed"
     )
@@ -131,11 +131,11 @@ def post(
 
 
 @kernel
-def foretell(
+def forecast(
     experts: tl.tensor,
     addresses: tl.tensor,
     orders: tl.tensor,
-    foreseen: tl.tensor,
+    forecast_picks: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -147,29 +147,37 @@ def foretell(
     ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
     chosen = tl.load(experts + ranks, ranks < TOP_K, -1)
     _, left = _divide(chosen, addresses, orders, EXPERTS, GROUPS, USES_PCIE)
-    tl.store(foreseen + ranks, left, ranks < TOP_K)
+    tl.store(forecast_picks + ranks, left, ranks < TOP_K)
 
 
 @triton.jit
-def _await(answered: tl.tensor, gave_up: tl.tensor, ticket: tl.tensor, start_ns: tl.tensor) -> None:
-    """A time-out sets `gave_up`, which ends every later wait at once."""
-    turns = 0
+def _await(
+    answered: tl.tensor, timed_out: tl.tensor, ticket: tl.tensor, start_ns: tl.tensor
+) -> None:
+    """A time-out sets `timed_out`, which ends every later wait at once."""
+    polls = 0
     waiting = _read_flag(answered) != ticket
     while waiting:
         waiting = _read_flag(answered) != ticket
-        if turns % 64 == 0:  # each read crosses the bus, and would delay the next
-            late = _now_ns() - start_ns > _PATIENCE_NS
-            tl.store(gave_up + tl.zeros((256,), tl.int32), 1, late)  # from whichever thread is late
-            waiting &= _read_flag(gave_up) == 0
-        turns += 1
+        if polls % 64 == 0:  # each read crosses the bus, and would delay the next
+            late = _now_ns() - start_ns > _TIMEOUT_NS
+            tl.store(
+                timed_out + tl.zeros((256,), tl.int32), 1, late
+            )  # from whichever thread is late
+            waiting &= _read_flag(timed_out) == 0
+        polls += 1
 
 
 @kernel
 def await_answer(
-    answered: tl.tensor, gave_up: tl.tensor, orders: tl.tensor, turn: tl.int32, EARLY: tl.constexpr
+    answered: tl.tensor,
+    timed_out: tl.tensor,
+    orders: tl.tensor,
+    moe_index: tl.int32,
+    EARLY: tl.constexpr,
 ) -> None:
     wait(EARLY)
-    _await(answered, gave_up, tl.load(orders) + turn, _now_ns())
+    _await(answered, timed_out, tl.load(orders) + moe_index, _now_ns())
 
 
 @kernel
@@ -177,21 +185,21 @@ def collect(
     residual: tl.tensor,
     outputs: tl.tensor,
     answered: tl.tensor,
-    gave_up: tl.tensor,
+    timed_out: tl.tensor,
     clock: tl.tensor,
     orders: tl.tensor,
-    turn: tl.int32,
+    moe_index: tl.int32,
     HIDDEN: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     begin(EARLY)
-    ticket, start_ns = tl.load(orders) + turn, _now_ns()
+    ticket, start_ns = tl.load(orders) + moe_index, _now_ns()
     if tl.program_id(0) == 0:
         across = tl.atomic_xchg(clock + _PICKS, 0, sem="relaxed")
         spent_ns = start_ns - tl.load(clock + _START_NS)
         tl.atomic_add(clock + tl.where(across > 0, _PCIE_NS, _GPU_NS), spent_ns, sem="relaxed")
         tl.atomic_add(clock + _PCIE_PICKS, across, sem="relaxed")
-    _await(answered, gave_up, ticket, start_ns)
+    _await(answered, timed_out, ticket, start_ns)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
     places, inside = tl.program_id(0) * HIDDEN + columns, columns < HIDDEN
     answer = tl.load(outputs + places, inside)  # every thread has acquired the flag

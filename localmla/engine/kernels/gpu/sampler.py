@@ -16,7 +16,7 @@ from localmla.engine import request
 from localmla.engine.kernels import interface
 from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
 from localmla.engine.kernels.gpu.device import Device
-from localmla.engine.sampling.state import SamplerState
+from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.sizes import ceil_div
 
 _BLOCK, _DIGIT_BITS, _DIGITS = tl.constexpr(1024), tl.constexpr(5), tl.constexpr(32)

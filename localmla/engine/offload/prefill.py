@@ -1,0 +1,175 @@
+"""Serves prefill's misses: busy experts pass through a ring in VRAM; the CPU runs the others."""
+
+import contextlib
+import dataclasses
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from localmla.checkpoint.architecture import Mixture
+from localmla.engine.kernels.gpu import grouped_moe, rowwise
+from localmla.engine.kernels.gpu.backend import MOST_FOR_GEMV
+from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.weights import Routing
+from localmla.engine.model.decoder import Decoder
+from localmla.engine.offload.balance import Balance, cpu_work
+from localmla.engine.offload.host import HostExperts
+from localmla.engine.offload.mailbox import Mailbox
+from localmla.engine.offload.pool import ExpertPool
+from localmla.engine.offload.ring import Ring, Wave
+from localmla.platform.cuda import Cuda
+
+# From so many tokens for the average expert, all experts are streamed. Not waiting for the router
+# keeps the bus busy during attention, which gains more than the CPU's help would.
+_TOKENS_TO_STREAM_ALL = 32
+# With fewer, the likeliest experts are sent ahead of the router, if most experts will be picked and
+# a layer's uploads take longer than its launches.
+_TOKENS_TO_SEND_AHEAD, _LAUNCHES_S = 2, 3e-3
+_NO_EXPERTS = np.zeros(0, int)
+
+
+def longest_shared_chunk(mixture: Mixture) -> int:
+    """In tokens. The CPU takes no part in a longer one."""
+    return _TOKENS_TO_STREAM_ALL * mixture.experts // mixture.top_k
+
+
+class PrefillOffloader:
+    """A kernel waits for the CPU's share, so the host can launch the next layer meanwhile."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        host: HostExperts,
+        mailbox: Mailbox,
+        device: Device,
+        cuda: Cuda,
+        pool: ExpertPool,
+        ring_slots: int,
+    ) -> None:
+        self.mailbox, self.balance = mailbox, Balance(pool.slot_bytes)
+        self.pcie_s, self.streamed_experts = 0.0, 0  # so far
+        self._layers, self._moe_index, self._pool = decoder.layers, host.moe_index, pool
+        self._device, self._cuda = device, cuda
+        self._is_pinned = pool.addresses[:, -1] != 0  # for each MoE layer
+        stager = None if self._is_pinned.all() else host.kernels
+        self._ring = Ring(ring_slots, pool.slot_bytes, pool.experts, cuda, stager)
+        self._unsent: deque[Wave] = deque()
+        self._wave_counts = [0] * len(self._moe_index)  # in this step, for each MoE layer
+        self._sent_ahead = _NO_EXPERTS  # of the next MoE layer
+        self._cpu_s = self._cpu_work = 0.0  # the server's time before its last task, and that task
+        self._is_warming_up = False
+
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Inside, each layer launches every kernel that it can need, on no expert."""
+        self._is_warming_up = True
+        try:
+            yield
+        finally:
+            self._is_warming_up = False
+
+    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing | None:
+        index, missing = self._moe_index[layer], ~self._pool.in_vram
+        self._routing = routing
+        # Whether the experts in VRAM run along with the first wave, which saves launches.
+        self._joins_resident = len(x) > MOST_FOR_GEMV
+        self._ticket: int | None = None
+        is_shared = len(x) <= self.mailbox.max_tokens
+        if index == 0:
+            self._reset()
+        if self._is_warming_up:
+            self._unsent.append(Wave(self._pool.in_ram[index], _NO_EXPERTS, True))
+            self._wave_counts[index] = 1
+            self._ticket = self.mailbox.last_answered if is_shared else None
+        elif is_shared and missing[index].any():
+            streamed = self._share_with_cpu(index, x, routing, missing[index])
+            self._queue(index, streamed)
+            sent = len(self._sent_ahead) + len(streamed)
+            self._sent_ahead = self._likeliest(index + 1, missing, sent)
+            self._queue(index + 1, self._sent_ahead)
+        elif not is_shared and index == 0:
+            for later, absent in enumerate(missing):
+                self._queue(later, np.flatnonzero(absent))
+        self._fill_ring()
+        if not self._wave_counts[index]:
+            return routing
+        norm, gate_up = self._layers[layer].feed_forward.norm, self._pool.in_ram[index].gate_up
+        self._x = rowwise.to_operand(self._device, x, norm, gate_up.format)
+        return None if self._joins_resident and not self._is_warming_up else routing
+
+    def finish(self, layer: int, residual: Tensor) -> None:
+        index, block = self._moe_index[layer], self._layers[layer].feed_forward
+        for _ in range(self._wave_counts[index]):
+            experts = dataclasses.replace(self._pool.in_ram[index], addresses=self._ring.take())
+            grouped_moe.add_experts(self._device, residual, self._x, block, experts, self._routing)
+            self._ring.release()
+            self._fill_ring()
+        if self._ticket is not None:
+            self.mailbox.collect(residual, self._ticket)
+        seconds, arrived = self._ring.arrivals()
+        self.balance.note_pcie(seconds, arrived)
+        self.pcie_s += seconds
+
+    def close(self) -> None:
+        self._ring.close()
+
+    def _reset(self) -> None:
+        """At the start of a step, since the one before may have been interrupted."""
+        self._ring.drop_waves()
+        self._unsent.clear()
+        self._sent_ahead = _NO_EXPERTS
+        self._wave_counts = [0] * len(self._moe_index)
+
+    def _queue(self, index: int, experts: np.ndarray) -> None:
+        pool, size = self._pool, self._ring.wave_size
+        for first in range(0, len(experts), size):
+            joins = self._joins_resident and not self._wave_counts[index]
+            resident = pool.addresses[index, : pool.experts] if joins else None
+            wave = experts[first : first + size]
+            self._unsent.append(Wave(pool.in_ram[index], wave, self._is_pinned[index], resident))
+            self._wave_counts[index] += 1
+        self.streamed_experts += len(experts)
+
+    def _likeliest(self, index: int, missing: np.ndarray, streamed_before: int) -> np.ndarray:
+        """The experts that keep the bus busy until this layer's router has chosen."""
+        if (
+            index == len(missing)
+            or not self._is_pinned[index]
+            or self._routing.experts.numel() < _TOKENS_TO_SEND_AHEAD * missing.shape[1]
+            or streamed_before * self.balance.pcie_s < _LAUNCHES_S
+        ):
+            return _NO_EXPERTS
+        absent = np.flatnonzero(missing[index])
+        ranks = np.argsort(-self._pool.policy.counts[index, absent], kind="stable")
+        return np.sort(absent[ranks[: min(self._ring.wave_size, streamed_before // 2)]])
+
+    def _fill_ring(self) -> None:
+        while self._unsent and self._ring.has_room:
+            self._ring.send(self._unsent.popleft())
+
+    def _share_with_cpu(
+        self, index: int, x: Tensor, routing: Routing, missing: np.ndarray
+    ) -> np.ndarray:
+        """Sets the CPU to work on the experts with the fewest tokens, and returns the others."""
+        box, count = self.mailbox, len(x)
+        box.inputs[:count].copy_(x, non_blocking=True)
+        box.routing.weights[:count].copy_(routing.weights, non_blocking=True)
+        routed = self._cuda.record_timed_event()
+        picks = box.routing.experts[:count].copy_(routing.experts).numpy()  # the layer's one wait
+        before_s, self._cpu_s = self._cpu_s, box.served()[0]
+        self.balance.note_cpu(self._cpu_s - before_s, self._cpu_work)
+        tokens = np.bincount(picks.ravel(), minlength=len(missing)) * missing
+        tokens[self._sent_ahead], backlog_s = 0, len(self._sent_ahead) * self.balance.pcie_s
+        if backlog_s:
+            backlog_s = max(0, backlog_s - self._ring.oldest.lead_s(routed))
+        on_cpu, streamed = self.balance.divide(tokens, backlog_s)
+        self._cpu_work = float(cpu_work(tokens[on_cpu]).sum())
+        if len(on_cpu):
+            kept = np.full(len(missing), -1, np.int32)
+            kept[on_cpu] = on_cpu
+            picks[:] = kept[picks]
+            self._ticket = box.expect(count, range(index, index + 1))
+            box.posted.numpy()[:] = self._ticket
+        return streamed

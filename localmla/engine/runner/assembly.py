@@ -1,0 +1,135 @@
+"""Puts a runner together from loaded weights, for each kind of device."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from localmla.engine.cache.storage import CacheStorage
+from localmla.engine.kernels.cpu.backend import CpuKernels
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.model.decoder import Decoder, Offloader
+from localmla.engine.model.mtp import PredictionLayer
+from localmla.engine.offload.host import HostExperts
+from localmla.engine.options import Options
+from localmla.engine.planning.plan import Plan
+from localmla.engine.runner.cpu_replay import CpuReplayExecutor
+from localmla.engine.runner.executor import EagerExecutor
+from localmla.engine.runner.input_batch import InputBatch
+from localmla.engine.runner.io import BlockingIo, Io, QueuedIo
+from localmla.engine.runner.model import Model, Stage
+from localmla.engine.runner.runner import Runner
+from localmla.engine.sampling.sampler import Sampler
+from localmla.engine.speculation.mtp import MtpHead
+from localmla.reporting import Reporter
+
+if TYPE_CHECKING:  # they import Triton and CUDA, which a computer with no GPU may lack
+    from localmla.engine.kernels.gpu.backend import GpuKernels
+    from localmla.engine.offload.manager import OffloadManager
+    from localmla.platform.cuda import Cuda
+
+
+class Weights(NamedTuple):
+    """A loaded model."""
+
+    decoder: Decoder
+    mtp: PredictionLayer | None = None
+    mtp_offloader: Offloader | None = None  # for the MTP layer's experts, if they are in RAM
+    trace: np.ndarray | None = None  # picks that replace the routers', for measuring
+
+
+def eager_runner(
+    weights: Weights,
+    plan: Plan,
+    stages: Sequence[Stage],
+    offloader: Offloader | None = None,
+    runs_ahead: bool = False,
+) -> Runner:
+    """For any kernels, and for layers on two devices."""
+    storage, io = _storage(weights, plan, stages), BlockingIo(stages[-1].device)
+    eager = _eager_executor(weights, plan, stages, storage, io, offloader, runs_ahead)
+    return Runner(plan, eager, eager)
+
+
+def cpu_runner(
+    weights: Weights, plan: Plan, kernels: CpuKernels, offloader: Offloader | None = None
+) -> Runner:
+    stages = one_stage(weights.decoder, kernels)
+    storage, io = _storage(weights, plan, stages), BlockingIo(stages[-1].device)
+    eager = _eager_executor(weights, plan, stages, storage, io, offloader, runs_ahead=False)
+    executor = CpuReplayExecutor(eager, kernels, replays=not offloader and weights.trace is None)
+    return Runner(plan, eager, executor, drafts_change_no_bit=not offloader)
+
+
+def gpu_runner(
+    weights: Weights,
+    plan: Plan,
+    kernels: "GpuKernels",
+    cuda: "Cuda",
+    host: HostExperts | None,
+    options: Options,
+    reporter: Reporter,
+) -> Runner:
+    """`host` has the experts that are in RAM, if there are any."""
+    from localmla.engine.runner.cuda_graphs import CudaGraphExecutor
+    from localmla.engine.runner.warm_up import warm_up
+
+    eager, offload = gpu_parts(weights, plan, kernels, cuda, host, options, reporter)
+    warm_up(eager, kernels.device, plan, offload, reporter)
+    return Runner(plan, eager, CudaGraphExecutor(eager, cuda, plan, offload), offload)
+
+
+def gpu_parts(
+    weights: Weights,
+    plan: Plan,
+    kernels: "GpuKernels",
+    cuda: "Cuda",
+    host: HostExperts | None,
+    options: Options,
+    reporter: Reporter,
+) -> tuple[EagerExecutor, "OffloadManager | None"]:
+    """All of a GPU's runner that exists before any kernel is launched."""
+    from localmla.engine.offload.manager import OffloadManager
+
+    stages = one_stage(weights.decoder, kernels)
+    storage, offload = _storage(weights, plan, stages), None
+    if host:
+        offload = OffloadManager(
+            weights.decoder, storage.paged(), kernels.device, cuda, host, plan, options, reporter
+        )
+        weights = weights._replace(decoder=offload.decoder)
+    offloader, io = offload.prefill if offload else None, QueuedIo(cuda)
+    return _eager_executor(weights, plan, stages, storage, io, offloader, runs_ahead=True), offload
+
+
+def one_stage(decoder: Decoder, kernels: Kernels) -> list[Stage]:
+    """All layers, on the device of the head."""
+    return [Stage(kernels, decoder.head.codes.device, range(len(decoder.layers)))]
+
+
+def _storage(weights: Weights, plan: Plan, stages: Sequence[Stage]) -> CacheStorage:
+    """The MTP layer's cache comes after the decoder's."""
+    layout = plan.cache_layout(weights.decoder.architecture)
+    devices = [stage.device for stage in stages for _ in stage.layers]
+    devices += [stages[-1].device] * (len(layout.specs) - len(devices))
+    return CacheStorage(layout, plan.cache_type, devices)
+
+
+def _eager_executor(
+    weights: Weights,
+    plan: Plan,
+    stages: Sequence[Stage],
+    storage: CacheStorage,
+    io: Io,
+    offloader: Offloader | None,
+    runs_ahead: bool,
+) -> EagerExecutor:
+    decoder, kernels, mtp = weights.decoder, stages[-1].kernels, None
+    inputs = InputBatch(storage.layout, plan.padding_slot, io)
+    model = Model(decoder, stages, storage, inputs.block_tables, weights.trace)
+    vocabulary = decoder.architecture.vocabulary
+    sampler = Sampler(kernels, plan, vocabulary, io.device, io.write, runs_ahead)
+    if weights.mtp:
+        caches = storage.caches[len(decoder.architecture.cache_specs) :]
+        mtp = MtpHead(weights.mtp, decoder, kernels, caches, weights.mtp_offloader, plan)
+    return EagerExecutor(model, inputs, sampler, io, offloader, mtp)

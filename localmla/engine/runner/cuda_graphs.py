@@ -1,0 +1,142 @@
+"""Decode on the Triton kernels: two CUDA graph replays a step, for the layers and the sampler."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from localmla.engine.kernels.gpu.common import power_of_two
+from localmla.engine.model.decoder import Offloader
+from localmla.engine.offload.manager import OffloadManager
+from localmla.engine.planning.plan import MAX_VERIFIED_TOKENS, Plan
+from localmla.engine.request import SAMPLING_PARAMS
+from localmla.engine.runner.executor import EagerExecutor, Forward, Sampled
+from localmla.engine.runner.input_batch import ROW_FIELDS, Rows
+from localmla.engine.runner.model import Activations
+from localmla.engine.sampling.sampler import GREEDY_PARAMS
+from localmla.engine.scheduler.step import ScheduledTokens, Step
+from localmla.platform.cuda import Cuda
+
+
+class DecodeBatch:
+    """Single tokens, padded to a fixed size, in tensors that keep their addresses."""
+
+    def __init__(self, eager: EagerExecutor, size: int) -> None:
+        self._eager, self._size = eager, size
+        self._words = eager.io.upload(self._pack([]))  # the rows, then the parameters' bits
+        rows, params = self._words.split([ROW_FIELDS * size, SAMPLING_PARAMS * size])
+        self._rows = Rows(*rows.view(ROW_FIELDS, size).unbind())
+        self._params = params.view(size, SAMPLING_PARAMS).view(torch.float32)
+        self._spans = eager.inputs.single_spans(size)
+
+    def load(self, entries: list[ScheduledTokens]) -> None:
+        self._eager.io.write(self._words, self._pack(entries))
+
+    def run_layers(self, offloader: Offloader | None) -> tuple[Activations, Tensor]:
+        """Up to the logits."""
+        activations = self._eager.run_layers(self._rows, self._spans, offloader)
+        return activations, self._eager.model.logits(activations.hidden)
+
+    def sample(self, activations: Activations, logits: Tensor) -> Tensor:
+        tokens = self._eager.sampler.sample(logits, self._params, self._rows.sampler_slots)
+        if mtp := self._eager.mtp:
+            mtp.follow(activations.hidden, tokens, activations.batch)
+        return tokens
+
+    def run_mtp(self) -> Tensor:
+        """Without any of the layer's experts that are in RAM."""
+        return self._eager.run_mtp(self._rows, self._spans, offloads=False)
+
+    def _pack(self, entries: list[ScheduledTokens]) -> np.ndarray:
+        params = [entry.params for entry in entries] + [GREEDY_PARAMS] * (self._size - len(entries))
+        bits = np.array(params, np.float32).view(np.int32)
+        return np.concatenate([self._eager.inputs.pack(entries, self._size).ravel(), bits.ravel()])
+
+
+class _StepGraphs(NamedTuple):
+    batch: DecodeBatch
+    replay_layers: Callable[[], None]
+    replay_sampler: Callable[[], None]
+    activations: Activations
+    sampled: Sampled
+
+    def sample(self) -> Sampled:
+        self.replay_sampler()
+        return self.sampled
+
+
+class _MtpGraph(NamedTuple):
+    batch: DecodeBatch
+    replay: Callable[[], None]
+    tokens: Tensor
+
+
+class CudaGraphExecutor:
+    """It captures a graph for each power of two of tokens. The kernels must be warm by then."""
+
+    def __init__(
+        self, eager: EagerExecutor, cuda: Cuda, plan: Plan, offload: OffloadManager | None
+    ) -> None:
+        self._eager, self._cuda, self._offload = eager, cuda, offload
+        # By size, and by whether any expert is outside VRAM. The largest go first, so that the
+        # others can reuse their memory.
+        self._steps: dict[tuple[int, bool], _StepGraphs] = {}
+        for size in reversed(decode_sizes(plan)):
+            for offloads in {False, offload is not None}:
+                self._steps[size, offloads] = self._capture_step(size, offloads)
+                self._replay_layers([], size, offloads).sample()  # the first replay is slow
+        self._drafts: dict[int, _MtpGraph] = {}
+        for size in [] if plan.offloads_mtp else draft_sizes(plan):
+            batch = DecodeBatch(eager, size)
+            self._drafts[size] = _MtpGraph(batch, *cuda.capture(batch.run_mtp))
+            self._drafts[size].replay()
+        cuda.synchronize()
+
+    def forward(self, step: Step) -> Forward:
+        entries = step.entries
+        if not all(len(entry.tokens) == 1 and entry.params for entry in entries):
+            return self._eager.forward(step)
+        offloads = bool(self._offload and self._offload.has_misses)
+        graphs = self._replay_layers(entries, power_of_two(len(entries)), offloads)
+        return Forward(graphs.activations, graphs.sample)
+
+    def draft(self, entries: list[ScheduledTokens]) -> Tensor:
+        if not (graph := self._drafts.get(power_of_two(len(entries)))):
+            return self._eager.draft(entries)
+        graph.batch.load(entries)
+        graph.replay()
+        return graph.tokens
+
+    def _capture_step(self, size: int, offloads: bool) -> _StepGraphs:
+        batch, capture = DecodeBatch(self._eager, size), self._cuda.capture
+        offloader = self._offload.decode if self._offload and offloads else None
+        layers, (activations, logits) = capture(functools.partial(batch.run_layers, offloader))
+        sampler, tokens = capture(functools.partial(batch.sample, activations, logits))
+        return _StepGraphs(batch, layers, sampler, activations, Sampled(logits, tokens))
+
+    def _replay_layers(
+        self, entries: list[ScheduledTokens], size: int, offloads: bool
+    ) -> _StepGraphs:
+        graphs = self._steps[size, offloads]
+        graphs.batch.load(entries)
+        if self._offload and offloads:
+            self._offload.decode.announce(size)
+        graphs.replay_layers()
+        return graphs
+
+
+def decode_sizes(plan: Plan) -> list[int]:
+    return powers_of_two(plan.sampled_rows)
+
+
+def draft_sizes(plan: Plan) -> list[int]:
+    """Of a pass through the MTP layer, which has a token for each sequence that speculates."""
+    return powers_of_two(min(plan.max_sequences, MAX_VERIFIED_TOKENS // 2)) if plan.uses_mtp else []
+
+
+def powers_of_two(most: int) -> list[int]:
+    """Up to the first that is at least `most`."""
+    return [1 << power for power in range(power_of_two(most).bit_length())]

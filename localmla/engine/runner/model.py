@@ -1,0 +1,88 @@
+"""The decoder with its caches, on the devices that hold its layers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from localmla.engine.cache.storage import CacheStorage
+from localmla.engine.kernels.batch import Batch, Span
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.kernels.weights import Routing
+from localmla.engine.model.decoder import Decoder, Offloader
+from localmla.engine.model.rope import rotation_table
+from localmla.engine.runner.input_batch import Rows
+
+
+class Stage(NamedTuple):
+    """Consecutive layers on one device. The last stage also has the embedding and the head."""
+
+    kernels: Kernels
+    device: torch.device
+    layers: Sequence[int]
+
+
+class Activations(NamedTuple):
+    batch: Batch
+    hidden: Tensor  # float32 [tokens, hidden], after the last layer
+    picks: list[Tensor]  # int32 [tokens, top_k], for each MoE layer
+
+
+class Model:
+    def __init__(
+        self,
+        decoder: Decoder,
+        stages: Sequence[Stage],
+        storage: CacheStorage,
+        block_tables: tuple[Tensor, ...],
+        trace: np.ndarray | None = None,
+    ) -> None:
+        """For measuring, a `trace` replaces the routers' picks. It repeats along the positions."""
+        self.decoder, self.stages, self.storage = decoder, stages, storage
+        self.kernels, self.device, _ = stages[-1]
+        self._block_tables = block_tables
+        rope, context = decoder.architecture.attention.rope, storage.layout.context
+        self._rotations = {s.device: rotation_table(rope, context, s.device) for s in stages}
+        self._trace = None
+        if trace is not None:
+            self._trace = torch.from_numpy(trace).transpose(0, 1).contiguous().to(self.device)
+
+    def batch(self, rows: Rows, spans: tuple[Span, ...]) -> Batch:
+        states = rows.state_reads, rows.state_writes
+        rotations = self._rotations[self.device]
+        return Batch(spans, rows.positions, rows.slots, *states, self._block_tables, rotations)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        offloader: Offloader | None,
+        stages: Sequence[Stage] | None = None,
+    ) -> Activations:
+        """Through all of the model's stages, unless others are given."""
+        picks: list[Tensor] = []
+
+        def note_routing(routing: Routing, batch: Batch) -> Routing:
+            if self._trace is not None:
+                traced = self._trace[len(picks)].to(routing.experts.device)
+                experts = traced.index_select(0, batch.positions % len(traced))
+                routing = routing._replace(experts=experts)
+            picks.append(routing.experts)
+            return routing
+
+        x, caches = self.decoder.embed(self.kernels, tokens), self.storage.caches
+        for kernels, device, layers in stages or self.stages:
+            is_elsewhere, there = device != self.device, batch
+            if is_elsewhere:
+                x = x.to(device)
+                there = dataclasses.replace(batch.to(device), rotations=self._rotations[device])
+            self.decoder.run_layers(kernels, x, there, caches, layers, note_routing, offloader)
+            if is_elsewhere:
+                x = x.to(self.device)
+        return Activations(batch, x, picks)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(self.kernels, hidden)

@@ -1,0 +1,47 @@
+"""What the scheduler hands to the runner."""
+
+from typing import Any, NamedTuple
+
+from localmla.engine.cache.block_table import BlockTable, PageCopy, StateSlots
+from localmla.engine.scheduler.sequence import Sequence
+
+
+class ScheduledTokens(NamedTuple):
+    """Consecutive tokens of one sequence: a prefill chunk, a token to decode or a draft token."""
+
+    sequence: Sequence
+    table: BlockTable
+    start: int  # the position of the first
+    tokens: list[int]
+    states: StateSlots
+    params: tuple[float, ...] | None  # to sample after the last; None in the middle of a prompt
+    sampler_slot: int  # the table's slot, or for a draft token a spare one
+    grammar_mask: Any = None  # for the token after a draft token
+    copy: PageCopy | None = None  # to be made before these tokens run
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether its token was sampled since the sequence's admission."""
+        return self.start >= self.table.prefill_end
+
+    @property
+    def wants_logprobs(self) -> bool:
+        request = self.sequence.request
+        return request.logprobs is not None if self.params else request.scores_prompt
+
+
+class Step(NamedTuple):
+    """One forward pass."""
+
+    scheduled: list[ScheduledTokens]  # one for each sequence, shortest first
+    drafts: list[ScheduledTokens]  # one for each draft token, in order within a sequence
+    page_extent: int  # no page from this one on is in use
+
+    @property
+    def entries(self) -> list[ScheduledTokens]:
+        """In the order of the batch's rows."""
+        return self.scheduled + self.drafts

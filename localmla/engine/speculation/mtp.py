@@ -1,0 +1,80 @@
+"""Multi-token prediction (MTP): one more layer, which predicts the token after the next."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.cache.state import StateCache
+from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.kernels.weights import Norm
+from localmla.engine.model.decoder import Decoder, Offloader
+from localmla.engine.model.mtp import PredictionLayer
+from localmla.engine.planning.plan import MAX_VERIFIED_TOKENS, Plan
+from localmla.platform.allocation import threadless
+
+
+class MtpHead:
+    """At a position it takes the model's last hidden state there, and the token that follows.
+
+    So where two sequences part, the last row that they share in its cache is right for only one.
+    That can spoil a draft, but never a sampled token.
+    """
+
+    def __init__(
+        self,
+        weights: PredictionLayer,
+        decoder: Decoder,
+        kernels: Kernels,
+        caches: Sequence[PagedCache | StateCache],
+        offloader: Offloader | None,
+        plan: Plan,
+    ) -> None:
+        self._weights, self._kernels, self._caches = weights, kernels, caches
+        self._offloader, self._model_norm = offloader, decoder.final_norm
+        self._decoder = weights.after(decoder)
+        # Each slot's latest positions: which one a draft starts from is known only after verifying.
+        shape = (plan.padding_slot + 1) * MAX_VERIFIED_TOKENS, decoder.architecture.hidden
+        self._hidden = torch.zeros(shape, dtype=torch.float32, device=decoder.head.codes.device)
+
+    def follow(
+        self, hidden: Tensor, following: Tensor, batch: Batch, last: Tensor | None = None
+    ) -> None:
+        """Fills its cache after a step, and keeps the hidden states of the `last` rows, or all."""
+        hidden, places = _normalized(hidden, self._model_norm), _places(batch, 0)
+        if last is None:
+            self._keep(places, hidden)
+        else:
+            self._keep(places.index_select(0, last), hidden.index_select(0, last))
+        x = self._input(following, hidden)
+        self._weights.layer.attention(self._kernels, x, self._caches[0], batch)
+
+    def logits(self, following: Tensor, batch: Batch, offloads: bool) -> Tensor:
+        """For the tokens after `following`. Its own output stands in for the model's from here."""
+        decoder, kernels = self._decoder, self._kernels
+        x = self._input(following, self._hidden.index_select(0, _places(batch, 0)))
+        offloader = self._offloader if offloads else None
+        decoder.run_layers(kernels, x, batch, self._caches, [0], lambda picks, _: picks, offloader)
+        self._keep(_places(batch, 1), _normalized(x, decoder.final_norm))
+        return decoder.logits(kernels, x)
+
+    def _keep(self, places: Tensor, hidden: Tensor) -> None:
+        threadless(self._hidden)[threadless(places)] = threadless(hidden)
+
+    def _input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        weights, embedded = self._weights, self._decoder.embed(self._kernels, tokens.clamp(min=0))
+        both = _normalized(embedded, weights.token_norm), _normalized(hidden, weights.state_norm)
+        x = torch.zeros_like(hidden)
+        self._kernels.add_projection(x, torch.cat(both, 1), weights.mixer, 1.0)
+        return x
+
+
+def _places(batch: Batch, ahead: int) -> Tensor:
+    return batch.slots * MAX_VERIFIED_TOKENS + (batch.positions + ahead) % MAX_VERIFIED_TOKENS
+
+
+def _normalized(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)

@@ -1,0 +1,277 @@
+"""The engine on a real GPU: graphs, running ahead, memory and offloading."""
+
+import contextlib
+import dataclasses
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from benchmarks.shapes import cut
+from localmla import Token
+from localmla.engine.options import Options
+from localmla.engine.planning.planner import CUDA_CONTEXT_BYTES
+from localmla.engine.request import Request, Sampling
+from localmla.engine.startup import start_engine
+from localmla.errors import ResourceError
+from localmla.quant.random_weights import RandomWeights
+from localmla.reporting import Reporter
+from localmla.sizes import GIB
+from tests.support.cli import localmla
+from tests.support.compare import typical_error
+from tests.support.drafting import Oracle, drafting_with
+from tests.support.engines import CountingGrammar
+from tests.support.shapes import SCHEMES, random_model
+
+pytestmark = pytest.mark.gpu
+TOKENS = random.Random(0).choices(range(30000), k=2**17)
+
+
+def started(source, device="cuda", **options):
+    return contextlib.closing(start_engine(source, Options(device, **options), Reporter()))
+
+
+def replies(engine, requests):
+    sequences = [engine.submit(request) for request in requests]
+    for sequence in sequences:
+        list(engine.events(sequence))
+    return sequences
+
+
+@pytest.mark.parametrize("shape", ["v2-lite", "qwen3-30b-a3b"])
+def test_graphs_and_batches_agree_with_the_cpu_and_nothing_compiles_later(shape):
+    import triton
+
+    source = random_model(shape, 3)
+    with started(source, "cpu", context=256) as engine:
+        expected = engine.logits(TOKENS[:140])
+    with started(source, context=5000, max_sequences=6) as engine:
+        compiled = []
+        triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
+        try:
+            assert typical_error(engine.logits(TOKENS[:140]), expected) < 0.02
+            assert typical_error(engine.logits(TOKENS[:140], 1), expected) < 0.02
+            scored = Request(TOKENS[:30], 111, forced_tokens=TOKENS[30:140], keep_logits=True)
+            sampling = Sampling(0.9, 50, 0.9, 0.01, 1.2, seed=1)
+            lengths = (1, 3, 8, 9, 77, 4500, 600, 2, 17, 1029)
+            others = [Request(TOKENS[n : 2 * n], 5 + n % 60, sampling) for n in lengths]
+            batched = torch.cat(replies(engine, [scored, *others])[0].logits)
+            assert typical_error(batched, expected) < 0.02
+        finally:
+            triton.knobs.runtime.jit_cache_hook = None
+        assert not compiled
+
+
+@pytest.mark.parametrize("experts_in_vram", [None, 0.5])
+def test_drafts_agree_with_plain_steps_and_nothing_compiles_later(experts_in_vram):
+    import triton
+
+    plain = random_model("glm-4.7-flash", 3)
+    source = RandomWeights(plain.architecture, plain.format, predicts=True)
+    request = Request(TOKENS[:50], 150, forced_tokens=TOKENS[50:200], logprobs=1)
+
+    def best(engine):
+        sequence = engine.submit(request)
+        tokens = [event for event in engine.events(sequence) if isinstance(event, Token)]
+        return torch.tensor([token.logprobs.top[0][1] for token in tokens]), sequence
+
+    with started(source, context=256, speculate="off") as engine:
+        expected, _ = best(engine)
+    with started(source, context=256, speculate="mtp", experts_in_vram=experts_in_vram) as engine:
+        compiled = []
+        triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
+        try:
+            found, sequence = best(engine)
+            assert sequence.drafted_tokens > 100 and (found - expected).abs().median() < 0.05
+            found, sequence = best(drafting_with(engine.runner, Oracle([TOKENS[:200]], 0.8)))
+            assert sequence.accepted_tokens > 70 and (found - expected).abs().median() < 0.05
+        finally:
+            triton.knobs.runtime.jit_cache_hook = None
+        assert not compiled
+
+
+def test_a_reply_feeds_on_its_own_tokens_and_repeats_with_its_seed():
+    with started(random_model("v2-lite"), context=256) as engine:
+        request = Request(TOKENS[:20], 60, Sampling(1.0, seed=3), keep_logits=True)
+        first, second = (replies(engine, [request])[0] for _ in range(2))
+        assert first.output == second.output and len(set(first.output)) > 50
+        scripted = engine.logits(TOKENS[:20] + first.output[:-1], 20)
+        assert torch.equal(scripted, torch.cat(first.logits))
+
+
+@pytest.mark.parametrize("kv_cache", ["auto", "fp8"])
+def test_a_prompt_of_128k_tokens_stays_within_the_plan(kv_cache):
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with started(random_model("v2-lite"), context=2**17, kv_cache=kv_cache) as engine:
+        [sequence] = replies(engine, [Request(TOKENS[:-1])])
+        assert len(sequence.output) == 1
+        used = torch.cuda.max_memory_reserved() - before
+        assert used <= engine.plan.vram_bytes - CUDA_CONTEXT_BYTES
+
+
+@pytest.fixture(scope="module")
+def in_plenty():
+    source = random_model("v2-lite", 6)
+    with started(source, context=2048) as engine:
+        return source, engine.logits(TOKENS[:400], 300)
+
+
+@pytest.mark.parametrize(
+    ("options", "pin_limit"),
+    [
+        ({"experts_in_vram": 0.0, "pcie_share": 0.0}, None),
+        ({"experts_in_vram": 0.0, "pcie_share": 1.0}, None),
+        ({"experts_in_vram": 0.3, "max_sequences": 8}, None),
+        ({"experts_in_vram": 0.5}, "700MiB"),
+        ({"vram": "3GiB", "ram": "2.9GiB"}, None),  # some experts in VRAM alone
+        ({"vram": "2.2GiB", "ram": "2.2GiB"}, None),  # some on disk
+        ({"vram": "1.3GiB"}, None),  # some layers on the CPU
+    ],
+)
+def test_every_placement_gives_the_same_logits(in_plenty, options, pin_limit, monkeypatch):
+    source, expected = in_plenty
+    if pin_limit:
+        monkeypatch.setenv("LOCALMLA_PIN_LIMIT", pin_limit)
+    with started(source, context=2048, threads=3, **options) as engine:
+        assert engine.plan.resident_experts < 64
+        assert typical_error(engine.logits(TOKENS[:400]), expected) < 0.02
+        scored = Request(TOKENS[:300], 101, forced_tokens=TOKENS[300:400], keep_logits=True)
+        others = [Request(TOKENS[n : 2 * n], 9 * n) for n in range(1, engine.plan.max_sequences)]
+        actual = torch.cat(replies(engine, [scored, *others])[0].logits)
+        assert typical_error(actual[:300], expected[:300]) < 0.02
+        assert typical_error(actual[300:], expected[300:]) < 0.02
+
+
+def test_v2_lite_in_4_gib_gives_the_same_logits_as_in_plenty():
+    source, forced_tokens = random_model("v2-lite", 27), TOKENS[:8000] + TOKENS[:3] * 60
+    with started(source, context=8192) as engine:
+        sequence = Request(forced_tokens[:8000], 181, forced_tokens=forced_tokens[8000:])
+        short = engine.logits(TOKENS[:100], 60)
+        expected = last_logits(engine, sequence)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with started(source, context=8192, vram="4GiB", threads=4) as engine:
+        lent = engine.runner.offload.report()
+        assert typical_error(engine.logits(TOKENS[:100], 60), short) < 0.02
+        # The cache takes its pages back, and the repeated tokens draw their experts in.
+        assert typical_error(last_logits(engine, sequence), expected) < 0.02
+        report = engine.runner.offload.report()
+        assert lent.in_vram.sum() > report.in_vram.sum() and report.uploads > lent.uploads + 50
+        assert len(replies(engine, [Request(TOKENS[1:8192])])[0].output) == 1
+        assert torch.cuda.max_memory_reserved() - before <= 4 * GIB - CUDA_CONTEXT_BYTES
+
+
+def last_logits(engine, request):
+    return torch.cat(
+        replies(engine, [dataclasses.replace(request, keep_logits=True)])[0].logits[-180:]
+    )
+
+
+def test_bench_uses_the_gpu(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(cut("v2-lite", 2)))
+    result = localmla("bench", tmp_path, "--random-weights", "--json").json()
+    assert result["kernels"].startswith("Triton") and result["routing_evenness"] > 0.95
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_agrees_with_the_cpu_in_vram_and_spilled(scheme):
+    source = random_model("v2-lite", 3, scheme, vocab_size=30000)
+    with started(source, "cpu", context=512, threads=2) as engine:
+        expected = engine.logits(TOKENS[:400])
+    for options in ({}, {"experts_in_vram": 0.3, "pcie_share": 0.5}):
+        with started(source, context=512, threads=2, **options) as engine:
+            assert engine.runner.model.kernels.name.startswith("Triton")
+            assert typical_error(engine.logits(TOKENS[:400]), expected) < 0.02
+            assert typical_error(engine.logits(TOKENS[:140], 100), expected[:140]) < 0.02
+
+
+@pytest.mark.parametrize("options", [{}, {"vram": "2.6GiB"}])
+def test_reuse_preemption_logprobs_and_grammars_through_the_graphs(options):
+    source = random_model("v2-lite", 5)
+    with started(
+        source, context=512, max_sequences=4, shares_context=True, threads=2, **options
+    ) as engine:
+        texts = [TOKENS[-200:][: 70 + n] + TOKENS[n * 300 : n * 300 + 200] for n in range(3)]
+        replies(engine, [Request(texts[0][:90], 1)])
+        requests = [Request(t[:90], len(t) - 89, forced_tokens=t[90:], logprobs=1) for t in texts]
+        guided = Request([1, 2], 3, Sampling(1.0), grammar=CountingGrammar())
+        sequences = [engine.submit(request) for request in (*requests, guided)]
+        events = [
+            [e for e in engine.events(sequence) if isinstance(e, Token)] for sequence in sequences
+        ]
+        assert engine.load().preemptions and sequences[0].cached_tokens == 89
+        assert sequences[-1].output == [30, 31, 32]
+        for text, own in zip(texts, events, strict=False):
+            expected = engine.logits(text).log_softmax(1)[89:]
+            errors = [
+                abs(e.logprobs.logprob - row[e.token_id])
+                for e, row in zip(own, expected, strict=True)
+            ]
+            assert torch.stack(errors).median() < 0.03 and max(errors) < 1
+
+
+SPILLED_REPLY = """
+from tests.engine.test_gpu import *
+with started(random_model("v2-lite", 4), context=4096, experts_in_vram=0, threads=2) as engine:
+    job = engine.submit(Request(TOKENS[:9], 1500, forced_tokens=TOKENS[:1500]))
+    rewind, rewinds = engine.runner.sampler.rewind, []
+    engine.runner.sampler.rewind = lambda: rewinds.append(None) or rewind()
+    try:
+        for count, event in enumerate(engine.events(job)):
+            if count == 50:
+                print("replying", flush=True)
+    except KeyboardInterrupt:
+        job = replies(engine, [Request(TOKENS[:9], 5)])[0]
+    print(json.dumps({"tokens": len(job.output), "lost_steps": len(rewinds)}))
+"""
+
+
+@pytest.mark.parametrize("key", ["Ctrl-C", "Ctrl-Z"])
+def test_a_key_in_mid_step_hangs_nothing(key):
+    command = [sys.executable, "-c", SPILLED_REPLY]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "replying\n"
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT if key == "Ctrl-C" else signal.SIGSTOP)
+        if key == "Ctrl-Z":
+            time.sleep(8)  # the GPU gives up after 5
+            process.send_signal(signal.SIGCONT)
+        result = json.loads(process.communicate(timeout=120)[0])
+    assert result["tokens"] == (5 if key == "Ctrl-C" else 1500)
+    assert key == "Ctrl-C" or result["lost_steps"] > 0
+
+
+def test_a_dead_worker_is_an_error():
+    with started(random_model("v2-lite"), context=256, experts_in_vram=0, threads=2) as engine:
+        engine.runner.offload.decode.mailbox.close()
+        with pytest.raises(ResourceError, match="no answer"):
+            replies(engine, [Request(TOKENS[:9], 5)])
+
+
+def test_a_refused_pin_costs_only_speed(in_plenty, monkeypatch, caplog):
+    source, expected = in_plenty
+    monkeypatch.setattr("localmla.platform.cuda.Cuda.pin", lambda *_: None)
+    with started(source, context=2048, experts_in_vram=0.4, threads=2) as engine:
+        assert engine.plan.embedding_in_ram and "refused to pin" in caplog.text
+        assert typical_error(engine.logits(TOKENS[:400], 300), expected) < 0.02
+
+
+def test_vram_that_goes_during_the_load_is_an_error():
+    class Thief(Reporter):
+        def task(self, *arguments):
+            torch.cuda.set_per_process_memory_fraction(0.001)  # other tests may share the card
+            return super().task(*arguments)
+
+    try:
+        with pytest.raises(ResourceError, match="ran out of memory while the model loaded"):
+            start_engine(random_model("v2-lite", 3), Options("cuda"), Thief())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,0 +1,184 @@
+"""Sizes, placement, and what the machine allows."""
+
+import dataclasses
+import functools
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.shapes import SHAPES
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.settings import Settings
+from localmla.engine import startup
+from localmla.engine.cache.layout import bytes_per_token
+from localmla.engine.planning.budget import Budget
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.planner import PlanRequest, make_plan
+from localmla.errors import InputError, ResourceError
+from localmla.platform import cpu, gpu
+from localmla.platform.gpu_check import GpuFacts
+from localmla.platform.memory import available_ram
+from localmla.quant.recipe import recipe_format
+from localmla.reporting import Reporter
+from localmla.sizes import GIB, parse_size
+
+
+@functools.cache
+def footprint(shape):
+    architecture = parse_architecture(Settings(SHAPES[shape], shape))
+    return Footprint.of(architecture, lambda entry: recipe_format(architecture, entry))
+
+
+FOOTPRINT = footprint("v2-lite")
+V2_LITE = FOOTPRINT.architecture
+USABLE = GpuFacts(True, False, "2.13.0", "13.0", (8, 6), True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [
+        ("8GiB", 8 * GIB),
+        (" 8g ", 8 * GIB),
+        ("7.5 GB", 75 * 10**8),
+        ("80%", 800),
+        ("512mib", GIB // 2),
+    ],
+)
+def test_sizes_as_people_type_them(text, nbytes):
+    assert parse_size(text, 1000) == nbytes
+
+
+@pytest.mark.parametrize("text", ["", "8", "-1g", "0g", "120%", "7,5GB", "lots"])
+def test_sizes_that_are_unclear(text):
+    with pytest.raises(InputError, match="8GiB"):
+        parse_size(text, 1000)
+
+
+def test_what_a_v2_lite_token_costs():
+    assert FOOTPRINT.step_bytes(1) == pytest.approx(1.9e9, rel=0.02)
+    assert bytes_per_token(V2_LITE.cache_specs, "bfloat16") == 31104
+    assert bytes_per_token(V2_LITE.cache_specs, "fp8") < 0.51 * 31104
+
+
+@given(
+    st.sampled_from(["v2-lite", "mixtral", "minicpm3"]),
+    st.none() | st.integers(0, 300).map(lambda tenths: tenths * GIB // 10),
+    st.integers(0, 400).map(lambda tenths: tenths * GIB // 10),
+    st.none() | st.integers(1, 32768),
+    st.integers(1, 16),
+)
+def test_a_plan_fits_or_is_refused(shape, vram, ram, context, lanes):
+    sizes = footprint(shape)
+    try:
+        plan = make_plan(sizes, Budget(vram, ram), PlanRequest(context, lanes))
+    except ResourceError as refusal:
+        assert "iB of" in str(refusal) and "--context" in str(refusal)
+        return
+    assert (
+        plan.vram_bytes <= (vram or 0) and plan.ram_bytes <= ram and context in (None, plan.context)
+    )
+    held = plan.resident_experts + plan.ram_experts
+    assert 0 <= plan.resident_experts <= held <= sizes.experts
+    assert not plan.ring_slots or held == sizes.experts
+    cache = (
+        plan.cache_layout(sizes.architecture).full_pages
+        * 64
+        * bytes_per_token(sizes.architecture.cache_specs, "bfloat16")
+    )
+    copies = (plan.expert_slots + plan.ring_slots) * sizes.one_expert_bytes
+    assert (
+        sizes.dense_bytes + sizes.expert_bytes(held) + cache + copies
+        < plan.vram_bytes + plan.ram_bytes
+    )
+
+
+def planned(shape, vram_gib, ram_gib, **wishes):
+    return make_plan(
+        footprint(shape),
+        Budget(vram_gib and int(vram_gib * GIB), int(ram_gib * GIB)),
+        PlanRequest(**wishes),
+    )
+
+
+def test_the_default_context_is_the_longest_that_leaves_a_pool():
+    assert planned("glm-4.7-flash", 12, 64).context >= 32768
+    assert planned("glm-4.7-flash", 24, 64).context >= 131072
+    assert planned("glm-4.7-flash", 12, 64).expert_slots >= 2 * 4 * 46
+    assert planned("v2-lite", 24, 64).resident_experts == 64
+
+
+def test_deepseek_v3_fits_a_workstation():
+    plan = planned("v3", 24, 512)
+    assert (plan.gpu_layers, plan.ram_experts) == (61, 256) and plan.ring_slots >= 2
+
+
+def test_short_ram_and_vram_add_up():
+    plan = planned("qwen3-30b-a3b", 12, 12, context=8192)
+    assert plan.resident_experts > 0 and plan.resident_experts + plan.ram_experts == 128
+
+
+def test_what_fits_nowhere_else_goes_to_the_cpu_and_the_disk():
+    assert 0 < planned("v3", 8, 512).gpu_layers < 61
+    assert 0 < planned("v2-lite", None, 6).experts_on_disk(FOOTPRINT) < 1
+
+
+def test_refusals_give_the_numbers():
+    with pytest.raises(ResourceError, match=r"at least 2\.\d GiB of RAM, and 1\.0 GiB"):
+        planned("v2-lite", None, 1)
+    with pytest.raises(InputError, match="163840"):
+        planned("v2-lite", None, 16, context=10**6)
+
+
+def test_slow_cores_get_no_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 14)
+    assert (cpu.default_threads(False, tmp_path), cpu.default_threads(True, tmp_path)) == (14, 13)
+    (tmp_path / "cpu_core").mkdir()
+    (tmp_path / "cpu_core/cpus").write_text("0-11\n")
+    for number in range(12):
+        (folder := tmp_path / f"system/cpu/cpu{number}/topology").mkdir(parents=True)
+        (folder / "core_id").write_text(f"{number // 2}\n")
+    assert cpu.default_threads(True, tmp_path) == 6
+
+
+def test_another_localmla_on_the_gpu_is_noticed():
+    code = "from localmla.platform import gpu; print(gpu.other_gpu_user(), flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True) as other:
+        assert other.stdout.readline() == "None\n"
+        assert gpu.other_gpu_user() == other.pid
+        other.communicate("\n")
+    assert gpu.other_gpu_user() is None
+
+
+def test_a_containers_limits_count(tmp_path):
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "memory.max").write_text(f"{GIB}\n")
+    assert cpu.usable_cores(tmp_path) == 1 and available_ram(tmp_path) < GIB
+
+
+@pytest.mark.parametrize(
+    ("fault", "fix"),
+    [
+        ({"torch_cuda": None, "capability": None}, "--force-reinstall 'torch===2.13.0'"),
+        ({"capability": None}, r"driver \(580 or later\)"),
+        ({"capability": (7, 5)}, "7.5.*RTX 30"),
+        ({"hidden": True}, "CUDA_VISIBLE_DEVICES"),
+        ({"triton": False}, "pip install triton"),
+        ({"compiler": False}, "build-essential"),
+        ({"headers": False}, r"python3\.\d+-dev"),
+    ],
+)
+def test_an_unused_card_is_announced_with_its_fix(fault, fix, monkeypatch, caplog):
+    monkeypatch.setattr(GpuFacts, "gather", lambda: dataclasses.replace(USABLE, **fault))
+    assert not startup.uses_gpu("auto", Reporter())
+    with pytest.raises(ResourceError, match=fix):
+        startup.uses_gpu("cuda", Reporter())
+    assert "Running on the CPU" in caplog.text and GpuFacts.gather().problem in caplog.text
+
+
+@pytest.mark.parametrize("card", [False, True])
+def test_nothing_is_announced_when_all_is_as_expected(card, monkeypatch, caplog):
+    monkeypatch.setattr(GpuFacts, "gather", lambda: dataclasses.replace(USABLE, card=card))
+    assert startup.uses_gpu("auto", Reporter()) == card and not caplog.text
