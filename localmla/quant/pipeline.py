@@ -49,7 +49,7 @@ def write_quantized(
     source: Source, wanted: Wanted, targets: Targets, out: Path, reporter: Reporter
 ) -> None:
     """If it is stopped, the same call goes on from there, to the same bytes."""
-    with new_folder(out, MANIFEST) as folder:
+    with new_folder(out, MANIFEST, reporter) as folder:
         run = _Run(source, wanted, targets, folder)
         try:
             run.fill_shards(reporter)

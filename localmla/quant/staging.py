@@ -15,6 +15,7 @@ from localmla.files import (
     DRAFT_SUFFIX,
     delete,
     flush,
+    holding_lock,
     in_short,
     is_plain_folder,
     plain_files,
@@ -22,6 +23,7 @@ from localmla.files import (
     with_folder,
 )
 from localmla.quant.extras import LICENCE_FILE
+from localmla.reporting import Reporter
 
 PARTIAL = ".partial"
 _MOVING = f"{PARTIAL}.moving"  # lists the files that are moving out of the partial folder
@@ -107,19 +109,18 @@ def check_unused(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def new_folder(folder: Path, last: str) -> Iterator[Path]:
+def new_folder(folder: Path, last: str, reporter: Reporter) -> Iterator[Path]:
     """Yields a hidden folder to fill. Its files arrive once safely on disk, `last` last.
 
     If the work stops after it has written a journal, the next call yields that folder as it was.
     """
-    from filelock import FileLock
-
     folder = Path(os.path.realpath(folder))
     folder.parent.mkdir(parents=True, exist_ok=True)
     check_unused(folder)  # before our lock makes the partial folder look like ours
     partial = partial_of(folder)
     lock, journal = _lock_of(partial), journal_of(partial)
-    with FileLock(lock):
+    waiting = f"Waiting for another localmla that is writing {folder}."
+    with holding_lock(lock, lambda: reporter.notice(waiting)):
         try:
             check_unused(folder)  # the process that held the lock may have filled it
             for path in _half_moved(folder):

@@ -5,21 +5,20 @@ from pathlib import Path
 
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.checkpoint.settings import Settings
-from localmla.files import delete
+from localmla.files import delete, holding_lock
 from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION
 from localmla.reporting import Reporter
 from localmla.store.owned import export_files, exports_of
 
 
 def kept_export(model: Path, reporter: Reporter) -> Path:
-    from filelock import FileLock
-
     config = Settings.read(model / "config.json")
     if config.values.get(EXPORT_MARK) == EXPORT_VERSION and not (model / MANIFEST).exists():
         return model.absolute()  # with a manifest, it is an export that was quantized again
     place = exports_of(model)
     export = place / _fingerprint(model)
-    with FileLock(place.with_suffix(".lock")):
+    waiting = f"Waiting for another localmla that is exporting {model}."
+    with holding_lock(place.with_suffix(".lock"), lambda: reporter.notice(waiting)):
         if not (export / "config.json").is_file():
             from localmla.quant.export.folder import write_export
 

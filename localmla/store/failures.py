@@ -10,7 +10,6 @@ import re
 import socket
 import ssl
 import time
-from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
@@ -19,9 +18,9 @@ from huggingface_hub import errors
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
+from localmla.network import causes, proxy_variable
 from localmla.store.catalogue import listing_of
 from localmla.store.home import Slot
-from localmla.store.proxies import proxy_variable
 
 TOKEN_ADVICE = "A token raises the limit: set HF_TOKEN, or run `hf auth login`."
 _TIMED_OUT, _TOO_MANY_REQUESTS = 408, 429
@@ -46,7 +45,7 @@ def refusal(error: Exception, name: str) -> LocalmlaError | None:
         return ModelError(f"{name} is no folder here, and no name on the hub. Check it.")
     if not hub.constants.ENDPOINT.lower().startswith(("http://", "https://")):
         return InputError("HF_ENDPOINT must start with https:// or http://. Mend or unset it.")
-    for cause in _causes(error):
+    for cause in causes(error):
         if isinstance(cause, ssl.SSLCertVerificationError):
             return ResourceError(
                 f"The hub's certificate is not trusted ({cause.verify_message}). Check the "
@@ -86,7 +85,7 @@ def trouble(error: Exception) -> Trouble:
         return Trouble(f"the hub is failing ({_answer(error)})", "Wait a while")
     if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
         return Trouble("something other than the hub answers, such as a login page", check_route)
-    for cause in _causes(error):
+    for cause in causes(error):
         if isinstance(cause, TimeoutError):
             return Trouble("the request timed out with no answer", check_route)
         if isinstance(cause, socket.gaierror):
@@ -114,11 +113,12 @@ def rate_limit_reset_s(error: Exception) -> float | None:
 
 
 def _peer() -> str:
-    return f"the proxy in {variable}" if (variable := proxy_variable()) else "the hub"
+    variable = proxy_variable(hub.constants.ENDPOINT)
+    return f"the proxy in {variable}" if variable else "the hub"
 
 
 def _route() -> str:
-    if proxy_variable():
+    if proxy_variable(hub.constants.ENDPOINT):
         return _peer()
     return "the connection" if hub.constants.ENDPOINT.endswith("huggingface.co") else "HF_ENDPOINT"
 
@@ -131,9 +131,3 @@ def _answer(error: errors.HfHubHTTPError) -> str:
 def _one_line(text: str) -> str:
     """Without addresses, which may be signed or hold a password."""
     return re.sub(r"\w+://\S+", "...", text.strip().partition("\n")[0][:200]).rstrip(".")
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__

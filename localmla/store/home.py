@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.errors import InputError, ModelError, ResourceError
-from localmla.files import delete, disk_bytes, home, is_plain_folder
+from localmla.files import delete, disk_bytes, holding_lock, home, is_plain_folder
 from localmla.quant.recipe import DEFAULT_SCHEME
 from localmla.reporting import Reporter
 from localmla.spelling import suggestion
@@ -131,24 +131,18 @@ class Slot:
     @contextlib.contextmanager
     def locked(self, reporter: Reporter | None) -> Iterator[None]:
         """Waits for another process, if there is a reporter to say so. It may be nested."""
-        from filelock import FileLock, Timeout
 
-        lock = FileLock(home() / "locks" / self.root.name, is_singleton=True)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
+        def before_waiting() -> None:
             if reporter is None:
-                raise ResourceError(
-                    f"Another localmla is pulling {self.bare_name}. Stop it first."
-                ) from None
+                raise ResourceError(f"Another localmla is pulling {self.bare_name}. Stop it first.")
             reporter.notice(f"Waiting for another localmla that is pulling {self.bare_name}.")
-            lock.acquire()
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                self.root.rmdir()  # only if nothing is in it
-            lock.release()
+
+        with holding_lock(home() / "locks" / self.root.name, before_waiting):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    self.root.rmdir()  # only if nothing is in it
 
     def remove(self) -> Removal:
         """A scheme is taken exactly. A bare name means leftovers, the model, or a kept source."""

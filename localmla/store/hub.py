@@ -16,8 +16,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from localmla.checkpoint.shards import Span, is_file_name
 from localmla.errors import ModelError, ResourceError
+from localmla.network import making_client
 from localmla.reporting import Reporter
-from localmla.store.proxies import open_session
 from localmla.store.retrying import Retries, Traffic
 
 _Answer = TypeVar("_Answer")
@@ -46,7 +46,8 @@ class Repository:
         self._takes_ranges: bool | None = None
         self._parked: dict[str, tuple[int, bytes, _Body]] = {}
         if not hub.constants.HF_HUB_OFFLINE:
-            open_session()
+            with making_client():
+                hub.get_session()
         self.revision, self.files = self._ask(lambda: self._listing(revisions), FIRST_PATIENCE_S)
 
     def _listing(self, revisions: Iterable[str]) -> tuple[str, set[str]]:

@@ -65,7 +65,7 @@ def copy_unchanged(folder: Path, out: Path, title: str, links: bool, reporter: R
 
     # The manifest comes first, as the record of which files in the partial folder are ours.
     names = [name for name in (MANIFEST, *manifest_of(folder).sha256) if (folder / name).is_file()]
-    with new_folder(out, MANIFEST) as partial:
+    with new_folder(out, MANIFEST, reporter) as partial:
         start_again(partial)
         with reporter.task("Copying", len(names)) as advance:
             for name in names:

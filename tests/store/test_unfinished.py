@@ -5,9 +5,14 @@ Version 1 kept whole shards and no list of its files. Version 2 was cut into pie
 
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from localmla.errors import InputError
+from localmla.quant.staging import new_folder
+from localmla.reporting import Reporter
 from localmla.store import pieces
 from localmla.store.revisions import RECORD, _seal
 from tests.store.support import NAME, ROOT, UNFINISHED, listed, pull, rm, tree, weights
@@ -60,3 +65,18 @@ def test_a_record_of_a_later_version_is_not_guessed_at(home):
     (root / "download" / RECORD).write_text(json.dumps({**record, "crc32": _seal(record)}))
     before = tree(root)
     assert "Upgrade" in rm(NAME).refusal() and tree(root) == before
+
+
+def test_a_second_writer_says_that_it_waits_and_overwrites_nothing(tmp_path):
+    out, waiting, listener = tmp_path / "out", threading.Event(), Reporter()
+    listener.notice = lambda text: "Waiting for another" in text and waiting.set()
+
+    def write_second():
+        with new_folder(out, "config.json", listener) as partial:
+            (partial / "config.json").write_text("second")
+
+    with ThreadPoolExecutor(1) as pool, new_folder(out, "config.json", Reporter()) as partial:
+        (partial / "config.json").write_text("first")
+        second = pool.submit(write_second)
+        assert waiting.wait(30)
+    assert isinstance(second.exception(), InputError) and tree(out) == {"config.json": b"first"}

@@ -111,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
-        hub.requests += 1
+        hub.requests += "agent-harnesses" not in self.path  # which the library asks for once
         if answer := hub.answer(self.command, self.path):
             status, headers, body = answer
             return self._reply(status, {**headers, "Content-Length": len(body)}, [body])

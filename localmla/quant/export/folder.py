@@ -40,7 +40,7 @@ def write_export(source: Path, out: Path, reporter: Reporter) -> None:
     origin_of = origins(checkpoint.inventory, inventory)
     stored = {entry: checkpoint.format(origin.entry) for entry, origin in origin_of.items()}
     formats = export_formats(stored)
-    with new_folder(out, "config.json") as folder:
+    with new_folder(out, "config.json", reporter) as folder:
         shards = lay_out(folder, formats, (), stored_name)
         check_space((folder, sum(shard.data_bytes for shard in shards)))
         write_chat_files(source, folder)
