@@ -76,7 +76,7 @@ class Model:
             sampling=sampling,
             keep_routing=return_routed_experts,
         )
-        generation = self._processor.prepare(ask, self._engine.plan.context)
+        generation = self._processor.prepare_for(self._engine, ask)
         return self._queue.run(generation.stream(self._engine))
 
     @cached_property

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from localmla.chat.ask import NO_LIMIT, Ask, ChatMessage, PromptTooLongError
+from localmla.chat.branch_points import find_branch_points
 from localmla.chat.budget import ReasoningBudget
 from localmla.chat.checks import check_ask, check_size, check_unicode, checked_stops
 from localmla.chat.defaults import choose_sampling, read_end_tokens, read_generation_config
@@ -21,6 +22,7 @@ from localmla.chat.markups import choose_markup
 from localmla.chat.prompt import PromptRenderer
 from localmla.chat.reply import Outline
 from localmla.checkpoint.architecture import Architecture
+from localmla.engine.engine import Engine
 from localmla.engine.request import MAX_BIAS, GrammarMatcher, Request, Sampling, check_length
 from localmla.errors import InputError, ModelError
 
@@ -34,7 +36,7 @@ class NoTemplateError(ModelError, InputError):
 
 
 class ChatProcessor:
-    """It needs no engine, and several threads may use it at once."""
+    """Several threads may use it at once."""
 
     def __init__(
         self,
@@ -65,6 +67,14 @@ class ChatProcessor:
 
     def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
         return self._tokens(ask, self._text(ask, self._architecture.max_context), bos)
+
+    def prepare_for(self, engine: Engine, ask: Ask) -> Generation:
+        """Reads only what never changes in the engine, so any thread may call it."""
+        generation = self.prepare(ask, engine.plan.context)
+        if engine.takes_snapshots and ask.prompt is None:
+            points = find_branch_points(ask, generation.request.prompt, self.tokenize)
+            generation.request = replace(generation.request, branch_points=points)
+        return generation
 
     def prepare(self, ask: Ask, context: int | None = None) -> Generation:
         """`context` is the engine's, or the model's longest while no engine has chosen one."""

@@ -71,12 +71,13 @@ def run(
 
     stamp, checkpoint = Stamp.of(folder), Checkpoint(folder)
     processor = ChatProcessor(folder, checkpoint.architecture, options.sampling)
-    generation = processor.prepare(ask, context)  # before the load, so that a refusal comes soon
+    processor.prepare(ask, context)  # what is wrong with the request is refused before the load
     with contextlib.closing(start_engine(checkpoint, options, terminal, stamp)) as engine:
         if options.device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:
             terminal.aside(f"Running on the CPU: {gpu.problem}\n")  # an unused card has a notice
         if context is None and not as_json:
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
+        generation = processor.prepare_for(engine, ask)
         events = _after_prompt(generation.stream(engine), len(generation.request.prompt), terminal)
         if as_json:
             _print_document(list(events), engine.runner.model.kernels.name)

@@ -90,7 +90,7 @@ class Loop:
         if isinstance(command, wire.Describe):
             processor = self._processor
             return wire.Defaults(processor.default_sampling, processor.has_thinking_switch)
-        return self._processor.prepare(command.ask, self._engine.plan.context)
+        return self._processor.prepare_for(self._engine, command.ask)
 
     def _begin(self, number: int, prepared: _Prepared) -> None:
         if not isinstance(prepared, Generation):

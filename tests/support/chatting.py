@@ -183,7 +183,7 @@ class Reply(NamedTuple):
 def answer(asker, engine=None, **fields):
     engine = engine or stand_in_engine()
     fields = fields if "prompt" in fields else {"messages": [USER], **fields}
-    prepared = asker.prepare(ScriptedAsk(**fields), engine.plan.context)
+    prepared = asker.prepare_for(engine, ScriptedAsk(**fields))
     updates = prepared.begin(engine)
     while not prepared.sequence.ended:
         engine.step()
