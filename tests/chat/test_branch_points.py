@@ -12,7 +12,7 @@ from tests.test_tools_prompt import CALLED, NATIVE, SYSTEM
 FORGETFUL = NATIVE.replace(
     "{% if m.reasoning_content %}",
     "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}",
-)
+).replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
 
 
 @pytest.fixture

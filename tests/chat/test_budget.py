@@ -66,7 +66,7 @@ def test_an_answer_is_not_held_to_the_budget(processor, opening, reasoning):
 def test_draft_tokens_spend_only_their_copy_of_the_budget(processor):
     budget = processor.prepare(
         Ask(messages=[USER], thinking=True, reasoning_budget=1)
-    ).request.guide
+    ).request.grammar
     draft = copy.copy(budget)
     draft.accept(*processor.tokenizer.encode("a"))
     assert draft.allowed() is not None and budget.allowed() is None
