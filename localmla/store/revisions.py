@@ -11,7 +11,7 @@ from pathlib import Path
 from localmla.chat.files import CHAT_FILES
 from localmla.checkpoint.manifest import MANIFEST, MODEL_CARD
 from localmla.checkpoint.quantization import PACKING_FILES
-from localmla.checkpoint.shards import is_file_name
+from localmla.checkpoint.shards import is_file_name, weight_files
 from localmla.checkpoint.sources import ADAPTER_CONFIG
 from localmla.errors import InputError, ModelError
 from localmla.files import DRAFT_SUFFIX, is_plain_folder, plain_files, replace_file, with_folder
@@ -58,11 +58,7 @@ class Revisions:
         """Where the record is damaged or was never kept: what a pull fetches, under a commit."""
         folders = self.folder.iterdir() if is_plain_folder(self.folder) else ()
         return {
-            folder.name: {
-                path.name
-                for path in folder.iterdir()
-                if is_small_file(path.name) or _USUAL_WEIGHTS.fullmatch(path.name)
-            }
+            folder.name: _fetched_by_a_pull(folder)
             for folder in folders
             if _COMMIT.fullmatch(folder.name) and is_plain_folder(folder)
         }
@@ -112,6 +108,14 @@ class Revisions:
         files = {revision: sorted(each) for revision, each in names.items()}
         record = {"version": RECORD_VERSION, "files": files}
         replace_file(self.folder / RECORD, json.dumps({**record, "crc32": _seal(record)}).encode())
+
+
+def _fetched_by_a_pull(folder: Path) -> set[str]:
+    present = {path.name for path in folder.iterdir()}
+    names = {name for name in present if is_small_file(name) or _USUAL_WEIGHTS.fullmatch(name)}
+    with contextlib.suppress(ModelError):  # the index may not have arrived
+        names |= present.intersection(weight_files(present, folder.joinpath))
+    return names
 
 
 def _seal(record: object) -> int:

@@ -109,6 +109,9 @@ def test_a_kept_source_is_replaced_and_removed_around_the_users_files(hub, home,
 
 def test_a_source_that_was_kept_without_a_record_is_used_and_removed(source, hub, home):
     kept = shutil.copytree(source, home / ROOT / "source" / COMMIT)
+    shard, index = kept / "model-00002-of-00004.safetensors", kept / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace(shard.name, "layers-0.safetensors"))
+    shard.rename(kept / "layers-0.safetensors")
     theirs, hub.down = plant(kept / "notes.txt"), True
     assert listed("kept") == [f"{NAME}:source"] and pull(NAME).json()
     rm(f"{NAME}:source").json()
