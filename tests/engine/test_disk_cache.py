@@ -346,3 +346,17 @@ def test_format_1_is_still_read_and_holds_what_the_kernels_compute(home, monkeyp
     cached, restored = once(MLA)
     assert cached == 100 and Store().settings.limit_bytes == 10**6
     assert scores_of(restored) == pytest.approx(scores_of(computed), abs=0.05)
+
+
+def test_a_restart_resumes_a_window_from_its_snapshot(tmp_path):
+    write_model(folder := tmp_path / "model", tiny("mixtral", sliding_window=70))
+    request = Request(TEXT[:700], 8, logprobs=0, branch_points=[400])
+    edited = Request([*TEXT[:500], 260], 8, logprobs=0)
+    with started(folder, context=8192) as engine:
+        assert engine.takes_snapshots
+        (_, reply), (_, other_reply) = (answer(engine, r) for r in (request, edited))
+    assert once(folder, request, context=8192) == (640, reply)
+    assert once(folder, edited, context=8192) == (448, other_reply)
+    Store().clear()
+    _, whole = once(folder, request, context=1024)  # in so short a context, all pages are kept
+    assert scores_of(reply) == pytest.approx(scores_of(whole), abs=1e-4)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -264,3 +265,42 @@ def test_the_command_refuses_mistakes_and_mends_its_settings():
         Store().settings_file.write_text(text)
         assert "`localmla cache on`" in localmla_here("cache").refusal()
         assert cache("on")["enabled"]
+
+
+def test_no_stale_copy_of_a_deleted_chats_tokens_stays_in_the_index():
+    """SQLite moves rows between its pages as the index grows, and leaves copies behind."""
+    store, chance = Store(), random.Random(0)
+    chats = {str(n): chance.choices(range(50000), k=chance.randrange(100, 1500)) for n in range(40)}
+    for chat, tokens in chats.items():
+        save(store, tokens, chat)
+    for chat, tokens in chats.items():
+        forget_chat(chat)
+        stored = (store.folder / index.INDEX).read_bytes()
+        runs = (e.tokens[n : n + 32] for e in entries_of(MODEL, tokens[:-64]) for n in (0, 96, 192))
+        assert not any(run in stored for run in runs if len(run) == 32)
+
+
+def test_only_our_own_files_are_swept_and_cleared():
+    save(store := Store(), pages(1))
+    theirs = [store.folder / name for name in ("notes.page", "index.sqlite.bak")]
+    for path in theirs:
+        path.write_text("mine")
+    forget_chat("any")
+    store.clear()
+    assert sorted(store.folder.iterdir()) == sorted(theirs)
+
+
+def test_a_snapshot_is_found_only_at_its_page_and_goes_with_its_chat():
+    store, tokens = Store(), pages(1, 2, 3)
+    chain = list(entries_of(MODEL, tokens))
+    for entry in store.claim(chain[:2], [chain[1].snapshot], "chat"):
+        assert store.add(
+            entry, memoryview(b"state") if entry.is_snapshot else rows_of(entry), "chat"
+        )
+    save(store, tokens, "chat")  # the page after the snapshot must not replace it
+    assert [match.end for match in store.find(MODEL, tokens, 0, needs_snapshot=True)] == [64, 128]
+    assert not store.find(MODEL, tokens[:127], 0, needs_snapshot=True)
+    assert found(store, pages(1, 2, 0)) == 128 and store.read(chain[1].snapshot, 5) == b"state"
+    assert not store.claim(chain, [chain[1].snapshot], "chat")
+    forget_chat("chat")
+    assert not files(store)

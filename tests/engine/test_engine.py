@@ -12,6 +12,7 @@ import localmla
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
+from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
@@ -129,3 +130,12 @@ def test_every_format_gives_the_logits_of_its_values(shape, scheme):
         engine = start_engine(weights, options, Reporter(), trace=trace + np.int32([0, 1, 2]))
         logits.append(engine.logits(range(110), 100))
     assert error(*logits) < 0.01
+
+
+def test_a_torch_operation_in_a_replayed_layer_is_an_error(tiny_original, monkeypatch):
+    engine = start_engine(Checkpoint(tiny_original), Options("cpu", 1, context=64), Reporter())
+    project = CpuKernels.project
+    monkeypatch.setattr(CpuKernels, "project", lambda *arguments: project(*arguments) * 1)
+    engine.logits(range(5))
+    with pytest.raises(RuntimeError, match="mul cannot be replayed"):
+        engine.logits(range(5), 4)
