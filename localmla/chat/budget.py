@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from localmla.chat.guide import bitmask
+from localmla.chat.matcher import bitmask
 from localmla.engine.request import GrammarMatcher
 
 _LONGEST_CHARACTER_BYTES = 4

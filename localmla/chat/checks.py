@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from localmla.chat.ask import Ask, PromptTooLongError, Tool
 from localmla.chat.markups.base import MAX_NAME_CHARACTERS, is_name
 from localmla.chat.messages import MAX_PROMPT_CHARACTERS
-from localmla.chat.schemas import check_enforceable, check_nesting, check_schema
+from localmla.chat.schemas import check_nesting, check_schema
 from localmla.engine.request import check_whole
 from localmla.errors import InputError
 
@@ -17,7 +17,6 @@ _CHARACTERS_PER_TOKEN = 4
 def check_ask(ask: Ask) -> None:
     if ask.schema is not None:
         check_schema(ask.schema, "The schema")
-        check_enforceable(ask.schema)
     if ask.prompt is not None:
         if ask.messages or ask.tools or ask.must_call or ask.continues:
             raise InputError("A raw prompt takes no messages and no tools. Send one or the other.")

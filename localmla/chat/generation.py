@@ -130,6 +130,8 @@ class Generation:
         # Not `stopped`: the parser also stops at the end of a lone call that the limit has cut.
         if parser.stop:
             finished = replace(finished, finish_reason="stop", looped=False)
+        elif finished.finish_reason == "stop":
+            parser.check()
         self._finished, reason = finished, finished.finish_reason
         return Done(
             reason="tool_calls" if parser.calls and reason == "stop" else reason,

@@ -1,71 +1,116 @@
 """Which grammar a request's reply is held to, if any."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Mapping, Sequence
 
-from localmla.chat.ask import Ask, Tool
+from localmla.chat.ask import ANY_OBJECT, Ask, Schema, Tool
+from localmla.chat.constraints.json_rules import JsonRules
+from localmla.chat.constraints.patterns import ANY_TEXT
+from localmla.chat.constraints.rules import GAP, Rules, UnenforceableError, any_of
+from localmla.chat.constraints.shapes import Object, shaped
 from localmla.chat.encoder import Encoder
-from localmla.chat.guide import GrammarGuide, Stretch, Vocabulary, compiles
 from localmla.chat.markups.base import Markup
+from localmla.chat.matcher import CallMatcher, LarkMatcher, ReasoningMatcher, Vocabulary
 from localmla.chat.reply import Outline
-from localmla.chat.rules import Rules
-from localmla.chat.schemas import check_enforceable
 from localmla.errors import InputError
 
-_GAP = r"/[ \n]{1,4}/?"  # between reasoning and the answer
+Matcher = LarkMatcher | CallMatcher | ReasoningMatcher
+_Tools = Mapping[str, Sequence[Object]]  # the shapes of each tool's arguments, by its name
+_MAX_TOOLS_S = 10.0  # of CPU time, for all of a request's. 512 usual ones take about 2.
+# Around a whole reply. One token may hold both its last bracket and a line's end.
+_LEADER, _TRAILER = r"/[ \t\r\n]{1,8}/?", r"/[ \t\r\n]{1,4}/?"
 
 
 class Grammars:
     def __init__(self, encoder: Encoder, vocabulary: Vocabulary, markup: Markup) -> None:
         self._controls, self._vocabulary, self._markup = encoder.controls, vocabulary, markup
 
-    def guide(self, ask: Ask, outline: Outline, may_reason: bool) -> GrammarGuide | None:
-        if ask.schema is not None or ask.must_call:
-            return self._enforce(ask, outline, may_reason)
-        if outline.tools and self._markup.needs_guiding and not may_reason:
-            for tools in self._ever_looser(outline.tools):
-                with contextlib.suppress(InputError):
-                    return self._once_opened(outline._replace(tools=tools))
-        return None
-
-    def _ever_looser(self, tools: Sequence[Tool]) -> Iterator[Sequence[Tool]]:
-        """For a guide that nobody asked for, a schema past enforcing is no reason to refuse."""
-        yield tools
-        yield [tool if self._can_enforce(tool) else Tool(tool.name) for tool in tools]
-        yield [Tool(tool.name) for tool in tools]
-
-    def _can_enforce(self, tool: Tool) -> bool:
-        rules = Rules(self._controls)
-        try:
-            return compiles(rules.grammar(self._calls(rules, Outline(tools=[tool]))))
-        except InputError:
-            return False
-
-    def _enforce(self, ask: Ask, outline: Outline, may_reason: bool) -> GrammarGuide:
-        rules, choices = Rules(self._controls), []
-        if outline.tools:
-            choices.append(f"{rules.literal(self._markup.opener)} {self._calls(rules, outline)}")
-        if ask.schema is not None and not ask.must_call:
-            choices.append(rules.json(ask.schema))
-        start, stretch = rules.rule(*choices), None
-        if may_reason:
-            opener, closer = self._markup.thought
-            thought = f"{rules.text_through(closer)} {_GAP}"
-            if outline.start == "reasoning":
-                start, opener = f"{thought} {start}", ""
-            else:
-                start = f"({rules.literal(opener)} {thought})? {start}"
-            stretch = Stretch(opener, (closer,), may_end=False)
-        return self._vocabulary.guide(rules.grammar(start), stretch)
-
-    def _once_opened(self, outline: Outline) -> GrammarGuide:
-        """Any text; but a call, once begun, is a sound one."""
-        rules, openers = Rules(self._controls), self._markup.openers
-        calls = f"{rules.text_through(*openers)} {self._calls(rules, outline)}"
-        grammar = rules.grammar(f"{rules.text_without(*openers)} | {calls}")
-        return self._vocabulary.guide(grammar, Stretch("", openers, may_end=True))
-
-    def _calls(self, rules: Rules, outline: Outline) -> str:
+    def matcher(self, ask: Ask, outline: Outline, may_reason: bool) -> Matcher | None:
+        schema = None if ask.must_call else ask.schema
+        if schema is None and not outline.tools:
+            return None
+        if schema is not None and (faults := shaped(schema).faults):
+            raise _refusal("The schema", faults[0])
+        # A tool that may go unused is no reason to refuse a request.
+        is_certain = ask.must_call and len(outline.tools) == 1
+        tools, deadline_s = {}, time.thread_time() + _MAX_TOOLS_S
         for tool in outline.tools:
-            check_enforceable(tool.parameters)
-        return self._markup.calls_rule(rules, outline.tools, outline.calls == "many")
+            tools[tool.name] = self._arguments(tool, is_certain)
+            if time.thread_time() > deadline_s:
+                raise InputError(
+                    f"The tools' schemas up to {tool.name} are too intricate. Offer fewer tools."
+                )
+
+        def build(tools: _Tools) -> Matcher:
+            if schema is None and not ask.must_call:
+                return self._calls_in_text(outline, tools)
+            return self._whole_reply(outline, tools, schema, may_reason)
+
+        try:
+            return build(tools)
+        except UnenforceableError as error:
+            if is_certain:
+                raise _refusal(f"The schema of the tool {outline.tools[0].name}", error) from None
+        try:  # they are too large together, so their arguments are only checked afterwards
+            return build(dict.fromkeys(tools, _objects(ANY_OBJECT)))
+        except UnenforceableError as error:
+            raise _refusal("The schema", error) from None
+
+    def _arguments(self, tool: Tool, is_certain: bool) -> Sequence[Object]:
+        objects, faults = _objects(tool.parameters), shaped(tool.parameters).faults
+        writable = [shape for shape in objects if all(map(self._markup.can_write, shape.required))]
+        if is_certain and (faults or not writable):
+            odd = (
+                key
+                for shape in objects
+                for key in shape.required
+                if not self._markup.can_write(key)
+            )
+            causes = [*faults, *(f"this model's calls cannot name {key[:200]!r}" for key in odd)]
+            cause = causes[0] if causes else "no object satisfies it"
+            raise _refusal(f"The schema of the tool {tool.name}", cause)
+        return writable or _objects(ANY_OBJECT)
+
+    def _calls_in_text(self, outline: Outline, tools: _Tools) -> Matcher:
+        rules, markup = Rules(self._controls), self._markup
+        parallel = outline.calls == "many" and not markup.repeats_opener
+        grammar = rules.grammar(f"{markup.calls_rule(rules, tools, parallel)} {ANY_TEXT}")
+        compiled = self._vocabulary.compiled(grammar)
+        head, answer = (CallMatcher(self._vocabulary, compiled, markup.openers) for _ in range(2))
+        if outline.start == "text":
+            return answer
+        is_open = outline.start == "open"
+        return ReasoningMatcher(self._vocabulary, markup.thought, head if is_open else None, answer)
+
+    def _whole_reply(
+        self, outline: Outline, tools: _Tools, schema: Schema | None, may_reason: bool
+    ) -> Matcher:
+        rules, markup = Rules(self._controls), self._markup
+        choices, tagged = [], []
+        if tools:
+            calls = markup.calls_rule(rules, tools, outline.calls == "many")
+            choices.append(f"{any_of(*map(rules.literal, markup.openers))} {calls}")
+        if schema is not None:
+            value = JsonRules(rules, keeps_order=True).rule(shaped(schema).value.shapes)
+            choices.append(value)
+            if markup.answer:
+                opener, closer = map(rules.literal, markup.answer)
+                tagged.append(f"{opener} {GAP} {value} {GAP} {closer}")
+
+        def matching(*choices: str) -> LarkMatcher:
+            grammar = rules.grammar(f"{_LEADER} {any_of(*choices)} {_TRAILER}")
+            return LarkMatcher(self._vocabulary, self._vocabulary.compiled(grammar))
+
+        if not may_reason:
+            return matching(*choices)
+        reasoning = f"{rules.literal(markup.thought[0])} {ANY_TEXT}"
+        head = matching(*choices, reasoning) if outline.start == "open" else None
+        return ReasoningMatcher(self._vocabulary, markup.thought, head, matching(*choices, *tagged))
+
+
+def _objects(parameters: Schema) -> list[Object]:
+    return [shape for shape in shaped(parameters).value.shapes if isinstance(shape, Object)]
+
+
+def _refusal(subject: str, cause: object) -> InputError:
+    return InputError(f"{subject} cannot be enforced: {cause}. Correct or simplify it.")

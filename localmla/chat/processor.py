@@ -17,8 +17,8 @@ from localmla.chat.defaults import choose_sampling, read_end_tokens, read_genera
 from localmla.chat.encoder import Encoder
 from localmla.chat.generation import Generation
 from localmla.chat.grammar import Grammars
-from localmla.chat.guide import Vocabulary
 from localmla.chat.markups import choose_markup
+from localmla.chat.matcher import Vocabulary
 from localmla.chat.prompt import PromptRenderer
 from localmla.chat.reply import Outline
 from localmla.checkpoint.architecture import Architecture
@@ -165,9 +165,9 @@ class ChatProcessor:
 
     def _outline(self, ask: Ask, text: str) -> Outline:
         if ask.prompt is not None:
-            return Outline(start="text")
+            return Outline(start="text", schema=ask.schema)
         markup = self._renderer.markup
-        outline = Outline(markup=markup, is_json=ask.schema is not None)
+        outline = Outline(markup=markup, schema=ask.schema)
         if ask.is_continued:
             outline = outline._replace(start="text")
         elif text.rstrip().endswith(markup.thought[0]):
@@ -182,7 +182,7 @@ class ChatProcessor:
             return None
         markup = outline.markup or choose_markup("")
         may_reason = _may_reason(ask, outline, text)
-        return Grammars(self.encoder, self._vocabulary, markup).guide(ask, outline, may_reason)
+        return Grammars(self.encoder, self._vocabulary, markup).matcher(ask, outline, may_reason)
 
     def _with_budget(
         self, grammar: GrammarMatcher | None, ask: Ask, outline: Outline, text: str

@@ -1,13 +1,17 @@
 """A reply's tokens to pieces: whole characters, reasoning and calls apart, none past a stop."""
 
 import codecs
+import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from localmla.chat.ask import ANY_OBJECT, Arguments, CallStart, Piece, Reasoning, Schema, Text, Tool
+from localmla.chat.constraints.shapes import shaped
+from localmla.chat.constraints.validation import Checker
 from localmla.chat.markups.base import THINK_CLOSE, THINK_OPEN, Markup
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.tokenizer import Tokenizer
+from localmla.errors import InputError
 
 
 class Detokenizer:
@@ -25,21 +29,21 @@ class Finder:
     """Passes text on up to the first marker, holding back what may turn out to start one."""
 
     def __init__(self, markers: Sequence[str]) -> None:
-        self._markers = markers
+        self.markers = markers
         self.held = ""
         self.found: str | None = None
 
     def add(self, text: str) -> tuple[str, str | None]:
         """The text that is surely before any marker; and, once one is found, what follows it."""
         text, self.held = self.held + text, ""
-        found = [(at + len(m), at) for m in self._markers if (at := text.find(m)) >= 0]
+        found = [(at + len(m), at) for m in self.markers if (at := text.find(m)) >= 0]
         if found:
             end, start = min(found)  # the first to be complete, however the text was cut up
             self.found = text[start:end]
             return text[:start], text[end:]
-        longest = max(map(len, self._markers), default=0)
+        longest = max(map(len, self.markers), default=0)
         for start in range(max(0, len(text) - longest), len(text)):
-            if any(marker.startswith(text[start:]) for marker in self._markers):
+            if any(marker.startswith(text[start:]) for marker in self.markers):
                 text, self.held = text[:start], text[start:]
                 break
         return text, None
@@ -54,7 +58,7 @@ class Outline(NamedTuple):
     markup: Markup | None = None
     calls: Literal["text", "none", "one", "many"] = "text"  # "text": their markup means nothing
     tools: Sequence[Tool] = ()
-    is_json: bool = False  # whether an answer is JSON, whose strings may spell any markup
+    schema: Schema | None = None  # of an answer in JSON, whose strings may spell any markup
 
 
 class _StoppedError(Exception):
@@ -68,6 +72,8 @@ class ReplyParser:
         self._outline = outline
         self._stops, self._scan = Finder(outline.stops), Scanner()
         self._pieces: list[Piece] = []
+        self._answer: list[str] = []  # kept for `check`, as are the calls' names and arguments
+        self._called: list[tuple[str, list[str]]] = []
         self._reading = self._read()
         self.in_reasoning = outline.start == "reasoning"
         self.stopped = False
@@ -86,6 +92,15 @@ class ReplyParser:
         pieces, self._pieces = self._pieces, []
         return pieces
 
+    def check(self) -> None:
+        """For a reply that has ended of itself: raises InputError if it breaks its schema."""
+        offered = {tool.name: tool.parameters for tool in self._outline.tools}
+        for name, arguments in self._called:
+            if name in offered:
+                _check(f"The model's call of {name}", "".join(arguments), offered[name])
+        if self._outline.schema is not None and not self._called:
+            _check("The model's answer", "".join(self._answer), self._outline.schema)
+
     def parameters(self, name: str) -> Schema:
         found = (tool.parameters for tool in self._outline.tools if tool.name == name)
         return next(found, ANY_OBJECT)
@@ -95,11 +110,13 @@ class ReplyParser:
             raise _StoppedError
         self._release()
         self._pieces.append(CallStart(self.calls, name))
+        self._called.append((name, []))
         self.calls += 1
 
     def add_arguments(self, text: str) -> None:
         if text:
             self._pieces.append(Arguments(self.calls - 1, text))
+            self._called[-1][1].append(text)
 
     def end_call(self) -> None:
         if self._outline.calls == "one":
@@ -125,7 +142,7 @@ class ReplyParser:
         openers: tuple[str, ...] = ()
         if (markup := outline.markup) and outline.calls != "text":
             openers = tuple(gap + o for gap in ("", *markup.after_text) for o in markup.openers)
-        if outline.is_json and not (yield from scan.peek(*openers)):
+        if outline.schema is not None and not (yield from scan.peek(*openers)):
             openers = ()
         while found := (yield from scan.before((*openers, *dropped), self._say)):
             scan.settle()
@@ -144,6 +161,8 @@ class ReplyParser:
             self._say(self._scan.settle())
 
     def _say(self, text: str) -> None:
+        if self._outline.schema is not None:
+            self._answer.append(text)
         text, rest = self._stops.add(text)
         if text:
             self._pieces.append(Text(text))
@@ -155,3 +174,15 @@ class ReplyParser:
         if self._stops.held:
             self._pieces.append(Text(self._stops.held))
             self._stops.held = ""
+
+
+def _check(subject: str, text: str, schema: Schema) -> None:
+    try:
+        problem = Checker(shaped(schema).schema).problem(json.loads(text))
+    except (ValueError, RecursionError):
+        problem = "$: it is not JSON"
+    if problem:
+        raise InputError(
+            f"{subject} breaks the schema at {problem}. Decoding could not enforce this rule: "
+            "state it in the prompt, or relax it."
+        )

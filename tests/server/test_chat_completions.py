@@ -140,7 +140,7 @@ def test_even_random_weights_follow_a_schema(port):
 
 
 def test_a_schema_holds_beside_json_object_and_in_a_plain_completion(port):
-    fields = {"response_format": {"type": "json_object", "schema": SWITCH}, "max_tokens": 40}
+    fields = {"response_format": {"type": "json_object", "schema": SWITCH}, "max_tokens": 400}
     chat = create(port, reasoning_effort="none", **fields).choices[0].message.content
     plain = complete(port, "A lamp: ", extra_body=fields).choices[0].text
     assert json.loads(chat).keys() == json.loads(plain).keys() == {"on"}

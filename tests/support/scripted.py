@@ -9,7 +9,7 @@ import sys
 
 from localmla.chat import processor
 from localmla.chat.ask import Ask
-from localmla.chat.guide import bitmask
+from localmla.chat.matcher import bitmask
 from localmla.worker import Worker, child
 
 

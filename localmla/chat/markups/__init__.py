@@ -7,13 +7,25 @@ from localmla.chat.markups.glm import Glm
 from localmla.chat.markups.granite import Granite
 from localmla.chat.markups.kimi import Kimi
 from localmla.chat.markups.minicpm3 import MiniCpm3
+from localmla.chat.markups.minimax import MiniMax
 from localmla.chat.markups.mistral import Mistral
 from localmla.chat.markups.qwen3 import Qwen3
 from localmla.chat.markups.qwen3_coder import Qwen3Coder
 from localmla.chat.markups.taught import Taught
 
 # Where one's signs include another's, it comes first.
-_KNOWN = (DeepSeekR1, DeepSeekV31, Kimi, Glm, Qwen3Coder, MiniCpm3, Granite, Mistral, Qwen3)
+_KNOWN = (
+    DeepSeekR1,
+    DeepSeekV31,
+    Kimi,
+    MiniMax,
+    Glm,
+    Qwen3Coder,
+    MiniCpm3,
+    Granite,
+    Mistral,
+    Qwen3,
+)
 
 
 def choose_markup(template: str) -> Markup:

@@ -2,11 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
-from localmla.chat.ask import Call, Schema, Tool
-from localmla.chat.rules import ANY_NUMBER, Rules
+from localmla.chat.ask import Call, Schema
+from localmla.chat.constraints.json_rules import JsonRules
+from localmla.chat.constraints.rules import ANY_NUMBER, GAP, Rules
+from localmla.chat.constraints.shapes import Object
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.schemas import parse_json
 from localmla.chat.template import Verbatim
@@ -35,7 +37,7 @@ class Markup(ABC):
     thought = (THINK_OPEN, THINK_CLOSE)
     answer: tuple[str, str] | None = None  # tags around the answer that follows reasoning
     is_known = True  # to the template and the model
-    needs_guiding = False  # whether even a call that the model chose to make is held to a grammar
+    writes_python = False  # whether a value may be a literal of Python's, such as `True`
     reminder = ""  # what a template says of tools only where the chat has no system message
 
     def __init__(self, template: str) -> None:
@@ -44,6 +46,11 @@ class Markup(ABC):
     @property
     def openers(self) -> tuple[str, ...]:
         return (self.opener, *self.other_openers)
+
+    @property
+    def repeats_opener(self) -> bool:
+        """Whether each call has an opener of its own."""
+        return self.opener in self.between
 
     @abstractmethod
     def frame(self, name: str, number: str) -> tuple[str, str]:
@@ -70,18 +77,31 @@ class Markup(ABC):
     def write_arguments(self, arguments: str) -> str:
         return arguments.strip() or "{}"
 
-    def calls_rule(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> str:
-        """For what follows the opener."""
-        choices = []
-        for tool in tools:
-            head, tail = map(rules.literal, self.frame(tool.name, ANY_NUMBER))
-            choices.append(f"{head} {self.arguments_rule(rules, tool.parameters)} {tail}")
-        call = rules.rule(*choices)
-        more = f"({rules.literal(self.between)} {call})*" if parallel else ""
-        return f"{rules.literal(self.lead)} {call} {more} {rules.literal(self.end)}"
+    def can_write(self, key: str) -> bool:
+        """Whether an argument may have this name."""
+        return True
 
-    def arguments_rule(self, rules: Rules, parameters: Schema) -> str:
-        return rules.json({**parameters, "type": "object"})
+    def calls_rule(
+        self, rules: Rules, tools: Mapping[str, Sequence[Object]], parallel: bool
+    ) -> str:
+        """The grammar for what follows the opener, given the shapes of each tool's arguments."""
+        call = self.call_rule(JsonRules(rules, python=self.writes_python), tools)
+        more = f"({rules.spaced(self.between)} {call})*" if parallel else ""
+        return f"{self.lead_rule(rules)} {call} {more} {rules.spaced(self.end)}"
+
+    def lead_rule(self, rules: Rules) -> str:
+        return rules.spaced(self.lead)
+
+    def call_rule(self, values: JsonRules, tools: Mapping[str, Sequence[Object]]) -> str:
+        choices = []
+        for name, shapes in tools.items():
+            head, tail = map(values.rules.spaced, self.frame(name, ANY_NUMBER))
+            choices.append(f"{head} {self.arguments_rule(values, shapes, tail)}")
+        return values.rules.rule(*choices)
+
+    def arguments_rule(self, values: JsonRules, shapes: Sequence[Object], tail: str) -> str:
+        """With the rule `tail` after them."""
+        return f"{GAP} {values.rule(shapes)} {tail}"
 
 
 def is_name(text: object) -> bool:

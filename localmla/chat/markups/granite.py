@@ -8,7 +8,6 @@ _TOKEN, _SPELLED = "<|tool_call|>", "<tool_call>"
 class Granite(ListMarkup):
     signs = (_TOKEN, "<|start_of_role|>")
     answer = ("<response>", "</response>")
-    needs_guiding = True  # left to itself, the 1B model often writes a call with no name
     reminder = f"To use the tools below, respond with {_TOKEN} followed by a JSON list of calls."
 
     def __init__(self, template: str) -> None:

@@ -1,7 +1,11 @@
 """MiniCPM3: Python calls in a fenced block. Their values are parsed, and nothing is run."""
 
 import json
+from collections.abc import Sequence
 
+from localmla.chat.constraints.json_rules import JsonRules
+from localmla.chat.constraints.rules import GAP, Rules
+from localmla.chat.constraints.shapes import Shape
 from localmla.chat.markups.base import CallSink, read_name
 from localmla.chat.markups.pairs import PairMarkup, literal_json
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
@@ -14,13 +18,19 @@ class MiniCpm3(PairMarkup):
     opener, lead, end = "<|tool_call_start|>", f"\n{_FENCE}python\n", f"{_FENCE}\n{_CLOSER}"
     signs = (opener, "```python")
     thought = ("<|thought_start|>", "<|thought_end|>")
-    key_character, between_pairs = r"[\w.-]", ","
+    key_character, between_pairs = r"""[^\s\x00-\x1f=,()"'`<]""", ","
 
     def frame(self, name: str, number: str) -> tuple[str, str]:
         return f"{name}(", ")\n"
 
     def pair_frame(self, key: str) -> tuple[str, str]:
         return f"{key}=", ""
+
+    def lead_rule(self, rules: Rules) -> str:
+        return f"{GAP} {rules.literal(self.lead.lstrip())}"  # the line must end before a name
+
+    def pair_rule(self, values: JsonRules, key: str, shapes: Sequence[Shape]) -> str:
+        return f'{GAP} {key} {GAP} "=" {GAP} {values.rule(shapes)}'
 
     def read(self, scan: Scanner, calls: CallSink) -> Reading[None]:
         yield from scan.accept(_FENCE)

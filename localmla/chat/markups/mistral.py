@@ -5,4 +5,5 @@ from localmla.chat.markups.objects import ListMarkup
 
 class Mistral(ListMarkup):
     opener = "[TOOL_CALLS]"
+    other_fields = ("id",)
     signs = (opener, '"id"')  # later versions have the same token, and no list

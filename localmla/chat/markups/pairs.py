@@ -5,38 +5,33 @@ import json
 import re
 import warnings
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
-from localmla.chat.ask import Schema
+from localmla.chat.constraints.json_rules import JsonRules, bare_string
+from localmla.chat.constraints.members import members_rule
+from localmla.chat.constraints.rules import GAP, Rules, any_of, spelled
+from localmla.chat.constraints.shapes import Constant, Object, Shape, Shaped, String, Value, shaped
+from localmla.chat.constraints.validation import Checker
 from localmla.chat.markups.base import CallSink, Markup, arguments_object
-from localmla.chat.rules import Rules
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
-from localmla.chat.schemas import (
-    GENERAL_RULES,
-    admits_type,
-    is_free_text,
-    parse_json,
-    part_of,
-    properties,
-)
-from localmla.errors import InputError
+from localmla.chat.schemas import parse_json
 
-MAX_PARAMETERS = 256
-_OBJECT_RULES = GENERAL_RULES | {
-    *("dependencies", "dependentRequired", "dependentSchemas", "maxProperties", "minProperties"),
-    *("patternProperties", "propertyNames", "unevaluatedProperties"),
-}
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 class PairMarkup(Markup):
-    key_character: str
+    key_character: str  # a class of characters, in the syntax that Python and llguidance share
     between_pairs = ""
+    writes_python = True  # as some of their templates do
 
     @abstractmethod
     def pair_frame(self, key: str) -> tuple[str, str]:
         """What stands before and after a value."""
+
+    @abstractmethod
+    def pair_rule(self, values: JsonRules, key: str, shapes: Sequence[Shape]) -> str:
+        """The grammar for the terminal `key` and a value of these shapes."""
 
     def template_arguments(self, arguments: str) -> Any:
         return arguments_object(arguments)
@@ -50,46 +45,32 @@ class PairMarkup(Markup):
     def write_value(self, value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    def arguments_rule(self, rules: Rules, parameters: Schema) -> str:
-        """The parameters in their order, each at most once."""
-        required, schemas = self._enforced(parameters)
-        first = later = ""  # for the parameters from here on: with none before them, and with some
-        for key, schema in reversed(schemas.items()):
-            head, tail = self.pair_frame(key)
-            pair = rules.rule(
-                f"{rules.literal(head)} {self.value_rule(rules, part_of(parameters, schema), tail)}"
-            )
-            skipped = [] if key in required else [first]
-            first = rules.rule(f"{pair} {later}", *skipped)
-            later = rules.rule(
-                f"({rules.literal(self.between_pairs)} {pair}){'?' * len(skipped)} {later}"
-            )
-        return first
+    def can_write(self, key: str) -> bool:
+        return re.fullmatch(f"{self.key_character}+", key) is not None
 
-    def value_rule(self, rules: Rules, schema: Any, tail: str) -> str:
-        return f"{rules.json(schema)} {rules.literal(tail)}"
+    def arguments_rule(self, values: JsonRules, shapes: Sequence[Object], tail: str) -> str:
+        rules, choices = values.rules, []
 
-    def _enforced(self, parameters: Schema) -> tuple[list[str], dict[str, Any]]:
-        required, schemas = parameters.get("required", []), dict(properties(parameters))
-        if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
-            raise InputError("The schema cannot be enforced: required must be a list of names.")
-        for key in required:
-            schemas.setdefault(key, parameters.get("additionalProperties", True))
-        odd = [key for key in schemas if not re.fullmatch(f"{self.key_character}+", key)]
-        if problems := sorted(parameters.keys() & _OBJECT_RULES) + odd:
-            raise InputError(
-                f"The schema cannot be enforced: this model's calls have no place for "
-                f"{problems[0]!r} at the top of a tool's parameters. Move it into a property."
-            )
-        if len(schemas) > MAX_PARAMETERS:
-            raise InputError(f"A tool has over {MAX_PARAMETERS} parameters. Group them in objects.")
-        return required, schemas
+        def pair(key: str, value: Value) -> str:
+            return self.pair_rule(values, rules.terminal(key), value.shapes)
+
+        for shape in shapes:
+            named = {key: value for key, value in shape.properties.items() if self.can_write(key)}
+            any_key = f"/{self.key_character}+/"
+            members = values.members(shape._replace(properties=named), pair, spelled, any_key)
+            choices.append(members_rule(rules, members, rules.spaced(self.between_pairs), tail))
+        return rules.rule(*choices)
 
 
 class BareMarkup(PairMarkup):
     """Strings stand bare and other values as JSON, so only the schema can tell them apart."""
 
-    value_ends: tuple[str, ...]  # the last is the tag alone
+    value_end: str
+    padding = ""  # may stand on both sides of a value, and is no part of it
+
+    @abstractmethod
+    def key_rule(self, rules: Rules, key: str) -> str:
+        """The grammar up to where the value's padding starts, around the terminal `key`."""
 
     @abstractmethod
     def read_key(self, scan: Scanner) -> Reading[str | None]:
@@ -98,22 +79,23 @@ class BareMarkup(PairMarkup):
     def write_value(self, value: Any) -> str:
         return value if isinstance(value, str) else super().write_value(value)
 
-    def value_rule(self, rules: Rules, schema: Any, tail: str) -> str:
-        end = self.value_ends[-1]
-        if is_free_text(schema):
-            return f"{rules.text_before(end)} {rules.literal(tail.partition(end)[2])}"
-        choices = schema.get("enum") if isinstance(schema, Mapping) else None
-        if isinstance(choices, list) and choices and all(map(_is_word, choices)):
-            rest = {key: value for key, value in schema.items() if key != "enum"}
-            if is_free_text({"type": "string", **rest}):
-                return f"{rules.rule(*map(rules.spelled, choices))} {rules.literal(tail)}"
-        return super().value_rule(rules, schema, tail)
+    def pair_rule(self, values: JsonRules, key: str, shapes: Sequence[Shape]) -> str:
+        rules, end = values.rules, self.value_end
+        if any(isinstance(shape, String) and shape == String() for shape in shapes):
+            return f"{self.key_rule(rules, key)} {rules.text_before(end)}"
+        choices, padding = [], rules.literal(self.padding)
+        if texts := [_bare(shape) for shape in shapes if _is_string(shape)]:
+            choices.append(f"{padding} {rules.text_before(end, any_of(*texts), self.padding)}")
+        if rest := [shape for shape in shapes if not _is_string(shape)]:
+            # Beside a string, the lexer could not tell free white space from the string's own.
+            choices.append(f"{padding if texts else GAP} {values.rule(rest)} {rules.spaced(end)}")
+        return f"{self.key_rule(rules, key)} {rules.rule(*choices)}"
 
     def read_pairs(self, scan: Scanner, calls: CallSink, name: str) -> Reading[None]:
         key = yield from self.read_key(scan)
         calls.start_call(name)
         calls.add_arguments("{")
-        parameters, comma = calls.parameters(name), ""
+        parameters, comma = shaped(calls.parameters(name)), ""
         while key is not None:
             calls.add_arguments(f"{comma}{_quoted(key)}: ")
             closed = yield from self._read_value(scan, calls, parameters, key)
@@ -130,18 +112,19 @@ class BareMarkup(PairMarkup):
         calls.end_call()
 
     def _read_value(
-        self, scan: Scanner, calls: CallSink, parameters: Schema, key: str
+        self, scan: Scanner, calls: CallSink, parameters: Shaped, key: str
     ) -> Reading[bool]:
-        if is_free_text(schema := properties(parameters).get(key)):
+        places, ends = _places(parameters, key), (self.padding + self.value_end, self.value_end)
+        if self.padding:
+            yield from scan.take(self.padding)
+        if all(_is_string(shape) for place in places for shape in place.shapes):
             calls.add_arguments('"')
-            end = yield from scan.through(
-                self.value_ends, lambda text: calls.add_arguments(_quoted(text)[1:-1])
-            )
+            end = yield from scan.through(ends, lambda t: calls.add_arguments(_quoted(t)[1:-1]))
             calls.add_arguments('"' if end else "")
         else:
             parts: list[str] = []
-            end = yield from scan.through(self.value_ends, parts.append)
-            calls.add_arguments(_as_json("".join(parts), schema, parameters))
+            end = yield from scan.through(ends, parts.append)
+            calls.add_arguments(_as_json("".join(parts), places, parameters))
         return end is not None
 
 
@@ -167,18 +150,39 @@ class _JsonWords(ast.NodeTransformer):
         return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
-def _as_json(text: str, schema: object, parameters: Schema) -> str:
+def _places(parameters: Shaped, key: str) -> list[Value]:
+    """What an argument may be, in each of the shapes that the arguments may have."""
+    places = []
+    for shape in parameters.value.shapes:
+        if isinstance(shape, Object):
+            others = [each.value for each in shape.others]
+            places += [shape.properties[key]] if key in shape.properties else others
+    return [place for place in places if place.shapes] or [shaped({}).value]
+
+
+def _as_json(text: str, places: Sequence[Value], parameters: Shaped) -> str:
+    """A bare value is a string, unless it spells something else that the schema would take."""
     try:
-        found = literal_json(text)
-    except ValueError:
+        if isinstance(value := parse_json(found := literal_json(text)), str):
+            return _quoted(text)  # its quotes are part of it
+        if not any(_is_string(shape) for place in places for shape in place.shapes):
+            return found
+        checker = Checker(parameters.schema)
+        fits = (all(checker.admits(part, value) for part in place.parts) for place in places)
+        return found if any(fits) else _quoted(text)
+    except (ValueError, TimeoutError):
         return _quoted(text)
-    return found if admits_type(schema, parameters, parse_json(found)) else _quoted(text)
+
+
+def _is_string(shape: Shape) -> bool:
+    return (
+        isinstance(shape.value, str) if isinstance(shape, Constant) else isinstance(shape, String)
+    )
+
+
+def _bare(shape: Any) -> str:
+    return bare_string(shape) if isinstance(shape, String) else spelled(shape.value)
 
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _is_word(choice: object) -> bool:
-    """Whether it reads back as itself when it stands bare."""
-    return isinstance(choice, str) and re.fullmatch(r"[^\"'<#\n]+", choice) is not None

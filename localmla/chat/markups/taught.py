@@ -4,4 +4,4 @@ from localmla.chat.markups.qwen3 import Qwen3
 
 
 class Taught(Qwen3):
-    is_known, needs_guiding = False, True
+    is_known = False

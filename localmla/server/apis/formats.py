@@ -14,9 +14,19 @@ class TextFormat(Fields):
 
 
 class JsonSchema(Fields):
-    document: Json = Field(dict(ANY_OBJECT), alias="schema")
+    given: Json = Field(dict(ANY_OBJECT), alias="schema")
+    description: str = ""
     json_schema: Annotated[None, refused("Put the schema in its place, as `schema`.")] = None
     properties: Annotated[None, refused("Put the whole schema under `schema`.")] = None
+
+    @property
+    def document(self) -> Schema:
+        """With the format's description before its own, since the model is shown only this."""
+        if not self.description:
+            return self.given
+        own = self.given.get("description")
+        texts = [self.description, *([own] if isinstance(own, str) else [])]
+        return {**self.given, "description": "\n".join(dict.fromkeys(texts))}
 
 
 class ObjectFormat(JsonSchema):

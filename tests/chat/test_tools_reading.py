@@ -11,7 +11,8 @@ from localmla.chat.ask import Arguments, Call, Tool
 from localmla.chat.generation import merged
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
-from tests.support.chatting import CALLS, CLOCK, WEATHER, WRITTEN, Reply, template_for
+from tests.support.chatting import CALLS, CLOCK, WEATHER, Reply
+from tests.support.constrained import WRITTEN, template_for
 
 MARKUPS = {family: choose_markup(template_for(family)) for family in WRITTEN}
 every_family = pytest.mark.parametrize("family", [name for name in WRITTEN if name != "Taught"])
@@ -28,7 +29,7 @@ def read(family, chunks, tools=(WEATHER, CLOCK), **outline):
 @pytest.mark.parametrize("family", WRITTEN)
 def test_each_markup_is_recognized_read_and_written(family):
     markup = MARKUPS[family]
-    assert type(markup).__name__ == family
+    assert type(markup).__name__ == family.partition("-")[0]
     said = "why".join(markup.thought) + "\nLet me see." + WRITTEN[family] + "\nDone."
     assert read(family, said)[:3] == ("why", "Let me see.Done.", CALLS)
     assert markup.write([Call("", *call) for call in CALLS]) == WRITTEN[family]
@@ -114,7 +115,7 @@ def test_python_is_never_run(value, tmp_path):
     assert read("MiniCpm3", said)[1:3] == (said, []) and not (tmp_path / "x").exists()
 
 
-@pytest.mark.parametrize("family", ["Glm", "Qwen3Coder"])
+@pytest.mark.parametrize("family", ["Glm", "Qwen3Coder", "MiniMax"])
 @pytest.mark.parametrize(
     ("schema", "bare", "value"),
     [
@@ -128,7 +129,7 @@ def test_python_is_never_run(value, tmp_path):
         ({"type": ["string", "null"]}, "null", None),
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({"$ref": "#/$defs/size/anyOf/1"}, "12", 12),
-        ({"$ref": "#/$defs/size/anyOf/2"}, "12", "12"),
+        ({"$ref": "#/$defs/size/anyOf/2"}, "12", 12),
         ({"$ref": "#/$defs/a~1b%20c"}, "12", 12),
         ({}, '{"b": [1]}', {"b": [1]}),
         ({}, "NaN", "NaN"),
@@ -148,7 +149,7 @@ def test_granite_marks_the_answer_that_follows_its_reasoning():
 
 def test_markup_inside_a_json_answer_is_text():
     said = json.dumps({"example": WRITTEN["Glm"]})
-    assert read("Glm", said, is_json=True)[1:3] == (said, [])
+    assert read("Glm", said, schema={})[1:3] == (said, [])
 
 
 TEXTS = st.text("ab\"'\\\n {}[](),`<é😀", max_size=8)

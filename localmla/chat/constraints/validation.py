@@ -1,0 +1,131 @@
+"""Checks a finished value against a normal schema, with jsonschema and in bounded time."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from fractions import Fraction
+from typing import Any
+
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
+from jsonschema.exceptions import best_match
+
+from localmla.chat.constraints.normal import NormalSchema, Part
+from localmla.chat.constraints.patterns import compile_pattern
+from localmla.chat.schemas import containers
+
+MAX_CHECK_S = 2.0
+# Those that jsonschema checks with no optional package. Any other format only describes a string.
+_FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
+_Errors = Iterator[ValidationError]
+_deadline_s: ContextVar[float] = ContextVar("deadline_s")  # jsonschema passes no state of ours
+
+
+class Checker:
+    """All the checks of one checker share `MAX_CHECK_S` of its thread's CPU time."""
+
+    def __init__(self, schema: NormalSchema) -> None:
+        self._deadline_s = time.thread_time() + MAX_CHECK_S
+        parts = (part for _, part in containers(schema.root) if isinstance(part, dict))
+        has_patterns = any("patternProperties" in part for part in parts)
+        kind = _WithoutUnevaluated if has_patterns else _Validator
+        self._validator = kind(schema.root, format_checker=_FORMATS)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.thread_time() > self._deadline_s
+
+    def problem(self, value: Any) -> str | None:
+        """What is wrong with the value, and at which field."""
+        _deadline_s.set(self._deadline_s)
+        try:
+            error = best_match(self._validator.iter_errors(value))
+        except (TimeoutError, RecursionError):
+            return "$ is too much work to check"
+        return None if error is None else f"{error.json_path[:200]}: {_shortened(error.message)}"
+
+    def admits(self, part: Part, value: Any) -> bool:
+        """Raises TimeoutError once the time is spent."""
+        _deadline_s.set(self._deadline_s)
+        try:
+            return bool(self._validator.evolve(schema=part).is_valid(value))
+        except RecursionError:
+            raise TimeoutError from None
+
+    def finds(self, pattern: str, text: str) -> bool:
+        """Raises TimeoutError once the time is spent."""
+        _deadline_s.set(self._deadline_s)
+        return _finds(pattern, text)
+
+
+def _time_left_s() -> float:
+    if (left_s := _deadline_s.get() - time.thread_time()) <= 0:
+        raise TimeoutError
+    return left_s
+
+
+def _finds(pattern: str, text: str) -> bool:
+    found = compile_pattern(pattern).search(text, timeout=_time_left_s(), concurrent=True)
+    return found is not None
+
+
+# jsonschema's own versions of the next three search with `re`, which cannot be interrupted.
+def _pattern(_: Any, pattern: str, value: Any, __: Any) -> _Errors:
+    try:
+        if isinstance(value, str) and not _finds(pattern, value):
+            yield ValidationError(f"{value!r} does not match {pattern!r}")
+    except TimeoutError:
+        yield ValidationError(f"{value!r} takes too long to match with {pattern!r}")
+
+
+def _pattern_properties(validator: Any, parts: dict[str, Part], value: Any, _: Any) -> _Errors:
+    for key in value if isinstance(value, dict) else ():
+        for pattern, part in parts.items():
+            if _finds(pattern, key):
+                yield from validator.descend(value[key], part, path=key)
+
+
+def _additional_properties(validator: Any, part: Part, value: Any, schema: Any) -> _Errors:
+    for key in value if isinstance(value, dict) else ():
+        patterns = schema.get("patternProperties", ())
+        if key in schema.get("properties", ()) or any(_finds(each, key) for each in patterns):
+            continue
+        if part is False:
+            yield ValidationError("there is no such property", path=[key])
+        else:
+            yield from validator.descend(value[key], part, path=key)
+
+
+def _multiple_of(_: Any, step: float, value: Any, __: Any) -> _Errors:
+    """In decimal: as floats, 0.3 is no multiple of 0.1."""
+    if type(value) in (int, float) and (
+        abs(value) == float("inf") or Fraction(str(value)) % Fraction(str(step))
+    ):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _timed(check: Callable[..., Any]) -> Callable[..., Any]:
+    """References and unions can make a small schema take exponential time."""
+
+    def run(*arguments: Any) -> Any:
+        if check is not _pattern:  # which reports it with the field's name
+            _time_left_s()
+        return check(*arguments)
+
+    return run
+
+
+def _shortened(message: str) -> str:
+    """jsonschema's messages start with the value, however long, and end with the rule."""
+    return message if len(message) <= 300 else f"{message[:150]} ... {message[-150:]}"
+
+
+_KEYWORDS = {
+    **Draft202012Validator.VALIDATORS,
+    "pattern": _pattern,
+    "patternProperties": _pattern_properties,
+    "additionalProperties": _additional_properties,
+    "multipleOf": _multiple_of,
+}
+_Validator = validators.extend(Draft202012Validator, {k: _timed(f) for k, f in _KEYWORDS.items()})
+# jsonschema's `unevaluatedProperties` also searches with `re`, for each of `patternProperties`.
+_WithoutUnevaluated = validators.extend(_Validator, {"unevaluatedProperties": lambda *_: ()})
