@@ -57,7 +57,7 @@ def write_original(folder: Path, config: dict) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     inventory, weight_map = Inventory(read_architecture(folder)), {}
-    layers = map(inventory.layer, range(inventory.architecture.layers))
+    layers = map(inventory.layer, range(len(inventory.architecture.layers)))
     for number, entries in enumerate([inventory.outer(), *layers]):
         tensors = {}
         for name, shape, role in entries:

@@ -14,6 +14,10 @@ def _latent(heads: int, query_rank: int | None, rank: int, *widths: int) -> dict
     }
 
 
+def _grouped(heads: int, kv_heads: int, width: int) -> dict[str, Any]:
+    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": width}
+
+
 def _body(
     family: str, layers: int, hidden: int, mlp: int, vocabulary: int, context: int
 ) -> dict[str, Any]:
@@ -78,13 +82,43 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "qwen3-30b-a3b": {
         **_body("qwen3_moe", 48, 2048, 6144, 151936, 40960),
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
+        **_grouped(32, 4, 128),
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
         "norm_topk_prob": True,
+        "rope_theta": 1e6,
+    },
+    "glm-4.5-air": {
+        **_body("glm4_moe", 46, 4096, 10944, 151552, 131072),
+        **_grouped(96, 8, 128),
+        **_experts(128, 8, 1408, 1, 1),
+        "attention_bias": True,
+        "rope_theta": 1e6,
+    },
+    "minimax-m2": {
+        **_body("minimax_m2", 62, 3072, 1536, 200064, 204800),
+        **_grouped(48, 8, 128),
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+        "rotary_dim": 64,
+    },
+    "llama-3.1-8b": {
+        **_body("llama", 32, 4096, 14336, 128256, 131072),
+        **_grouped(32, 8, 128),
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "qwen3-8b": {
+        **_body("qwen3", 36, 4096, 12288, 151936, 40960),
+        **_grouped(32, 8, 128),
         "rope_theta": 1e6,
     },
     "granite": {

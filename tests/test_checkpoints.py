@@ -27,7 +27,7 @@ def parse(shape, **changes):
 
 @pytest.mark.parametrize(("shape", "scale"), [("v2-lite", 0.114721), ("v3", 0.135234)])
 def test_yarn_changes_the_softmax_scale(shape, scale):
-    assert parse(shape).attention.scale == pytest.approx(scale, abs=1e-6)
+    assert parse(shape).layers[0].mixer.scale == pytest.approx(scale, abs=1e-6)
 
 
 def test_glm_routes_by_sigmoid_without_saying_so():
@@ -42,8 +42,8 @@ def test_v2_normalises_or_scales_but_not_both():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "llama"}, "llama"),
-        ({"architectures": ["MiniMaxM2ForCausalLM"]}, "MiniMaxM2"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ({"rope_scaling": {"factor": 40}}, "type is missing"),
         ({"topk_method": "sinkhorn"}, "sinkhorn"),
@@ -70,7 +70,7 @@ def test_unsupported_configs(changes, named):
 def test_any_value_of_any_key_parses_or_is_refused(shape, data, value):
     key = data.draw(st.sampled_from(sorted(SHAPES[shape])))
     try:
-        assert parse(shape, **{key: value}).layers > 0
+        assert parse(shape, **{key: value}).layers
     except ModelError as refusal:
         assert "config.json" in str(refusal)
 

@@ -55,7 +55,7 @@ def test_a_walk_gives_the_logits_of_transformers(shape, device, tmp_path, monkey
     def logits(backend):
         own = walk.Walk(source, passages, backend)
         assert len(own.chunks) == 4
-        for number in range(source.architecture.layers):
+        for number in range(len(source.architecture.layers)):
             own.run_layer(number)
         return walk.load_outer(source, device).logits(backend.kernels(), own.residual)
 
@@ -122,7 +122,7 @@ def test_what_cannot_be_compared_is_refused(quantized, tiny_chat, text, tmp_path
     (tmp_path / "short").write_text("a")
     assert "longer text" in evaluate(tiny_chat, tiny_chat, tmp_path / "short").refusal()
     tiny.change_json(tiny_chat / "config.json", num_experts_per_tok=2)
-    assert "differ in mixture" in evaluate(quantized, tiny_chat, text).refusal()
+    assert "differ in mlp" in evaluate(quantized, tiny_chat, text).refusal()
 
 
 def test_a_nan_weight_is_an_error(quantized, tiny_chat, text):

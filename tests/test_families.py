@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import localmla
+from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.reference import ReferenceKernels
@@ -23,6 +24,7 @@ LONG_ROPE = {
     "short_factor": [1 + i / 2 for i in range(16)],
     "long_factor": [1.5 + i for i in range(16)],
 }
+LLAMA3 = {**SHAPES["llama-3.1-8b"]["rope_scaling"], "original_max_position_embeddings": 64}
 V2_GROUPS = {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 2}
 VARIANTS = {
     "deepseek-v2-lite": tiny("v2-lite"),
@@ -57,16 +59,40 @@ VARIANTS = {
             "original_max_position_embeddings": 10240,
         },
     ),
+    "glm-4.5-air": tiny("glm-4.5-air"),
+    "glm-4.7": tiny("glm-4.5-air", use_qk_norm=True, routed_scaling_factor=2.5),
+    "minimax-m2": tiny("minimax-m2"),
+    "llama 3.1": tiny("llama-3.1-8b"),
+    "llama with every range of llama3 rope in use": tiny("llama-3.1-8b", rope_scaling=LLAMA3),
+    "llama with biases, linear rope and a tied head": tiny(
+        "llama-3.1-8b",
+        attention_bias=True,
+        rope_scaling={"type": "linear", "factor": 4.0},
+        tie_word_embeddings=True,
+    ),
+    "llama with other families' keys left in": tiny(
+        "llama-3.1-8b", scale_emb=12, scale_depth=1.4, logits_scaling=6.0, use_qk_norm=True
+    ),
+    "dense qwen3": tiny("qwen3-8b"),
+    "dense qwen3 with windows after the first layer": tiny(
+        "qwen3-8b", use_sliding_window=True, sliding_window=20, max_window_layers=1
+    ),
+    "dense qwen3 with layer types": tiny(
+        "qwen3-8b",
+        use_sliding_window=True,
+        sliding_window=70,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    ),
 }
 
 
 def check_parity(folder, reference, bound=1e-4):
     expected = logits_of(reference, TOKENS)
     engine = start_engine(Checkpoint(folder), Options("cpu", context=256), Reporter())
-    twin = Engine(eager_copy(engine.runner, ReferenceKernels()))
+    torch_engine = Engine(eager_copy(engine.runner, ReferenceKernels()))
     assert error(engine.logits(TOKENS), expected) < bound
     assert error(engine.logits(TOKENS, prompt_tokens=1), expected) < bound
-    assert error(twin.logits(TOKENS, prompt_tokens=120), expected) < bound
+    assert error(torch_engine.logits(TOKENS, prompt_tokens=120), expected) < bound
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -74,7 +100,7 @@ def test_float32_logits_in_prefill_and_token_by_token(variant, tmp_path):
     check_parity(tmp_path, write_model(tmp_path, VARIANTS[variant]))
 
 
-@pytest.mark.parametrize("variant", ["deepseek-v3", "mixtral", "granite"])
+@pytest.mark.parametrize("variant", ["deepseek-v3", "mixtral", "granite", "minimax-m2"])
 def test_tensors_under_their_in_memory_names(variant, tmp_path):
     check_parity(tmp_path, write_model(tmp_path, VARIANTS[variant], save_original_format=False))
 

@@ -51,7 +51,7 @@ CHATS = [
 @pytest.mark.parametrize("model", SUPPORTED)
 def test_a_tiny_model_with_the_real_settings(model, tmp_path):
     config = json.loads((MODELS / model / "config.json").read_text())
-    assert read_architecture(MODELS / model).layers == config["num_hidden_layers"]
+    assert len(read_architecture(MODELS / model).layers) == config["num_hidden_layers"]
     check_parity(tmp_path, write_model(tmp_path, shrunk(config)))
 
 
@@ -66,12 +66,6 @@ def test_a_config_with_no_model_type():
     folder = MODELS / "openbmb--MiniCPM3-4B"
     untyped = parse_architecture(Settings.read(folder / "config.no_model_type.json"))
     assert untyped == read_architecture(folder)
-
-
-@pytest.mark.parametrize("model", ["QuantTrio--MiniMax-M2-AWQ", "moonshotai--Kimi-K2.5"])
-def test_look_alikes_are_refused(model):
-    with pytest.raises(ModelError, match=r"MiniMaxM2|kimi_k25"):
-        read_architecture(MODELS / model)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +83,9 @@ def test_the_inventory_is_the_real_list_of_tensors(path):
             if not name.endswith("_scale_inv"):
                 real[name.removesuffix(".weight")] = tuple(tensors["shape"])
     inventory = Inventory(read_architecture(path.parent))
-    entries, extra = list(inventory), inventory.architecture.layers
+    entries, extra = list(inventory), len(inventory.architecture.layers)
     if f"model.layers.{extra}.eh_proj" in real:
-        entries += [*inventory.layer(extra), *inventory.prediction_tables(extra)]
+        entries += [*inventory.layer(extra), *inventory.mtp_tables(extra)]
     assert {entry.name.removesuffix(".weight"): entry.shape for entry in entries} == real
 
 

@@ -374,7 +374,7 @@ def test_an_adapter_from_the_hub_is_merged_as_its_base_streams(sharded, tmp_path
     sharded.repositories["friend/adapter"] = Files(folder)
     assert pull("friend/adapter", "--scheme", "none").json()["name"] == "friend/adapter:none"
     merged, base = Checkpoint(Slot("friend/adapter", "none").folder), Checkpoint(sharded.folder)
-    entry = base.inventory.attention(2)["o_proj"]
+    entry = base.inventory.mixer(2)["o_proj"]
     assert error(merged.matrix(entry).expand(), base.matrix(entry).expand() + up @ down) < 0.005
     assert len(fetched(sharded)) == SHARDS + 1 and not names("unfinished")
 

@@ -109,8 +109,8 @@ def test_prediction_layers_are_kept_without_their_copies(tmp_path):
     save_file(tensors, source / "new")
     (source / "new").replace(source / "model.safetensors")
     checkpoint = Checkpoint(quantized(source))
-    assert checkpoint.prediction_layers == range(3, 4)
-    assert [entry in checkpoint for entry in checkpoint.inventory.prediction_tables(3)] == [
+    assert checkpoint.mtp_layers == range(3, 4)
+    assert [entry in checkpoint for entry in checkpoint.inventory.mtp_tables(3)] == [
         False,
         True,
     ]

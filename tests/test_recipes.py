@@ -67,7 +67,7 @@ def test_schemes_and_their_reports(tiny_original, tmp_path, scheme, expert, atte
     result, report = quantize(tiny_original, tmp_path / "out", "--scheme", scheme)
     original, manifest = Checkpoint(tiny_original), read_manifest(tmp_path / "out")
     assert result.format(INVENTORY.experts(1)[0].up) == expert
-    assert result.format(INVENTORY.attention(1)["o_proj"]) == attention
+    assert result.format(INVENTORY.mixer(1)["o_proj"]) == attention
     assert manifest.format_version == FORMAT_VERSION
     assert ("quantization_config" in result.config) == (scheme != "none")
     matrices = [entry for entry in INVENTORY if entry.role != "vector"]
@@ -96,7 +96,7 @@ def test_a_recipe_file(tiny_original, tmp_path):
     (tmp_path / "mix.toml").write_text(MIXED)
     result, report = quantize(tiny_original, tmp_path / "out", "--recipe", tmp_path / "mix.toml")
     gates = [result.format(INVENTORY.experts(layer)[2].gate) for layer in (1, 2)]
-    outputs = [result.format(INVENTORY.attention(layer)["o_proj"]).element for layer in range(3)]
+    outputs = [result.format(INVENTORY.mixer(layer)["o_proj"]).element for layer in range(3)]
     assert gates == [Format("int4", 64), FP8] and outputs == ["bfloat16", "bfloat16", "int8"]
     assert report["scheme"] == "mix"
 

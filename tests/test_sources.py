@@ -215,7 +215,7 @@ def test_compressed_tensors(storage, weights, element, group, tmp_path):
 
 
 def test_matrices_multiplied_together_get_one_format_and_keep_their_values(tmp_path):
-    query, key, value = INVENTORY.attention_inputs(0)
+    query, key, value = INVENTORY.mixer_inputs(0)
     modules = {
         query: compressed(query, PACK, num_bits=4, group_size=32, symmetric=False),
         key: compressed(key, INT, strategy="tensor"),

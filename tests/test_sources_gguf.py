@@ -34,7 +34,7 @@ def worst_error(checkpoint, shape):
 def test_every_family(shape, tmp_path):
     checkpoint = open_source(FIXTURES / f"{shape}.gguf", base_of(shape, tmp_path))
     assert worst_error(checkpoint, shape) < 0.01
-    assert len(checkpoint.prediction_layers) == (shape == "glm-4.7-flash")
+    assert len(checkpoint.mtp_layers) == (shape == "glm-4.7-flash")
     matrices = [e for e in checkpoint.inventory if e.role not in ("vector", "router")]
     lost = {e.name.split(".")[-1] for e in matrices if not checkpoint.keeps_values(e)}
     transposed = shape in ("v2-lite", "v3", "glm-4.7-flash")
@@ -90,7 +90,7 @@ def test_gate_and_up_in_one_stack(tmp_path):
     writer.close()
     base = base_of("v3", tmp_path, num_nextn_predict_layers=1, quantization_config={"any": 1})
     checkpoint = open_source(tmp_path / "fused.gguf", base)
-    assert not checkpoint.prediction_layers and "quantization_config" not in checkpoint.config
+    assert not checkpoint.mtp_layers and "quantization_config" not in checkpoint.config
     weights = {e: checkpoint.matrix(e).expand() for e in checkpoint.inventory}
     assert max(error(weights[entry], weights_of(entry)) for entry in weights) < 0.01
 

@@ -87,7 +87,7 @@ def test_the_merged_model_is_the_one_that_peft_runs(shape, options, tmp_path):
 
 MODEL = micro("granite", hidden_size=64)
 INVENTORY = inventory_of(MODEL)
-QUERY = INVENTORY.attention(0)["q_proj"]
+QUERY = INVENTORY.mixer(0)["q_proj"]
 
 
 def write_adapter(folder, module=QUERY.name, sides=QUERY.shape, ranks=2, **settings):
@@ -117,7 +117,7 @@ def test_stacks_as_peft_saved_them_before_0_19_1(tmp_path):
 
 
 def test_a_quantized_base_and_an_adapter_with_a_tokenizer(tmp_path):
-    matrices = {e: quantize(weights_of(e), W8A8) for e in INVENTORY.attention(0).values()}
+    matrices = {e: quantize(weights_of(e), W8A8) for e in INVENTORY.mixer(0).values()}
     packed = {k: t for e, m in matrices.items() for k, t in tensors_of(e, m).items()}
     config = {**MODEL, "quantization_config": quantization_config(dict.fromkeys(matrices, W8A8))}
     adapter, a, b = write_adapter(tmp_path)

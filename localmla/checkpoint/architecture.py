@@ -1,108 +1,23 @@
 """A model's shape and maths as data. Layers read these fields and never a family's name."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from localmla.checkpoint.cache_specs import CacheSpec, PagedSpec
+from localmla.checkpoint.cache_specs import CacheSpec
+from localmla.checkpoint.mixers.spec import MixerSpec
+from localmla.checkpoint.rope import LongRope, Rope
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)
-class Yarn:
-    factor: float
-    original_context: int
-    beta_fast: float
-    beta_slow: float
-    truncate: bool
-
-
-@dataclass(frozen=True)
-class LongRope:
-    short_factors: tuple[float, ...]
-    long_factors: tuple[float, ...]
-    original_context: int
-
-    def is_long(self, context: int) -> bool:
-        """By the whole context: switching in mid-sequence would leave stale keys in the cache."""
-        return context > self.original_context
-
-
-@dataclass(frozen=True)
-class Rope:
-    width: int
-    theta: float
-    interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + width / 2)
-    scaling: Yarn | LongRope | None = None
-    gain: float = 1.0  # multiplies cos and sin
-
-
-@dataclass(frozen=True)
-class LatentAttention:
-    """MLA. A cached row is `[latent | rotated key]`, shared by all heads."""
-
-    heads: int
-    query_rank: int | None
-    rank: int
-    nope_width: int
-    value_width: int
-    rope: Rope
-    scale: float
-    latent_eps: float
-
-    @property
-    def query_width(self) -> int:
-        return self.nope_width + self.rope.width
-
-    @property
-    def cache_heads(self) -> int:
-        return 1
-
-    @property
-    def cache_parts(self) -> tuple[int, int]:
-        return self.rank, self.rope.width
-
-    @property
-    def cache(self) -> PagedSpec:
-        return PagedSpec(self.cache_heads, self.cache_parts)
-
-
-@dataclass(frozen=True)
-class GroupedAttention:
-    """GQA. A cached row is `[key | value]`, shared by a group of heads."""
-
-    heads: int
-    cache_heads: int
-    rope: Rope
-    scale: float
-    head_norms: bool
-    window: int | None
-
-    @property
-    def query_width(self) -> int:
-        return self.rope.width
-
-    @property
-    def value_width(self) -> int:
-        return self.rope.width
-
-    @property
-    def cache_parts(self) -> tuple[int, int]:
-        return self.rope.width, self.rope.width
-
-    @property
-    def cache(self) -> PagedSpec:
-        return PagedSpec(self.cache_heads, self.cache_parts, self.window)
-
-
-@dataclass(frozen=True)
 class Mixture:
-    """The experts of a sparse layer, and the rule that picks among them."""
+    """The routed experts of an MoE layer, and the rule that picks among them."""
 
     experts: int
     top_k: int
     width: int
-    shared_width: int = 0
     sigmoid: bool = False  # otherwise softmax
     biased: bool = False  # choose on score + bias, and rank a group by its best two
     groups: int = 1
@@ -112,12 +27,30 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class MlpSpec:
+    activation: Activation
+    dense_width: int  # of the MLP that every token runs: beside a mixture, the shared experts
+    mixture: Mixture | None = None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """The mixer, then the MLP. Each reads an RMS norm of the residual, and adds its result."""
+
+    mixer: MixerSpec
+    mlp: MlpSpec
+    norm_eps: float
+    residual_scale: float = 1.0  # multiplies what is added
+
+
+@dataclass(frozen=True)
 class MlpNames:
     """How a family spells its feed-forward tensors on disk."""
 
     block: str = "mlp"
     router: str = "gate"
     gate_up_down: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    router_bias: str = "gate.e_score_correction_bias"
 
 
 @dataclass(frozen=True)
@@ -125,24 +58,46 @@ class Architecture:
     family: str
     vocabulary: int
     hidden: int
-    sparse: tuple[bool, ...]  # for each layer, whether it has experts
+    layers: tuple[LayerSpec, ...]
+    # The layers' numbers, in the order that a token passes them. A looped model repeats some:
+    # those visits share the layer's weights, and each has caches of its own.
+    visits: tuple[int, ...]
     max_context: int
-    attention: LatentAttention | GroupedAttention
-    mixture: Mixture | None
-    dense_width: int
-    activation: Activation
-    norm_eps: float
+    norm_eps: float  # of the norms outside the layers
     tied_head: bool
     names: MlpNames
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
     logit_scale: float = 1.0
 
     @property
-    def layers(self) -> int:
-        return len(self.sparse)
+    def mtp_layer(self) -> LayerSpec:
+        """A layer for multi-token prediction (MTP), where there is one, is shaped like the last."""
+        return self.layers[-1]
 
-    @property
+    def layer(self, number: int) -> LayerSpec:
+        """Checkpoints number their MTP layers after the others."""
+        return self.layers[number] if number < len(self.layers) else self.mtp_layer
+
+    @cached_property
+    def moe_layers(self) -> tuple[int, ...]:
+        return tuple(number for number, layer in enumerate(self.layers) if layer.mlp.mixture)
+
+    @cached_property
+    def mixture(self) -> Mixture | None:
+        """All MoE layers have the same, so that any expert fits any slot of the expert cache."""
+        return self.layers[self.moe_layers[0]].mlp.mixture if self.moe_layers else None
+
+    @cached_property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        """Of every cache that a forward pass uses, in order."""
-        return (self.attention.cache,) * self.layers
+        """Of every cache that a forward pass uses, in the order of the visits."""
+        return tuple(spec for number in self.visits for spec in self.layers[number].mixer.caches)
+
+    @cached_property
+    def ropes(self) -> tuple[Rope, ...]:
+        """The distinct ones. Layers with equal rope share one table."""
+        return tuple(dict.fromkeys(rope for layer in self.layers for rope in layer.mixer.ropes))
+
+    def uses_long_rope(self, context: int) -> bool:
+        """Whether this context selects LongRoPE's long factors, which change every cached key."""
+        scalings = (rope.scaling for rope in self.ropes)
+        return any(isinstance(s, LongRope) and s.is_long(context) for s in scalings)

@@ -47,7 +47,7 @@ class Folder:
         self.table = Table(renamed, path)
 
     def find_all(self) -> dict[Entry, Found]:
-        inventory, layers = self.inventory, self.inventory.architecture.layers
+        inventory, layers = self.inventory, len(self.inventory.architecture.layers)
         # The config's count of MTP layers is often wrong; their tensors are not.
         last = layers
         while self._has(f"model.layers.{last}.eh_proj"):
@@ -58,7 +58,7 @@ class Folder:
             found.update(self._stacked_experts(layer))
             entries = list(inventory.layer(layer))
             if layer >= layers:
-                entries += (e for e in inventory.prediction_tables(layer) if self._has(e.name))
+                entries += (e for e in inventory.mtp_tables(layer) if self._has(e.name))
             entries = [entry for entry in entries if entry not in found]
             found.update(zip(entries, each(self._find, entries), strict=True))
         self.table.refuse_surplus(self._surplus())

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
+from localmla.checkpoint.config import read_config
 from localmla.checkpoint.gguf_file import open_gguf
 from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.packings import ggml
 from localmla.checkpoint.packings.found import Found, spans_of
 from localmla.checkpoint.packings.table import FLOATS, Shape, Table
@@ -23,13 +25,18 @@ from localmla.formats.matrix import Matrix
 
 # llama.cpp's name for each family but DeepSeek's and its relatives.
 _ARCHITECTURES = {
+    "glm4_moe": "glm4moe",
     "granitemoe": "granitemoe",
+    "llama": "llama",
     "minicpm3": "minicpm3",
+    "minimax_m2": "minimax-m2",
     "mixtral": "llama",
+    "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
 }
 _PAIRED_ROPE = ("llama", "granitemoe")  # whose query and key rows it reorders
-_ATTENTION = {
+_MLP_NORMS = {"glm4moe": "post_attention_norm"}  # the others call it `ffn_norm`
+_MIXER_MODULES = {
     "q_proj": "attn_q",
     "k_proj": "attn_k",
     "v_proj": "attn_v",
@@ -44,14 +51,14 @@ _ATTENTION = {
     "kv_b_proj": "attn_kv_b",
 }
 _MLP = ("ffn_gate", "ffn_up", "ffn_down")
-_PREDICTION = ("eh_proj", "enorm", "hnorm", "shared_head_norm")
+_MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head_norm")
 _IMPLIED_BY_CONFIG = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
 _ADVICE = "Name the model that it was made from with --base."
 
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, base: Path) -> None:
-        config = Settings.read(base / "config.json")
+        config = read_config(base)
         metadata, tensors = open_gguf(path)
         values = {k: v for k, v in config.values.items() if k != "quantization_config"}
         if "output.weight" in tensors:  # a fine-tune may have trained a head of its own
@@ -70,8 +77,9 @@ class GgufCheckpoint(Checkpoint):
             )
 
     def _check_base(self, metadata: Settings) -> None:
-        """What the tensors' shapes would not give away."""
-        attention, mixture = self.architecture.attention, self.architecture.mixture
+        """Compares the facts that the tensors' shapes would not give away."""
+        attention, mixture = self.architecture.layers[0].mixer, self.architecture.mixture
+        assert isinstance(attention, GroupedAttention | LatentAttention)
         if (kind := metadata.values.get("general.architecture")) != self._kind:
             raise self._table.mismatch(f"the architecture is {kind!r:.40}, not {self._kind!r}")
         expected = {
@@ -89,21 +97,22 @@ class GgufCheckpoint(Checkpoint):
         for entry, name in zip(self.inventory.outer(), names, strict=False):
             yield entry, ggml.find(entry, self._claim(f"{name}.weight", entry.shape))
         for layer in itertools.count():
-            predicts = layer >= self.architecture.layers
-            if predicts and f"blk.{layer}.nextn.eh_proj.weight" not in self._table:
+            is_mtp = layer >= len(self.architecture.layers)
+            if is_mtp and f"blk.{layer}.nextn.eh_proj.weight" not in self._table:
                 return
-            yield from self._attention(layer)
-            extras = self._prediction(layer) if predicts else ()
+            yield from self._mixer(layer)
+            extras = self._mtp_parts(layer) if is_mtp else ()
             for entry, stored in (*self._experts(layer), *self._others(layer), *extras):
                 yield entry, ggml.find(entry, stored)
 
     def _claim(self, name: str, shape: Shape) -> Stored:
         return self._table.claim(name, shape, None)
 
-    def _attention(self, layer: int) -> Iterator[tuple[Entry, Found]]:
-        spec = self.architecture.attention
-        for short, entry in self.inventory.attention(layer).items():
-            name = f"blk.{layer}.{_ATTENTION[short]}.weight"
+    def _mixer(self, layer: int) -> Iterator[tuple[Entry, Found]]:
+        spec = self.architecture.layer(layer).mixer
+        for short, entry in self.inventory.mixer(layer).items():
+            module, _, tensor = short.partition(".")
+            name = f"blk.{layer}.{_MIXER_MODULES[module]}.{tensor or 'weight'}"
             if isinstance(spec, LatentAttention) and short == "kv_b_proj":
                 halves = f"blk.{layer}.attn_k_b.weight", f"blk.{layer}.attn_v_b.weight"
                 if name not in self._table:
@@ -112,9 +121,9 @@ class GgufCheckpoint(Checkpoint):
                 for half in halves:  # some files have both forms
                     self._table.pop(half, None)
             stored = self._claim(name, entry.shape)
-            if short in ("q_proj", "k_proj") and self._kind in _PAIRED_ROPE:
+            if module in ("q_proj", "k_proj") and self._kind in _PAIRED_ROPE:
                 assert isinstance(spec, GroupedAttention)
-                stored = _unpaired(stored, spec.query_width)
+                stored = _unpaired(stored, spec.head_width)
             yield entry, ggml.find(entry, stored)
 
     def _joined(self, entry: Entry, spec: LatentAttention, keys: str, values: str) -> Found:
@@ -148,21 +157,22 @@ class GgufCheckpoint(Checkpoint):
         inventory = self.inventory
         router, dense = inventory.router(layer), inventory.dense_mlp(layer)
         shared = "_shexp" if router else ""
+        norms = "attn_norm.weight", f"{_MLP_NORMS.get(self._kind, 'ffn_norm')}.weight"
         pairs = [
-            *zip(inventory.norms(layer), ("attn_norm.weight", "ffn_norm.weight"), strict=True),
+            *zip(inventory.norms(layer), norms, strict=True),
             *zip(router, ("ffn_gate_inp.weight", "exp_probs_b.bias"), strict=False),
             *zip(dense or (), (f"{name}{shared}.weight" for name in _MLP), strict=False),
         ]
         for entry, name in pairs:
             yield entry, self._claim(f"blk.{layer}.{name}", entry.shape)
 
-    def _prediction(self, layer: int) -> Iterator[tuple[Entry, Stored]]:
+    def _mtp_parts(self, layer: int) -> Iterator[tuple[Entry, Stored]]:
         """What an MTP layer has beyond an ordinary one."""
-        optional = self.inventory.prediction_tables(layer)
+        optional = self.inventory.mtp_tables(layer)
         for entry in [*self.inventory.layer(layer), *optional]:
             short = entry.name.split(".", 3)[3].removesuffix(".weight").replace(".", "_")
             name = f"blk.{layer}.nextn.{short}.weight"
-            if short in _PREDICTION or (entry in optional and name in self._table):
+            if short in _MTP_PARTS or (entry in optional and name in self._table):
                 yield entry, self._claim(name, entry.shape)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from localmla.checkpoint.architecture import Architecture, LatentAttention
+from localmla.checkpoint.architecture import Architecture
 
 Role = Literal["embedding", "head", "attention", "mlp", "expert", "router", "vector"]
 
@@ -36,21 +36,21 @@ class Inventory:
 
     def __iter__(self) -> Iterator[Entry]:
         yield from self.outer()
-        for layer in range(self.architecture.layers):
+        for layer in range(len(self.architecture.layers)):
             yield from self.layer(layer)
 
     def layer(self, layer: int) -> Iterator[Entry]:
         """A layer past the last is one for multi-token prediction (MTP)."""
         yield from self.norms(layer)
-        yield from self.attention(layer).values()
+        yield from self.mixer(layer).values()
         yield from self.dense_mlp(layer) or ()
         yield from self.router(layer)
         for expert in self.experts(layer):
             yield from expert
-        if layer >= self.architecture.layers:
-            yield from self.prediction_parts(layer).values()
+        if layer >= len(self.architecture.layers):
+            yield from self.mtp_parts(layer).values()
 
-    def prediction_parts(self, layer: int) -> dict[str, Entry]:
+    def mtp_parts(self, layer: int) -> dict[str, Entry]:
         """What an MTP layer has beyond an ordinary one, by short names."""
         prefix, hidden = f"model.layers.{layer}", self.architecture.hidden
         parts = {"eh_proj": Entry(f"{prefix}.eh_proj", (hidden, 2 * hidden), "attention")}
@@ -58,8 +58,8 @@ class Inventory:
             parts[norm] = Entry(f"{prefix}.{norm}.weight", (hidden,), "vector")
         return parts
 
-    def prediction_tables(self, layer: int) -> dict[Entry, Entry]:
-        """An MTP layer's own embedding and head, each with the main one that it may repeat."""
+    def mtp_tables(self, layer: int) -> dict[Entry, Entry]:
+        """An MTP layer's embedding and head, each with the main one that it may be a copy of."""
         prefix = f"model.layers.{layer}"
         return {
             self.embedding._replace(name=f"{prefix}.embed_tokens"): self.embedding,
@@ -67,51 +67,38 @@ class Inventory:
         }
 
     def norms(self, layer: int) -> list[Entry]:
+        """The one before the mixer, and the one before the MLP."""
         return [
             Entry(f"model.layers.{layer}.{name}.weight", (self.architecture.hidden,), "vector")
             for name in ("input_layernorm", "post_attention_layernorm")
         ]
 
-    def attention(self, layer: int) -> dict[str, Entry]:
-        """Entries by their short names, such as `o_proj`."""
-        spec, hidden = self.architecture.attention, self.architecture.hidden
-        queries = spec.heads * spec.query_width
-        shapes: dict[str, tuple[int, ...]] = {}
-        if isinstance(spec, LatentAttention) and spec.query_rank:
-            shapes["q_a_proj"] = (spec.query_rank, hidden)
-            shapes["q_a_layernorm"] = (spec.query_rank,)
-            shapes["q_b_proj"] = (queries, spec.query_rank)
-        else:
-            shapes["q_proj"] = (queries, hidden)
-        if isinstance(spec, LatentAttention):
-            shapes["kv_a_proj_with_mqa"] = (spec.rank + spec.rope.width, hidden)
-            shapes["kv_a_layernorm"] = (spec.rank,)
-            shapes["kv_b_proj"] = (spec.heads * (spec.nope_width + spec.value_width), spec.rank)
-        else:
-            shapes["k_proj"] = shapes["v_proj"] = (spec.cache_heads * spec.query_width, hidden)
-            if spec.head_norms:
-                shapes["q_norm"] = shapes["k_norm"] = (spec.query_width,)
-        shapes["o_proj"] = (hidden, spec.heads * spec.value_width)
-        prefix = f"model.layers.{layer}.self_attn"
+    def mixer(self, layer: int) -> dict[str, Entry]:
+        """The mixer's entries, by the names that it declares, such as `o_proj`."""
+        spec = self.architecture.layer(layer).mixer
+        prefix = f"model.layers.{layer}.{spec.module}"
         return {
-            name: Entry(f"{prefix}.{name}", shape, "attention")
-            if len(shape) == 2
-            else Entry(f"{prefix}.{name}.weight", shape, "vector")
-            for name, shape in shapes.items()
+            name: Entry(f"{prefix}.{name}", shape, "attention" if len(shape) == 2 else "vector")
+            for name, shape in spec.tensors(self.architecture.hidden).items()
         }
 
-    def attention_inputs(self, layer: int) -> list[Entry]:
+    def mixer_inputs(self, layer: int) -> list[Entry]:
         """The matrices that multiply the layer's input."""
-        names = ("q_proj", "q_a_proj", "kv_a_proj_with_mqa", "k_proj", "v_proj")
-        entries = self.attention(layer)
-        return [entries[name] for name in names if name in entries]
+        entries = self.mixer(layer)
+        return [entries[name] for name in self.architecture.layer(layer).mixer.inputs]
+
+    def mixer_products(self, layer: int) -> list[list[Entry]]:
+        """The mixer's matrices, with those that are multiplied as one in one list."""
+        inputs = self.mixer_inputs(layer)
+        matrices = (entry for entry in self.mixer(layer).values() if entry.role != "vector")
+        return [inputs, *([entry] for entry in matrices if entry not in inputs)]
 
     def alike(self, layer: int) -> list[list[Entry]]:
         """Sets of matrices that must share a format, because one kernel multiplies them.
 
         Those that also share an input, such as an MLP's gate and up, must share their order.
         """
-        sets = [self.attention_inputs(layer)]
+        sets = [self.mixer_inputs(layer)]
         if dense := self.dense_mlp(layer):
             sets.append([dense.gate, dense.up])
         if experts := self.experts(layer):
@@ -120,40 +107,31 @@ class Inventory:
         return sets
 
     def dense_mlp(self, layer: int) -> MlpEntries | None:
-        """The MLP that every token runs: a dense layer's own, or the shared experts."""
-        mixture = self.architecture.mixture
-        if not (mixture and self._is_sparse(layer)):
-            return self._mlp(self.block(layer), self.architecture.dense_width, "mlp")
-        if mixture.shared_width:
-            return self._mlp(f"{self.block(layer)}.shared_experts", mixture.shared_width, "mlp")
-        return None
+        """The MLP that every token runs: a dense layer's only one, or the shared experts."""
+        mlp = self.architecture.layer(layer).mlp
+        prefix = self.block(layer) + (".shared_experts" if mlp.mixture else "")
+        return self._mlp(prefix, mlp.dense_width, "mlp") if mlp.dense_width else None
 
     def router(self, layer: int) -> list[Entry]:
         """The router's matrix, then its bias if it has one."""
-        mixture = self.architecture.mixture
-        if not (mixture and self._is_sparse(layer)):
+        if not (mixture := self.architecture.layer(layer).mlp.mixture):
             return []
-        name = f"{self.block(layer)}.{self.architecture.names.router}"
-        matrix = Entry(name, (mixture.experts, self.architecture.hidden), "router")
-        bias = Entry(f"{name}.e_score_correction_bias", (mixture.experts,), "vector")
+        block, names, hidden = self.block(layer), self.architecture.names, self.architecture.hidden
+        matrix = Entry(f"{block}.{names.router}", (mixture.experts, hidden), "router")
+        bias = Entry(f"{block}.{names.router_bias}", (mixture.experts,), "vector")
         return [matrix, bias] if mixture.biased else [matrix]
 
     def experts(self, layer: int) -> list[MlpEntries]:
-        mixture = self.architecture.mixture
-        if not (mixture and self._is_sparse(layer)):
-            return []
-        return [self.expert(layer, number) for number in range(mixture.experts)]
+        mixture = self.architecture.layer(layer).mlp.mixture
+        return [self.expert(layer, number) for number in range(mixture.experts if mixture else 0)]
 
     def expert(self, layer: int, number: int) -> MlpEntries:
-        mixture = self.architecture.mixture
+        mixture = self.architecture.layer(layer).mlp.mixture
         assert mixture
         return self._mlp(f"{self.block(layer)}.experts.{number}", mixture.width, "expert")
 
     def block(self, layer: int) -> str:
         return f"model.layers.{layer}.{self.architecture.names.block}"
-
-    def _is_sparse(self, layer: int) -> bool:
-        return self.architecture.sparse[min(layer, self.architecture.layers - 1)]
 
     def _mlp(self, prefix: str, width: int, role: Role) -> MlpEntries:
         gate, up, down = self.architecture.names.gate_up_down

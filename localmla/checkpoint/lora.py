@@ -94,8 +94,8 @@ class _Adapter:
             if (entry := entries.get(self._entry_name(module))) and entry.role != "vector":
                 updates[entry] = self._matrix(module, entry)
         for name in list(self.table):  # modules that were trained whole
-            own = on_disk(name, self.inventory)
-            if entry := entries.get(own) or entries.get(own.removesuffix(".weight")):
+            tensor = on_disk(name, self.inventory)
+            if entry := entries.get(tensor) or entries.get(tensor.removesuffix(".weight")):
                 found[entry] = _replaced(entry, found[entry], self.table.claim(name, entry.shape))
         self.table.refuse_surplus(iter(self.table))
         for entry, update in updates.items():
@@ -133,7 +133,9 @@ class _Adapter:
 
     def _stacks(self) -> Iterator[tuple[Entry, _Update]]:
         """`target_parameters` on all of a layer's experts. Only shapes say which stack is meant."""
-        layers = {self.inventory.block(n): n for n in range(self.inventory.architecture.layers)}
+        layers = {
+            self.inventory.block(n): n for n in range(len(self.inventory.architecture.layers))
+        }
         for module in self._modules():
             owner = module.replace(".base_layer", "")
             block, _, kind = self._entry_name(owner).rpartition(".")

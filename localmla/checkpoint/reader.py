@@ -11,6 +11,7 @@ from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.folder import Folder
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.manifest import read_manifest
+from localmla.checkpoint.multimodal import text_config, text_tensors
 from localmla.checkpoint.packings.alike import make_alike
 from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.quantization import read_quantization
@@ -22,7 +23,7 @@ from localmla.formats.matrix import Matrix
 
 class WeightSource(Protocol):
     architecture: Architecture
-    prediction_layers: range
+    mtp_layers: range
 
     def format(self, entry: Entry) -> Format: ...
 
@@ -42,9 +43,10 @@ class Checkpoint:
 
     def _open_folder(self, folder: Path, tensors: dict[str, Stored] | None) -> dict[Entry, Found]:
         read_manifest(folder)  # refuses a format that is too new
-        self._describe(folder, Settings.read(folder / "config.json"))
+        config = Settings.read(folder / "config.json")
+        self._describe(folder, text_config(config))
         quantization = read_quantization(folder, self.config)
-        tensors = open_tensors(folder) if tensors is None else tensors
+        tensors = text_tensors(config, open_tensors(folder) if tensors is None else tensors)
         return Folder(folder, tensors, self.inventory, quantization).find_all()
 
     def _describe(self, folder: Path, config: Settings) -> None:
@@ -54,11 +56,11 @@ class Checkpoint:
         self.inventory = Inventory(self.architecture)
 
     def _hold(self, found: dict[Entry, Found]) -> None:
-        first = self.architecture.layers
+        first = len(self.architecture.layers)
         last = next(n for n in itertools.count(first) if self.inventory.norms(n)[0] not in found)
         for layer in range(last):
             make_alike(found, self.inventory, layer)
-        self.prediction_layers = range(first, last)
+        self.mtp_layers = range(first, last)
         self.notices = _notices(found)
         self._found = found
 

@@ -1,7 +1,7 @@
 """Typed access to the JSON files of a model folder, with errors that name the file and key."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,9 +40,12 @@ class Settings:
     def over(self, defaults: Mapping[str, Any]) -> "Settings":
         return Settings({**defaults, **self.values}, self.origin)
 
+    def without(self, keys: Container[str]) -> "Settings":
+        return Settings({k: v for k, v in self.values.items() if k not in keys}, self.origin)
+
     def refuse(self, key: str, wanted: str) -> NoReturn:
         found = f"is {json.dumps(self.values[key])[:80]}" if key in self else "is missing"
-        raise ModelError(f"{self.origin}: {key} {found}; localmla needs {wanted}.")
+        raise ModelError(f"{self.origin}: {key[:80]} {found}; localmla needs {wanted}.")
 
     def _get(self, key: str, default: Any) -> Any:
         return self.values[key] if key in self else default
@@ -78,6 +81,13 @@ class Settings:
         if not isinstance(value, str) or value.lower() not in choices:
             self.refuse(key, f"one of {', '.join(choices)}")
         return value.lower()
+
+    def choices(self, key: str, choices: tuple[str, ...], layers: int) -> list[str]:
+        """A list with one of `choices` for each layer."""
+        values = self.items(key)
+        if len(values) != layers or any(value not in choices for value in values):
+            self.refuse(key, f"{' or '.join(map(json.dumps, choices))} for each of {layers} layers")
+        return values
 
     def items(self, key: str) -> list[Any]:
         """A list; a lone value counts as a list of one."""

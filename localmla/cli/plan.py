@@ -62,7 +62,7 @@ def _describe(chosen: Plan, footprint: Footprint) -> dict[str, Any]:
         "gpu_layers": chosen.gpu_layers,
         "experts_in_vram": chosen.experts_in_vram(footprint),
         "experts_on_disk": chosen.experts_on_disk(footprint),
-        "mtp_bytes": sum(footprint.predictor or ()) * chosen.uses_mtp,
+        "mtp_bytes": sum(footprint.mtp or ()) * chosen.uses_mtp,
         "estimated_decode_tps": chosen.estimated_tps(footprint),
     }
 
@@ -79,9 +79,9 @@ def _rows(document: dict[str, Any], footprint: Footprint) -> list[tuple[str, str
         ("Fits", "yes" if document["fits"] else "no: it runs, slowly, from disk. More RAM helps"),
         ("Weights", show_memory(document["weight_bytes"])),
         ("Context", f"{context} tokens, in {cache}"),
-        ("Layers on the GPU", f"{document['gpu_layers']} of {footprint.architecture.layers}"),
+        ("Layers on the GPU", f"{document['gpu_layers']} of {len(footprint.architecture.layers)}"),
         *([("Experts", f"{shares}, at a full context")] if footprint.experts else []),
-        *([("MTP layer", mtp)] if footprint.predictor else []),
+        *([("MTP layer", mtp)] if footprint.mtp else []),
         ("VRAM", show_memory(document["vram_bytes"])),
         ("RAM", show_memory(document["ram_bytes"])),
         ("Speed", f"about {speed:g} tokens/s on a typical desktop"),

@@ -1,9 +1,9 @@
-"""Runs a whole model on a back end, checking every operation against its twin on the same input."""
+"""Runs a whole model on a back end, checking each operation against its reference kernel."""
 
 import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from localmla.bench.measure import FULL_SAMPLING
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine.cache.pages import PagedCache
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
@@ -19,13 +18,12 @@ from localmla.engine.kernels.reference import ReferenceKernels, sampling_weights
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
     FeedForward,
-    GroupedHeads,
-    LatentHeads,
     Norm,
     Router,
     Routing,
 )
 from localmla.engine.model.loading import Loader
+from localmla.engine.model.mixers.mixer import Cache
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
@@ -36,7 +34,7 @@ from localmla.platform.allocation import Arena
 _CPU = torch.device("cpu")
 
 
-def twin_of(kernels: Kernels, tokens: int) -> ReferenceKernels:
+def reference_of(kernels: Kernels, tokens: int) -> ReferenceKernels:
     """The reference, rounding activations where these kernels do."""
     card = getattr(kernels, "device", None)
     if card and tokens > 4:
@@ -56,21 +54,25 @@ class Lockstep:
         return self._compare("embed", self._kernels.embed(table, tokens, scale), expected)
 
     def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
-        expected = twin_of(self._kernels, len(x)).project(x, matrix, norm)
+        expected = reference_of(self._kernels, len(x)).project(x, matrix, norm)
         return self._compare("project", self._kernels.project(x, matrix, norm), expected)
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         self._add("add_projection", residual, x, matrix, scale)
 
-    def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        return self._attend("latent_attention", queries, latents, heads, cache=cache, batch=batch)
+    def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
+        self._add("add_bias", residual, bias, scale)
 
-    def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        return self._attend("grouped_attention", qkv, heads, cache=cache, batch=batch)
+    def __getattr__(self, name: str) -> Callable[..., Tensor]:
+        """Any other kernel is a mixer's: it returns a tensor, and writes only to its caches."""
+        kernel, reference = getattr(self._kernels, name), getattr(ReferenceKernels(), name)
+
+        def checked(*arguments: Any) -> Tensor:
+            copies = (copy.deepcopy(a) if isinstance(a, Cache) else a for a in arguments)
+            expected = reference(*copies)
+            return self._compare(name, kernel(*arguments), expected)
+
+        return checked
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         spare = dataclasses.replace(router, usage=router.usage.clone())
@@ -88,7 +90,7 @@ class Lockstep:
         self._add("add_feed_forward", residual, block, routing)
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
-        """The error is how far a draw lies outside its token's share of the twin's chances."""
+        """The error is how far a draw lies outside its token's share of the reference's odds."""
         before = [SamplerState(*(table[slot].clone() for table in state)) for slot in slots]
         tokens = self._kernels.sample(logits, params, slots, state)
         rows = zip(logits, params.tolist(), before, tokens.tolist(), strict=True)
@@ -100,13 +102,9 @@ class Lockstep:
 
     def _add(self, name: str, residual: Tensor, *arguments: Any) -> None:
         before, expected = residual.clone(), residual.clone()
-        getattr(twin_of(self._kernels, len(residual)), name)(expected, *arguments)
+        getattr(reference_of(self._kernels, len(residual)), name)(expected, *arguments)
         getattr(self._kernels, name)(residual, *arguments)
         self._compare(name, residual - before, expected - before)
-
-    def _attend(self, name: str, *inputs: Any, cache: PagedCache, batch: Batch) -> Tensor:
-        expected = getattr(ReferenceKernels(), name)(*inputs, copy.deepcopy(cache), batch)
-        return self._compare(name, getattr(self._kernels, name)(*inputs, cache, batch), expected)
 
     def _compare(self, name: str, actual: Tensor, expected: Tensor) -> Tensor:
         """By the relative norm of the difference. A NaN makes it infinite."""
@@ -137,7 +135,7 @@ def operation_errors(
     """The tokens after the first `prompt_tokens` are fed one at a time."""
     nbytes = Footprint.of(source.architecture, source.format).weight_bytes
     arenas = Arena(nbytes, getattr(kernels, "torch_device", _CPU)), Arena(0, _CPU)
-    decoder = Loader(source, *arenas, 1024).load(2, lambda: None)
+    decoder = Loader(source, *arenas, 1024).load(len(tokens) + 1, 2, lambda: None)
     lockstep = Lockstep(kernels)
     plan = Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024)
     engine = Engine(eager_runner(Weights(decoder), plan, one_stage(decoder, lockstep)))

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from localmla.checkpoint.architecture import LongRope
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.cache.disk.cache import DiskCache
 from localmla.engine.cache.disk.copier import Copier
@@ -18,8 +17,9 @@ from localmla.engine.engine import Engine
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.engine.model.decoder import Decoder
 from localmla.engine.model.loading import Loader
-from localmla.engine.model.mtp import PredictionLayer
+from localmla.engine.model.mtp import MtpLayer
 from localmla.engine.offload.disk import DiskExperts
 from localmla.engine.offload.host import HostExperts
 from localmla.engine.offload.synchronous import SynchronousOffloader
@@ -28,8 +28,14 @@ from localmla.engine.planning.budget import Budget, ram_budget, vram_budget
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
 from localmla.engine.planning.planner import CUDA_CONTEXT_BYTES, PlanRequest, make_plan
-from localmla.engine.runner.assembly import Weights, cpu_runner, eager_runner, gpu_runner, one_stage
-from localmla.engine.runner.model import Stage
+from localmla.engine.runner.assembly import (
+    Weights,
+    cpu_runner,
+    eager_runner,
+    gpu_runner,
+    one_stage,
+    split_stages,
+)
 from localmla.engine.runner.runner import Runner
 from localmla.engine.speculation.speculator import Speculator
 from localmla.errors import ResourceError
@@ -59,7 +65,7 @@ def start_engine(
 
     For measuring, a `trace` replaces the routers' picks.
     """
-    footprint = Footprint.of(source.architecture, source.format, bool(source.prediction_layers))
+    footprint = Footprint.of(source.architecture, source.format, bool(source.mtp_layers))
     plan = _plan(footprint, options, reporter)
     _announce(plan, footprint, reporter)
     try:
@@ -98,10 +104,11 @@ def load_runner(
 
     loader, layers = _loader(source, footprint, plan), len(footprint.layer_bytes)
     with reporter.task("Loading", layers) as advance:
-        decoder = loader.load(min(usable_cores(), _MOST_LOADING_THREADS), lambda: advance(1))
+        threads = min(usable_cores(), _MOST_LOADING_THREADS)
+        decoder = loader.load(plan.context, threads, lambda: advance(1))
         weights = Weights(decoder, trace=trace)
         if plan.uses_mtp:
-            mtp = _load_mtp(source, footprint, plan)
+            mtp = _load_mtp(source, footprint, plan, decoder)
             in_ram = HostExperts(mtp.after(decoder), cpu()) if plan.offloads_mtp else None
             weights = Weights(decoder, mtp, SynchronousOffloader(in_ram) if in_ram else None, trace)
     host = HostExperts(decoder, cpu()) if plan.resident_experts < footprint.experts else None
@@ -116,8 +123,7 @@ def load_runner(
         return cpu_runner(weights, plan, cpu(), offloader)
     stages = one_stage(decoder, gpu_kernels(footprint))
     if plan.gpu_layers < layers:
-        on_gpu, on_cpu = range(plan.gpu_layers), range(plan.gpu_layers, layers)
-        stages = [Stage(stages[0].kernels, _GPU, on_gpu), Stage(cpu(), _CPU, on_cpu)]
+        stages = split_stages(decoder, plan.gpu_layers, stages[0].kernels, cpu())
     return eager_runner(weights, plan, stages, offloader)
 
 
@@ -126,8 +132,7 @@ def disk_cache(runner: Runner, stamp: Stamp, reporter: Reporter) -> DiskCache | 
     if not stamp.is_current:
         return None
     model = runner.model
-    scaling = model.decoder.architecture.attention.rope.scaling
-    long_rope = isinstance(scaling, LongRope) and scaling.is_long(runner.plan.context)
+    long_rope = model.decoder.architecture.uses_long_rope(runner.plan.context)
     key = model_key(stamp, model.storage, model.kernels.name, long_rope)
     return DiskCache(Transfers(Store(), key, Copier(model.storage), runner.reclaim_pages, reporter))
 
@@ -154,7 +159,7 @@ def open_cuda() -> "Cuda":
 
 
 def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:
-    layers, resident = source.architecture.layers, footprint.expert_bytes(plan.resident_experts)
+    layers, resident = len(footprint.layer_bytes), footprint.expert_bytes(plan.resident_experts)
     ram = Arena(footprint.expert_bytes(plan.ram_experts) + layers * PAGE_BYTES, _CPU, PAGE_BYTES)
     front_bytes = sum(footprint.layer_bytes[: plan.gpu_layers]) if plan.gpu_layers < layers else 0
     device = _GPU if plan.gpu_layers == layers else _CPU
@@ -165,12 +170,12 @@ def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:
     return Loader(source, main, ram, plan.resident_experts, plan.ram_experts, front, lookup)
 
 
-def _load_mtp(source: WeightSource, footprint: Footprint, plan: Plan) -> PredictionLayer:
-    assert footprint.predictor
-    offloaded = footprint.predictor.experts * plan.offloads_mtp
-    device = _GPU if plan.gpu_layers == source.architecture.layers else _CPU
-    main, ram = Arena(sum(footprint.predictor) - offloaded, device), Arena(offloaded, _CPU)
-    return Loader(source, main, ram, 0 if offloaded else footprint.experts).prediction_layer()
+def _load_mtp(source: WeightSource, footprint: Footprint, plan: Plan, decoder: Decoder) -> MtpLayer:
+    assert footprint.mtp
+    offloaded = footprint.mtp.experts * plan.offloads_mtp
+    device = _GPU if plan.gpu_layers == len(source.architecture.layers) else _CPU
+    main, ram = Arena(sum(footprint.mtp) - offloaded, device), Arena(offloaded, _CPU)
+    return Loader(source, main, ram, 0 if offloaded else footprint.experts).mtp_layer(decoder)
 
 
 def uses_gpu(device: str, reporter: Reporter) -> bool:
@@ -203,10 +208,10 @@ def _vram_bytes(options: Options, reporter: Reporter) -> int:
 
 def _announce(plan: Plan, footprint: Footprint, reporter: Reporter) -> None:
     architecture, in_vram = footprint.architecture, plan.experts_in_vram(footprint)
-    if 0 < plan.gpu_layers < architecture.layers:
+    if 0 < plan.gpu_layers < len(architecture.layers):
         reporter.notice(
-            f"Only {plan.gpu_layers} of {architecture.layers} layers fit on the GPU. The others, "
-            "and all experts, run on the CPU."
+            f"Only {plan.gpu_layers} of {len(architecture.layers)} layers fit on the GPU. "
+            "The others, and all experts, run on the CPU."
         )
     elif plan.gpu_layers and in_vram < 1:
         reporter.notice(f"At a full context, VRAM holds {in_vram:.0%} of the experts.")

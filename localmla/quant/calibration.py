@@ -16,14 +16,13 @@ from localmla.checkpoint.inventory import Entry, MlpEntries
 from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.engine.kernels.reference import ACTIVATIONS, normalize
 from localmla.engine.kernels.weights import Routing
-from localmla.engine.model.decoder import GroupedBlock, LatentBlock
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
 from localmla.quant.gptq import HIDDEN_DAMPING, RESIDUAL_DAMPING, Moments, round_with_feedback
 from localmla.quant.own_text import write_passages
 from localmla.quant.passages import read_passages
-from localmla.quant.walk import Visit, Walk, in_batches
+from localmla.quant.walk import LayerVisit, Walk, in_batches
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, MIB
 
@@ -33,13 +32,12 @@ _FEWEST_TOKENS, _TOKENS_AN_EXPERT = 32768, 8192
 _RESIDUAL_BYTES = 1 * GIB
 _WORKING_BYTES = {"cpu": 512 * MIB, "cuda": 3 * GIB}  # for a batch of experts
 _ROWS_AT_A_TIME = 4096
-_LATER_IN_ATTENTION = ("q_b_proj", "kv_b_proj", "o_proj")  # each has an input of its own
 
 
 def calibrate(
     checkpoint: Checkpoint, formats: Mapping[Entry, Format], data: Path | None, reporter: Reporter
 ) -> Iterator[tuple[Entry, Matrix]]:
-    """The matrices that it improves, on the CPU. With no `data` the model writes the text."""
+    """Yields the matrices that it improves, on the CPU. With no `data` the model writes a text."""
     architecture, inventory = checkpoint.architecture, checkpoint.inventory
     by_layer = [
         {
@@ -47,11 +45,12 @@ def calibrate(
             for entry in inventory.layer(layer)
             if _improves(entry, checkpoint.format(entry), formats[entry])
         }
-        for layer in range(architecture.layers)
+        for layer in range(len(architecture.layers))
     ]
-    while by_layer and not by_layer[-1]:
-        by_layer.pop()
-    if not by_layer:
+    visits = list(architecture.visits)
+    while visits and not by_layer[visits[-1]]:
+        visits.pop()
+    if not visits:
         reporter.notice("No layer has weights to round to int4, so nothing is calibrated.")
         return
     device, encoder = choose_device("auto", reporter), Encoder(checkpoint.tokenizer_folder)
@@ -66,13 +65,14 @@ def calibrate(
                 f"The calibration text has {count:,} tokens, and this model can use {tokens:,}. "
                 "More text gives a better result."
             )
-        # On a GPU the torch twins are fast enough, compile nothing and add in a fixed order.
+        # On a GPU the reference kernels are fast enough, compile nothing and add in a fixed order.
         on_gpu = device.type == "cuda"
         backend = exact_backend(device) if on_gpu else real_backend(checkpoint, device)
         walk = Walk(checkpoint, passages, backend)
-        with reporter.task("Calibrating", len(by_layer)) as advance:
-            for number, wanted in enumerate(by_layer):
-                yield from _Layer(Visit(walk, number), wanted).calibrate()
+        with reporter.task("Calibrating", len(visits)) as advance:
+            for number in visits:
+                yield from _Layer(LayerVisit(walk, number), by_layer[number]).calibrate()
+                by_layer[number] = {}  # a looped layer is rounded at its first visit
                 advance(1)
 
 
@@ -90,14 +90,14 @@ def _improves(entry: Entry, stored: Format, wanted: Format) -> bool:
 
 
 class _Layer:
-    def __init__(self, visit: Visit, formats: Mapping[Entry, Format]) -> None:
+    def __init__(self, visit: LayerVisit, formats: Mapping[Entry, Format]) -> None:
         self._visit, self._formats = visit, formats
         self._source, self._residual = visit.walk.source, visit.walk.residual
         self._device = self._residual.device
 
     def calibrate(self) -> Iterator[tuple[Entry, Matrix]]:
         visit, source = self._visit, self._source
-        yield from self._attention().items()
+        yield from self._mixer().items()
         if routing := visit.route():
             most = _WORKING_BYTES[self._device.type] // _working_bytes(visit.experts[0])
             for held in in_batches(range(len(visit.experts)), most):
@@ -110,57 +110,42 @@ class _Layer:
         visit.finish(_Overlay(source, self._formats, matrices))
         yield from matrices.items()
 
-    def _attention(self) -> Matrices:
+    def _mixer(self) -> Matrices:
         visit = self._visit
-        entries = visit.inventory.attention(visit.number)
-        readers = {"input": visit.inventory.attention_inputs(visit.number)}
-        readers |= {name: [entries[name]] for name in _LATER_IN_ATTENTION if name in entries}
-        moments = {
-            name: Moments(sharing[0].shape[1], RESIDUAL_DAMPING, self._device)
-            for name, sharing in readers.items()
-            if sharing[0] in self._formats
-        }
+        names = {entry: name for name, entry in visit.inventory.mixer(visit.number).items()}
+        stacks = [s for s in visit.inventory.mixer_products(visit.number) if s[0] in self._formats]
+        moments = [Moments(stack[0].shape[1], RESIDUAL_DAMPING, self._device) for stack in stacks]
 
-        def listen(x: Tensor, heads: Tensor) -> None:
-            inputs = {"o_proj": heads, **self._attention_inputs(x)}
-            for name, own in moments.items():
-                own.add(inputs[name])
+        def listen(inputs: dict[str, Tensor]) -> None:
+            for stack, sums in zip(stacks, moments, strict=True):
+                sums.add(inputs[names[stack[0]]])
 
-        visit.attend(listen if moments else None)
+        visit.run_mixer(listen if stacks else None)
         matrices: Matrices = {}
-        for name, own in moments.items():
-            matrices |= self._round([readers[name]], own.evidence()[None])
+        for stack, sums in zip(stacks, moments, strict=True):
+            matrices |= self._round([stack], sums.evidence()[None])
         return matrices
-
-    def _attention_inputs(self, x: Tensor) -> dict[str, Tensor]:
-        block = self._visit.layer.attention
-        assert isinstance(block, LatentBlock | GroupedBlock)
-        inputs = {"input": normalize(x, block.norm)}
-        if isinstance(block, LatentBlock):
-            projected = self._visit.kernels.project(x, block.inputs, block.norm)
-            parts = block.heads.spec.cache_parts
-            queries, latents, _ = projected.split([projected.shape[1] - sum(parts), *parts], 1)
-            inputs["kv_b_proj"] = normalize(latents, block.heads.latent_norm)
-            if block.query_up:
-                inputs["q_b_proj"] = normalize(queries, block.query_up[1])
-        return inputs
 
     def _mlps(
         self, mlps: Sequence[MlpEntries], tokens: Sequence[tuple[Tensor, Tensor]]
     ) -> Matrices:
-        """`tokens` has each one's rows of the residual, and their router weights."""
+        """`tokens` has each MLP's rows of the residual, and their router weights."""
         matrices: Matrices = {}
         if mlps[0].gate in self._formats:
-            evidence = torch.stack([self._evidence(None, *own) for own in tokens])
+            evidence = torch.stack([self._evidence(None, *routed) for routed in tokens])
             matrices |= self._round([mlp[:2] for mlp in mlps], evidence)
         if mlps[0].down in self._formats:
-            pairs = zip(mlps, tokens, strict=True)
-            evidence = torch.stack([self._evidence(self._weights(m[:2]), *own) for m, own in pairs])
+            evidence = torch.stack(
+                [
+                    self._evidence(self._weights(mlp[:2]), *routed)
+                    for mlp, routed in zip(mlps, tokens, strict=True)
+                ]
+            )
             matrices |= self._round([mlp[2:] for mlp in mlps], evidence)
         return matrices
 
     def _evidence(self, gate_up: Tensor | None, rows: Tensor, shares: Tensor) -> Tensor:
-        """Of an MLP's input or, given its first weights, of its hidden units."""
+        """The second moments of an MLP's input or, given `gate_up`, of its hidden units."""
         block = self._visit.layer.feed_forward
         if gate_up is None:
             moments = Moments(self._residual.shape[1], RESIDUAL_DAMPING, self._device)
@@ -197,7 +182,7 @@ class _Layer:
 class _Overlay:
     """A source in which some entries have new formats, and a batch of them new matrices."""
 
-    prediction_layers = range(0)
+    mtp_layers = range(0)
 
     def __init__(
         self, source: WeightSource, formats: Mapping[Entry, Format], matrices: Matrices

@@ -4,12 +4,13 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from localmla.chat.encoder import Encoder
+from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.engine.kernels.reference import normalize
 from localmla.errors import ModelError
@@ -43,14 +44,13 @@ def evaluate_folder(
     folder: Path, original_folder: Path, text: Path, device: str, reporter: Reporter
 ) -> Quality:
     model, original = Checkpoint(folder), Checkpoint(original_folder)
-    ours, theirs = (dataclasses.asdict(each.architecture) for each in (model, original))
-    if differing := [key for key in ours if ours[key] != theirs[key] and key != "max_context"]:
+    if differing := _differences(model.architecture, original.architecture):
         raise _unrelated(f"their configs differ in {', '.join(differing)}")
-    passages, own_passages = (
+    passages, model_passages = (
         read_passages(text, Encoder(each.folder), original.architecture, MOST_TOKENS)
         for each in (original, model)
     )
-    if passages != own_passages:
+    if passages != model_passages:
         raise _unrelated("their tokenizers or chat templates make different tokens of this text")
     if sum(map(len, passages)) >= MOST_TOKENS - 1:
         reporter.notice(f"Taking {MOST_TOKENS:,} tokens, from all over {text.name}.")
@@ -58,6 +58,19 @@ def evaluate_folder(
         reporter.notice("The original is quantized itself. What that has cost is not counted.")
     backend = real_backend(model, choose_device(device, reporter))
     return measure(model, original, passages, backend, reporter)
+
+
+def _differences(first: Architecture, second: Architecture) -> list[str]:
+    """The names of the fields that differ, in the models or in the first layer that does."""
+    pairs: list[tuple[Any, Any]] = [(first, second)]
+    pairs += [(a, b) for a, b in zip(first.layers, second.layers, strict=False) if a != b][:1]
+    names = (
+        field.name
+        for ours, theirs in pairs
+        for field in dataclasses.fields(ours)
+        if getattr(ours, field.name) != getattr(theirs, field.name)
+    )
+    return [name for name in dict.fromkeys(names) if name not in ("max_context", "layers")]
 
 
 @explained_memory()
@@ -78,7 +91,7 @@ def measure(
         reporter,
     )
     found = _last_residual(model, passages, backend, "model", reporter)
-    kl, same, own_loss, original_loss = _compare(
+    kl, same, model_loss, original_loss = _compare(
         model, found, original, wanted, passages, backend, reporter
     ).double()
     return Quality(
@@ -87,7 +100,7 @@ def measure(
         kl_mean=float(kl.mean()),
         kl_p99=float(kl.quantile(0.99)),
         top_token_agreement=float(same.mean()),
-        perplexity=_perplexity(own_loss),
+        perplexity=_perplexity(model_loss),
         original_perplexity=_perplexity(original_loss),
     )
 
@@ -99,9 +112,9 @@ def _last_residual(
     title: str,
     reporter: Reporter,
 ) -> Tensor:
-    with reporter.task(f"Running the {title}", source.architecture.layers) as advance:
+    with reporter.task(f"Running the {title}", len(source.architecture.visits)) as advance:
         walk = Walk(source, passages, backend)
-        for number in range(source.architecture.layers):
+        for number in source.architecture.visits:
             walk.run_layer(number)
             advance(1)
     return walk.residual.cpu()
@@ -126,12 +139,13 @@ def _compare(
     scores = []
     with reporter.task("Comparing", len(scored)) as advance:
         for rows in scored.split(_LOGIT_ROWS):
-            own = ours.logits(kernels, found[rows].to(device)).log_softmax(1)
+            measured = ours.logits(kernels, found[rows].to(device)).log_softmax(1)
             true = (normalize(wanted[rows].to(device), norm) @ head.T).log_softmax(1)
             tokens = following[rows, None].to(device)
-            losses = (-logs.gather(1, tokens)[:, 0] for logs in (own, true))
-            kl = (true.exp() * (true - own)).sum(1).clamp_(min=0)
-            scores.append(torch.stack([kl, (own.argmax(1) == true.argmax(1)).float(), *losses]))
+            losses = (-logs.gather(1, tokens)[:, 0] for logs in (measured, true))
+            kl = (true.exp() * (true - measured)).sum(1).clamp_(min=0)
+            same = (measured.argmax(1) == true.argmax(1)).float()
+            scores.append(torch.stack([kl, same, *losses]))
             advance(len(rows))
     if not (table := torch.cat(scores, 1).cpu()).isfinite().all():
         raise ModelError("A logit is NaN or infinite. Check both models with `localmla verify`.")

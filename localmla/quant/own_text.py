@@ -38,7 +38,7 @@ _PASSAGE_TOKENS = 256  # many short passages cover more subjects than a few long
 class Rounded:
     """A source in the default recipe, quantized as it is read."""
 
-    prediction_layers = range(0)
+    mtp_layers = range(0)
 
     def __init__(self, source: WeightSource, device: torch.device) -> None:
         self.architecture, self.vector = source.architecture, source.vector

@@ -26,10 +26,10 @@ class RandomWeights:
     """Each matrix is a window on one pool of random numbers, which the loader then copies."""
 
     def __init__(
-        self, architecture: Architecture, format_of: FormatOf | None = None, predicts: bool = False
+        self, architecture: Architecture, format_of: FormatOf | None = None, with_mtp: bool = False
     ) -> None:
         self.architecture = architecture
-        self.prediction_layers = range(architecture.layers, architecture.layers + predicts)
+        self.mtp_layers = range(len(architecture.layers), len(architecture.layers) + with_mtp)
         self._format_of = format_of or functools.partial(recipe_format, architecture)
         largest = max(math.prod(entry.shape) for entry in Inventory(architecture))
         random = np.random.default_rng(0)

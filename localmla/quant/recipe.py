@@ -38,9 +38,9 @@ class Rule:
         if not self.layers:
             return True
         match = _LAYER.match(entry.name)
-        if not match or (layer := int(match[1])) >= architecture.layers:
+        if not match or (layer := int(match[1])) >= len(architecture.layers):
             return False
-        return layer in self.layers or layer - architecture.layers in self.layers
+        return layer in self.layers or layer - len(architecture.layers) in self.layers
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,12 @@ class Recipe:
         """Whether the user has chosen this matrix's scheme."""
         return bool(self.scheme or self._rule_for(architecture, entry))
 
-    def installed_bytes(self, architecture: Architecture, prediction_layers: int = 0) -> int:
+    def installed_bytes(self, architecture: Architecture, mtp_layers: int = 0) -> int:
         """From the config alone, and so for a bf16 original."""
         inventory = Inventory(architecture)
         entries = list(inventory)
-        for extra in range(prediction_layers):
-            entries += inventory.layer(architecture.layers + extra)
+        for extra in range(mtp_layers):
+            entries += inventory.layer(len(architecture.layers) + extra)
         return sum(self.format(architecture, e).stored_bytes(*e.shape) for e in entries)
 
     def check(self, architecture: Architecture) -> None:
@@ -113,7 +113,7 @@ class Recipe:
         def fate(entry: Entry) -> tuple[Format, bool]:
             return self.format(architecture, entry), self.insists_on(architecture, entry)
 
-        for layer in range(architecture.layers):
+        for layer in range(len(architecture.layers)):
             for first, *others in inventory.alike(layer):
                 if odd := next((entry for entry in others if fate(entry) != fate(first)), None):
                     raise InputError(
@@ -133,7 +133,7 @@ class Recipe:
         if entry.role in ("embedding", "head"):
             return Rule("int8")
         # Routed experts hold most of the bytes and matter least each, so they alone get 4 bits.
-        bulk = "expert" if any(architecture.sparse) else "mlp"
+        bulk = "expert" if architecture.moe_layers else "mlp"
         if scheme in ("int4", "nf4") and entry.role != bulk:
             return Rule("int8")
         return Rule(scheme, self.group_size)
@@ -145,7 +145,7 @@ def recipe_format(architecture: Architecture, entry: Entry) -> Format:
 
 
 def _check_rule(rule: Rule, title: str, architecture: Architecture, matrices: list[Entry]) -> None:
-    count = architecture.layers
+    count = len(architecture.layers)
     if outside := [layer for layer in rule.layers if not -count <= layer < count]:
         raise InputError(
             f"{title} names layer {outside[0]}. This model's layers are 0 to {count - 1}."

@@ -23,10 +23,10 @@ class Targets(NamedTuple):
 def choose_targets(checkpoint: Checkpoint, recipe: Recipe) -> Targets:
     architecture, inventory = checkpoint.architecture, checkpoint.inventory
     entries, repeats = list(inventory), {}
-    for layer in checkpoint.prediction_layers:
+    for layer in checkpoint.mtp_layers:
         entries += inventory.layer(layer)
-        tables = inventory.prediction_tables(layer).items()
-        repeats.update({own: main for own, main in tables if own in checkpoint})
+        tables = inventory.mtp_tables(layer).items()
+        repeats.update({table: main for table, main in tables if table in checkpoint})
     formats, kept = {}, False
     rounded_again: collections.Counter[str] = collections.Counter()
     for entry in (*entries, *repeats):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.config import parse_architecture, prediction_layers, read_architecture
+from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture, read_architecture
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
@@ -143,7 +143,7 @@ def shape_of(model: Model, recipe: Recipe, reporter: Reporter) -> Shape:
     def format_of(entry: Entry) -> Format:
         return (manifest and manifest.format_of(entry)) or recipe.format(architecture, entry)
 
-    return Shape(architecture, format_of, prediction_layers(config) > 0)
+    return Shape(architecture, format_of, claimed_mtp_layers(config) > 0)
 
 
 def _config_of(slot: Slot, reporter: Reporter) -> Settings:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.files import VOCABULARIES
-from localmla.checkpoint.config import parse_architecture, prediction_layers
+from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture
 from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import DamagedError, Stored, refuse_lfs_pointer
@@ -182,7 +182,7 @@ class _Making:
         wanted = self.order.wanted
         whole = sum(origin.missing_bytes(names) for origin, names in files.items())
         download = whole + (stream.missing_bytes() if stream else 0)
-        size = wanted.recipe.installed_bytes(parse_architecture(config), prediction_layers(config))
+        size = wanted.recipe.installed_bytes(parse_architecture(config), claimed_mtp_layers(config))
         if wanted.recipe.scheme == "none" and "quantization_config" in config:
             size = min(size, download)
         if wanted.calibrate:

@@ -72,7 +72,7 @@ def test_drafts_agree_with_plain_steps_and_nothing_compiles_later(experts_in_vra
     import triton
 
     plain = random_model("glm-4.7-flash", 3)
-    source = RandomWeights(plain.architecture, plain.format, predicts=True)
+    source = RandomWeights(plain.architecture, plain.format, with_mtp=True)
     request = Request(TOKENS[:50], 150, forced_tokens=TOKENS[50:200], logprobs=1)
 
     def best(engine):

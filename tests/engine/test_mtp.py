@@ -43,7 +43,7 @@ def test_drafts_are_those_of_the_torch_version(shape, on_gpu, tmp_path, monkeypa
     monkeypatch.setattr(startup, "gpu_kernels", lambda _: CpuKernels(1))
     reference = Predicting(shape)
     source = Checkpoint(reference.write(tmp_path))
-    sizes = Footprint.of(source.architecture, source.format, predicts=True)
+    sizes = Footprint.of(source.architecture, source.format, with_mtp=True)
     plan = Plan(128, 1, 25, "float32", sizes.experts, speculate="mtp", uses_mtp=True)
     plan = dataclasses.replace(plan, gpu_layers=3 * on_gpu, offloads_mtp=on_gpu)
     engine = speculating(startup.load_runner(source, sizes, plan, Options(threads=1), Reporter()))
@@ -113,9 +113,9 @@ def test_graphs_check_and_draft_as_the_cpu_does(trained):
 
 def plan_for(shape, vram_gib, ram_gib, speculate):
     architecture = inventory_of(SHAPES[shape]).architecture
-    sizes = Footprint.of(architecture, lambda e: recipe_format(architecture, e), predicts=True)
+    sizes = Footprint.of(architecture, lambda e: recipe_format(architecture, e), with_mtp=True)
     budget = Budget(vram_gib and vram_gib * GIB, ram_gib * GIB)
-    return make_plan(sizes, budget, PlanRequest(8192, speculate=speculate)), sizes.predictor
+    return make_plan(sizes, budget, PlanRequest(8192, speculate=speculate)), sizes.mtp
 
 
 def test_the_plan_counts_the_layer_and_its_cache():

@@ -69,7 +69,7 @@ def source(**changes):
 
 def decoder_with(resident, device):
     arenas = Arena(2**20, device), Arena(2**20, CPU, PAGE_BYTES)
-    return Loader(source(moe_intermediate_size=64), *arenas, resident).load(1, lambda: None)
+    return Loader(source(moe_intermediate_size=64), *arenas, resident).load(4096, 1, lambda: None)
 
 
 def test_the_policy_follows_a_change_of_subject():
@@ -98,9 +98,9 @@ def test_a_prompts_quiet_experts_go_to_the_cpu_until_both_sides_end_together():
 @given(st.lists(st.tuples(st.integers(0, 11), st.integers(1, 8)), max_size=30))
 def test_the_table_leads_to_the_right_bytes_and_never_into_a_page_in_use(steps):
     decoder = decoder_with(1, CPU)
-    homes, spec = [layer.offloaded for layer in decoder.layers[1:]], decoder.architecture.attention
+    homes, spec = [layer.offloaded for layer in decoder.layers[1:]], decoder.layers[0].spec.mixer
     nbytes = homes[1].memory.shape[1]
-    cache = PagedCache.create(spec.cache, 8, "bfloat16", CPU)
+    cache = PagedCache.create(spec.caches[0], 8, "bfloat16", CPU)
     slots = [ExpertSlot(torch.empty(nbytes, dtype=torch.uint8)), *slots_in(cache, nbytes)[::4]]
     by_address = {slot.memory.data_ptr(): slot.memory for slot in slots}
     addresses = np.zeros((2, 12), np.int64)
@@ -177,7 +177,7 @@ def test_the_gpu_forecasts_the_next_layers_misses_and_counts_none_as_used():
 def test_no_forecast_changes_a_bit_of_the_answer(threads):
     weights = source(hidden_size=544, moe_intermediate_size=416)
     arenas = Arena(2**24, CPU), Arena(2**24, CPU, PAGE_BYTES)
-    host = HostExperts(Loader(weights, *arenas, 0).load(1, lambda: None), CpuKernels(threads))
+    host = HostExperts(Loader(weights, *arenas, 0).load(4096, 1, lambda: None), CpuKernels(threads))
     box, chance = Mailbox(weights.architecture, host, None, FakeCuda(), 1), random.Random(0)
 
     def picks(experts):  # some are the GPU's, and some shared with it

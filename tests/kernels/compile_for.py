@@ -1,7 +1,7 @@
 """Compiles what a model would launch on a card that is not here, and prints what each kernel needs.
 
 usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [SCHEME] [fp8-cache] [spill] [mtp]
-    [attention] [LANES]
+    [biases] [attention] [LANES]
 
 With `attention`, the other kernels are left out.
 """
@@ -59,7 +59,7 @@ class AbsentDriver:
 
 class AttentionOnly(Device):
     def launch(self, kernel, *arguments, **options):
-        if kernel.fn.__module__.endswith(("attention", "prepare")):
+        if kernel.fn.__module__.endswith(("attention", "bias", "prepare")):
             super().launch(kernel, *arguments, **options)
 
 
@@ -68,7 +68,7 @@ class Blank:
 
     def __init__(self, architecture, scheme):
         self.architecture, self.format = architecture, formats(architecture, scheme)
-        self.prediction_layers = [architecture.layers]
+        self.mtp_layers = [len(architecture.layers)]
 
     def vector(self, entry):
         return torch.zeros(entry.shape)
@@ -84,13 +84,14 @@ class BlankLoader(Loader):
 
 def launch_blank_model(card, shape, extras):
     layers = 3 if "spill" in extras else 2  # a forecast needs two layers with experts
-    architecture = parse_architecture(Settings(cut(shape, layers), shape))
+    config = cut(shape, layers) | ({"attention_bias": True} if "biases" in extras else {})
+    architecture = parse_architecture(Settings(config, shape))
     source = Blank(architecture, next((s for s in [*SCHEMES, "none"] if s in extras), "int4"))
     footprint = Footprint.of(architecture, source.format)
     nbytes = footprint.dense_bytes + footprint.expert_bytes(1)
     resident = 1 if "spill" in extras else 1024
     decoder = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), resident).load(
-        1, lambda: None
+        4096, 1, lambda: None
     )
     lanes = next((int(extra) for extra in extras if extra.isdigit()), 1)
     cache_type = "fp8" if "fp8-cache" in extras else "bfloat16"
@@ -105,7 +106,7 @@ def launch_blank_model(card, shape, extras):
         uses_mtp="mtp" in extras,
     )
     loader = BlankLoader(source, Arena(nbytes, CPU), Arena(nbytes, CPU), 1)
-    weights = Weights(decoder, loader.prediction_layer() if plan.uses_mtp else None)
+    weights = Weights(decoder, loader.mtp_layer(decoder) if plan.uses_mtp else None)
     host = HostExperts(decoder, CpuKernels(1)) if "spill" in extras else None
     kernels, options = GpuKernels(card, CPU), Options(keeps_history=False)
     eager, offload = gpu_parts(weights, plan, kernels, FakeCuda(), host, options, Reporter())

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from localmla.doctor.lockstep import twin_of
+from localmla.doctor.lockstep import reference_of
 from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
 from localmla.sizes import KIB
 from tests.support.interpreter import mend_interpreter
@@ -16,7 +16,7 @@ class Backend(NamedTuple):
     triton: bool
 
     def twin(self, tokens):
-        return twin_of(self.kernels, tokens)
+        return reference_of(self.kernels, tokens)
 
     def tolerance(self, tokens, format=None):
         """A level may round the other way, and tensor cores take bf16.

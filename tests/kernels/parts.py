@@ -51,7 +51,7 @@ def mlps(held, hidden, width, format, device):
     return result
 
 
-def batch(runs, block_table, rotations):
+def batch(runs, block_table):
     """`runs` are `(slot, start, count)`."""
     spans, row = [], 0
     for slot, start, count in sorted(runs, key=lambda run: run[2]):
@@ -61,4 +61,4 @@ def batch(runs, block_table, rotations):
     positions, slots = torch.tensor(
         rows, dtype=torch.int32, device=block_table.device
     ).T.contiguous()
-    return Batch(tuple(spans), positions, slots, slots, slots, (block_table,), rotations)
+    return Batch(tuple(spans), positions, slots, slots, slots, (block_table,))

@@ -1,15 +1,18 @@
+import copy
 import dataclasses
 
 import pytest
 import torch
 
-from localmla.checkpoint.architecture import GroupedAttention, LatentAttention, Rope
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.rope import Rope
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import PADDING
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.kernels.weights import GroupedHeads, LatentHeads
-from localmla.engine.model.rope import rotation_table
+from localmla.engine.model.rope import rope_table
 from localmla.engine.planning import footprint
 from localmla.formats.format import Format
 from tests.kernels import parts
@@ -23,24 +26,30 @@ def latent(heads, rank, nope, rope, value, interleaved=True):
     )
 
 
-def grouped(heads, cache_heads, width, norms=False, window=None):
-    return GroupedAttention(heads, cache_heads, Rope(width, 1e4, False), width**-0.5, norms, window)
+def grouped(heads, kv_heads, width, qk_norm=None, rope=None, interleaved=False, **fields):
+    rope = Rope(rope or width, 1e4, interleaved)
+    return GroupedAttention(heads, kv_heads, width, rope, width**-0.5, qk_norm, **fields)
 
 
 SMALL = {
     "latent": latent(3, 96, 48, 8, 24),
     "latent, halves": latent(2, 32, 16, 16, 32, interleaved=False),
-    "grouped": grouped(6, 2, 24, norms=True),
+    "grouped": grouped(6, 2, 24, "each head"),
     "windowed": grouped(2, 1, 32, window=40),
+    "bias, partial rope": grouped(6, 2, 24, "each head", rope=10, qkv_bias=True),
+    "norm across heads": grouped(9, 3, 40, "all heads", rope=12, interleaved=True, qkv_bias=True),
 }
 PUBLISHED = {
     "v2-lite": latent(16, 512, 128, 64, 128),
     "glm": latent(20, 512, 192, 64, 256),
     "minicpm3": latent(40, 256, 64, 32, 64, interleaved=False),
     "v3": latent(128, 512, 128, 64, 128),
-    "qwen3": grouped(32, 4, 128, norms=True),
+    "qwen3": grouped(32, 4, 128, "each head"),
     "mixtral": grouped(32, 8, 128, window=1000),
     "granite": grouped(16, 8, 64),
+    "glm-4.5-air": grouped(96, 8, 128, rope=64, qkv_bias=True),
+    "minimax-m2": grouped(48, 8, 128, "all heads", rope=64),
+    "smollm2": grouped(9, 3, 64),
 }
 
 
@@ -51,9 +60,9 @@ class Rig:
         self.backend, self.spec, device = backend, spec, backend.device
         pages = -(-context // PAGE_TOKENS)
         self.block_table = torch.randperm(3 * pages, device=device).int().view(3, pages)
-        self.rotations = rotation_table(spec.rope, context, device)
+        table = rope_table(spec.rope, context, device)
         self.caches = [
-            PagedCache.create(spec.cache, 3 * pages, cache_type, device) for _ in range(2)
+            PagedCache.create(spec.caches[0], 3 * pages, cache_type, device) for _ in range(2)
         ]
         for cache in self.caches:
             cache.rows.view(torch.uint8).fill_(255)
@@ -62,12 +71,14 @@ class Rig:
         if isinstance(spec, LatentAttention):
             rows = spec.heads * (spec.nope_width + spec.value_width)
             kv_up = parts.matrix(rows, spec.rank, format or Format("int8", 32), device)
-            self.heads = LatentHeads(spec, parts.norm(spec.rank, device), kv_up)
+            self.heads = LatentHeads(spec, table, parts.norm(spec.rank, device), kv_up)
         else:
-            norms = (
-                parts.norm(spec.query_width, device) if spec.head_norms else None for _ in "qk"
+            shapes = spec.tensors(hidden=1)
+            names = "q_norm.weight", "k_norm.weight"
+            norms = (parts.norm(*shapes[name], device) if spec.qk_norm else None for name in names)
+            self.heads = GroupedHeads(
+                spec, table, *norms, self.inputs(1)[0] if spec.qkv_bias else None
             )
-            self.heads = GroupedHeads(spec, *norms)
 
     def fill(self, slot, count):
         """Give a slot a past without attending to it."""
@@ -82,8 +93,8 @@ class Rig:
             first.scales[pages] = second.scales[pages] = scales
 
     def inputs(self, count):
-        spec = self.spec
-        width = spec.heads * spec.query_width + spec.cache_heads * sum(spec.cache_parts)
+        shapes = self.spec.tensors(hidden=1)
+        width = sum(shapes[name][0] for name in self.spec.inputs)
         return torch.randn(count, width, device=self.block_table.device)
 
     def attend(self, kernels, x, cache, batch):
@@ -94,7 +105,7 @@ class Rig:
 
     def step(self, *runs):
         """The worst token's error."""
-        batch = parts.batch(runs, self.block_table, self.rotations)
+        batch = parts.batch(runs, self.block_table)
         x = self.inputs(len(batch.positions))
         actual = self.attend(self.backend.kernels, x, self.caches[0], batch)
         return worst_row_error(actual, self.attend(ReferenceKernels(), x, self.caches[1], batch))
@@ -109,8 +120,8 @@ def test_ragged_batches_across_page_boundaries(backend, spec, cache_type):
     assert rig.step((0, 64, 1), (1, 131, 1)) < 0.02
     assert rig.step((1, 132, 140), (0, 65, 9)) < 0.02
     assert rig.step((1, 272, 1)) < 0.02
-    own, twins = (cache.rows.view(torch.uint8) for cache in rig.caches)
-    assert (own != twins).float().mean() < 0.002  # a tie may round the other way
+    actual, expected = (cache.rows.view(torch.uint8) for cache in rig.caches)
+    assert (actual != expected).float().mean() < 0.002  # a tie may round the other way
 
 
 @pytest.mark.parametrize("spec", ["latent", "windowed"])
@@ -122,6 +133,35 @@ def test_keys_in_several_blocks(backend, spec, monkeypatch):
     assert rig.step((2, 205, 1)) < 0.02
 
 
+@pytest.mark.parametrize("cache_type", ["bfloat16", "fp8"])
+@pytest.mark.parametrize(("start", "count"), [(167, 1), (167, 5), (167, 70), (230, 1), (231, 9)])
+def test_pages_behind_the_window_are_never_read(backend, cache_type, start, count):
+    """From position 167 on, a window of 40 has left two pages behind, and from 231 on three."""
+    rig = Rig(backend, SMALL["windowed"], cache_type, 320)
+    rig.fill(0, start)
+    x, runs = rig.inputs(count), [(0, start, count)]
+    whole = parts.batch(runs, rig.block_table)
+    expected = rig.attend(ReferenceKernels(), x, copy.deepcopy(rig.caches[0]), whole)
+    behind = (start + 1 - 40) // PAGE_TOKENS
+    for cache in rig.caches:
+        cache.rows.view(torch.uint8)[rig.block_table[0, :behind]] = 255
+    table = rig.block_table.clone()
+    table[0, :behind] = torch.tensor([2**30, table[1, 0], -(2**30)])[-behind:]
+    for kernels, cache in zip((backend.kernels, ReferenceKernels()), rig.caches, strict=True):
+        assert (
+            worst_row_error(rig.attend(kernels, x, cache, parts.batch(runs, table)), expected)
+            < 0.02
+        )
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 96), (7, 1100)])
+def test_the_bias_of_an_output_projection(backend, tokens, width):
+    residual, bias = torch.randn(tokens + 1, width, device=backend.device).split([tokens, 1])
+    expected = residual + 0.3 * bias
+    backend.kernels.add_bias(residual, bias[0], 0.3)
+    assert error(residual, expected) < 1e-6
+
+
 @pytest.mark.parametrize("spec", SMALL)
 def test_float32_is_exact_on_the_cpu(backend, spec):
     if backend.triton:
@@ -131,17 +171,17 @@ def test_float32_is_exact_on_the_cpu(backend, spec):
     assert rig.step((0, 300, 1), (1, 20, 2)) < 1e-5
 
 
-@pytest.mark.parametrize("spec", ["latent", "grouped"])
+@pytest.mark.parametrize("spec", ["latent", "grouped", "norm across heads"])
 def test_padding_leaves_the_cache_and_other_rows_alone(backend, spec):
     if not backend.triton:
         pytest.skip("only graphs are padded")
     rig = Rig(backend, SMALL[spec], "bfloat16", 64)
-    batch = parts.batch([(0, 0, 1), (1, 0, 1)], rig.block_table, rig.rotations)
+    batch = parts.batch([(0, 0, 1), (1, 0, 1)], rig.block_table)
     batch.positions[1] = PADDING
     x = rig.inputs(2)
     out = rig.attend(backend.kernels, x, rig.caches[0], batch)
     alone = dataclasses.replace(
-        batch, spans=batch.spans[:1], positions=batch.positions[:1], max_sequences=batch.slots[:1]
+        batch, spans=batch.spans[:1], positions=batch.positions[:1], slots=batch.slots[:1]
     )
     assert error(out[:1], rig.attend(ReferenceKernels(), x[:1], rig.caches[1], alone)) < 0.02
     assert out.isfinite().all()

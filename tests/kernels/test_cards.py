@@ -22,15 +22,22 @@ SOURCES = (Path(localmla.__file__).parent / "engine/kernels/gpu").glob("*.py")
 EVERY_KERNEL = {
     name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
 }
-# Each card's models launch every kernel between them, save one that only act-order GPTQ needs.
+# Each card's models launch every kernel between them, save those in RARE.
 # GLM and Qwen3 have the widest tiles, which matter most on a desktop card.
 MODELS = {
     80: ["v2-lite nf4 spill", "granite"],
-    86: ["glm-4.7-flash spill", "qwen3-30b-a3b fp8-cache", "minicpm3 fp8 fp8-cache", "v3 none"],
-    89: ["v2-lite fp8 spill", "qwen3-30b-a3b"],
-    90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache"],
+    86: [
+        "glm-4.7-flash spill",
+        "qwen3-30b-a3b fp8-cache",
+        "minicpm3 fp8 fp8-cache",
+        "v3 none",
+        "minimax-m2",
+    ],
+    89: ["v2-lite fp8 spill", "glm-4.5-air"],
+    90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache biases"],
     120: ["glm-4.7-flash spill mtp", "mixtral w8a8"],
 }
+RARE = {"_sort_columns", "_add_bias"}  # for act-order GPTQ, and an output projection's bias
 # A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.
 LATER_EXTRAS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]
 DESKTOP_CARDS = (86, 89, 120)
@@ -68,4 +75,4 @@ def test_all_kernels_fit(triton_version, capability, tmp_path):
         assert report["triton"] == triton_version
         assert not [k for k in report["kernels"] if k["shared_bytes"] > report["limit"]], model
         compiled |= {kernel["name"] for kernel in report["kernels"]}
-    assert EVERY_KERNEL - compiled == (set() if capability == 90 else {"_sort_columns"})
+    assert EVERY_KERNEL - compiled == (set() if capability == 90 else RARE)

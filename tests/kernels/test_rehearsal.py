@@ -46,8 +46,8 @@ def test_prompts_drafts_and_mtp_need_no_new_kernel(lanes, spills, monkeypatch):
         startup, "triton_kernels", lambda: GpuKernels(Device("", 90, 132, 227 * KIB), CPU)
     )
     architecture = inventory_of(tiny("glm-4.7-flash", hidden_size=256)).architecture
-    source = RandomWeights(architecture, predicts=True)
-    sizes = Footprint.of(architecture, source.format, predicts=True)
+    source = RandomWeights(architecture, with_mtp=True)
+    sizes = Footprint.of(architecture, source.format, with_mtp=True)
     settings = {"speculate": "mtp", "uses_mtp": True, "offloads_mtp": spills}
     plan = Plan(512, lanes, 256, "bfloat16", sizes.experts, gpu_layers=3, **settings)
     runner = startup.load_runner(source, sizes, plan, Options(threads=1), Reporter())

@@ -5,7 +5,7 @@ from localmla.formats.matrix import Matrix
 class Expanded:
     """A source's weights, as plain float32."""
 
-    prediction_layers = range(0)
+    mtp_layers = range(0)
 
     def __init__(self, source):
         self.architecture, self.vector = source.architecture, source.vector

@@ -65,8 +65,8 @@ def entries_of(config):
     inventory = inventory_of(config)
     entries = list(inventory)
     if config.get("num_nextn_predict_layers"):
-        layer = inventory.architecture.layers
-        entries += [*inventory.layer(layer), *inventory.prediction_tables(layer)]
+        layer = len(inventory.architecture.layers)
+        entries += [*inventory.layer(layer), *inventory.mtp_tables(layer)]
     return entries
 
 
@@ -123,7 +123,7 @@ GGUF_MODELS = {
     "glm-4.7-flash": micro("glm-4.7-flash", num_nextn_predict_layers=1),
 }
 PACKED_MODEL = micro("mixtral", hidden_size=64, intermediate_size=64)
-OUTPUT = inventory_of(PACKED_MODEL).attention(0)["o_proj"]  # which every case has packed
+OUTPUT = inventory_of(PACKED_MODEL).mixer(0)["o_proj"]  # which every case has packed
 CASES = json.loads((FIXTURES / "packed.json").read_text())
 
 

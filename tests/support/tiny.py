@@ -37,6 +37,8 @@ def shrunk(config, **changes):
     for key in ("n_routed_experts", "num_experts", "num_local_experts"):
         if key in config:
             small[key] = 24 if config.get("n_group", 1) > 1 else 6
+    if "rotary_dim" in config:
+        small["rotary_dim"] = _SMALL["head_dim"] * config["rotary_dim"] // config["head_dim"]
     if config["model_type"] == "minicpm3":
         small["v_head_dim"] = 16
     if config["model_type"] == "glm4_moe_lite":

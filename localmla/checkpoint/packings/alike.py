@@ -15,7 +15,7 @@ _UNLIKE = "they are stored unlike the matrices that they are multiplied with"
 def make_alike(found: dict[Entry, Found], inventory: Inventory, layer: int) -> None:
     """Exactly where one quantized format holds them all, and otherwise as floats."""
     mlps = [*inventory.experts(layer), *filter(None, [inventory.dense_mlp(layer)])]
-    sharing_input = [inventory.attention_inputs(layer), *(mlp[:2] for mlp in mlps)]
+    sharing_input = [inventory.mixer_inputs(layer), *(mlp[:2] for mlp in mlps)]
     at_odds = {s[0] for s in sharing_input if len({found[entry].order for entry in s}) > 1}
     for entries in inventory.alike(layer):
         formats = {found[entry].format for entry in entries}

@@ -42,7 +42,6 @@ class Batch:
     state_reads: Tensor  # int32 [tokens]
     state_writes: Tensor  # int32 [tokens]
     block_tables: tuple[Tensor, ...]  # int32 [slots, pages], for each group of paged caches
-    rotations: Tensor  # float32 [positions, cos and sin, rope width / 2]
 
     def to(self, device: torch.device) -> "Batch":
         return dataclasses.replace(

@@ -54,6 +54,9 @@ class Kernels(Protocol):
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         """`residual += scale * x @ matrix.T`."""
 
+    def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
+        """`residual += scale * bias`."""
+
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
@@ -62,7 +65,7 @@ class Kernels(Protocol):
     def grouped_attention(
         self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        """Norm and rotate queries and keys, cache keys and values, then attend."""
+        """Add the bias, norm and rotate queries and keys, cache keys and values, then attend."""
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         """Pick each token's experts, and count the picks in `router.usage`."""

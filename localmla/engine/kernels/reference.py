@@ -1,4 +1,4 @@
-"""The plain torch twin of every kernel, in float32, written to be checked by eye."""
+"""The reference kernels: plain torch, in float32, written to be checked by eye."""
 
 import dataclasses
 import functools
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from localmla.checkpoint.architecture import Rope
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
+from localmla.checkpoint.rope import Rope
 from localmla.engine.cache.pages import FP8_MAX, PagedCache
 from localmla.engine.kernels.batch import PADDING, Batch, Span
 from localmla.engine.kernels.interface import (
@@ -59,20 +59,23 @@ class ReferenceKernels:
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         residual += scale * self._multiply(x.float(), matrix)
 
+    def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
+        residual += scale * bias
+
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        spec = heads.spec
+        spec, angles = heads.spec, heads.rope_table[batch.positions]
         queries = queries.unflatten(1, (spec.heads, -1))
         q_nope, q_rope = queries.split([spec.nope_width, spec.rope.width], -1)
-        queries = torch.cat([q_nope, _rotate(q_rope, spec.rope, batch)], -1)
-        latent, k_rope = latents[:, None].split(list(spec.cache_parts), -1)
-        parts = normalize(latent, heads.latent_norm), _rotate(k_rope, spec.rope, batch)
+        queries = torch.cat([q_nope, _rotate(q_rope, spec.rope, angles)], -1)
+        latent, k_rope = latents[:, None].split(list(cache.parts), -1)
+        parts = normalize(latent, heads.latent_norm), _rotate(k_rope, spec.rope, angles)
         _store(cache, batch, parts)
         kv_up = heads.kv_up.expand()
         outputs = []
         for span in batch.spans:
-            latent, k_rope = _load(cache, batch, span)
+            latent, k_rope = _load(cache, batch, span, None)
             expanded = (latent[:, 0] @ kv_up.T).unflatten(1, (spec.heads, -1))
             k_nope, values = expanded.split([spec.nope_width, spec.value_width], -1)
             keys = torch.cat([k_nope, k_rope.expand(-1, spec.heads, -1)], -1)
@@ -82,18 +85,19 @@ class ReferenceKernels:
     def grouped_attention(
         self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        spec = heads.spec
-        qkv = qkv.unflatten(1, (-1, spec.query_width))
-        queries, keys, values = qkv.split([spec.heads, spec.cache_heads, spec.cache_heads], 1)
-        if heads.query_norm and heads.key_norm:
-            queries, keys = normalize(queries, heads.query_norm), normalize(keys, heads.key_norm)
-        queries = _rotate(queries, spec.rope, batch)
-        _store(cache, batch, (_rotate(keys, spec.rope, batch), values))
+        spec, angles = heads.spec, heads.rope_table[batch.positions]
+        if heads.bias is not None:
+            qkv = qkv + heads.bias
+        qkv = qkv.unflatten(1, (-1, spec.head_width))
+        queries, keys, values = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        queries = _rotate(_normalize_heads(queries, heads.query_norm), spec.rope, angles)
+        keys = _rotate(_normalize_heads(keys, heads.key_norm), spec.rope, angles)
+        _store(cache, batch, (keys, values))
         outputs = []
         for span in batch.spans:
             keys, values = (
-                part.repeat_interleave(spec.heads // spec.cache_heads, 1)
-                for part in _load(cache, batch, span)
+                part.repeat_interleave(spec.heads // spec.kv_heads, 1)
+                for part in _load(cache, batch, span, spec.window)
             )
             outputs.append(_attend(queries[span.rows], keys, values, spec.scale, spec.window))
         return torch.cat(outputs)
@@ -139,8 +143,8 @@ class ReferenceKernels:
         for row, (*settings, draw), slot in zip(logits, params.tolist(), slots, strict=True):
             token = NOT_FINITE
             if row.isfinite().all():
-                own = SamplerState(*(table[slot] for table in state))
-                cumulative = sampling_weights(row, own, *settings).double().cumsum(0)
+                slot_state = SamplerState(*(table[slot] for table in state))
+                cumulative = sampling_weights(row, slot_state, *settings).double().cumsum(0)
                 token = int((cumulative <= draw * cumulative[-1]).sum())
                 token = min(token, int(cumulative.argmax()))
                 state.seen[slot, token] += 2
@@ -192,12 +196,21 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _rotate(x: Tensor, rope: Rope, batch: Batch) -> Tensor:
-    """`x` is `[tokens, heads, rope width]`."""
-    cos, sin = batch.rotations[batch.positions, :, None].unbind(1)
+def _normalize_heads(x: Tensor, norm: Norm | None) -> Tensor:
+    """`x` is `[tokens, heads, width]`. A norm spans one head or all, as its weight does."""
+    if norm is None:
+        return x
+    return normalize(x.reshape(len(x), -1, len(norm.weight)), norm).view(x.shape)
+
+
+def _rotate(x: Tensor, rope: Rope, angles: Tensor) -> Tensor:
+    """Rotates the first channels of `x`, `[tokens, heads, width]`, by rows of the rope table."""
+    cos, sin = angles[:, :, None].unbind(1)
+    x, rest = x[..., : rope.width], x[..., rope.width :]
     a, b = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, -1)
     pair = a * cos - b * sin, b * cos + a * sin
-    return torch.stack(pair, -1).flatten(-2) if rope.interleaved else torch.cat(pair, -1)
+    rotated = torch.stack(pair, -1).flatten(-2) if rope.interleaved else torch.cat(pair, -1)
+    return torch.cat([rotated, rest], -1)
 
 
 def _store(cache: PagedCache, batch: Batch, parts: tuple[Tensor, Tensor]) -> None:
@@ -212,9 +225,10 @@ def _store(cache: PagedCache, batch: Batch, parts: tuple[Tensor, Tensor]) -> Non
     cache.scales[places] = torch.cat(scales, -1)
 
 
-def _load(cache: PagedCache, batch: Batch, span: Span) -> list[Tensor]:
-    """Both parts of a sequence's rows, each `[keys, cache heads, width]`."""
-    positions = torch.arange(span.end, device=cache.rows.device)
+def _load(cache: PagedCache, batch: Batch, span: Span, window: int | None) -> list[Tensor]:
+    """Both parts of the rows that a span sees, each `[keys, cache heads, width]`."""
+    first = max(0, span.start + 1 - window) if window else 0
+    positions = torch.arange(first, span.end, device=cache.rows.device)
     pages = batch.block_tables[cache.group][span.slot, positions // PAGE_TOKENS]
     places = pages, slice(None), positions % PAGE_TOKENS
     if cache.scales is None:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.architecture import Activation, GroupedAttention, LatentAttention, Mixture
+from localmla.checkpoint.architecture import Activation, Mixture
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.formats.format import Layout
 from localmla.formats.matrix import Matrix
 
@@ -22,6 +24,7 @@ class Norm:
 @dataclass(frozen=True, eq=False)
 class LatentHeads:
     spec: LatentAttention
+    rope_table: Tensor  # float32 [positions, cos and sin, rope width / 2]
     latent_norm: Norm
     kv_up: Matrix  # [heads * (nope + value), rank]
 
@@ -29,8 +32,10 @@ class LatentHeads:
 @dataclass(frozen=True, eq=False)
 class GroupedHeads:
     spec: GroupedAttention
-    query_norm: Norm | None
+    rope_table: Tensor  # float32 [positions, cos and sin, rope width / 2]
+    query_norm: Norm | None  # as wide as one head or as all, by `spec.qk_norm`
     key_norm: Norm | None
+    bias: Tensor | None  # float32, of queries, keys and values
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,27 +1,25 @@
 """Builds a decoder from a source of weights, each tensor copied once to where it will stay."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.architecture import LatentAttention
+from localmla.checkpoint.architecture import Mixture
 from localmla.checkpoint.config import MAX_EXPERTS
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.layouts import joined, mlp_layouts, presorted
 from localmla.checkpoint.reader import WeightSource
-from localmla.engine.kernels.weights import (
-    FeedForward,
-    GroupedHeads,
-    LatentHeads,
-    Mlps,
-    Norm,
-    Router,
-)
-from localmla.engine.model.decoder import Attention, Decoder, GroupedBlock, LatentBlock, Layer
-from localmla.engine.model.mtp import PredictionLayer
+from localmla.checkpoint.rope import Rope
+from localmla.engine.kernels.weights import FeedForward, Mlps, Norm, Router
+from localmla.engine.model.decoder import Decoder
+from localmla.engine.model.layer import Layer
+from localmla.engine.model.mixers.table import MIXERS
+from localmla.engine.model.mtp import MtpLayer
+from localmla.engine.model.reordering import sort_rows
+from localmla.engine.model.rope import RopeTables
 from localmla.errors import ModelError
 from localmla.formats.format import Layout
 from localmla.formats.matrix import Matrix
@@ -29,7 +27,7 @@ from localmla.platform.allocation import Arena
 
 
 class Loader:
-    """Each layer's first `resident` experts go into `main`, and the next `spilled` into `spill`.
+    """Each layer's first `resident` experts go into `main`, and the next `offloaded` into `ram`.
 
     `front` is another arena for so many of the first layers, and `lookup` one for the embedding.
     """
@@ -38,9 +36,9 @@ class Loader:
         self,
         source: WeightSource,
         main: Arena,
-        spill: Arena,
+        ram: Arena,
         resident: int,
-        spilled: int = MAX_EXPERTS,
+        offloaded: int = MAX_EXPERTS,
         front: tuple[Arena, int] | None = None,
         lookup: Arena | None = None,
     ) -> None:
@@ -48,83 +46,77 @@ class Loader:
         self.architecture = source.architecture
         self.inventory = Inventory(source.architecture)
         self.main = main
-        self.spill = spill
+        self.ram = ram
         self.resident = resident
-        self.spilled = spilled
+        self.offloaded = offloaded
         self.front = front
         self.lookup = lookup or main
 
-    def load(self, threads: int, on_layer: Callable[[], None]) -> Decoder:
-        outer, layers = self.outer(), []
+    def load(self, context: int, threads: int, on_layer: Callable[[], None]) -> Decoder:
+        """The decoder takes positions below `context`."""
+        outer, rope_tables, layers = self.outer(), RopeTables(context), []
+        numbers = range(len(self.architecture.layers))
         with ThreadPoolExecutor(threads) as pool:
-            for layer in pool.map(self.layer, range(self.architecture.layers)):
+            for layer in pool.map(lambda number: self.layer(number, rope_tables), numbers):
                 layers.append(layer)
                 on_layer()
-        return dataclasses.replace(outer, layers=tuple(layers))
+        return dataclasses.replace(outer, layers=tuple(layers), rope_tables=rope_tables)
 
     def outer(self) -> Decoder:
-        """With no layers."""
+        """A decoder with no layers: the embedding, the final norm and the head."""
         architecture, inventory = self.architecture, self.inventory
         embedding = self._matrix(inventory.embedding, arena=self.lookup)
         head = embedding if architecture.tied_head else self._matrix(inventory.head)
         scaled = self._vector(inventory.final_norm) * architecture.logit_scale
-        return Decoder(architecture, embedding, (), Norm(scaled, architecture.norm_eps), head)
+        final_norm = Norm(scaled, architecture.norm_eps)
+        return Decoder(architecture, embedding, (), final_norm, head, RopeTables(0))
 
-    def layer(self, number: int) -> Layer:
-        architecture, inventory = self.architecture, self.inventory
+    def layer(self, number: int, rope_tables: RopeTables) -> Layer:
         if self.front and number < self.front[1]:
-            return Loader(self.source, self.front[0], self.spill, 0, self.spilled).layer(number)
-        attention_norm, mlp_norm = map(self._norm, inventory.norms(number))
-        entries = inventory.attention(number)
+            front = Loader(self.source, self.front[0], self.ram, 0, self.offloaded)
+            return front.layer(number, rope_tables)
+        spec, inventory = self.architecture.layer(number), self.inventory
+        mixture = spec.mlp.mixture
         dense, experts = inventory.dense_mlp(number), inventory.experts(number)
         held = range(len(experts))[: self.resident]
-        spilled = range(self.resident, len(experts))[: self.spilled]
+        offloaded = range(self.resident, len(experts))[: self.offloaded]
         return Layer(
-            attention=self._attention(attention_norm, entries),
-            attention_output=self._matrix(entries["o_proj"]),
-            router=self._router(*inventory.router(number)) if experts else None,
+            spec=spec,
+            mixer=MIXERS[type(spec.mixer)](spec.mixer, _MixerWeights(self, number, rope_tables)),
+            router=self._router(mixture, *inventory.router(number)) if mixture else None,
             feed_forward=FeedForward(
-                mlp_norm,
-                architecture.activation,
-                architecture.residual_scale,
+                self._norm(inventory.norms(number)[1], spec.norm_eps),
+                spec.mlp.activation,
+                spec.residual_scale,
                 dense=self.mlps([dense], range(1), self.main) if dense else None,
                 experts=self.mlps(experts, held, self.main) if held else None,
             ),
-            offloaded=self.mlps(experts, spilled, self.spill) if spilled else None,
+            offloaded=self.mlps(experts, offloaded, self.ram) if offloaded else None,
+            kind=self._kind(number),
         )
 
-    def prediction_layer(self) -> PredictionLayer:
-        number = self.source.prediction_layers[0]
-        parts = self.inventory.prediction_parts(number)
-        return PredictionLayer(
-            token_norm=self._norm(parts["enorm"]),
-            state_norm=self._norm(parts["hnorm"]),
-            mixer=self._matrix(parts["eh_proj"]),
-            layer=self.layer(number),
-            final_norm=self._norm(parts["shared_head.norm"]),
+    def mtp_layer(self, decoder: Decoder) -> MtpLayer:
+        """The first of the source's MTP layers, which shares the decoder's rope tables."""
+        number, eps = self.source.mtp_layers[0], self.architecture.norm_eps
+        parts = self.inventory.mtp_parts(number)
+        return MtpLayer(
+            token_norm=self._norm(parts["enorm"], eps),
+            state_norm=self._norm(parts["hnorm"], eps),
+            projection=self._matrix(parts["eh_proj"]),
+            layer=self.layer(number, decoder.rope_tables),
+            final_norm=self._norm(parts["shared_head.norm"], eps),
         )
 
-    def _attention(self, norm: Norm, entries: dict[str, Entry]) -> Attention:
-        spec = self.architecture.attention
-        if not isinstance(spec, LatentAttention):
-            inputs = self._matrix(entries["q_proj"], entries["k_proj"], entries["v_proj"])
-            norms = [self._norm(entries[n]) if n in entries else None for n in ("q_norm", "k_norm")]
-            return GroupedBlock(norm, inputs, GroupedHeads(spec, *norms))
-        query, query_up = entries.get("q_proj") or entries["q_a_proj"], None
-        if spec.query_rank:
-            query_norm = self._norm(entries["q_a_layernorm"], spec.latent_eps)
-            query_up = self._matrix(entries["q_b_proj"]), query_norm
-        latent_norm = self._norm(entries["kv_a_layernorm"], spec.latent_eps)
-        inputs = self._matrix(query, entries["kv_a_proj_with_mqa"])
-        kv_up = self._blank(presorted(entries["kv_b_proj"], self.source.format), self.main)
-        if (order := self._fill(kv_up, [entries["kv_b_proj"]])) is not None:
-            _sort_rows(inputs, query.shape[0], order)
-            latent_norm.weight.copy_(latent_norm.weight[order])
-        return LatentBlock(norm, inputs, query_up, LatentHeads(spec, latent_norm, kv_up))
+    def _kind(self, number: int) -> Hashable:
+        """A layer's spec and its matrices' formats decide which kernels it launches."""
+        entries = (entry for entry in self.inventory.layer(number) if entry.role != "vector")
+        formats = frozenset(
+            (entry.role, entry.name.rpartition(".")[2], self.source.format(entry))
+            for entry in entries
+        )
+        return self.architecture.layer(number), formats
 
-    def _router(self, matrix: Entry, bias: Entry | None = None) -> Router:
-        mixture = self.architecture.mixture
-        assert mixture
+    def _router(self, mixture: Mixture, matrix: Entry, bias: Entry | None = None) -> Router:
         usage = torch.zeros(mixture.experts, dtype=torch.int64, device=self.main.device)
         return Router(mixture, self._matrix(matrix), self._vector(bias) if bias else None, usage)
 
@@ -133,7 +125,7 @@ class Loader:
         self._fill(gate_up, entries[:2])
         if (order := self._fill(down, entries[2:])) is not None:
             for first in (0, mlps.width):
-                _sort_rows(gate_up, first, order)
+                sort_rows(gate_up, first, order)
 
     def mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
         gate_up, down = mlp_layouts(every[0], self.source.format)
@@ -169,19 +161,37 @@ class Loader:
             row += entry.shape[0]
         return stored.order
 
-    def _norm(self, entry: Entry, eps: float | None = None) -> Norm:
-        return Norm(self._vector(entry), eps or self.architecture.norm_eps)
+    def _norm(self, entry: Entry, eps: float) -> Norm:
+        return Norm(self._vector(entry), eps)
 
     def _vector(self, entry: Entry) -> Tensor:
         return self.source.vector(entry).to(self.main.device, torch.float32, copy=True)
 
 
-def _sort_rows(matrix: Matrix, first: int, order: Tensor) -> None:
-    """Those from `first` on, so that their outputs come in the order of the next matrix."""
-    if matrix.format.band > 1:
-        raise ModelError(
-            "This model mixes block fp8 with reordered columns. Quantize it again with "
-            "`localmla quantize --scheme int4`."
-        )
-    rows = matrix[first : first + len(order)]
-    rows.copy_(rows[order.to(matrix.codes.device)])
+class _MixerWeights:
+    """The `MixerWeights` of one layer."""
+
+    def __init__(self, loader: Loader, number: int, rope_tables: RopeTables) -> None:
+        self._loader, self._number, self._rope_tables = loader, number, rope_tables
+        self._entries = loader.inventory.mixer(number)
+        self._eps = loader.architecture.layer(number).norm_eps
+
+    def input_norm(self) -> Norm:
+        return self._loader._norm(self._loader.inventory.norms(self._number)[0], self._eps)
+
+    def matrix(self, *names: str) -> Matrix:
+        return self._loader._matrix(*(self._entries[name] for name in names))
+
+    def presorted_matrix(self, name: str) -> tuple[Matrix, Tensor | None]:
+        loader, entry = self._loader, self._entries[name]
+        matrix = loader._blank(presorted(entry, loader.source.format), loader.main)
+        return matrix, loader._fill(matrix, [entry])
+
+    def vector(self, *names: str) -> Tensor:
+        return torch.cat([self._loader._vector(self._entries[name]) for name in names])
+
+    def norm(self, name: str, eps: float | None = None) -> Norm:
+        return self._loader._norm(self._entries[name], eps or self._eps)
+
+    def rope_table(self, rope: Rope) -> Tensor:
+        return self._rope_tables.get(rope, self._loader.main.device)

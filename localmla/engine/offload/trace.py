@@ -14,7 +14,7 @@ MAX_TRACE_BYTES = 256 * MIB
 
 def read_trace(path: Path, architecture: Architecture) -> np.ndarray:
     """int32 `[tokens, MoE layers, top_k]`."""
-    mixture, layers = architecture.mixture, sum(architecture.sparse)
+    mixture, layers = architecture.mixture, len(architecture.moe_layers)
     if not mixture or not layers:
         raise InputError("This model has no experts. Leave out --routing.")
     if path.stat().st_size > MAX_TRACE_BYTES:

@@ -1,9 +1,10 @@
 """How many bytes a model's weights, cache and working space take."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.architecture import Architecture, MlpSpec
 from localmla.checkpoint.cache_specs import CacheType
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.layouts import FormatOf, joined, mlp_layouts
@@ -13,7 +14,7 @@ KEY_BLOCK_BYTES = 96 * MIB  # of expanded keys and values, which a prompt attend
 LOGIT_ROWS = 64  # the most that are computed at a time
 
 
-class PredictorBytes(NamedTuple):
+class MtpBytes(NamedTuple):
     """Of the layer for multi-token prediction (MTP)."""
 
     dense: int = 0
@@ -25,21 +26,21 @@ class Footprint:
     architecture: Architecture
     outer_bytes: int  # the embedding, the last norm and the head
     layer_bytes: tuple[int, ...]  # without routed experts
-    expert_sizes: tuple[int, ...]  # the bytes of one, in each sparse layer
+    expert_sizes: tuple[int, ...]  # the bytes of one, in each MoE layer
     lookup_bytes: int  # of the outer bytes, an embedding of which a token reads one row
     exact: bool  # whether the weights are finer than bf16
     suits_triton: bool
-    predictor: PredictorBytes | None = None  # no other figure here counts it
+    mtp: MtpBytes | None = None  # no other figure here counts it
 
     @classmethod
     def of(
-        cls, architecture: Architecture, format_of: FormatOf, predicts: bool = False
+        cls, architecture: Architecture, format_of: FormatOf, with_mtp: bool = False
     ) -> "Footprint":
         inventory, widths = Inventory(architecture), set()
 
         def size(*entries: Entry) -> int:
             if entries[0].role == "vector":
-                return 4 * entries[0].shape[0]
+                return 4 * math.prod(entries[0].shape)
             widths.add(entries[0].shape[1])
             return joined(entries, format_of).nbytes
 
@@ -49,29 +50,28 @@ class Footprint:
             return sum(layout.nbytes for layout in layouts)
 
         def layer_size(layer: int) -> int:
-            inputs = inventory.attention_inputs(layer)
-            others = [entry for entry in inventory.attention(layer).values() if entry not in inputs]
+            products = sum(size(*entries) for entries in inventory.mixer_products(layer))
+            others = [entry for entry in inventory.mixer(layer).values() if entry.role == "vector"]
             others += [*inventory.norms(layer), *inventory.router(layer)]
-            return size(*inputs) + sum(map(size, others)) + mlp_size(inventory.dense_mlp(layer))
+            return products + sum(map(size, others)) + mlp_size(inventory.dense_mlp(layer))
 
-        def predictor_size(layer: int) -> PredictorBytes:
-            dense = layer_size(layer) + sum(map(size, inventory.prediction_parts(layer).values()))
+        def mtp_size(layer: int) -> MtpBytes:
+            dense = layer_size(layer) + sum(map(size, inventory.mtp_parts(layer).values()))
             experts = inventory.experts(layer)
-            return PredictorBytes(dense, sum(map(mlp_size, experts[:1])) * len(experts))
+            return MtpBytes(dense, sum(map(mlp_size, experts[:1])) * len(experts))
 
-        layers = range(architecture.layers)
-        exact = format_of(inventory.attention(0)["o_proj"]).element in ("float16", "float32")
+        layers = range(len(architecture.layers))
+        first_output = inventory.mixer(0)[architecture.layers[0].mixer.output]
+        exact = format_of(first_output).element in ("float16", "float32")
         return cls(
             architecture,
             outer_bytes=sum(map(size, inventory.outer())),
             layer_bytes=tuple(map(layer_size, layers)),
             expert_sizes=tuple(
-                mlp_size(inventory.expert(layer, 0))
-                for layer in layers
-                if architecture.sparse[layer]
+                mlp_size(inventory.expert(layer, 0)) for layer in architecture.moe_layers
             ),
             lookup_bytes=0 if architecture.tied_head else size(inventory.embedding),
-            predictor=predictor_size(len(layers)) if predicts else None,
+            mtp=mtp_size(len(layers)) if with_mtp else None,
             exact=exact,
             suits_triton=not exact and all(width % 32 == 0 for width in widths),
         )
@@ -83,13 +83,13 @@ class Footprint:
 
     @property
     def moe_layers(self) -> int:
-        return sum(self.architecture.sparse)
+        return len(self.architecture.moe_layers)
 
     @property
     def experts(self) -> int:
-        """In each sparse layer."""
+        """In each MoE layer."""
         mixture = self.architecture.mixture
-        return mixture.experts if mixture and self.moe_layers else 0
+        return mixture.experts if mixture else 0
 
     @property
     def dense_bytes(self) -> int:
@@ -117,14 +117,21 @@ class Footprint:
         return self.dense_bytes - self.lookup_bytes + self.routed_bytes(tokens)
 
 
+def rope_bytes(architecture: Architecture, context: int) -> int:
+    """Of the rope tables, on each device that runs layers."""
+    return sum(rope.table_bytes(context) for rope in architecture.ropes)
+
+
 def workspace_bytes(architecture: Architecture, chunk: int, sampled_rows: int) -> int:
     """An upper bound on a step's temporary tensors."""
-    spec, mixture, hidden = architecture.attention, architecture.mixture, architecture.hidden
-    attention = 6 * spec.heads * (spec.query_width + spec.value_width)
-    attention += 4 * spec.cache_heads * sum(spec.cache_parts)
-    mlp = 2 * architecture.dense_width
-    if mixture:
-        mlp = max(mlp, 2 * mixture.top_k * (mixture.width + hidden) + 2 * mixture.shared_width)
+    layers, hidden = architecture.layers, architecture.hidden
+    mixer = max(layer.mixer.workspace_bytes_per_token for layer in layers)
+    mlp = max(_mlp_workspace_per_token(layer.mlp, hidden) for layer in layers)
     logits = (48 * sampled_rows + 12 * LOGIT_ROWS) * architecture.vocabulary
-    # Freed blocks of one half of a layer do not always fit the tensors of the other.
-    return chunk * (attention + mlp + 20 * hidden) + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB
+    # The mixer and the MLP both count: blocks that one frees do not always fit the other's tensors.
+    return chunk * (mixer + mlp + 20 * hidden) + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB
+
+
+def _mlp_workspace_per_token(mlp: MlpSpec, hidden: int) -> int:
+    routed = mlp.mixture.top_k * (mlp.mixture.width + hidden) if mlp.mixture else 0
+    return 2 * (routed + mlp.dense_width)

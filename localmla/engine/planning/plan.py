@@ -62,7 +62,7 @@ class Plan:
         if self.uses_mtp:
             specs += tuple(
                 dataclasses.replace(spec, window=None) if isinstance(spec, PagedSpec) else spec
-                for spec in specs[-1:]
+                for spec in architecture.mtp_layer.mixer.caches
             )
         sizes = self.context, self.max_sequences, self.chunk
         return CacheLayout(specs, *sizes, self.shares_context, self.max_drafts)

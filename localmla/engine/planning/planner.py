@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
-from localmla.checkpoint.cache_specs import PAGE_TOKENS, CacheType
+from localmla.checkpoint.cache_specs import CacheType
 from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
-from localmla.engine.planning.footprint import Footprint, PredictorBytes, workspace_bytes
+from localmla.engine.planning.footprint import Footprint, MtpBytes, rope_bytes, workspace_bytes
 from localmla.engine.planning.plan import DISK_SLOTS, Plan
 from localmla.errors import InputError, ResourceError
 from localmla.sizes import MIB, show_memory
@@ -44,12 +44,12 @@ class PlanRequest:
 
 def make_plan(footprint: Footprint, budget: Budget, request: PlanRequest) -> Plan:
     """`auto` takes the MTP layer unless that shortens the context or slows down a plain step."""
-    if request.speculate == "mtp" and not footprint.predictor:
+    if request.speculate == "mtp" and not footprint.mtp:
         raise InputError(
             "This model has no layer for multi-token prediction. Choose --speculate lookup or auto."
         )
     plan = _Planner(footprint, budget, request, request.speculate == "mtp").plan()
-    if request.speculate == "auto" and footprint.predictor:
+    if request.speculate == "auto" and footprint.mtp:
         with contextlib.suppress(ResourceError):
             with_mtp = _Planner(footprint, budget, request, True).plan()
             if _essentials(with_mtp) == _essentials(plan):
@@ -66,7 +66,7 @@ class _Planner:
         self, footprint: Footprint, budget: Budget, request: PlanRequest, uses_mtp: bool
     ) -> None:
         self.vram_bytes, self.uses_mtp = budget.vram_bytes, uses_mtp
-        self.predictor = (uses_mtp and footprint.predictor) or PredictorBytes()
+        self.mtp = (uses_mtp and footprint.mtp) or MtpBytes()
         self.footprint, self.ram_bytes, self.request = footprint, budget.ram_bytes, request
         self.architecture, self.pin_bytes = footprint.architecture, budget.pin_bytes
         self.all_experts = footprint.expert_bytes(footprint.experts)
@@ -80,7 +80,7 @@ class _Planner:
 
     def on_cpu(self) -> Plan:
         fixed = _PROCESS_BYTES + self.footprint.dense_bytes + self._workspace(CPU_CHUNK)
-        fixed += sum(self.predictor)
+        fixed += sum(self.mtp)
         room = self.ram_bytes - fixed - self.all_experts
         context = next(
             (c for c in self.contexts if self._cache(c, CPU_CHUNK) <= room), self.cramped
@@ -93,7 +93,7 @@ class _Planner:
     def on_gpu(self, vram_bytes: int) -> Plan | None:
         """None if not even the weights besides the experts fit."""
         footprint = self.footprint
-        room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes - self.predictor.dense
+        room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes - self.mtp.dense
         most = min(room // 3, room - self._cache(self.contexts[-1], GPU_CHUNKS[0]))
         chunk = next((c for c in GPU_CHUNKS if self._workspace(c) <= most), GPU_CHUNKS[-1])
         room -= self._workspace(chunk)
@@ -105,9 +105,11 @@ class _Planner:
         room -= self._cache(context, chunk)
         if room < 0:
             return None
-        plan = dataclasses.replace(self._blank(context, chunk), gpu_layers=self.architecture.layers)
-        in_ram = self.predictor.experts * (room < self.all_experts + self.predictor.experts)
-        room -= self.predictor.experts - in_ram
+        plan = dataclasses.replace(
+            self._blank(context, chunk), gpu_layers=len(self.architecture.layers)
+        )
+        in_ram = self.mtp.experts * (room < self.all_experts + self.mtp.experts)
+        room -= self.mtp.experts - in_ram
         plan = self._with_experts(plan, room, self.ram_bytes - _CUDA_PROCESS_BYTES - in_ram)
         copies = (plan.expert_slots + plan.ring_slots) * footprint.one_expert_bytes
         used = vram_bytes - room + footprint.expert_bytes(plan.resident_experts) + copies
@@ -117,7 +119,7 @@ class _Planner:
 
     def split(self, vram_bytes: int) -> Plan:
         """The first layers on the GPU, without their experts, and all else on the CPU."""
-        layer_cache = self._cache(self.cramped, GPU_CHUNKS[-1]) // self.architecture.layers
+        layer_cache = self._cache(self.cramped, GPU_CHUNKS[-1]) // len(self.architecture.layers)
         sizes = [nbytes + layer_cache for nbytes in self.footprint.layer_bytes]
         used, layers = CUDA_CONTEXT_BYTES + self._workspace(GPU_CHUNKS[-1]), 0
         while layers < len(sizes) - 1 and used + sizes[layers] <= vram_bytes:
@@ -132,7 +134,7 @@ class _Planner:
         plan = self._blank(self.cramped, GPU_CHUNKS[-1])
         plan = dataclasses.replace(plan, gpu_layers=layers, vram_bytes=used)
         rest = self.footprint.outer_bytes + sum(sizes[layers:]) + self._workspace(plan.chunk)
-        return self._with_ram(plan, _CUDA_PROCESS_BYTES + rest + sum(self.predictor))
+        return self._with_ram(plan, _CUDA_PROCESS_BYTES + rest + sum(self.mtp))
 
     def _with_experts(self, plan: Plan, room: int, ram_room: int) -> Plan:
         footprint, forced = self.footprint, self.request.experts_in_vram
@@ -195,10 +197,9 @@ class _Planner:
         )
 
     def _cache(self, context: int, chunk: int) -> int:
-        """With the table of rotations."""
+        """With the rope tables."""
         layout = self._blank(context, chunk).cache_layout(self.architecture)
-        rotation_bytes = 4 * self.architecture.attention.rope.width * (context + PAGE_TOKENS)
-        return layout.nbytes(self.request.cache_type) + rotation_bytes
+        return layout.nbytes(self.request.cache_type) + rope_bytes(self.architecture, context)
 
     def _workspace(self, chunk: int) -> int:
         return workspace_bytes(self.architecture, chunk, self._blank(0, chunk).sampled_rows)

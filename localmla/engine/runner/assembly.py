@@ -1,5 +1,6 @@
 """Puts a runner together from loaded weights, for each kind of device."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +10,7 @@ from localmla.engine.cache.storage import CacheStorage
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.model.decoder import Decoder, Offloader
-from localmla.engine.model.mtp import PredictionLayer
+from localmla.engine.model.mtp import MtpLayer
 from localmla.engine.offload.host import HostExperts
 from localmla.engine.options import Options
 from localmla.engine.planning.plan import Plan
@@ -33,7 +34,7 @@ class Weights(NamedTuple):
     """A loaded model."""
 
     decoder: Decoder
-    mtp: PredictionLayer | None = None
+    mtp: MtpLayer | None = None
     mtp_offloader: Offloader | None = None  # for the MTP layer's experts, if they are in RAM
     trace: np.ndarray | None = None  # picks that replace the routers', for measuring
 
@@ -104,13 +105,24 @@ def gpu_parts(
 
 def one_stage(decoder: Decoder, kernels: Kernels) -> list[Stage]:
     """All layers, on the device of the head."""
-    return [Stage(kernels, decoder.head.codes.device, range(len(decoder.layers)))]
+    return [Stage(kernels, decoder.head.codes.device, range(len(decoder.visits)))]
+
+
+def split_stages(decoder: Decoder, gpu_layers: int, gpu: Kernels, cpu: Kernels) -> list[Stage]:
+    """The first layers on the GPU. A looped model may cross between the devices several times."""
+    visits, stages = decoder.visits, []
+    for on_gpu, run in itertools.groupby(
+        range(len(visits)), lambda i: visits[i].number < gpu_layers
+    ):
+        indices = list(run)
+        stages.append(Stage(gpu if on_gpu else cpu, visits[indices[0]].layer.device, indices))
+    return [*stages, Stage(cpu, decoder.head.codes.device, ())] if on_gpu else stages
 
 
 def _storage(weights: Weights, plan: Plan, stages: Sequence[Stage]) -> CacheStorage:
     """The MTP layer's cache comes after the decoder's."""
     layout = plan.cache_layout(weights.decoder.architecture)
-    devices = [stage.device for stage in stages for _ in stage.layers]
+    devices = weights.decoder.cache_devices
     devices += [stages[-1].device] * (len(layout.specs) - len(devices))
     return CacheStorage(layout, plan.cache_type, devices)
 

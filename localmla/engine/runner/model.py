@@ -1,6 +1,5 @@
 """The decoder with its caches, on the devices that hold its layers."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,16 +12,15 @@ from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.model.decoder import Decoder, Offloader
-from localmla.engine.model.rope import rotation_table
 from localmla.engine.runner.input_batch import Rows
 
 
 class Stage(NamedTuple):
-    """Consecutive layers on one device. The last stage also has the embedding and the head."""
+    """Consecutive layer visits on one device. The last stage has the embedding and the head."""
 
     kernels: Kernels
     device: torch.device
-    layers: Sequence[int]
+    visits: Sequence[int]
 
 
 class Activations(NamedTuple):
@@ -44,16 +42,14 @@ class Model:
         self.decoder, self.stages, self.storage = decoder, stages, storage
         self.kernels, self.device, _ = stages[-1]
         self._block_tables = block_tables
-        rope, context = decoder.architecture.attention.rope, storage.layout.context
-        self._rotations = {s.device: rotation_table(rope, context, s.device) for s in stages}
+        assert storage.layout.context <= decoder.rope_tables.context
         self._trace = None
         if trace is not None:
             self._trace = torch.from_numpy(trace).transpose(0, 1).contiguous().to(self.device)
 
     def batch(self, rows: Rows, spans: tuple[Span, ...]) -> Batch:
         states = rows.state_reads, rows.state_writes
-        rotations = self._rotations[self.device]
-        return Batch(spans, rows.positions, rows.slots, *states, self._block_tables, rotations)
+        return Batch(spans, rows.positions, rows.slots, *states, self._block_tables)
 
     def forward(
         self,
@@ -74,12 +70,12 @@ class Model:
             return routing
 
         x, caches = self.decoder.embed(self.kernels, tokens), self.storage.caches
-        for kernels, device, layers in stages or self.stages:
+        for kernels, device, visits in stages or self.stages:
             is_elsewhere, there = device != self.device, batch
             if is_elsewhere:
                 x = x.to(device)
-                there = dataclasses.replace(batch.to(device), rotations=self._rotations[device])
-            self.decoder.run_layers(kernels, x, there, caches, layers, note_routing, offloader)
+                there = batch.to(device)
+            self.decoder.run_layers(kernels, x, there, caches, visits, note_routing, offloader)
             if is_elsewhere:
                 x = x.to(self.device)
         return Activations(batch, x, picks)

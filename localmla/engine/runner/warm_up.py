@@ -49,9 +49,7 @@ def launch_every_kernel(
 
 def _launch_eager_steps(eager: EagerExecutor, plan: Plan) -> None:
     model = eager.model
-    layers = list(enumerate(model.decoder.layers))
-    one_of_each = sorted({layer.kind: number for number, layer in reversed(layers)}.values())
-    stages = [model.stages[0]._replace(layers=one_of_each)]
+    stages = [model.stages[0]._replace(visits=model.decoder.distinct_visits)]
     for spans in _span_shapes(eager, plan):
         rows = eager.inputs.upload([], spans[-1].rows.stop)
         tokens, batch = eager.sampler.inputs(rows.tokens, rows.slots), model.batch(rows, spans)

@@ -12,7 +12,7 @@ from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Norm
 from localmla.engine.model.decoder import Decoder, Offloader
-from localmla.engine.model.mtp import PredictionLayer
+from localmla.engine.model.mtp import MtpLayer
 from localmla.engine.planning.plan import MAX_VERIFIED_TOKENS, Plan
 from localmla.platform.allocation import threadless
 
@@ -26,7 +26,7 @@ class MtpHead:
 
     def __init__(
         self,
-        weights: PredictionLayer,
+        weights: MtpLayer,
         decoder: Decoder,
         kernels: Kernels,
         caches: Sequence[PagedCache | StateCache],
@@ -50,7 +50,7 @@ class MtpHead:
         else:
             self._keep(places.index_select(0, last), hidden.index_select(0, last))
         x = self._input(following, hidden)
-        self._weights.layer.attention(self._kernels, x, self._caches[0], batch)
+        self._weights.layer.mixer(self._kernels, x, self._caches, batch)
 
     def logits(self, following: Tensor, batch: Batch, offloads: bool) -> Tensor:
         """For the tokens after `following`. Its own output stands in for the model's from here."""
@@ -68,7 +68,7 @@ class MtpHead:
         weights, embedded = self._weights, self._decoder.embed(self._kernels, tokens.clamp(min=0))
         both = _normalized(embedded, weights.token_norm), _normalized(hidden, weights.state_norm)
         x = torch.zeros_like(hidden)
-        self._kernels.add_projection(x, torch.cat(both, 1), weights.mixer, 1.0)
+        self._kernels.add_projection(x, torch.cat(both, 1), weights.projection, 1.0)
         return x
 
 

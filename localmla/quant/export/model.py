@@ -1,12 +1,14 @@
 """The config of an export, and where each of its tensors comes from."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.config import as_family_reads, parse_architecture
 from localmla.checkpoint.families import FAMILIES
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.rope import rope_settings
 from localmla.checkpoint.settings import Settings
 
 # What localmla takes for keys that a DeepSeek-like config omits. SGLang stops without some.
@@ -20,12 +22,6 @@ _LATENT_MIXTURE = {
     "topk_group": 1,
     "topk_method": "greedy",
 }
-_GRANITE_KEYS = (
-    "attention_multiplier",
-    "embedding_multiplier",
-    "logits_scaling",
-    "residual_multiplier",
-)
 
 
 class Origin(NamedTuple):
@@ -34,12 +30,16 @@ class Origin(NamedTuple):
 
 
 def export_config(config: Settings) -> dict[str, Any]:
-    """It spells out the family's defaults, on which the engines disagree."""
+    """Spells out the family's defaults, on which the engines disagree."""
     architecture = parse_architecture(config)
     name = architecture.family.replace("kimi_k2", "deepseek_v3")
-    values = dict(config.over(FAMILIES[name].defaults).values)
-    if FAMILIES[name].latent and architecture.mixture:
+    values = dict(as_family_reads(config, FAMILIES[name]).values)
+    if "kv_lora_rank" in values and architecture.mixture:
         values = _LATENT_MIXTURE | values
+    if "rope_scaling" in config and "rope_parameters" in config:
+        # transformers would read only the first block, and lose the theta of the second.
+        values["rope_scaling"] = dict(rope_settings(Settings(values, config.origin)).values)
+        del values["rope_parameters"]
     if name == "granitemoe":
         name, values = "mixtral", _granite_as_mixtral(values, architecture)
     if "num_nextn_predict_layers" in values:
@@ -60,27 +60,35 @@ def _granite_as_mixtral(values: dict[str, Any], granite: Architecture) -> dict[s
     The two differ by four multipliers. The residual stream is divided by the one on its branches,
     which a norm hides if its epsilon grows alike. `origins` folds the others into weights.
     """
+    multipliers, attention = FAMILIES["granitemoe"].special_keys, _attention_of(granite)
     return {
-        **{key: value for key, value in values.items() if key not in _GRANITE_KEYS},
-        "rms_norm_eps": granite.norm_eps / granite.residual_scale**2,
-        "rope_theta": granite.attention.rope.theta,
-        "head_dim": granite.attention.query_width,
+        **{key: value for key, value in values.items() if key not in multipliers},
+        "rms_norm_eps": granite.norm_eps / granite.layers[0].residual_scale ** 2,
+        "rope_theta": attention.rope.theta,
+        "head_dim": attention.head_width,
         "sliding_window": None,
     }
 
 
 def origins(source: Inventory, export: Inventory) -> dict[Entry, Origin]:
     old, new = source.architecture, export.architecture
-    stream_gain = new.residual_scale / old.residual_scale
+    stream_gain = new.layers[0].residual_scale / old.layers[0].residual_scale
     embedding_gain = stream_gain * old.embedding_scale / new.embedding_scale
     found = {
         export.embedding: Origin(source.embedding, embedding_gain),
         export.final_norm: Origin(source.final_norm),
         export.head: Origin(source.head, old.logit_scale / new.logit_scale),
     }
-    for layer in range(old.layers):
+    query_gain = 1.0
+    if old.family == "granitemoe":
+        query_gain = _attention_of(old).scale / _attention_of(new).scale
+    for layer in range(len(old.layers)):
         found.update(zip(export.layer(layer), map(Origin, source.layer(layer)), strict=True))
-        if not math.isclose(old.attention.scale, new.attention.scale):
-            queries = source.attention(layer)["q_proj"]
-            found[queries] = Origin(queries, old.attention.scale / new.attention.scale)
+        if not math.isclose(query_gain, 1):
+            queries = source.mixer(layer)["q_proj"]
+            found[queries] = Origin(queries, query_gain)
     return found
+
+
+def _attention_of(granite_or_mixtral: Architecture) -> GroupedAttention:
+    return cast(GroupedAttention, granite_or_mixtral.layers[0].mixer)

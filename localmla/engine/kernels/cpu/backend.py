@@ -87,6 +87,10 @@ class CpuKernels:
         operands = rows(residual, height), rows(x, width), self._view(matrix)
         self._call("add_projection", *operands, scale)
 
+    def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
+        operands = rows(residual, len(bias)), address(bias, torch.float32), len(bias)
+        self._call("add_bias", *operands, scale)
+
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
@@ -101,8 +105,8 @@ class CpuKernels:
         self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         spec = heads.spec
-        out = self._new(len(qkv), spec.heads * spec.value_width)
-        inputs = rows(qkv, (spec.heads + 2 * spec.cache_heads) * spec.query_width)
+        out = self._new(len(qkv), spec.heads * spec.head_width)
+        inputs = rows(qkv, (spec.heads + 2 * spec.kv_heads) * spec.head_width)
         state = self._view(heads), self._view(cache), views.batch(batch, cache)
         self._call("grouped_attention", inputs, *state, rows(out))
         return out

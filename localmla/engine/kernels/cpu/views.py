@@ -48,8 +48,7 @@ def routing(picks: Routing | None) -> Any:
 def batch(batch: Batch, cache: PagedCache) -> Any:
     block_table = batch.block_tables[cache.group]
     tables = (address(t, torch.int32) for t in (batch.positions, batch.slots, block_table))
-    sizes, rotations = [span.size for span in batch.spans], address(batch.rotations, torch.float32)
-    return native.Batch(sizes, *tables, block_table.shape[1], rotations)
+    return native.Batch([span.size for span in batch.spans], *tables, block_table.shape[1])
 
 
 @functools.singledispatch
@@ -82,13 +81,20 @@ def _latent_heads(heads: LatentHeads) -> Any:
     spec = heads.spec
     shape = spec.heads, spec.nope_width, spec.value_width
     weights = view(heads.latent_norm), view(heads.kv_up)
-    return native.LatentHeads(*shape, spec.rope.interleaved, spec.scale, *weights)
+    return native.LatentHeads(*shape, _rope(heads), spec.scale, *weights)
 
 
 @view.register
 def _grouped_heads(heads: GroupedHeads) -> Any:
     spec, norms = heads.spec, (view(heads.query_norm), view(heads.key_norm))
-    return native.GroupedHeads(spec.heads, spec.window or _NO_WINDOW, spec.scale, *norms)
+    shape = spec.heads, spec.window or _NO_WINDOW
+    spans_all, bias = spec.qk_norm == "all heads", address(heads.bias, torch.float32)
+    return native.GroupedHeads(*shape, _rope(heads), spec.scale, *norms, spans_all, bias)
+
+
+def _rope(heads: LatentHeads | GroupedHeads) -> Any:
+    rope = heads.spec.rope
+    return native.Rope(address(heads.rope_table, torch.float32), rope.width, rope.interleaved)
 
 
 @view.register

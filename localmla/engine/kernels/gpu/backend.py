@@ -16,6 +16,7 @@ from localmla.engine.kernels.gpu import (
     sampler,
     tiles,
 )
+from localmla.engine.kernels.gpu.bias import add_bias
 from localmla.engine.kernels.gpu.common import power_of_two
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import gemm
@@ -59,6 +60,9 @@ class GpuKernels:
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         self._multiply(x, matrix, None, residual, scale)
 
+    def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
+        add_bias(self.device, residual, bias, scale)
+
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
@@ -72,9 +76,10 @@ class GpuKernels:
             decode_attention.attend(device, absorbed, cache, batch, mixed, spec.scale, None)
             gemv(device, mixed, heads.kv_up, None, out, heads=spec.heads)
         for span in prompts:
-            own = prepare_latent(*operands, range(span.row, span.rows.stop), absorb=False)
+            rotated = prepare_latent(*operands, range(span.row, span.rows.stop), absorb=False)
+            shape = prompt_attention.Heads.latent(spec)
             prompt_attention.attend(
-                device, own, spec, heads.kv_up, cache, batch, span, out[span.rows]
+                device, rotated, shape, spec.scale, heads.kv_up, cache, batch, span, out[span.rows]
             )
         return out
 
@@ -82,15 +87,17 @@ class GpuKernels:
         self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
         device, spec = self.device, heads.spec
-        out = qkv.new_empty(len(qkv), spec.heads * spec.value_width)
+        out = qkv.new_empty(len(qkv), spec.heads * spec.head_width)
         queries = prepare_grouped(device, qkv, heads, cache, batch)
         decoded, prompts = _divide(batch)
         if decoded:
-            own = queries[:decoded]
-            decode_attention.attend(device, own, cache, batch, out, spec.scale, spec.window)
+            singles = queries[:decoded]
+            decode_attention.attend(device, singles, cache, batch, out, spec.scale, spec.window)
         for span in prompts:
-            own = queries[span.rows]
-            prompt_attention.attend(device, own, spec, None, cache, batch, span, out[span.rows])
+            shape, rows = prompt_attention.Heads.grouped(spec), span.rows
+            prompt_attention.attend(
+                device, queries[rows], shape, spec.scale, None, cache, batch, span, out[rows]
+            )
         return out
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:

@@ -1,4 +1,4 @@
-"""From projections to attention's inputs: norms, rotation, the cache's new rows, MLA's absorption.
+"""From projections to attention's inputs: bias, norms, rope, new cache rows and MLA's absorption.
 
 Queries come out in bf16. The softmax scale is left to the attention kernels.
 """
@@ -29,7 +29,7 @@ _ABSORBED_TOKENS, _ABSORBED_COLUMNS = tl.constexpr(16), tl.constexpr(32)
 
 @triton.jit
 def _turns(
-    rotations: tl.tensor,
+    rope_table: tl.tensor,
     position: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -41,7 +41,7 @@ def _turns(
         pairs, partners = columns // 2, columns ^ 1
     else:
         pairs, partners = columns % (WIDTH // 2), (columns + WIDTH // 2) % WIDTH
-    angles = rotations + tl.maximum(position, 0) * WIDTH + pairs
+    angles = rope_table + tl.maximum(position, 0) * WIDTH + pairs
     cos, sin = (
         tl.load(angles, columns < WIDTH, 0.0),
         tl.load(angles + WIDTH // 2, columns < WIDTH, 0.0),
@@ -59,13 +59,26 @@ def _rotated(starts: tl.tensor, turns: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
     )
 
 
+@triton.jit
+def _mean_square(
+    row: tl.tensor, bias: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """Of `COUNT` columns of `row + bias`, from `FIRST` on."""
+    columns = FIRST + tl.arange(0, triton.next_power_of_2(COUNT))
+    x = tl.load(row + columns, columns < FIRST + COUNT, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, columns < FIRST + COUNT, 0.0)
+    return tl.sum(x * x) / COUNT
+
+
 @kernel
 def _prepare_grouped(
     qkv: tl.tensor,
+    bias: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: float,
-    rotations: tl.tensor,
+    rope_table: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     cache: tl.tensor,
@@ -74,10 +87,16 @@ def _prepare_grouped(
     table_width: tl.int32,
     queries: tl.tensor,
     HEADS: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    NORM_ALL_HEADS: tl.constexpr,
     C: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program takes a cache head's group of queries, and its key as one more of them."""
+    """A program takes a cache head's group of queries, and its key as one more of them.
+
+    A norm's weights are folded into cos and sin, and its divisor is applied after the rotation.
+    """
     GROUP: tl.constexpr = HEADS // C.heads
     release_next(EARLY)
     token, head = tl.program_id(0), tl.program_id(1)
@@ -88,18 +107,32 @@ def _prepare_grouped(
     row = row_of(
         block_table + tl.load(slots + token) * table_width, head, tl.maximum(position, 0), C
     )
-    cos, sin, partners = _turns(rotations, position, C.first, C.first_block, False)
+    cos, sin, partners = _turns(rope_table, position, ROPE_WIDTH, C.first_block, INTERLEAVED)
+    if C.first > ROPE_WIDTH:  # the other channels pass unchanged
+        cos = tl.where(columns < ROPE_WIDTH, cos, 1.0)
     if query_norm is not None:
         gains = tl.where(is_query, query_norm, key_norm)
+        if NORM_ALL_HEADS:
+            gains += tl.where(is_query, head * GROUP + members, head) * C.first
         cos *= tl.load(gains + columns, inside, 0.0)
         sin *= tl.load(gains + partners, inside, 0.0)
     wait(EARLY)
     qkv += token * (HEADS + 2 * C.heads) * C.first
-    starts = qkv + tl.where(is_query, head * GROUP + members, HEADS + head) * C.first
+    offsets = tl.where(is_query, head * GROUP + members, HEADS + head) * C.first
+    starts = qkv + offsets
     value = tl.load(qkv + (HEADS + C.heads + head) * C.first + columns, inside, 0.0)
     x = _rotated(starts, (cos, sin, partners), C.first)
-    if query_norm is not None:
+    if bias is not None:
+        value += tl.load(bias + (HEADS + C.heads + head) * C.first + columns, inside, 0.0)
+        x += _rotated(bias + offsets, (cos, sin, partners), C.first)
+    if NORM_ALL_HEADS:
+        of_queries = _mean_square(qkv, bias, 0, HEADS * C.first)
+        of_keys = _mean_square(qkv, bias, HEADS * C.first, C.heads * C.first)
+        x *= tl.rsqrt(tl.where(is_query, of_queries, of_keys) + eps)
+    elif query_norm is not None:
         plain = tl.load(starts + columns, inside, 0.0)
+        if bias is not None:
+            plain += tl.load(bias + offsets + columns, inside, 0.0)
         x *= tl.rsqrt(tl.sum(plain * plain, 1, keep_dims=True) / C.first + eps)
     places = queries + (token * HEADS + head * GROUP + members) * C.first + columns
     tl.store(places, x, is_query & inside)
@@ -113,20 +146,25 @@ def _prepare_grouped(
 def prepare_grouped(
     device: Device, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
 ) -> Tensor:
+    """Caches the keys and values, and returns the queries: `[tokens, heads, head width]`."""
     spec, query_norm, key_norm = heads.spec, heads.query_norm, heads.key_norm
-    queries = qkv.new_empty(len(qkv), spec.heads, spec.query_width, dtype=torch.bfloat16)
+    queries = qkv.new_empty(len(qkv), spec.heads, spec.head_width, dtype=torch.bfloat16)
     norms = (query_norm.weight, key_norm.weight, key_norm.eps) if query_norm and key_norm else None
     device.launch(
         _prepare_grouped,
-        (len(qkv), spec.cache_heads),
+        (len(qkv), spec.kv_heads),
         qkv,
+        heads.bias,
         *(norms or (None, None, 0.0)),
-        batch.rotations,
+        heads.rope_table,
         batch.positions,
         batch.slots,
         *pages_of(cache, batch),
         queries,
         HEADS=spec.heads,
+        ROPE_WIDTH=spec.rope.width,
+        INTERLEAVED=spec.rope.interleaved,
+        NORM_ALL_HEADS=spec.qk_norm == "all heads",
         C=Paging.of(cache),
     )
     return queries
@@ -168,7 +206,7 @@ def _prepare_latent(
     norm: tl.tensor,
     eps: float,
     kv_up: tl.tuple,
-    rotations: tl.tensor,
+    rope_table: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     cache: tl.tensor,
@@ -197,7 +235,7 @@ def _prepare_latent(
     if number < count:
         token = first_token + number
         position = tl.load(positions + token)
-        turns = _turns(rotations, position, C.second, C.second_block, INTERLEAVED)
+        turns = _turns(rope_table, position, C.second, C.second_block, INTERLEAVED)
         if task == 0:
             pages = block_table + tl.load(slots + token) * table_width
             rows = row_of(pages, 0, tl.maximum(position, 0), C) + tl.zeros((1, 1), tl.int32)
@@ -227,8 +265,8 @@ def _prepare_latent(
                 tl.store(targets + features, tl.load(starts + features, within), within)
     elif ABSORB:
         task = tl.program_id(0) - count * TASKS
-        own = queries + first_token * QUERY_STRIDE
-        _absorb(own, kv_up, out, task, count, QUERY_STRIDE, HEADS, NOPE, W, C, EARLY)
+        first_query = queries + first_token * QUERY_STRIDE
+        _absorb(first_query, kv_up, out, task, count, QUERY_STRIDE, HEADS, NOPE, W, C, EARLY)
 
 
 def prepare_latent(
@@ -255,7 +293,7 @@ def prepare_latent(
         heads.latent_norm.weight,
         heads.latent_norm.eps,
         parts_of(heads.kv_up),
-        batch.rotations,
+        heads.rope_table,
         batch.positions,
         batch.slots,
         *pages_of(cache, batch),

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.checkpoint.architecture import GroupedAttention, LatentAttention
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import tiles
@@ -42,13 +43,15 @@ class Heads:
     window: int | None
 
     @classmethod
-    def of(cls, spec: LatentAttention | GroupedAttention) -> "Heads":
-        if isinstance(spec, GroupedAttention):
-            width = spec.query_width
-            return cls(spec.heads, spec.cache_heads, width, 0, 0, width, 0, spec.window)
+    def grouped(cls, spec: GroupedAttention) -> "Heads":
+        width = spec.head_width
+        return cls(spec.heads, spec.kv_heads, width, 0, 0, width, 0, spec.window)
+
+    @classmethod
+    def latent(cls, spec: LatentAttention) -> "Heads":
         key = 1 << spec.nope_width.bit_length() - 1
         widths = key, spec.nope_width - key, spec.rope.width, spec.value_width
-        return cls(spec.heads, spec.heads, *widths, sum(spec.cache_parts), None)
+        return cls(spec.heads, spec.heads, *widths, spec.row_width, None)
 
 
 @triton.jit
@@ -167,20 +170,20 @@ def _attend_block(
 def attend(
     device: Device,
     queries: Tensor,
-    spec: LatentAttention | GroupedAttention,
+    heads: Heads,
+    scale: float,
     kv_up: Matrix | None,
     cache: PagedCache,
     batch: Batch,
     span: Span,
     out: Tensor,
 ) -> None:
-    """`queries` and `out` are the span's own rows."""
-    heads = Heads.of(spec)
+    """`queries` and `out` hold only the span's rows. `kv_up` expands MLA's cached latents."""
     key_width = heads.key + heads.rest + heads.values
-    tile = tiles.prompt_attention(device, spec.query_width, power_of_two(spec.value_width))
+    tile = tiles.prompt_attention(device, queries.shape[2], power_of_two(heads.values))
     block = footprint.KEY_BLOCK_BYTES // (2 * (heads.key_heads * key_width + heads.rope_stride))
     block = max(1, block // tile.keys) * tile.keys
-    log_sums = out.new_empty(span.size, spec.heads)
+    log_sums = out.new_empty(span.size, heads.heads)
     low = max(0, span.start + 1 - heads.window) if heads.window else 0
     for first in range(low, span.end, block):
         keys = range(first, min(first + block, span.end))
@@ -191,7 +194,7 @@ def attend(
             gemm(device, Operand(latents), kv_up, key_rows, expected=block)
         device.launch(
             _attend_block,
-            (spec.heads, ceil_div(span.size, tile.queries)),
+            (heads.heads, ceil_div(span.size, tile.queries)),
             queries,
             key_rows,
             ropes,
@@ -201,7 +204,7 @@ def attend(
             len(keys),
             span.start - first,
             int(first > low),
-            spec.scale * math.log2(math.e),
+            scale * math.log2(math.e),
             H=heads,
             QUERIES=tile.queries,
             KEYS=tile.keys,

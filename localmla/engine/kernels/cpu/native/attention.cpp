@@ -17,26 +17,26 @@ constexpr int FEWEST_TO_EXPAND = 96;
 
 struct Span {
   const int32_t* pages;
-  const float* rotations;
   int start;  // the first token's position
 };
 
-// Calls `task(span, own)`, where `own(rows)` gives the span's share of any rows of the batch.
+// Calls `task(span, share)`, where `share(rows)` gives the span's share of any rows of the batch.
 template <class Task>
 void for_spans(const Batch& batch, const Task& task) {
   int row = 0;
   for (const int count : batch.span_sizes) {
     const int32_t* pages = batch.block_table + batch.slots[row] * batch.table_width;
-    task(Span{pages, batch.rotations, batch.positions[row]},
+    task(Span{pages, batch.positions[row]},
          [&](Rows rows) { return Rows{rows[row], count, rows.stride}; });
     row += count;
   }
 }
 
-void rotate(const float* x, int width, bool interleaved, Span span, int token, float scale,
-            float* out) {
-  const int half = width / 2, step = interleaved ? 2 : 1, gap = interleaved ? 1 : half;
-  const float *cos = span.rotations + size_t(span.start + token) * width, *sin = cos + half;
+// Rotates and scales `rope.width` channels.
+void rotate(const float* x, const Rope& rope, int position, float scale, float* out) {
+  const int half = rope.width / 2;
+  const int step = rope.interleaved ? 2 : 1, gap = rope.interleaved ? 1 : half;
+  const float *cos = rope.table + size_t(position) * rope.width, *sin = cos + half;
   for (int i = 0; i < half; ++i) {
     const float a = x[i * step] * scale, b = x[i * step + gap] * scale;
     out[i * step] = a * cos[i] - b * sin[i];
@@ -67,7 +67,7 @@ void merge_splits(Machine& machine, float* outputs, const float* log_sums, int s
   });
 }
 
-// `whole` describes the keys and holds all queries. Its expansion, if any, is that of all heads.
+// Cuts `whole`, the task of all heads and queries, into tasks for the threads, and runs them.
 float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Shape shape,
               int start) {
   const int per_head = shape.tokens * shape.group, queries = shape.key_heads * per_head;
@@ -136,7 +136,7 @@ void attend_expanded(Machine& machine, Rows queries, const LatentHeads& heads, c
     const int token = index % out.count;
     const float* query = queries[token] + index / out.count * width;
     float* to = prepared + size_t(index) * width;
-    rotate(query + nope, rope, heads.interleaved, span, token, heads.scale, to);
+    rotate(query + nope, heads.rope, span.start + token, heads.scale, to);
     for (int i = 0; i < nope; ++i) to[rope + i] = query[i] * heads.scale;
   });
   AttentionTask task = keys_of(cache, span, width, width, heads.value_width);
@@ -160,8 +160,7 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
     leaves.multiply_transposed(heads.kv_up.slice(head * head_rows, nope), from, to);
     for (int token = 0; token < out.count; ++token) {
       for (int i = 0; i < rank; ++i) to[token][i] *= heads.scale;
-      rotate(from[token] + nope, rope, heads.interleaved, span, token, heads.scale,
-             to[token] + rank);
+      rotate(from[token] + nope, heads.rope, span.start + token, heads.scale, to[token] + rank);
     }
   });
   AttentionTask task = keys_of(cache, span, cache.width(), 0, rank);
@@ -170,8 +169,8 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
   const float* mixed = attend(machine, scratch, task, shape, span.start);
   machine.pool.run(heads.heads, [&](int head) {
     const Matrix values = heads.kv_up.slice(head * head_rows + nope, heads.value_width);
-    Scratch own;
-    void** operands = allocate_operands(own, values, out.count);
+    Scratch head_scratch;
+    void** operands = allocate_operands(head_scratch, values, out.count);
     for (int token = 0; token < out.count; ++token) {
       const float* latent = mixed + (size_t(token) * heads.heads + head) * rank;
       leaves.prepare(values.element, latent, 0, rank, operands[token]);
@@ -187,12 +186,28 @@ void latent_span(Machine& machine, Rows queries, Rows latents, const LatentHeads
     Scratch scratch;
     float* row = scratch.take<float>(cache.width());
     machine.leaves.normalize(latents[token], rank, heads.latent_norm, row);
-    rotate(latents[token] + rank, cache.second_width, heads.interleaved, span, token, 1,
-           row + rank);
+    rotate(latents[token] + rank, heads.rope, span.start + token, 1, row + rank);
     store_row(cache, cache.row_number(span.pages, 0, span.start + token), row, row + rank);
   });
   const auto form = out.count < FEWEST_TO_EXPAND ? attend_absorbed : attend_expanded;
   form(machine, queries, heads, cache, span, out);
+}
+
+// Returns a token's queries, keys and values with the bias and the norms applied.
+const float* biased_and_normed(const Leaves& leaves, const float* qkv, const GroupedHeads& heads,
+                               const Cache& cache, Scratch& scratch) {
+  if (!heads.bias && !heads.query_norm.weight) return qkv;
+  const int width = cache.first_width, queries = heads.heads * width, keys = cache.heads * width;
+  float* row = scratch.take<float>(queries + 2 * keys);
+  std::copy_n(qkv, queries + 2 * keys, row);
+  if (heads.bias) leaves.add_scaled(heads.bias, queries + 2 * keys, 1, row);
+  auto normalize = [&](float* x, int count, Norm norm) {
+    const int step = heads.norms_span_all_heads ? count : width;
+    for (int i = 0; norm.weight && i < count; i += step) leaves.normalize(x + i, step, norm, x + i);
+  };
+  normalize(row, queries, heads.query_norm);
+  normalize(row + queries, keys, heads.key_norm);
+  return row;
 }
 
 void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
@@ -201,21 +216,21 @@ void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const C
   Scratch scratch;
   float* prepared = scratch.take<float>(size_t(out.count) * heads.heads * width);
   machine.for_each(out.count, [&](int token) {
-    auto prepare = [&](int head, Norm norm, float scale, float* to) {
-      const float* from = qkv[token] + head * width;
-      if (norm.weight) machine.leaves.normalize(from, width, norm, to);
-      rotate(norm.weight ? to : from, width, false, span, token, scale, to);
+    Scratch token_scratch;
+    const int position = span.start + token;
+    const float* row = biased_and_normed(machine.leaves, qkv[token], heads, cache, token_scratch);
+    auto prepare = [&](int head, float scale, float* to) {
+      const float* from = row + head * width;
+      rotate(from, heads.rope, position, scale, to);
+      for (int i = heads.rope.width; i < width; ++i) to[i] = from[i] * scale;
     };
-    Scratch own;
-    float* key = own.take<float>(width);
+    float* key = token_scratch.take<float>(width);
     for (int head = 0; head < cache.heads; ++head) {
       float* queries = prepared + (size_t(head) * out.count + token) * group * width;
-      for (int i = 0; i < group; ++i) {
-        prepare(head * group + i, heads.query_norm, heads.scale, queries + i * width);
-      }
-      prepare(heads.heads + head, heads.key_norm, 1, key);
-      const float* value = qkv[token] + (heads.heads + cache.heads + head) * width;
-      store_row(cache, cache.row_number(span.pages, head, span.start + token), key, value);
+      for (int i = 0; i < group; ++i) prepare(head * group + i, heads.scale, queries + i * width);
+      prepare(heads.heads + head, 1, key);
+      const float* value = row + (heads.heads + cache.heads + head) * width;
+      store_row(cache, cache.row_number(span.pages, head, position), key, value);
     }
   });
   AttentionTask task = keys_of(cache, span, width, width, width);
@@ -229,15 +244,15 @@ void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const C
 
 void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
                       const Cache& cache, const Batch& batch, Rows out) {
-  for_spans(batch, [&](Span span, auto own) {
-    latent_span(machine, own(queries), own(latents), heads, cache, span, own(out));
+  for_spans(batch, [&](Span span, auto share) {
+    latent_span(machine, share(queries), share(latents), heads, cache, span, share(out));
   });
 }
 
 void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
                        const Batch& batch, Rows out) {
-  for_spans(batch, [&](Span span, auto own) {
-    grouped_span(machine, own(qkv), heads, cache, span, own(out));
+  for_spans(batch, [&](Span span, auto share) {
+    grouped_span(machine, share(qkv), heads, cache, span, share(out));
   });
 }
 

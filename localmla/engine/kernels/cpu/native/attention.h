@@ -10,12 +10,17 @@ struct Batch {
   const int32_t *positions, *slots;
   const int32_t* block_table;
   int table_width;
-  const float* rotations;  // [positions, cos and sin, rope width / 2]
+};
+
+struct Rope {
+  const float* table;  // [positions, cos and sin, width / 2]
+  int width;
+  bool interleaved;
 };
 
 struct LatentHeads {
   int heads, nope_width, value_width;
-  bool interleaved;
+  Rope rope;
   float scale;
   Norm latent_norm;
   Matrix kv_up;
@@ -23,8 +28,11 @@ struct LatentHeads {
 
 struct GroupedHeads {
   int heads, window;
+  Rope rope;  // rotates the first channels of a head
   float scale;
   Norm query_norm, key_norm;
+  bool norms_span_all_heads;  // or else each head is normed alone
+  const float* bias;          // of queries, keys and values; null if there is none
 };
 
 void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,

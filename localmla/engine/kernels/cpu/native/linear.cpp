@@ -63,4 +63,9 @@ void add_projection(Machine& machine, Rows residual, Rows x, const Matrix& matri
   });
 }
 
+void add_bias(Machine& machine, Rows residual, const float* bias, int width, float scale) {
+  machine.for_each(residual.count,
+                   [&](int row) { machine.leaves.add_scaled(bias, width, scale, residual[row]); });
+}
+
 }  // namespace localmla

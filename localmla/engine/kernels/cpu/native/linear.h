@@ -24,5 +24,6 @@ void** prepare_operands(Machine& machine, Scratch& scratch, Rows x, Norm norm,
 void embed(Machine& machine, const Matrix& table, const int32_t* tokens, float scale, Rows out);
 void project(Machine& machine, Rows x, const Matrix& matrix, Norm norm, Rows out);
 void add_projection(Machine& machine, Rows residual, Rows x, const Matrix& matrix, float scale);
+void add_bias(Machine& machine, Rows residual, const float* bias, int width, float scale);
 
 }  // namespace localmla

@@ -73,10 +73,12 @@ NB_MODULE(_native, module) {
       .def(nb::init<Address, Address, Address, Address, int, int, Element, Element, int, int>());
   nb::class_<Cache>(module, "Cache").def(nb::init<Address, Address, CacheType, int, int, int>());
   nb::class_<Batch>(module, "Batch")
-      .def(nb::init<std::vector<int>, Address, Address, Address, int, Address>());
+      .def(nb::init<std::vector<int>, Address, Address, Address, int>());
+  nb::class_<Rope>(module, "Rope").def(nb::init<Address, int, bool>());
   nb::class_<LatentHeads>(module, "LatentHeads")
-      .def(nb::init<int, int, int, bool, float, Norm, Matrix>());
-  nb::class_<GroupedHeads>(module, "GroupedHeads").def(nb::init<int, int, float, Norm, Norm>());
+      .def(nb::init<int, int, int, Rope, float, Norm, Matrix>());
+  nb::class_<GroupedHeads>(module, "GroupedHeads")
+      .def(nb::init<int, int, Rope, float, Norm, Norm, bool, Address>());
   nb::class_<Router>(module, "Router")
       .def(nb::init<Matrix, Address, Address, bool, int, int, bool, float>());
   nb::class_<Routing>(module, "Routing").def(nb::init<Address, Address, int>());
@@ -94,6 +96,7 @@ NB_MODULE(_native, module) {
   define(machine, "embed", embed);
   define(machine, "project", project);
   define(machine, "add_projection", add_projection);
+  define(machine, "add_bias", add_bias);
   define(machine, "latent_attention", latent_attention);
   define(machine, "grouped_attention", grouped_attention);
   define(machine, "route", route);

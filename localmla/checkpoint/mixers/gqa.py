@@ -1,0 +1,116 @@
+"""Grouped-query attention (GQA), over the whole context or a window."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+from localmla.checkpoint.cache_specs import PagedSpec
+from localmla.checkpoint.mixers.spec import MAX_HEAD_WIDTH, MAX_HEADS, MixerSpec, Shape
+from localmla.checkpoint.rope import Rope, parse_rope, refuse_partial_rope, rope_settings
+from localmla.checkpoint.settings import Settings
+
+QkNorm = Literal["each head", "all heads"]  # what one RMS norm of queries or keys spans
+
+
+@dataclass(frozen=True)
+class GroupedAttention(MixerSpec):
+    """A cached row is `[key | value]`, shared by a group of heads."""
+
+    heads: int
+    kv_heads: int
+    head_width: int
+    rope: Rope  # rotates the first channels of a head
+    scale: float
+    qk_norm: QkNorm | None = None
+    window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+
+    def tensors(self, hidden: int) -> dict[str, Shape]:
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        heights = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        shapes: dict[str, Shape] = {name: (rows, hidden) for name, rows in heights.items()}
+        if self.qkv_bias:
+            shapes |= {f"{name}.bias": (rows,) for name, rows in heights.items()}
+        if self.qk_norm == "each head":
+            shapes["q_norm.weight"] = shapes["k_norm.weight"] = (self.head_width,)
+        elif self.qk_norm == "all heads":
+            shapes |= {"q_norm.weight": (queries,), "k_norm.weight": (keys,)}
+        shapes["o_proj"] = (hidden, queries)
+        if self.output_bias:
+            shapes["o_proj.bias"] = (hidden,)
+        return shapes
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return "q_proj", "k_proj", "v_proj"
+
+    @property
+    def caches(self) -> tuple[PagedSpec]:
+        return (PagedSpec(self.kv_heads, (self.head_width, self.head_width), self.window),)
+
+    @property
+    def ropes(self) -> tuple[Rope]:
+        return (self.rope,)
+
+    @property
+    def workspace_bytes_per_token(self) -> int:
+        return (12 * self.heads + 8 * self.kv_heads) * self.head_width
+
+
+@dataclass(frozen=True)
+class GroupedParser:
+    """Reads each layer's GQA from a config. Its fields say what a family's own code supports."""
+
+    qk_norm: QkNorm | None = None  # unless the config's `use_qk_norm` is false
+    biased: Literal["qkv", "qkv and output"] | None = None  # what `attention_bias` means
+    partial_rope: bool = False
+
+    def __call__(self, config: Settings, layers: int) -> list[GroupedAttention]:
+        heads = config.whole("num_attention_heads", most=MAX_HEADS)
+        kv_heads = config.whole("num_key_value_heads", heads)
+        if heads % kv_heads:
+            config.refuse("num_key_value_heads", f"a divisor of the {heads} heads")
+        width = config.whole("head_dim", config.whole("hidden_size") // heads, most=MAX_HEAD_WIDTH)
+        if width % 2:
+            config.refuse("head_dim", "an even number")
+        has_bias = config.flag("attention_bias")
+        if has_bias and not self.biased:
+            config.refuse("attention_bias", "false in this family")
+        rope, _ = parse_rope(config, self._rope_width(config, width), interleaved=False)
+        full = GroupedAttention(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_width=width,
+            rope=rope,
+            scale=config.number("attention_multiplier", width**-0.5),
+            qk_norm=self.qk_norm if config.flag("use_qk_norm", True) else None,
+            qkv_bias=has_bias,
+            output_bias=has_bias and self.biased == "qkv and output",
+        )
+        return [dataclasses.replace(full, window=window) for window in _windows(config, layers)]
+
+    def _rope_width(self, config: Settings, head_width: int) -> int:
+        if not self.partial_rope:
+            refuse_partial_rope(config)
+            return head_width
+        place, key = rope_settings(config), "partial_rotary_factor"
+        if key in place:
+            width = int(head_width * place.number(key))
+        else:
+            place, key = config, "rotary_dim"
+            width = config.whole(key, head_width)
+        if width % 2 or not 0 < width <= head_width:
+            place.refuse(key, f"an even number of a head's {head_width} channels to be rotated")
+        return width
+
+
+def _windows(config: Settings, layers: int) -> list[int | None]:
+    in_use = "sliding_window" in config and config.flag("use_sliding_window", True)
+    window = config.whole("sliding_window") if in_use else None
+    if "layer_types" not in config:
+        first = config.whole("max_window_layers", 0, least=0)
+        return [window if layer >= first else None for layer in range(layers)]
+    choices = ("full_attention", "sliding_attention") if window else ("full_attention",)
+    kinds = config.choices("layer_types", choices, layers)
+    return [window if kind == "sliding_attention" else None for kind in kinds]

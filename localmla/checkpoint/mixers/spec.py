@@ -1,0 +1,41 @@
+"""What the rest of localmla asks of a token mixer before any weight is loaded."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from localmla.checkpoint.cache_specs import CacheSpec
+from localmla.checkpoint.rope import Rope
+
+Shape = tuple[int, ...]
+
+MAX_HEADS = MAX_HEAD_WIDTH = 1024
+
+
+class MixerSpec(ABC):
+    """The part of a layer that lets a token see earlier ones. Subclasses are frozen dataclasses."""
+
+    module: ClassVar[str] = "self_attn"  # its tensors lie under `model.layers.N.{module}.`
+    output: ClassVar[str] = "o_proj"  # the matrix whose product is added to the residual
+
+    @abstractmethod
+    def tensors(self, hidden: int) -> dict[str, Shape]:
+        """Shapes by name: a matrix's module (`q_proj`), or any other tensor (`q_norm.weight`)."""
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[str, ...]:
+        """The matrices that read the layer's input. They are multiplied as one, in this order."""
+
+    @property
+    @abstractmethod
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """What one visit to the layer remembers of a sequence."""
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return ()
+
+    @property
+    @abstractmethod
+    def workspace_bytes_per_token(self) -> int:
+        """An upper bound on the temporary tensors of a step."""

@@ -1,0 +1,50 @@
+"""Finds the text model inside a multimodal checkpoint. The other towers are never read."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from localmla.checkpoint.settings import Settings
+
+T = TypeVar("T")
+
+# By the outer config's `model_type`: the modules that text does not need.
+TOWERS = {"kimi_k25": ("vision_tower.", "mm_projector.")}
+# The text model's tensors, as published and as transformers has them in memory.
+_TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+# These describe the whole checkpoint, so the outer config's value wins.
+_OUTER_KEYS = ("quantization_config", "tie_word_embeddings")
+
+
+def text_config(config: Settings) -> Settings:
+    """The text model's config, as if it stood alone. A text model's is returned as it is."""
+    if not _towers(config):
+        return config
+    if "text_config" not in config:
+        config.refuse("text_config", "the text model's settings")
+    text = config.section("text_config")
+    values = {**text.values, **{key: config.values[key] for key in _OUTER_KEYS if key in config}}
+    if ends := [*text.items("eos_token_id"), *config.items("eos_token_id")]:
+        values["eos_token_id"] = ends
+    return Settings(values, text.origin)
+
+
+def text_tensors(config: Settings, tensors: Mapping[str, T]) -> dict[str, T]:
+    """The text model's tensors, under the names that they would have if it stood alone."""
+    if not (towers := _towers(config)):
+        return dict(tensors)
+    return {
+        _unprefixed(name): tensor
+        for name, tensor in tensors.items()
+        if not name.removeprefix("model.").startswith(towers)
+    }
+
+
+def _towers(config: Settings) -> tuple[str, ...]:
+    return TOWERS.get(str(config.values.get("model_type")), ())
+
+
+def _unprefixed(name: str) -> str:
+    for prefix, replacement in _TEXT_PREFIXES.items():
+        if name.startswith(prefix):
+            return replacement + name.removeprefix(prefix)
+    return name

@@ -1,0 +1,52 @@
+"""One layer: a token mixer, then an MLP. Inference, calibration and `eval` all run this code."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.architecture import LayerSpec
+from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.kernels.weights import FeedForward, Mlps, Router, Routing
+from localmla.engine.model.mixers.mixer import Cache, Mixer
+from localmla.engine.model.residual import Residual
+
+
+@dataclass(frozen=True)
+class Layer:
+    spec: LayerSpec
+    mixer: Mixer
+    router: Router | None
+    feed_forward: FeedForward
+    offloaded: Mlps | None  # the experts in RAM, when the rest of the layer is on a GPU
+    kind: Hashable  # layers of one kind launch the same kernels
+
+    @property
+    def device(self) -> torch.device:
+        return self.mixer.output.codes.device
+
+    def add_mixer(
+        self, kernels: Kernels, residual: Residual, caches: Sequence[Cache], batch: Batch
+    ) -> Tensor:
+        """Returns the input of the mixer's output matrix, which calibration needs."""
+        mixer, scale = self.mixer, self.spec.residual_scale
+        mixed = mixer(kernels, residual.read(), caches, batch)
+        residual.add(_add_output, kernels, mixer, mixed, scale)
+        return mixed
+
+    def route(self, kernels: Kernels, residual: Residual, batch: Batch) -> Routing | None:
+        if not self.router:
+            return None
+        return kernels.route(residual.read(), self.feed_forward.norm, self.router, batch)
+
+    def add_mlp(self, kernels: Kernels, residual: Residual, routing: Routing | None) -> None:
+        """Adds the MLPs that `feed_forward` holds, and leaves out experts that are elsewhere."""
+        residual.add(kernels.add_feed_forward, self.feed_forward, routing)
+
+
+def _add_output(x: Tensor, kernels: Kernels, mixer: Mixer, mixed: Tensor, scale: float) -> None:
+    kernels.add_projection(x, mixed, mixer.output, scale)
+    if mixer.output_bias is not None:
+        kernels.add_bias(x, mixer.output_bias, scale)

@@ -1,0 +1,1 @@
+"""The running half of each token mixer. Its spec is in `checkpoint/mixers/`."""

@@ -1,0 +1,50 @@
+"""What a layer asks of its token mixer, and what the loader offers to one."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from localmla.checkpoint.rope import Rope
+from localmla.engine.cache.pages import PagedCache
+from localmla.engine.cache.state import StateCache
+from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.interface import Kernels
+from localmla.engine.kernels.weights import Norm
+from localmla.formats.matrix import Matrix
+
+Cache = PagedCache | StateCache
+
+
+class Mixer(Protocol):
+    """Computes only through `kernels`: a replayed step repeats those calls and nothing else."""
+
+    output: Matrix
+    output_bias: Tensor | None
+
+    def __call__(
+        self, kernels: Kernels, x: Tensor, caches: Sequence[Cache], batch: Batch
+    ) -> Tensor:
+        """Norms and mixes `x`, and returns the input of `output`. `caches` follow the spec's."""
+
+    def matrix_inputs(self, kernels: Kernels, x: Tensor) -> dict[str, Tensor]:
+        """For calibration: what each matrix but `output` multiplies, by its name in the spec."""
+
+
+class MixerWeights(Protocol):
+    """Loads one layer's tensors onto its device, by the names that the mixer's spec declares."""
+
+    def input_norm(self) -> Norm: ...
+
+    def matrix(self, *names: str) -> Matrix:
+        """The rows of several matrices, one below the other."""
+
+    def presorted_matrix(self, name: str) -> tuple[Matrix, Tensor | None]:
+        """For a kernel that cannot reorder columns: the input must come in the order returned."""
+
+    def vector(self, *names: str) -> Tensor:
+        """float32, one after the other."""
+
+    def norm(self, name: str, eps: float | None = None) -> Norm: ...
+
+    def rope_table(self, rope: Rope) -> Tensor: ...

@@ -1,0 +1,16 @@
+"""Joins each mixer's spec to the code that runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.mixers.spec import MixerSpec
+from localmla.engine.model.mixers.gqa import GroupedMixer
+from localmla.engine.model.mixers.mixer import Mixer, MixerWeights
+from localmla.engine.model.mixers.mla import LatentMixer
+
+MIXERS: dict[type[MixerSpec], Callable[[Any, MixerWeights], Mixer]] = {
+    GroupedAttention: GroupedMixer,
+    LatentAttention: LatentMixer,
+}
