@@ -43,7 +43,7 @@ def evaluate(model, original, text, *flags):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("shape", ["v3", "granite"])
+@pytest.mark.parametrize("shape", ["v3", "granite", "glm-4.5-air"])
 def test_a_walk_gives_the_logits_of_transformers(shape, device, tmp_path, monkeypatch):
     model = tiny.write_model(tmp_path, tiny.tiny(shape), torch.bfloat16)
     source, device = Checkpoint(tmp_path), torch.device(device)

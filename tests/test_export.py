@@ -29,6 +29,9 @@ QUICK = [
     ("minicpm3", "w8a8"),
     ("qwen3-30b-a3b", "nf4"),
     ("kimi", "int4-g64"),
+    ("glm-4.5-air", "int4"),
+    ("minimax-m2", "int4"),
+    ("llama-3.1-8b", "int4"),
 ]
 ALL = [(family, scheme) for family in FAMILIES for scheme in SCHEMES]
 
@@ -46,7 +49,8 @@ def test_transformers_computes_the_same(family, scheme, tmp_path):
     ours = fp32_logits(model)
     assert typical_error(fp32_logits(out), ours) < 0.025
     assert typical_error(logits_of(theirs, TOKENS), ours) < 0.05  # it runs in bf16
-    checkpoint, bulk = Checkpoint(out), "mlp" if family == "minicpm3" else "expert"
+    checkpoint = Checkpoint(out)
+    bulk = "expert" if checkpoint.architecture.mixture else "mlp"
     packed = {checkpoint.format(e).element for e in checkpoint.inventory if e.role == bulk}
     wanted = {"w8a8": "int8", "nf4": "int8", "none": "bfloat16"}.get(scheme, scheme[:4])
     assert packed == {"int8" if (bulk, scheme) == ("mlp", "fp8") else wanted}

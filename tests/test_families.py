@@ -1,7 +1,5 @@
 """Every family's maths, against transformers."""
 
-import random
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,16 +7,10 @@ from safetensors.torch import load_file, save_file
 import localmla
 from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
-from localmla.engine.engine import Engine
-from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.engine.options import Options
-from localmla.engine.startup import start_engine
-from localmla.reporting import Reporter
 from tests.support.compare import error
-from tests.support.engines import eager_copy
+from tests.support.parity import TOKENS, check_parity
 from tests.support.tiny import change_json, logits_of, tiny, write_model
 
-TOKENS = random.Random(0).choices(range(261), k=131)
 LONG_ROPE = {
     "type": "longrope",
     "short_factor": [1 + i / 2 for i in range(16)],
@@ -84,15 +76,6 @@ VARIANTS = {
         layer_types=["sliding_attention", "full_attention", "sliding_attention"],
     ),
 }
-
-
-def check_parity(folder, reference, bound=1e-4):
-    expected = logits_of(reference, TOKENS)
-    engine = start_engine(Checkpoint(folder), Options("cpu", context=256), Reporter())
-    torch_engine = Engine(eager_copy(engine.runner, ReferenceKernels()))
-    assert error(engine.logits(TOKENS), expected) < bound
-    assert error(engine.logits(TOKENS, prompt_tokens=1), expected) < bound
-    assert error(torch_engine.logits(TOKENS, prompt_tokens=120), expected) < bound
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

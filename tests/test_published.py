@@ -1,13 +1,16 @@
-"""Against the configs and templates of published models, where a copy is at hand.
+"""Against published models: facts that are written down here, and their own files where at hand.
 
-LOCALMLA_TEST_MODELS names a folder with one `org--name` folder for each.
+Those files are not ours to ship. They are looked for in `../shared/models` beside the checkout, or
+in the folder that LOCALMLA_TEST_MODELS names, which has one `org--name` folder for each model.
 """
 
 import itertools
 import json
+import math
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -15,18 +18,97 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from benchmarks.shapes import SHAPES
 from localmla.chat.ask import ChatMessage
 from localmla.chat.template import ChatTemplate, named_tokens, read_template
-from localmla.checkpoint.config import parse_architecture, read_architecture
+from localmla.checkpoint.config import (
+    claimed_mtp_layers,
+    parse_architecture,
+    read_architecture,
+    read_config,
+)
 from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
+from localmla.engine.cache.layout import bytes_per_token
 from localmla.errors import InputError, ModelError
 from localmla.quant.recipe import Recipe
 from localmla.store.catalogue import catalogue
 from tests.support import chatting
-from tests.support.tiny import shrunk, write_model
-from tests.test_families import check_parity
+from tests.support.parity import check_parity
+from tests.support.tiny import change_json, shrunk, write_model
 
-MODELS = Path(os.environ.get("LOCALMLA_TEST_MODELS", Path(__file__).parents[2] / "shared/models"))
-pytestmark = pytest.mark.skipif(not MODELS.is_dir(), reason="no published configs are at hand")
+NAMED_FOLDER = os.environ.get("LOCALMLA_TEST_MODELS")
+MODELS = Path(NAMED_FOLDER or Path(__file__).parents[2] / "shared/models")
+with_files = pytest.mark.skipif(
+    not NAMED_FOLDER and not MODELS.is_dir(), reason="no published configs are at hand"
+)
+
+
+class Facts(NamedTuple):
+    repository: str
+    parameters: int  # without an MTP layer, and with a tied head counted once
+    context: int
+    cache_bytes_per_token: int  # in bf16
+    a_tensor: tuple[str, tuple[int, ...]]  # of layer 3, by a name that is peculiar to the family
+
+
+# By the names of `benchmarks/shapes.py`.
+FACTS = {
+    "v2-lite": Facts(
+        "deepseek-ai/DeepSeek-V2-Lite-Chat",
+        *(15_706_484_224, 163_840, 27 * 576 * 2),
+        ("mlp.shared_experts.up_proj", (2816, 2048)),
+    ),
+    "v3": Facts(
+        "deepseek-ai/DeepSeek-V3.1",
+        *(671_026_419_200, 163_840, 61 * 576 * 2),
+        ("mlp.gate.e_score_correction_bias", (256,)),
+    ),
+    "glm-4.7-flash": Facts(
+        "zai-org/GLM-4.7-Flash",
+        *(29_943_393_920, 202_752, 47 * 576 * 2),
+        ("self_attn.kv_b_proj", (8960, 512)),
+    ),
+    "glm-4.5-air": Facts(
+        "zai-org/GLM-4.5-Air",
+        *(106_852_251_264, 131_072, 46 * 8 * 256 * 2),
+        ("self_attn.q_proj.bias", (12288,)),
+    ),
+    "minicpm3": Facts(
+        "openbmb/MiniCPM3-4B",
+        *(4_073_875_968, 32_768, 62 * 288 * 2),
+        ("self_attn.kv_a_proj_with_mqa", (288, 2560)),
+    ),
+    "minimax-m2": Facts(
+        "MiniMaxAI/MiniMax-M2.7",
+        *(228_689_764_864, 204_800, 62 * 8 * 256 * 2),
+        ("block_sparse_moe.e_score_correction_bias", (256,)),
+    ),
+    "mixtral": Facts(
+        "mistralai/Mixtral-8x7B-Instruct-v0.1",
+        *(46_702_792_704, 32_768, 32 * 8 * 256 * 2),
+        ("block_sparse_moe.experts.7.w2", (4096, 14336)),
+    ),
+    "qwen3-30b-a3b": Facts(
+        "Qwen/Qwen3-30B-A3B",
+        *(30_532_122_624, 40_960, 48 * 4 * 256 * 2),
+        ("self_attn.k_norm.weight", (128,)),
+    ),
+    "qwen3-8b": Facts(
+        "Qwen/Qwen3-8B",
+        *(8_190_735_360, 40_960, 36 * 8 * 256 * 2),
+        ("mlp.down_proj", (4096, 12288)),
+    ),
+    "llama-3.1-8b": Facts(
+        "meta-llama/Llama-3.1-8B-Instruct",
+        *(8_030_261_248, 131_072, 32 * 8 * 256 * 2),
+        ("self_attn.k_proj", (1024, 4096)),
+    ),
+    "granite": Facts(
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        *(1_334_628_352, 131_072, 24 * 8 * 128 * 2),
+        ("block_sparse_moe.router.layer", (32, 1024)),
+    ),
+}
+# The folders whose config runs, each with its shape in `benchmarks/shapes.py` if it has one.
 SUPPORTED = {
     "deepseek-ai--DeepSeek-V2-Lite-Chat": "v2-lite",
     "deepseek-ai--DeepSeek-V2": None,
@@ -36,9 +118,26 @@ SUPPORTED = {
     "openbmb--MiniCPM3-4B": "minicpm3",
     "mistralai--Mixtral-8x7B-Instruct-v0.1": "mixtral",
     "Qwen--Qwen3-30B-A3B": "qwen3-30b-a3b",
+    "Qwen--Qwen3-30B-A3B-FP8": "qwen3-30b-a3b",
     "zai-org--GLM-4.7-Flash": "glm-4.7-flash",
+    "zai-org--GLM-4.5-Air": "glm-4.5-air",
+    "MiniMaxAI--MiniMax-M2.7": "minimax-m2",
+    "QuantTrio--MiniMax-M2-AWQ": "minimax-m2",
     "moonshotai--Moonlight-16B-A3B-Instruct": None,
     "moonshotai--Kimi-K2-Instruct": None,
+    "moonshotai--Kimi-K2.5": None,
+}
+PACKINGS = {
+    "Qwen--Qwen3-30B-A3B-FP8": ("fp8", 8, 128),
+    "MiniMaxAI--MiniMax-M2.7": ("fp8", 8, 128),
+    "QuantTrio--MiniMax-M2-AWQ": ("awq", 4, 128),
+    "moonshotai--Kimi-K2.5": ("compressed-tensors", 4, 32),
+}
+WITH_NO_TEMPLATE = {
+    "deepseek-ai--DeepSeek-V2",
+    "Qwen--Qwen3-30B-A3B-FP8",
+    "QuantTrio--MiniMax-M2-AWQ",
+    "moonshotai--Kimi-K2.5",
 }
 USER = {"role": "user", "content": 'Is 1 < 2 & "é" 日本語?'}
 CHATS = [
@@ -48,31 +147,79 @@ CHATS = [
 ]
 
 
+def architecture_of(shape):
+    return parse_architecture(Settings(SHAPES[shape], "shape"))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_facts_that_are_written_down(shape):
+    architecture, facts = architecture_of(shape), FACTS[shape]
+    shapes = {entry.name: entry.shape for entry in Inventory(architecture)}
+    assert sum(map(math.prod, shapes.values())) == facts.parameters
+    assert architecture.max_context == facts.context
+    assert bytes_per_token(architecture.cache_specs, "bfloat16") == facts.cache_bytes_per_token
+    assert shapes[f"model.layers.3.{facts.a_tensor[0]}"] == facts.a_tensor[1]
+
+
+def test_the_catalogues_sizes_follow_from_the_shapes():
+    listings = {listing.repository: listing for listing in catalogue().values()}
+    listed = [shape for shape, facts in FACTS.items() if facts.repository in listings]
+    assert len(listed) >= 10
+    for shape in listed:
+        mtp_layers = int(shape in ("v3", "glm-4.7-flash", "glm-4.5-air"))
+        size = Recipe().installed_bytes(architecture_of(shape), mtp_layers)
+        assert listings[FACTS[shape].repository].installed_gb == pytest.approx(size / 1e9, rel=0.02)
+
+
+@with_files
 @pytest.mark.parametrize("model", SUPPORTED)
 def test_a_tiny_model_with_the_real_settings(model, tmp_path):
-    config = json.loads((MODELS / model / "config.json").read_text())
-    assert len(read_architecture(MODELS / model).layers) == config["num_hidden_layers"]
-    check_parity(tmp_path, write_model(tmp_path, shrunk(config)))
+    config, architecture = read_config(MODELS / model).values, read_architecture(MODELS / model)
+    assert len(architecture.layers) == config["num_hidden_layers"]
+    # transformers goes by model_type alone, which MiniMax's AWQ copy borrows from Mixtral.
+    reference = write_model(tmp_path, shrunk({**config, "model_type": architecture.family}))
+    change_json(tmp_path / "config.json", model_type=config["model_type"])
+    check_parity(tmp_path, reference)
 
 
+@with_files
 @pytest.mark.parametrize("model", [model for model, shape in SUPPORTED.items() if shape])
 def test_the_benchmarks_shapes_are_the_real_ones(model):
-    ours = parse_architecture(Settings(SHAPES[SUPPORTED[model]], "shape"))
-    real = read_architecture(MODELS / model)
+    ours, real = architecture_of(SUPPORTED[model]), read_architecture(MODELS / model)
     assert list(Inventory(ours)) == list(Inventory(real)) and ours.mixture == real.mixture
+    assert [(r.width, r.theta) for r in ours.ropes] == [(r.width, r.theta) for r in real.ropes]
 
 
+@with_files
+@pytest.mark.parametrize("model", PACKINGS)
+def test_real_quantization_configs(model):
+    method, [scheme], *_ = read_quantization(MODELS / model, read_config(MODELS / model))
+    assert (method, scheme.bits, scheme.group) == PACKINGS[model]
+
+
+@with_files
+def test_every_other_config_is_refused_by_its_type():
+    others = [path for path in MODELS.glob("*/config.json") if path.parent.name not in SUPPORTED]
+    assert others
+    for path in others:
+        with pytest.raises(ModelError, match=json.loads(path.read_text())["model_type"]):
+            read_architecture(path.parent)
+
+
+@with_files
 def test_a_config_with_no_model_type():
     folder = MODELS / "openbmb--MiniCPM3-4B"
     untyped = parse_architecture(Settings.read(folder / "config.no_model_type.json"))
     assert untyped == read_architecture(folder)
 
 
+@with_files
 @pytest.mark.parametrize(
-    "path", sorted(MODELS.glob("*/tensors.summary.json")), ids=lambda p: p.parent.name
+    "model",
+    ["deepseek-ai--DeepSeek-V2-Lite-Chat", "deepseek-ai--DeepSeek-V3", "zai-org--GLM-4.7-Flash"],
 )
-def test_the_inventory_is_the_real_list_of_tensors(path):
-    real = {}
+def test_the_inventory_is_the_real_list_of_tensors(model):
+    path, real = MODELS / model / "tensors.summary.json", {}
     for tensors in json.loads(path.read_text())["tensors"]:
         pieces = re.split(r"\{(\d+)\.\.(\d+)\}", tensors["name"])
         ranges = (
@@ -89,18 +236,20 @@ def test_the_inventory_is_the_real_list_of_tensors(path):
     assert {entry.name.removesuffix(".weight"): entry.shape for entry in entries} == real
 
 
+@with_files
 def test_the_catalogues_sizes():
     checked = 0
     for listing in catalogue().values():
         if (folder := MODELS / listing.repository.replace("/", "--")).is_dir():
-            extra = Settings.read(folder / "config.json").whole("num_nextn_predict_layers", 0, 0)
+            extra = claimed_mtp_layers(read_config(folder))
             size = Recipe().installed_bytes(read_architecture(folder), extra)
             assert listing.installed_gb == pytest.approx(size / 1e9, rel=0.005)
             checked += 1
-    assert checked >= 9
+    assert checked >= 12
 
 
-@pytest.mark.parametrize("model", sorted(SUPPORTED.keys() - {"deepseek-ai--DeepSeek-V2"}))
+@with_files
+@pytest.mark.parametrize("model", sorted(SUPPORTED.keys() - WITH_NO_TEMPLATE))
 def test_templates_render_as_in_transformers(model):
     folder = MODELS / model
     config = Settings.read(folder / "tokenizer_config.json", optional=True)
@@ -143,6 +292,7 @@ TOOL_TEMPLATES = [
 ]
 
 
+@with_files
 @pytest.mark.parametrize(("model", "family", "preamble", "kept"), TOOL_TEMPLATES)
 def test_a_tool_round_trip_in_the_real_template(model, family, preamble, kept, tmp_path):
     if (path := MODELS / model).is_file():

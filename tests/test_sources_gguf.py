@@ -34,7 +34,7 @@ def worst_error(checkpoint, shape):
 def test_every_family(shape, tmp_path):
     checkpoint = open_source(FIXTURES / f"{shape}.gguf", base_of(shape, tmp_path))
     assert worst_error(checkpoint, shape) < 0.01
-    assert len(checkpoint.mtp_layers) == (shape == "glm-4.7-flash")
+    assert len(checkpoint.mtp_layers) == shape.startswith("glm")
     matrices = [e for e in checkpoint.inventory if e.role not in ("vector", "router")]
     lost = {e.name.split(".")[-1] for e in matrices if not checkpoint.keeps_values(e)}
     transposed = shape in ("v2-lite", "v3", "glm-4.7-flash")

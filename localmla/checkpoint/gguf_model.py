@@ -123,8 +123,9 @@ class GgufCheckpoint(Checkpoint):
             stored = self._claim(name, entry.shape)
             if module in ("q_proj", "k_proj") and self._kind in _PAIRED_ROPE:
                 assert isinstance(spec, GroupedAttention)
-                stored = _unpaired(stored, spec.head_width)
-            yield entry, ggml.find(entry, stored)
+                yield entry, _unpaired(entry, stored, spec.head_width)
+            else:
+                yield entry, ggml.find(entry, stored)
 
     def _joined(self, entry: Entry, spec: LatentAttention, keys: str, values: str) -> Found:
         """The keys' half is transposed, and its groups with it, so it cannot keep its codes."""
@@ -184,7 +185,11 @@ def _rows_of(stack: Stored, first: int, count: int) -> Stored:
     return stack._replace(shape=(count, stack.shape[-1]), read=read)
 
 
-def _unpaired(stored: Stored, head_width: int) -> Stored:
+def _unpaired(entry: Entry, stored: Stored, head_width: int) -> Found:
     """llama.cpp puts a head's rows i and i + width / 2, which rotate together, side by side."""
     places = torch.arange(stored.shape[0]).view(-1, head_width // 2, 2).mT.flatten()
-    return stored._replace(read=lambda rows: stored.read(slice(None))[places[rows]])
+    if entry.role == "vector":  # a bias, which the file holds as one row
+        bias = ggml.find(entry, stored)
+        return bias._replace(read=lambda: Matrix.plain(bias.read().codes[places]))
+    reordered = stored._replace(read=lambda rows: stored.read(slice(None))[places[rows]])
+    return ggml.find(entry, reordered)

@@ -9,8 +9,11 @@ T = TypeVar("T")
 
 # By the outer config's `model_type`: the modules that text does not need.
 TOWERS = {"kimi_k25": ("vision_tower.", "mm_projector.")}
-# The text model's tensors, as published and as transformers has them in memory.
-_TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+_TEXT_PREFIXES = {
+    "language_model.model.blocks.": "model.layers.",  # as transformers 5.27 saves Kimi K2.5
+    "language_model.": "",  # as published
+    "model.language_model.": "model.",  # as transformers has them in memory
+}
 # These describe the whole checkpoint, so the outer config's value wins.
 _OUTER_KEYS = ("quantization_config", "tie_word_embeddings")
 

@@ -1,4 +1,4 @@
-"""Checks a back end's kernels on two small random models, whose heads have real widths."""
+"""Checks a back end's kernels on small random models, whose heads have real widths."""
 
 import functools
 import zlib
@@ -46,7 +46,15 @@ _GROUPED: dict[str, Any] = {
     "head_dim": 128,
     "num_experts": 8,
 }
-_CASES = [(_GROUPED, "int4"), *((_LATENT, scheme) for scheme in ("int4", "w8a8", "fp8", "nf4"))]
+# Between them: biases, partial rope and a norm across heads.
+_GROUPED_VARIANTS = (
+    {"model_type": "qwen3_moe", "attention_bias": True},
+    {"model_type": "minimax_m2", "rotary_dim": 64},
+)
+_CASES = [
+    *((_GROUPED | variant, "int4") for variant in ({}, *_GROUPED_VARIANTS)),
+    *((_LATENT, scheme) for scheme in ("int4", "w8a8", "fp8", "nf4")),
+]
 _PROMPT_TOKENS, _DECODED_TOKENS = 100, 3  # a prompt so long takes the paths for long ones
 # What a GPU's kernels keep to in the published shapes. Tensor cores round fp8 products coarsely.
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.04

@@ -167,7 +167,7 @@ def test_the_gpu_forecasts_the_next_layers_misses_and_counts_none_as_used():
     offload.decode.start(1, x, routing)
     offload.close()
     assert not first.router.usage.any() and not following.router.usage.any()
-    batch = Batch((), routing.experts[0, :1], *[None] * 5)
+    batch = Batch((), routing.experts[0, :1], *[None] * 4)
     likely = ReferenceKernels().route(x, following.feed_forward.norm, following.router, batch)
     expected = [-1 if offload.pool.in_vram[1, own] else own for own in likely.experts[0].tolist()]
     assert offload.decode.mailbox.forecast.tolist() == expected != [-1] * 3

@@ -21,6 +21,10 @@ FAMILIES = (
     "mixtral",
     "qwen3-30b-a3b",
     "granite",
+    "glm-4.5-air",
+    "minimax-m2",
+    "llama-3.1-8b",
+    "qwen3-8b",
 )
 SCHEMES = ("int4", "int4-g64", "int4-g128", "w8a8", "fp8", "nf4", "none")
 TOKENS = list(range(3, 250, 9))
@@ -46,6 +50,6 @@ def exported(model):
 
 
 def fp32_logits(folder):
-    """By the kernels' twins, which round no activations."""
+    """By the reference kernels, which round no activations."""
     engine = start_engine(Checkpoint(folder), Options("cpu", context=256), Reporter())
     return Engine(eager_copy(engine.runner, ReferenceKernels())).logits(TOKENS)

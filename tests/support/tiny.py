@@ -37,6 +37,8 @@ def shrunk(config, **changes):
     for key in ("n_routed_experts", "num_experts", "num_local_experts"):
         if key in config:
             small[key] = 24 if config.get("n_group", 1) > 1 else 6
+    if "attn_type_list" in config:
+        small["attn_type_list"] = config["attn_type_list"][: _SMALL["num_hidden_layers"]]
     if "rotary_dim" in config:
         small["rotary_dim"] = _SMALL["head_dim"] * config["rotary_dim"] // config["head_dim"]
     if config["model_type"] == "minicpm3":

@@ -1,0 +1,146 @@
+"""No config key that changes the maths is dropped in silence. transformers is the reference."""
+
+import inspect
+import json
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.shapes import SHAPES
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.families import FAMILIES
+from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.settings import Settings
+from localmla.errors import ModelError
+from tests.support.cli import localmla_here
+from tests.support.compare import typical_error
+from tests.support.exporting import TOKENS, exported
+from tests.support.parity import check_parity
+from tests.support.tiny import change_json, logits_of, tiny, write_model, write_tokenizer
+
+# As Qwen3's model card has it.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+SAVED_BY_TRANSFORMERS_5 = {
+    "rope_theta": None,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+}
+WAYS_TO_ADD_YARN = {
+    "beside rope_theta": {"rope_scaling": YARN},
+    "beside rope_parameters": {**SAVED_BY_TRANSFORMERS_5, "rope_scaling": YARN},
+    "inside rope_parameters": {"rope_theta": None, "rope_parameters": {**YARN, "rope_theta": 1e6}},
+}
+
+
+def parse(shape, **changes):
+    return parse_architecture(Settings({**SHAPES[shape], **changes}, "config.json"))
+
+
+@pytest.mark.parametrize("way", WAYS_TO_ADD_YARN)
+def test_yarn_gives_the_longer_context_and_keeps_theta(way, tmp_path):
+    reference = write_model(tmp_path, tiny("qwen3-30b-a3b", rope_scaling=YARN))
+    change_json(tmp_path / "config.json", **{"rope_scaling": None, **WAYS_TO_ADD_YARN[way]})
+    check_parity(tmp_path, reference)
+    plan = ("plan", tmp_path, "--device", "cpu", "--json", "--context")
+    assert localmla_here(*plan, 131072).json()["context"] == 131072
+    assert "131072" in localmla_here(*plan, 131073).refusal()
+
+
+def test_an_export_keeps_the_theta_beside_a_yarn_block(tmp_path):
+    source = tmp_path / "source"
+    reference = write_model(source, tiny("qwen3-8b", rope_scaling=YARN), torch.bfloat16)
+    write_tokenizer(source)
+    change_json(source / "config.json", **SAVED_BY_TRANSFORMERS_5)
+    out = tmp_path / "model"
+    localmla_here("quantize", source, "--scheme", "none", "--out", out, "--json").json()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(exported(out), dtype=torch.float32)
+    assert typical_error(logits_of(theirs, TOKENS), logits_of(reference, TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes"),
+    [
+        ("qwen3-8b", {"rope_scaling": YARN, "original_max_position_embeddings": 64}),
+        ("qwen3-8b", {"rope_scaling": {}, **SAVED_BY_TRANSFORMERS_5}),
+        ("qwen3-8b", {"rope_scaling": {**YARN, "attention_factor": 0.7, "truncate": False}}),
+        ("glm-4.5-air", {"rope_scaling": YARN}),
+        ("glm-4.5-air", {"rope_parameters": {"partial_rotary_factor": 0.25, "rope_theta": 500}}),
+        ("granite", {"sliding_window": 8}),  # which Granite's code does not read
+    ],
+    ids=str,
+)
+def test_keys_count_as_in_transformers(shape, changes, tmp_path):
+    check_parity(tmp_path, write_model(tmp_path, tiny(shape, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "named"),
+    [
+        ("qwen3-8b", {"rope_parameters": {"full_attention": YARN}}, "full_attention"),
+        ("qwen3-8b", {"rope_parameters": {**YARN, "rope_type": "default"}}, "factor"),
+        ("qwen3-8b", {"rope_parameters": {"rope_type": "default", "type": "yarn"}}, "type"),
+        ("qwen3-8b", {"rope_scaling": {**YARN, "llama_4_scaling_beta": 0.1}}, "llama_4"),
+        ("qwen3-8b", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3-8b", {"layer_types": ["linear_attention"] * 36}, "layer_types"),
+        ("qwen3-8b", {"layer_types": ["sliding_attention"] * 36}, "layer_types"),
+        ("qwen3-8b", {"is_causal": False}, "is_causal"),
+        ("llama-3.1-8b", {"mlp_bias": True}, "mlp_bias"),
+        ("llama-3.1-8b", {"final_logit_softcapping": 30.0}, "softcapping"),
+        ("llama-3.1-8b", {"per_layer_config": {"3": {"hidden_act": "relu"}}}, "per_layer"),
+        ("minimax-m2", {"attn_type_list": [0, 1] * 31}, "attn_type_list"),
+        ("minimax-m2", {"rotary_dim": 130}, "rotary_dim"),
+        ("mixtral", {"attention_bias": True}, "attention_bias"),
+        ("v3", {"index_topk": 2048}, "indexer"),
+        ("v3", {"layer_types": ["sliding_attention"] * 61}, "layer_types"),
+    ],
+)
+def test_maths_that_localmla_lacks_is_refused_by_name(shape, changes, named):
+    with pytest.raises(ModelError, match=f"config.json.*{named}"):
+        parse(shape, **changes)
+
+
+def their_config(values):
+    values = json.loads(json.dumps(values))
+    return transformers.AutoConfig.for_model(values.pop("model_type"), **values)
+
+
+def test_every_family_has_a_shape():
+    assert {shape["model_type"] for shape in SHAPES.values()} == FAMILIES.keys() - {"kimi_k2"}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
+    config, asked = their_config(SHAPES[shape]), set()
+    model_class = getattr(transformers, FAMILIES[config.model_type].model_class)
+    code = inspect.getsource(sys.modules[model_class.__module__])
+    theirs = set(re.findall(r'(?:config\.|getattr\((?:self\.)?config, ")([a-z]\w*)', code))
+    contains = Settings.__contains__
+    monkeypatch.setattr(Settings, "__contains__", lambda s, k: asked.add(k) or contains(s, k))
+    in_groups = {"topk_method": "noaux_tc", "n_group": 2, "topk_group": 2}
+    parse_architecture(Settings({**config.to_dict(), **in_groups}, "config.json"))
+    for_training = {"attention_dropout", "initializer_range", "pad_token_id"}
+    for_training |= {"router_aux_loss_coef", "router_jitter_noise"}
+    aliases = {"num_experts", "num_local_experts"}  # only the first that a config has is read
+    if "kv_lora_rank" in theirs:  # MLA's config derives these from others
+        aliases |= {"head_dim", "num_key_value_heads"}
+    assert len(theirs) > 10
+    assert theirs - asked - for_training - aliases <= {"mlp_bias"}  # which is refused
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_omitted_key_has_the_default_of_transformers(shape):
+    """Or else it is refused, or it changes a tensor's shape, which is refused at load."""
+    spelt_out, compared = their_config(SHAPES[shape]).to_dict(), 0
+    for key in spelt_out.keys() - {"model_type", "num_hidden_layers"}:
+        rest = {k: v for k, v in {**SHAPES[shape], "num_hidden_layers": 4}.items() if k != key}
+        try:
+            ours = parse_architecture(Settings(rest, "config.json"))
+        except ModelError:
+            continue
+        theirs = parse_architecture(Settings(their_config(rest).to_dict(), "config.json"))
+        if ours == theirs or list(Inventory(ours)) == list(Inventory(theirs)):
+            assert ours == theirs, key
+            compared += 1
+    assert compared > 10
