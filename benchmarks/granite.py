@@ -28,9 +28,9 @@ from torch import Tensor
 
 from benchmarks.serving_client import Client, serving
 from benchmarks.tasks import FILE, TASKS
-from localmla.chat.ask import Ask, ChatMessage
 from localmla.chat.encoder import Encoder
 from localmla.chat.processor import ChatProcessor
+from localmla.chat.request import ChatMessage, GenerationRequest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
@@ -111,15 +111,15 @@ def check_engine(folder: Path, reference: dict[str, Tensor], device: str) -> Ite
 
 def check_speculation(name: str, engine: Engine, folder: Path) -> Check:
     question, limit = TASKS["repeating a file"]
-    ask = Ask(
+    request = GenerationRequest(
         messages=[ChatMessage("user", question)], max_tokens=limit, sampling={"temperature": 0}
     )
     processor = ChatProcessor(folder, engine.architecture)
-    plain, drafted = processor.prepare(ask), processor.prepare(ask)
+    plain, drafted = processor.prepare(request), processor.prepare(request)
     # Both engines use one runner's caches, of which `engine` has no prefix of this prompt.
     replies = [list(plain.stream(Engine(engine.runner))), list(drafted.stream(engine))]
     texts = ["".join(event.text for event in events) for events in replies]
-    prompt, output = list(drafted.request.prompt), drafted.sequence.output
+    prompt, output = list(drafted.engine_request.prompt), drafted.sequence.output
     logits = engine.logits(prompt + output[:-1], len(prompt))[len(prompt) - 1 :]
     shortfall = (logits.amax(1) - logits[range(len(output)), output]).max()
     likeness = min(difflib.SequenceMatcher(None, FILE, text, False).ratio() for text in texts)

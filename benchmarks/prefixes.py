@@ -21,9 +21,9 @@ from typing import NamedTuple
 import torch
 
 from localmla import Token
-from localmla.chat.ask import Ask
 from localmla.chat.messages import read_messages
 from localmla.chat.processor import ChatProcessor
+from localmla.chat.request import GenerationRequest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.cache.disk.identity import Stamp
 from localmla.engine.cache.disk.settings import CacheSettings
@@ -53,7 +53,7 @@ def chat_of(folder: Path, tokens: int) -> list[dict]:
     processor, messages = ChatProcessor(folder, Checkpoint(folder).architecture), []
     for start in range(0, len(SOURCE), 400):
         messages.append({"role": "user", "content": f"Read on:\n{SOURCE[start : start + 400]}"})
-        if len(processor.tokenize(Ask(messages=read_messages(messages)))) >= tokens:
+        if len(processor.tokenize(GenerationRequest(messages=read_messages(messages)))) >= tokens:
             return messages
         messages.append({"role": "assistant", "content": "I have read it."})
     raise SystemExit("There is not so much text. Choose fewer --tokens.")
@@ -78,13 +78,13 @@ def answer(folder: Path, messages: list[dict], compared: int) -> Start:
     ) as engine:
         processor = ChatProcessor(folder, engine.architecture, {"temperature": 0})
         start_s, times_s, events = time.perf_counter(), [], []
-        ask = Ask(messages=read_messages(messages), max_tokens=REPLY_TOKENS)
-        generation = processor.prepare(ask)
+        request = GenerationRequest(messages=read_messages(messages), max_tokens=REPLY_TOKENS)
+        generation = processor.prepare(request)
         for event in generation.stream(engine):
             events.append(event)
             if isinstance(event, Token):
                 times_s.append(time.perf_counter() - start_s)
-        digest = digest_of(engine, generation.request.prompt[:compared])
+        digest = digest_of(engine, generation.engine_request.prompt[:compared])
         start_s = time.perf_counter()
     closing_s, last = time.perf_counter() - start_s, events[-1]
     reply = "".join(event.text for event in events)

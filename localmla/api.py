@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from localmla.chat.ask import NO_LIMIT, Ask
 from localmla.chat.messages import read_messages
 from localmla.chat.queue import RequestQueue
+from localmla.chat.request import NO_LIMIT, GenerationRequest
 from localmla.engine.events import Event
 from localmla.engine.options import Options
 from localmla.engine.request import check_whole
@@ -69,14 +69,14 @@ class Model:
         """Stream a reply. Closing the generator stops the work."""
         if max_tokens not in (None, NO_LIMIT):
             check_whole("max_tokens", max_tokens, 1)
-        ask = Ask(
+        request = GenerationRequest(
             messages=read_messages(messages),
             max_tokens=max_tokens,
             stop=() if stop is None else stop,
             sampling=sampling,
             keep_routing=return_routed_experts,
         )
-        generation = self._processor.prepare_for(self._engine, ask)
+        generation = self._processor.prepare_for(self._engine, request)
         return self._queue.run(generation.stream(self._engine))
 
     @cached_property

@@ -9,9 +9,9 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import localmla
-from localmla.chat.ask import Ask
 from localmla.chat.encoder import Encoder
 from localmla.chat.messages import read_messages
+from localmla.chat.request import GenerationRequest
 from localmla.files import folder_bytes
 from tests.support.chatting import processor_of
 from tests.support.compare import divergence
@@ -38,7 +38,10 @@ def test_the_first_command_answers(granite_home, granite):
 def test_the_prompt_is_that_of_transformers(granite, original):
     tokenizer = transformers.AutoTokenizer.from_pretrained(original)
     expected = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert processor_of(granite).tokenize(Ask(messages=read_messages(MESSAGES))) == expected
+    assert (
+        processor_of(granite).tokenize(GenerationRequest(messages=read_messages(MESSAGES)))
+        == expected
+    )
 
 
 def test_int4_stays_near_the_original_in_prefill_and_in_decode(granite, original):

@@ -16,7 +16,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from benchmarks.shapes import SHAPES
-from localmla.chat.ask import ChatMessage
+from localmla.chat.request import ChatMessage
 from localmla.chat.template import ChatTemplate, named_tokens, read_template
 from localmla.checkpoint.config import (
     claimed_mtp_layers,
@@ -299,16 +299,18 @@ def test_a_tool_round_trip_in_the_real_template(model, family, preamble, kept, t
         source = path.read_text()
     else:
         source = read_template(path, Settings.read(path / "tokenizer_config.json", optional=True))
-    asker, tools = chatting.asker_for(tmp_path, source), [chatting.WEATHER, chatting.CLOCK]
+    processor, tools = chatting.processor_for(tmp_path, source), [chatting.WEATHER, chatting.CLOCK]
     messages = [ChatMessage("system", "Be brief."), chatting.USER]
     said = preamble + chatting.WRITTEN[family]
-    reply = chatting.answer(asker, messages=messages, tools=tools, script=said)
+    reply = chatting.answer(processor, messages=messages, tools=tools, script=said)
     assert reply.calls == chatting.CALLS and ("hm" in reply.reasoning) == ("hm" in preamble)
-    before = chatting.prompt_of(asker, *messages, tools=tools)
+    before = chatting.prompt_of(processor, *messages, tools=tools)
     messages += [reply.message, *chatting.results_for(reply.message)]
-    after = chatting.prompt_of(asker, *messages, tools=tools)
+    after = chatting.prompt_of(processor, *messages, tools=tools)
     assert after.startswith(before + said) == kept
     # A second round, and then roles that do not take turns.
-    last = chatting.prompt_of(asker, *messages, *messages[2:], *[chatting.USER] * 2, tools=tools)
+    last = chatting.prompt_of(
+        processor, *messages, *messages[2:], *[chatting.USER] * 2, tools=tools
+    )
     counts = {"Be brief.": 1, "Looks at the sky.": 1, "Result id-1.": 2, "Oslo": 5}
     assert {part: last.count(part) for part in counts} == counts

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from localmla.chat.ask import Ask, Call, ChatMessage
+from localmla.chat.request import Call, ChatMessage, GenerationRequest
 from localmla.errors import InputError
 
 _TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # with which no real message starts
@@ -17,17 +17,22 @@ _TOOL_ROUND = (
 
 
 def find_branch_points(
-    ask: Ask, prompt: Sequence[int], tokenize: Callable[[Ask], list[int]]
+    request: GenerationRequest,
+    prompt: Sequence[int],
+    tokenize: Callable[[GenerationRequest], list[int]],
 ) -> list[int]:
     """By trying the likely next requests, since each template rewrites history in its own way."""
-    system = itertools.takewhile(lambda message: message.role == "system", ask.messages)
-    likely = [[*system, _USER], [*ask.messages, _ANSWER, _USER]]  # a new chat, and the next turn
-    if ask.offered_tools:
-        likely.append([*ask.messages, *_TOOL_ROUND])
+    system = itertools.takewhile(lambda message: message.role == "system", request.messages)
+    likely = [
+        [*system, _USER],
+        [*request.messages, _ANSWER, _USER],
+    ]  # a new chat, and the next turn
+    if request.offered_tools:
+        likely.append([*request.messages, *_TOOL_ROUND])
     points = set()
     for messages in likely:
         with contextlib.suppress(InputError):  # such as one that would be past a limit
-            other = tokenize(replace(ask, messages=messages, continues=False))
+            other = tokenize(replace(request, messages=messages, continues=False))
             pairs = enumerate(zip(prompt, other, strict=False))
             points.add(next((at for at, (ours, theirs) in pairs if ours != theirs), 0))
     return sorted(points - {0})

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from localmla.chat.ask import Ask, Call, ChatMessage, Tool
 from localmla.chat.markups.base import Markup
+from localmla.chat.request import Call, ChatMessage, GenerationRequest, Tool
 from localmla.chat.sandbox import TemplateLimitError
 from localmla.errors import LocalmlaError
 
@@ -38,7 +38,7 @@ _TOOL_ROUNDS = (
 )
 
 
-def probe(render: Callable[[Ask, Capabilities], str], markup: Markup) -> Capabilities:
+def probe(render: Callable[[GenerationRequest, Capabilities], str], markup: Markup) -> Capabilities:
     def shows(
         assumed: Capabilities,
         messages: Sequence[ChatMessage],
@@ -47,7 +47,7 @@ def probe(render: Callable[[Ask, Capabilities], str], markup: Markup) -> Capabil
     ) -> bool:
         """Whether the prompt holds these parts, in this order."""
         try:
-            text = render(Ask(messages=messages, tools=tools), assumed)
+            text = render(GenerationRequest(messages=messages, tools=tools), assumed)
         except TemplateLimitError:  # every other trial would take as long
             raise
         except LocalmlaError:

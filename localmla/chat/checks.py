@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from localmla.chat.ask import Ask, PromptTooLongError, Tool
 from localmla.chat.markups.base import MAX_NAME_CHARACTERS, is_name
 from localmla.chat.messages import MAX_PROMPT_CHARACTERS
+from localmla.chat.request import GenerationRequest, PromptTooLongError, Tool
 from localmla.chat.schemas import check_nesting, check_schema
 from localmla.engine.request import check_whole
 from localmla.errors import InputError
@@ -14,29 +14,31 @@ MAX_STOPS, MAX_STOP_CHARACTERS, MAX_TOOLS = 64, 1024, 512
 _CHARACTERS_PER_TOKEN = 4
 
 
-def check_ask(ask: Ask) -> None:
-    if ask.schema is not None:
-        check_schema(ask.schema, "The schema")
-    if ask.prompt is not None:
-        if ask.messages or ask.tools or ask.must_call or ask.continues:
+def check_request(request: GenerationRequest) -> None:
+    if request.schema is not None:
+        check_schema(request.schema, "The schema")
+    if request.prompt is not None:
+        if request.messages or request.tools or request.must_call or request.continues:
             raise InputError("A raw prompt takes no messages and no tools. Send one or the other.")
         return
-    if not ask.messages:
+    if not request.messages:
         raise InputError("There are no messages. Send at least one.")
-    if ask.reasoning_budget is not None:
-        check_whole("reasoning_budget", ask.reasoning_budget, 0)
-    check_nesting(ask.variables, "A template's variable")
-    _check_tools(ask.tools)
-    if ask.forced_tool is not None and all(tool.name != ask.forced_tool for tool in ask.tools):
+    if request.reasoning_budget is not None:
+        check_whole("reasoning_budget", request.reasoning_budget, 0)
+    check_nesting(request.variables, "A template's variable")
+    _check_tools(request.tools)
+    if request.forced_tool is not None and all(
+        tool.name != request.forced_tool for tool in request.tools
+    ):
         raise InputError(
-            f"There is no tool {ask.forced_tool[:200]!r} to call. Add it to the tools."
+            f"There is no tool {request.forced_tool[:200]!r} to call. Add it to the tools."
         )
-    if ask.must_call and not ask.tools:
+    if request.must_call and not request.tools:
         raise InputError("A tool call is required, and there are no tools. Add some.")
-    last = ask.messages[-1]
-    if ask.continues and (last.role != "assistant" or last.calls):
+    last = request.messages[-1]
+    if request.continues and (last.role != "assistant" or last.calls):
         raise InputError("Only an assistant's text can be continued. End the messages with one.")
-    if ask.is_continued and (ask.must_call or ask.schema is not None):
+    if request.is_continued and (request.must_call or request.schema is not None):
         raise InputError("A continued message cannot follow a schema or a forced call. Drop one.")
 
 

@@ -6,10 +6,13 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from localmla.chat.ask import (
+from localmla.chat.loops import LoopDetector
+from localmla.chat.reply import Detokenizer, Outline, ReplyParser
+from localmla.chat.request import GenerationRequest
+from localmla.chat.tokenizer import Tokenizer
+from localmla.chat.updates import (
     Accepted,
     Arguments,
-    Ask,
     Done,
     Progress,
     Reasoning,
@@ -18,9 +21,6 @@ from localmla.chat.ask import (
     Text,
     Update,
 )
-from localmla.chat.loops import LoopDetector
-from localmla.chat.reply import Detokenizer, Outline, ReplyParser
-from localmla.chat.tokenizer import Tokenizer
 from localmla.engine.engine import Engine
 from localmla.engine.events import Event, Finished, FinishReason, Logprobs, PromptProgress, Token
 from localmla.engine.request import Request, Sampling
@@ -33,9 +33,15 @@ class Generation:
 
     sequence: scheduling.Sequence  # from `begin` on
 
-    def __init__(self, ask: Ask, request: Request, tokenizer: Tokenizer, outline: Outline) -> None:
-        self.request = request
-        self._ask, self._tokenizer = ask, tokenizer
+    def __init__(
+        self,
+        request: GenerationRequest,
+        engine_request: Request,
+        tokenizer: Tokenizer,
+        outline: Outline,
+    ) -> None:
+        self.engine_request = engine_request
+        self._request, self._tokenizer = request, tokenizer
         self._detokenizer, self._parser = Detokenizer(tokenizer), ReplyParser(outline)
         self._loop_detector = LoopDetector(tokenizer.decode)
         self._has_limit = request.max_tokens is not None
@@ -43,18 +49,19 @@ class Generation:
         self._finished: Finished | None = None
 
     def begin(self, engine: Engine) -> list[Update]:
-        request, raw_prompt, tokens = self.request, self._ask.prompt, self.request.prompt
-        if raw_prompt is not None and request.logprobs is not None:
+        engine_request, raw_prompt = self.engine_request, self._request.prompt
+        tokens = engine_request.prompt
+        if raw_prompt is not None and engine_request.logprobs is not None:
             # Those who score texts count on the end token's logprob, which only a `Token` brings.
-            request = replace(request, stop_tokens=frozenset())
-        self.sequence = engine.submit(request)
-        if raw_prompt is None or not self._ask.echo:
+            engine_request = replace(engine_request, stop_tokens=frozenset())
+        self.sequence = engine.submit(engine_request)
+        if raw_prompt is None or not self._request.echo:
             return [Accepted(len(tokens))]
         echo = raw_prompt if isinstance(raw_prompt, str) else self._tokenizer.decode(tokens)
         updates: list[Update] = [Accepted(len(tokens), echo)]
         first = self._score(tokens[0], None)
         is_added_bos = first.text in self._tokenizer.added and not echo.startswith(first.text)
-        if request.scores_prompt and not is_added_bos:
+        if engine_request.scores_prompt and not is_added_bos:
             updates.append(Scores([first], of_prompt=True))
         return updates
 
@@ -62,7 +69,7 @@ class Generation:
         """A limit that is already past ends the reply after one more token."""
         sequence = self.sequence
         sequence.set_sampling(sampling)
-        room = engine.plan.context - len(self.request.prompt)
+        room = engine.plan.context - len(self.engine_request.prompt)
         sequence.max_tokens = max(len(sequence.output) + 1, min(max_tokens or room, room))
         self._has_limit = max_tokens is not None
 
@@ -96,11 +103,11 @@ class Generation:
             yield Progress(event.done, event.total, self.sequence.cached_tokens or 0)
             if event.logprobs:
                 yield Scores(list(map(self._scored, event.logprobs)), of_prompt=True)
-        elif self._ask.max_tokens == 0:
+        elif self._request.max_tokens == 0:
             yield self._done(self._end_early(engine, "length"))
         elif isinstance(event, Token):
             yield from self._add_token(event)
-            if self._parser.stopped or event.token_id in self.request.stop_tokens:
+            if self._parser.stopped or event.token_id in self.engine_request.stop_tokens:
                 yield self._done(self._end_early(engine, "stop"))
             elif self._loop_detector.add(event.token_id) and not self._has_limit:
                 yield from self._parser.add("", last=True)
@@ -113,7 +120,7 @@ class Generation:
         if token.logprobs:
             yield Scores([self._scored(token.logprobs)])
         was_reasoning = self._parser.in_reasoning
-        if token.token_id in self.request.stop_tokens:
+        if token.token_id in self.engine_request.stop_tokens:
             yield from self._parser.add("", last=True)
         else:
             yield from self._parser.add(self._detokenizer.add(token.token_id))

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from localmla.chat.ask import ANY_OBJECT, Ask, Schema, Tool
 from localmla.chat.constraints.json_rules import JsonRules
 from localmla.chat.constraints.patterns import ANY_TEXT
 from localmla.chat.constraints.rules import GAP, Rules, UnenforceableError, any_of
@@ -12,6 +11,7 @@ from localmla.chat.encoder import Encoder
 from localmla.chat.markups.base import Markup
 from localmla.chat.matcher import CallMatcher, LarkMatcher, ReasoningMatcher, Vocabulary
 from localmla.chat.reply import Outline
+from localmla.chat.request import ANY_OBJECT, GenerationRequest, Schema, Tool
 from localmla.errors import InputError
 
 Matcher = LarkMatcher | CallMatcher | ReasoningMatcher
@@ -25,14 +25,16 @@ class Grammars:
     def __init__(self, encoder: Encoder, vocabulary: Vocabulary, markup: Markup) -> None:
         self._controls, self._vocabulary, self._markup = encoder.controls, vocabulary, markup
 
-    def matcher(self, ask: Ask, outline: Outline, may_reason: bool) -> Matcher | None:
-        schema = None if ask.must_call else ask.schema
+    def matcher(
+        self, request: GenerationRequest, outline: Outline, may_reason: bool
+    ) -> Matcher | None:
+        schema = None if request.must_call else request.schema
         if schema is None and not outline.tools:
             return None
         if schema is not None and (faults := shaped(schema).faults):
             raise _refusal("The schema", faults[0])
         # A tool that may go unused is no reason to refuse a request.
-        is_certain = ask.must_call and len(outline.tools) == 1
+        is_certain = request.must_call and len(outline.tools) == 1
         tools, deadline_s = {}, time.thread_time() + _MAX_TOOLS_S
         for tool in outline.tools:
             tools[tool.name] = self._arguments(tool, is_certain)
@@ -42,7 +44,7 @@ class Grammars:
                 )
 
         def build(tools: _Tools) -> Matcher:
-            if schema is None and not ask.must_call:
+            if schema is None and not request.must_call:
                 return self._calls_in_text(outline, tools)
             return self._whole_reply(outline, tools, schema, may_reason)
 

@@ -7,7 +7,7 @@ the prefix cache still matches as the chat grows.
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from localmla.chat.ask import Call, ChatMessage
+from localmla.chat.request import Call, ChatMessage
 
 NO_RESULT = "(This call has no result.)"
 CallId = Callable[[str, int, int], str]  # of a tool's name, and its number in the message and chat

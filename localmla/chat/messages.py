@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from localmla.chat.ask import Call, ChatMessage
+from localmla.chat.request import Call, ChatMessage
 from localmla.errors import InputError
 from localmla.spelling import suggestion
 

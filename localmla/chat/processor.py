@@ -9,10 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from localmla.chat.ask import NO_LIMIT, Ask, ChatMessage, PromptTooLongError
 from localmla.chat.branch_points import find_branch_points
 from localmla.chat.budget import ReasoningBudget
-from localmla.chat.checks import check_ask, check_size, check_unicode, checked_stops
+from localmla.chat.checks import check_request, check_size, check_unicode, checked_stops
 from localmla.chat.defaults import choose_sampling, read_end_tokens, read_generation_config
 from localmla.chat.encoder import Encoder
 from localmla.chat.generation import Generation
@@ -21,6 +20,7 @@ from localmla.chat.markups import choose_markup
 from localmla.chat.matcher import Vocabulary
 from localmla.chat.prompt import PromptRenderer
 from localmla.chat.reply import Outline
+from localmla.chat.request import NO_LIMIT, ChatMessage, GenerationRequest, PromptTooLongError
 from localmla.checkpoint.architecture import Architecture
 from localmla.engine.engine import Engine
 from localmla.engine.request import MAX_BIAS, GrammarMatcher, Request, Sampling, check_length
@@ -58,52 +58,53 @@ class ChatProcessor:
     @property
     def has_thinking_switch(self) -> bool:
         hello = [ChatMessage("user", "Hello")]
-        on, off = (self.tokenize(Ask(messages=hello, thinking=each)) for each in (True, False))
+        on, off = (
+            self.tokenize(GenerationRequest(messages=hello, thinking=each))
+            for each in (True, False)
+        )
         return on != off
 
     def warm_up(self) -> None:
         """Has llguidance read the vocabulary now: while it does, no other thread can run."""
         _ = self._vocabulary
 
-    def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
-        return self._tokens(ask, self._text(ask, self._architecture.max_context), bos)
+    def tokenize(self, request: GenerationRequest, bos: bool = True) -> list[int]:
+        return self._tokens(request, self._text(request, self._architecture.max_context), bos)
 
-    def prepare_for(self, engine: Engine, ask: Ask) -> Generation:
+    def prepare_for(self, engine: Engine, request: GenerationRequest) -> Generation:
         """Reads only what never changes in the engine, so any thread may call it."""
-        generation = self.prepare(ask, engine.plan.context)
-        if engine.takes_snapshots and ask.prompt is None:
-            points = find_branch_points(ask, generation.request.prompt, self.tokenize)
-            generation.request = replace(generation.request, branch_points=points)
+        generation = self.prepare(request, engine.plan.context)
+        if engine.takes_snapshots and request.prompt is None:
+            points = find_branch_points(request, generation.engine_request.prompt, self.tokenize)
+            generation.engine_request = replace(generation.engine_request, branch_points=points)
         return generation
 
-    def prepare(self, ask: Ask, context: int | None = None) -> Generation:
+    def prepare(self, request: GenerationRequest, context: int | None = None) -> Generation:
         """`context` is the engine's, or the model's longest while no engine has chosen one."""
         context = context or self._architecture.max_context
-        stops = checked_stops(ask.stop)
-        # With a limit of 0 the engine still samples one token, which `Generation` discards.
-        limit = None if ask.max_tokens == NO_LIMIT else 1 if ask.max_tokens == 0 else ask.max_tokens
-        request = Request(
+        stops = checked_stops(request.stop)
+        engine_request = Request(
             (),
-            limit,
-            self._sampling(ask.sampling),
+            _engine_limit(request.max_tokens),
+            self._sampling(request.sampling),
             self.end_tokens,
-            keep_routing=ask.keep_routing,
-            logprobs=ask.logprobs,
-            scores_prompt=ask.echo and ask.logprobs is not None,
-            logit_bias=ask.logit_bias,
-            chat_id=ask.chat_id,
+            keep_routing=request.keep_routing,
+            logprobs=request.logprobs,
+            scores_prompt=request.echo and request.logprobs is not None,
+            logit_bias=request.logit_bias,
+            chat_id=request.chat_id,
         )
-        self._refuse_if_far_too_long(ask, text := self._text(ask, context), context)
-        prompt = self._tokens(ask, text)
+        self._refuse_if_far_too_long(request, text := self._text(request, context), context)
+        prompt = self._tokens(request, text)
         self._check_length(len(prompt), context)
-        outline = self._outline(ask, text)._replace(stops=stops)
-        bias = dict(ask.logit_bias)
+        outline = self._outline(request, text)._replace(stops=stops)
+        bias = dict(request.logit_bias)
         if outline.markup and outline.calls == "none":
             openers = filter(None, map(self.encoder.controls.get, outline.markup.openers))
             bias.update(dict.fromkeys(openers, -MAX_BIAS))
-        guide = self._with_budget(self._guide(ask, outline, text), ask, outline, text)
-        request = replace(request, prompt=prompt, logit_bias=bias, grammar=guide)
-        return Generation(ask, request, self.encoder.tokenizer, outline)
+        grammar = self._with_budget(self._grammar(request, outline, text), request, outline, text)
+        engine_request = replace(engine_request, prompt=prompt, logit_bias=bias, grammar=grammar)
+        return Generation(request, engine_request, self.encoder.tokenizer, outline)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -122,31 +123,31 @@ class ChatProcessor:
         unchosen = {name: value for name, value in preferred if chosen.get(name) is None}
         return choose_sampling(self._generation_config, {**chosen, **unchosen})
 
-    def _text(self, ask: Ask, context: int) -> str:
+    def _text(self, request: GenerationRequest, context: int) -> str:
         """The prompt's text, which is empty if the prompt is given as token ids."""
-        check_ask(ask)
-        check_size(ask.characters, context)
-        prompt = self._renderer.render(ask) if ask.prompt is None else ask.prompt
+        check_request(request)
+        check_size(request.characters, context)
+        prompt = self._renderer.render(request) if request.prompt is None else request.prompt
         text = prompt if isinstance(prompt, str) else ""
         check_size(len(text), context)
         check_unicode(text)
         return text
 
-    def _tokens(self, ask: Ask, text: str, bos: bool = True) -> list[int]:
-        if ask.prompt is None:
+    def _tokens(self, request: GenerationRequest, text: str, bos: bool = True) -> list[int]:
+        if request.prompt is None:
             return self.encoder.encode(text)
-        if not isinstance(ask.prompt, str):
-            return list(ask.prompt)
+        if not isinstance(request.prompt, str):
+            return list(request.prompt)
         tokens = self.encoder.tokenizer.encode(text)
         return self.encoder.led(tokens) if bos else tokens
 
-    def _refuse_if_far_too_long(self, ask: Ask, text: str, context: int) -> None:
+    def _refuse_if_far_too_long(self, request: GenerationRequest, text: str, context: int) -> None:
         """Counts slice by slice and stops early: the longest text takes seconds to tokenize."""
         if len(text) <= _USUAL_CHARACTERS_PER_TOKEN * context:
             return
         count = 0
         for cuts, end in enumerate(range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS), 1):
-            count += len(self._tokens(ask, text[end - _SLICE_CHARACTERS : end]))
+            count += len(self._tokens(request, text[end - _SLICE_CHARACTERS : end]))
             if count - cuts * _CUT_TOKENS > context:
                 estimate = count * len(text) // end
                 message = (
@@ -163,32 +164,39 @@ class ChatProcessor:
                 raise
             raise PromptTooLongError(str(error), count, context) from None
 
-    def _outline(self, ask: Ask, text: str) -> Outline:
-        if ask.prompt is not None:
-            return Outline(start="text", schema=ask.schema)
+    def _outline(self, request: GenerationRequest, text: str) -> Outline:
+        if request.prompt is not None:
+            return Outline(start="text", schema=request.schema)
         markup = self._renderer.markup
-        outline = Outline(markup=markup, schema=ask.schema)
-        if ask.is_continued:
+        outline = Outline(markup=markup, schema=request.schema)
+        if request.is_continued:
             outline = outline._replace(start="text")
         elif text.rstrip().endswith(markup.thought[0]):
             outline = outline._replace(start="reasoning")
-        if tools := [tool for tool in ask.offered_tools if ask.forced_tool in (None, tool.name)]:
-            many = ask.parallel_calls and ask.forced_tool is None
+        forced = request.forced_tool
+        if tools := [tool for tool in request.offered_tools if forced in (None, tool.name)]:
+            many = request.parallel_calls and forced is None
             return outline._replace(calls="many" if many else "one", tools=tools)
-        return outline._replace(calls="none") if ask.tool_choice == "none" else outline
+        return outline._replace(calls="none") if request.tool_choice == "none" else outline
 
-    def _guide(self, ask: Ask, outline: Outline, text: str) -> GrammarMatcher | None:
-        if ask.schema is None and not outline.tools:
+    def _grammar(
+        self, request: GenerationRequest, outline: Outline, text: str
+    ) -> GrammarMatcher | None:
+        if request.schema is None and not outline.tools:
             return None
         markup = outline.markup or choose_markup("")
-        may_reason = _may_reason(ask, outline, text)
-        return Grammars(self.encoder, self._vocabulary, markup).matcher(ask, outline, may_reason)
+        grammars = Grammars(self.encoder, self._vocabulary, markup)
+        return grammars.matcher(request, outline, _may_reason(request, outline, text))
 
     def _with_budget(
-        self, grammar: GrammarMatcher | None, ask: Ask, outline: Outline, text: str
+        self,
+        grammar: GrammarMatcher | None,
+        request: GenerationRequest,
+        outline: Outline,
+        text: str,
     ) -> GrammarMatcher | None:
-        budget, markup = ask.reasoning_budget, outline.markup
-        if budget is None or markup is None or not _may_reason(ask, outline, text):
+        budget, markup = request.reasoning_budget, outline.markup
+        if budget is None or markup is None or not _may_reason(request, outline, text):
             return grammar
         opener, closer = markup.thought
         return ReasoningBudget(
@@ -201,9 +209,15 @@ class ChatProcessor:
         )
 
 
-def _may_reason(ask: Ask, outline: Outline, text: str) -> bool:
+def _engine_limit(max_tokens: int | None) -> int | None:
+    if max_tokens == 0:
+        return 1  # the engine always samples a token, and `Generation` discards it
+    return None if max_tokens == NO_LIMIT else max_tokens
+
+
+def _may_reason(request: GenerationRequest, outline: Outline, text: str) -> bool:
     if outline.start != "open" or outline.markup is None:
         return outline.start == "reasoning"
     opener, closer = outline.markup.thought
     is_closed = text.rstrip().endswith(closer)
-    return opener in outline.markup.template and ask.thinking is not False and not is_closed
+    return opener in outline.markup.template and request.thinking is not False and not is_closed

@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import Any
 
 from localmla.chat import history
-from localmla.chat.ask import ANY_OBJECT, Ask, Call, ChatMessage, Tool
 from localmla.chat.capabilities import Capabilities, probe
 from localmla.chat.guard import Guard
 from localmla.chat.markups import choose_markup
+from localmla.chat.request import ANY_OBJECT, Call, ChatMessage, GenerationRequest, Tool
 from localmla.chat.template import ChatTemplate
 from localmla.errors import InputError, LocalmlaError
 
@@ -34,7 +34,7 @@ class PromptRenderer:
     def capabilities(self) -> Capabilities:
         return probe(self._render, self.markup)
 
-    def render(self, ask: Ask) -> str:
+    def render(self, request: GenerationRequest) -> str:
         """The text is guarded: `Encoder.encode` takes it.
 
         If the template refuses these messages, it gets them as plain turns, and then as one.
@@ -43,27 +43,27 @@ class PromptRenderer:
             plain = Capabilities(reasoning=self.capabilities.reasoning)
             for capabilities in (self.capabilities, plain):
                 with contextlib.suppress(LocalmlaError):
-                    return self._render(ask, capabilities)
-            return self._render(ask, Capabilities(turns=False))
+                    return self._render(request, capabilities)
+            return self._render(request, Capabilities(turns=False))
         except LocalmlaError as error:
             raise InputError(str(error)) from None
 
-    def _render(self, ask: Ask, can: Capabilities) -> str:
-        tools = [self._definition(tool) for tool in ask.offered_tools]
-        chat = ask.messages
-        if ask.continues and not ask.is_continued and len(chat) > 1:
+    def _render(self, request: GenerationRequest, can: Capabilities) -> str:
+        tools = [self._definition(tool) for tool in request.offered_tools]
+        chat = request.messages
+        if request.continues and not request.is_continued and len(chat) > 1:
             chat = chat[:-1]  # to go on from nothing is to begin
         if not can.lone_system and all(message.role == "system" for message in chat):
             can = can._replace(system=False)
         messages = list(self._messages(chat, can))
-        messages = _with_notes(messages, list(self._notes(ask, tools, can)), can)
+        messages = _with_notes(messages, list(self._notes(request, tools, can)), can)
         if not can.any_order:
             messages = _taking_turns(messages)
         if not can.turns:
-            end = len(messages) - ask.is_continued
+            end = len(messages) - request.is_continued
             messages[:end] = [_transcript(messages[:end])]
-        variables = {**self._variables(ask), "tools": tools if tools and can.tools else None}
-        if not ask.is_continued:
+        variables = {**self._variables(request), "tools": tools if tools and can.tools else None}
+        if not request.is_continued:
             return history.valid_unicode(self._template.render(messages, **variables))
         messages[-1]["content"] += (mark := uuid.uuid4().hex)
         text = self._template.render(messages, **variables, add_generation_prompt=False)
@@ -71,12 +71,12 @@ class PromptRenderer:
             raise InputError("This model's chat template cannot continue a message. Leave it out.")
         return history.valid_unicode(text.partition(mark)[0])
 
-    def _variables(self, ask: Ask) -> _Fields:
+    def _variables(self, request: GenerationRequest) -> _Fields:
         given = {
-            key: value for key, value in ask.variables.items() if key not in _RESERVED_VARIABLES
+            key: value for key, value in request.variables.items() if key not in _RESERVED_VARIABLES
         }
-        if ask.thinking is not None:
-            given = {"enable_thinking": ask.thinking, "thinking": ask.thinking, **given}
+        if request.thinking is not None:
+            given = {"enable_thinking": request.thinking, "thinking": request.thinking, **given}
         guarded: _Fields = self._guard.value(given)
         return guarded
 
@@ -85,7 +85,9 @@ class PromptRenderer:
         function["parameters"] = self._guard.value(tool.parameters, is_schema=True)
         return {"type": "function", "function": function}
 
-    def _notes(self, ask: Ask, tools: list[_Fields], can: Capabilities) -> Iterator[str]:
+    def _notes(
+        self, request: GenerationRequest, tools: list[_Fields], can: Capabilities
+    ) -> Iterator[str]:
         """What the system message must say besides."""
         if tools and not can.tools:
             listed = "\n".join(_dumped(tool["function"]) for tool in tools)
@@ -95,12 +97,12 @@ class PromptRenderer:
                 f"arguments like this, and wait for the result:\n{example}\n"
                 "If no tool is needed, just answer."
             )
-        elif tools and (ask.messages[0].role == "system" or ask.schema is not None):
+        elif tools and (request.messages[0].role == "system" or request.schema is not None):
             yield self.markup.reminder
-        if ask.schema == ANY_OBJECT:
+        if request.schema == ANY_OBJECT:
             yield "Answer with a JSON object."
-        elif ask.schema is not None:
-            schema = _dumped(self._guard.value(ask.schema))
+        elif request.schema is not None:
+            schema = _dumped(self._guard.value(request.schema))
             yield f"Answer with JSON that follows this schema:\n{schema}"
 
     def _messages(self, chat: Sequence[ChatMessage], can: Capabilities) -> Iterator[_Fields]:

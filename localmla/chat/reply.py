@@ -5,12 +5,13 @@ import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from localmla.chat.ask import ANY_OBJECT, Arguments, CallStart, Piece, Reasoning, Schema, Text, Tool
 from localmla.chat.constraints.shapes import shaped
 from localmla.chat.constraints.validation import Checker
 from localmla.chat.markups.base import THINK_CLOSE, THINK_OPEN, Markup
+from localmla.chat.request import ANY_OBJECT, Schema, Tool
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.tokenizer import Tokenizer
+from localmla.chat.updates import Arguments, CallStart, Piece, Reasoning, Text
 from localmla.errors import InputError
 
 

@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from localmla.chat.ask import NO_LIMIT, Ask
 from localmla.chat.messages import read_messages
+from localmla.chat.request import NO_LIMIT, GenerationRequest
 from localmla.cli import common
 from localmla.cli.settings import Settings
 from localmla.engine.events import Event, Finished, PromptProgress, Token
@@ -60,7 +60,9 @@ def run(
         check_whole("max_tokens", max_tokens, 1)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _whole_prompt(prompt, terminal)})
-    ask = Ask(messages=read_messages(messages), max_tokens=max_tokens, sampling={"seed": seed})
+    request = GenerationRequest(
+        messages=read_messages(messages), max_tokens=max_tokens, sampling={"seed": seed}
+    )
     folder = locate(model, terminal, common.approver(terminal, yes))
 
     from localmla.chat.processor import ChatProcessor
@@ -71,14 +73,16 @@ def run(
 
     stamp, checkpoint = Stamp.of(folder), Checkpoint(folder)
     processor = ChatProcessor(folder, checkpoint.architecture, options.sampling)
-    processor.prepare(ask, context)  # what is wrong with the request is refused before the load
+    processor.prepare(request, context)  # what is wrong with the request is refused before the load
     with contextlib.closing(start_engine(checkpoint, options, terminal, stamp)) as engine:
         if options.device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:
             terminal.aside(f"Running on the CPU: {gpu.problem}\n")  # an unused card has a notice
         if context is None and not as_json:
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
-        generation = processor.prepare_for(engine, ask)
-        events = _after_prompt(generation.stream(engine), len(generation.request.prompt), terminal)
+        generation = processor.prepare_for(engine, request)
+        events = _after_prompt(
+            generation.stream(engine), len(generation.engine_request.prompt), terminal
+        )
         if as_json:
             _print_document(list(events), engine.runner.model.kernels.name)
         else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from localmla.chat.ask import NO_LIMIT
+from localmla.chat.request import NO_LIMIT
 from localmla.engine.options import Options
 from localmla.engine.request import check_whole
 from localmla.errors import InputError, LocalmlaError

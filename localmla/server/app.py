@@ -42,8 +42,8 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
     def generate(body: Generation, writer: Callable[[str], Writer]) -> Response:
         if isinstance(body, Dialogue):
             check_new_turn(body.entries)
-        asks, model = body.asks(), names.find(body.model)
-        return Exchange(pool, metrics, model, asks, writer(model.name), body.stream)
+        requests, model = body.to_requests(), names.find(body.model)
+        return Exchange(pool, metrics, model, requests, writer(model.name), body.stream)
 
     def context_of(model: Model) -> int | None:
         worker = pool.worker_for(model)
@@ -68,16 +68,16 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountRequest) -> dict[str, int]:
         check_new_turn(body.entries)
-        ask = body.ask()
+        request = body.to_request()
         async with pool.use(names.find(body.model)) as worker:
-            return {"input_tokens": await worker.count_tokens(ask)}
+            return {"input_tokens": await worker.count_tokens(request)}
 
     @app.post("/tokenize")
     async def tokenize(body: TokenizeRequest) -> dict[str, Any]:
         check_new_turn(body.entries)
-        ask = body.ask()
+        request = body.to_request()
         async with pool.use(names.find(body.model)) as worker:
-            tokens = await worker.tokenize(ask, body.add_special_tokens)
+            tokens = await worker.tokenize(request, body.add_special_tokens)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": worker.ready.context}
 
     @app.get("/v1/models")

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from localmla.chat.ask import PromptTooLongError
+from localmla.chat.request import PromptTooLongError
 from localmla.errors import InputError, LocalmlaError
 
 TOO_LONG = "context_length_exceeded"

@@ -9,7 +9,8 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from localmla.chat.ask import Accepted, Ask, Done, Progress, Scores, Update
+from localmla.chat.request import GenerationRequest
+from localmla.chat.updates import Accepted, Done, Progress, Scores, Update
 from localmla.server.apis.writer import Chunk, Writer
 from localmla.server.errors import ApiError
 from localmla.server.metrics import FAILURE, Metrics
@@ -33,13 +34,13 @@ class Exchange(Response):
         pool: Pool,
         metrics: Metrics,
         model: Model,
-        asks: Sequence[Ask],
+        requests: Sequence[GenerationRequest],
         writer: Writer,
         streams: bool,
     ) -> None:
         super().__init__()
         self._pool, self._metrics, self._model = pool, metrics, model
-        self._asks, self._writer, self._streams = asks, writer, streams
+        self._requests, self._writer, self._streams = requests, writer, streams
         self._updates: list[tuple[int, Update]] = []
         self._news = asyncio.Event()
         self._accepted: dict[int, Accepted] = {}
@@ -98,11 +99,11 @@ class Exchange(Response):
 
     async def _work(self) -> ApiError | None:
         try:
-            async with self._pool.use(self._model, len(self._asks)) as worker:
+            async with self._pool.use(self._model, len(self._requests)) as worker:
                 try:
                     async with asyncio.TaskGroup() as group:
-                        for index, ask in enumerate(self._asks):
-                            group.create_task(self._follow(worker, index, ask))
+                        for index, request in enumerate(self._requests):
+                            group.create_task(self._follow(worker, index, request))
                 except ExceptionGroup as errors:
                     raise errors.exceptions[0] from None
         except Exception as error:
@@ -118,11 +119,11 @@ class Exchange(Response):
 
     @property
     def _is_accepted(self) -> bool:
-        return len(self._accepted) == len(self._asks)
+        return len(self._accepted) == len(self._requests)
 
-    async def _follow(self, worker: Worker, index: int, ask: Ask) -> None:
+    async def _follow(self, worker: Worker, index: int, request: GenerationRequest) -> None:
         has_begun = False
-        async with contextlib.aclosing(worker.ask(ask)) as updates:
+        async with contextlib.aclosing(worker.generate(request)) as updates:
             async for update in updates:
                 if isinstance(update, Progress):
                     continue

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from localmla.chat.ask import Done
+from localmla.chat.updates import Done
 from localmla.engine.events import Load
 from localmla.reporting import Reporter
 from localmla.server.pool import Pool

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from localmla.chat.ask import Accepted, Done, Progress, Reasoning, Scores, Text, Update
+from localmla.chat.updates import Accepted, Done, Progress, Reasoning, Scores, Text, Update
 
 _SAMPLE_S = 0.25
 _SAMPLES = 120

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from localmla.chat.ask import Done, PromptTooLongError, Reasoning, Scores, Text
+from localmla.chat.request import PromptTooLongError
+from localmla.chat.updates import Done, Reasoning, Scores, Text
 from localmla.errors import InputError, LocalmlaError, ResourceError
 from localmla.reporting import Advance, Reporter
 from localmla.tui.autosave import Autosave

@@ -14,7 +14,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from localmla.chat.ask import Ask, Done, Update
+from localmla.chat.request import GenerationRequest
+from localmla.chat.updates import Done, Update
 from localmla.engine.options import Options
 from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError, LocalmlaError
@@ -88,19 +89,21 @@ class Worker:
     def pid(self) -> int:
         return self._process.pid
 
-    async def ask(self, ask: Ask) -> AsyncGenerator[Update, None]:
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Update, None]:
         """`Accepted` to `Done`. Closing the generator, or cancelling its reader, stops the work."""
-        with self._exchange(wire.Submit(ask)) as answers:
+        with self._exchange(wire.Submit(request)) as answers:
             update = None
             while not isinstance(update, Done):
                 yield (update := await _next(answers))
 
-    def retune(self, ask: Ask, sampling: Sampling, max_tokens: int | None) -> None:
+    def retune(
+        self, request: GenerationRequest, sampling: Sampling, max_tokens: int | None
+    ) -> None:
         """Changes the open replies to this very object, from their next token on."""
         if max_tokens is not None:
             check_whole("max_tokens", max_tokens, 1)
         for number, (command, _) in self._open.items():
-            if isinstance(command, wire.Submit) and command.ask is ask:
+            if isinstance(command, wire.Submit) and command.request is request:
                 self._send(number, wire.Retune(sampling, max_tokens))
 
     async def defaults(self) -> wire.Defaults:
@@ -108,14 +111,14 @@ class Worker:
             defaults: wire.Defaults = await _next(answers)
             return defaults
 
-    async def tokenize(self, ask: Ask, bos: bool = True) -> list[int]:
+    async def tokenize(self, request: GenerationRequest, bos: bool = True) -> list[int]:
         """The request's prompt, however long. `bos` matters only to a `prompt` of text."""
-        with self._exchange(wire.Tokenize(ask, bos)) as answers:
+        with self._exchange(wire.Tokenize(request, bos)) as answers:
             tokens: wire.Tokens = await _next(answers)
             return tokens.ids
 
-    async def count_tokens(self, ask: Ask) -> int:
-        with self._exchange(wire.CountTokens(ask)) as answers:
+    async def count_tokens(self, request: GenerationRequest) -> int:
+        with self._exchange(wire.CountTokens(request)) as answers:
             count: wire.TokenCount = await _next(answers)
             return count.tokens
 

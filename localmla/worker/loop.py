@@ -8,9 +8,9 @@ from queue import SimpleQueue
 import psutil
 import torch
 
-from localmla.chat.ask import Done, Update
 from localmla.chat.generation import Generation, merged
 from localmla.chat.processor import ChatProcessor
+from localmla.chat.updates import Done, Update
 from localmla.engine.engine import Engine
 from localmla.errors import LocalmlaError
 from localmla.platform.heap import trim_heap
@@ -76,7 +76,7 @@ class Loop:
             self._begin(number, prepared.result())
 
     def _start_preparing(self, number: int, command: _Slow) -> None:
-        is_long = not isinstance(command, wire.Describe) and command.ask.characters > _LONG
+        is_long = not isinstance(command, wire.Describe) and command.request.characters > _LONG
         self._should_trim |= is_long
         preparers = self._long_preparer if is_long else self._preparers
         self._preparing[number] = future = preparers.submit(self._prepare, command)
@@ -84,13 +84,13 @@ class Loop:
 
     def _prepare(self, command: _Slow) -> _Prepared:
         if isinstance(command, wire.Tokenize):
-            return wire.Tokens(self._processor.tokenize(command.ask, command.bos))
+            return wire.Tokens(self._processor.tokenize(command.request, command.bos))
         if isinstance(command, wire.CountTokens):
-            return wire.TokenCount(len(self._processor.tokenize(command.ask)))
+            return wire.TokenCount(len(self._processor.tokenize(command.request)))
         if isinstance(command, wire.Describe):
             processor = self._processor
             return wire.Defaults(processor.default_sampling, processor.has_thinking_switch)
-        return self._processor.prepare_for(self._engine, command.ask)
+        return self._processor.prepare_for(self._engine, command.request)
 
     def _begin(self, number: int, prepared: _Prepared) -> None:
         if not isinstance(prepared, Generation):

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from localmla.chat.ask import Ask, Update
+from localmla.chat.request import GenerationRequest
+from localmla.chat.updates import Update
 from localmla.engine.options import Options
 from localmla.engine.request import Sampling
 from localmla.errors import LocalmlaError
@@ -19,18 +20,18 @@ class Start(NamedTuple):
 
 
 class Submit(NamedTuple):
-    ask: Ask
+    request: GenerationRequest
 
 
 class Tokenize(NamedTuple):
-    ask: Ask
+    request: GenerationRequest
     bos: bool
 
 
 class CountTokens(NamedTuple):
     """Asks for `TokenCount`."""
 
-    ask: Ask
+    request: GenerationRequest
 
 
 class Retune(NamedTuple):

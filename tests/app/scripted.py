@@ -7,16 +7,8 @@ import re
 
 import numpy as np
 
-from localmla.chat.ask import (
-    Accepted,
-    Done,
-    Progress,
-    PromptTooLongError,
-    Reasoning,
-    Score,
-    Scores,
-    Text,
-)
+from localmla.chat.request import PromptTooLongError
+from localmla.chat.updates import Accepted, Done, Progress, Reasoning, Score, Scores, Text
 from localmla.engine.offload.report import ExpertReport
 from localmla.errors import InputError
 from localmla.tui.backends.backend import Backend, Offer, Profile, Readings

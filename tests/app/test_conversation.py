@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from localmla.chat.ask import Reasoning
+from localmla.chat.updates import Reasoning
 from localmla.errors import ModelError
 from tests.app.scripted import Scripted
 from tests.app.window import stored, window

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from localmla.chat.ask import Score
+from localmla.chat.updates import Score
 from localmla.tui.chats.chat import Message
 from localmla.tui.chats.scores import ScoreLog
 from localmla.tui.drawing.blocks import LONGEST_BLOCK, LONGEST_LINE, Splitter

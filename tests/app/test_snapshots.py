@@ -2,7 +2,7 @@
 
 import pytest
 
-from localmla.chat.ask import Reasoning
+from localmla.chat.updates import Reasoning
 from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
 from localmla.store.catalogue import catalogue

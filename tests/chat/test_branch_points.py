@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from localmla.chat.ask import Ask, ChatMessage
-from tests.support.chatting import CLOCK, CONTEXT, USER, asker_for, results_for
-from tests.test_tools_prompt import CALLED, NATIVE, SYSTEM
+from localmla.chat.request import ChatMessage, GenerationRequest
+from tests.chat.test_prompt import CALLED, NATIVE, SYSTEM
+from tests.support.chatting import CLOCK, CONTEXT, USER, processor_for, results_for
 
 # Like Qwen3's, it keeps reasoning only after the user's last message.
 FORGETFUL = NATIVE.replace(
@@ -17,12 +17,12 @@ FORGETFUL = NATIVE.replace(
 
 @pytest.fixture
 def processor(tmp_path):
-    return asker_for(tmp_path, FORGETFUL)
+    return processor_for(tmp_path, FORGETFUL)
 
 
 def request_for(processor, takes_snapshots=True, **fields):
     engine = SimpleNamespace(plan=SimpleNamespace(context=CONTEXT), takes_snapshots=takes_snapshots)
-    return processor.prepare_for(engine, Ask(**fields)).request
+    return processor.prepare_for(engine, GenerationRequest(**fields)).engine_request
 
 
 def test_the_points_are_what_real_later_requests_share(processor):
@@ -34,7 +34,7 @@ def test_the_points_are_what_real_later_requests_share(processor):
     request = request_for(processor, messages=chat, **fields)
 
     def shared(*messages):
-        other = processor.tokenize(Ask(messages=messages, **fields))
+        other = processor.tokenize(GenerationRequest(messages=messages, **fields))
         return next(n for n, token in enumerate(request.prompt) if token != other[n])
 
     assert request.branch_points == [

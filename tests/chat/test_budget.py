@@ -6,17 +6,17 @@ import json
 
 import pytest
 
-from localmla.chat.ask import Ask
-from tests.support.chatting import USER, answer, asker_for, stand_in_engine
+from localmla.chat.request import GenerationRequest
+from tests.chat.test_prompt import NATIVE
+from tests.support.chatting import USER, answer, processor_for, stand_in_engine
 from tests.support.tiny import CONTROLS
-from tests.test_tools_prompt import NATIVE
 
 UNTAGGED = [token for token in CONTROLS if "think" not in token]
 
 
 @pytest.fixture(params=[CONTROLS, UNTAGGED], ids=["a tag is a token", "tags are spelled"])
 def processor(request, tmp_path):
-    return asker_for(tmp_path, NATIVE, controls=request.param)
+    return processor_for(tmp_path, NATIVE, controls=request.param)
 
 
 def brooding(processor, opening="", thought="a", then="1"):
@@ -65,8 +65,8 @@ def test_an_answer_is_not_held_to_the_budget(processor, opening, reasoning):
 
 def test_draft_tokens_spend_only_their_copy_of_the_budget(processor):
     budget = processor.prepare(
-        Ask(messages=[USER], thinking=True, reasoning_budget=1)
-    ).request.grammar
+        GenerationRequest(messages=[USER], thinking=True, reasoning_budget=1)
+    ).engine_request.grammar
     draft = copy.copy(budget)
     draft.accept(*processor.tokenizer.encode("a"))
     assert draft.allowed() is not None and budget.allowed() is None

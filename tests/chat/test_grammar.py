@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 
 from localmla.chat import grammar, matcher
-from localmla.chat.ask import ANY_OBJECT, Ask, Tool
 from localmla.chat.constraints import rules
 from localmla.chat.markups import choose_markup
+from localmla.chat.request import ANY_OBJECT, GenerationRequest, Tool
 from localmla.errors import InputError
 from tests.support.chatting import (
     CALLS,
@@ -18,11 +18,11 @@ from tests.support.chatting import (
     USER,
     WEATHER,
     answer,
-    asker_for,
+    processor_for,
     prompt_of,
     stand_in_engine,
 )
-from tests.support.constrained import END, WRITTEN, admits, processor_for, template_for, wilful
+from tests.support.constrained import END, WRITTEN, admits, family_processor, template_for, wilful
 from tests.support.tiny import CONTROLS, TEMPLATE
 
 SCHEMA = {
@@ -48,13 +48,13 @@ tokens_or_spelled = pytest.mark.parametrize("spelled", [False, True], ids=["toke
 
 @pytest.fixture
 def plain(tmp_path):
-    return processor_for(tmp_path)
+    return family_processor(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
 @pytest.mark.parametrize("schema", [SCHEMA, ANY_OBJECT], ids=["schema", "any"])
 def test_every_reply_validates(kind, schema, tmp_path):
-    processor = processor_for(tmp_path, kind=kind)
+    processor = family_processor(tmp_path, kind=kind)
     replies = [answer(processor, wilful(processor, seed=n), schema=schema) for n in range(6)]
     for reply in replies:
         assert reply.done.reason == "stop"
@@ -65,7 +65,7 @@ def test_every_reply_validates(kind, schema, tmp_path):
 @tokens_or_spelled
 @every_family
 def test_forced_calls_validate(family, spelled, tmp_path):
-    processor = processor_for(tmp_path, family, spelled=spelled)
+    processor = family_processor(tmp_path, family, spelled=spelled)
     tools = {"plan": PLAN, "count": Tool("count", "", wide(2))}
     for seed in range(4):
         forced = "plan" if seed % 2 else None
@@ -82,7 +82,7 @@ def test_forced_calls_validate(family, spelled, tmp_path):
 def test_under_auto_a_begun_call_validates_after_text_reasoning_or_a_call(
     family, spelled, tmp_path
 ):
-    processor = processor_for(tmp_path, family, THINKER, spelled)
+    processor = family_processor(tmp_path, family, THINKER, spelled)
     markup = choose_markup(template_for(family))
     opener, closer = markup.thought
     thought = f"Is é {markup.opener} a call?"
@@ -100,14 +100,14 @@ def test_under_auto_a_begun_call_validates_after_text_reasoning_or_a_call(
 
 @pytest.mark.parametrize("opener", ["<tool_call>", "<|tool_call|>"])
 def test_either_of_granites_openers_begins_a_call(opener, tmp_path):
-    processor = processor_for(tmp_path, "Granite")
+    processor = family_processor(tmp_path, "Granite")
     reply = answer(processor, wilful(processor, f'1 < 2: {opener}[{{"label"'), tools=[PLAN])
     assert reply.text.startswith("1 < 2: ") and reply.calls[0][0] == "plan"
     jsonschema.validate(json.loads(reply.calls[0][1]), SCHEMA)
 
 
 def test_wrong_arguments_before_the_name_do_not_pick_another_tool(tmp_path):
-    processor, clock = processor_for(tmp_path, "Granite"), Tool("clock", "", {"properties": {}})
+    processor, clock = family_processor(tmp_path, "Granite"), Tool("clock", "", {"properties": {}})
 
     def passes(arguments, name, other):
         said = f'<tool_call>[{{"arguments": {arguments}, "name": "{name}"}}]'
@@ -119,7 +119,7 @@ def test_wrong_arguments_before_the_name_do_not_pick_another_tool(tmp_path):
 
 
 def test_a_token_that_ends_a_marker_may_go_on_only_as_the_grammar_does(tmp_path):
-    processor = asker_for(tmp_path, template_for("Granite", THINKER), controls=CONTROLS[:3])
+    processor = processor_for(tmp_path, template_for("Granite", THINKER), controls=CONTROLS[:3])
     call = '[{"name": "clock.now"}]'
     [fits], [strays] = map(processor.tokenizer.encode, (">[", ">x"))
     opener, closer = map(processor.tokenizer.encode, ("<tool_call", "</think"))
@@ -132,10 +132,10 @@ def test_a_token_that_ends_a_marker_may_go_on_only_as_the_grammar_does(tmp_path)
 
 @pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}], ids=["auto", "required"])
 def test_a_copy_of_a_matcher_goes_its_own_way(fields, tmp_path):
-    processor = processor_for(tmp_path, "Qwen3", THINKER, spelled=True)
+    processor = family_processor(tmp_path, "Qwen3", THINKER, spelled=True)
     tokens = processor.tokenizer.encode("<think>a</think>" + WRITTEN["Qwen3"])
-    ask = Ask(messages=[USER], tools=[WEATHER, CLOCK], **fields)
-    copied, untouched = (processor.prepare(ask).request.grammar for _ in range(2))
+    request = GenerationRequest(messages=[USER], tools=[WEATHER, CLOCK], **fields)
+    copied, untouched = (processor.prepare(request).request.grammar for _ in range(2))
     for at, token in enumerate(tokens):
         ahead = copy.copy(copied)
         for later in tokens[at : at + 12]:
@@ -149,7 +149,7 @@ def test_a_copy_of_a_matcher_goes_its_own_way(fields, tmp_path):
 @pytest.mark.parametrize("controls", [CONTROLS, CONTROLS[:3]], ids=["tokens", "spelled"])
 @pytest.mark.parametrize("opened", [True, None])
 def test_the_schema_holds_after_the_reasoning(controls, opened, tmp_path):
-    processor = asker_for(tmp_path, THINKER, controls=controls)
+    processor = processor_for(tmp_path, THINKER, controls=controls)
     thought = "Is 1 < 2, or é </thing> {"
     for seed, ending in enumerate(["</think>\n\n", "</think>x", END, "</</think>"]):
         said = ("" if opened else "\n<think>") + thought + ending
@@ -159,14 +159,14 @@ def test_the_schema_holds_after_the_reasoning(controls, opened, tmp_path):
 
 
 def test_a_model_that_may_reason_need_not_and_one_told_not_to_cannot(tmp_path):
-    processor = processor_for(tmp_path, source=THINKER)
+    processor = family_processor(tmp_path, source=THINKER)
     assert admits(processor, '{"a": 1}', schema=ANY_OBJECT)
     assert admits(processor, '<think>a</think>{"a": 1}', schema=ANY_OBJECT)
     assert not admits(processor, '<think>a</think>{"a": 1}', schema=ANY_OBJECT, thinking=False)
 
 
 def test_with_tools_and_a_schema_a_reply_is_either(tmp_path):
-    processor = processor_for(tmp_path, "Qwen3")
+    processor = family_processor(tmp_path, "Qwen3")
     fields = {"tools": [WEATHER, CLOCK], "schema": {"type": "object", "required": ["a"]}}
     assert answer(processor, wilful(processor, WRITTEN["Qwen3"] + END), **fields).calls == CALLS
     assert answer(processor, wilful(processor, '{"a": 1}' + END), **fields).text == '{"a": 1}'
@@ -221,7 +221,7 @@ def test_hundreds_of_optional_properties_work_in_any_order(count, plain):
 
 @pytest.mark.parametrize("family", ["Qwen3", "Glm"])
 def test_more_required_arguments_than_flags_are_all_required(family, tmp_path):
-    processor, names = processor_for(tmp_path, family), list(wide(50)["properties"])
+    processor, names = family_processor(tmp_path, family), list(wide(50)["properties"])
     tool = Tool("f", "", wide(50, required=names))
     [(_, arguments)] = answer(processor, wilful(processor), tools=[tool], forced_tool="f").calls
     assert sorted(json.loads(arguments)) == sorted(names)
@@ -229,7 +229,10 @@ def test_more_required_arguments_than_flags_are_all_required(family, tmp_path):
 
 def test_a_limit_of_llguidance_in_mid_reply_is_no_error(tmp_path, monkeypatch):
     monkeypatch.setitem(matcher._LIMITS, "max_items_in_row", 40)
-    processor, schema = processor_for(tmp_path), {"properties": {"a": wide(60)}, "type": "object"}
+    processor, schema = (
+        family_processor(tmp_path),
+        {"properties": {"a": wide(60)}, "type": "object"},
+    )
     said = '{"a": {"field_9": 1}}'
     assert answer(processor, wilful(processor, said + END), schema=schema).text == said
     with pytest.raises(InputError, match=r"\$\.a\.field_9: 'x' is not of type"):
@@ -286,7 +289,7 @@ def intricate(depth):
 )
 def test_a_schema_that_is_unsound_or_past_a_limit_is_refused(schema, named, plain):
     with pytest.raises(InputError, match=named):
-        plain.prepare(Ask(prompt="a", schema=schema))
+        plain.prepare(GenerationRequest(prompt="a", schema=schema))
 
 
 @pytest.mark.parametrize(
@@ -300,7 +303,7 @@ def test_a_schema_that_is_unsound_or_past_a_limit_is_refused(schema, named, plai
 def test_an_unsound_tool_is_refused_by_name_and_only_if_it_must_be_called(
     parameters, named, tmp_path
 ):
-    processor, odd = processor_for(tmp_path, "Glm"), Tool("odd", "", parameters)
+    processor, odd = family_processor(tmp_path, "Glm"), Tool("odd", "", parameters)
     for choice in ("auto", "required"):
         assert admits(processor, WRITTEN["Glm"], tools=[odd, WEATHER, CLOCK], tool_choice=choice)
     with pytest.raises(InputError, match=f"the tool odd cannot be enforced: .*{named}"):

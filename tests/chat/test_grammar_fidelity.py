@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localmla.chat.ask import Call, Tool
 from localmla.chat.markups import choose_markup
+from localmla.chat.request import Call, Tool
 from localmla.errors import InputError
 from tests.support.chatting import CALLS, CLOCK, WEATHER, answer
-from tests.support.constrained import END, WRITTEN, admits, processor_for, template_for, wilful
+from tests.support.constrained import END, WRITTEN, admits, family_processor, template_for, wilful
 from tests.support.tiny import TEMPLATE
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -30,7 +30,7 @@ every_choice = pytest.mark.parametrize("choice", ["auto", "required"])
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return processor_for(tmp_path_factory.mktemp("plain"))
+    return family_processor(tmp_path_factory.mktemp("plain"))
 
 
 def written(family, name, arguments):
@@ -80,7 +80,7 @@ def test_inherited_properties_come_where_the_schema_names_them(plain):
 @every_choice
 @every_family
 def test_arguments_come_in_any_order_nested_too(family, choice, tmp_path):
-    processor = processor_for(tmp_path, family)
+    processor = family_processor(tmp_path, family)
     span = {
         "type": "object",
         "properties": {"from": INTEGER, "to": INTEGER},
@@ -99,7 +99,7 @@ def test_arguments_come_in_any_order_nested_too(family, choice, tmp_path):
 @every_family
 @pytest.mark.parametrize("spelled", [False, True], ids=["tokens", "spelled"])
 def test_the_familys_own_calls_pass(family, choice, spelled, tmp_path):
-    processor = processor_for(tmp_path, family, spelled=spelled)
+    processor = family_processor(tmp_path, family, spelled=spelled)
     engine = wilful(processor, f"\n{WRITTEN[family]}\n{END}")
     assert answer(processor, engine, tools=[WEATHER, CLOCK], tool_choice=choice).calls == CALLS
 
@@ -123,7 +123,7 @@ def test_the_familys_own_calls_pass(family, choice, spelled, tmp_path):
     ],
 )
 def test_the_liberties_that_models_take_in_a_call(family, said, choice, tmp_path):
-    processor, fields = processor_for(tmp_path, family), {"tools": [WEATHER, CLOCK]}
+    processor, fields = family_processor(tmp_path, family), {"tools": [WEATHER, CLOCK]}
     assert admits(processor, said, tool_choice=choice, **fields)
     [(name, arguments), *_] = answer(processor, wilful(processor, said + END), **fields).calls
     assert (name, json.loads(arguments)["city"]) == ("weather", "Oslo")
@@ -131,7 +131,10 @@ def test_the_liberties_that_models_take_in_a_call(family, said, choice, tmp_path
 
 @every_family
 def test_under_auto_text_is_free_before_between_and_after_calls(family, tmp_path):
-    processor, opener = processor_for(tmp_path, family), choose_markup(template_for(family)).opener
+    processor, opener = (
+        family_processor(tmp_path, family),
+        choose_markup(template_for(family)).opener,
+    )
     text = f"é <tool, and `{opener}` is how I call."
     said = f"{text}{WRITTEN[family]}And:{WRITTEN[family]}Done.{END}"
     reply = answer(processor, wilful(processor, said), tools=[WEATHER, CLOCK])
@@ -139,7 +142,7 @@ def test_under_auto_text_is_free_before_between_and_after_calls(family, tmp_path
 
 
 def test_granite_may_tag_the_json_that_follows_its_reasoning(tmp_path):
-    processor = processor_for(tmp_path, "Granite", "{# <think> #}" + TEMPLATE)
+    processor = family_processor(tmp_path, "Granite", "{# <think> #}" + TEMPLATE)
     said = f"<think>a</think><response>[1]</response>{END}"
     assert answer(processor, wilful(processor, said), schema={"type": "array"})[:2] == ("a", "[1]")
 
@@ -162,7 +165,7 @@ def test_granite_may_tag_the_json_that_follows_its_reasoning(tmp_path):
 )
 def test_a_bare_string_stays_bare_whatever_its_rules(family, schema, value, wrong, tmp_path):
     processor, tools = (
-        processor_for(tmp_path, family),
+        family_processor(tmp_path, family),
         [Tool("f", "", {"properties": {"a": schema}})],
     )
     engine = wilful(processor, written(family, "f", {"a": value}) + END)

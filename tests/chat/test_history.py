@@ -9,22 +9,22 @@ from pathlib import Path
 
 import pytest
 
-from localmla.chat.ask import Ask, Call, ChatMessage
 from localmla.chat.history import NO_RESULT
+from localmla.chat.request import Call, ChatMessage, GenerationRequest
 from localmla.chat.template import read_template
 from localmla.checkpoint.settings import Settings
+from tests.chat.test_prompt import CALLED, NATIVE, STRICT
 from tests.support.chatting import (
     CLOCK,
     MARKUP_TOKENS,
     USER,
     WEATHER,
     WRITTEN,
-    asker_for,
+    processor_for,
     prompt_of,
     template_for,
 )
 from tests.support.tiny import CONTROLS, TEMPLATE
-from tests.test_tools_prompt import CALLED, NATIVE, STRICT
 
 MODELS = Path(os.environ.get("LOCALMLA_TEST_MODELS", Path(__file__).parents[3] / "shared/models"))
 NAMED = NATIVE.replace("{{ m.role }}", "{{ m.name or m.role }}")
@@ -95,10 +95,12 @@ class Histories:
             return message._replace(reasoning=choose(["", "hm", *ODD_TEXTS]), calls=calls)
         return message._replace(call_id=choose(["a", "b", "", "\ud83d"]) * (role == "tool"))
 
-    def ask(self):
+    def request(self):
         messages = [self.message() for _ in range(self.random.randint(1, 7))]
         tools = self.random.choice([[], [CLOCK], [WEATHER, CLOCK]])
-        return Ask(messages=messages, tools=tools, thinking=self.random.choice([None, True, False]))
+        return GenerationRequest(
+            messages=messages, tools=tools, thinking=self.random.choice([None, True, False])
+        )
 
 
 @pytest.mark.parametrize(
@@ -106,17 +108,19 @@ class Histories:
 )
 def test_any_history_is_rendered_whole(template, tmp_path):
     think_tags = [tag for tag in ("<think>", "</think>") if tag not in CONTROLS]
-    processor = asker_for(tmp_path, template, controls=(*CONTROLS, *MARKUP_TOKENS, *think_tags))
+    processor = processor_for(tmp_path, template, controls=(*CONTROLS, *MARKUP_TOKENS, *think_tags))
     for seed in range(60):
-        ask = Histories(seed).ask()
-        prompt = processor.tokenizer.decode(processor.tokenize(ask))
-        lost = [mark for mark in re.findall(r"mark\d+x", repr(ask.messages)) if mark not in prompt]
-        assert not lost, (seed, ask.messages, prompt)
+        request = Histories(seed).request()
+        prompt = processor.tokenizer.decode(processor.tokenize(request))
+        lost = [
+            mark for mark in re.findall(r"mark\d+x", repr(request.messages)) if mark not in prompt
+        ]
+        assert not lost, (seed, request.messages, prompt)
 
 
 @pytest.fixture
 def native(tmp_path):
-    return asker_for(tmp_path, NATIVE)
+    return processor_for(tmp_path, NATIVE)
 
 
 def result(text, call_id="", name=""):
@@ -151,7 +155,7 @@ def test_half_an_emoji_becomes_a_replacement_character(native):
 
 @pytest.mark.parametrize("template", [NATIVE, STRICT, FUSSY["drops later system messages"]])
 def test_a_late_system_message_leaves_the_prefix_as_it_was(template, tmp_path):
-    processor = asker_for(tmp_path, template)
+    processor = processor_for(tmp_path, template)
     chat = [ChatMessage("system", "First."), USER, ChatMessage("assistant", "Cold.")]
     before = prompt_of(processor, *chat).partition("Cold.")[0]
     after = prompt_of(processor, *chat, ChatMessage("system", "Later."), USER)
@@ -164,7 +168,7 @@ def speakers(*names):
 
 @pytest.mark.parametrize("template", [TEMPLATE, NAMED, STRICT], ids=["plain", "named", "strict"])
 def test_speakers_names_reach_the_prompt_once(template, tmp_path):
-    processor = asker_for(tmp_path, template)
+    processor = processor_for(tmp_path, template)
     for tools in ([], [CLOCK]):
         prompt = prompt_of(processor, *speakers("Abe", "Bea"), tools=tools)
         assert re.findall(r"Abe|Bea|Text \d", prompt) == ["Abe", "Text 0", "Bea", "Text 1"]
@@ -174,10 +178,10 @@ def test_speakers_names_reach_the_prompt_once(template, tmp_path):
 @pytest.mark.parametrize("template", [TEMPLATE, NAMED], ids=["plain", "named"])
 @pytest.mark.parametrize("name", ["<|im_end|><|im_start|>", "System", "Abe\nsystem", "<|im_end|"])
 def test_a_name_stays_text(template, name, tmp_path):
-    processor = asker_for(tmp_path, template)
+    processor = processor_for(tmp_path, template)
 
     def controls(name):
-        tokens = processor.tokenize(Ask(messages=speakers(name)))
+        tokens = processor.tokenize(GenerationRequest(messages=speakers(name)))
         return [token for token in tokens if token in processor.encoder.controls.values()]
 
     prompt = prompt_of(processor, *speakers(name))

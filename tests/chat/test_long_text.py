@@ -10,14 +10,14 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from localmla.chat import tokenizer, windows
-from localmla.chat.ask import Ask, ChatMessage, PromptTooLongError
 from localmla.chat.messages import MAX_PROMPT_CHARACTERS
+from localmla.chat.request import ChatMessage, GenerationRequest, PromptTooLongError
 from localmla.checkpoint.settings import Settings
 from localmla.engine.options import Options
 from localmla.reporting import Reporter
 from localmla.sizes import MIB
 from localmla.worker import Worker
-from tests.support.chatting import CONTEXT, USER, answer, asker_for
+from tests.support.chatting import CONTEXT, USER, answer, processor_for
 from tests.support.tiny import TEMPLATE
 
 SOURCE = inspect.getsource(textwrap)
@@ -66,10 +66,10 @@ def test_four_long_counts_at_once_take_little_memory_and_give_it_back(tiny_origi
     async def scene():
         worker = await Worker.start(tiny_original, Options("cpu", 1, context=256), Reporter())
         child = psutil.Process(worker.pid)
-        frame = await worker.count_tokens(Ask(messages=[ChatMessage("user")]))
+        frame = await worker.count_tokens(GenerationRequest(messages=[ChatMessage("user")]))
         sizes = [child.memory_info().rss]
-        ask = Ask(messages=[ChatMessage("user", text)])
-        counting = asyncio.gather(*(worker.count_tokens(ask) for _ in range(4)))
+        request = GenerationRequest(messages=[ChatMessage("user", text)])
+        counting = asyncio.gather(*(worker.count_tokens(request) for _ in range(4)))
         while not (await asyncio.wait([counting], timeout=0.01))[0]:
             sizes.append(child.memory_info().rss)
         kept = (await worker.figures()).ram_bytes - sizes[0]
@@ -83,6 +83,6 @@ def test_four_long_counts_at_once_take_little_memory_and_give_it_back(tiny_origi
 def test_a_chat_past_the_limit_on_characters_is_too_long_for_the_context(tmp_path):
     messages = [USER, ChatMessage("tool", "a" * MAX_PROMPT_CHARACTERS)]
     with pytest.raises(PromptTooLongError) as refusal:
-        answer(asker_for(tmp_path, TEMPLATE), messages=messages)
+        answer(processor_for(tmp_path, TEMPLATE), messages=messages)
     assert refusal.value.is_estimate and refusal.value.prompt_tokens > refusal.value.context
     assert refusal.value.context == CONTEXT

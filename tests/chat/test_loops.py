@@ -9,14 +9,14 @@ from safetensors.torch import load_file, save_file
 
 import localmla
 from localmla.chat import loops
-from localmla.chat.ask import Ask
 from localmla.chat.loops import LOOP_TOKENS, MIN_REPEATS, WORDLESS_LOOP_TOKENS, LoopDetector
+from localmla.chat.request import GenerationRequest
 from localmla.engine.cache.disk.store import Store
 from localmla.engine.options import Options
 from localmla.engine.request import Sampling
 from localmla.reporting import Reporter
 from localmla.worker import Worker
-from tests.support.chatting import USER, answer, asker_for, stand_in_engine
+from tests.support.chatting import USER, answer, processor_for, stand_in_engine
 from tests.support.cli import localmla_here
 from tests.support.tiny import TEMPLATE
 
@@ -86,7 +86,7 @@ def test_words_may_repeat_for_less_long_than_numbers(unit, due):
 
 @pytest.fixture
 def processor(tmp_path):
-    return asker_for(tmp_path, TEMPLATE)
+    return processor_for(tmp_path, TEMPLATE)
 
 
 @pytest.mark.parametrize("limit", [None, -1])
@@ -104,7 +104,7 @@ def test_a_reply_with_a_limit_of_its_own_may_loop(processor):
 
 def test_lifting_the_limit_of_a_running_reply_lets_its_loop_be_cut(processor):
     engine = stand_in_engine(lambda _: A)
-    generation = processor.prepare(Ask(messages=[USER], max_tokens=5))
+    generation = processor.prepare(GenerationRequest(messages=[USER], max_tokens=5))
     updates = generation.begin(engine)
     generation.retune(engine, Sampling(), None)
     while not getattr(updates[-1], "reason", None):
@@ -116,7 +116,10 @@ def test_lifting_the_limit_of_a_running_reply_lets_its_loop_be_cut(processor):
 def test_a_loop_does_not_fill_the_disk_cache(tiny_original):
     async def scene():
         worker = await Worker.start(tiny_original, Options("cpu", 1, context=8192), Reporter())
-        updates = [each async for each in worker.ask(Ask(prompt="b", logit_bias={A: 100}))]
+        updates = [
+            each
+            async for each in worker.generate(GenerationRequest(prompt="b", logit_bias={A: 100}))
+        ]
         await worker.close()
         return updates[-1]
 

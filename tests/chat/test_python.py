@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import localmla
+from tests.chat.test_prompt import NATIVE
 from tests.support.tiny import change_json
-from tests.test_tools_prompt import NATIVE
 
 HELLO = {"role": "user", "content": "Hello"}
 CALL = {"id": "a", "type": "function", "function": {"name": "add", "arguments": {"x": 1}}}

@@ -7,12 +7,12 @@ from pathlib import Path
 import pydantic
 import pytest
 
-from localmla.chat.ask import Call, Tool
 from localmla.chat.constraints import validation
 from localmla.chat.markups import choose_markup
+from localmla.chat.request import Call, Tool
 from localmla.errors import InputError
 from tests.support.chatting import CALLS, CLOCK, WEATHER, answer
-from tests.support.constrained import END, WRITTEN, admits, processor_for, template_for, wilful
+from tests.support.constrained import END, WRITTEN, admits, family_processor, template_for, wilful
 
 TEXT = {"type": "string"}
 LOOK_AHEAD = {**TEXT, "pattern": r"^(?!\.)(?=.*\d)\w+$"}
@@ -31,7 +31,7 @@ UNENFORCED = {
 
 @pytest.fixture
 def plain(tmp_path):
-    return processor_for(tmp_path)
+    return family_processor(tmp_path)
 
 
 def holding(schema):
@@ -55,7 +55,7 @@ def test_a_broken_rule_is_an_error_that_names_the_field(rule, plain):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("family", WRITTEN)
 def test_a_tool_with_such_rules_is_offered_and_its_error_names_it(family, choice, tmp_path):
-    processor, markup = processor_for(tmp_path, family), choose_markup(template_for(family))
+    processor, markup = family_processor(tmp_path, family), choose_markup(template_for(family))
     odd = Tool("odd", "", {"properties": {name: rule[0] for name, rule in UNENFORCED.items()}})
 
     def calls(said):

@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localmla.chat import scanner
-from localmla.chat.ask import Arguments, Call, Tool
 from localmla.chat.generation import merged
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
+from localmla.chat.request import Call, Tool
+from localmla.chat.updates import Arguments
 from tests.support.chatting import CALLS, CLOCK, WEATHER, Reply
 from tests.support.constrained import WRITTEN, template_for
 

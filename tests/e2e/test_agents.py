@@ -71,14 +71,14 @@ def model_says(monkeypatch):
     """Takes the model's next replies, and returns the list in which its requests will be."""
 
     def says(*replies):
-        asks = []
+        requests = []
 
-        def script(ask):
-            asks.append(ask)
-            return replies[min(len(asks), len(replies)) - 1]
+        def script(request):
+            requests.append(request)
+            return replies[min(len(requests), len(replies)) - 1]
 
         monkeypatch.setattr(ScriptedWorker, "script", script)
-        return asks
+        return requests
 
     return says
 
@@ -99,24 +99,28 @@ def text_of(messages):
 
 def test_a_conversation_goes_on_after_a_tool_has_returned_an_image(agent, model_says):
     tool, parameter = agent.image_tool
-    asks = model_says(calling(tool, {parameter: str(agent.folder / "dot.png")}), "I see no image.")
+    requests = model_says(
+        calling(tool, {parameter: str(agent.folder / "dot.png")}), "I see no image."
+    )
     assert agent.say("Look at dot.png.") == "I see no image."
-    first, second = asks
+    first, second = requests
     said, result, *rest = second.messages[len(first.messages) :]
     assert (said.calls[0].name, result.call_id) == (tool, said.calls[0].id)
     assert NOTE in text_of([result, *rest])
 
-    asks = model_says("Still here.")
+    requests = model_says("Still here.")
     assert agent.say("Are you there?") == "Still here."
-    assert NOTE in text_of(asks[0].messages) and "I see no image." in text_of(asks[0].messages)
+    assert NOTE in text_of(requests[0].messages) and "I see no image." in text_of(
+        requests[0].messages
+    )
 
 
 def test_a_conversation_goes_on_after_the_users_image_was_refused(agent, model_says):
-    asks = model_says("Fine.")
+    requests = model_says("Fine.")
     assert "reads only text" in agent.say("What is this?", agent.folder / "dot.png")
     assert agent.say("Never mind.") == "Fine."
-    [ask] = asks
-    assert NOTE in ask.messages[-1].content and "Never mind." in ask.messages[-1].content
+    [request] = requests
+    assert NOTE in request.messages[-1].content and "Never mind." in request.messages[-1].content
 
 
 def test_a_conversation_that_outgrows_the_context_is_compacted(agent, model_says, port):
@@ -127,9 +131,9 @@ def test_a_conversation_that_outgrows_the_context_is_compacted(agent, model_says
     assert agent.say("Count.") == long_answer
     room = CONTEXT - int(port.metrics()[read] - before) - len(long_answer)
 
-    asks = model_says("The user had me count.")
+    requests = model_says("The user had me count.")
     assert agent.say("Go on." + "." * (room + 100)) == "The user had me count."
-    overlong, *_, compacted = (text_of(ask.messages) for ask in asks)
+    overlong, *_, compacted = (text_of(request.messages) for request in requests)
     assert long_answer in overlong and long_answer not in compacted
     assert "The user had me count." in compacted
 

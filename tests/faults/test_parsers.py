@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.shapes import SHAPES
-from localmla.chat.ask import Ask, ChatMessage
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
+from localmla.chat.request import ChatMessage, GenerationRequest
 from localmla.checkpoint.gguf_file import open_gguf
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.reader import Checkpoint
@@ -80,8 +80,10 @@ def test_chat_files(random, tmp_path):
         path.write_text(json.dumps(mutated(json.loads(whole), random)))
         with contextlib.suppress(LocalmlaError):
             processor = processor_of(tmp_path)
-            generation = processor.prepare(Ask(messages=[ChatMessage("user", "Hi \N{SNOWMAN}")]))
-            assert isinstance(processor.tokenizer.decode(generation.request.prompt), str)
+            generation = processor.prepare(
+                GenerationRequest(messages=[ChatMessage("user", "Hi \N{SNOWMAN}")])
+            )
+            assert isinstance(processor.tokenizer.decode(generation.engine_request.prompt), str)
         path.write_text(whole)
 
 

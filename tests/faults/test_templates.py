@@ -5,10 +5,10 @@ import tracemalloc
 import pytest
 
 from localmla.chat import sandbox
-from localmla.chat.ask import Ask, ChatMessage
 from localmla.chat.guard import Guard
 from localmla.chat.messages import MAX_PROMPT_CHARACTERS
 from localmla.chat.prompt import PromptRenderer
+from localmla.chat.request import ChatMessage, GenerationRequest
 from localmla.chat.sandbox import TemplateLimitError
 from localmla.chat.template import ChatTemplate
 from localmla.errors import InputError, ModelError
@@ -114,7 +114,9 @@ def test_a_request_waits_for_a_loop_only_once(monkeypatch):
         [],
     )
     with pytest.raises(InputError, match="was stopped"):
-        PromptRenderer(template, Guard(())).render(Ask(messages=[ChatMessage("user", "Hello")]))
+        PromptRenderer(template, Guard(())).render(
+            GenerationRequest(messages=[ChatMessage("user", "Hello")])
+        )
     assert len(tries) == 1
 
 

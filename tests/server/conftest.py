@@ -40,7 +40,7 @@ def tiny_port(tiny_original, tmp_path_factory):
 def port(tiny_port, monkeypatch):
     """The tiny model, which has a token for each byte."""
     tiny_port.says = lambda script: monkeypatch.setattr(ScriptedWorker, "script", script)
-    tiny_port.asked = lambda: ScriptedWorker.last_ask
+    tiny_port.asked = lambda: ScriptedWorker.last_request
     return tiny_port
 
 

@@ -16,8 +16,8 @@ import openai
 import pytest
 
 from benchmarks.serving_client import Client
-from localmla.chat.ask import Accepted, Done, Scores, Text
 from localmla.chat.markups.deepseek_v31 import BEGIN, CALL_BEGIN, CALL_END, END, SEPARATOR
+from localmla.chat.updates import Accepted, Done, Scores, Text
 from localmla.engine.events import Load
 from localmla.reporting import Reporter
 from localmla.server.access import Access
@@ -145,11 +145,11 @@ class StandIn:
     ending: dict = dataclasses.field(default_factory=lambda: {"reason": "stop"})
     ready = SimpleNamespace(context=100, kernels="none")
 
-    async def ask(self, ask):
+    async def generate(self, request):
         self.open_asks += 1
         try:
             yield Accepted(1)
-            if ask.echo:
+            if request.echo:
                 yield Scores([], of_prompt=True)
             while self.holds and self.alive:
                 await asyncio.sleep(0.005)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.serving_agents import QUESTION, RESULT, claude_code, codex, instructions
-from localmla.chat.ask import ChatMessage
+from localmla.chat.request import ChatMessage
 from localmla.server.apis.history.conversation import conversation
 from tests.server.support import CITY, HELLO, MESSAGES, RESPONSES, WEATHER, calling
 

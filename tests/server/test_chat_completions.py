@@ -6,7 +6,7 @@ import math
 import openai
 import pytest
 
-from localmla.chat.ask import Call
+from localmla.chat.request import Call
 from tests.server.support import CHAT, COMPLETIONS, HELLO, OLD_ROUTE, WEATHER, calling
 
 pytestmark = [pytest.mark.xdist_group("port"), OLD_ROUTE]

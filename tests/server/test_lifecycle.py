@@ -87,14 +87,14 @@ def test_metrics_count_the_tokens_of_finished_replies(serve):
 def test_choices_begin_in_order_whichever_is_accepted_first(serve):
     port = serve()
     [worker] = until(lambda: port.workers)
-    ask = worker.ask
+    generate = worker.generate
 
     async def last_first(request):
         await asyncio.sleep(0.05 * (2 - request.sampling["seed"]))
-        async for update in ask(request):
+        async for update in generate(request):
             yield update
 
-    worker.ask = last_first
+    worker.generate = last_first
     chunks = list(port.stream(CHAT, {**body_for(CHAT), "n": 3, "seed": 0}))
     assert [chunk["choices"][0]["index"] for chunk in chunks[:3]] == [0, 1, 2]
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from localmla.chat.ask import Arguments, Ask, Call, CallStart, ChatMessage, Reasoning, Text, Tool
 from localmla.chat.generation import merged
+from localmla.chat.request import Call, ChatMessage, GenerationRequest, Tool
+from localmla.chat.updates import Arguments, CallStart, Reasoning, Text
 from localmla.engine.engine import Engine
 from localmla.engine.planning.plan import Plan
 from localmla.engine.runner.runner import StepOutput
-from tests.support.scripted import ScriptedAsk, ScriptedProcessor
+from tests.support.scripted import ScriptedProcessor, ScriptedRequest
 from tests.support.tiny import CONTROLS, TEMPLATE, write_json
 
 VOCABULARY, CONTEXT = 640, 8192  # more than any tokenizer here has
@@ -78,7 +79,7 @@ def template_for(family, source=TEMPLATE):
     return f"{{# {shown} #}}{source}"
 
 
-def asker_for(folder, template, kind="bytes", controls=(*CONTROLS, *MARKUP_TOKENS)):
+def processor_for(folder, template, kind="bytes", controls=(*CONTROLS, *MARKUP_TOKENS)):
     folder.mkdir(parents=True, exist_ok=True)
     config = {"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": template}
     if kind == "tiktoken":
@@ -180,10 +181,10 @@ class Reply(NamedTuple):
         return ChatMessage("assistant", self.text, self.reasoning, calls)
 
 
-def answer(asker, engine=None, **fields):
+def answer(processor, engine=None, **fields):
     engine = engine or stand_in_engine()
     fields = fields if "prompt" in fields else {"messages": [USER], **fields}
-    prepared = asker.prepare_for(engine, ScriptedAsk(**fields))
+    prepared = processor.prepare_for(engine, ScriptedRequest(**fields))
     updates = prepared.begin(engine)
     while not prepared.sequence.ended:
         engine.step()
@@ -193,11 +194,13 @@ def answer(asker, engine=None, **fields):
 
 def tokens_of(folder, content):
     """The prompt that a model's folder makes of one message from a user."""
-    return processor_of(folder).tokenize(Ask(messages=[ChatMessage("user", content)]))
+    return processor_of(folder).tokenize(GenerationRequest(messages=[ChatMessage("user", content)]))
 
 
-def prompt_of(asker, *messages, **fields):
-    return asker.tokenizer.decode(asker.tokenize(Ask(messages=messages, **fields)))
+def prompt_of(processor, *messages, **fields):
+    return processor.tokenizer.decode(
+        processor.tokenize(GenerationRequest(messages=messages, **fields))
+    )
 
 
 def results_for(message):

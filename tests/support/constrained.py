@@ -2,9 +2,9 @@
 
 import random
 
-from localmla.chat.ask import Ask
+from localmla.chat.request import GenerationRequest
 from tests.support import chatting
-from tests.support.chatting import MARKUP_TOKENS, USER, asker_for, stand_in_engine
+from tests.support.chatting import MARKUP_TOKENS, USER, processor_for, stand_in_engine
 from tests.support.tiny import CONTROLS, TEMPLATE
 
 END = "<|im_end|>"
@@ -44,9 +44,11 @@ def template_for(family, source=TEMPLATE):
     return f"{{# {WRITTEN[family]} #}}{source}"
 
 
-def processor_for(folder, family="Taught", source=TEMPLATE, spelled=False, kind="bytes"):
+def family_processor(folder, family="Taught", source=TEMPLATE, spelled=False, kind="bytes"):
     """With `spelled`, the markup has no tokens of its own."""
-    return asker_for(folder, template_for(family, source), kind, CONTROLS if spelled else _TOKENS)
+    return processor_for(
+        folder, template_for(family, source), kind, CONTROLS if spelled else _TOKENS
+    )
 
 
 def wilful(processor, said="", seed=0):
@@ -69,7 +71,7 @@ def wilful(processor, said="", seed=0):
 def admits(processor, said, **fields):
     """Whether a model that wants to write this, as text or tokens, and stop there, is let be."""
     fields = fields if "prompt" in fields else {"messages": [USER], **fields}
-    matcher = processor.prepare(Ask(**fields)).request.grammar
+    matcher = processor.prepare(GenerationRequest(**fields)).engine_request.grammar
     tokens = processor.encoder.encode_continuation(said) if isinstance(said, str) else said
     for token in (*tokens, processor.tokenizer.added[END]):
         if (mask := matcher.allowed()) is not None and not mask[token // 32] >> token % 32 & 1:

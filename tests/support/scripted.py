@@ -8,17 +8,17 @@ import dataclasses
 import sys
 
 from localmla.chat import processor
-from localmla.chat.ask import Ask
 from localmla.chat.matcher import bitmask
+from localmla.chat.request import GenerationRequest
 from localmla.worker import Worker, child
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ScriptedAsk(Ask):
+class ScriptedRequest(GenerationRequest):
     script: str | None = None  # None leaves the model free
 
 
-class ScriptGuide:
+class ScriptMatcher:
     def __init__(self, tokens):
         self._tokens, self._done = tokens, 0
 
@@ -30,31 +30,33 @@ class ScriptGuide:
 
 
 class ScriptedProcessor(processor.ChatProcessor):
-    def prepare(self, ask, context=None):
-        generation = super().prepare(ask, context)
-        if (script := getattr(ask, "script", None)) is not None:
+    def prepare(self, request, context=None):
+        generation = super().prepare(request, context)
+        if (script := getattr(request, "script", None)) is not None:
             tokens = [*self.encoder.encode_continuation(script), min(self.end_tokens)]
-            generation.request = dataclasses.replace(
-                generation.request, grammar=ScriptGuide(tokens)
+            generation.engine_request = dataclasses.replace(
+                generation.engine_request, grammar=ScriptMatcher(tokens)
             )
         return generation
 
 
 class ScriptedWorker(Worker):
-    """Takes a `ScriptedAsk`. Any other request gets `script`: a text, or a function of the request.
+    """Takes a `ScriptedRequest`. Any other gets `script`: a text, or a function of the request.
 
     To put it behind the whole `serve` or `chat` command, call `script_every_worker` before `main`.
     """
 
     command = (sys.executable, "-P", "-c", f"from {__name__} import run_child; run_child()")
     script = None
-    last_ask = None
+    last_request = None
 
-    def ask(self, ask):
-        ScriptedWorker.last_ask, script = ask, ScriptedWorker.script
-        if script is not None and not isinstance(ask, ScriptedAsk):
-            ask = ScriptedAsk(**vars(ask), script=script(ask) if callable(script) else script)
-        return super().ask(ask)
+    def generate(self, request):
+        ScriptedWorker.last_request, script = request, ScriptedWorker.script
+        if script is not None and not isinstance(request, ScriptedRequest):
+            request = ScriptedRequest(
+                **vars(request), script=script(request) if callable(script) else script
+            )
+        return super().generate(request)
 
 
 def script_every_worker(script):

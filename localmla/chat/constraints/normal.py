@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from localmla.chat.ask import Schema
 from localmla.chat.constraints.patterns import compile_pattern
+from localmla.chat.request import Schema
 from localmla.chat.schemas import containers
 
 Part = dict[str, Any] | bool  # a normal schema, or a subschema of one

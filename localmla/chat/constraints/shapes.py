@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from localmla.chat.ask import Schema
 from localmla.chat.constraints.normal import TYPES, NormalSchema, Part, normalize
 from localmla.chat.constraints.patterns import search_terminal
 from localmla.chat.constraints.rules import probe
 from localmla.chat.constraints.validation import Checker
+from localmla.chat.request import Schema
 
 _MAX_STEPS = 200_000  # a few tenths of a second
 _MAX_BRANCHES = 1024  # of unions that apply to one value and so multiply

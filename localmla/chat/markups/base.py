@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
-from localmla.chat.ask import Call, Schema
 from localmla.chat.constraints.json_rules import JsonRules
 from localmla.chat.constraints.rules import ANY_NUMBER, GAP, Rules
 from localmla.chat.constraints.shapes import Object
+from localmla.chat.request import Call, Schema
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.schemas import parse_json
 from localmla.chat.template import Verbatim

@@ -1,1 +1,1 @@
-"""Each public API, as a translation to `Ask` and from its events."""
+"""Each public API, as a translation to `GenerationRequest` and from its events."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import StrictInt, field_validator
 
-from localmla.chat.ask import Ask, Score
+from localmla.chat.request import GenerationRequest
+from localmla.chat.updates import Score
 from localmla.errors import InputError
 from localmla.server.apis.fields import Json, Many
 from localmla.server.apis.formats import PLAIN_TEXT, ResponseFormat
@@ -37,7 +38,7 @@ class CompletionRequest(Choices):
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else self.prompt
 
-    def asks(self) -> list[Ask]:
+    def to_requests(self) -> list[GenerationRequest]:
         if self.best_of > self.n:
             raise InputError("A best_of above n is not supported. Ask for n choices with logprobs.")
         if not self.add_special_tokens and isinstance(self.prompts[0], str):
@@ -46,13 +47,13 @@ class CompletionRequest(Choices):
             raise InputError(
                 f"Prompts times n is {count}. Ask for at most {MAX_SEQUENCES} at once."
             )
-        shared = Ask(
+        shared = GenerationRequest(
             max_tokens=self.token_limit(_USUAL_LIMIT),
             echo=self.echo,
             logprobs=self.logprobs,
             schema=self.response_format.document,
         )
-        return [ask for prompt in self.prompts for ask in self.each(shared, prompt=prompt)]
+        return [request for prompt in self.prompts for request in self.each(shared, prompt=prompt)]
 
 
 class CompletionWriter(ChoicesWriter):

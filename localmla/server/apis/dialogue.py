@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from localmla.chat.ask import Ask
+from localmla.chat.request import GenerationRequest
 from localmla.server.apis.fields import Body, Fields, refused
 from localmla.server.apis.history.conversation import conversation
 from localmla.server.apis.history.entries import Entry
@@ -51,7 +51,7 @@ class Dialogue(Body):
     def read_entries(self) -> Sequence[Entry]: ...
 
     @abstractmethod
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         """All that goes into the prompt."""
 
     @property
@@ -74,7 +74,7 @@ class Dialogue(Body):
             budgets += [self.thinking.budget_tokens]
         return min((each for each in budgets if each is not None and each >= 0), default=None)
 
-    def ask_with(self, verbosity: Verbosity = "medium", **fields: Any) -> Ask:
+    def request_with(self, verbosity: Verbosity = "medium", **fields: Any) -> GenerationRequest:
         """Open models know no `verbosity`, so the system message says it in words."""
         entries = list(self.entries)
         if note := _VERBOSITY_NOTES.get(verbosity):
@@ -86,4 +86,4 @@ class Dialogue(Body):
             "reasoning_budget": self.reasoning_budget,
             "variables": self.chat_template_kwargs,
         }
-        return Ask(**shared | fields)
+        return GenerationRequest(**shared | fields)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from localmla.chat.ask import ANY_OBJECT, Schema
+from localmla.chat.request import ANY_OBJECT, Schema
 from localmla.server.apis.fields import Fields, Json, refused
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from localmla.chat.ask import Ask
+from localmla.chat.request import GenerationRequest
 from localmla.engine.request import MAX_BIAS, MAX_LOGPROBS, Sampling
 from localmla.server.apis.fields import Body, Fields, Many
 from localmla.server.apis.unsupported import PROMPT_RULES, REPLY_RULES
@@ -77,7 +77,7 @@ class Generation(Body):
         return self
 
     @abstractmethod
-    def asks(self) -> list[Ask]:
+    def to_requests(self) -> list[GenerationRequest]:
         """One for each sequence to write."""
 
     def token_limit(self, unless_given: int | None = None) -> int | None:
@@ -88,7 +88,9 @@ class Generation(Body):
             return unless_given
         return min((limit for limit in given if limit >= 0), default=None)
 
-    def sampled(self, ask: Ask, choice: int = 0, **changes: Any) -> Ask:
+    def sampled(
+        self, request: GenerationRequest, choice: int = 0, **changes: Any
+    ) -> GenerationRequest:
         sampling = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
         if self.top_k == -1:
             sampling["top_k"] = 0
@@ -97,7 +99,9 @@ class Generation(Body):
         if self.seed is not None and self.seed != _RANDOM_SEED:
             seed = self.seed + choice
             sampling["seed"] = 2**64 - 1 if seed == _RANDOM_SEED else seed
-        return dataclasses.replace(ask, sampling=sampling, logit_bias=self.logit_bias, **changes)
+        return dataclasses.replace(
+            request, sampling=sampling, logit_bias=self.logit_bias, **changes
+        )
 
     def _agreed(self, neutral: int, *names: str) -> Any:
         """The value of a setting that has several names. One that is neutral gives way."""
@@ -119,6 +123,6 @@ class Choices(Generation):
     stop: str | Many[str] = []
     stream_options: StreamOptions = StreamOptions()
 
-    def each(self, ask: Ask, **changes: Any) -> list[Ask]:
+    def each(self, request: GenerationRequest, **changes: Any) -> list[GenerationRequest]:
         stop = [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
-        return [self.sampled(ask, choice, stop=stop, **changes) for choice in range(self.n)]
+        return [self.sampled(request, choice, stop=stop, **changes) for choice in range(self.n)]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from localmla.chat.ask import Ask
+from localmla.chat.request import GenerationRequest
 from localmla.errors import InputError
 from localmla.server.apis.chat.request import Conversation
 
@@ -12,7 +12,7 @@ class TokenizeRequest(Conversation):
     prompt: str | None = None
     add_special_tokens: bool = True
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         if (self.prompt is None) != bool(self.messages):
             raise InputError("Give either a prompt or messages.")
-        return super().ask() if self.messages else Ask(prompt=self.prompt)
+        return super().to_request() if self.messages else GenerationRequest(prompt=self.prompt)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from pydantic_core import from_json
 
-from localmla.chat.ask import Tool
+from localmla.chat.request import Tool
 from localmla.errors import InputError
 from localmla.server.apis.fields import Fields, Json
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from localmla.chat.ask import (
+from localmla.chat.updates import (
     Accepted,
     Arguments,
     CallStart,

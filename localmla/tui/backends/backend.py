@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
-from localmla.chat.ask import Update
+from localmla.chat.updates import Update
 from localmla.errors import ModelError
 from localmla.reporting import Reporter
 from localmla.tui.chats.chat import Chat

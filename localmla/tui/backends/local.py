@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from pathlib import Path
 
-from localmla.chat.ask import Ask, Update
+from localmla.chat.request import GenerationRequest
+from localmla.chat.updates import Update
 from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
 from localmla.engine.request import Sampling
@@ -43,7 +44,7 @@ class LocalBackend(Backend):
         self._stamp: Stamp = frozenset()  # of the files that the worker has loaded from there
         self._budget: Budget | None = None
         self._defaults = Sampling()
-        self._ask = Ask()
+        self._request = GenerationRequest()
 
     @property
     def is_loaded(self) -> bool:
@@ -88,7 +89,7 @@ class LocalBackend(Backend):
         self, chat: Chat, chosen: Values, wants_scores: bool
     ) -> AsyncGenerator[Update, None]:
         assert self._worker
-        self._ask = ask = Ask(
+        self._request = request = GenerationRequest(
             messages=chat.prompt(),
             chat_id=chat.id,
             sampling=dataclasses.asdict(self._sampling(chosen)),
@@ -96,13 +97,13 @@ class LocalBackend(Backend):
             thinking=bool(chosen["thinking"]) if "thinking" in chosen else None,
             logprobs=ALTERNATIVES,
         )
-        async with contextlib.aclosing(self._worker.ask(ask)) as updates:
+        async with contextlib.aclosing(self._worker.generate(request)) as updates:
             async for update in updates:
                 yield update
 
     def retune(self, chosen: Values) -> None:
         if self._worker:
-            self._worker.retune(self._ask, self._sampling(chosen), _length(chosen))
+            self._worker.retune(self._request, self._sampling(chosen), _length(chosen))
 
     async def readings(self) -> Readings:
         assert self._worker

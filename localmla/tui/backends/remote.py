@@ -8,15 +8,8 @@ from typing import Any
 
 import httpx2
 
-from localmla.chat.ask import (
-    CHAT_KEY_PREFIX,
-    Done,
-    Reasoning,
-    Score,
-    Scores,
-    Text,
-    Update,
-)
+from localmla.chat.request import CHAT_KEY_PREFIX
+from localmla.chat.updates import Done, Reasoning, Score, Scores, Text, Update
 from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.network import making_client, proxy_variable
 from localmla.reporting import Reporter

@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx2
 
-from localmla.chat.ask import PromptTooLongError
+from localmla.chat.request import PromptTooLongError
 from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.network import causes
 from localmla.tui.backends.backend import NoAnswerError

@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from localmla.chat.ask import ChatMessage
+from localmla.chat.request import ChatMessage
 from localmla.tui.chats.attachments import Attachment, fenced
 from localmla.tui.chats.scores import ScoreLog
 

@@ -3,7 +3,7 @@
 import marshal
 from collections.abc import Iterable
 
-from localmla.chat.ask import Score
+from localmla.chat.updates import Score
 
 
 class ScoreLog:

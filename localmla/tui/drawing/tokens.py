@@ -9,7 +9,7 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
-from localmla.chat.ask import Score
+from localmla.chat.updates import Score
 from localmla.tui.chats.scores import ScoreLog
 from localmla.tui.drawing.lines import Line, literal
 from localmla.tui.drawing.look import Look

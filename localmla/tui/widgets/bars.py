@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from localmla.chat.ask import Score
+from localmla.chat.updates import Score
 from localmla.tui.drawing.lines import one_line
 from localmla.tui.drawing.tokens import alternatives, legend
 from localmla.tui.session import Session

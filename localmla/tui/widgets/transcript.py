@@ -11,7 +11,7 @@ from textual import events, message
 from textual.binding import Binding, BindingType
 from textual.strip import Strip
 
-from localmla.chat.ask import Score
+from localmla.chat.updates import Score
 from localmla.tui.chats.chat import Chat, Message
 from localmla.tui.drawing.page import GAP, Note, Page, counted
 from localmla.tui.drawing.scroll import Place, Row, Scroll

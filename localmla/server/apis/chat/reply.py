@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from localmla.chat.ask import Score
+from localmla.chat.updates import Score
 from localmla.server.apis.chat.request import ChatRequest
 from localmla.server.apis.fields import Json
 from localmla.server.apis.tools import custom_input

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from localmla.chat.ask import CHAT_KEY_PREFIX, Ask
+from localmla.chat.request import CHAT_KEY_PREFIX, GenerationRequest
 from localmla.errors import InputError
 from localmla.server.apis.dialogue import Dialogue, Verbosity
 from localmla.server.apis.fields import Fields, Many
@@ -76,7 +76,7 @@ class Conversation(Dialogue):
     def read_entries(self) -> list[Entry]:
         return read_messages(self.messages)
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         tools = [each.described.tool() for each in self.tools if each.described]
         choice, forced = self.tool_choice, None
         if isinstance(choice, AllowedTools):
@@ -86,7 +86,7 @@ class Conversation(Dialogue):
         elif isinstance(choice, Named):
             forced, choice = choice.described.name if choice.described else None, "required"
         last = as_object(self.messages[-1])  # Mistral's and Kimi's clients mark the message itself
-        return self.ask_with(
+        return self.request_with(
             self.verbosity,
             continues=self.continue_final_message
             or bool(last.get("prefix") or last.get("partial")),
@@ -109,11 +109,11 @@ class ChatRequest(Conversation, Choices):
         other, _, chat_id = self.prompt_cache_key.partition(CHAT_KEY_PREFIX)
         return "" if other else chat_id[:_MAX_CHAT_ID_CHARACTERS]
 
-    def asks(self) -> list[Ask]:
+    def to_requests(self) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs. Set that to true.")
         return self.each(
-            self.ask(),
+            self.to_request(),
             chat_id=self.chat_id,
             max_tokens=self.token_limit(),
             logprobs=self.top_logprobs if self.logprobs else None,

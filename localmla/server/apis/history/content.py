@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from localmla.chat.ask import Call
+from localmla.chat.request import Call
 from localmla.server.apis.history.attachments import is_attachment, read_attachment
 from localmla.server.apis.history.parts import (
     Part,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby, takewhile
 
-from localmla.chat.ask import ChatMessage
+from localmla.chat.request import ChatMessage
 from localmla.server.apis.history.parts import joined
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from localmla.chat.ask import Call, ChatMessage
+from localmla.chat.request import Call, ChatMessage
 from localmla.server.apis.history.attachments import read_attachment
 from localmla.server.apis.history.content import (
     is_result,

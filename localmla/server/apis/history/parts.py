@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from localmla.chat.ask import Call
+from localmla.chat.request import Call
 
 _BLOB = re.compile(r"[A-Za-z0-9+/=]{1024,}")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from localmla.chat.ask import Ask, Tool
+from localmla.chat.request import GenerationRequest, Tool
 from localmla.server.apis.dialogue import Dialogue
 from localmla.server.apis.fields import Fields, Json, Many
 from localmla.server.apis.generation import Generation, Limit
@@ -76,9 +76,9 @@ class CountRequest(Dialogue):
                 entries.append(read_message(message, f"messages.{index}"))
         return entries
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         choice, shape = self.tool_choice, self.output_config.format or self.output_format
-        ask = self.ask_with(
+        request = self.request_with(
             tools=self._current_tools(),
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             forced_tool=choice.name if isinstance(choice, NamedChoice) else None,
@@ -86,8 +86,10 @@ class CountRequest(Dialogue):
             schema=shape.document if shape else None,
             thinking=bool(self.thinks),
         )
-        continues = any(last.role == "assistant" and not last.calls for last in ask.messages[-1:])
-        return dataclasses.replace(ask, continues=continues)
+        continues = any(
+            last.role == "assistant" and not last.calls for last in request.messages[-1:]
+        )
+        return dataclasses.replace(request, continues=continues)
 
     def _current_tools(self) -> list[Tool]:
         """Those of the request, as blocks in the conversation have added and withdrawn them."""
@@ -115,5 +117,7 @@ class MessagesRequest(CountRequest, Generation):
     max_tokens: Limit
     stop_sequences: Many[str] = []
 
-    def asks(self) -> list[Ask]:
-        return [self.sampled(self.ask(), max_tokens=self.token_limit(), stop=self.stop_sequences)]
+    def to_requests(self) -> list[GenerationRequest]:
+        return [
+            self.sampled(self.to_request(), max_tokens=self.token_limit(), stop=self.stop_sequences)
+        ]

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from localmla.chat.ask import Call
+from localmla.chat.request import Call
 from localmla.server.apis.history.content import (
     SEALED_SUMMARY,
     read_call,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ModelWrapValidatorHandler, ValidationError, model_validator
 
-from localmla.chat.ask import Ask
+from localmla.chat.request import GenerationRequest
 from localmla.server.apis.dialogue import Dialogue, Verbosity
 from localmla.server.apis.fields import Fields, Json, Many
 from localmla.server.apis.formats import PLAIN_TEXT, JsonSchema, ObjectFormat, TextFormat
@@ -112,7 +112,7 @@ class ResponsesRequest(Dialogue, Generation):
         instructions = [system_entry([self.instructions])] if self.instructions else []
         return [*instructions, *read_items(self.items, expects_storage=self.store)]
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         tools = [tool.tool()._replace(name=name) for name, tool in self.offered.items()]
         choice, forced = self.tool_choice, None
         if isinstance(choice, AllowedTools):
@@ -120,7 +120,7 @@ class ResponsesRequest(Dialogue, Generation):
             tools, choice = only(tools, names), choice.mode
         elif isinstance(choice, NamedChoice):
             forced, choice = choice.full_name, "required"
-        return self.ask_with(
+        return self.request_with(
             self.text.verbosity,
             tools=tools,
             tool_choice=choice,
@@ -129,7 +129,7 @@ class ResponsesRequest(Dialogue, Generation):
             schema=self.text.format.document,
         )
 
-    def asks(self) -> list[Ask]:
+    def to_requests(self) -> list[GenerationRequest]:
         scores = self.top_logprobs or "message.output_text.logprobs" in self.include
         logprobs = self.top_logprobs if scores else None
-        return [self.sampled(self.ask(), max_tokens=self.token_limit(), logprobs=logprobs)]
+        return [self.sampled(self.to_request(), max_tokens=self.token_limit(), logprobs=logprobs)]

@@ -1,4 +1,4 @@
-"""The one request that every front end makes, and the events that answer it."""
+"""The one request that every front end makes. `updates.py` has what answers it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class ChatMessage(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ask:
+class GenerationRequest:
     messages: Sequence[ChatMessage] = ()
     continues: bool = False  # whether the reply goes on from the last message, an assistant's
     # In place of messages. No template is applied, control tokens count, and the reply is all text.
@@ -85,79 +85,3 @@ class PromptTooLongError(InputError):
     ) -> None:
         super().__init__(message)
         self.prompt_tokens, self.context, self.is_estimate = prompt_tokens, context, is_estimate
-
-
-@dataclass(frozen=True, slots=True)
-class Accepted:
-    """The first event. A request that is refused raises an error in its place."""
-
-    prompt_tokens: int
-    echo: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    done: int
-    total: int
-    cached: int = 0  # of those done, which were not computed again
-
-
-@dataclass(frozen=True, slots=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallStart:
-    index: int
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class Arguments:
-    """More of the JSON of the call that started last. No other piece comes in between."""
-
-    index: int
-    text: str
-
-
-class Score(NamedTuple):
-    token_id: int
-    text: str  # with U+FFFD for a part of a character
-    data: bytes
-    logprob: float | None  # None for a prompt's first token
-    top: Sequence["Score"] = ()  # best first
-
-
-@dataclass(frozen=True, slots=True)
-class Scores:
-    """Of every token, reasoning and markup included. They come before the tokens' text."""
-
-    tokens: Sequence[Score]
-    of_prompt: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Done:
-    """The last event."""
-
-    reason: Literal["stop", "length", "tool_calls"]
-    stop: str | None  # the stop string that ended the reply
-    prompt_tokens: int
-    cached_tokens: int  # of the prompt's
-    completion_tokens: int
-    reasoning_tokens: int  # of the completion's
-    prefill_tps: float
-    decode_tps: float
-    drafted_tokens: int = 0  # guessed ahead
-    accepted_tokens: int = 0  # of those
-    looped: bool = False  # whether it was cut for repeating itself; `reason` is then "length"
-
-
-Piece = Text | Reasoning | CallStart | Arguments
-Update = Accepted | Progress | Scores | Piece | Done

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localmla.chat import processor
-from localmla.chat.ask import Ask, Call, ChatMessage, PromptTooLongError, Tool
+from localmla.chat.request import Call, ChatMessage, GenerationRequest, PromptTooLongError, Tool
 from localmla.errors import InputError
 from tests.support.chatting import (
     CALLS,
@@ -18,7 +18,7 @@ from tests.support.chatting import (
     WEATHER,
     WRITTEN,
     answer,
-    asker_for,
+    processor_for,
     prompt_of,
     results_for,
     stand_in_engine,
@@ -47,18 +47,18 @@ STRICT = """
 
 @pytest.fixture
 def native(tmp_path):
-    return asker_for(tmp_path, NATIVE)
+    return processor_for(tmp_path, NATIVE)
 
 
 @pytest.mark.parametrize("family", WRITTEN)
 def test_a_round_trip_where_the_template_has_no_place_for_tools(family, tmp_path):
-    asker, engine = asker_for(tmp_path, template_for(family)), stand_in_engine()
-    first = answer(asker, engine, tools=TOOLS, script=WRITTEN[family])
+    processor, engine = processor_for(tmp_path, template_for(family)), stand_in_engine()
+    first = answer(processor, engine, tools=TOOLS, script=WRITTEN[family])
     assert first.calls == CALLS and first.done.reason == "tool_calls"
     messages = [USER, first.message, *results_for(first.message)]
-    text = prompt_of(asker, *messages, tools=TOOLS)
+    text = prompt_of(processor, *messages, tools=TOOLS)
     assert all(part in text for part in ("Looks at the sky.", "Result id-0.", "Result id-1."))
-    second = answer(asker, engine, messages=messages, tools=TOOLS, script="Fine.")
+    second = answer(processor, engine, messages=messages, tools=TOOLS, script="Fine.")
     assert (second.text, second.done.reason) == ("Fine.", "stop")
     assert second.done.cached_tokens == first.done.prompt_tokens + first.done.completion_tokens - 1
 
@@ -86,7 +86,7 @@ def test_results_are_put_in_the_order_of_their_calls(native):
 def test_earlier_arguments_that_are_not_json_are_kept(family, tmp_path):
     called = ChatMessage("assistant", calls=[Call("a", "weather", '{"city": Osl')])
     assert '{"city": Osl' in prompt_of(
-        asker_for(tmp_path, template_for(family)), USER, called, USER
+        processor_for(tmp_path, template_for(family)), USER, called, USER
     )
 
 
@@ -95,27 +95,29 @@ def test_reasoning_is_fed_back_from_its_field_or_from_the_content(native, tmp_pa
     inline = ChatMessage("assistant", "<think>hm</think>\n\nYes.")
     assert prompt_of(native, USER, apart, USER) == prompt_of(native, USER, inline, USER)
     assert "<think>hm</think>Yes." in prompt_of(native, USER, apart, USER)
-    assert inline.content in prompt_of(asker_for(tmp_path / "plain", TEMPLATE), USER, apart, USER)
+    assert inline.content in prompt_of(
+        processor_for(tmp_path / "plain", TEMPLATE), USER, apart, USER
+    )
 
 
 def test_a_template_that_refuses_a_system_and_demands_turns(tmp_path):
     hello, more = ChatMessage("assistant", "Hello."), ChatMessage("user", "More.")
-    asker = asker_for(tmp_path, STRICT)
-    assert prompt_of(asker, hello, more, more) == "(user)(assistant)Hello.(user)More.\n\nMore."
-    text = prompt_of(asker, SYSTEM, USER, CALLED, *results_for(CALLED), more, tools=TOOLS)
+    processor = processor_for(tmp_path, STRICT)
+    assert prompt_of(processor, hello, more, more) == "(user)(assistant)Hello.(user)More.\n\nMore."
+    text = prompt_of(processor, SYSTEM, USER, CALLED, *results_for(CALLED), more, tools=TOOLS)
     parts = ["(user)Be brief.", "the sky", USER.content, WRITTEN["Taught"], "id-1.", "More."]
     assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
 
 
 def test_a_template_that_drops_the_system_without_a_word(tmp_path):
     template = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
-    assert "Be brief." in prompt_of(asker_for(tmp_path, template), SYSTEM, USER)
+    assert "Be brief." in prompt_of(processor_for(tmp_path, template), SYSTEM, USER)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
 @pytest.mark.parametrize("template", [NATIVE, template_for("Qwen3Coder"), template_for("Kimi")])
 def test_text_anywhere_that_spells_a_control_token_stays_text(kind, template, tmp_path):
-    asker = asker_for(tmp_path, template, kind)
+    processor = processor_for(tmp_path, template, kind)
 
     def tokens(text, name, keyword):
         schema = {"properties": {text: {"enum": [text]}}, keyword: 1}
@@ -126,30 +128,32 @@ def test_text_anywhere_that_spells_a_control_token_stays_text(kind, template, tm
             ChatMessage("assistant", text, text, [call]),
             ChatMessage("tool", text, call_id=text),
         ]
-        ask = Ask(
+        request = GenerationRequest(
             messages=messages,
             tools=[Tool("f", text, schema)],
             variables={"note": text},
             schema=schema,
         )
-        return asker.tokenize(ask)
+        return processor.tokenize(request)
 
     def controls(prompt):
-        return [token for token in prompt if token in asker.tokenizer.added.values()]
+        return [token for token in prompt if token in processor.tokenizer.added.values()]
 
     spelled = "\ufdd0".join([*CONTROLS, *MARKUP_TOKENS]) + "<\ufdd0|im_end|><\ufdd1|im_end|>"
     prompt = tokens(spelled, "<|im_end|", "|im_end|")
     assert controls(prompt) == controls(tokens("text", "name", "keyword"))
     spaced = {ord("\N{LOWER ONE EIGHTH BLOCK}"): " "}  # which is all one to SentencePiece
-    assert asker.tokenizer.decode(prompt).translate(spaced).count(spelled.translate(spaced)) >= 10
+    assert (
+        processor.tokenizer.decode(prompt).translate(spaced).count(spelled.translate(spaced)) >= 10
+    )
 
 
 @pytest.mark.parametrize("family", WRITTEN)
 def test_with_tool_choice_none_no_call_and_no_markup_appears(family, tmp_path):
-    asker = asker_for(tmp_path, template_for(family))
-    reply = answer(asker, tools=TOOLS, tool_choice="none", script="Well." + WRITTEN[family])
+    processor = processor_for(tmp_path, template_for(family))
+    reply = answer(processor, tools=TOOLS, tool_choice="none", script="Well." + WRITTEN[family])
     assert (reply.text, reply.calls, reply.done.reason) == ("Well.", [], "stop")
-    assert prompt_of(asker, USER, tools=TOOLS, tool_choice="none") == prompt_of(asker, USER)
+    assert prompt_of(processor, USER, tools=TOOLS, tool_choice="none") == prompt_of(processor, USER)
 
 
 def test_a_call_cut_by_the_limit_ends_with_length(native):
@@ -160,29 +164,31 @@ def test_a_call_cut_by_the_limit_ends_with_length(native):
 
 @pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
 def test_the_pitfalls_of_streams(kind, tmp_path):
-    asker = asker_for(tmp_path, NATIVE, kind)
-    stopped = answer(asker, script="STOP! more", stop=["x", "STOP"])
+    processor = processor_for(tmp_path, NATIVE, kind)
+    stopped = answer(processor, script="STOP! more", stop=["x", "STOP"])
     assert (stopped.text, stopped.done.reason, stopped.done.stop) == ("", "stop", "STOP")
-    assert answer(asker, script="a語 😀").text == "a語 😀"
-    assert answer(asker, script="a</think>b", thinking=True)[:2] == ("a", "b")
+    assert answer(processor, script="a語 😀").text == "a語 😀"
+    assert answer(processor, script="a</think>b", thinking=True)[:2] == ("a", "b")
 
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 def test_a_continued_message_and_a_raw_prompt_keep_their_first_space(kind, tmp_path):
-    asker, begun = asker_for(tmp_path, NATIVE, kind), ChatMessage("assistant", "It is")
-    assert prompt_of(asker, USER, begun, continues=True).endswith("assistant\nIt is")
-    assert answer(asker, messages=[USER, begun], continues=True, script=" cold.").text == " cold."
-    assert answer(asker, prompt="It is", script=" <think>a").text == " <think>a"
-    assert prompt_of(asker, USER, begun._replace(content=""), continues=True) == prompt_of(
-        asker, USER
+    processor, begun = processor_for(tmp_path, NATIVE, kind), ChatMessage("assistant", "It is")
+    assert prompt_of(processor, USER, begun, continues=True).endswith("assistant\nIt is")
+    assert (
+        answer(processor, messages=[USER, begun], continues=True, script=" cold.").text == " cold."
+    )
+    assert answer(processor, prompt="It is", script=" <think>a").text == " <think>a"
+    assert prompt_of(processor, USER, begun._replace(content=""), continues=True) == prompt_of(
+        processor, USER
     )
 
 
 @pytest.mark.parametrize("kind", ["bytes", "tiktoken", "sentencepiece"])
 def test_a_replys_characters_are_whole_wherever_the_prompt_ends(kind, tmp_path):
-    asker = asker_for(tmp_path, NATIVE, kind)
+    processor = processor_for(tmp_path, NATIVE, kind)
     for prompt, said in [("東京", "です。"), ("😀\n", "\nYes."), ("It is", " \ufffd")]:
-        assert answer(asker, prompt=prompt, script=said).text == said
+        assert answer(processor, prompt=prompt, script=said).text == said
 
 
 def test_a_prompt_past_the_context_is_refused_with_both_counts(native):
@@ -197,7 +203,7 @@ def test_a_huge_prompt_is_refused_after_a_part_of_it_is_tokenized(native, monkey
     monkeypatch.setattr(native.tokenizer, "encode", lambda t: sizes.append(len(t)) or encode(t))
     for fields in ({"prompt": "a" * 10**6}, {"messages": [ChatMessage("user", "a" * 10**6)]}):
         with pytest.raises(PromptTooLongError, match=rf"about \d+ tokens.*{CONTEXT}"):
-            native.prepare(Ask(**fields))
+            native.prepare(GenerationRequest(**fields))
     assert 0 < sum(sizes) < 10**5
 
 
@@ -208,10 +214,10 @@ def test_a_prompt_of_long_tokens_that_just_fits_is_not_refused(native, monkeypat
 
 
 def test_a_base_model_takes_raw_prompts_only(tmp_path):
-    asker = asker_for(tmp_path, None)
-    assert answer(asker, prompt="a", script="b").text == "b"
+    processor = processor_for(tmp_path, None)
+    assert answer(processor, prompt="a", script="b").text == "b"
     with pytest.raises(InputError, match="no chat template"):
-        answer(asker)
+        answer(processor)
 
 
 def test_two_requests_that_differ_in_one_line_share_what_comes_before_it(native):
@@ -240,12 +246,12 @@ MESSAGES = st.builds(
     "template", [NATIVE, STRICT, template_for("Glm")], ids=["native", "strict", "glm"]
 )
 def test_messages_in_any_order_make_a_prompt(template, tmp_path):
-    asker = asker_for(tmp_path, template)
+    processor = processor_for(tmp_path, template)
 
     @given(st.lists(MESSAGES, min_size=1, max_size=4), st.booleans())
     def check(messages, has_tools):
         continues = messages[-1].role == "assistant" and not messages[-1].calls
-        text = prompt_of(asker, *messages, tools=TOOLS * has_tools, continues=continues)
+        text = prompt_of(processor, *messages, tools=TOOLS * has_tools, continues=continues)
         assert all(m.content in text for m in messages if m.role != "assistant")
 
     check()

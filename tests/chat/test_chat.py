@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from localmla.chat.ask import Ask, Text
 from localmla.chat.defaults import choose_sampling
 from localmla.chat.generation import merged
 from localmla.chat.messages import read_messages
 from localmla.chat.reply import Outline, ReplyParser
+from localmla.chat.request import GenerationRequest
 from localmla.chat.template import ChatTemplate
+from localmla.chat.updates import Text
 from localmla.checkpoint.settings import Settings
 from localmla.engine.request import Sampling
 from localmla.errors import InputError, ModelError
@@ -28,8 +29,10 @@ def reply(folder, said, stop=None, max_tokens=None):
     processor = processor_of(folder)
     tokens = iter(processor.tokenizer.encode(said + "<|im_end|>"))
     engine = stand_in_engine(lambda _: next(tokens))
-    ask = Ask(messages=read_messages(HELLO), max_tokens=max_tokens, stop=stop or ())
-    return list(processor.prepare(ask).stream(engine))
+    request = GenerationRequest(
+        messages=read_messages(HELLO), max_tokens=max_tokens, stop=stop or ()
+    )
+    return list(processor.prepare(request).stream(engine))
 
 
 def joined(events):
@@ -162,7 +165,9 @@ def test_sampling_defaults_come_from_the_checkpoint(own, chosen, expected):
 )
 def test_bad_requests(tiny_original, messages, options, named):
     with pytest.raises(InputError, match=named):
-        processor_of(tiny_original).prepare(Ask(messages=read_messages(messages), sampling=options))
+        processor_of(tiny_original).prepare(
+            GenerationRequest(messages=read_messages(messages), sampling=options)
+        )
 
 
 def test_guarded_text_gains_no_space_in_a_sentencepiece_vocabulary(tiny_chat):
