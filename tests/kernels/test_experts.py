@@ -15,7 +15,7 @@ MIXTURES = {
     "softmax": Mixture(64, 6, 0),
     "renormalised": Mixture(5, 2, 0, normalize=True),
     "best of groups": Mixture(160, 6, 0, groups=8, kept_groups=3, scale=16.0),
-    "biased groups": Mixture(24, 4, 0, 0, True, True, 3, 2, True, 2.5),
+    "biased groups": Mixture(24, 4, 0, True, True, 3, 2, True, 2.5),
     "biased": Mixture(384, 8, 0, sigmoid=True, biased=True, normalize=True, scale=1.8),
 }
 
