@@ -3,8 +3,12 @@
 import io
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from localmla.errors import ResourceError
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _STDIN, _STDOUT, _STDERR = range(3)
 
@@ -14,12 +18,13 @@ class _Output(io.FileIO):
 
     has_failed = False
 
-    def write(self, data: bytes, /) -> int:  # type: ignore[override]
+    def write(self, data: "ReadableBuffer", /) -> int:
+        size = memoryview(data).nbytes
         try:
-            return len(data) if self.has_failed else super().write(data)
+            return size if self.has_failed else super().write(data)
         except OSError as error:
             if self.fileno() == _STDERR:  # a notice that cannot be shown stops no work
-                return len(data)
+                return size
             self.has_failed = True
             if isinstance(error, BrokenPipeError):  # the reader has had enough, as `head` does
                 raise
