@@ -1,5 +1,6 @@
 """Whatever Python a user has, `scripts/setup` installs a tested pair or says what is wrong."""
 
+import ast
 import shutil
 import subprocess
 import sys
@@ -80,3 +81,14 @@ def test_setup_names_a_python_that_is_not_there(tmp_path):
     done = set_up_with("python2.99", tmp_path)
     assert done.returncode == 1 and done.stderr.startswith("There is no python2.99. Install")
     assert not (tmp_path / ".venv").exists()
+
+
+def test_sqlite_gets_its_options_by_keyword_as_python_3_15_requires():
+    calls = [
+        node
+        for path in (ROOT / "localmla").rglob("*.py")
+        if "sqlite3" in (source := path.read_text("utf-8"))
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "sqlite3.connect"
+    ]
+    assert calls and [ast.unparse(call) for call in calls if len(call.args) > 1] == []

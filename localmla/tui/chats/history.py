@@ -261,7 +261,7 @@ class History:
             )
 
     def _connect(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self.path, _PATIENCE_S)
+        database = sqlite3.connect(self.path, timeout=_PATIENCE_S)
         database.row_factory = _checked_row
         for setting in ("foreign_keys = ON", "secure_delete = ON"):
             database.execute(f"PRAGMA {setting}")
