@@ -83,8 +83,14 @@ def probe(render: Callable[[GenerationRequest, Capabilities], str], markup: Mark
     named = [message._replace(name=f"{message.role}-name") for message in (_SYSTEM, _USER, _ANSWER)]
     keep_if_shown("names", [*named, _USER], *(message.name for message in named))
 
-    # A template that takes reasoning out of the content has its own idea of what to keep.
-    reasoned = [_USER, _ANSWER._replace(reasoning="reasoning-text"), _USER]
-    strips_it = not shows(Capabilities(), reasoned, "reasoning-text")
-    has_field = strips_it or shows(Capabilities(reasoning=True), reasoned, "reasoning-text")
+    # Many templates keep reasoning only within the current turn, or only beside a call. One that
+    # takes it out of the content has its own idea of what to keep.
+    thought = "reasoning-text"
+    earlier_turn = [_USER, _ANSWER._replace(reasoning=thought), _USER]
+    tool_round = [_USER, _TOOL_ROUNDS[0]._replace(reasoning=thought), *_TOOL_ROUNDS[1:3]]
+    has_field = (
+        not shows(Capabilities(), earlier_turn, thought)
+        or shows(Capabilities(reasoning=True), earlier_turn, thought)
+        or shows(found._replace(reasoning=True), tool_round, thought)
+    )
     return found._replace(reasoning=has_field)

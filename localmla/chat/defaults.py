@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from localmla.chat.encoder import Encoder
+from localmla.checkpoint.config import read_config
 from localmla.checkpoint.settings import Settings
 from localmla.engine.request import Sampling
 from localmla.errors import InputError, ModelError
@@ -49,6 +50,6 @@ def read_end_tokens(folder: Path, encoder: Encoder) -> frozenset[int]:
     """Checkpoints disagree with themselves, so every file's ids count."""
     added, eos = encoder.tokenizer.added, encoder.names.get("eos_token")
     named = {added[text] for text in (eos, *_TURN_ENDS) if text in added}
-    configs = Settings.read(folder / "config.json"), read_generation_config(folder)
+    configs = read_config(folder), read_generation_config(folder)
     listed = (token for config in configs for token in config.items("eos_token_id"))
     return frozenset(named.union(token for token in listed if type(token) is int))

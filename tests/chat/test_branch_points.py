@@ -12,7 +12,7 @@ from tests.support.chatting import CLOCK, CONTEXT, USER, processor_for, results_
 FORGETFUL = NATIVE.replace(
     "{% if m.reasoning_content %}",
     "{% if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}",
-).replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
+)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """From messages to a prompt, and from tokens to text."""
 
 import base64
+import json
 import string
 
 import pytest
@@ -104,6 +105,13 @@ def test_every_files_end_tokens_count(tiny_chat):
     change_json(tiny_chat / "config.json", eos_token_id=5)
     (tiny_chat / "generation_config.json").write_text('{"eos_token_id": [6, 7]}')
     assert processor_of(tiny_chat).end_tokens == {5, 6, 7, 258}
+
+
+def test_a_multimodal_checkpoints_text_model_has_end_tokens_too(tiny_chat):
+    inner = {**json.loads((tiny_chat / "config.json").read_text()), "eos_token_id": 6}
+    outer = {"model_type": "kimi_k25", "eos_token_id": 5, "text_config": inner}
+    (tiny_chat / "config.json").write_text(json.dumps(outer))
+    assert processor_of(tiny_chat).end_tokens == {5, 6, 258}
 
 
 def test_a_tiktoken_vocabulary(tiny_chat):

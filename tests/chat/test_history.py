@@ -162,6 +162,13 @@ def test_a_late_system_message_leaves_the_prefix_as_it_was(template, tmp_path):
     assert after.startswith(before) and after.index("Cold.") < after.index("Later.")
 
 
+def test_a_template_that_shows_reasoning_only_beside_calls_gets_it_in_its_field(tmp_path):
+    template = NATIVE.replace("if m.reasoning_content", "if m.tool_calls")
+    called = CALLED._replace(reasoning="hm")
+    prompt = prompt_of(processor_for(tmp_path, template), USER, called, result("A"), result("B"))
+    assert prompt.count("<think>") == 1 and "<think>hm</think><tool_call>" in prompt
+
+
 def speakers(*names):
     return [ChatMessage("user", f"Text {n}.", name=name) for n, name in enumerate(names)]
 
