@@ -49,7 +49,7 @@ def transaction(folder: Path, writes: bool) -> Iterator[sqlite3.Connection]:
     """Each opens the file afresh, since anyone may delete it. What fails is an `OSError`."""
     _make_private(folder)
     try:
-        with contextlib.closing(sqlite3.connect(folder / INDEX, _TIMEOUT_S)) as index:
+        with contextlib.closing(sqlite3.connect(folder / INDEX, timeout=_TIMEOUT_S)) as index:
             index.row_factory = _checked_row
             for setting in ("synchronous = OFF", "foreign_keys = ON", "secure_delete = ON"):
                 index.execute(f"PRAGMA {setting}")
@@ -71,7 +71,7 @@ def transaction(folder: Path, writes: bool) -> Iterator[sqlite3.Connection]:
 def scrub(folder: Path) -> None:
     """Rewrites the index. Even `secure_delete` leaves copies of rows that a b-tree has moved."""
     try:
-        with contextlib.closing(sqlite3.connect(folder / INDEX, _TIMEOUT_S)) as index:
+        with contextlib.closing(sqlite3.connect(folder / INDEX, timeout=_TIMEOUT_S)) as index:
             index.execute("PRAGMA temp_store = MEMORY")  # no copy goes to the temporary folder
             index.execute("VACUUM")
     except sqlite3.Error as error:
