@@ -30,37 +30,38 @@ class Encoder:
         bos = added.get(self.names.get("bos_token", "")) if config.flag("add_bos_token") else None
         self.lead = [] if bos is None else [bos]  # what every sequence starts with
         self.controls = {text: n for text, n in added.items() if _CONTROL.fullmatch(text)}
-        # Think tags pass: with a role and a content alone, they are how reasoning is fed back.
+        # This guard lets think tags pass: a data set's chats hold their reasoning in the content.
         self.guard = Guard(self.controls.keys() - {THINK_OPEN, THINK_CLOSE}).text
         self.strict_guard = Guard({*self.controls, THINK_OPEN, THINK_CLOSE})
         self._newline = self.tokenizer.encode("\n")
 
     @cached_property
     def template(self) -> ChatTemplate:
-        """A base model has none, and needs none for plain text."""
+        """Read on first use: a base model has no template, and plain text needs none."""
         return ChatTemplate(read_template(self._folder, self._config), self.names)
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
+        """For a data set's chats, as transformers renders them. Requests use `PromptRenderer`."""
         guarded = [{**message, "content": self.guard(message["content"])} for message in messages]
         return self.template.render(guarded, **variables)
 
     def encode(self, text: str) -> list[int]:
-        """Of what `render` or a guard gave."""
+        """Takes guarded text, as a renderer or a guard returns it."""
         first, *others = unguarded_parts(text)
         tokens = self.tokenizer.encode(first)
         for part in others:
             tokens += self.encode_continuation(part)
-        return self.led(tokens)
+        return self.with_bos(tokens)
 
-    def led(self, tokens: list[int]) -> list[int]:
+    def with_bos(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[: len(self.lead)] == self.lead else self.lead + tokens
 
     def spell(self, text: str) -> list[int]:
-        """Text from the middle of a reply, without any control token."""
+        """Tokenizes text from the middle of a reply, using no control token."""
         parts = unguarded_parts(self.strict_guard.text(text))
         return [token for part in parts for token in self.encode_continuation(part)]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put at the start of a text."""
+        """Tokenizes without the space that some tokenizers put at the start of a text."""
         lead, tokens = self._newline, self.tokenizer.encode("\n" + text)
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenizer.encode(text)

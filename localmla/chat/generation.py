@@ -29,7 +29,7 @@ from localmla.errors import LocalmlaError
 
 
 class Generation:
-    """A loop that serves many calls `begin`, and `read` after each step. Others call `stream`."""
+    """The worker calls `begin`, then `read` after each step. `run` and Python call `stream`."""
 
     sequence: scheduling.Sequence  # from `begin` on
 
@@ -171,7 +171,7 @@ def _texts(updates: Sequence[Update]) -> dict[str, Any]:
 
 
 def merged(updates: Sequence[Update]) -> Iterator[Update]:
-    """With each run of text of one kind as one piece."""
+    """Joins each run of text updates of one kind into one update."""
     for _, group in itertools.groupby(updates, type):
         run = list(group)
         texts = [each for each in run if isinstance(each, Text | Reasoning | Arguments)]

@@ -31,8 +31,8 @@ _CUT_TOKENS = 64  # more than cutting a text in two adds to its count
 _USUAL_CHARACTERS_PER_TOKEN = 6  # at most, so that a prompt that fits is seldom tokenized twice
 
 
-class NoTemplateError(ModelError, InputError):
-    """A fault of the model, and of the request too: raw prompts work without a chat template."""
+class ChatTemplateError(ModelError, InputError):
+    """The template is missing or broken. The port blames the request, since raw prompts work."""
 
 
 class ChatProcessor:
@@ -115,7 +115,7 @@ class ChatProcessor:
         try:
             return PromptRenderer(self.encoder.template, self.encoder.strict_guard)
         except ModelError as error:
-            raise NoTemplateError(str(error)) from None
+            raise ChatTemplateError(str(error)) from None
 
     def _sampling(self, chosen: Mapping[str, Any]) -> Sampling:
         """The request's settings, then the user's, then the checkpoint's. None is no choice."""
@@ -139,7 +139,7 @@ class ChatProcessor:
         if not isinstance(request.prompt, str):
             return list(request.prompt)
         tokens = self.encoder.tokenizer.encode(text)
-        return self.encoder.led(tokens) if bos else tokens
+        return self.encoder.with_bos(tokens) if bos else tokens
 
     def _refuse_if_far_too_long(self, request: GenerationRequest, text: str, context: int) -> None:
         """Counts slice by slice and stops early: the longest text takes seconds to tokenize."""

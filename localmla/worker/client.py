@@ -1,4 +1,4 @@
-"""The parent's end. It imports no torch."""
+"""Starts a worker process and talks to it from an event loop. It imports no torch."""
 
 import asyncio
 import contextlib
@@ -99,7 +99,7 @@ class Worker:
     def retune(
         self, request: GenerationRequest, sampling: Sampling, max_tokens: int | None
     ) -> None:
-        """Changes the open replies to this very object, from their next token on."""
+        """Changes the running replies to this request object, from their next token on."""
         if max_tokens is not None:
             check_whole("max_tokens", max_tokens, 1)
         for number, (command, _) in self._open.items():
@@ -123,7 +123,7 @@ class Worker:
             return count.tokens
 
     async def figures(self) -> wire.Figures:
-        """Taken between two steps."""
+        """The engine's load and memory, read between two steps."""
         with self._exchange(wire.Measure()) as answers:
             figures: wire.Figures = await _next(answers)
             return figures

@@ -17,7 +17,7 @@ from localmla.platform.heap import trim_heap
 from localmla.worker import wire
 from localmla.worker.link import Link
 
-_BATCH_S = 0.01  # no eye sees it, and a GPU's tokens cross the socket several at a time
+_BATCH_S = 0.01  # between sends: too short to see, and a GPU's tokens then go several at a time
 _PREPARERS = 4  # so that a short request need not wait for a large grammar
 _LONG = 2**18  # characters; longer requests are prepared one at a time, to bound their memory
 _Slow = wire.Submit | wire.Tokenize | wire.CountTokens | wire.Describe
@@ -36,7 +36,7 @@ class Loop:
         self._preparers = ThreadPoolExecutor(_PREPARERS)
         self._long_preparer = ThreadPoolExecutor(1)
         self._preparing: dict[int, Future[_Prepared]] = {}
-        self._retunes: dict[int, wire.Retune] = {}  # that came while it was being prepared
+        self._retunes: dict[int, wire.Retune] = {}  # for requests still being prepared
         self._generations: dict[int, Generation] = {}
         self._unsent: dict[int, list[Update]] = {}
         self._sent_s = 0.0
@@ -109,7 +109,7 @@ class Loop:
     def _step(self) -> None:
         try:
             self._engine.step()
-        except LocalmlaError as error:  # the engine is fit to go on; after any other, we crash
+        except LocalmlaError as error:  # the engine can go on; any other error ends the process
             for number, generation in list(self._generations.items()):
                 if generation.sequence.ended:
                     self._fail(number, error)

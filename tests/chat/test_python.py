@@ -105,6 +105,16 @@ def test_four_threads_each_get_their_own_reply_and_logits(model):
     assert all(torch.equal(a[1], b[1]) for a, b in zip(alone, together, strict=True))
 
 
+def test_two_models_answer_at_once(model, tiny_chat):
+    def reply(speaker):
+        return tokens_in(speaker.chat([HELLO], max_tokens=100))
+
+    with localmla.load(tiny_chat, device="cpu", threads=1, context=512) as other:
+        with ThreadPoolExecutor(2) as threads:
+            replies = list(threads.map(reply, [model, other] * 3))
+        assert replies == [reply(model)] * 6
+
+
 def test_one_threads_error_reaches_no_other(model):
     def work(number):
         try:
@@ -142,6 +152,8 @@ def test_close_from_another_thread_waits_for_the_step_and_ends_every_reply(model
         go_on.set()
         closing.result(60)
         assert all("closed" in str(reply.exception(60)) for reply in replies)
+    with pytest.raises(localmla.LocalmlaError, match="closed"):
+        next(model.chat([HELLO]))
 
 
 def test_close_from_a_signal_handler_in_the_middle_of_a_step(model, monkeypatch):
