@@ -44,7 +44,7 @@ class Generation:
         self._request, self._tokenizer = request, tokenizer
         self._detokenizer, self._parser = Detokenizer(tokenizer), ReplyParser(outline)
         self._loop_detector = LoopDetector(tokenizer.decode)
-        self._has_limit = request.max_tokens is not None
+        self._has_limit = engine_request.max_tokens is not None
         self._tokens = self._reasoning_tokens = 0
         self._finished: Finished | None = None
 
