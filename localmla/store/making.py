@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from localmla.chat.files import VOCABULARIES
 from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture
 from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
+from localmla.checkpoint.multimodal import text_config
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import DamagedError, Stored, refuse_lfs_pointer
 from localmla.checkpoint.sources import ADAPTER_CONFIG, base_hint
@@ -183,7 +184,7 @@ class _Making:
         whole = sum(origin.missing_bytes(names) for origin, names in files.items())
         download = whole + (stream.missing_bytes() if stream else 0)
         size = wanted.recipe.installed_bytes(parse_architecture(config), claimed_mtp_layers(config))
-        if wanted.recipe.scheme == "none" and "quantization_config" in config:
+        if wanted.recipe.scheme == "none" and "quantization_config" in text_config(config):
             size = min(size, download)
         if wanted.calibrate:
             kept = sum(origin.size_of(name) for origin, names in files.items() for name in names)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from localmla.checkpoint.multimodal import text_config, text_tensors
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import OpenFile, Span, Stored, open_file, read_header, tensors_in
@@ -77,9 +78,10 @@ class ShardStream(Feed):
         spans = {name: t.span for name, t in tensors.items() if t.span.file in self._shards}
         self._pieces = Pieces({s: self._snapshot.size_of(s) for s in self._shards}, spans)
         self._take_over_earlier_pieces()
-        reordered = read_quantization(self._folder, config).reordered
+        reordered = read_quantization(self._folder, text_config(config)).reordered
         early = (".bias", "g_idx") if reordered else (".bias",)
-        self._gather([span for name, span in spans.items() if name.endswith(early)], idle_bytes)
+        read = text_tensors(config, spans)
+        self._gather([span for name, span in read.items() if name.endswith(early)], idle_bytes)
         return tensors
 
     def _table(self, shard: str) -> dict[str, Stored]:
