@@ -1,6 +1,8 @@
-"""Damaged and odd models run, or are refused. scripts/sanitize.py watches their every access."""
+"""Damaged and odd models run, or are refused. scripts/sanitize.py watches their every access.
 
-import contextlib
+Each model must run before it is damaged, so refusing everything does not pass.
+"""
+
 import json
 import os
 import shutil
@@ -18,6 +20,7 @@ from localmla.engine.kernels.cpu.backend import instruction_sets
 from localmla.errors import LocalmlaError
 from tests.faults.support import EVERY_FORMAT, add_tokenizer, flip, mutated, seeded, worked
 from tests.support.cli import localmla_here
+from tests.support.compare import error
 from tests.support.sources import (
     CASES,
     FIXTURES,
@@ -35,7 +38,7 @@ _SIZES = (
 
 
 def exercise(folder, random):
-    """Short and long prompts take different kernels, and decode others."""
+    """Runs a short prompt, a long one and some decode steps, which take different kernels."""
     options = {"kv_cache": random.choice(["auto", "fp8"]), "threads": random.randint(1, 2)}
     with (
         mock.patch.dict(os.environ, LOCALMLA_INSTRUCTION_SET=random.choice(instruction_sets())),
@@ -46,6 +49,19 @@ def exercise(folder, random):
         if (folder / "tokenizer.json").exists():
             knobs = {"temperature": 1, "top_k": 5, "top_p": 0.9, "repetition_penalty": 2}
             list(model.chat([{"role": "user", "content": "Hi"}], max_tokens=3, seed=0, **knobs))
+
+
+def first_logits(folder):
+    with localmla.load(folder, device="cpu", context=192, threads=1) as model:
+        return torch.as_tensor(model.logits([0, 1, 2]))
+
+
+def refused(folder, random):
+    try:
+        exercise(folder, random)
+    except LocalmlaError:
+        return True
+    return False
 
 
 def any_model(folder, random):
@@ -88,23 +104,38 @@ def misshapen(tensor, random):
 @pytest.mark.parametrize("change", [spoiled, misshapen])
 def test_tensors(change, random, tmp_path):
     [path] = any_model(tmp_path / "model", random).glob("*.safetensors")
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    before, sound = first_logits(path.parent), load_file(path)
+    assert before.isfinite().all()
+    tensors = {name: tensor.clone() for name, tensor in sound.items()}
+    shapes = {name: tensor.squeeze().shape for name, tensor in sound.items()}
     kind = random.choice(sorted({name.rpartition(".")[2] for name in tensors}))
     names = sorted(name for name in tensors if name.endswith(f".{kind}"))
     for name in random.sample(names, random.choice([1, 1, len(names)])):
         tensors[name] = change(tensors[name], random)
     save_file(tensors, path)
-    with contextlib.suppress(LocalmlaError):
-        exercise(path.parent, random)
+    resized = any(tensor.squeeze().shape != shapes[name] for name, tensor in tensors.items())
+    if not refused(path.parent, random) and resized:  # then it can only be one that is not read
+        assert torch.equal(first_logits(path.parent), before)
+
+
+@seeded(6)
+def test_other_finite_weights_run_and_change_the_result(random, tmp_path):
+    [path] = any_model(tmp_path / "model", random).glob("*.safetensors")
+    before = first_logits(path.parent)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors["model.norm.weight"] *= -2
+    save_file(tensors, path)
+    assert not refused(path.parent, random)
+    assert error(first_logits(path.parent), -2 * before) < 0.02
 
 
 @seeded(20)
 def test_settings(random, tmp_path):
     folder = any_model(tmp_path / "model", random)
     path = random.choice([folder / "config.json", random.choice(sorted(folder.glob("*.json")))])
+    assert first_logits(folder).isfinite().all()
     path.write_text(json.dumps(mutated(json.loads(path.read_text()), random)))
-    with contextlib.suppress(LocalmlaError):
-        exercise(folder, random)
+    refused(folder, random)  # any other error fails the test
 
 
 @seeded(8)
@@ -128,13 +159,14 @@ def test_sizes_that_fill_no_vector(random, tmp_path):
 def test_gguf(random, tmp_path):
     path = random.choice(sorted(set(FIXTURES.glob("*.gguf")) - set(FIXTURES.glob("*-of-*"))))
     base = write_folder(tmp_path / "base", GGUF_MODELS[path.stem.partition("-q4")[0]])
+    assert worked(localmla_here("quantize", path, "--base", base, "--out", tmp_path / "sound"))
+    assert first_logits(tmp_path / "sound").isfinite().all()
     data = path.read_bytes()
     for _ in range(random.choice([1, 3, 30])):
         data = flip(data, random)
     (damaged := tmp_path / "damaged.gguf").write_bytes(data)
     if worked(localmla_here("quantize", damaged, "--base", base, "--out", tmp_path / "out")):
-        with contextlib.suppress(LocalmlaError):
-            exercise(tmp_path / "out", random)
+        refused(tmp_path / "out", random)  # any other error fails the test
 
 
 @pytest.mark.skipif("LOCALMLA_TEST_EXTENSION" not in os.environ, reason="for scripts/sanitize.py")
