@@ -88,7 +88,7 @@ def read_manifest(folder: Path) -> Manifest | None:
             f"{FORMAT_VERSION}. Upgrade localmla."
         )
     checksums, formats, errors = map(settings.section, ("sha256", "formats", "largest_errors"))
-    if not all(re.fullmatch(r"[^./\0][^/\0]{0,200}", name) for name in checksums.values):
+    if not all(re.fullmatch(r"[^./\\\0][^/\\\0]{0,200}", name) for name in checksums.values):
         settings.refuse("sha256", "the names of files beside it")
     return Manifest(
         format_version=version,
