@@ -121,7 +121,6 @@ def test_a_recipe_file_however_it_was_saved(tmp_path):
         ('[[rule]]\nrole = "head"\nscheme = "none"', "Did you mean roles?"),
         ('[[rule]]\nroles = "experts"\nscheme = "none"', "Did you mean expert?"),
         ('[[rule]]\ntensors = "oproj"\nscheme = "none"', "Did you mean o_proj?"),
-        ('[[rule]]\ntensors = "up_proj"\nscheme = "none"', "gate_proj and .*up_proj differently"),
         ('[[rule]]\nroles = "expert"\nlayers = 0\nscheme = "none"', "covers no matrix"),
         ('[[rule]]\nlayers = "2-1"\nscheme = "none"', "layer '2-1'"),
         ('[[rule]]\nlayers = []\nscheme = "none"', "is empty"),
@@ -164,8 +163,6 @@ def test_any_rules_are_refused_or_read_back_from_the_manifest(tmp_path_factory, 
     except InputError:
         return
     assert recipe_of(as_toml(recipe.settings["rule"]), folder) == recipe
-    for entries in INVENTORY.alike(1):
-        assert len({recipe.format(INVENTORY.architecture, entry) for entry in entries}) == 1
 
 
 def test_values_are_kept_unless_a_scheme_is_asked_for(tmp_path):

@@ -214,7 +214,7 @@ def test_compressed_tensors(storage, weights, element, group, tmp_path):
     assert checkpoint.format(WIDE)[:2] == (element, group) and checkpoint.keeps_values(WIDE)
 
 
-def test_matrices_multiplied_together_get_one_format_and_keep_their_values(tmp_path):
+def test_matrices_multiplied_together_keep_their_formats_and_values(tmp_path):
     query, key, value = INVENTORY.mixer_inputs(0)
     modules = {
         query: compressed(query, PACK, num_bits=4, group_size=32, symmetric=False),
@@ -223,8 +223,9 @@ def test_matrices_multiplied_together_get_one_format_and_keep_their_values(tmp_p
     }
     checkpoint = open_compressed(tmp_path, PACKED_MODEL, *modules.values())
     weights = read_all(checkpoint)
+    formats = [checkpoint.format(entry)[:2] for entry in modules]
+    assert formats == [("int4", 32), ("int8", WHOLE_ROW), ("int4", 64)] and not checkpoint.notices
     for entry, module in modules.items():
-        assert checkpoint.format(entry) == Format("int8", 32, "float32", zeros=True)
         assert torch.equal(weights[entry], module[2]) and checkpoint.keeps_values(entry)
 
 
@@ -232,7 +233,6 @@ def test_matrices_multiplied_together_get_one_format_and_keep_their_values(tmp_p
     ("config", "pick", "because"),
     [
         (PACKED_MODEL, lambda inventory: inventory.router(0)[0], "routers"),
-        (PACKED_MODEL, lambda inventory: inventory.experts(0)[1].up, "unlike"),
         (micro("minicpm3", intermediate_size=43), lambda i: i.dense_mlp(0).down, "width"),
     ],
 )
@@ -252,8 +252,8 @@ def test_orders_that_differ_for_one_input(tmp_path):
     before = read_all(opened(tmp_path, CASES[case]["config"], tensors))
     tensors[f"{up.name}.g_idx"] = 1 - tensors[f"{up.name}.g_idx"]
     checkpoint = opened(tmp_path / "changed", CASES[case]["config"], tensors)
-    assert torch.equal(checkpoint.matrix(gate).codes, before[gate].bfloat16())
-    assert checkpoint.format(down).ordered and "and 3 more" in checkpoint.notices[0]
+    assert torch.equal(checkpoint.matrix(gate).expand(), before[gate]) and not checkpoint.notices
+    assert [checkpoint.format(e).order_differs for e in (gate, up, down)] == [True, True, False]
 
 
 def test_schemes_that_the_shapes_cannot_tell_apart(tmp_path):

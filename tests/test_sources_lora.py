@@ -125,7 +125,7 @@ def test_a_quantized_base_and_an_adapter_with_a_tokenizer(tmp_path):
     assert (kind_of(adapter), base_hint(adapter)) == ("adapter", "ibm/granite")
     checkpoint = open_source(adapter, write_folder(tmp_path / "base", config, packed))
     assert error(read_all(checkpoint)[QUERY], matrices[QUERY].expand() + 2 * b @ a) < 0.004
-    assert [checkpoint.keeps_values(entry) for entry in matrices] == [False, False, False, True]
+    assert [checkpoint.keeps_values(entry) for entry in matrices] == [False, True, True, True]
     assert "adapter is merged" in checkpoint.notices[0]
     assert (checkpoint.folder, checkpoint.tokenizer_folder) == (tmp_path / "base", adapter)
 

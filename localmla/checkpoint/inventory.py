@@ -93,19 +93,6 @@ class Inventory:
         matrices = (entry for entry in self.mixer(layer).values() if entry.role != "vector")
         return [inputs, *([entry] for entry in matrices if entry not in inputs)]
 
-    def alike(self, layer: int) -> list[list[Entry]]:
-        """Sets of matrices that must share a format, because one kernel multiplies them.
-
-        Those that also share an input, such as an MLP's gate and up, must share their order.
-        """
-        sets = [self.mixer_inputs(layer)]
-        if dense := self.dense_mlp(layer):
-            sets.append([dense.gate, dense.up])
-        if experts := self.experts(layer):
-            sets.append([entry for expert in experts for entry in expert[:2]])
-            sets.append([expert.down for expert in experts])
-        return sets
-
     def dense_mlp(self, layer: int) -> MlpEntries | None:
         """The MLP that every token runs: a dense layer's only one, or the shared experts."""
         mlp = self.architecture.layer(layer).mlp

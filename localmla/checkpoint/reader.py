@@ -12,8 +12,8 @@ from localmla.checkpoint.folder import Folder
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.multimodal import text_config, text_tensors
-from localmla.checkpoint.packings.alike import make_alike
 from localmla.checkpoint.packings.found import Found
+from localmla.checkpoint.packings.orders import mark_differing_orders
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import Span, Stored, open_tensors
@@ -59,7 +59,7 @@ class Checkpoint:
         first = len(self.architecture.layers)
         last = next(n for n in itertools.count(first) if self.inventory.norms(n)[0] not in found)
         for layer in range(last):
-            make_alike(found, self.inventory, layer)
+            mark_differing_orders(found, self.inventory, layer)
         self.mtp_layers = range(first, last)
         self.notices = _notices(found)
         self._found = found

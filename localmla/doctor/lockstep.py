@@ -28,7 +28,7 @@ from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request
 from localmla.engine.runner.assembly import Weights, eager_runner, one_stage
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Matrix, Projection
 from localmla.platform.allocation import Arena
 
 _CPU = torch.device("cpu")
@@ -53,7 +53,7 @@ class Lockstep:
         expected = ReferenceKernels().embed(table, tokens, scale)
         return self._compare("embed", self._kernels.embed(table, tokens, scale), expected)
 
-    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
         expected = reference_of(self._kernels, len(x)).project(x, matrix, norm)
         return self._compare("project", self._kernels.project(x, matrix, norm), expected)
 

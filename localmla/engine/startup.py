@@ -14,6 +14,7 @@ from localmla.engine.cache.disk.identity import Stamp, model_key
 from localmla.engine.cache.disk.store import Store
 from localmla.engine.cache.disk.transfers import Transfers
 from localmla.engine.engine import Engine
+from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import ReferenceKernels
@@ -102,6 +103,7 @@ def load_runner(
     def cpu() -> CpuKernels:
         return cpu_kernels(options.threads or default_threads(beside_gpu=plan.gpu_layers > 0))
 
+    _check_elements(footprint, plan)
     loader, layers = _loader(source, footprint, plan), len(footprint.layer_bytes)
     with reporter.task("Loading", layers) as advance:
         threads = min(usable_cores(), _MOST_LOADING_THREADS)
@@ -156,6 +158,16 @@ def open_cuda() -> "Cuda":
     from localmla.platform.cuda import Cuda
 
     return Cuda()
+
+
+def _check_elements(footprint: Footprint, plan: Plan) -> None:
+    """Refuses, before any weight is read, a format that the kernels have no codec for."""
+    for element in sorted(footprint.elements):
+        views.element(element)
+        if plan.gpu_layers and footprint.suits_triton:
+            from localmla.engine.kernels.gpu.packed import codec_for
+
+            codec_for(element)
 
 
 def _loader(source: WeightSource, footprint: Footprint, plan: Plan) -> Loader:

@@ -1,5 +1,6 @@
 """A weight matrix, plain or quantized."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -51,6 +52,10 @@ class Matrix:
         return Layout(rows, width * self.codes.itemsize * 8 // self.format.bits, self.format)
 
     @property
+    def rows(self) -> int:
+        return len(self.codes)
+
+    @property
     def parts(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         return self.codes, self.scales, self.zeros, self.order
 
@@ -67,6 +72,10 @@ class Matrix:
             bands = rows
         zeros = None if self.zeros is None else self.zeros[bands]
         return Matrix(self.codes[rows], self.scales[bands], self.format, zeros, self.order)
+
+    def locate(self, row: int) -> tuple["Matrix", int]:
+        """As in `Joined`."""
+        return self, row
 
     def in_bands(self, band: int) -> "Matrix":
         """The same weights, with each scale repeated for bands that divide the present ones."""
@@ -104,6 +113,36 @@ class Matrix:
         rows, columns, format = self.layout
         bands = grid.float().repeat_interleave(format.band, 0)[:rows]
         return bands[..., None].expand(-1, -1, min(format.group, columns)).flatten(1)[:, :columns]
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """Matrices in different formats that read one input. Their outputs lie side by side."""
+
+    matrices: tuple[Matrix, ...]
+
+    @staticmethod
+    def of(matrices: Sequence[Matrix]) -> "Projection":
+        return matrices[0] if len(matrices) == 1 else Joined(tuple(matrices))
+
+    @cached_property
+    def heights(self) -> list[int]:
+        return [matrix.rows for matrix in self.matrices]
+
+    @property
+    def rows(self) -> int:
+        return sum(self.heights)
+
+    def locate(self, row: int) -> tuple[Matrix, int]:
+        """The matrix that has this row, and the row's number in it."""
+        for matrix in self.matrices:
+            if row < matrix.rows:
+                return matrix, row
+            row -= matrix.rows
+        raise IndexError(row)
+
+
+Projection = Matrix | Joined
 
 
 def is_finite(numbers: Tensor) -> bool:

@@ -113,7 +113,7 @@ class _Layer:
     def _mixer(self) -> Matrices:
         visit = self._visit
         names = {entry: name for name, entry in visit.inventory.mixer(visit.number).items()}
-        stacks = [s for s in visit.inventory.mixer_products(visit.number) if s[0] in self._formats]
+        stacks = [s for s in visit.inventory.mixer_products(visit.number) if self._rounds(s)]
         moments = [Moments(stack[0].shape[1], RESIDUAL_DAMPING, self._device) for stack in stacks]
 
         def listen(inputs: dict[str, Tensor]) -> None:
@@ -131,10 +131,10 @@ class _Layer:
     ) -> Matrices:
         """`tokens` has each MLP's rows of the residual, and their router weights."""
         matrices: Matrices = {}
-        if mlps[0].gate in self._formats:
+        if any(self._rounds(mlp[:2]) for mlp in mlps):
             evidence = torch.stack([self._evidence(None, *routed) for routed in tokens])
             matrices |= self._round([mlp[:2] for mlp in mlps], evidence)
-        if mlps[0].down in self._formats:
+        if any(self._rounds(mlp[2:]) for mlp in mlps):
             evidence = torch.stack(
                 [
                     self._evidence(self._weights(mlp[:2]), *routed)
@@ -163,16 +163,27 @@ class _Layer:
             moments.add(inputs.mul_(weights.sqrt_()[:, None]))
         return moments.evidence()
 
+    def _rounds(self, stack: Sequence[Entry]) -> bool:
+        return any(entry in self._formats for entry in stack)
+
     def _round(self, stacks: Sequence[Sequence[Entry]], evidence: Tensor) -> Matrices:
-        """A stack's entries share their input, and are rounded as one matrix."""
-        weights = torch.stack([self._weights(stack) for stack in stacks])
-        rounded = round_with_feedback(weights, evidence, self._formats[stacks[0][0]])
+        """A stack's entries share their input. Those with one format are rounded as one matrix."""
+        batches: dict[tuple[Format, int], dict[int, list[Entry]]] = {}  # by format and rows
+        for number, stack in enumerate(stacks):
+            for format in dict.fromkeys(filter(None, map(self._formats.get, stack))):
+                alike = [entry for entry in stack if self._formats.get(entry) == format]
+                batches.setdefault((format, sum(e.shape[0] for e in alike)), {})[number] = alike
         matrices = {}
-        for stack, matrix in zip(stacks, rounded, strict=True):
-            row, whole = 0, matrix.to(torch.device("cpu"))
-            for entry in stack:
-                matrices[entry] = whole[row : row + entry.shape[0]]
-                row += entry.shape[0]
+        for (format, _), batch in batches.items():
+            weights = torch.stack([self._weights(alike) for alike in batch.values()])
+            only_batch = len(batches) == 1 and len(batch) == len(stacks)
+            expendable = evidence if only_batch else evidence[list(batch)]  # rounding uses it up
+            rounded = round_with_feedback(weights, expendable, format)
+            for alike, matrix in zip(batch.values(), rounded, strict=True):
+                row, whole = 0, matrix.to(torch.device("cpu"))
+                for entry in alike:
+                    matrices[entry] = whole[row : row + entry.shape[0]]
+                    row += entry.shape[0]
         return matrices
 
     def _weights(self, stack: Sequence[Entry]) -> Tensor:

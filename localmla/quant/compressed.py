@@ -1,7 +1,7 @@
 """Writes matrices and their config in compressed-tensors' layout, or nf4 in bitsandbytes'."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -88,22 +88,38 @@ def _granite_is_misread(formats: Mapping[Entry, Format]) -> bool:
 
 
 def _targets(formats: Mapping[Entry, Format]) -> dict[Format, list[str]]:
-    """One pattern serves all layers if they agree, and otherwise lists its layers."""
-    layers: dict[str, dict[Format, set[int]]] = {}
+    """One pattern serves all layers if they agree, and otherwise lists its layers.
+
+    The experts of a layer are named one by one if they differ.
+    """
+    patterns: dict[str, dict[int, dict[str, Format]]] = {}  # by pattern, layer and name
     for entry, format in formats.items():
         pattern = re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(entry.name))
-        numbers = map(int, re.findall(r"layers\.(\d+)", entry.name))
-        layers.setdefault(pattern, {}).setdefault(format, set()).update(numbers)
+        layer = int(match[1]) if (match := re.search(r"layers\.(\d+)", entry.name)) else 0
+        patterns.setdefault(pattern, {}).setdefault(layer, {})[entry.name] = format
     targets: dict[Format, list[str]] = {}
-    for pattern, by_format in sorted(layers.items()):
-        for format, some in by_format.items():
+    for pattern, layers in sorted(patterns.items()):
+        for target, format in _pattern_targets(pattern, layers):
             if format.element in _TYPES:
-                which = r"\d+" if len(by_format) == 1 else f"({'|'.join(map(str, sorted(some)))})"
-                target = pattern.replace(r"\d+", which, 1)
                 targets.setdefault(format, []).append(f"re:{target}$")
     # transformers reads all routed experts by the first group that mentions experts, even shared.
     routed = {format for entry, format in formats.items() if entry.role == "expert"}
     return {f: targets[f] for f in sorted(targets, key=lambda f: (f not in routed, f))}
+
+
+def _pattern_targets(
+    pattern: str, layers: Mapping[int, Mapping[str, Format]]
+) -> Iterator[tuple[str, Format]]:
+    layers_of: dict[Format, list[int]] = {}
+    for layer, formats in sorted(layers.items()):
+        first, *others = set(formats.values())
+        if others:
+            yield from ((re.escape(name), format) for name, format in formats.items())
+        else:
+            layers_of.setdefault(first, []).append(layer)
+    for format, some in layers_of.items():
+        which = r"\d+" if len(some) == len(layers) else f"({'|'.join(map(str, some))})"
+        yield pattern.replace(r"\d+", which, 1), format
 
 
 def config_group(format: Format, targets: list[str]) -> dict[str, Any]:

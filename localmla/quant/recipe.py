@@ -102,24 +102,13 @@ class Recipe:
         return sum(self.format(architecture, e).stored_bytes(*e.shape) for e in entries)
 
     def check(self, architecture: Architecture) -> None:
-        """Refuses rules that miss this model, or that part matrices which must be alike."""
+        """Refuses rules that miss this model."""
         if not self.rules:
             return
         inventory = Inventory(architecture)
         matrices = [entry for entry in inventory if entry.role in ROLES]
         for number, rule in enumerate(self.rules, 1):
             _check_rule(rule, f"Rule {number} of the recipe", architecture, matrices)
-
-        def fate(entry: Entry) -> tuple[Format, bool]:
-            return self.format(architecture, entry), self.insists_on(architecture, entry)
-
-        for layer in range(len(architecture.layers)):
-            for first, *others in inventory.alike(layer):
-                if odd := next((entry for entry in others if fate(entry) != fate(first)), None):
-                    raise InputError(
-                        f"The recipe treats {first.name} and {odd.name} differently, but "
-                        "they are multiplied as one matrix. Name both in the rule's tensors."
-                    )
 
     def _rule_for(self, architecture: Architecture, entry: Entry) -> Rule | None:
         return next((r for r in reversed(self.rules) if r.covers(architecture, entry)), None)

@@ -18,6 +18,7 @@ from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.model.decoder import Decoder
 from localmla.engine.model.loading import Loader
+from localmla.engine.model.matrices import load_mlps
 from localmla.engine.model.mixers.mixer import Cache
 from localmla.engine.model.residual import Residual
 from localmla.engine.model.rope import RopeTables
@@ -128,9 +129,9 @@ class LayerVisit:
     def _run_mlps(
         self, source: WeightSource, every: list[MlpEntries], held: range, routing: Routing | None
     ) -> None:
-        nbytes = len(held) * sum(layout.nbytes for layout in mlp_layouts(every[0], source.format))
+        nbytes = len(held) * mlp_layouts(every, source.format).slot_bytes
         arena, kernels = Arena(nbytes, self.walk.backend.device), self.walk.backend.kernels()
-        mlps = Loader(source, arena, arena, resident=0).mlps(every, held, arena)
+        mlps = load_mlps(source, every, held, arena, arena.device)
         dense, experts = (None, mlps) if routing else (mlps, None)
         block = dataclasses.replace(self.layer.feed_forward, dense=dense, experts=experts)
         layer = dataclasses.replace(self.layer, feed_forward=block)

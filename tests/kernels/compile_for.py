@@ -9,6 +9,7 @@ With `attention`, the other kernels are left out.
 import json
 import os
 import sys
+from unittest import mock
 
 import torch
 import triton
@@ -20,6 +21,7 @@ from localmla.checkpoint.settings import Settings
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.gpu.backend import GpuKernels
 from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.model import matrices
 from localmla.engine.model.loading import Loader
 from localmla.engine.offload.host import HostExperts
 from localmla.engine.options import Options
@@ -75,18 +77,18 @@ class Blank:
 
 
 class BlankLoader(Loader):
-    def _fill(self, matrix, entries):
-        pass
-
-    def mlps(self, every, held, arena):
-        return super().mlps(every, held[:1], arena)
+    def _mlps(self, every, held, arena):
+        return super()._mlps(every, held[:1], arena)
 
 
+@mock.patch.object(matrices, "_fill", lambda *_: None)
 def launch_blank_model(card, shape, extras):
     layers = 3 if "spill" in extras else 2  # a forecast needs two layers with experts
     config = cut(shape, layers) | ({"attention_bias": True} if "biases" in extras else {})
     architecture = parse_architecture(Settings(config, shape))
-    source = Blank(architecture, next((s for s in [*SCHEMES, "none"] if s in extras), "int4"))
+    source = Blank(
+        architecture, next((s for s in [*SCHEMES, "none", "mixed"] if s in extras), "int4")
+    )
     footprint = Footprint.of(architecture, source.format)
     nbytes = footprint.dense_bytes + footprint.expert_bytes(1)
     resident = 1 if "spill" in extras else 1024

@@ -1,13 +1,15 @@
 """Random weights and batches for kernels to work on."""
 
-import math
+import itertools
 
 import torch
 
+from localmla.checkpoint.inventory import Entry, MlpEntries
+from localmla.checkpoint.layouts import mlp_layouts
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.weights import Mlps, Norm
 from localmla.formats.codecs import codec_of
-from localmla.formats.format import WHOLE_ROW, Format, Layout
+from localmla.formats.format import WHOLE_ROW, Format
 from localmla.formats.matrix import Matrix
 
 INT4, INT8, BF16 = Format("int4", 32), Format("int8", 64), Format("bfloat16")
@@ -38,15 +40,24 @@ def norm(width, device):
     return Norm(torch.rand(width, device=device) + 0.5, 1e-2)
 
 
-def mlps(held, hidden, width, format, device):
-    """`held` says for each whether it is here."""
-    gate_up = Layout(2 * width, hidden, format._replace(band=math.gcd(format.band, width)))
-    down = Layout(hidden, width, format._replace(ordered=False))
-    memory = torch.empty(sum(held), gate_up.nbytes + down.nbytes, dtype=torch.uint8, device=device)
+def mlps(held, hidden, width, formats, device):
+    """`held` says for each MLP whether it is here.
+
+    `formats` is one for all, or a list of `(gate, up, down)` that the MLPs take by turns.
+    """
+    formats = [(formats,) * 3] if isinstance(formats, Format) else formats
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    every, format_of = [], {}
+    for number in range(len(held)):
+        every.append(MlpEntries(*(Entry(f"{number}.{i}", shapes[i], "mlp") for i in range(3))))
+        format_of.update(zip(every[-1], formats[number % len(formats)], strict=True))
+    layouts = mlp_layouts(every, format_of.get)
+    memory = torch.empty(sum(held), layouts.slot_bytes, dtype=torch.uint8, device=device)
     slots = tuple(sum(held[:i]) if here else None for i, here in enumerate(held))
-    result = Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
-    for slot in range(sum(held)):
-        for target in result.matrices(slot):
+    result = Mlps.over(memory, layouts, slots, device)
+    for number in itertools.compress(range(len(held)), held):
+        gate_up, down = result.matrices(number)
+        for target in (*getattr(gate_up, "matrices", [gate_up]), down):
             target.copy_(matrix(*target.layout, device))
     return result
 

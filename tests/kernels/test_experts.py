@@ -79,7 +79,10 @@ def check_feed_forward(backend, tokens, hidden, dense, experts, top_k=3, activat
     backend.kernels.add_feed_forward(actual, block, routing)
     backend.twin(tokens).add_feed_forward(expected, block, routing)
     # Tensor cores' hidden state passes through bf16, so some of its coarse levels round otherwise.
-    coarse = {FP8, NF4, W8A8} & {mlps[-1] for mlps in (dense, experts) if mlps}
+    layouts = [
+        each for mlps in (block.dense, block.experts) if mlps for each in mlps.layouts.distinct
+    ]
+    coarse = {FP8, NF4, W8A8} & {layout.down.format for layout in layouts}
     tolerance = 0.005 if not backend.triton else 0.05 if coarse else 0.015
     assert worst_row_error(actual, expected) < tolerance
 

@@ -11,21 +11,17 @@ _WEIGHTS_AT_A_TIME = 2**22
 
 
 def recast(matrix: Matrix, format: Format) -> Matrix:
-    """Exactly. The format may have more bits, finer groups and bands, zeros or an order."""
+    """Keeps every level. The format may have more bits, or finer groups and bands."""
     if matrix.format == format:
         return matrix
     _, columns, old = matrix.layout
     assert matrix.scales is not None
     codes = bits.repacked(matrix.codes, old.bits, columns, format)
     scales = _regridded(matrix.scales, matrix, format).to(getattr(torch, format.scale))
-    zeros, order = None, matrix.order
+    zeros = None
     if matrix.zeros is not None:
         zeros = bits.recentred(_regridded(matrix.zeros, matrix, format), old.bits, format)
-    elif format.zeros:
-        zeros = torch.full(scales.shape, 2 ** (format.bits - 1), dtype=torch.uint8)
-    if format.ordered and order is None:
-        order = torch.arange(columns, dtype=torch.int32)
-    return Matrix(codes, scales, format, zeros, order)
+    return Matrix(codes, scales, format, zeros, matrix.order)
 
 
 def expanded(matrix: Matrix, columns: int, dtype: Float) -> Matrix:

@@ -19,7 +19,7 @@ from localmla.engine.kernels.weights import (
     Routing,
 )
 from localmla.formats.format import WHOLE_ROW, Format
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Matrix, Projection
 
 NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
 BANNED = -1e30  # the logit of a token that is not allowed
@@ -48,7 +48,7 @@ class Kernels(Protocol):
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         """`scale * table[tokens]`, in float32."""
 
-    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
         """`norm(x) @ matrix.T`, in float32."""
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:

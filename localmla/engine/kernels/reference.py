@@ -28,7 +28,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
 )
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Joined, Matrix, Projection
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -53,7 +53,7 @@ class ReferenceKernels:
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return table[tokens].expand() * scale
 
-    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
         return self._multiply(normalize(x, norm), matrix)
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
@@ -124,7 +124,7 @@ class ReferenceKernels:
     def add_feed_forward(
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
-        def mlp(x: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+        def mlp(x: Tensor, gate_up: Projection, down: Matrix) -> Tensor:
             gate, up = self._multiply(x, gate_up).chunk(2, -1)
             return self._multiply(ACTIVATIONS[block.activation](gate) * up, down)
 
@@ -133,10 +133,10 @@ class ReferenceKernels:
             residual += block.scale * mlp(x, *block.dense.matrices(0))
         if block.experts and routing:
             for expert in routing.experts.unique().tolist():
-                if expert >= 0 and (slot := block.experts.slots[expert]) is not None:
+                if expert >= 0 and block.experts.slots[expert] is not None:
                     rows, picks = torch.where(routing.experts == expert)
                     weights = block.scale * routing.weights[rows, picks, None]
-                    residual[rows] += weights * mlp(x[rows], *block.experts.matrices(slot))
+                    residual[rows] += weights * mlp(x[rows], *block.experts.matrices(expert))
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         tokens = []
@@ -151,7 +151,9 @@ class ReferenceKernels:
             tokens.append(token)
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
-    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _multiply(self, x: Tensor, matrix: Projection) -> Tensor:
+        if isinstance(matrix, Joined):
+            return torch.cat([self._multiply(x, part) for part in matrix.matrices], 1)
         weights: Tensor = dataclasses.replace(matrix, order=None).expand()
         if matrix.order is not None:
             x = x[:, matrix.order]

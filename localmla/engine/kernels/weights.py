@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from localmla.checkpoint.architecture import Activation, Mixture
+from localmla.checkpoint.layouts import MlpLayouts
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
-from localmla.formats.format import Layout
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Joined, Matrix, Projection
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,31 +41,47 @@ class GroupedHeads:
 
 @dataclass(frozen=True, eq=False)
 class Mlps:
-    """Gated MLPs of one shape, each a single run of bytes: gate and up rows, then down."""
+    """Gated MLPs of one shape, each a single run of bytes that can be moved as a whole."""
 
-    gate_up: Layout
-    down: Layout
-    memory: Tensor  # uint8 [those held here, bytes of one]
+    layouts: MlpLayouts
+    memory: Tensor  # uint8 [those held here, the bytes of a slot]
     slots: tuple[int | None, ...]  # each MLP's row of `memory`, or None if it is elsewhere
     addresses: Tensor  # int64: where each starts, or 0. It is all that a kernel knows of placement
+    members: (
+        Tensor | None
+    )  # int64 [distinct layouts, MLPs]: 1 where an MLP has it. None if all agree
+
+    @classmethod
+    def over(
+        cls,
+        memory: Tensor,
+        layouts: MlpLayouts,
+        slots: tuple[int | None, ...],
+        device: torch.device,
+    ) -> "Mlps":
+        """`device` is the model's: a GPU may run MLPs whose `memory` is RAM."""
+        starts = [0 if slot is None else memory[slot].data_ptr() for slot in slots]
+        addresses = torch.tensor(starts, dtype=torch.int64, device=memory.device)
+        members = None
+        if len(layouts.distinct) > 1:
+            members = functional.one_hot(torch.tensor(layouts.numbers)).T.contiguous().to(device)
+        return cls(layouts, memory, slots, addresses, members)
 
     @property
     def width(self) -> int:
-        return self.down.columns
-
-    @staticmethod
-    def table(memory: Tensor, slots: tuple[int | None, ...]) -> Tensor:
-        starts = [0 if slot is None else memory[slot].data_ptr() for slot in slots]
-        return torch.tensor(starts, dtype=torch.int64, device=memory.device)
+        return self.layouts.distinct[0].down.columns
 
     def bytes_of(self, number: int) -> Tensor:
         slot = self.slots[number]
         assert slot is not None
         return self.memory[slot]
 
-    def matrices(self, slot: int) -> tuple[Matrix, Matrix]:
-        memory, down_offset = self.memory[slot], self.gate_up.nbytes
-        return Matrix.over(memory, self.gate_up), Matrix.over(memory[down_offset:], self.down)
+    def matrices(self, number: int) -> tuple[Projection, Matrix]:
+        """Views of an MLP that is held here: gate and up, then down."""
+        memory, layout = self.bytes_of(number), self.layouts[number]
+        places = zip((*layout.gate_up, layout.down), layout.offsets, strict=False)
+        *gate_up, down = (Matrix.over(memory[start:], part) for part, start in places)
+        return Joined.of(gate_up), down
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """Builds a decoder from a source of weights, each tensor copied once to where it will stay."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -10,19 +10,17 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Mixture
 from localmla.checkpoint.config import MAX_EXPERTS
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
-from localmla.checkpoint.layouts import joined, mlp_layouts, presorted
+from localmla.checkpoint.layouts import mlp_layouts
 from localmla.checkpoint.reader import WeightSource
 from localmla.checkpoint.rope import Rope
 from localmla.engine.kernels.weights import FeedForward, Mlps, Norm, Router
 from localmla.engine.model.decoder import Decoder
 from localmla.engine.model.layer import Layer
+from localmla.engine.model.matrices import load_joined, load_matrix, load_mlps, load_presorted
 from localmla.engine.model.mixers.table import MIXERS
 from localmla.engine.model.mtp import MtpLayer
-from localmla.engine.model.reordering import sort_rows
 from localmla.engine.model.rope import RopeTables
-from localmla.errors import ModelError
-from localmla.formats.format import Layout
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Matrix, Projection
 from localmla.platform.allocation import Arena
 
 
@@ -65,7 +63,7 @@ class Loader:
     def outer(self) -> Decoder:
         """A decoder with no layers: the embedding, the final norm and the head."""
         architecture, inventory = self.architecture, self.inventory
-        embedding = self._matrix(inventory.embedding, arena=self.lookup)
+        embedding = load_matrix(self.source, inventory.embedding, self.lookup)
         head = embedding if architecture.tied_head else self._matrix(inventory.head)
         scaled = self._vector(inventory.final_norm) * architecture.logit_scale
         final_norm = Norm(scaled, architecture.norm_eps)
@@ -88,10 +86,10 @@ class Loader:
                 self._norm(inventory.norms(number)[1], spec.norm_eps),
                 spec.mlp.activation,
                 spec.residual_scale,
-                dense=self.mlps([dense], range(1), self.main) if dense else None,
-                experts=self.mlps(experts, held, self.main) if held else None,
+                dense=self._mlps([dense], range(1), self.main) if dense else None,
+                experts=self._mlps(experts, held, self.main) if held else None,
             ),
-            offloaded=self.mlps(experts, offloaded, self.ram) if offloaded else None,
+            offloaded=self._mlps(experts, offloaded, self.ram) if offloaded else None,
             kind=self._kind(number),
         )
 
@@ -109,57 +107,22 @@ class Loader:
 
     def _kind(self, number: int) -> Hashable:
         """A layer's spec and its matrices' formats decide which kernels it launches."""
-        entries = (entry for entry in self.inventory.layer(number) if entry.role != "vector")
-        formats = frozenset(
-            (entry.role, entry.name.rpartition(".")[2], self.source.format(entry))
-            for entry in entries
-        )
-        return self.architecture.layer(number), formats
+        inventory, format_of = self.inventory, self.source.format
+        entries = [*inventory.mixer(number).values(), *inventory.router(number)]
+        entries += inventory.dense_mlp(number) or ()
+        formats = tuple(format_of(entry) for entry in entries if entry.role != "vector")
+        experts = mlp_layouts(inventory.experts(number), format_of).distinct
+        return self.architecture.layer(number), formats, experts
 
     def _router(self, mixture: Mixture, matrix: Entry, bias: Entry | None = None) -> Router:
         usage = torch.zeros(mixture.experts, dtype=torch.int64, device=self.main.device)
         return Router(mixture, self._matrix(matrix), self._vector(bias) if bias else None, usage)
 
-    def fill_mlp(self, mlps: Mlps, slot: int, entries: MlpEntries) -> None:
-        gate_up, down = mlps.matrices(slot)
-        self._fill(gate_up, entries[:2])
-        if (order := self._fill(down, entries[2:])) is not None:
-            for first in (0, mlps.width):
-                sort_rows(gate_up, first, order)
+    def _mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
+        return load_mlps(self.source, every, held, arena, self.main.device)
 
-    def mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
-        gate_up, down = mlp_layouts(every[0], self.source.format)
-        memory = arena.take(len(held) * (gate_up.nbytes + down.nbytes)).view(len(held), -1)
-        slots = tuple(held.index(i) if i in held else None for i in range(len(every)))
-        mlps = Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
-        for slot, number in enumerate(held):
-            self.fill_mlp(mlps, slot, every[number])
-        return mlps
-
-    def _matrix(self, *entries: Entry, arena: Arena | None = None) -> Matrix:
-        """The entries' rows, one below the other."""
-        matrix = self._blank(joined(entries, self.source.format), arena or self.main)
-        self._fill(matrix, entries)
-        return matrix
-
-    def _blank(self, layout: Layout, arena: Arena) -> Matrix:
-        return Matrix.over(arena.take(layout.nbytes), layout)
-
-    def _fill(self, matrix: Matrix, entries: Sequence[Entry]) -> Tensor | None:
-        """Returns the order that the stored columns have, if any."""
-        row = 0
-        for entry in entries:
-            stored = self.source.matrix(entry)
-            if stored.format.band % matrix.format.band == 0:
-                stored = stored.in_bands(matrix.format.band)
-            if stored.format._replace(ordered=matrix.format.ordered) != matrix.format:
-                raise ModelError(
-                    f"{entry.name} is not stored like the matrices that it is multiplied with. "
-                    "Quantize the original model with `localmla quantize`."
-                )
-            matrix[row : row + entry.shape[0]].copy_(stored)
-            row += entry.shape[0]
-        return stored.order
+    def _matrix(self, entry: Entry) -> Matrix:
+        return load_matrix(self.source, entry, self.main)
 
     def _norm(self, entry: Entry, eps: float) -> Norm:
         return Norm(self._vector(entry), eps)
@@ -179,13 +142,15 @@ class _MixerWeights:
     def input_norm(self) -> Norm:
         return self._loader._norm(self._loader.inventory.norms(self._number)[0], self._eps)
 
-    def matrix(self, *names: str) -> Matrix:
-        return self._loader._matrix(*(self._entries[name] for name in names))
+    def matrix(self, name: str) -> Matrix:
+        return self._loader._matrix(self._entries[name])
+
+    def joined(self, *names: str) -> Projection:
+        entries = [self._entries[name] for name in names]
+        return load_joined(self._loader.source, entries, self._loader.main)
 
     def presorted_matrix(self, name: str) -> tuple[Matrix, Tensor | None]:
-        loader, entry = self._loader, self._entries[name]
-        matrix = loader._blank(presorted(entry, loader.source.format), loader.main)
-        return matrix, loader._fill(matrix, [entry])
+        return load_presorted(self._loader.source, self._entries[name], self._loader.main)
 
     def vector(self, *names: str) -> Tensor:
         return torch.cat([self._loader._vector(self._entries[name]) for name in names])

@@ -6,9 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.layouts import mlp_layouts
+from localmla.checkpoint.layouts import MlpLayouts, mlp_layouts
 from localmla.engine.kernels.weights import Mlps
 from localmla.engine.model.loading import Loader
+from localmla.engine.model.matrices import fill_mlp
 from localmla.engine.planning.plan import DISK_SLOTS
 from localmla.platform.allocation import allocate
 
@@ -20,12 +21,15 @@ class DiskExperts:
         self._loader, self._first = loader, first
         self._memory = allocate(2 * DISK_SLOTS * expert_bytes, torch.device("cpu"))
         self._readers = ThreadPoolExecutor(DISK_SLOTS)
+        self._layouts: dict[int, MlpLayouts] = {}  # by layer
 
     def start(self, layer: int, picks: Tensor) -> None:
         wanted = sorted({expert for expert in picks.flatten().tolist() if expert >= self._first})
         self._entries = self._loader.inventory.experts(layer)
+        if layer not in self._layouts:
+            self._layouts[layer] = mlp_layouts(self._entries, self._loader.source.format)
         self._waves = [
-            self._slots_for(wanted[first : first + DISK_SLOTS], half=first // DISK_SLOTS % 2)
+            self._slots_for(layer, wanted[first : first + DISK_SLOTS], half=first // DISK_SLOTS % 2)
             for first in range(0, len(wanted), DISK_SLOTS)
         ]
         self._reads = self._read(0)
@@ -38,15 +42,15 @@ class DiskExperts:
             self._reads = self._read(number + 1)
             yield mlps
 
-    def _slots_for(self, experts: list[int], half: int) -> Mlps:
-        gate_up, down = mlp_layouts(self._entries[0], self._loader.source.format)
-        memory = self._memory.view(2, DISK_SLOTS, -1)[half, :, : gate_up.nbytes + down.nbytes]
+    def _slots_for(self, layer: int, experts: list[int], half: int) -> Mlps:
+        layouts = self._layouts[layer]
+        memory = self._memory.view(2, DISK_SLOTS, -1)[half, :, : layouts.slot_bytes]
         slots = tuple(experts.index(e) if e in experts else None for e in range(len(self._entries)))
-        return Mlps(gate_up, down, memory, slots, Mlps.table(memory, slots))
+        return Mlps.over(memory, layouts, slots, memory.device)
 
     def _read(self, number: int) -> list[Future[None]]:
         return [
-            self._readers.submit(self._loader.fill_mlp, mlps, slot, self._entries[expert])
+            self._readers.submit(fill_mlp, self._loader.source, mlps, expert, self._entries[expert])
             for mlps in self._waves[number : number + 1]
             for expert, slot in enumerate(mlps.slots)
             if slot is not None

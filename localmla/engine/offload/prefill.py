@@ -95,8 +95,8 @@ class PrefillOffloader:
         self._fill_ring()
         if not self._wave_counts[index]:
             return routing
-        norm, gate_up = self._layers[layer].feed_forward.norm, self._pool.in_ram[index].gate_up
-        self._x = rowwise.to_operand(self._device, x, norm, gate_up.format)
+        norm, layouts = self._layers[layer].feed_forward.norm, self._pool.in_ram[index].layouts
+        self._x = rowwise.to_operands(self._device, x, norm, layouts.input_formats)
         return None if self._joins_resident and not self._is_warming_up else routing
 
     def finish(self, layer: int, residual: Tensor) -> None:

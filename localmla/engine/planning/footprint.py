@@ -8,6 +8,7 @@ from localmla.checkpoint.architecture import Architecture, MlpSpec
 from localmla.checkpoint.cache_specs import CacheType
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.layouts import FormatOf, joined, mlp_layouts
+from localmla.formats.format import Layout
 from localmla.sizes import MIB
 
 KEY_BLOCK_BYTES = 96 * MIB  # of expanded keys and values, which a prompt attends to at a time
@@ -30,35 +31,38 @@ class Footprint:
     lookup_bytes: int  # of the outer bytes, an embedding of which a token reads one row
     exact: bool  # whether the weights are finer than bf16
     suits_triton: bool
+    elements: frozenset[str]  # of its matrices
     mtp: MtpBytes | None = None  # no other figure here counts it
 
     @classmethod
     def of(
         cls, architecture: Architecture, format_of: FormatOf, with_mtp: bool = False
     ) -> "Footprint":
-        inventory, widths = Inventory(architecture), set()
+        inventory, layouts = Inventory(architecture), set[Layout]()
 
         def size(*entries: Entry) -> int:
             if entries[0].role == "vector":
                 return 4 * math.prod(entries[0].shape)
-            widths.add(entries[0].shape[1])
-            return joined(entries, format_of).nbytes
+            layouts.update(parts := joined(entries, format_of))
+            return sum(part.nbytes for part in parts)
 
-        def mlp_size(entries: MlpEntries | None) -> int:
-            layouts = mlp_layouts(entries, format_of) if entries else ()
-            widths.update(layout.columns for layout in layouts)
-            return sum(layout.nbytes for layout in layouts)
+        def mlp_size(every: list[MlpEntries]) -> int:
+            """The bytes of a slot that holds any one of them."""
+            mlps = mlp_layouts(every, format_of)
+            layouts.update(part for mlp in mlps.distinct for part in (*mlp.gate_up, mlp.down))
+            return mlps.slot_bytes if every else 0
 
         def layer_size(layer: int) -> int:
             products = sum(size(*entries) for entries in inventory.mixer_products(layer))
             others = [entry for entry in inventory.mixer(layer).values() if entry.role == "vector"]
             others += [*inventory.norms(layer), *inventory.router(layer)]
-            return products + sum(map(size, others)) + mlp_size(inventory.dense_mlp(layer))
+            dense = inventory.dense_mlp(layer)
+            return products + sum(map(size, others)) + mlp_size([dense] if dense else [])
 
         def mtp_size(layer: int) -> MtpBytes:
             dense = layer_size(layer) + sum(map(size, inventory.mtp_parts(layer).values()))
             experts = inventory.experts(layer)
-            return MtpBytes(dense, sum(map(mlp_size, experts[:1])) * len(experts))
+            return MtpBytes(dense, mlp_size(experts) * len(experts))
 
         layers = range(len(architecture.layers))
         first_output = inventory.mixer(0)[architecture.layers[0].mixer.output]
@@ -68,12 +72,13 @@ class Footprint:
             outer_bytes=sum(map(size, inventory.outer())),
             layer_bytes=tuple(map(layer_size, layers)),
             expert_sizes=tuple(
-                mlp_size(inventory.expert(layer, 0)) for layer in architecture.moe_layers
+                mlp_size(inventory.experts(layer)) for layer in architecture.moe_layers
             ),
             lookup_bytes=0 if architecture.tied_head else size(inventory.embedding),
             mtp=mtp_size(len(layers)) if with_mtp else None,
             exact=exact,
-            suits_triton=not exact and all(width % 32 == 0 for width in widths),
+            suits_triton=not exact and all(layout.columns % 32 == 0 for layout in layouts),
+            elements=frozenset(layout.format.element for layout in layouts),
         )
 
     @property

@@ -24,7 +24,7 @@ from localmla.engine.kernels.weights import (
 )
 from localmla.engine.request import SAMPLING_PARAMS
 from localmla.errors import InputError, ResourceError
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Joined, Matrix, Projection
 
 
 def instruction_sets() -> list[str]:
@@ -76,11 +76,13 @@ class CpuKernels:
         self._call("embed", self._view(table), address(tokens, torch.int32), scale, rows(out))
         return out
 
-    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
-        height, width, _ = matrix.layout
-        out = self._new(len(x), height)
-        self._call("project", rows(x, width), self._view(matrix), self._view(norm), rows(out))
-        return out
+    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
+        if isinstance(matrix, Joined):
+            out = self._new(len(x), matrix.rows)
+            for part, columns in zip(matrix.matrices, out.split(matrix.heights, 1), strict=True):
+                self._project(x, part, norm, columns)
+            return out
+        return self._project(x, matrix, norm, self._new(len(x), matrix.layout.rows))
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         height, width, _ = matrix.layout
@@ -150,6 +152,11 @@ class CpuKernels:
 
     def read_memory(self, words: Tensor) -> int:
         return int(self.machine.read_memory(address(words, torch.int64), words.numel()))
+
+    def _project(self, x: Tensor, matrix: Matrix, norm: Norm, out: Tensor) -> Tensor:
+        inputs = rows(x, matrix.layout.columns)
+        self._call("project", inputs, self._view(matrix), self._view(norm), rows(out))
+        return out
 
     def _call(self, name: str, *arguments: Any) -> None:
         if self._recording:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from localmla.checkpoint.layouts import MlpLayout
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
@@ -114,9 +115,10 @@ def _router(router: Router) -> Any:
 
 @view.register
 def _mlps(mlps: Mlps) -> Any:
-    gate_up = _placed(mlps.gate_up, *mlps.gate_up.offsets[:4])
-    down = _placed(mlps.down, *(mlps.gate_up.nbytes + at for at in mlps.down.offsets[:4]))
-    return native.Mlps(gate_up, down, address(mlps.addresses, torch.int64), len(mlps.slots))
+    layouts = mlps.layouts
+    numbers = layouts.numbers if len(layouts.distinct) > 1 else ()
+    addresses = address(mlps.addresses, torch.int64)
+    return native.Mlps(_mlp_layouts(layouts.distinct), numbers, addresses, len(mlps.slots))
 
 
 @view.register
@@ -126,15 +128,29 @@ def _feed_forward(block: FeedForward) -> Any:
     return native.FeedForward(view(block.norm), activation, block.scale, *mlps)
 
 
+@functools.cache
+def _mlp_layouts(layouts: tuple[MlpLayout, ...]) -> list[Any]:
+    """Their matrices' addresses count from the start of an MLP."""
+    views = []
+    for layout in layouts:
+        places = zip((*layout.gate_up, layout.down), layout.offsets, strict=False)
+        *gate_up, down = (_placed(m, *(start + at for at in m.offsets[:4])) for m, start in places)
+        if len(gate_up) == 1:
+            width = layout.down.columns
+            gate_up = [gate_up[0].slice(first, width) for first in (0, width)]
+        views.append(native.MlpLayout(*gate_up, down))
+    return views
+
+
 def _placed(layout: Layout, codes: int, scales: int, zeros: int, order: int) -> Any:
     rows, columns, format = layout
     parts = codes, scales, zeros * format.zeros, order * format.ordered
-    elements = _element(format.element), _element(format.scale)
+    elements = element(format.element), element(format.scale)
     return native.Matrix(*parts, rows, columns, *elements, format.group, format.band)
 
 
 @functools.cache
-def _element(name: str) -> Any:
+def element(name: str) -> Any:
     if name not in native.Element.__members__:
         raise unsupported(name, "the C++ kernels")
     return native.Element[name]

@@ -34,7 +34,7 @@ from localmla.engine.kernels.weights import (
     Routing,
 )
 from localmla.engine.options import MAX_SEQUENCES
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Joined, Matrix, Projection
 
 MOST_FOR_GEMV = 4  # tokens; beyond that, tensor cores are worth their extra launches
 LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
@@ -52,7 +52,9 @@ class GpuKernels:
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return rowwise.embed(self.device, table, tokens, scale)
 
-    def project(self, x: Tensor, matrix: Matrix, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
+        if isinstance(matrix, Joined):
+            return self._project_joined(x, matrix, norm)
         out = x.new_empty(len(x), matrix.layout.rows)
         self._multiply(x, matrix, norm, out, None)
         return out
@@ -111,17 +113,32 @@ class GpuKernels:
             if dense or experts:
                 fused_moe.add_feed_forward(device, residual, block, routing)
             return
-        routed, shared = _operands(device, residual, block, routing)
-        if experts and routing and routed:
-            grouped_moe.add_experts(device, residual, routed, block, experts, routing)
+        grouped = experts if experts and routing and _worth_grouping(experts, routing) else None
+        formats = (f for mlps in (grouped, dense) if mlps for f in mlps.layouts.input_formats)
+        x = rowwise.to_operands(device, residual, block.norm, formats)
+        if grouped and routing:
+            grouped_moe.add_experts(device, residual, x, block, grouped, routing)
         elif experts and routing:
             only_experts = dataclasses.replace(block, dense=None)
             fused_moe.add_feed_forward(device, residual, only_experts, routing)
-        if dense and shared:
-            grouped_moe.add_dense(device, residual, shared, block, dense)
+        if dense:
+            grouped_moe.add_dense(device, residual, x, block, dense)
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         return sampler.sample(self.device, logits, params, slots, state, self._arrivals)
+
+    def _project_joined(self, x: Tensor, joined: Joined, norm: Norm) -> Tensor:
+        """A launch for each matrix, into its columns of the result."""
+        device, out = self.device, x.new_empty(len(x), joined.rows)
+        targets = zip(joined.matrices, out.split(joined.heights, 1), strict=True)
+        if len(x) <= MOST_FOR_GEMV:
+            for matrix, columns in targets:
+                gemv(device, x, matrix, norm, columns)
+            return out
+        operands = rowwise.to_operands(device, x, norm, (m.format for m in joined.matrices))
+        for matrix, columns in targets:
+            gemm(device, operands[rowwise.operand_type(device, matrix.format)], matrix, columns)
+        return out
 
     def _multiply(
         self, x: Tensor, matrix: Matrix, norm: Norm | None, out: Tensor, add_scale: float | None
@@ -143,24 +160,15 @@ def fuses(block: FeedForward, tokens: int) -> bool:
     return tokens <= MOST_FOR_GEMV and _packed(block.dense) and _packed(block.experts)
 
 
-def _operands(
-    device: Device, residual: Tensor, block: FeedForward, routing: Routing | None
-) -> list[rowwise.Operand | None]:
-    """The experts' input, unless so few picks are better fused; then the dense MLP's."""
-    experts = block.experts if routing else None
-    if experts and routing and _packed(experts):
-        picks = power_of_two(len(residual)) * routing.experts.shape[1]
-        experts = experts if picks > tiles.MOST_PICKS_EACH * len(experts.slots) else None
-    formats = [mlps.gate_up.format if mlps else None for mlps in (experts, block.dense)]
-    types = {rowwise.operand_type(device, format): format for format in formats if format}
-    made = {
-        dtype: rowwise.to_operand(device, residual, block.norm, f) for dtype, f in types.items()
-    }
-    return [format and made[rowwise.operand_type(device, format)] for format in formats]
+def _worth_grouping(experts: Mlps, routing: Routing) -> bool:
+    """With few picks for each expert, the fused kernels are faster, if they take the formats."""
+    tokens, top_k = routing.experts.shape
+    many = power_of_two(tokens) * top_k > tiles.MOST_PICKS_EACH * len(experts.slots)
+    return many or not _packed(experts)
 
 
 def _packed(mlps: Mlps | None) -> bool:
-    return not mlps or (mlps.gate_up.format.quantized and mlps.down.format.quantized)
+    return not mlps or mlps.layouts.quantized
 
 
 def _divide(batch: Batch) -> tuple[int, list[Span]]:

@@ -1,5 +1,8 @@
 """A few tokens through the dense MLP and their experts, in two launches."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -20,28 +23,57 @@ from localmla.engine.kernels.gpu.common import (
     wait,
 )
 from localmla.engine.kernels.gpu.device import Device
-from localmla.engine.kernels.gpu.packed import matrix_at, packings_of, prefetch_rows
+from localmla.engine.kernels.gpu.packed import (
+    NO_MLP,
+    MlpPacking,
+    by_layout,
+    matrix_at,
+    prefetch_rows,
+)
 from localmla.engine.kernels.weights import FeedForward, Routing
 from localmla.sizes import ceil_div
 
-# A token's hidden state is groups of 32 levels with a step: the dense MLP's, then each pick's.
-# A group has ROOM bytes, in which each chunk's planes follow one another.
+_ABSENT = None, NO_MLP
+
+# Between the two launches, a token's hidden state lies in groups of 32 levels with a step each:
+# first the dense MLP's groups, then each pick's. A group has ROOM bytes, which hold the planes of
+# its chunks one after the other.
 
 
 @triton.jit
 def _address_of(
     addresses: tl.tensor, pick: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr
 ) -> tl.tensor:
-    """0 if this group of its hidden columns is served elsewhere. See `mailbox.post`."""
+    """A picked expert's address, or 0 if this group of its hidden columns is computed elsewhere.
+
+    The upper 16 bits of a pick count the last groups, which the CPU takes. See `mailbox.post`.
+    """
     return tl.load(addresses + (pick & 0xFFFF), (pick >= 0) & (group < GROUPS - (pick >> 16)), 0)
 
 
 @triton.jit
 def _prefetch_gates(
-    address: tl.tensor, first: tl.tensor, W: tl.constexpr, EARLY: tl.constexpr
+    address: tl.tensor, first: tl.tensor, MLP: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
-    prefetch_rows(matrix_at(address, W), first, 32, W, EARLY)
-    prefetch_rows(matrix_at(address, W), W.rows // 2 + first, 32, W, EARLY)
+    GATE: tl.constexpr = MLP.gate
+    prefetch_rows(matrix_at(address, GATE), first, 32, GATE, EARLY)
+    if MLP.up is None:
+        prefetch_rows(matrix_at(address, GATE), GATE.rows // 2 + first, 32, GATE, EARLY)
+    else:
+        prefetch_rows(matrix_at(address, MLP.up), first, 32, MLP.up, EARLY)
+
+
+@triton.jit
+def _multiply_token(
+    address: tl.tensor,
+    rows: tl.tensor,
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    W: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tl.tensor:
+    return multiply_rows(matrix_at(address, W), rows, x, norm, eps, W, CHUNKS, False, (0,), 0)[0]
 
 
 @triton.jit
@@ -54,15 +86,21 @@ def _open_group(
     weight: tl.tensor,
     levels: tl.tensor,
     step: tl.tensor,
-    W: tl.constexpr,
-    DOWN: tl.constexpr,
+    MLP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    rows = first + tl.arange(0, 64) % 32 + tl.arange(0, 64) // 32 * (W.rows // 2)
-    both = multiply_rows(matrix_at(address, W), rows, x, norm, eps, W, CHUNKS, False, (0,), 0)[0]
-    both, is_up = tl.reshape(both, (2, 32)), tl.arange(0, 2)[:, None] == 1
-    gate, up = tl.sum(tl.where(is_up, 0.0, both), 0), tl.sum(tl.where(is_up, both, 0.0), 0)
+    """Computes 32 hidden columns from `first` on, and stores them rounded for the down matrix."""
+    DOWN: tl.constexpr = MLP.down
+    if MLP.up is None:
+        rows = first + tl.arange(0, 64) % 32 + tl.arange(0, 64) // 32 * DOWN.columns
+        both = _multiply_token(address, rows, x, norm, eps, MLP.gate, CHUNKS)
+        both, is_up = tl.reshape(both, (2, 32)), tl.arange(0, 2)[:, None] == 1
+        gate, up = tl.sum(tl.where(is_up, 0.0, both), 0), tl.sum(tl.where(is_up, both, 0.0), 0)
+    else:
+        rows = first + tl.arange(0, 32)
+        gate = _multiply_token(address, rows, x, norm, eps, MLP.gate, CHUNKS)
+        up = _multiply_token(address, rows, x, norm, eps, MLP.up, CHUNKS)
     rounded, group_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)
     columns = tl.arange(0, 32)[None, :]
     word = columns // (32 // DOWN.bits)
@@ -88,9 +126,7 @@ def _open_gates(
     steps: tl.tensor,
     HIDDEN: tl.constexpr,
     DENSE: tl.constexpr,
-    DENSE_DOWN: tl.constexpr,
     EXPERT: tl.constexpr,
-    EXPERT_DOWN: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     ROOM: tl.constexpr,
@@ -99,8 +135,8 @@ def _open_gates(
     PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    DENSE_GROUPS: tl.constexpr = DENSE.rows // 64
-    EXPERT_GROUPS: tl.constexpr = EXPERT.rows // 64
+    DENSE_GROUPS: tl.constexpr = DENSE.down.columns // 32
+    EXPERT_GROUPS: tl.constexpr = EXPERT.down.columns // 32
     token, task = tl.program_id(0), tl.program_id(1)
     x += token * HIDDEN
     if task == 0:
@@ -116,10 +152,10 @@ def _open_gates(
         group = token * tl.num_programs(1) + task
         _open_group(
             tl.load(dense), task * 32, x, norm, eps, 1.0, levels + group * ROOM, steps + group,
-            DENSE, DENSE_DOWN, ACTIVATION, CHUNKS,
+            DENSE, ACTIVATION, CHUNKS,
         )  # fmt: skip
     if TOP_K > 0 and task >= DENSE_GROUPS:
-        # All picks do the same rows at the same time, so that two of one expert share the read.
+        # All picks do the same rows at the same time, so two tokens with one expert share the read.
         band, rank = (task - DENSE_GROUPS) // TOP_K, (task - DENSE_GROUPS) % TOP_K
         group = token * tl.num_programs(1) + DENSE_GROUPS + rank * EXPERT_GROUPS + band
         expert, weight = (
@@ -132,7 +168,7 @@ def _open_gates(
                 _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
             _open_group(
                 address, band * 32, x, norm, eps, weight, levels + group * ROOM, steps + group,
-                EXPERT, EXPERT_DOWN, ACTIVATION, CHUNKS,
+                EXPERT, ACTIVATION, CHUNKS,
             )  # fmt: skip
 
 
@@ -231,11 +267,32 @@ def _add_downs(
 def add_feed_forward(
     device: Device, residual: Tensor, block: FeedForward, routing: Routing | None
 ) -> None:
+    dense = by_layout(block.dense)[0] if block.dense else _ABSENT
+    layouts = by_layout(block.experts) if block.experts and routing else [_ABSENT]
+    # Experts with different layouts take two launches for each, and the dense MLP joins the first.
+    # All read the residual before any adds to it.
+    second_launches = []
+    for routed in layouts:
+        second_launches.append(_launch_gates(device, residual, block, routing, dense, routed))
+        dense = _ABSENT
+    for launch_downs in second_launches:
+        launch_downs()
+
+
+def _launch_gates(
+    device: Device,
+    residual: Tensor,
+    block: FeedForward,
+    routing: Routing | None,
+    dense: tuple[Tensor | None, MlpPacking],
+    routed: tuple[Tensor | None, MlpPacking],
+) -> Callable[[], None]:
+    """Returns the function that launches the down matrices on the result."""
     count, hidden = residual.shape
-    dense_gates, dense_down = packings_of(block.dense)
-    expert_gates, expert_down = packings_of(block.experts)
+    (dense_table, dense_mlp), (expert_table, expert_mlp) = dense, routed
+    dense_down, expert_down = dense_mlp.down, expert_mlp.down
+    assert dense_down.codec and expert_down.codec
     room = 32 * max(dense_down.codec.input_bytes, expert_down.codec.input_bytes)
-    tables = [mlps.addresses if mlps else None for mlps in (block.dense, block.experts)]
     experts, weights = routing if routing and block.experts else (None, None)
     count_of_experts = len(block.experts.slots) if block.experts else 0
     top_k = 0 if experts is None else experts.shape[1]
@@ -249,31 +306,32 @@ def add_feed_forward(
         residual,
         block.norm.weight,
         block.norm.eps,
-        *tables,
+        dense_table,
+        expert_table,
         experts,
         weights,
         levels,
         steps,
         HIDDEN=hidden,
-        DENSE=dense_gates,
-        DENSE_DOWN=dense_down,
-        EXPERT=expert_gates,
-        EXPERT_DOWN=expert_down,
+        DENSE=dense_mlp,
+        EXPERT=expert_mlp,
         EXPERTS=count_of_experts,
         TOP_K=top_k,
         ROOM=room,
         ACTIVATION=block.activation,
-        PREFETCH=all(tiles.prefetches(gates, tile.rows) for gates in (dense_gates, expert_gates)),
+        PREFETCH=all(tiles.prefetches(mlp.gate, tile.rows) for mlp in (dense_mlp, expert_mlp)),
         CHUNKS=tile.chunks,
         num_warps=tile.warps,
     )
     tile = tiles.downs(count)
-    device.launch(
+    return functools.partial(
+        device.launch,
         _add_downs,
         (count, ceil_div(hidden, tile.rows)),
         residual,
         block.scale,
-        *tables,
+        dense_table,
+        expert_table,
         experts,
         levels,
         steps,

@@ -145,18 +145,20 @@ def _gemm(
     count: tl.int32,
     scale: float,
     X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     W: tl.constexpr,
     EXPERTS: tl.constexpr,
     PICKS_PER_INPUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    STACKED: tl.constexpr,
     ADD: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    OUTPUTS: tl.constexpr = W.rows if ACTIVATION is None else W.rows // 2
-    COLUMNS: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
+    OUTPUTS: tl.constexpr = W.rows // 2 if STACKED else W.rows
+    COLUMNS: tl.constexpr = ROWS // 2 if STACKED else ROWS
     release_next(EARLY)
     first_column, tile = tl.program_id(0) * COLUMNS, tl.program_id(1)
     expert = 0
@@ -179,7 +181,7 @@ def _gemm(
             prefetch_rows(matrix, half * OUTPUTS + first_column, height, W, EARLY)
     wait(EARLY and picks is None)
     lines = tl.arange(0, ROWS)
-    if ACTIVATION is None:
+    if not STACKED:
         rows = tl.minimum(first_column + lines, OUTPUTS - 1)
     else:  # gate and up rows take turns by eights, which puts each pair into one thread
         rows = tl.minimum(first_column + lines // 16 * 8 + lines % 8, OUTPUTS - 1)
@@ -196,12 +198,14 @@ def _gemm(
             step = tl.load(steps + tokens * tl.cdiv(W.columns, DEPTH) + start // DEPTH)
             values = _load_columns(inputs, depths, W.columns)
             sums += _multiply_bytes(matrix, rows, start, values, W) * step
-    if ACTIVATION is not None:
+    if STACKED:
         gate, up = tl.split(tl.permute(tl.reshape(sums, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
         sums = tl.reshape(activate(gate, ACTIVATION) * up, (COLUMNS, TOKENS))
     columns = first_column + tl.arange(0, COLUMNS)[:, None]
-    results = out + targets.to(tl.int64)[None, :] * OUTPUTS + columns
+    results = out + targets.to(tl.int64)[None, :] * OUT_STRIDE + columns
     inside = present[None, :] & (columns < OUTPUTS)
+    if ACTIVATION is not None and not STACKED:
+        sums *= activate(tl.load(results, inside).to(tl.float32), ACTIVATION)
     if ADD:
         sums = tl.load(results, inside) + sums * scale
     tl.store(results, sums, inside)
@@ -219,8 +223,11 @@ def gemm(
 ) -> None:
     """`weights` may be a table of MLPs' addresses, with the packing of one matrix.
 
-    With `activation`, the rows are gates and then ups. With `groups`, `out` has a row for each
-    pick, and the operand one for each token or for each pick. Tiles suit the `expected` tokens.
+    With `activation`, the result is `activation(gate) * up`. Either the matrix is gate and up
+    stacked, or it is the up matrix and `out` holds the gate's output.
+
+    With `groups`, `out` has a row for each pick, and the operand one for each token or for each
+    pick. Tiles suit the `expected` tokens.
     """
     if isinstance(weights, Matrix):
         parts, addresses, packing = parts_of(weights), None, packing_of(weights.layout)
@@ -234,9 +241,11 @@ def gemm(
     expected = expected or power_of_two(count) * top_k // experts
     tile = tiles.gemm(device, packing, expected, groups is not None, steps is not None)
     token_tiles = min(len(out), ceil_div(len(out), tile.tokens) + experts - 1)
+    outputs = out.shape[1]
+    stacked = activation is not None and packing.rows > outputs
     device.launch(
         _gemm,
-        (ceil_div(out.shape[1], tile.rows // 2 if activation else tile.rows), token_tiles),
+        (ceil_div(outputs, tile.rows // 2 if stacked else tile.rows), token_tiles),
         x,
         steps,
         parts,
@@ -246,10 +255,12 @@ def gemm(
         count,
         add_scale or 1.0,
         X_STRIDE=x.stride(0),
+        OUT_STRIDE=out.stride(0),
         W=packing,
         EXPERTS=experts,
         PICKS_PER_INPUT=len(out) // len(x),
         ACTIVATION=activation,
+        STACKED=stacked,
         ADD=add_scale is not None,
         TOKENS=tile.tokens,
         ROWS=tile.rows,

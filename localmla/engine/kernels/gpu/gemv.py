@@ -22,6 +22,7 @@ def _gemv(
     out: tl.tensor,
     scale: float,
     X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     W: tl.constexpr,
     HEADS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -43,6 +44,8 @@ def _gemv(
     results = multiply_rows(matrix, rows, x, norm, eps, W, CHUNKS, EARLY, TOKENS, X_STRIDE)
     for t in tl.static_range(len(TOKENS)):
         places = out + ((token + t) * HEADS + head) * OUTPUTS + outputs
+        if OUT_STRIDE > HEADS * OUTPUTS:  # `out` is some columns of a wider tensor
+            places += (token + t) * (OUT_STRIDE - HEADS * OUTPUTS)
         if ADD:  # one writer each, so this is a plain sum that saves waiting for a load
             tl.atomic_add(places, results[t] * scale, outputs < OUTPUTS, sem="relaxed")
         else:
@@ -58,7 +61,7 @@ def gemv(
     add_scale: float | None = None,
     heads: int = 1,
 ) -> None:
-    """With `heads`, each has its own input, and uses the last rows of its band of the matrix."""
+    """With `heads`, each head has its share of `x`, and uses the last of its share of the rows."""
     packing, outputs = packing_of(matrix.layout), out.shape[1] // heads
     tile = tiles.gemv(device, packing, out.shape[1], len(x))
     device.launch(
@@ -70,6 +73,7 @@ def gemv(
         out,
         add_scale or 1.0,
         X_STRIDE=x.stride(0),
+        OUT_STRIDE=out.stride(0),
         W=packing,
         HEADS=heads,
         OUTPUTS=outputs,

@@ -8,8 +8,8 @@ from torch import Tensor
 from localmla.engine.kernels.gpu.common import begin, kernel
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import Groups, gemm
-from localmla.engine.kernels.gpu.packed import packings_of
-from localmla.engine.kernels.gpu.rowwise import Operand, to_operand
+from localmla.engine.kernels.gpu.packed import MlpPacking, by_layout
+from localmla.engine.kernels.gpu.rowwise import Operands, operand_type, to_operand
 from localmla.engine.kernels.weights import FeedForward, Mlps, Routing
 from localmla.sizes import ceil_div
 
@@ -66,44 +66,51 @@ def _add_picks(
     tl.store(residual + token * HIDDEN + columns, sums, inside)
 
 
-def add_dense(device: Device, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps) -> None:
-    """`x` is the normalised input."""
-    _run_mlps(device, x, block, mlps, residual, block.scale, None)
+def add_dense(
+    device: Device, residual: Tensor, x: Operands, block: FeedForward, mlps: Mlps
+) -> None:
+    """`x` is the normalised input, for the MLP's `input_formats`."""
+    [(addresses, packing)] = by_layout(mlps)
+    _run_mlps(device, x, block, addresses, packing, residual, block.scale, None)
 
 
 def add_experts(
-    device: Device, residual: Tensor, x: Operand, block: FeedForward, mlps: Mlps, routing: Routing
+    device: Device, residual: Tensor, x: Operands, block: FeedForward, mlps: Mlps, routing: Routing
 ) -> None:
+    """`x` is the normalised input, for the experts' `input_formats`."""
     (count, top_k), experts, width = routing.experts.shape, len(mlps.slots), residual.shape[1]
     picks, counts = (routing.experts.new_empty(size) for size in ((experts, count), (experts,)))
-    device.launch(
-        _group_picks, (experts,), routing.experts, mlps.addresses, picks, counts, count, top_k
-    )
     outputs = residual.new_empty(count * top_k, width, dtype=torch.bfloat16)
-    _run_mlps(device, x, block, mlps, outputs, None, Groups(picks, counts, routing.experts))
-    grid = count, ceil_div(width, 2 * _BLOCK.value)
-    device.launch(
-        _add_picks, grid, residual, outputs, *routing, mlps.addresses, block.scale, width, top_k
+    groups, grid = (
+        Groups(picks, counts, routing.experts),
+        (count, ceil_div(width, 2 * _BLOCK.value)),
     )
+    for addresses, packing in by_layout(mlps):
+        device.launch(
+            _group_picks, (experts,), routing.experts, addresses, picks, counts, count, top_k
+        )
+        _run_mlps(device, x, block, addresses, packing, outputs, None, groups)
+        device.launch(
+            _add_picks, grid, residual, outputs, *routing, addresses, block.scale, width, top_k
+        )
 
 
 def _run_mlps(
     device: Device,
-    x: Operand,
+    x: Operands,
     block: FeedForward,
-    mlps: Mlps,
+    addresses: Tensor,
+    packing: MlpPacking,
     out: Tensor,
     add_scale: float | None,
     groups: Groups | None,
 ) -> None:
-    gates, down = ((mlps.addresses, packing) for packing in packings_of(mlps))
-    hidden = out.new_empty(len(out), mlps.width, dtype=torch.bfloat16)
-    gemm(device, x, gates, hidden, activation=block.activation, groups=groups)
-    gemm(
-        device,
-        to_operand(device, hidden, None, mlps.down.format),
-        down,
-        out,
-        add_scale,
-        groups=groups,
-    )
+    gate, up, down = packing.gate, packing.up, packing.down
+    hidden = out.new_empty(len(out), down.columns, dtype=torch.bfloat16)
+    if up:
+        gemm(device, x[operand_type(device, gate.format)], (addresses, gate), hidden, groups=groups)
+    last = up or gate
+    operand = x[operand_type(device, last.format)]
+    gemm(device, operand, (addresses, last), hidden, activation=block.activation, groups=groups)
+    operand = to_operand(device, hidden, None, down.format)
+    gemm(device, operand, (addresses, down), out, add_scale, groups=groups)

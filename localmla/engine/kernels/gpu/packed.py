@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from localmla.checkpoint.layouts import MlpLayout
 from localmla.engine.kernels.gpu.codecs import CODECS
 from localmla.engine.kernels.gpu.codecs.base import Codec
 from localmla.engine.kernels.gpu.common import pointer, prefetch
@@ -26,6 +27,7 @@ class Packing:
 
     rows: int
     columns: int
+    format: Format
     element: str
     codec: Codec | None  # None for floats
     bits: int
@@ -42,15 +44,21 @@ class Packing:
     order_at: int
 
 
+def codec_for(element: str) -> Codec | None:
+    """None for floats, which Triton reads by itself."""
+    if element not in CODECS and element not in get_args(Float):
+        raise unsupported(element, "the Triton kernels")
+    return CODECS.get(element)
+
+
 @functools.cache
 def packing_of(layout: Layout, at: int = 0) -> Packing:
     rows, columns, format = layout
-    if format.element not in (CODECS if format.quantized else get_args(Float)):
-        raise unsupported(format.element, "the Triton kernels")
-    codec = CODECS.get(format.element)
+    codec = codec_for(format.element)
     return Packing(
         rows,
         columns,
+        format,
         format.element,
         codec,
         format.bits,
@@ -65,19 +73,36 @@ def packing_of(layout: Layout, at: int = 0) -> Packing:
     )
 
 
-ABSENT = packing_of(Layout(0, 0, Format("int8", 32)))
+@dataclass(frozen=True, eq=False)
+class MlpPacking:
+    """An `MlpLayout` as compile-time constants. Without `up`, `gate` is the two stacked."""
+
+    gate: Packing
+    up: Packing | None
+    down: Packing
 
 
-def packings_of(mlps: Mlps | None) -> tuple[Packing, Packing]:
-    """Gate and up, then down."""
-    if not mlps:
-        return ABSENT, ABSENT
-    return packing_of(mlps.gate_up), packing_of(mlps.down, _nbytes(mlps.gate_up))
+_NO_MATRIX = packing_of(Layout(0, 0, Format("int8", 32)))
+NO_MLP = MlpPacking(_NO_MATRIX, None, _NO_MATRIX)
+
+
+def by_layout(mlps: Mlps) -> list[tuple[Tensor, MlpPacking]]:
+    """A kernel is compiled for one layout, so each gets an address table without the other MLPs."""
+    packings = _mlp_packings(mlps.layouts.distinct)
+    if mlps.members is None:
+        return [(mlps.addresses, packings[0])]
+    # With offloading, the table lists every expert twice: in VRAM and in pinned RAM.
+    tables = mlps.members[:, None] * mlps.addresses.view(-1, len(mlps.slots))
+    return list(zip(tables.flatten(1), packings, strict=True))
 
 
 @functools.cache
-def _nbytes(layout: Layout) -> int:
-    return layout.nbytes
+def _mlp_packings(layouts: tuple[MlpLayout, ...]) -> list[MlpPacking]:
+    packings = []
+    for layout in layouts:
+        gate, *up, down = map(packing_of, (*layout.gate_up, layout.down), layout.offsets)
+        packings.append(MlpPacking(gate, up[0] if up else None, down))
+    return packings
 
 
 def parts_of(matrix: Matrix) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
 """Kernels that make one row of activations from another."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,9 @@ class Operand(NamedTuple):
 
     values: Tensor
     steps: Tensor | None = None
+
+
+Operands = dict[torch.dtype, Operand]  # the same activations, by `operand_type`
 
 
 @kernel
@@ -112,6 +116,15 @@ def to_operand(device: Device, x: Tensor, norm: Norm | None, format: Format) -> 
     return out
 
 
+def to_operands(device: Device, x: Tensor, norm: Norm, formats: Iterable[Format]) -> Operands:
+    """`norm(x)`, once in each type that these formats need."""
+    operands: Operands = {}
+    for format in formats:
+        if (dtype := operand_type(device, format)) not in operands:
+            operands[dtype] = to_operand(device, x, norm, format)
+    return operands
+
+
 @kernel
 def _sort_columns(
     x: tl.tensor,
@@ -147,7 +160,7 @@ def sort_columns(
     experts: Tensor | None,
     packing: Packing,
 ) -> Tensor:
-    """`x` in the order of a matrix or an MLP, or a row for each pick in that of its expert."""
+    """`x` in a matrix's column order. With `experts`, a row for each pick in its expert's."""
     top_k = 1 if experts is None else experts.shape[1]
     out = x.new_empty(len(x) * top_k, packing.columns)
     grid = len(out), ceil_div(packing.columns, _SORTED.value)

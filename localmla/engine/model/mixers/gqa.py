@@ -16,7 +16,7 @@ from localmla.engine.model.mixers.mixer import Cache, MixerWeights
 class GroupedMixer:
     def __init__(self, spec: GroupedAttention, weights: MixerWeights) -> None:
         self.norm = weights.input_norm()
-        self.qkv = weights.matrix(*spec.inputs)
+        self.qkv = weights.joined(*spec.inputs)
         biases = (f"{name}.bias" for name in spec.inputs)
         self.heads = GroupedHeads(
             spec,

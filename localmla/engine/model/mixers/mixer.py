@@ -11,7 +11,7 @@ from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Norm
-from localmla.formats.matrix import Matrix
+from localmla.formats.matrix import Matrix, Projection
 
 Cache = PagedCache | StateCache
 
@@ -36,8 +36,10 @@ class MixerWeights(Protocol):
 
     def input_norm(self) -> Norm: ...
 
-    def matrix(self, *names: str) -> Matrix:
-        """The rows of several matrices, one below the other."""
+    def matrix(self, name: str) -> Matrix: ...
+
+    def joined(self, *names: str) -> Projection:
+        """Matrices that read one input, with their rows one below the other."""
 
     def presorted_matrix(self, name: str) -> tuple[Matrix, Tensor | None]:
         """For a kernel that cannot reorder columns: the input must come in the order returned."""

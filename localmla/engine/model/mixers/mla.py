@@ -10,8 +10,8 @@ from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import normalize
 from localmla.engine.kernels.weights import LatentHeads, Norm
+from localmla.engine.model.matrices import sort_rows
 from localmla.engine.model.mixers.mixer import Cache, MixerWeights
-from localmla.engine.model.reordering import sort_rows
 from localmla.formats.matrix import Matrix
 
 
@@ -21,8 +21,8 @@ class LatentMixer:
     def __init__(self, spec: LatentAttention, weights: MixerWeights) -> None:
         self.norm = weights.input_norm()
         # The rows of the query, or of its low-rank form, then of the latent and the rotated key.
-        self.inputs = weights.matrix(*spec.inputs)
-        self._query_rows = self.inputs.layout.rows - spec.row_width
+        self.inputs = weights.joined(*spec.inputs)
+        self._query_rows = self.inputs.rows - spec.row_width
         self.query_up: tuple[Matrix, Norm] | None = None
         if spec.query_rank:
             query_norm = weights.norm("q_a_layernorm.weight", spec.latent_eps)

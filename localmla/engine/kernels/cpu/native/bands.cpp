@@ -10,10 +10,10 @@ namespace {
 int first_row(const Job& job, Stage stage) { return stage == Stage::gates ? job.first_gate : 0; }
 
 size_t row_bytes(const Job& job, Stage stage) {
-  return stage == Stage::gates ? 2 * job.gate_up.row_bytes() : job.down.row_bytes();
+  return stage == Stage::gates ? job.gate.row_bytes() + job.up.row_bytes() : job.down.row_bytes();
 }
 
-// Those parts of them that the jobs need.
+// The parts of the prefetched rows that the jobs need.
 std::vector<Band> warm_bands(const std::vector<Job>& jobs, const std::vector<WarmBand>& warm) {
   std::vector<Band> bands;
   for (const WarmBand& band : warm) {
@@ -47,7 +47,7 @@ std::vector<Band> cold_stretches(const std::vector<Job>& jobs, const std::vector
 
 // Memory is fastest in long runs, so bands start tall. They shrink as the work runs out that does
 // not depend on them, for the threads to finish together. Warm bands come last in their stage, by
-// when their own threads should have taken them.
+// when the threads that prefetched them should have taken them.
 std::vector<Band> cut_bands(const std::vector<Job>& jobs, const std::vector<WarmBand>& fetched,
                             int threads) {
   constexpr size_t SMALLEST_BYTES = 32 << 10;

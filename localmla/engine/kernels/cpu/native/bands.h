@@ -8,11 +8,12 @@ namespace localmla {
 // One MLP, with the tokens that it serves.
 struct Job {
   int64_t address;
-  Matrix gate_up, down;
+  Matrix gate, up, down;
   int first_gate;  // the hidden columns before it count as zero
   std::vector<int> tokens;
-  std::vector<void*> inputs;
-  void** hidden = nullptr;
+  std::vector<void*> gate_inputs;  // an operand for each token
+  std::vector<void*> up_inputs;    // the same, or empty if `up` takes the gate's
+  void** hidden = nullptr;         // the operands of `down`
   Rows outputs{};
 
   int count() const { return int(tokens.size()); }
@@ -25,9 +26,11 @@ inline int height_of(const Matrix& down, Stage stage) {
   return stage == Stage::gates ? down.columns : down.rows;
 }
 
-// Rows that a thread has in its own cache. Those of one MLP and stage are its last, with no gap.
+// Rows that a thread has prefetched into its cache. Together, the warm bands of one MLP and stage
+// are the last rows of that stage, with no gap.
 struct WarmBand {
   int thread;
+  int mlp;
   int64_t address;
   Stage stage;
   int first, count;
@@ -37,10 +40,10 @@ struct WarmBand {
 struct Band {
   Stage stage;
   int job, first, count;
-  int thread = -1;  // which has it in its cache
+  int thread = -1;  // the one that has prefetched it, if any
 };
 
-// In the order in which they are to start.
+// All the work of these jobs, in the order in which it is to start.
 std::vector<Band> cut_bands(const std::vector<Job>& jobs, const std::vector<WarmBand>& fetched,
                             int threads);
 

@@ -13,54 +13,84 @@ struct Pick {
   float weight;
 };
 
+// The normalised input in each form that some matrix needs, made once and shared by all MLPs.
+class SharedInputs {
+ public:
+  SharedInputs(Machine& machine, Scratch& scratch, Rows x, Norm norm)
+      : machine_(machine), scratch_(scratch), x_(x), norm_(norm) {}
+
+  // Null for a matrix with a column order: `prepare_permuted_inputs` makes those operands.
+  void* operand(const Matrix& matrix, int token) {
+    if (matrix.order) return nullptr;
+    void**& operands = by_kind_[int(operand_of(matrix.element))];
+    if (!operands) operands = prepare_operands(machine_, scratch_, x_, norm_, matrix);
+    return operands[token];
+  }
+
+ private:
+  Machine& machine_;
+  Scratch& scratch_;
+  const Rows x_;
+  const Norm norm_;
+  void** by_kind_[OPERAND_KINDS] = {};
+};
+
+bool share_inputs(const Matrix& gate, const Matrix& up) {
+  return operand_of(gate.element) == operand_of(up.element) && gate.order == up.order;
+}
+
 // Adds a job for each MLP that is picked and held here.
-void add_jobs(Machine& machine, Scratch& scratch, Rows x, const FeedForward& block,
-              const Mlps& mlps, Routing routing, std::vector<Job>& jobs, std::vector<Pick>& picks) {
+void add_jobs(SharedInputs& inputs, int tokens, float scale, const Mlps& mlps, Routing routing,
+              std::vector<Job>& jobs, std::vector<Pick>& picks) {
   std::vector<int> job_of(mlps.count, -1);
-  void** inputs = nullptr;
-  for (int pick = 0; pick < x.count * routing.top_k; ++pick) {
+  for (int pick = 0; pick < tokens * routing.top_k; ++pick) {
     const int32_t picked = routing.experts ? routing.experts[pick] : 0;
     const int token = pick / routing.top_k, mlp = expert_of(picked);
     if (mlp < 0 || !mlps.addresses[mlp]) continue;
-    if (!inputs && !mlps.gate_up.order) {
-      inputs = prepare_operands(machine, scratch, x, block.norm, mlps.gate_up);
-    }
     if (job_of[mlp] < 0) {
       job_of[mlp] = int(jobs.size());
       const int64_t address = mlps.addresses[mlp];
-      jobs.push_back({address,
-                      placed(mlps.gate_up, address),
-                      placed(mlps.down, address),
-                      columns_elsewhere(picked),
-                      {},
-                      {}});
+      const auto& [gate, up, down] = mlps.layout_of(mlp);
+      jobs.push_back({address, placed(gate, address), placed(up, address), placed(down, address),
+                      columns_elsewhere(picked)});
     }
     Job& job = jobs[job_of[mlp]];
-    const float weight = block.scale * (routing.weights ? routing.weights[pick] : 1);
+    const float weight = scale * (routing.weights ? routing.weights[pick] : 1);
     picks.push_back({job_of[mlp], job.count(), weight});
     job.tokens.push_back(token);
-    if (inputs) job.inputs.push_back(inputs[token]);
+    job.gate_inputs.push_back(inputs.operand(job.gate, token));
+    if (!share_inputs(job.gate, job.up)) job.up_inputs.push_back(inputs.operand(job.up, token));
   }
 }
 
-// An MLP with an order of its own cannot share its inputs with others.
-void prepare_own_inputs(Machine& machine, Scratch& scratch, Rows x, Norm norm,
-                        std::vector<Job>& jobs) {
-  size_t bytes = 0;
-  for (const Job& job : jobs) {
-    if (job.gate_up.order) bytes += job.count() * operand_bytes(job.gate_up);
-  }
-  if (!bytes) return;
-  uint8_t* memory = scratch.take<uint8_t>(bytes);
+// A matrix with a column order needs operands of its own, in that order.
+void prepare_permuted_inputs(Machine& machine, Scratch& scratch, Rows x, Norm norm,
+                             std::vector<Job>& jobs) {
+  struct Task {
+    const Matrix& matrix;
+    const std::vector<int>& tokens;
+    std::vector<void*>& operands;
+  };
+  std::vector<Task> tasks;
   for (Job& job : jobs) {
-    for (; job.inputs.size() < job.tokens.size(); memory += operand_bytes(job.gate_up)) {
-      job.inputs.push_back(memory);
+    if (job.gate.order) tasks.push_back({job.gate, job.tokens, job.gate_inputs});
+    if (job.up.order && !job.up_inputs.empty())
+      tasks.push_back({job.up, job.tokens, job.up_inputs});
+  }
+  if (tasks.empty()) return;
+  size_t bytes = 0;
+  for (const Task& task : tasks) bytes += task.tokens.size() * operand_bytes(task.matrix);
+  uint8_t* memory = scratch.take<uint8_t>(bytes);
+  for (const Task& task : tasks) {
+    for (void*& operand : task.operands) {
+      operand = memory;
+      memory += operand_bytes(task.matrix);
     }
   }
-  machine.for_each(int(jobs.size()), [&](int number) {
-    const Job& job = jobs[number];
-    for (int i = 0; job.gate_up.order && i < job.count(); ++i) {
-      prepare_operand(machine.leaves, x[job.tokens[i]], norm, job.gate_up, job.inputs[i]);
+  machine.for_each(int(tasks.size()), [&](int number) {
+    const auto& [matrix, tokens, operands] = tasks[number];
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      prepare_operand(machine.leaves, x[tokens[i]], norm, matrix, operands[i]);
     }
   });
 }
@@ -90,8 +120,9 @@ void open_gates(const Machine& machine, const Job& job, Activation activation, i
   Scratch scratch;
   const Rows gate{scratch.take<float>(job.count() * count), job.count(), count};
   const Rows up{scratch.take<float>(job.count() * count), job.count(), count};
-  machine.multiply(job.gate_up.slice(first, count), job.inputs.data(), gate);
-  machine.multiply(job.gate_up.slice(job.down.columns + first, count), job.inputs.data(), up);
+  const std::vector<void*>& up_inputs = job.up_inputs.empty() ? job.gate_inputs : job.up_inputs;
+  machine.multiply(job.gate.slice(first, count), job.gate_inputs.data(), gate);
+  machine.multiply(job.up.slice(first, count), up_inputs.data(), up);
   leaves.activate(activation, gate.data, up.data, job.count() * count);
   for (int i = 0; i < job.count(); ++i) {
     leaves.prepare(job.down.element, gate[i], first, count, job.hidden[i]);
@@ -103,8 +134,8 @@ void multiply_down(const Machine& machine, const Job& job, int first, int count)
   machine.multiply(job.down.slice(first, count), job.hidden, band);
 }
 
-// One task owns these columns for all jobs, so that sums need no lock. A token's are in the order
-// of its own picks, whichever tokens are beside it.
+// One task has these columns for all jobs, so the sums need no lock. A token's outputs are added in
+// the order of its picks, so its result does not depend on the other tokens in the batch.
 void add_outputs(const Leaves& leaves, const std::vector<Job>& jobs, const std::vector<Pick>& picks,
                  Rows out, int first, int count) {
   for (const auto [number, row, weight] : picks) {
@@ -136,11 +167,12 @@ void add_warm_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward
   Scratch scratch;
   std::vector<Job> jobs;
   std::vector<Pick> picks;
-  if (block.dense)
-    add_jobs(machine, scratch, x, block, *block.dense, {nullptr, nullptr, 1}, jobs, picks);
-  if (block.experts) add_jobs(machine, scratch, x, block, *block.experts, routing, jobs, picks);
+  SharedInputs inputs(machine, scratch, x, block.norm);
+  const Routing unrouted{nullptr, nullptr, 1};
+  if (block.dense) add_jobs(inputs, x.count, block.scale, *block.dense, unrouted, jobs, picks);
+  if (block.experts) add_jobs(inputs, x.count, block.scale, *block.experts, routing, jobs, picks);
   if (jobs.empty()) return;
-  prepare_own_inputs(machine, scratch, x, block.norm, jobs);
+  prepare_permuted_inputs(machine, scratch, x, block.norm, jobs);
   allocate_results(scratch, jobs);
 
   const std::vector<Band> bands = cut_bands(jobs, warm, machine.pool.threads());

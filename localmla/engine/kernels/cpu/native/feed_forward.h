@@ -7,13 +7,26 @@
 
 namespace localmla {
 
-// MLPs of one shape. The matrices' pointers are offsets from an MLP's address.
-struct Mlps {
-  Matrix gate_up, down;
-  const int64_t* addresses;  // 0 for one that is held elsewhere
-  int count;
+// An MLP's matrices, whose pointers are offsets from the MLP's address.
+struct MlpLayout {
+  Matrix gate, up, down;
 };
 
+// MLPs of one shape.
+struct Mlps {
+  std::vector<MlpLayout> layouts;
+  std::vector<int> layout_numbers;  // for each MLP, or empty if there is one layout
+  const int64_t* addresses;         // 0 for an MLP that is held elsewhere
+  int count;
+
+  const MlpLayout& layout_of(int mlp) const {
+    return layouts[layout_numbers.empty() ? 0 : layout_numbers[mlp]];
+  }
+  int hidden_size() const { return layouts[0].down.rows; }
+  int width() const { return layouts[0].down.columns; }
+};
+
+// A matrix of an MlpLayout, in the MLP at `address`.
 Matrix placed(Matrix matrix, int64_t address);
 
 struct FeedForward {
@@ -23,8 +36,8 @@ struct FeedForward {
   std::optional<Mlps> dense, experts;
 };
 
-// A lone token's pick may be shared with a GPU. Its upper half then says how many groups of the
-// expert's hidden columns, from the first on, are the GPU's.
+// With a single token, a GPU may compute part of an expert. The upper 16 bits of the pick then say
+// how many groups of the expert's hidden columns, from the first on, the GPU takes.
 SHARED_INLINE int expert_of(int32_t pick) { return pick < 0 ? pick : pick & 0xffff; }
 SHARED_INLINE int columns_elsewhere(int32_t pick) { return (pick >> 16) * ROUNDING_GROUP; }
 

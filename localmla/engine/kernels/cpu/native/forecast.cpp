@@ -19,12 +19,13 @@ void add_runs(const Matrix& matrix, int first, int count, std::vector<Fetcher::R
 }
 
 void add_runs(const Mlps& experts, const WarmBand& band, std::vector<Fetcher::Run>& runs) {
-  if (band.stage == Stage::down) {
-    return add_runs(placed(experts.down, band.address), band.first, band.count, runs);
-  }
-  for (const int first : {band.first, experts.down.columns + band.first}) {
-    add_runs(placed(experts.gate_up, band.address), first, band.count, runs);
-  }
+  const MlpLayout& layout = experts.layout_of(band.mlp);
+  auto add = [&](const Matrix& matrix) {
+    add_runs(placed(matrix, band.address), band.first, band.count, runs);
+  };
+  if (band.stage == Stage::down) return add(layout.down);
+  add(layout.gate);
+  add(layout.up);
 }
 
 }  // namespace
@@ -61,26 +62,32 @@ void Forecast::clear() {
 
 // Lines the picks' rows up in steps, and gives each thread an equal stretch of the line.
 void Forecast::share_out(const Mlps& experts, Stage stage, size_t bytes_each) {
-  const Matrix& matrix = stage == Stage::gates ? experts.gate_up : experts.down;
-  const int height = height_of(experts.down, stage), threads = pool_.threads();
-  const size_t step_bytes = matrix.rows / height * matrix.row_bytes() * BAND_STEP;
+  const auto& [gate, up, down] = experts.layouts[0];  // near enough for the sizes of any other
+  const int height = height_of(down, stage), threads = pool_.threads();
+  const size_t step_bytes =
+      BAND_STEP * (stage == Stage::gates ? gate.row_bytes() + up.row_bytes() : down.row_bytes());
   const int most = threads * int((bytes_each + step_bytes / 2) / step_bytes);
-  std::vector<std::pair<int64_t, int>> line;  // each step's MLP and first row
+  struct Step {
+    int64_t address;
+    int mlp, row;
+  };
+  std::vector<Step> line;
   for (const int32_t pick : picks_) {
     const int64_t address = pick < 0 ? 0 : experts.addresses[expert_of(pick)];
-    auto listed = [address](auto step) { return step.first == address; };
+    auto listed = [address](auto step) { return step.address == address; };
     // Picks that are half written may name an expert twice.
     if (!address || std::any_of(line.begin(), line.end(), listed)) continue;
     const int lowest = stage == Stage::gates ? columns_elsewhere(pick) : 0;
     const int first =
         larger(lowest, round_up(height, BAND_STEP) - (most - int(line.size())) * BAND_STEP);
-    for (int row = first; row < height; row += BAND_STEP) line.emplace_back(address, row);
+    for (int row = first; row < height; row += BAND_STEP)
+      line.push_back({address, expert_of(pick), row});
   }
   for (size_t i = 0; i < line.size(); ++i) {
-    const auto [address, row] = line[i];
+    const auto [address, mlp, row] = line[i];
     const int thread = int(i * threads / line.size());
     if (i == 0 || bands_.back().thread != thread || bands_.back().address != address) {
-      bands_.push_back({thread, address, stage, row, 0});
+      bands_.push_back({thread, mlp, address, stage, row, 0});
     }
     bands_.back().count += smaller(BAND_STEP, height - row);
   }

@@ -10,7 +10,8 @@ namespace {
 // Fetches what one thread reads before the others can start, while the GPU is still attending.
 void warm_up(const FeedForward& layer) {
   if (!layer.experts) return;
-  for (int i = 0; i < layer.experts->down.rows; i += 16) __builtin_prefetch(layer.norm.weight + i);
+  for (int i = 0; i < layer.experts->hidden_size(); i += 16)
+    __builtin_prefetch(layer.norm.weight + i);
   for (int i = 0; i < layer.experts->count; i += 8)
     __builtin_prefetch(layer.experts->addresses + i);
 }
@@ -88,7 +89,7 @@ void MailboxServer::answer(const FeedForward& layer, int32_t ticket, int tokens)
   for (int i = 0; i < tokens * mailbox_.routing.top_k && layer.experts; ++i) {
     const int32_t pick = mailbox_.routing.experts[i];
     if (pick < 0) continue;
-    const double part = 1 - 2.0 / 3 * columns_elsewhere(pick) / layer.experts->down.columns;
+    const double part = 1 - 2.0 / 3 * columns_elsewhere(pick) / layer.experts->width();
     picks += part;
     if (forecast_.has(layer.experts->addresses[expert_of(pick)])) foreseen += part;
   }

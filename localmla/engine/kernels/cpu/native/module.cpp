@@ -70,7 +70,8 @@ NB_MODULE(_native, module) {
   nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
   nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Address, Address, Address, Address, int, int, Element, Element, int, int>());
+      .def(nb::init<Address, Address, Address, Address, int, int, Element, Element, int, int>())
+      .def("slice", &Matrix::slice);
   nb::class_<Cache>(module, "Cache").def(nb::init<Address, Address, CacheType, int, int, int>());
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<std::vector<int>, Address, Address, Address, int>());
@@ -82,7 +83,9 @@ NB_MODULE(_native, module) {
   nb::class_<Router>(module, "Router")
       .def(nb::init<Matrix, Address, Address, bool, int, int, bool, float>());
   nb::class_<Routing>(module, "Routing").def(nb::init<Address, Address, int>());
-  nb::class_<Mlps>(module, "Mlps").def(nb::init<Matrix, Matrix, Address, int>());
+  nb::class_<MlpLayout>(module, "MlpLayout").def(nb::init<Matrix, Matrix, Matrix>());
+  nb::class_<Mlps>(module, "Mlps")
+      .def(nb::init<std::vector<MlpLayout>, std::vector<int>, Address, int>());
   nb::class_<FeedForward>(module, "FeedForward")
       .def(nb::init<Norm, Activation, float, std::optional<Mlps>, std::optional<Mlps>>(), "norm"_a,
            "activation"_a, "scale"_a, "dense"_a.none(), "experts"_a.none());

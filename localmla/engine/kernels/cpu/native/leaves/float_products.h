@@ -64,7 +64,7 @@ void multiply_plain_one(const Matrix& matrix, const float* x, float* out) {
 
 // One token times quantized weights whose levels are no small integers.
 template <class C>
-void multiply_scaled_one(const Matrix& matrix, const float* x, float* out) {
+[[gnu::noinline]] void multiply_scaled_one(const Matrix& matrix, const float* x, float* out) {
   constexpr int BITS = C::BITS;
   const int shift = __builtin_ctz(matrix.group), groups = matrix.row_groups();
   const size_t row_bytes = matrix.row_bytes();
