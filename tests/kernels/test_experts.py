@@ -22,7 +22,7 @@ MIXTURES = {
 
 def routed(kernels, x, norm, router, padded=False):
     router = dataclasses.replace(router, usage=torch.zeros_like(router.usage))
-    batch = parts.batch([(0, 0, len(x))], x.new_zeros(1, 1, dtype=torch.int32), x)
+    batch = parts.batch([(0, 0, len(x))], x.new_zeros(1, 1, dtype=torch.int32))
     if padded:
         batch.positions[-1] = PADDING
     return kernels.route(x, norm, router, batch), router.usage
@@ -48,15 +48,14 @@ def test_routing(backend, mixture, tokens):
     assert torch.equal(usage, expected_usage)
 
 
-def test_a_nan_picks_real_experts(backend):
-    router, norm = (
-        router_for(MIXTURES["biased groups"], backend.device),
-        parts.norm(96, backend.device),
-    )
-    routing, _ = routed(
-        backend.kernels, torch.full((1, 96), torch.nan, device=backend.device), norm, router
-    )
-    assert ((routing.experts >= 0) & (routing.experts < 24)).all()
+@pytest.mark.parametrize(
+    "mixture", [MIXTURES["biased groups"], Mixture(4, 2, 0, True, True, 2, 1, True)]
+)
+def test_a_nan_picks_real_experts(backend, mixture):
+    router, norm = router_for(mixture, backend.device), parts.norm(96, backend.device)
+    x = torch.full((1, 96), torch.nan, device=backend.device)
+    routing, usage = routed(backend.kernels, x, norm, router)
+    assert routing.experts[0].sort().values.tolist() == usage.nonzero()[:, 0].tolist()
     assert routing.weights.isnan().all()
 
 

@@ -35,7 +35,7 @@ def test_prompts_drafts_and_mtp_need_no_new_kernel(lanes, spills, monkeypatch):
 
     def note(card, kernel, grid, *arguments, **options):
         named = skip_kernel(kernel, grid, *arguments, **options)
-        varying = getattr(kernel, "do_not_specialize", None) or kernel.kwargs["do_not_specialize"]
+        varying = getattr(kernel, "kwargs", vars(kernel))["do_not_specialize"]  # if interpreted
         fixed = (n for n, own in named.items() if n not in varying and type(own) is not float)
         launched.add((kernel.fn.__name__, *(variant(named[name]) for name in fixed)))
 

@@ -10,12 +10,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # Triton's interpreter runs no inline assembly, so each piece has a plain equivalent.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_UNALIGNED = ("tokens", "positions", "slots", "params")  # rows of one upload
+_UNALIGNED = ("tokens", "positions", "slots", "sampling")  # rows of one upload
 
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, except that no count or offset can cause a compile in mid-reply."""
     parameters = inspect.signature(function).parameters.values()
+    # Triton's launcher has variables of these names, which its interpreter would not reveal.
+    assert not {p.name for p in parameters} & {"options", "params", "specialization"}
     varying = [p.name for p in parameters if p.annotation is tl.int32 or p.name in _UNALIGNED]
     return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
 

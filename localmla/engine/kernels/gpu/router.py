@@ -77,6 +77,8 @@ def _rank_best(merits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 def _in_best_groups(merits: tl.tensor, M: tl.constexpr) -> Any:
     numbers, groups = tl.arange(0, merits.shape[0]), tl.arange(0, triton.next_power_of_2(M.groups))
     member = numbers[None, :] // (M.experts // M.groups) == groups[:, None]
+    # Threads would disagree on a maximum with NaN in it, and might leave a pick unwritten.
+    merits = tl.where(merits == merits, merits, 0.0)
     table = tl.where(member, merits[None, :], -float("inf"))
     group_merits, places = tl.max(table, 1, return_indices=True)
     if M.biased:

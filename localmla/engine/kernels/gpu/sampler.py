@@ -42,18 +42,18 @@ def _is_last(arrivals: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _weights(
-    logits: tl.tensor, params: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
+    logits: tl.tensor, sampling: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
 ) -> Any:
     numbers = block * _BLOCK + tl.arange(0, _BLOCK)
     own = tl.load(logits + numbers, numbers < V, -float("inf"))
-    sharpness = tl.minimum(1 / tl.load(params + _TEMPERATURE), 1e30)
+    sharpness = tl.minimum(1 / tl.load(sampling + _TEMPERATURE), 1e30)
     return numbers, tl.exp((own - tl.load(state + _TOP)) * sharpness)
 
 
 @kernel
 def _penalize(
     logits: tl.tensor,
-    params: tl.tensor,
+    sampling: tl.tensor,
     slots: tl.tensor,
     seen: tl.tensor,
     bias: tl.tensor,
@@ -70,7 +70,7 @@ def _penalize(
     """Also leaves the best token in `drawn`, which is the greedy choice."""
     begin(EARLY)
     block, row = tl.program_id(0), tl.program_id(1)
-    params, state = params + row * _KNOBS, state + row * _STATE
+    sampling, state = sampling + row * _KNOBS, state + row * _STATE
     partials += row * BLOCKS * _DIGITS
     numbers = block * _BLOCK + tl.arange(0, _BLOCK)
     own = tl.load(logits + row * V + numbers, numbers < V, 0.0)
@@ -79,9 +79,11 @@ def _penalize(
     offsets = tl.load(bias + slot * V + numbers, numbers < V, 0.0)
     bits = tl.load(allowed + slot * tl.cdiv(V, 32) + numbers // 32, numbers < V, 0)
     finite = tl.abs(own) < float("inf")
-    repetition = tl.load(params + _REPETITION)
+    repetition = tl.load(sampling + _REPETITION)
     own = tl.where(counts > 0, tl.where(own > 0, own / repetition, own * repetition), own)
-    own -= tl.load(params + _FREQUENCY) * (counts >> 1) + tl.load(params + _PRESENCE) * (counts > 1)
+    own -= tl.load(sampling + _FREQUENCY) * (counts >> 1) + tl.load(sampling + _PRESENCE) * (
+        counts > 1
+    )
     own = tl.where((bits >> numbers % 32 & 1) == 1, own + offsets, _BANNED)
     tl.store(adjusted + row * V + numbers, own, numbers < V)
     own = tl.where(numbers < V, tl.where(finite, own, float("inf")), -float("inf"))
@@ -102,7 +104,7 @@ def _penalize(
 @kernel
 def _narrow(
     logits: tl.tensor,
-    params: tl.tensor,
+    sampling: tl.tensor,
     partials: tl.tensor,
     state: tl.tensor,
     arrivals: tl.tensor,
@@ -115,16 +117,16 @@ def _narrow(
     """Finds the next digit of the largest weight that, with those above it, reaches the target."""
     begin(EARLY)
     block, row = tl.program_id(0), tl.program_id(1)
-    params, state = params + row * _KNOBS, state + row * _STATE
-    limit = tl.load(params + (_TOP_P if BY_MASS else _TOP_K))
+    sampling, state = sampling + row * _KNOBS, state + row * _STATE
+    limit = tl.load(sampling + (_TOP_P if BY_MASS else _TOP_K))
     needed = limit < 1 if BY_MASS else (limit > 0) & (limit < V)
-    if not needed or tl.load(params + _TEMPERATURE) == 0:
+    if not needed or tl.load(sampling + _TEMPERATURE) == 0:
         return
     partials += row * BLOCKS * _DIGITS
     least = (state + (_LEAST_BY_MASS if BY_MASS else _LEAST_BY_RANK)).to(tl.pointer_type(tl.int32))
     digits = tl.arange(0, _DIGITS)
     bars = tl.load(least) + (digits << shift)
-    _, weights = _weights(logits + row * V, params, state, block, V)
+    _, weights = _weights(logits + row * V, sampling, state, block, V)
     if BY_MASS:
         weights = tl.where(weights >= tl.load(state + _LEAST_BY_RANK), weights, 0.0)
     reached = weights[:, None] >= bars.to(tl.float32, bitcast=True)[None, :]
@@ -145,11 +147,11 @@ def _narrow(
 
 @triton.jit
 def _kept_weights(
-    logits: tl.tensor, params: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
+    logits: tl.tensor, sampling: tl.tensor, state: tl.tensor, block: tl.tensor, V: tl.constexpr
 ) -> Any:
     least = tl.maximum(tl.load(state + _LEAST_BY_RANK), tl.load(state + _LEAST_BY_MASS))
-    bar = tl.maximum(tl.minimum(least, 1.0), tl.load(params + _MIN_P))
-    numbers, weights = _weights(logits, params, state, block, V)
+    bar = tl.maximum(tl.minimum(least, 1.0), tl.load(sampling + _MIN_P))
+    numbers, weights = _weights(logits, sampling, state, block, V)
     return numbers, tl.where(weights >= bar, weights, 0.0)
 
 
@@ -166,7 +168,7 @@ def _find(weights: tl.tensor, target: tl.tensor) -> Any:
 @kernel
 def _draw(
     logits: tl.tensor,
-    params: tl.tensor,
+    sampling: tl.tensor,
     slots: tl.tensor,
     seen: tl.tensor,
     partials: tl.tensor,
@@ -179,19 +181,19 @@ def _draw(
 ) -> None:
     begin(EARLY)
     block, row = tl.program_id(0), tl.program_id(1)
-    logits, params, state = logits + row * V, params + row * _KNOBS, state + row * _STATE
+    logits, sampling, state = logits + row * V, sampling + row * _KNOBS, state + row * _STATE
     partials += row * BLOCKS * _DIGITS
     counts, best = seen + tl.load(slots + row) * V, tl.load(drawn + row)
-    if best == _NOT_FINITE or tl.load(params + _TEMPERATURE) == 0:
+    if best == _NOT_FINITE or tl.load(sampling + _TEMPERATURE) == 0:
         tl.atomic_add(counts + best, 2, (block == 0) & (best >= 0), sem="relaxed")
         return
-    _, weights = _kept_weights(logits, params, state, block, V)
+    _, weights = _kept_weights(logits, sampling, state, block, V)
     tl.store(partials + block, tl.sum(weights))
     if _is_last(arrivals + row):
         blocks = tl.arange(0, BLOCKS)
         masses = tl.load(partials + blocks, blocks < tl.num_programs(0), 0.0, volatile=True)
-        chosen, rest = _find(masses, tl.load(params + _DRAW) * tl.sum(masses))
-        _, weights = _kept_weights(logits, params, state, chosen, V)
+        chosen, rest = _find(masses, tl.load(sampling + _DRAW) * tl.sum(masses))
+        _, weights = _kept_weights(logits, sampling, state, chosen, V)
         place, _rest = _find(weights, rest)
         tl.store(drawn + row, chosen * _BLOCK + place)
         tl.atomic_add(counts + chosen * _BLOCK + place, 2, sem="relaxed")
@@ -200,7 +202,7 @@ def _draw(
 def sample(
     device: Device,
     logits: Tensor,
-    params: Tensor,
+    sampling: Tensor,
     slots: Tensor,
     state: SamplerState,
     arrivals: Tensor,
@@ -212,11 +214,13 @@ def sample(
     adjusted, drawn = torch.empty_like(logits), slots.new_empty(count)
     partials = logits.new_empty(count, sizes[1], _DIGITS.value)
     scratch = partials, logits.new_empty(count, _STATE.value), arrivals
-    device.launch(_penalize, grid, logits, params, slots, *state, adjusted, *scratch, drawn, *sizes)
+    device.launch(
+        _penalize, grid, logits, sampling, slots, *state, adjusted, *scratch, drawn, *sizes
+    )
     for by_mass in (False, True):
         for shift in reversed(range(0, _WEIGHT_BITS.value, _DIGIT_BITS.value)):
             device.launch(
-                _narrow, grid, adjusted, params, *scratch, shift, by_mass, *sizes, num_warps=8
+                _narrow, grid, adjusted, sampling, *scratch, shift, by_mass, *sizes, num_warps=8
             )
-    device.launch(_draw, grid, adjusted, params, slots, state.seen, *scratch, drawn, *sizes)
+    device.launch(_draw, grid, adjusted, sampling, slots, state.seen, *scratch, drawn, *sizes)
     return drawn
