@@ -55,7 +55,7 @@ def test_a_nan_picks_real_experts(backend, mixture):
     router, norm = router_for(mixture, backend.device), parts.norm(96, backend.device)
     x = torch.full((1, 96), torch.nan, device=backend.device)
     routing, usage = routed(backend.kernels, x, norm, router)
-    assert routing.experts[0].sort().values.tolist() == usage.nonzero()[:, 0].tolist()
+    assert routing.experts.unique().tolist() == usage.nonzero()[:, 0].tolist()
     assert routing.weights.isnan().all()
 
 
