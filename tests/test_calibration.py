@@ -90,7 +90,9 @@ def calibrated(folder, recipe, data):
     return formats, dict(calibration.calibrate(checkpoint, formats, data, Reporter()))
 
 
-@pytest.mark.parametrize("shape", ["glm-4.7-flash", "granite", "minicpm3"])
+@pytest.mark.parametrize(
+    "shape", ["glm-4.7-flash", "granite", "minicpm3", "glm-4.5-air", "qwen3-8b"]
+)
 def test_each_matrix_is_fitted_to_its_own_inputs(shape, tmp_path, text, monkeypatch):
     """transformers says what each matrix multiplies."""
     model = tiny.write_model(
@@ -171,7 +173,7 @@ def test_v2_lite_can_write_in_8_gib_of_vram_and_12_of_ram(monkeypatch):
     )
     for budget in (Budget(7 * GIB, int(10.8 * GIB)), Budget(None, int(10.8 * GIB))):
         monkeypatch.setattr(Budget, "of", lambda _, budget=budget: budget)
-        assert own_text._options(source, 256, CPU).lanes >= 32
+        assert own_text._options(source, 256, CPU).max_sequences >= 32
     monkeypatch.setattr(Budget, "of", lambda _: Budget(None, 6 * GIB))
     with pytest.raises(ResourceError, match="--calibration-data"):
         own_text._options(source, 256, CPU)

@@ -85,7 +85,7 @@ class GgufCheckpoint(Checkpoint):
         expected = {
             "attention.head_count": attention.heads,
             "rope.freq_base": attention.rope.theta,
-            "expert_used_count": mixture.top_k if mixture else 0,
+            **({"expert_used_count": mixture.top_k} if mixture else {}),
         }
         for key, value in expected.items():
             found = metadata.number(f"{kind}.{key}", value, zero=True)

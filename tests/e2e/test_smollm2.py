@@ -73,8 +73,6 @@ def test_logits_are_those_of_transformers(pulled_home, original, tmp_path):
     reference.save_pretrained(tmp_path)
     engine = start_engine(Checkpoint(tmp_path), Options("cpu", 1, context=128), Reporter())
     found = engine.logits(tokens, prompt_tokens=90)
-    print(error(found, expected))
     assert error(found[:90], expected[:90]) < 1e-4 and error(found[90:], expected[90:]) < 1e-4
     with localmla.load(int4, device="cpu", threads=1, context=128) as model:
-        print(divergence(model.logits(tokens), expected))
         assert divergence(model.logits(tokens), expected) < 0.2

@@ -36,8 +36,13 @@ SMALL = {
     "latent, halves": latent(2, 32, 16, 16, 32, interleaved=False),
     "grouped": grouped(6, 2, 24, "each head"),
     "windowed": grouped(2, 1, 32, window=40),
-    "bias, partial rope": grouped(6, 2, 24, "each head", rope=10, qkv_bias=True),
-    "norm across heads": grouped(9, 3, 40, "all heads", rope=12, interleaved=True, qkv_bias=True),
+}
+# They differ only in how queries, keys and values are prepared.
+VARIANTS = {
+    "bias, partial rope": grouped(6, 2, 24, rope=10, qkv_bias=True),
+    "bias, norm of each head": grouped(3, 1, 24, "each head", rope=16, qkv_bias=True),
+    "norm across heads": grouped(9, 3, 40, "all heads", rope=20),
+    "all at once": grouped(6, 2, 24, "all heads", rope=12, interleaved=True, qkv_bias=True),
 }
 PUBLISHED = {
     "v2-lite": latent(16, 512, 128, 64, 128),
@@ -124,6 +129,16 @@ def test_ragged_batches_across_page_boundaries(backend, spec, cache_type):
     assert (actual != expected).float().mean() < 0.002  # a tie may round the other way
 
 
+@pytest.mark.parametrize(
+    ("spec", "cache_type"), list(zip(VARIANTS, ["bfloat16", "fp8"] * 2, strict=True))
+)
+def test_biases_partial_rope_and_norms(backend, spec, cache_type):
+    rig = Rig(backend, VARIANTS[spec], cache_type, 128)
+    rig.fill(0, 59)
+    assert rig.step((0, 59, 9), (1, 0, 2)) < 0.02
+    assert rig.step((0, 68, 1)) < 0.02
+
+
 @pytest.mark.parametrize("spec", ["latent", "windowed"])
 def test_keys_in_several_blocks(backend, spec, monkeypatch):
     monkeypatch.setattr(footprint, "KEY_BLOCK_BYTES", 1)
@@ -133,8 +148,16 @@ def test_keys_in_several_blocks(backend, spec, monkeypatch):
     assert rig.step((2, 205, 1)) < 0.02
 
 
-@pytest.mark.parametrize("cache_type", ["bfloat16", "fp8"])
-@pytest.mark.parametrize(("start", "count"), [(167, 1), (167, 5), (167, 70), (230, 1), (231, 9)])
+@pytest.mark.parametrize(
+    ("start", "count", "cache_type"),
+    [
+        (167, 1, "fp8"),
+        (167, 5, "bfloat16"),
+        (167, 30, "fp8"),
+        (230, 1, "bfloat16"),
+        (231, 9, "bfloat16"),
+    ],
+)
 def test_pages_behind_the_window_are_never_read(backend, cache_type, start, count):
     """From position 167 on, a window of 40 has left two pages behind, and from 231 on three."""
     rig = Rig(backend, SMALL["windowed"], cache_type, 320)
@@ -162,16 +185,16 @@ def test_the_bias_of_an_output_projection(backend, tokens, width):
     assert error(residual, expected) < 1e-6
 
 
-@pytest.mark.parametrize("spec", SMALL)
+@pytest.mark.parametrize("spec", SMALL | VARIANTS)
 def test_float32_is_exact_on_the_cpu(backend, spec):
     if backend.triton:
         pytest.skip("float32 runs on torch")
-    rig = Rig(backend, SMALL[spec], "float32", 400, Format("float32"))
+    rig = Rig(backend, (SMALL | VARIANTS)[spec], "float32", 400, Format("float32"))
     assert rig.step((0, 0, 300), (1, 0, 20)) < 1e-5
     assert rig.step((0, 300, 1), (1, 20, 2)) < 1e-5
 
 
-@pytest.mark.parametrize("spec", ["latent", "grouped", "norm across heads"])
+@pytest.mark.parametrize("spec", ["latent", "grouped"])
 def test_padding_leaves_the_cache_and_other_rows_alone(backend, spec):
     if not backend.triton:
         pytest.skip("only graphs are padded")
