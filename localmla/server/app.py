@@ -67,7 +67,6 @@ def make_app(names: Names, pool: Pool, metrics: Metrics) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountRequest) -> dict[str, int]:
-        check_new_turn(body.entries)
         request = body.to_request()
         async with pool.use(names.find(body.model)) as worker:
             return {"input_tokens": await worker.count_tokens(request)}

@@ -3,7 +3,11 @@
 import json
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
+from localmla.server.apis.chat.request import ChatRequest
+from localmla.server.apis.responses.request import ResponsesRequest
 from tests.server.support import (
     CHAT,
     CITY,
@@ -189,6 +193,23 @@ def test_what_would_change_the_reply_and_is_not_honoured_is_refused_by_name(port
 )
 def test_settings_that_cannot_hold_together_are_refused(port, fields, words):
     assert words in port.call(CHAT, {**body_for(CHAT), **fields}).refusal()
+
+
+_NAMES = st.sampled_from(
+    sorted({*ChatRequest.rules, *ChatRequest.model_fields, *ResponsesRequest.model_fields})
+)
+_VALUES = st.recursive(
+    st.sampled_from([None, True, False, -2, -1, 0, 1, 0.5, 1e300, 2**70, "", "a", "none"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_NAMES, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(ROUTES), _NAMES, _VALUES)
+def test_any_value_of_any_field_gets_a_reply_or_a_refusal(port, route, name, value):
+    port.says("a")
+    assert port.call(route, {**body_for(route), name: value}).status in (200, 400, 404)
 
 
 @pytest.mark.parametrize("route", ROUTES)

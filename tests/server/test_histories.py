@@ -106,6 +106,23 @@ def test_a_tools_image_is_a_note_even_in_the_last_message(port, route):
     assert read(port, route, handed_over)[-1] == f"user: {IMAGE_NOTE}\n\n{IMAGE_NOTE}"
 
 
+def test_an_image_with_an_empty_text_field_is_still_an_image(port):
+    """Clients written in Go send every field of their struct."""
+    assert port.call(CHAT, request(CHAT, [user({**IMAGES[CHAT], "text": ""})])).refusal()
+
+
+def test_counting_is_no_turn_and_takes_an_image_anywhere(port):
+    def count(part):
+        return port.json(f"{MESSAGES}/count_tokens", {"messages": [user(part)]})
+
+    assert count(IMAGES[MESSAGES]) == count(text(IMAGE_NOTE))
+
+
+def test_encoded_data_in_a_result_is_left_out(port):
+    [line] = read(port, CHAT, [result(CHAT, {"png": "iVBO" * 9000, "width": 3})])
+    assert line == 'tool: {"png": "[encoded data]", "width": 3} #c'
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_text_file_is_read_even_in_the_new_turn(port, route):
     data = base64.b64encode("Río".encode()).decode()
@@ -174,6 +191,19 @@ def test_a_configuration_update_changes_the_settings_and_the_tools(port):
     shape = {"format": {"type": "json_schema", "name": "city", "schema": CITY}}
     assert updated(tools={"replace": [{"reference": a}]}, text=shape) == ["a"]
     assert (port.asked().thinking, port.asked().schema) == (False, CITY)
+
+
+def test_a_tool_that_the_history_names_wrongly_is_left_out(port):
+    more = {"type": "additional_tools", "tools": [{"type": "function", "name": "a b"}]}
+    assert read(port, RESPONSES, [more, *HELLO]) and not port.asked().tools
+    defined = {"type": "tool_definition", "definition": {"name": "a b", "input_schema": CITY}}
+    added = user({"type": "tool_addition", "tool": defined})
+    assert read(port, MESSAGES, [added, *HELLO]) and not port.asked().tools
+
+
+def test_changes_to_whole_namespaces_are_limited(port):
+    update = {"type": "configuration_update", "tools": {"remove": [{"type": "namespace"}] * 4097}}
+    assert "4096" in port.call(RESPONSES, request(RESPONSES, [update, *HELLO])).refusal()
 
 
 def test_blocks_add_and_withdraw_tools(port):

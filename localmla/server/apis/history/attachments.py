@@ -36,7 +36,7 @@ def read_attachment(part: dict[str, Any], place: str) -> str | Unreadable:
     kind = kind_of(part)
     fields = part | as_object(first_of(part, "source", kind))  # each API nests it in its own way
     label = as_text(first_of(fields, "title", "filename"))
-    if (text := _plain_text(fields)) is not None:
+    if _NOUNS[kind] == "A file" and (text := _plain_text(fields)) is not None:
         return joined((label, as_text(fields.get("context")), text))
     address = as_text(first_of(fields, "url", "file_url", "image_url"))
     label = (label or (address if address.startswith("http") else ""))[:_MAX_LABEL_CHARACTERS]
@@ -50,7 +50,7 @@ def read_attachment(part: dict[str, Any], place: str) -> str | Unreadable:
 
 def _plain_text(fields: dict[str, Any]) -> str | None:
     text = fields.get("data") if kind_of(fields) == "text" else fields.get("text")
-    if isinstance(text, str):
+    if isinstance(text, str) and (text or kind_of(fields) == "text"):
         return text
     data = as_text(first_of(fields, "file_data", "data", "base64", "url"))
     media_type = as_text(first_of(fields, "media_type", "mime_type", "mimeType", "mediaType"))

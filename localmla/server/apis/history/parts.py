@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from localmla.chat.request import Call
 
-_BLOB = re.compile(r"[A-Za-z0-9+/=]{1024,}")
+_BLOB = re.compile(r"(?<![A-Za-z0-9+/=])[A-Za-z0-9+/=]{4096,}")
 
 
 class Thought(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from localmla.chat.markups.base import is_name
 from localmla.chat.request import GenerationRequest, Tool
 from localmla.server.apis.dialogue import Dialogue
 from localmla.server.apis.fields import Fields, Json, Many
@@ -108,7 +109,8 @@ class CountRequest(Dialogue):
             withdrawn.discard(name)
             with contextlib.suppress(ValidationError):
                 for tool in Offered.model_validate(named.get("definition")).tools():
-                    defined[name] = tool
+                    if is_name(name):
+                        defined[name] = tool
         tools = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
         return [tool for tool in tools if tool.name not in withdrawn]
 

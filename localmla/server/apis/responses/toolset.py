@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
+from localmla.chat.markups.base import is_name
+from localmla.errors import InputError
 from localmla.server.apis.fields import Fields, Many
 from localmla.server.apis.history.parts import as_list, as_object, as_text, joined, kind_of
 from localmla.server.apis.tools import Custom, Function
 
 BY_TYPE = Field(discriminator="type")
+MAX_NAMESPACE_CHANGES = 4096  # each one searches all the tools
 
 
 def full_name(namespace: str, name: str) -> str:
@@ -67,46 +70,57 @@ _ANY_TOOL: TypeAdapter[AnyTool] = TypeAdapter(AnyTool)
 
 
 def current_tools(declared: list[AnyTool], items: list[Any]) -> Toolset:
-    """The items are history, so a tool that is wrongly defined there is left out, not refused."""
-    known: Toolset = {}
-    for tool in declared:
-        known |= _flat(tool)
-    offered = dict(known)
-
-    def add(entry: Any) -> None:
-        if reference := as_object(entry).get("reference"):
-            offered.update({name: known[name] for name in _referred_to(reference, known)})
-            return
-        with contextlib.suppress(ValidationError):
-            tools = _flat(_ANY_TOOL.validate_python(as_object(entry).get("definition", entry)))
-            known.update(tools)
-            offered.update(tools)
-
+    tools = _ChangingTools(declared)
     for item in items:
         if kind_of(item) in ("additional_tools", "tool_search_output"):
-            for entry in as_list(item.get("tools")):
-                add(entry)
+            tools.add(as_list(item.get("tools")))
         elif kind_of(item) == "configuration_update":
             update = as_object(item.get("tools"))
             if update.get("replace") is not None:
-                offered.clear()
-            for reference in as_list(update.get("remove")):
-                for name in _referred_to(reference, offered):
-                    del offered[name]
-            for entry in (*as_list(update.get("replace")), *as_list(update.get("add"))):
-                add(entry)
-    return offered
+                tools.offered.clear()
+            tools.remove(as_list(update.get("remove")))
+            tools.add([*as_list(update.get("replace")), *as_list(update.get("add"))])
+    return tools.offered
 
 
-def _flat(tool: AnyTool) -> Toolset:
-    if isinstance(tool, HostedTool):
-        return {}
-    members = tool.members() if isinstance(tool, Namespace) else [tool]
-    return {member.full_name: member for member in members}
+class _ChangingTools:
+    """The changes are history, so a tool that one defines wrongly is left out, not refused."""
+
+    def __init__(self, declared: list[AnyTool]) -> None:
+        self.offered: Toolset = {tool.full_name: tool for each in declared for tool in _flat(each)}
+        self._known = dict(self.offered)
+        self._namespace_searches = 0
+
+    def add(self, entries: list[Any]) -> None:
+        for entry in map(as_object, entries):
+            if reference := entry.get("reference"):
+                self.offered |= {name: self._known[name] for name in self._named_by(reference)}
+                continue
+            with contextlib.suppress(ValidationError):
+                for tool in _flat(_ANY_TOOL.validate_python(entry.get("definition", entry))):
+                    if is_name(tool.full_name):
+                        self.offered[tool.full_name] = self._known[tool.full_name] = tool
+
+    def remove(self, references: list[Any]) -> None:
+        for reference in references:
+            for name in self._named_by(reference):
+                self.offered.pop(name, None)
+
+    def _named_by(self, reference: Any) -> list[str]:
+        namespace, name = (as_text(as_object(reference).get(key)) for key in ("namespace", "name"))
+        if kind_of(reference) != "namespace":
+            return [wanted] if (wanted := full_name(namespace, name)) in self._known else []
+        self._namespace_searches += 1
+        if max(self._namespace_searches, len(self._known)) > MAX_NAMESPACE_CHANGES:
+            raise InputError(
+                f"The input changes whole namespaces over {MAX_NAMESPACE_CHANGES} times, or among "
+                "more tools than that. Send the current tools as `tools`."
+            )
+        return [each for each, tool in self._known.items() if tool.namespace == name]
 
 
-def _referred_to(reference: Any, tools: Toolset) -> list[str]:
-    namespace, name = (as_text(as_object(reference).get(key)) for key in ("namespace", "name"))
-    if kind_of(reference) == "namespace":
-        return [each for each, tool in tools.items() if tool.namespace == name]
-    return [wanted] if (wanted := full_name(namespace, name)) in tools else []
+def _flat(tool: AnyTool) -> Iterator[FunctionTool | CustomTool]:
+    if isinstance(tool, Namespace):
+        yield from tool.members()
+    elif not isinstance(tool, HostedTool):
+        yield tool
