@@ -23,8 +23,10 @@ _ENCODED_FILE = re.compile(
     rb'"(?:data:[^",]{0,100},)?)(?:\[cut\]|(?:[A-Za-z0-9+/=]|\\[/u]){4096})'
     rb"(?:[A-Za-z0-9+/=]++|\\[/u])*+"
 )
-_SURROGATE_ESCAPE = re.compile(
-    rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>\\ud[89a-f][0-9a-f]{2})",
+# A pair of surrogates or a lone one, after any number of escaped backslashes.
+_SURROGATES = re.compile(
+    rb"(?<!\\)(?P<before>(?:\\\\)*+)"
+    rb"(?:\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>\\ud[89a-f][0-9a-f]{2}))",
     re.IGNORECASE,
 )
 
@@ -95,7 +97,7 @@ def _without_lone_surrogates(data: bytes) -> bytes:
     """A JavaScript client that shortens a tool's output can cut an emoji in two."""
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
-    return _SURROGATE_ESCAPE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], data)
+    return _SURROGATES.sub(lambda m: m["before"] + rb"\ufffd" if m["lone"] else m[0], data)
 
 
 def _check(data: bytes) -> None:

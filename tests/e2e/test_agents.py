@@ -15,13 +15,8 @@ import zlib
 
 import pytest
 
-from localmla.engine.options import Options
-from localmla.reporting import Reporter
-from localmla.server.names import Names
 from tests.e2e.agents import Codex, Opencode
-from tests.server.conftest import TEMPLATE
-from tests.server.support import calling, running
-from tests.support import tiny
+from tests.server.support import calling, serving_tiny
 from tests.support.scripted import ScriptedWorker
 
 pytestmark = [
@@ -42,11 +37,7 @@ AGENTS = {
 
 @pytest.fixture(scope="module")
 def port(tiny_original, tmp_path_factory):
-    folder = shutil.copytree(tiny_original, tmp_path_factory.mktemp("served") / "tiny")
-    tiny.change_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    options = Options("cpu", 1, context=CONTEXT, max_sequences=8, shares_context=True)
-    start = functools.partial(ScriptedWorker.start, options=options, reporter=Reporter())
-    with running(Names(str(folder), []), start) as port:
+    with serving_tiny(tiny_original, tmp_path_factory.mktemp("served"), CONTEXT) as port:
         yield port
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import shutil
 import threading
 import time
 from concurrent.futures import Future
@@ -19,12 +20,16 @@ from benchmarks.serving_client import Client
 from localmla.chat.markups.deepseek_v31 import BEGIN, CALL_BEGIN, CALL_END, END, SEPARATOR
 from localmla.chat.updates import Accepted, Done, Scores, Text
 from localmla.engine.events import Load
+from localmla.engine.options import Options
 from localmla.reporting import Reporter
 from localmla.server.access import Access
 from localmla.server.listener import listen
+from localmla.server.names import Names
 from localmla.server.pool import Pool
 from localmla.server.service import Service
 from localmla.worker import WorkerLostError
+from tests.support import tiny
+from tests.support.scripted import ScriptedWorker
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {
@@ -57,6 +62,16 @@ def calling(name, *arguments):
         for each in arguments
     )
     return BEGIN + "\n".join(calls) + END
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}{% for c in m.tool_calls %}"
+    + calling("{{ c.function.name }}", {}).replace("{}", "{{ c.function.arguments | tojson }}")
+    + "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if open_thought %}<think>{% endif %}{% endif %}"
+)
 
 
 def until(condition):
@@ -132,6 +147,15 @@ def running(names, start_worker, access=Access(), idle_unload_s=None):  # noqa: 
             port.stop()
             thread.join(60)
             assert not thread.is_alive()
+
+
+def serving_tiny(original, scratch, context=16384):
+    """The real worker and engine, with the tiny model, which has a token for each byte."""
+    folder = shutil.copytree(original, scratch / "tiny")
+    tiny.change_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
+    options = Options("cpu", 1, context=context, max_sequences=8, shares_context=True)
+    names = Names(str(folder), [("claude-*", None), ("gpt-5-codex", None)])
+    return running(names, lambda path: ScriptedWorker.start(path, options, Reporter()))
 
 
 @dataclasses.dataclass

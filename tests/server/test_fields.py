@@ -119,6 +119,13 @@ def test_reasoning_is_set_by_any_name(port, route, fields, thinks, budget):
     assert (port.asked().thinking, port.asked().reasoning_budget) == (thinks, budget)
 
 
+def test_the_answer_begins_when_the_budget_for_reasoning_is_spent(port):
+    body = {**body_for(MESSAGES, limit=40), "chat_template_kwargs": {"open_thought": True}}
+    body |= {"thinking": {"type": "enabled", "budget_tokens": 5}, "logit_bias": {A: 50}}
+    thought, answer = port.json(MESSAGES, body)["content"]
+    assert thought["thinking"].strip() == "a" * 5 and answer["text"].startswith("a")
+
+
 def test_verbosity_and_a_tools_examples_reach_the_prompt(port):
     reply(port, CHAT, verbosity="low", messages=[{"role": "system", "content": "Hi."}, *HELLO])
     assert port.asked().messages[0].content == "Hi.\n\nKeep your answers short."

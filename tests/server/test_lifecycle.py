@@ -22,6 +22,7 @@ from tests.server.support import (
     Port,
     body_for,
     held,
+    serving_tiny,
     until,
     who,
 )
@@ -31,9 +32,17 @@ pytestmark = pytest.mark.xdist_group("port")
 ENDLESS = {"max_tokens": 10**9, "logit_bias": {258: -100}}
 
 
+@pytest.fixture(scope="module")
+def fresh_port(tiny_original, tmp_path_factory):
+    """No other test has filled its cache, so its free pages show what was computed."""
+    with serving_tiny(tiny_original, tmp_path_factory.mktemp("served")) as port:
+        yield port
+
+
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("prompt_tokens", [4, 16000], ids=["decode", "prefill"])
-def test_a_client_that_leaves_stops_its_work(port, streams, prompt_tokens):
+def test_a_client_that_leaves_stops_its_work(fresh_port, streams, prompt_tokens):
+    port = fresh_port
     prompt = [streams, prompt_tokens % 7] * (prompt_tokens // 2)
     body = {"prompt": list(map(int, prompt)), "stream": streams, **ENDLESS}
     port.json(COMPLETIONS, body_for(COMPLETIONS))

@@ -14,6 +14,7 @@ from localmla.server.apis.history.entries import Entry
 
 Verbosity = Literal["low", "medium", "high", "auto"]
 _Budget = Annotated[int, Field(ge=-1)]  # of reasoning tokens; -1 is none
+_REASONING_OFF = (False, "none", "minimal", "disabled")
 _VERBOSITY_NOTES = {"low": "Keep your answers short.", "high": "Answer in full detail."}
 
 
@@ -61,10 +62,8 @@ class Dialogue(Body):
         settings = [self.reasoning_effort, self.reasoning.effort, self.reasoning.enabled]
         settings += [self.enable_thinking, self.think]
         settings += [thinking.type if isinstance(thinking, ThinkingSettings) else thinking]
-        given = [setting for setting in settings if setting not in (None, "")]
-        return (
-            all(s not in (False, "none", "minimal", "disabled") for s in given) if given else None
-        )
+        given = set(settings) - {None, ""}
+        return given.isdisjoint(_REASONING_OFF) if given else None
 
     @property
     def reasoning_budget(self) -> int | None:
