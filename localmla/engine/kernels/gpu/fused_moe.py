@@ -56,11 +56,12 @@ def _prefetch_gates(
     address: tl.tensor, first: tl.tensor, MLP: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
     GATE: tl.constexpr = MLP.gate
+    UP: tl.constexpr = MLP.up
     prefetch_rows(matrix_at(address, GATE), first, 32, GATE, EARLY)
-    if MLP.up is None:
+    if UP is None:
         prefetch_rows(matrix_at(address, GATE), GATE.rows // 2 + first, 32, GATE, EARLY)
     else:
-        prefetch_rows(matrix_at(address, MLP.up), first, 32, MLP.up, EARLY)
+        prefetch_rows(matrix_at(address, UP), first, 32, UP, EARLY)
 
 
 @triton.jit
@@ -91,16 +92,18 @@ def _open_group(
     CHUNKS: tl.constexpr,
 ) -> None:
     """Computes 32 hidden columns from `first` on, and stores them rounded for the down matrix."""
+    GATE: tl.constexpr = MLP.gate
+    UP: tl.constexpr = MLP.up
     DOWN: tl.constexpr = MLP.down
-    if MLP.up is None:
+    if UP is None:
         rows = first + tl.arange(0, 64) % 32 + tl.arange(0, 64) // 32 * DOWN.columns
-        both = _multiply_token(address, rows, x, norm, eps, MLP.gate, CHUNKS)
+        both = _multiply_token(address, rows, x, norm, eps, GATE, CHUNKS)
         both, is_up = tl.reshape(both, (2, 32)), tl.arange(0, 2)[:, None] == 1
         gate, up = tl.sum(tl.where(is_up, 0.0, both), 0), tl.sum(tl.where(is_up, both, 0.0), 0)
     else:
         rows = first + tl.arange(0, 32)
-        gate = _multiply_token(address, rows, x, norm, eps, MLP.gate, CHUNKS)
-        up = _multiply_token(address, rows, x, norm, eps, MLP.up, CHUNKS)
+        gate = _multiply_token(address, rows, x, norm, eps, GATE, CHUNKS)
+        up = _multiply_token(address, rows, x, norm, eps, UP, CHUNKS)
     rounded, group_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)
     columns = tl.arange(0, 32)[None, :]
     word = columns // (32 // DOWN.bits)
