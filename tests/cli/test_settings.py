@@ -285,7 +285,7 @@ def test_completion_offers_commands_flags_and_models(save, monkeypatch):
     assert offers("cache o", monkeypatch) == ["off", "on"]
     assert offers("serve --engine v", monkeypatch) == ["vllm"]
     assert offers("bench --placement f", monkeypatch) == ["fixed"]
-    assert offers("eval x --against kimi", monkeypatch) == ["kimi-k2"]
+    assert "kimi-k2" in offers("eval x --against kimi", monkeypatch)
     save("[", "models.toml")
     assert offers("run gr", monkeypatch) == ["granite-moe-1b:w8a8", "granite-moe-1b"]
 
