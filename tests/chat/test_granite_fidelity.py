@@ -1,0 +1,41 @@
+"""A few of `benchmarks.fidelity`'s cases, on the real model."""
+
+import json
+
+import pytest
+
+from benchmarks import fidelity_cases as cases
+from benchmarks.fidelity import Model, is_valid
+
+pytestmark = pytest.mark.granite
+
+
+@pytest.fixture(scope="module")
+def model(granite):
+    model = Model(granite, threads=1)
+    yield model
+    model.engine.close()
+
+
+def test_a_list_of_strings_holds_the_answer(model):
+    reply = model.reply(
+        cases.asking("Give four cities in Spain.", schema=cases.listing(cases.TEXT))
+    )
+    cities = json.loads(reply.text)
+    assert len(cities) == 4 and {"Madrid", "Barcelona"} <= set(cities)
+
+
+def test_the_order_of_a_tools_parameters_changes_no_argument(model):
+    for ask in list(cases.read_file_calls())[2::3]:
+        [(_, arguments)] = model.reply(ask).calls
+        assert json.loads(arguments) == {"path": "notes.txt", "offset": 120, "limit": 30}
+
+
+@pytest.mark.parametrize(
+    "start", ["Extract the person: Zoë", "Extract the contact: Bo", "Move the"]
+)
+def test_a_reply_that_is_valid_without_the_grammar_is_the_same_with_it(start, model):
+    asks = (*cases.answers(), *cases.calls())
+    ask = next(ask for ask in asks if ask.messages[0].content.startswith(start))
+    free = model.reply(ask, free=True)
+    assert is_valid(ask, free) and model.reply(ask).tokens == free.tokens
