@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import jsonschema
 
 from benchmarks import fidelity_cases
-from localmla.chat.ask import Arguments, Ask, CallStart, Text
 from localmla.chat.generation import merged
 from localmla.chat.processor import ChatProcessor
+from localmla.chat.request import GenerationRequest
+from localmla.chat.updates import Arguments, CallStart, Text
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.options import Options
 from localmla.engine.startup import start_engine
@@ -40,10 +41,10 @@ class Model:
         self.engine = start_engine(Checkpoint(folder), options, Reporter())
         self.processor = ChatProcessor(folder, self.engine.architecture)
 
-    def reply(self, ask: Ask, free: bool = False) -> Reply:
-        generation = self.processor.prepare(ask, self.engine.plan.context)
+    def reply(self, request: GenerationRequest, free: bool = False) -> Reply:
+        generation = self.processor.prepare(request, self.engine.plan.context)
         if free:
-            generation.request = replace(generation.request, grammar=None)
+            generation.engine_request = replace(generation.engine_request, grammar=None)
         updates = generation.begin(self.engine)
         try:
             while not generation.sequence.ended:
@@ -62,18 +63,18 @@ class Model:
         )
 
 
-def is_valid(ask: Ask, reply: Reply) -> bool:
+def is_valid(request: GenerationRequest, reply: Reply) -> bool:
     """Judged by plain jsonschema, and by nothing that the grammars are made with."""
-    schemas = {tool.name: tool.parameters for tool in ask.tools}
+    schemas = {tool.name: tool.parameters for tool in request.tools}
     try:
         for name, arguments in reply.calls:
             jsonschema.validate(json.loads(arguments), schemas[name])
-        if ask.schema is not None:
-            jsonschema.validate(value := json.loads(reply.text), ask.schema)
-            return reply.is_whole and is_in_order(value, ask.schema, ask.schema)
+        if request.schema is not None:
+            jsonschema.validate(value := json.loads(reply.text), request.schema)
+            return reply.is_whole and is_in_order(value, request.schema, request.schema)
     except (ValueError, KeyError, jsonschema.ValidationError):
         return False
-    return reply.is_whole and bool(reply.calls) and not (ask.must_call and reply.text.strip())
+    return reply.is_whole and bool(reply.calls) and not (request.must_call and reply.text.strip())
 
 
 def is_in_order(value: Any, schema: Any, root: Any) -> bool:
@@ -97,15 +98,15 @@ def main() -> None:
     arguments = parser.parse_args()
     model = Model(locate(arguments.model, Reporter(), lambda cost: None), arguments.threads)
     changed = 0
-    for kind, asks in (("JSON", fidelity_cases.answers()), ("Calls", fidelity_cases.calls())):
+    for kind, requests in (("JSON", fidelity_cases.answers()), ("Calls", fidelity_cases.calls())):
         counts: Counter[str] = Counter()
-        for ask in asks:
-            free, held = model.reply(ask, free=True), model.reply(ask)
-            is_comparable, is_same = is_valid(ask, free), free.tokens == held.tokens
+        for request in requests:
+            free, held = model.reply(request, free=True), model.reply(request)
+            is_comparable, is_same = is_valid(request, free), free.tokens == held.tokens
             counts.update(prompts=1, comparable=is_comparable, same=is_comparable and is_same)
-            counts.update({"valid under the grammar": is_valid(ask, held)})
+            counts.update({"valid under the grammar": is_valid(request, held)})
             if arguments.verbose or (is_comparable and not is_same):
-                print(f"{ask.messages[-1].content} (comparable: {is_comparable})", flush=True)
+                print(f"{request.messages[-1].content} (comparable: {is_comparable})", flush=True)
                 for reply in [free] if is_same else [free, held]:
                     print(f"  {model.processor.encoder.tokenizer.decode(reply.tokens)!r}")
         print(f"{kind}: " + ", ".join(f"{count:d} {what}" for what, count in counts.items()))

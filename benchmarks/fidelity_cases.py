@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from localmla.chat.ask import ANY_OBJECT, Ask, ChatMessage, Tool
+from localmla.chat.request import ANY_OBJECT, ChatMessage, GenerationRequest, Tool
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": t} for t in ("string", "integer", "number", "boolean"))
 MAX_TOKENS = 100
@@ -176,25 +176,26 @@ CALLS: list[tuple[list[Tool], str, str]] = [
 ]
 
 
-def asking(question: str, **fields: Any) -> Ask:
+def asking(question: str, **fields: Any) -> GenerationRequest:
     messages = [ChatMessage("user", question)]
-    return Ask(messages=messages, max_tokens=MAX_TOKENS, sampling={"temperature": 0}, **fields)
+    fields |= {"max_tokens": MAX_TOKENS, "sampling": {"temperature": 0}}
+    return GenerationRequest(messages=messages, **fields)
 
 
-def answers() -> Iterator[Ask]:
+def answers() -> Iterator[GenerationRequest]:
     for schema, question, subjects in ANSWERS:
         for subject in subjects.split("|"):
             yield asking(question.format(subject), schema=schema)
 
 
-def read_file_calls() -> Iterator[Ask]:
+def read_file_calls() -> Iterator[GenerationRequest]:
     """One call, with the tool's parameters listed in each order, open to others and closed."""
     for names, closed in itertools.product(itertools.permutations(READ_FILE), (False, True)):
         schema = record("offset limit", closed, **{name: READ_FILE[name] for name in names})
         yield asking(READ_QUESTION, tools=[Tool("read_file", "Reads a file.", schema)])
 
 
-def calls() -> Iterator[Ask]:
+def calls() -> Iterator[GenerationRequest]:
     choices = itertools.cycle(["auto", "required"])
     for tools, question, subjects in CALLS:
         for subject in subjects.split("|"):

@@ -59,17 +59,14 @@ class Grammars:
             raise _refusal("The schema", error) from None
 
     def _arguments(self, tool: Tool, is_certain: bool) -> Sequence[Object]:
+        """The shapes that they may have. `is_certain`: whether this tool must be called."""
         objects, faults = _objects(tool.parameters), shaped(tool.parameters).faults
-        writable = [shape for shape in objects if all(map(self._markup.can_write, shape.required))]
+        needed = {key for shape in objects for key in shape.required}
+        unwritable = {key for key in needed if not self._markup.can_write(key)}
+        writable = [shape for shape in objects if not shape.required & unwritable]
         if is_certain and (faults or not writable):
-            odd = (
-                key
-                for shape in objects
-                for key in shape.required
-                if not self._markup.can_write(key)
-            )
-            causes = [*faults, *(f"this model's calls cannot name {key[:200]!r}" for key in odd)]
-            cause = causes[0] if causes else "no object satisfies it"
+            odd = (f"this model's calls cannot name {key[:200]!r}" for key in sorted(unwritable))
+            cause, *_ = *faults, *odd, "no object satisfies it"
             raise _refusal(f"The schema of the tool {tool.name}", cause)
         return writable or _objects(ANY_OBJECT)
 

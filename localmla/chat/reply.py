@@ -130,7 +130,8 @@ class ReplyParser:
         if self._outline.start == "open":
             self.in_reasoning = bool((yield from scan.accept(opener)))
         if self.in_reasoning:
-            yield from scan.through((closer,), lambda text: self._pieces.append(Reasoning(text)))
+            closers = (closer, markup.after_thought + closer) if markup else (closer,)
+            yield from scan.through(closers, lambda text: self._pieces.append(Reasoning(text)))
             self.in_reasoning = False
             yield from scan.spaces()  # templates put some before an answer
             if markup and markup.answer and (yield from scan.take(markup.answer[0])):

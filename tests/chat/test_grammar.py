@@ -135,7 +135,7 @@ def test_a_copy_of_a_matcher_goes_its_own_way(fields, tmp_path):
     processor = family_processor(tmp_path, "Qwen3", THINKER, spelled=True)
     tokens = processor.tokenizer.encode("<think>a</think>" + WRITTEN["Qwen3"])
     request = GenerationRequest(messages=[USER], tools=[WEATHER, CLOCK], **fields)
-    copied, untouched = (processor.prepare(request).request.grammar for _ in range(2))
+    copied, untouched = (processor.prepare(request).engine_request.grammar for _ in range(2))
     for at, token in enumerate(tokens):
         ahead = copy.copy(copied)
         for later in tokens[at : at + 12]:
@@ -276,7 +276,7 @@ def intricate(depth):
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"properties": {"age": {"type": "int"}}}, "#/properties/age/type cannot be"),
         ({"properties": {"id": {"pattern": "("}}}, "#/properties/id/pattern"),
-        ({"pattern": "((a{999}){999}){999}"}, "#/pattern"),
+        ({"pattern": "(?=a)((a{999}){999}){999}"}, "#/pattern"),
         ({"const": float("nan")}, "not JSON"),
         ({"description": "x" * 2**17}, "over 131072 characters"),
         (json.loads('{"items": ' * 64 + "{}" + "}" * 64), "over 64 levels"),

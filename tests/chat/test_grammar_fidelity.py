@@ -4,12 +4,13 @@ import itertools
 import json
 
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localmla.chat.markups import choose_markup
-from localmla.chat.request import Call, Tool
+from localmla.chat.request import Call, GenerationRequest, Tool
 from localmla.errors import InputError
 from tests.support.chatting import CALLS, CLOCK, WEATHER, answer
 from tests.support.constrained import END, WRITTEN, admits, family_processor, template_for, wilful
@@ -184,6 +185,8 @@ def test_a_bare_string_stays_bare_whatever_its_rules(family, schema, value, wron
         ({"type": "number", "minimum": 0, "maximum": 1}, "1e-3"),
         ({"type": "number", "multipleOf": 0.1}, "0.3"),
         ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, "1"),
+        ({"const": {"a": [1], "b": 2}}, '{"b": 2, "a": [ 1 ]}'),
+        ({**TEXT, "pattern": r"^\u{61}$"}, '"a"'),
         ({**TEXT, "nullable": True}, "null"),
         ({"items": [TEXT, INTEGER], "additionalItems": False}, '["a", 1]'),
         ({"type": "array", "maxItems": 2**40, "items": {**TEXT, "maxLength": 2**40}}, '["a"]'),
@@ -261,3 +264,20 @@ def test_no_invalid_value_is_admitted_where_every_rule_can_be_enforced(plain, sc
             jsonschema.Draft202012Validator(schema).is_valid, values
         ):
             assert not admits(plain, json.dumps(value, ensure_ascii=False), schema=schema), value
+
+
+@settings(max_examples=60)
+@given(schemas(unenforced=True), st.randoms(use_true_random=True))
+def test_no_grammar_has_a_dead_end(plain, schema, random):
+    if refuses(plain, schema):
+        return
+    matcher = plain.prepare(GenerationRequest(prompt="a", schema=schema)).engine_request.grammar
+    usual = [plain.tokenizer.encode(letter)[0] for letter in '{}[]",:ab1']
+    for _ in range(40):
+        mask = matcher.allowed()
+        assert mask is not None
+        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+        token = random.choice([each for each in usual if each in allowed] or allowed)
+        if token == plain.tokenizer.added[END]:
+            break
+        matcher.accept(token)

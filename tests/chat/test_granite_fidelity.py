@@ -26,8 +26,8 @@ def test_a_list_of_strings_holds_the_answer(model):
 
 
 def test_the_order_of_a_tools_parameters_changes_no_argument(model):
-    for ask in list(cases.read_file_calls())[2::3]:
-        [(_, arguments)] = model.reply(ask).calls
+    for request in list(cases.read_file_calls())[2::3]:
+        [(_, arguments)] = model.reply(request).calls
         assert json.loads(arguments) == {"path": "notes.txt", "offset": 120, "limit": 30}
 
 
@@ -35,7 +35,7 @@ def test_the_order_of_a_tools_parameters_changes_no_argument(model):
     "start", ["Extract the person: Zoë", "Extract the contact: Bo", "Move the"]
 )
 def test_a_reply_that_is_valid_without_the_grammar_is_the_same_with_it(start, model):
-    asks = (*cases.answers(), *cases.calls())
-    ask = next(ask for ask in asks if ask.messages[0].content.startswith(start))
-    free = model.reply(ask, free=True)
-    assert is_valid(ask, free) and model.reply(ask).tokens == free.tokens
+    requests = (*cases.answers(), *cases.calls())
+    request = next(request for request in requests if request.messages[0].content.startswith(start))
+    free = model.reply(request, free=True)
+    assert is_valid(request, free) and model.reply(request).tokens == free.tokens

@@ -144,6 +144,10 @@ def test_the_schema_says_what_a_bare_value_is(family, schema, bare, value):
     assert json.loads(read(family, said, [tool]).calls[0][1]) == {"a": value}
 
 
+def test_minimax_reasoning_lacks_the_line_end_that_its_template_adds():
+    assert read("MiniMax", "a\n\n</think>\n\nb", start="reasoning")[:2] == ("a\n", "b")
+
+
 def test_granite_marks_the_answer_that_follows_its_reasoning():
     assert read("Granite", "<think>a</think><response>b</response>")[:2] == ("a", "b")
 

@@ -138,13 +138,9 @@ class JsonRules:
             items = f" {self.comma} ".join(map(self._constant, value))
             return f"{self.open['[']} {items} {self.close[']']}"
         if isinstance(value, dict):
-            pairs = [
-                f"{self._constant(k)} {self.colon} {self._constant(v)}" for k, v in value.items()
-            ]
-            members = Members(pairs, keeps_order=self._keeps_order)
-            return (
-                f"{self.open['{']} {members_rule(self.rules, members, self.comma, self.close['}'])}"
-            )
+            pairs = [f" {self.colon} ".join(map(self._constant, pair)) for pair in value.items()]
+            members = members_rule(self.rules, Members(pairs), self.comma, self.close["}"])
+            return f"{self.open['{']} {members}"
         return self.rules.terminal(self._word(value))
 
     def _number(self, shape: Number) -> Iterator[str]:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from localmla.chat.constraints.patterns import compile_pattern
+from localmla.chat.constraints.patterns import compile_pattern, search_terminal
+from localmla.chat.constraints.rules import probe
 from localmla.chat.request import Schema
 from localmla.chat.schemas import containers
 
@@ -26,6 +27,13 @@ def _is_number(value: object) -> bool:
 
 def _is_count(value: Any) -> bool:
     return _is_number(value) and value >= 0 and value == int(value)
+
+
+def _is_pattern(value: object) -> bool:
+    """Whether it can be checked or enforced. The two libraries' dialects differ a little."""
+    return isinstance(value, str) and (
+        compile_pattern(value) is not None or probe(search_terminal(value)) != "unsupported"
+    )
 
 
 def _are_names(value: object) -> bool:
@@ -49,7 +57,7 @@ _PLAIN: dict[str, Callable[[Any], bool]] = {
     "dependentRequired": lambda v: isinstance(v, Mapping) and all(map(_are_names, v.values())),
     "uniqueItems": lambda value: isinstance(value, bool),
     "format": lambda value: isinstance(value, str),
-    "pattern": lambda value: isinstance(value, str) and compile_pattern(value) is not None,
+    "pattern": _is_pattern,
 }
 # Keywords that hold one schema, a list of them, and an object of them.
 _SINGLE = {

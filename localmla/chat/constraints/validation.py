@@ -1,6 +1,8 @@
 """Checks a finished value against a normal schema, with jsonschema and in bounded time."""
 
+import json
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from fractions import Fraction
@@ -64,8 +66,9 @@ def _time_left_s() -> float:
 
 
 def _finds(pattern: str, text: str) -> bool:
-    found = compile_pattern(pattern).search(text, timeout=_time_left_s(), concurrent=True)
-    return found is not None
+    if (compiled := compile_pattern(pattern)) is None:
+        return True  # only llguidance reads this one, and has enforced it
+    return compiled.search(text, timeout=_time_left_s(), concurrent=True) is not None
 
 
 # jsonschema's own versions of the next three search with `re`, which cannot be interrupted.
@@ -103,6 +106,15 @@ def _multiple_of(_: Any, step: float, value: Any, __: Any) -> _Errors:
         yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
+def _unique_items(_: Any, is_unique: bool, value: Any, __: Any) -> _Errors:
+    """jsonschema compares each pair of objects, which takes minutes for a long array."""
+    if is_unique and isinstance(value, list):
+        counts = Counter(json.dumps(item, sort_keys=True, ensure_ascii=False) for item in value)
+        for item, count in counts.most_common(1):
+            if count > 1:
+                yield ValidationError(f"{item} occurs {count} times, and items must be unique")
+
+
 def _timed(check: Callable[..., Any]) -> Callable[..., Any]:
     """References and unions can make a small schema take exponential time."""
 
@@ -125,6 +137,7 @@ _KEYWORDS = {
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,
     "multipleOf": _multiple_of,
+    "uniqueItems": _unique_items,
 }
 _Validator = validators.extend(Draft202012Validator, {k: _timed(f) for k, f in _KEYWORDS.items()})
 # jsonschema's `unevaluatedProperties` also searches with `re`, for each of `patternProperties`.

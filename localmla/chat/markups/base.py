@@ -35,6 +35,7 @@ class Markup(ABC):
     lead = between = end = ""
     after_text: tuple[str, ...] = ()  # white space between an answer and the opener, usual first
     thought = (THINK_OPEN, THINK_CLOSE)
+    after_thought = ""  # white space that the template adds to reasoning, before its closer
     answer: tuple[str, str] | None = None  # tags around the answer that follows reasoning
     is_known = True  # to the template and the model
     writes_python = False  # whether a value may be a literal of Python's, such as `True`

@@ -1,5 +1,7 @@
 """GLM: a name, and then tags for each key and each value."""
 
+import re
+
 from localmla.chat.constraints.rules import Rules
 from localmla.chat.markups.base import CallSink, read_name
 from localmla.chat.markups.pairs import BareMarkup
@@ -14,7 +16,7 @@ class Glm(BareMarkup):
     def __init__(self, template: str) -> None:
         super().__init__(template)
         # GLM-4.5 and 4.6 start a line for each tag. From 4.7 on, nothing stands between them.
-        self._gap = "\n" if "</arg_key>\n" in template else ""
+        self._gap = "\n" if re.search(r"</arg_key>(\n|\\n)", template) else ""
         self.between = self._gap + self.opener
         self.after_text = (self._gap,) if self._gap else ()
 

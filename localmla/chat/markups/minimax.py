@@ -11,7 +11,7 @@ _INVOKE, _PARAMETER, _NAME_END = '<invoke name="', '<parameter name="', '">'
 class MiniMax(BareMarkup):
     opener, lead, end = "<minimax:tool_call>", "\n", "</minimax:tool_call>"
     signs = (opener, _INVOKE)
-    after_text = ("\n",)
+    after_text, after_thought = ("\n",), "\n"
     key_character, value_end = r'[^"<>\n\x00]', "</parameter>"
 
     def frame(self, name: str, number: str) -> tuple[str, str]:

@@ -175,9 +175,9 @@ def _as_json(text: str, places: Sequence[Value], parameters: Shaped) -> str:
 
 
 def _is_string(shape: Shape) -> bool:
-    return (
-        isinstance(shape.value, str) if isinstance(shape, Constant) else isinstance(shape, String)
-    )
+    if isinstance(shape, Constant):
+        return isinstance(shape.value, str)
+    return isinstance(shape, String)
 
 
 def _bare(shape: Any) -> str:
