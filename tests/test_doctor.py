@@ -87,7 +87,7 @@ def test_a_wrong_kernel_fails_the_command_with_a_way_round_it(quick, monkeypatch
     best, *others = instruction_sets()
     spoil(monkeypatch, "latent_attention", only_on=f"({best},")
     result = localmla_here(*ON_CPU)
-    assert result.status == 1 and "7 of 8 match" in result.out
+    assert result.status == 1 and "8 of 9 match" in result.out
     assert "wrong results: latent_attention in int4, off by 5." in result.out
     assert not others or f"LOCALMLA_INSTRUCTION_SET={others[0]}, which passes" in result.out
 

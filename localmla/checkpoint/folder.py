@@ -75,7 +75,7 @@ class Folder:
         return plain(self.table.claim(f"{entry.name}.weight", entry.shape))
 
     def _packed(self, name: str, shape: Shape) -> Packed | None:
-        """Each matrix says for itself how it is packed, since a model may leave some as floats."""
+        """Goes by the matrix's tensors, not by the config: a model may leave some as floats."""
         for marks, find in _PACKINGS.items():
             if self._has(name, marks):
                 return find(self.table, name, shape, self.quantization)
@@ -130,13 +130,13 @@ class Folder:
 
 
 def _at_once(read: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-    """For thousands of small reads, each of which may be a request to the hub."""
+    """Maps on threads: there may be thousands of small reads, each a request to the hub."""
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(read, items))
 
 
 def on_disk(name: str, inventory: Inventory) -> str:
-    """Accepts the names that transformers' modules have in memory."""
+    """A tensor's name on disk, given that or the name that transformers has in memory."""
     names = inventory.architecture.names
     name = name.replace(".mlp.", f".{names.block}.")
     return name.replace(".router.weight", f".{names.router}.weight")
@@ -157,7 +157,7 @@ def _stored_rows(stored: Stored, rows: slice) -> Stored:
 
 
 def _packed_rows(packed: Packed, rows: slice) -> Packed:
-    """One of two equal halves, which may part in the middle of a band."""
+    """The gate's or the up rows of a fused matrix. The cut may fall inside a band of scales."""
     format = packed.format._replace(band=math.gcd(packed.format.band, rows.stop - rows.start))
 
     def read() -> Matrix:

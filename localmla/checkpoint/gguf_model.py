@@ -128,7 +128,7 @@ class GgufCheckpoint(Checkpoint):
                 yield entry, ggml.find(entry, stored)
 
     def _joined(self, entry: Entry, spec: LatentAttention, keys: str, values: str) -> Found:
-        """The keys' half is transposed, and its groups with it, so it cannot keep its codes."""
+        """`kv_b_proj` as floats: GGUF stores its keys' half transposed, groups and all."""
         key = self._claim(keys, (spec.heads, spec.rank, spec.nope_width))
         value = self._claim(values, (spec.heads, spec.value_width, spec.rank))
         dtypes = {ggml.float_type(entry, half) for half in (key, value)}
@@ -168,7 +168,7 @@ class GgufCheckpoint(Checkpoint):
             yield entry, self._claim(f"blk.{layer}.{name}", entry.shape)
 
     def _mtp_parts(self, layer: int) -> Iterator[tuple[Entry, Stored]]:
-        """What an MTP layer has beyond an ordinary one."""
+        """The tensors that an MTP layer has beyond an ordinary one."""
         optional = self.inventory.mtp_tables(layer)
         for entry in [*self.inventory.layer(layer), *optional]:
             short = entry.name.split(".", 3)[3].removesuffix(".weight").replace(".", "_")

@@ -126,7 +126,7 @@ class _Adapter:
     def _claim(
         self, names: str, outputs: int, inputs: int, count: int = 1
     ) -> tuple[Stored, Stored]:
-        """A and B of so many matrices."""
+        """LoRA's factors A and B, for a stack of `count` matrices."""
         ranks = max(1, math.prod(self.table.shape(names.format("A"))[:1]) // count) * count
         a = self.table.claim(names.format("A"), (ranks, inputs))
         return a, self.table.claim(names.format("B"), (outputs, ranks))

@@ -35,7 +35,7 @@ class WeightSource(Protocol):
 class Checkpoint:
     """Opening one fails on a missing, surplus or misshapen tensor.
 
-    It reads no tensor data but column orders, and biases, to see that they are zero.
+    Opening reads no tensor data, except column orders, and surplus biases to see that they are 0.
     """
 
     def __init__(self, folder: Path, tensors: dict[str, Stored] | None = None) -> None:
@@ -81,7 +81,7 @@ class Checkpoint:
         return self._found[entry].spans
 
     def keeps_values(self, entry: Entry) -> bool:
-        """Whether it is quantized already, and stored as it is unless a scheme is asked for."""
+        """Whether the entry is quantized already, and kept so unless a scheme is asked for."""
         return self._found[entry].kept
 
 

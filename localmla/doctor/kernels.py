@@ -45,18 +45,18 @@ _GROUPED: dict[str, Any] = {
     "num_key_value_heads": 2,
     "head_dim": 128,
     "num_experts": 8,
+    "attention_bias": True,
 }
-# Between them: biases, partial rope and a norm across heads.
-_GROUPED_VARIANTS = (
-    {"model_type": "qwen3_moe", "attention_bias": True},
-    {"model_type": "minimax_m2", "rotary_dim": 64},
-)
+_PARTIAL_ROPE = _GROUPED | {"model_type": "minimax_m2", "attention_bias": False, "rotary_dim": 64}
+# The first two call every operation. The others add variants of attention and of the products.
 _CASES = [
-    *((_GROUPED | variant, "int4") for variant in ({}, *_GROUPED_VARIANTS)),
-    *((_LATENT, scheme) for scheme in ("int4", "w8a8", "fp8", "nf4")),
+    (_GROUPED, "int4"),
+    (_LATENT, "int4"),
+    (_PARTIAL_ROPE, "int4"),
+    *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4")),
 ]
-_PROMPT_TOKENS, _DECODED_TOKENS = 100, 3  # a prompt so long takes the paths for long ones
-# What a GPU's kernels keep to in the published shapes. Tensor cores round fp8 products coarsely.
+_PROMPT_TOKENS, _DECODED_TOKENS = 100, 3  # enough for the kernels of long prompts
+# The errors of a sound GPU stay below these. Tensor cores round fp8 products coarsely.
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.04
 
 

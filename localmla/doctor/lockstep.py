@@ -95,7 +95,7 @@ class Lockstep:
         tokens = self._kernels.sample(logits, params, slots, state)
         rows = zip(logits, params.tolist(), before, tokens.tolist(), strict=True)
         for row, (*settings, draw), slot, token in rows:
-            if row.isfinite().all():  # or an earlier kernel is to blame
+            if row.isfinite().all():  # otherwise an earlier kernel is to blame
                 weights = sampling_weights(row, slot, *settings).double()
                 self._note("sample", _miss(weights / weights.sum(), token, draw))
         return tokens
@@ -115,7 +115,7 @@ class Lockstep:
 
     @property
     def _has_failed(self) -> bool:
-        """Then the later operations get NaNs, through no fault of theirs."""
+        """After a failure, later operations may get NaNs as input, and are not to blame."""
         return any(error > 1 for error in self.errors.values())
 
     def _note(self, name: str, error: float) -> None:

@@ -61,7 +61,7 @@ class Rounded:
 def write_passages(
     source: WeightSource, encoder: Encoder, tokens: int, device: torch.device, reporter: Reporter
 ) -> list[Passage]:
-    """They are kept: a GPU that shares its work with the CPU may not write the same twice."""
+    """The text is cached, since a GPU that shares work with the CPU may not repeat itself."""
     architecture = source.architecture
     length = min(_PASSAGE_TOKENS, architecture.max_context)
     seeds = (prompt[: length - 1] for prompt in _seeds(encoder, architecture))

@@ -94,7 +94,7 @@ class Recipe:
         return bool(self.scheme or self._rule_for(architecture, entry))
 
     def installed_bytes(self, architecture: Architecture, mtp_layers: int = 0) -> int:
-        """From the config alone, and so for a bf16 original."""
+        """Estimated from the config alone, which assumes a bf16 original."""
         inventory = Inventory(architecture)
         entries = list(inventory)
         for extra in range(mtp_layers):
@@ -129,7 +129,7 @@ class Recipe:
 
 
 def recipe_format(architecture: Architecture, entry: Entry) -> Format:
-    """By the default recipe, for a bf16 original."""
+    """The format that the default recipe gives an entry of a bf16 original."""
     return Recipe().format(architecture, entry)
 
 

@@ -12,7 +12,7 @@ from localmla.checkpoint.config import read_architecture, read_config
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import ModelError
 from tests.support.cli import localmla_here
-from tests.support.compare import typical_error
+from tests.support.compare import error
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.parity import TOKENS, check_parity
 from tests.support.tiny import change_json, logits_of, tiny, write_json, write_tokenizer
@@ -68,13 +68,13 @@ def test_a_pull_leaves_the_vision_shard_on_the_hub(tmp_path, home, monkeypatch):
     (folder / "model.safetensors").unlink()
     with Hub(folder, tmp_path / "hf") as hub:
         hub.serve_this_process(monkeypatch)
-        localmla_here("pull", REPOSITORY, "--scheme", "w8a8", "--json").json()
+        localmla_here("pull", REPOSITORY, "--scheme", "none", "--json").json()
     assert {name for name, _ in hub.downloads if name.endswith("tensors")} == {"text.safetensors"}
-    [installed] = home.glob("models/*/w8a8")
+    [installed] = home.glob("models/*/none")
     config = json.loads((installed / "config.json").read_text())
     assert config["model_type"] == "kimi_k2" and config["eos_token_id"] == [258, 260]
     with localmla.load(installed, device="cpu", threads=1) as model:
-        assert typical_error(model.logits(TOKENS), logits_of(reference, TOKENS)) < 0.05
+        assert error(model.logits(TOKENS), logits_of(reference, TOKENS)) < 1e-4
 
 
 def test_only_the_known_towers_are_left_alone(tmp_path):

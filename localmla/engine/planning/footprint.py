@@ -12,11 +12,11 @@ from localmla.formats.format import Layout
 from localmla.sizes import MIB
 
 KEY_BLOCK_BYTES = 96 * MIB  # of expanded keys and values, which a prompt attends to at a time
-LOGIT_ROWS = 64  # the most that are computed at a time
+LOGIT_ROWS = 64  # the most rows of logits that are computed at a time
 
 
 class MtpBytes(NamedTuple):
-    """Of the layer for multi-token prediction (MTP)."""
+    """The size of the layer for multi-token prediction (MTP)."""
 
     dense: int = 0
     experts: int = 0
@@ -27,12 +27,12 @@ class Footprint:
     architecture: Architecture
     outer_bytes: int  # the embedding, the last norm and the head
     layer_bytes: tuple[int, ...]  # without routed experts
-    expert_sizes: tuple[int, ...]  # the bytes of one, in each MoE layer
+    expert_sizes: tuple[int, ...]  # the bytes of one expert, for each MoE layer
     lookup_bytes: int  # of the outer bytes, an embedding of which a token reads one row
     exact: bool  # whether the weights are finer than bf16
     suits_triton: bool
     elements: frozenset[str]  # of its matrices
-    mtp: MtpBytes | None = None  # no other figure here counts it
+    mtp: MtpBytes | None = None  # the other figures here leave the MTP layer out
 
     @classmethod
     def of(
@@ -83,7 +83,7 @@ class Footprint:
 
     @property
     def one_expert_bytes(self) -> int:
-        """Of a slot that can hold any."""
+        """The size of a slot that can hold any expert."""
         return max(self.expert_sizes, default=0)
 
     @property
@@ -92,7 +92,7 @@ class Footprint:
 
     @property
     def experts(self) -> int:
-        """In each MoE layer."""
+        """The number of experts in each MoE layer."""
         mixture = self.architecture.mixture
         return mixture.experts if mixture else 0
 

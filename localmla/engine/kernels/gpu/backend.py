@@ -37,11 +37,11 @@ from localmla.engine.options import MAX_SEQUENCES
 from localmla.formats.matrix import Joined, Matrix, Projection
 
 MOST_FOR_GEMV = 4  # tokens; beyond that, tensor cores are worth their extra launches
-LONGEST_DECODED_SPAN = 8  # tokens; each reads the cache again
+LONGEST_DECODED_SPAN = 8  # tokens; up to here each attends alone, and reads the cache again
 
 
 class GpuKernels:
-    """For a bf16 or fp8 cache."""
+    """Its attention takes a bf16 or an fp8 cache, not a float32 one."""
 
     def __init__(self, device: Device, torch_device: torch.device) -> None:
         self.device = device

@@ -18,14 +18,17 @@ from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.paging import Paging, load_part, pages_of, row_of
 from localmla.sizes import ceil_div
 
-_MERGED_NUMBERS = 4096  # in one program
+_MERGED_NUMBERS = 4096  # partial results that one program of `_merge_splits` takes
 
 
 @triton.jit
 def _share_keys(
     position: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr
 ) -> Any:
-    """The first key seen, the start of its tile, and the keys in a split: whole tiles."""
+    """Returns the first key in the window, the start of its tile, and the keys in one split.
+
+    A tile lies within one page, so no page wholly behind the window is read.
+    """
     low = 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
     base = low // KEYS * KEYS
     return low, base, tl.maximum(tl.cdiv(position + 1 - base, splits * KEYS), 1) * KEYS
@@ -143,7 +146,7 @@ def attend(
     scale: float,
     window: int | None,
 ) -> None:
-    """For the batch's first `len(queries)` rows. An output is as wide as the cache's first part."""
+    """Attends for the batch's first `len(queries)` rows. Outputs are as wide as a first part."""
     (count, heads, query_width), paging = queries.shape, Paging.of(cache)
     tile = tiles.decode_attention(device, heads // paging.heads, paging.first_block, paging.width)
     blocks = paging.heads * ceil_div(heads // paging.heads, tile.queries)

@@ -227,7 +227,10 @@ def _prepare_latent(
     HEAD_BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A token has a program that fills the cache, and some that rotate queries. The rest absorb."""
+    """Each token has a program that fills the cache, and some that rotate its queries.
+
+    The programs after those multiply the queries by `Wk`, if they are to be absorbed.
+    """
     FIRST: tl.constexpr = C.first if ABSORB else NOPE
     TASKS: tl.constexpr = 1 + (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     release_next(EARLY)

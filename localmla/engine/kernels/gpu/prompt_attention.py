@@ -124,7 +124,7 @@ def _attend_block(
     VALUES: tl.constexpr = triton.next_power_of_2(H.values) if H.values > 16 else 16
     begin(EARLY)
     head = tl.program_id(0)
-    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # the longest start first
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # rows with most keys start first
     rows = first + tl.arange(0, QUERIES)
     numbers = tl.minimum(rows, count - 1) * H.heads + head
     starts = queries + numbers * (H.key + H.rest + H.rope)
