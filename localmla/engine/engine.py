@@ -13,7 +13,7 @@ from localmla.engine.events import Event, Load
 from localmla.engine.offload.errors import StepLostError
 from localmla.engine.outputs import OutputProcessor
 from localmla.engine.request import Request, check_length
-from localmla.engine.runner.runner import PendingOutput, Runner
+from localmla.engine.runner.runner import PendingOutput, Runner, StepOutput
 from localmla.engine.sampling.grammar import grammar_mask
 from localmla.engine.scheduler.scheduler import Scheduler
 from localmla.engine.scheduler.sequence import Sequence
@@ -22,6 +22,9 @@ from localmla.engine.speculation.speculator import Speculator
 from localmla.errors import InputError, LocalmlaError, ResourceError
 from localmla.sizes import ceil_div
 
+# A mask that has stayed the same for so many tokens, as in the free text before a tool call, is
+# taken to stay. If it does not, the step that ran ahead on it runs again.
+_STEADY_MASK_TOKENS = 8
 _CLOSING_S = 10  # for the last pages to reach the disk
 
 
@@ -151,23 +154,33 @@ class Engine:
 
     def _must_wait_for(self, step: Step) -> bool:
         """Whether the next step needs this one's tokens, for a grammar's mask or for drafts."""
-        has_grammar = any(entry.sequence.request.grammar for entry in step.scheduled)
-        return has_grammar or bool(self._speculator and self._speculator.needs_tokens_of(step))
+        sequences = (entry.sequence for entry in step.scheduled)
+        if any(s.request.grammar and s.mask_age < _STEADY_MASK_TOKENS for s in sequences):
+            return True
+        return bool(self._speculator and self._speculator.needs_tokens_of(step))
 
     def _receive(self, launched: _Launched) -> None:
-        outputs = OutputProcessor(self.scheduler, self.runner.sampler, self._speculator)
         try:
             output = launched.output()
-        except StepLostError:  # as after Ctrl-Z. It runs once more, and so does the step after it
-            self.runner.sampler.rewind()
-            ahead, self._in_flight = self._in_flight, None
-            for lost in [launched, ahead] if ahead else [launched]:
-                if step := self.scheduler.reschedule(lost.step):
-                    outputs.deliver(step, self.runner.launch(step)())
-        else:
-            outputs.deliver(launched.step, output)
-            if self._speculator:
-                self._speculator.note_step(launched.step)
+        except StepLostError:  # as after Ctrl-Z
+            output = None
+        if output is None or launched.step.has_stale_mask:
+            self._run_again(launched)
+            return
+        self._deliver(launched.step, output)
+        if self._speculator:
+            self._speculator.note_step(launched.step)
+
+    def _run_again(self, launched: _Launched) -> None:
+        """The step, and any that ran ahead on its tokens. A second loss is an error."""
+        self.runner.sampler.rewind()
+        ahead, self._in_flight = self._in_flight, None
+        for lost in [launched, ahead] if ahead else [launched]:
+            if step := self.scheduler.reschedule(lost.step):
+                self._deliver(step, self.runner.launch(step)())
+
+    def _deliver(self, step: Step, output: StepOutput) -> None:
+        OutputProcessor(self.scheduler, self.runner.sampler, self._speculator).deliver(step, output)
 
     def _recover(self) -> None:
         """After an interruption at any point, no page and no begun sequence can be trusted."""

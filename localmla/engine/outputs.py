@@ -97,9 +97,14 @@ class OutputProcessor:
         elif matcher := sequence.request.grammar:
             try:
                 matcher.accept(token)
-                sequence.grammar_mask = grammar_mask(matcher, len(sequence.grammar_mask))
+                mask = grammar_mask(matcher, len(sequence.grammar_mask))
             except LocalmlaError as error:
                 self.end(sequence, error)
+                return
+            if np.array_equal(mask, sequence.grammar_mask):
+                sequence.mask_age += 1
+            else:
+                sequence.grammar_mask, sequence.mask_age = mask, 0
 
 
 def _report_progress(

@@ -156,3 +156,31 @@ def test_equal_tokens_with_other_cache_keys_share_nothing_from_there_on(weights)
     engine, picture, another = engine_for(weights), {100: 2**31 + 1}, {100: 2**31 + 2}
     requests = [Request(TEXT[:200], 1, cache_keys=keys) for keys in (picture, another, picture, {})]
     assert [answers(engine, r)[0][-1].cached_tokens for r in requests] == [0, 100, 199, 100]
+
+
+class SeldomStrict:
+    """Allows any token, but after every 20 only one."""
+
+    count = 0
+
+    def allowed(self):
+        return torch.tensor([1 << 5], dtype=torch.int32).numpy() if self.count % 21 == 20 else None
+
+    def accept(self, token):
+        self.count += 1
+
+
+def test_steps_run_ahead_while_a_mask_stays_the_same_and_change_no_token(weights):
+    def requests():
+        sampling = Sampling(1.0, repetition_penalty=2.0, seed=1)
+        return Request([1, 2], 70, sampling, grammar=SeldomStrict()), Request([3], 70, sampling)
+
+    plain = engine_for(weights)
+    runner, ahead = eager_copy(plain.runner, runs_ahead=True), []
+    runner.launch = lambda step, launch=runner.launch: (
+        ahead.append(step.scheduled[0].sequence.in_flight > 1) or launch(step)
+    )
+    found, expected = (
+        list(map(tokens_of, answers(e, *requests()))) for e in (Engine(runner), plain)
+    )
+    assert found == expected and found[0][20::21] == [5, 5, 5] and sum(ahead) > 30

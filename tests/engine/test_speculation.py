@@ -246,9 +246,10 @@ def test_a_grammar_holds_through_drafts(tiny_original):
     plain, own = (
         chatting.answer(
             ChatProcessor(tiny_original, source.architecture),
-            engine_for(source, mode),
+            engine_for(source, mode, 1200),
             schema=schema,
             sampling={"temperature": 1.0, "seed": 3},
+            max_tokens=1000,
         )
         for mode in ("off", "lookup")
     )

@@ -49,7 +49,7 @@ class Sampler:
     def prepare_sequences(self, step: Step) -> None:
         """Before the step's layers are launched."""
         for entry in step.scheduled:
-            slot, mask = entry.sampler_slot, entry.sequence.grammar_mask
+            slot, mask = entry.sampler_slot, entry.grammar_mask
             if self._owners.get(slot) is not entry.table:
                 self._begin(entry)
             if entry.params and mask is not None:

@@ -101,7 +101,8 @@ class Scheduler:
 
     def reschedule(self, lost: Step) -> Step | None:
         """A lost step without its draft tokens, and without sequences whose pages have gone."""
-        kept = list(filter(self._is_live, lost.scheduled))
+        live = filter(self._is_live, lost.scheduled)
+        kept = [entry._replace(grammar_mask=entry.sequence.grammar_mask) for entry in live]
         for entry in [entry for entry in lost.scheduled if not self._is_live(entry)] + lost.drafts:
             self.discard(entry)
         # The extent is taken anew, since pages may have come from the disk meanwhile.
@@ -118,9 +119,8 @@ class Scheduler:
         sequence.in_flight += 1
         states, tokens = self.cache.schedule(table, count), sequence.inputs(start, count)
         params = sequence.params_at(start + count) if start + count >= table.prefill_end else None
-        return ScheduledTokens(
-            sequence, table, start, tokens, states, params, table.slot, copy=copy
-        )
+        sampling = params, table.slot, sequence.grammar_mask
+        return ScheduledTokens(sequence, table, start, tokens, states, *sampling, copy)
 
     def _share_prefill(self, room: int, sequences: list[Sequence]) -> dict[Sequence, int]:
         """Shortest first, except that the oldest is never starved."""

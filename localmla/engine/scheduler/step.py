@@ -16,7 +16,7 @@ class ScheduledTokens(NamedTuple):
     states: StateSlots
     params: tuple[float, ...] | None  # to sample after the last; None in the middle of a prompt
     sampler_slot: int  # the table's slot, or for a draft token a spare one
-    grammar_mask: Any = None  # for the token after a draft token
+    grammar_mask: Any  # for the token sampled. A step that runs ahead takes the last one known
     copy: PageCopy | None = None  # to be made before these tokens run
 
     @property
@@ -40,6 +40,11 @@ class Step(NamedTuple):
     scheduled: list[ScheduledTokens]  # one for each sequence, shortest first
     drafts: list[ScheduledTokens]  # one for each draft token, in order within a sequence
     page_extent: int  # no page from this one on is in use
+
+    @property
+    def has_stale_mask(self) -> bool:
+        """Whether a grammar's mask has changed since the step was scheduled."""
+        return any(e.grammar_mask is not e.sequence.grammar_mask for e in self.scheduled)
 
     @property
     def entries(self) -> list[ScheduledTokens]:
