@@ -72,8 +72,8 @@ def test_pull_installs_a_folder_under_a_local_name(tiny_chat):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub, home):
-    change_json(hub.folder / "config.json", model_type="llama")
-    assert "llama" in localmla("pull", REPOSITORY, **hub.variables).refusal()
+    change_json(hub.folder / "config.json", model_type="gpt2")
+    assert "gpt2" in localmla("pull", REPOSITORY, **hub.variables).refusal()
     assert not weights_downloads(hub) and not list(home.glob("models/*"))
 
 

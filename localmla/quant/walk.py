@@ -192,8 +192,8 @@ def _chunk(first: int, spans: Sequence[Span], device: torch.device) -> Chunk:
         [min(start + page, end - 1) for page in range(_pages(spans[-1]))]
         for start, end in itertools.pairwise(starts)
     ]
-    states = (upload([slot] * len(slots)) for slot in (_ZERO_STATE, _UNREAD_STATE))
-    batch = Batch(tuple(spans), upload(positions), upload(slots), *states, (upload(table),))
+    reads, writes = (upload([slot] * len(slots)) for slot in (_ZERO_STATE, _UNREAD_STATE))
+    batch = Batch(tuple(spans), upload(positions), upload(slots), reads, writes, (upload(table),))
     return Chunk(slice(first, first + len(positions)), batch)
 
 

@@ -31,6 +31,7 @@ _SIZES = {
     "intermediate_size": 32,
     "moe_intermediate_size": 32,
     "head_dim": 16,
+    "rotary_dim": 8,
     "q_lora_rank": 32,
     "kv_lora_rank": 32,
     "qk_nope_head_dim": 32,
@@ -122,7 +123,6 @@ GGUF_MODELS = {
     "v2-lite": micro("v2-lite", num_hidden_layers=2, first_k_dense_replace=1),
     "glm-4.7-flash": micro("glm-4.7-flash", num_nextn_predict_layers=1),
     "glm-4.5-air": micro("glm-4.5-air", num_nextn_predict_layers=1, use_qk_norm=True),
-    "minimax-m2": micro("minimax-m2", rotary_dim=8),
     "llama-3.1-8b": micro("llama-3.1-8b", attention_bias=True),
 }
 PACKED_MODEL = micro("mixtral", hidden_size=64, intermediate_size=64)
