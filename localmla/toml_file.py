@@ -64,8 +64,8 @@ def tables_by_model(table: Table, file: Path, lead: str = "") -> list[tuple[str,
         if not isinstance(value, dict) or name.count(".") > _MOST_DOTS:
             raise InputError(f"In {file}, {name[:100]!r} is no model's table. Give it a [header].")
         inner = {key: item for key, item in value.items() if isinstance(item, dict)}
-        own = {key: item for key, item in value.items() if key not in inner}
-        if own or not inner:
-            found.append((name, own))
+        values = {key: item for key, item in value.items() if key not in inner}
+        if values or not inner:
+            found.append((name, values))
         found += tables_by_model(inner, file, f"{name}.")
     return found

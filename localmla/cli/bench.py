@@ -33,7 +33,9 @@ def bench(
     depth: Annotated[int, typer.Option(min=0, help="Tokens in the context before those.")] = 0,
     batch: Annotated[int, typer.Option(min=1, max=MAX_SEQUENCES, help="Sequences at once.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Runs; the median counts.")] = 3,
-    greedy: Annotated[bool, typer.Option("--greedy", help="Not every sampling knob.")] = False,
+    greedy: Annotated[
+        bool, typer.Option("--greedy", help="Not with every sampling parameter.")
+    ] = False,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Needs only the model's config.json.")
     ] = False,

@@ -51,7 +51,10 @@ KvCache = Annotated[
 ]
 Speculate = Annotated[
     str | None,
-    choice(CHOICES["speculate"], "Guess tokens ahead: auto (the default), off, lookup or mtp."),
+    choice(
+        CHOICES["speculate"],
+        "Where draft tokens come from: auto (the default), off, lookup or mtp.",
+    ),
 ]
 
 

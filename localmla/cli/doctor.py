@@ -94,5 +94,5 @@ def _print(report: Report, as_json: bool) -> None:
 
 def _private(text: str) -> str:
     """Without the user's own folder, which bears their name."""
-    own = expanded("~")
-    return re.sub(rf"{re.escape(str(own))}(?![\w-])", "~", text) if own.name else text
+    user_home = expanded("~")
+    return re.sub(rf"{re.escape(str(user_home))}(?![\w-])", "~", text) if user_home.name else text

@@ -50,9 +50,9 @@ def run(
     terminal = Terminal()
     settings = Settings.read(terminal)
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
-    knobs = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
     options = settings.options(
-        model, device=device, threads=threads, speculate=speculate, **memory, **knobs
+        model, device=device, threads=threads, speculate=speculate, **memory, **sampling
     )
     reply = settings.values(model, system=system, max_tokens=max_tokens)
     system, max_tokens, context = reply.get("system"), reply.get("max_tokens"), options.context
@@ -139,7 +139,9 @@ def _stream(events: Iterator[Token | Finished], kernels: str, terminal: Terminal
             write("\n")
             speed = f" at {event.decode_tps:.1f}/s" if event.decode_tps else ""
             if event.drafted_tokens:
-                speed += f", {event.accepted_tokens} of {event.drafted_tokens} guesses right"
+                speed += (
+                    f", {event.accepted_tokens} of {event.drafted_tokens} draft tokens accepted"
+                )
             cut = ""
             if event.finish_reason == "length":
                 cut = ", cut because it kept repeating" if event.looped else ", cut at the limit"

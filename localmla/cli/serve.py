@@ -81,9 +81,9 @@ def serve(
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
     flags = {"device": device, "threads": threads, "speculate": speculate, **memory}
     options_for = functools.partial(settings.options, **flags, **NO_SAMPLING_FLAGS)
-    own = settings.values(host=host, port=port, api_key=api_key)
-    host, port = own.get("host", DEFAULT_HOST), own.get("port", DEFAULT_PORT)
-    access = Access(own.get("api_key"), allow_host or (), allow_origin or ())
+    chosen = settings.values(host=host, port=port, api_key=api_key)
+    host, port = chosen.get("host", DEFAULT_HOST), chosen.get("port", DEFAULT_PORT)
+    access = Access(chosen.get("api_key"), allow_host or (), allow_origin or ())
     aliases = [parse_alias(text, model is not None) for text in alias or ()]
     if engine is not None:
         context = settings.options(model, context=context).context

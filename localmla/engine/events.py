@@ -30,7 +30,7 @@ class Event:
     """Joining the `text` of all events gives the answer."""
 
     text: str = ""
-    # On request: for each token fed since the last event, each sparse layer's experts.
+    # On request: for each token fed since the last event, each MoE layer's experts.
     routed_experts: list[list[list[int]]] | None = None
 
 
@@ -59,6 +59,6 @@ class Finished(Event):
     decode_tps: float  # 0 for a reply of one token
     reasoning: str = ""
     cached_tokens: int = 0  # of the prompt, which were not computed again
-    drafted_tokens: int = 0  # guessed ahead
+    drafted_tokens: int = 0  # draft tokens that were verified
     accepted_tokens: int = 0  # of those
     looped: bool = False  # whether it was cut for repeating itself; the reason is then "length"

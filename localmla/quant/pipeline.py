@@ -244,7 +244,7 @@ class _Run:
 
     def _without_copies(self) -> tuple[dict[Entry, Format], list[Shard]]:
         digests, repeats = self._journal.digests, self._targets.repeats.items()
-        copies = {own for own, main in repeats if digests[own.name] == digests[main.name]}
+        copies = {copy for copy, main in repeats if digests[copy.name] == digests[main.name]}
         formats = {entry: f for entry, f in self._formats.items() if entry not in copies}
         return formats, [shard for shard in self._shards if shard.entries[0] not in copies]
 

@@ -32,11 +32,11 @@ def fingerprint(source: WeightSource, reporter: Reporter) -> str:
 
     def digest_of(entry: Entry) -> bytes:
         matrix = source.matrix(entry)
-        own = hashlib.sha256(repr(tuple(matrix.format)).encode())
+        hashed = hashlib.sha256(repr(tuple(matrix.format)).encode())
         for part in matrix.parts:
             if part is not None:
-                own.update(bytes_of(part))
-        return own.digest()
+                hashed.update(bytes_of(part))
+        return hashed.digest()
 
     entries = list(Inventory(source.architecture))
     digest = hashlib.sha256(repr(source.architecture).encode())
@@ -44,8 +44,8 @@ def fingerprint(source: WeightSource, reporter: Reporter) -> str:
         reporter.task("Reading the original", len(entries)) as advance,
         ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool,
     ):
-        for own in pool.map(digest_of, entries):
-            digest.update(own)
+        for matrix_digest in pool.map(digest_of, entries):
+            digest.update(matrix_digest)
             advance(1)
     return digest.hexdigest()
 

@@ -62,7 +62,7 @@ class ChatApp(App[None]):
         # With the terminal's own colours, Textual sends none at all in place of greys.
         super().__init__(ansi_color="NO_COLOR" in os.environ)
         self.session, self._model, self._find_server = session, model, find_server
-        self._own: Backend | None = None  # put aside for a server that was found
+        self._local_backend: Backend | None = None  # put aside for a server that was found
         self.main = MainScreen(session, agreed_to_download)
         self.animation_level = "none"
         for look in LOOKS.values():
@@ -108,7 +108,7 @@ class ChatApp(App[None]):
         if self._find_server and (server := await self._find_server()):
             question = f"localmla is serving at {server.url}. Share its model?"
             if await self.main.confirm("A server is running", question, "Use it", "Load my own"):
-                self._own, session.backend = session.backend, server
+                self._local_backend, session.backend = session.backend, server
             else:
                 await server.close()
         await self._load_first_model()
@@ -116,17 +116,17 @@ class ChatApp(App[None]):
     @on(MainScreen.ServerLost)
     @work
     async def _offer_own_model(self) -> None:
-        own, self._own = self._own, None  # so that it is asked once at a time
-        if own is None:
+        local, self._local_backend = self._local_backend, None  # so that it is asked once at a time
+        if local is None:
             return
         question = f"localmla no longer answers at {self.session.backend.url}. Load your own model?"
         if await self.main.confirm("The server has stopped", question, "Load my own"):
             await self.main.stop_writing()
-            await self.session.use(own)
+            await self.session.use(local)
             self.main.complain()
             await self._load_first_model()
         else:
-            self._own = own
+            self._local_backend = local
 
     async def _load_first_model(self) -> None:
         try:

@@ -51,7 +51,7 @@ class Scripted(Backend):
         self.load_steps, self.hub_answers = [], asyncio.Event()
         self.is_writing = self.alive = False
         self.tokens = 0
-        self.guesses = 0, 0  # right, of how many
+        self.drafts = 0, 0  # accepted, of how many
 
     def clock(self):
         return self.tokens / 50
@@ -109,8 +109,8 @@ class Scripted(Backend):
                 reasoning_tokens=0,
                 prefill_tps=400,
                 decode_tps=50,
-                drafted_tokens=self.guesses[1],
-                accepted_tokens=self.guesses[0],
+                drafted_tokens=self.drafts[1],
+                accepted_tokens=self.drafts[0],
             )
         finally:
             self.is_writing = False

@@ -115,15 +115,15 @@ async def test_figures_and_experts_follow_a_running_reply():
         assert ram.triplet.red > ram.triplet.green
 
 
-async def test_guesses_are_shown_for_a_reply_that_had_some():
+async def test_draft_tokens_are_shown_for_a_reply_that_had_some():
     backend = Scripted()
     async with window(backend) as w:
         await w.press("f3")
         await w.say("Hello")
-        assert "Guessed" not in w.text
-        backend.guesses = 6, 8
+        assert "Drafts" not in w.text
+        backend.drafts = 6, 8
         await w.say("Again")
-        await w.sees("Guessed      75% of 8 right")
+        await w.sees("Drafts       75% of 8 kept")
         await w.sees("RAM          3.0 GiB")
 
 

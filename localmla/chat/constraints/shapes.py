@@ -106,7 +106,7 @@ def scalar_rule(kind: str, rules: Keywords) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}})
 
 
-class _Own(NamedTuple):
+class _Keywords(NamedTuple):
     """A part's own keywords, apart from the references and unions in it."""
 
     part: dict[str, Any]
@@ -151,7 +151,7 @@ class _Builder:
                 self._spend(1)
                 if (item := pending.pop()) is False:
                     break
-                if isinstance(item, _Own):
+                if isinstance(item, _Keywords):
                     merged.append(item.part)
                 elif isinstance(item, dict) and id(item) not in opened:
                     opened.add(id(item))
@@ -165,7 +165,7 @@ class _Builder:
             else:
                 yield merged
 
-    def _contents(self, part: dict[str, Any]) -> Iterator[Part | list[Part] | _Own]:
+    def _contents(self, part: dict[str, Any]) -> Iterator[Part | list[Part] | _Keywords]:
         """In the order in which they are written, which becomes the order of the properties."""
         for keyword, value in part.items():
             if keyword == "$ref":
@@ -175,9 +175,9 @@ class _Builder:
             elif keyword in ("anyOf", "oneOf"):
                 yield value
             elif keyword == "properties":
-                yield _Own(part)
+                yield _Keywords(part)
         if "properties" not in part:
-            yield _Own(part)
+            yield _Keywords(part)
 
     def _shapes(self, merged: _Merged) -> Iterator[Shape]:
         if enums := _all(merged, "enum"):
@@ -249,9 +249,9 @@ class _Builder:
         parts = []
         for part in merged:
             patterns = part.get("patternProperties", {})
-            own = [each for key, each in patterns.items() if self._checker.finds(key, name)]
-            own += [part["properties"][name]] if name in part.get("properties", ()) else []
-            parts += own or [part.get("additionalProperties", True)]
+            matching = [each for key, each in patterns.items() if self._checker.finds(key, name)]
+            matching += [part["properties"][name]] if name in part.get("properties", ()) else []
+            parts += matching or [part.get("additionalProperties", True)]
         return self._value(parts)
 
     def _others(self, merged: _Merged, key: String) -> Iterator[Others]:

@@ -24,8 +24,8 @@ class JsonSchema(Fields):
         """With the format's description before its own, since the model is shown only this."""
         if not self.description:
             return self.given
-        own = self.given.get("description")
-        texts = [self.description, *([own] if isinstance(own, str) else [])]
+        in_schema = self.given.get("description")
+        texts = [self.description, *([in_schema] if isinstance(in_schema, str) else [])]
         return {**self.given, "description": "\n".join(dict.fromkeys(texts))}
 
 

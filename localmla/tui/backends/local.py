@@ -116,8 +116,8 @@ class LocalBackend(Backend):
             await worker.close(_CLOSING_S)
 
     def _sampling(self, chosen: Values) -> Sampling:
-        own = dataclasses.asdict(self._defaults)
-        return Sampling(**{name: chosen.get(name, value) for name, value in own.items()})  # type: ignore[arg-type]
+        defaults = dataclasses.asdict(self._defaults)
+        return Sampling(**{name: chosen.get(name, value) for name, value in defaults.items()})  # type: ignore[arg-type]
 
     def _empty_machine(self) -> Budget:
         """Measured before any load, because the next model takes the place of the last."""

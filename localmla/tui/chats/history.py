@@ -124,8 +124,8 @@ class History:
             if chat.is_stored and not self._rows("SELECT 1 FROM chats WHERE id = ?", chat.id):
                 chat.is_deleted = True
                 return
-            own = (chat.id, chat.title, chat.system, chat.leaf, chat.created, time.time())
-            database.execute(_SAVE_CHAT, own)
+            chat_row = (chat.id, chat.title, chat.system, chat.leaf, chat.created, time.time())
+            database.execute(_SAVE_CHAT, chat_row)
             rows = database.execute("SELECT id FROM messages WHERE chat = ?", [chat.id])
             settled = {key for [key] in rows} - {message.id for message in changed}
             for message in [each for each in chat.messages.values() if each.id not in settled]:
@@ -156,7 +156,9 @@ class History:
     def load(self, key: str) -> Chat | None:
         with self._explained(), self._connection as database:
             database.execute("BEGIN")  # all three as of one moment
-            own = self._rows("SELECT title, system, leaf, id, created FROM chats WHERE id = ?", key)
+            chat_rows = self._rows(
+                "SELECT title, system, leaf, id, created FROM chats WHERE id = ?", key
+            )
             rows = self._rows(
                 f"SELECT details, {', '.join(_FIELDS)} FROM messages WHERE chat = ? "
                 "ORDER BY number",
@@ -167,9 +169,9 @@ class History:
                 "JOIN messages ON id = message WHERE chat = ? ORDER BY position",
                 key,
             )
-        if not own:
+        if not chat_rows:
             return None
-        chat = Chat(*own[0])
+        chat = Chat(*chat_rows[0])
         chat.is_stored = True
         with self._explained(ValueError, LookupError):
             for details, *fields in rows:

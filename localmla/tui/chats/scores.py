@@ -16,8 +16,8 @@ class ScoreLog:
         return len(self._packed)
 
     def __getitem__(self, index: int) -> Score:
-        own, *top = marshal.loads(self._packed[index])
-        return Score(*own)._replace(top=[Score(*each) for each in top])
+        sampled, *top = marshal.loads(self._packed[index])
+        return Score(*sampled)._replace(top=[Score(*each) for each in top])
 
     def extend(self, scores: Iterable[Score]) -> None:
         self._packed += (marshal.dumps([s[:-1] for s in (each, *each.top)]) for each in scores)

@@ -39,7 +39,7 @@ class FigurePanel(Lines):
         waiting = None if session.backend.url else "-"
         yield "Decode", _speed(session, width, look) or "-"
         rows = {
-            "Guessed": _guessed(session),
+            "Drafts": _drafts(session),
             "Prefill": f"{meter.prefill_tps:,.0f} tok/s" if meter.prefill_tps else waiting,
             "First token": "-" if meter.first_token_s is None else f"{meter.first_token_s:.2f} s",
             "Reused": _reused(session) or waiting,
@@ -95,7 +95,7 @@ class StatusLine(Lines):
         ):
             yield f"{name} {show_memory(count)}" if count else None
         yield (reused := _reused(session)) and f"reused {reused}"
-        yield (guessed := _guessed(session)) and f"guessed {guessed}"
+        yield (drafts := _drafts(session)) and f"drafts {drafts}"
 
 
 def _downloaded(task: Task) -> str:
@@ -124,9 +124,9 @@ def _reused(session: Session) -> str | None:
     return f"{reused:,} of {whole:,}" if reused is not None and whole else None
 
 
-def _guessed(session: Session) -> str | None:
-    right, whole = session.meter.accepted_tokens, session.meter.drafted_tokens
-    return f"{right / whole:.0%} of {whole:,} right" if whole else None
+def _drafts(session: Session) -> str | None:
+    accepted, drafted = session.meter.accepted_tokens, session.meter.drafted_tokens
+    return f"{accepted / drafted:.0%} of {drafted:,} kept" if drafted else None
 
 
 def _context(session: Session, width: int, look: Look) -> Text | None:
