@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from localmla.errors import InputError, ResourceError
 from localmla.files import home
+from localmla.platform.private_files import file_in_memory
 from localmla.reporting import Reporter
 from localmla.server.listener import url_of
 
@@ -79,22 +80,21 @@ class Handover:
         if self.key and self.engine == "vllm":
             environment["VLLM_API_KEY"] = self.key
         elif self.key:
-            chosen["--config"] = _file_in_memory({"api-key": self.key})
+            chosen["--config"] = _settings_file({"api-key": self.key})
         given = [str(word) for pair in chosen.items() if pair[1] is not None for word in pair]
         command = [self._program(), "serve", str(export), *given, *self.further]
         log.notice(f"Starting {self.engine} for {url_of(listener)}/v1: {shlex.join(command)}")
         os.execve(command[0], command, environment)
 
 
-def _file_in_memory(settings: dict[str, str]) -> Path:
+def _settings_file(settings: dict[str, str]) -> Path:
     """SGLang reads no key from the environment, and a file only if its name ends in .yaml.
 
     The link leads to the file in this process alone, so the key never reaches the disk.
     """
-    descriptor = os.memfd_create("settings", 0)
-    os.write(descriptor, json.dumps(settings).encode())
-    link = home() / "cache" / f"descriptor-{descriptor}.yaml"
+    file = file_in_memory(json.dumps(settings).encode())
+    link = home() / "cache" / f"descriptor-{file.name}.yaml"
     link.parent.mkdir(parents=True, exist_ok=True)
     if not link.is_symlink():
-        link.symlink_to(f"/proc/self/fd/{descriptor}")
+        link.symlink_to(file)
     return link

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ import prometheus_client
 import uvicorn
 
 from localmla.errors import LocalmlaError
+from localmla.platform.processes import on_stop
 from localmla.reporting import Reporter
 from localmla.server.access import Access, guarded
 from localmla.server.app import make_app
@@ -88,8 +88,7 @@ class Service(uvicorn.Server):
         yield
 
     def stop_on_signals(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        on_stop(self.stop)
 
     def stop(self) -> None:
         """A second call does not wait for replies to finish."""

@@ -1,9 +1,7 @@
 """`localmla chat`."""
 
-import asyncio
 import functools
 import os
-import signal
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, ClassVar
 
@@ -14,6 +12,7 @@ from textual.screen import Screen
 from textual.widgets import Input
 
 from localmla.errors import LocalmlaError
+from localmla.platform.processes import before_hang_up, on_termination
 from localmla.tui.backends.backend import Backend
 from localmla.tui.chats.knobs import PRESETS
 from localmla.tui.drawing.look import DARK, LIGHT, LOOKS, PLAIN
@@ -75,9 +74,9 @@ class ChatApp(App[None]):
 
     def on_ready(self) -> None:
         if not self.is_headless:  # or `kill` would leave the terminal in a mess
-            loop = asyncio.get_running_loop()
-            loop.add_signal_handler(signal.SIGTERM, self.call_later, self.action_quit)
-            loop.add_signal_handler(signal.SIGHUP, self._hang_up)
+            on_termination(lambda: self.call_later(self.action_quit))
+            # Textual's own exit could wait for ever to write to a terminal that has gone.
+            before_hang_up(self.main.save)
         self.main.call_after_refresh(self._begin)  # or a dialog could open over an empty screen
 
     async def on_event(self, event: events.Event) -> None:
@@ -95,12 +94,6 @@ class ChatApp(App[None]):
     async def action_quit(self) -> None:
         await self.main.stop_writing()
         self.exit()
-
-    def _hang_up(self) -> None:
-        """The terminal has gone, and Textual's own exit could wait for ever to write to it."""
-        self.main.save()
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGHUP)
 
     @work
     async def _begin(self) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from localmla.errors import LocalmlaError
+from localmla.platform.processes import ignore_stop_signals
 from localmla.reporting import Advance, Reporter
 from localmla.worker import wire
 from localmla.worker.link import Link
@@ -47,8 +47,7 @@ def run() -> NoReturn:
 
 def _serve() -> None:
     # A service manager signals every process. The parent decides when this one ends.
-    for ignored in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ignored, signal.SIG_IGN)
+    ignore_stop_signals()
     inbox: SimpleQueue[tuple[int, object]] = SimpleQueue()
     # It listens before torch is imported, which takes seconds, and ends when the parent does.
     link = Link(Connection(os.dup(0)), inbox.put, lambda: os._exit(0))

@@ -6,7 +6,6 @@ import itertools
 import logging
 import os
 import pickle
-import signal
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from localmla.chat.updates import Done, Update
 from localmla.engine.options import Options
 from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError, LocalmlaError
+from localmla.platform.processes import ending_signal, was_killed
 from localmla.reporting import Reporter
 from localmla.worker import wire
 from localmla.worker.link import Link
@@ -217,7 +217,7 @@ async def _next(answers: asyncio.Queue[wire.Answer]) -> Any:
 
 
 def _obituary(status: int, last_words: str) -> str:
-    if status == -signal.SIGKILL:
+    if was_killed(status):
         return "The model's process was killed, perhaps for lack of memory. Try a lower --ram."
-    cause = signal.strsignal(-status) if status < 0 else last_words or f"status {status}"
+    cause = ending_signal(status) or last_words or f"status {status}"
     return f"The model's process has crashed ({cause}). Load the model again."

@@ -1,14 +1,13 @@
 """The private folder, and the SQLite file in it through which processes take turns."""
 
 import contextlib
-import errno
-import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from localmla.engine.cache.disk.entries import FORMAT_VERSION, files_in
+from localmla.platform.private_files import make_private_folder
 
 INDEX = "index.sqlite"
 _TIMEOUT_S = 2  # for another process, which holds the lock while it writes one page
@@ -94,12 +93,7 @@ def empty(folder: Path) -> None:
 
 
 def _make_private(folder: Path) -> None:
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.geteuid():
-        raise PermissionError(errno.EPERM, "It belongs to another user", str(folder))
-    if status.st_mode & 0o077:
-        folder.chmod(0o700)
+    make_private_folder(folder)
     # Closing a file that exists would drop the locks that other threads hold on it.
     with contextlib.suppress(FileExistsError):
         (folder / INDEX).touch(0o600, exist_ok=False)
