@@ -39,9 +39,10 @@ class Generation:
         engine_request: Request,
         tokenizer: Tokenizer,
         outline: Outline,
+        hidden_tokens: frozenset[int],
     ) -> None:
         self.engine_request = engine_request
-        self._request, self._tokenizer = request, tokenizer
+        self._request, self._tokenizer, self._hidden_tokens = request, tokenizer, hidden_tokens
         self._detokenizer, self._parser = Detokenizer(tokenizer), ReplyParser(outline)
         self._loop_detector = LoopDetector(tokenizer.decode)
         self._has_limit = engine_request.max_tokens is not None
@@ -122,7 +123,7 @@ class Generation:
         was_reasoning = self._parser.in_reasoning
         if token.token_id in self.engine_request.stop_tokens:
             yield from self._parser.add("", last=True)
-        else:
+        elif token.token_id not in self._hidden_tokens:
             yield from self._parser.add(self._detokenizer.add(token.token_id))
         self._tokens += 1
         self._reasoning_tokens += was_reasoning or self._parser.in_reasoning
@@ -133,12 +134,12 @@ class Generation:
         return replace(self.sequence.summary(reason), completion_tokens=self._tokens)
 
     def _done(self, finished: Finished) -> Done:
-        parser = self._parser
+        parser, violations = self._parser, []
         # Not `stopped`: the parser also stops at the end of a lone call that the limit has cut.
         if parser.stop:
             finished = replace(finished, finish_reason="stop", looped=False)
         elif finished.finish_reason == "stop":
-            parser.check()
+            violations = parser.check(self._request.must_call)
         self._finished, reason = finished, finished.finish_reason
         return Done(
             reason="tool_calls" if parser.calls and reason == "stop" else reason,
@@ -152,6 +153,7 @@ class Generation:
             drafted_tokens=finished.drafted_tokens,
             accepted_tokens=finished.accepted_tokens,
             looped=finished.looped,
+            schema_violations=tuple(violations),
         )
 
     def _scored(self, logprobs: Logprobs) -> Score:

@@ -37,11 +37,10 @@ class Grammars:
         is_certain = request.must_call and len(outline.tools) == 1
         tools, deadline_s = {}, time.thread_time() + _MAX_TOOLS_S
         for tool in outline.tools:
-            tools[tool.name] = self._arguments(tool, is_certain)
-            if time.thread_time() > deadline_s:
-                raise InputError(
-                    f"The tools' schemas up to {tool.name} are too intricate. Offer fewer tools."
-                )
+            if is_certain or time.thread_time() <= deadline_s:
+                tools[tool.name] = self._arguments(tool, is_certain)
+            else:  # its arguments are only checked afterwards
+                tools[tool.name] = _objects(ANY_OBJECT)
 
         def build(tools: _Tools) -> Matcher:
             if schema is None and not request.must_call:

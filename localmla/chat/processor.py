@@ -104,7 +104,8 @@ class ChatProcessor:
             bias.update(dict.fromkeys(openers, -MAX_BIAS))
         grammar = self._with_budget(self._grammar(request, outline, text), request, outline, text)
         engine_request = replace(engine_request, prompt=prompt, logit_bias=bias, grammar=grammar)
-        return Generation(request, engine_request, self.encoder.tokenizer, outline)
+        hidden = self._stray_controls(outline) if request.hides_controls else frozenset()
+        return Generation(request, engine_request, self.encoder.tokenizer, outline, hidden)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -178,6 +179,11 @@ class ChatProcessor:
             many = request.parallel_calls and forced is None
             return outline._replace(calls="many" if many else "one", tools=tools)
         return outline._replace(calls="none") if request.tool_choice == "none" else outline
+
+    def _stray_controls(self, outline: Outline) -> frozenset[int]:
+        """The control tokens that are no part of the markup for reasoning and calls."""
+        needed = outline.markup.sample if outline.markup else ""
+        return frozenset(n for text, n in self.encoder.controls.items() if text not in needed)
 
     def _grammar(
         self, request: GenerationRequest, outline: Outline, text: str

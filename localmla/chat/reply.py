@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 from localmla.chat.constraints.shapes import shaped
 from localmla.chat.constraints.validation import Checker
@@ -93,14 +93,28 @@ class ReplyParser:
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def check(self) -> None:
-        """For a reply that has ended of itself: raises InputError if it breaks its schema."""
-        offered = {tool.name: tool.parameters for tool in self._outline.tools}
+    def check(self, must_call: bool) -> list[str]:
+        """For a reply that has ended of itself: raises InputError if it breaks its schema.
+
+        What is wrong with a call that the model chose to make is returned instead, unless its tool
+        is strict. An agent hands the tool's complaint back to the model, which can then correct
+        the call. After an error it could only send the same request, and get the same error.
+        """
+        offered = {tool.name: tool for tool in self._outline.tools}
+        violations = []
         for name, arguments in self._called:
-            if name in offered:
-                _check(f"The model's call of {name}", "".join(arguments), offered[name])
-        if self._outline.schema is not None and not self._called:
-            _check("The model's answer", "".join(self._answer), self._outline.schema)
+            if (tool := offered.get(name)) is None:
+                continue
+            if violation := _violation(f"call of {name}", "".join(arguments), tool.parameters):
+                if must_call or tool.is_strict:
+                    _refuse(violation)
+                violations.append(violation)
+        schema = None if self._called else self._outline.schema
+        if schema is not None and (
+            violation := _violation("answer", "".join(self._answer), schema)
+        ):
+            _refuse(violation)
+        return violations
 
     def parameters(self, name: str) -> Schema:
         found = (tool.parameters for tool in self._outline.tools if tool.name == name)
@@ -178,13 +192,15 @@ class ReplyParser:
             self._stops.held = ""
 
 
-def _check(subject: str, text: str, schema: Schema) -> None:
+def _violation(subject: str, text: str, schema: Schema) -> str | None:
     try:
         problem = Checker(shaped(schema).schema).problem(json.loads(text))
     except (ValueError, RecursionError):
         problem = "$: it is not JSON"
-    if problem:
-        raise InputError(
-            f"{subject} breaks the schema at {problem}. Decoding could not enforce this rule: "
-            "state it in the prompt, or relax it."
-        )
+    return problem and f"The model's {subject} breaks the schema at {problem}."
+
+
+def _refuse(violation: str) -> NoReturn:
+    raise InputError(
+        f"{violation} Decoding could not enforce this rule: state it in the prompt, or relax it."
+    )

@@ -16,6 +16,7 @@ class Tool(NamedTuple):
     name: str
     description: str = ""
     parameters: Schema = ANY_OBJECT
+    is_strict: bool = False  # whether a call that breaks `parameters` is always an error
 
 
 class Call(NamedTuple):
@@ -56,6 +57,7 @@ class GenerationRequest:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives come with each token's own
     echo: bool = False  # whether `prompt` comes back, and with `logprobs` its scores
+    hides_controls: bool = False  # whether the reply's text leaves out stray control tokens
     keep_routing: bool = False  # whether events tell which experts each token went to
     chat_id: str = ""  # of the terminal app's chat, whose deletion takes its pages off the disk
 

@@ -31,7 +31,7 @@ _PADDINGS = ("center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes")
 
 
 class TemplateLimitError(ModelError):
-    """No other way of putting the messages would help."""
+    """The template has taken too much time or memory."""
 
 
 def _refuse(problem: str) -> NoReturn:

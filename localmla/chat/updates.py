@@ -75,6 +75,7 @@ class Done:
     drafted_tokens: int = 0  # by speculative decoding
     accepted_tokens: int = 0  # of those
     looped: bool = False  # whether it was cut for repeating itself; `reason` is then "length"
+    schema_violations: Sequence[str] = ()  # of calls that are passed on all the same
 
 
 Piece = Text | Reasoning | CallStart | Arguments

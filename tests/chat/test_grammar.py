@@ -250,10 +250,13 @@ def test_tools_too_large_for_one_grammar_are_checked_afterwards(plain, monkeypat
         answer(plain, wilful(plain, said.replace('"Oslo"', "5")), tools=tools)
 
 
-def test_tools_that_take_too_long_together_are_refused(plain, monkeypatch):
+def test_tools_that_take_too_long_together_are_only_checked(plain, monkeypatch):
+    said = '<tool_call>\n{"name": "weather", "arguments": {"city": 7}}\n</tool_call>'
+    assert not admits(plain, said, tools=[WEATHER, CLOCK])
     monkeypatch.setattr(grammar, "_MAX_TOOLS_S", -1)
-    with pytest.raises(InputError, match="up to weather are too intricate"):
-        answer(plain, tools=[WEATHER, CLOCK])
+    reply = answer(plain, wilful(plain, said + END), tools=[WEATHER, CLOCK])
+    assert "$.city" in reply.done.schema_violations[0]
+    assert not admits(plain, said, tools=[WEATHER, CLOCK], forced_tool="weather")
 
 
 def intricate(depth):

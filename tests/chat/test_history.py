@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from localmla.chat import sandbox
 from localmla.chat.history import NO_RESULT
 from localmla.chat.request import Call, ChatMessage, GenerationRequest
 from localmla.chat.template import read_template
@@ -167,6 +168,17 @@ def test_a_template_that_shows_reasoning_only_beside_calls_gets_it_in_its_field(
     called = CALLED._replace(reasoning="hm")
     prompt = prompt_of(processor_for(tmp_path, template), USER, called, result("A"), result("B"))
     assert prompt.count("<think>") == 1 and "<think>hm</think><tool_call>" in prompt
+
+
+def test_a_chat_that_is_too_long_for_a_slow_template_becomes_a_transcript(tmp_path, monkeypatch):
+    quadratic = "{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}"
+    processor = processor_for(tmp_path, quadratic + TEMPLATE)
+    assert prompt_of(processor, USER).count("<|im_start|>") == 2
+    monkeypatch.setattr(sandbox, "MAX_CPU_S", 0.3)
+    chat = [ChatMessage(("user", "assistant")[n % 2], f"Turn {n}.") for n in range(6001)]
+    prompt = prompt_of(processor, *chat)
+    assert prompt.count("<|im_start|>") == 2
+    assert re.findall(r"(\w+): (Turn \d+\.)", prompt) == [(m.role.title(), m.content) for m in chat]
 
 
 def speakers(*names):

@@ -57,6 +57,7 @@ def test_a_broken_rule_is_an_error_that_names_the_field(rule, plain):
 def test_a_tool_with_such_rules_is_offered_and_its_error_names_it(family, choice, tmp_path):
     processor, markup = family_processor(tmp_path, family), choose_markup(template_for(family))
     odd = Tool("odd", "", {"properties": {name: rule[0] for name, rule in UNENFORCED.items()}})
+    odd = odd._replace(is_strict=choice == "auto")
 
     def calls(said):
         engine = wilful(processor, said + END)

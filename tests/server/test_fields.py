@@ -15,6 +15,7 @@ from tests.server.support import (
     HELLO,
     MESSAGES,
     RESPONSES,
+    WEATHER,
     body_for,
 )
 
@@ -119,6 +120,36 @@ def test_reasoning_is_set_by_any_name(port, route, fields, thinks, budget):
     assert (port.asked().thinking, port.asked().reasoning_budget) == (thinks, budget)
 
 
+def test_anthropics_effort_switches_reasoning_on_unless_thinking_is_disabled(port):
+    body = {**body_for(MESSAGES, limit=1), "output_config": {"effort": "high"}}
+    port.json(MESSAGES, body)
+    assert port.asked().thinking
+    port.json(MESSAGES, {**body, "thinking": {"type": "disabled"}})
+    assert not port.asked().thinking
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_special_tokens_are_skipped_on_request(port, route):
+    port.says("a<|im_start|>b")
+    assert reply(port, route, skip_special_tokens=True) == "ab"
+    assert reply(port, route, skip_special_tokens=False) == reply(port, route) == "a<|im_start|>b"
+
+
+@pytest.mark.parametrize("route", DIALOGUES)
+def test_hosted_tools_are_refused_if_there_are_no_others(port, route):
+    """As in Claude Code's request for a web search, whose results the model would make up."""
+    body = {**body_for(route), "tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    assert "web search" in port.call(route, body).refusal()
+    port.json(route, {**body, "tool_choice": {"type": "none"} if route == MESSAGES else "none"})
+
+
+def test_hosted_tools_are_passed_over_beside_tools_that_the_input_adds(port):
+    added = {"type": "additional_tools", "tools": [{"type": "function", **WEATHER}]}
+    fields = {"input": [added, *HELLO], "tools": [{"type": "web_search"}]}
+    port.json(RESPONSES, {**body_for(RESPONSES), **fields})
+    assert [tool.name for tool in port.asked().tools] == [WEATHER["name"]]
+
+
 def test_the_answer_begins_when_the_budget_for_reasoning_is_spent(port):
     body = {**body_for(MESSAGES, limit=40), "chat_template_kwargs": {"open_thought": True}}
     body |= {"thinking": {"type": "enabled", "budget_tokens": 5}, "logit_bias": {A: 50}}
@@ -170,7 +201,9 @@ REFUSED_EVERYWHERE = json.loads("""{
     "format": "json", "raw": true, "images": ["AA=="], "context": [1, 2], "cache_salt": "a",
     "web_search_options": {}, "thread": {"type": "continue", "previous_message_id": "a"},
     "compaction": {"type": "summarize"}, "include_reasoning": false, "best_of": 2,
-    "previous_response_id": "a", "prompt_cache_options": {"prewarm": true}
+    "previous_response_id": "a", "prompt_cache_options": {"prewarm": true},
+    "do_sample": false, "sampling_params": {"temperature": 0}, "enable_search": true,
+    "mcp_servers": [{"name": "a"}], "container": {"skills": [{}]}, "reasoning_budget": 0
 }""")
 REFUSED_ON = {
     CHAT: {"echo": True, "instructions": "a", "stop_sequences": ["a"], "prompt": "a"},
@@ -178,6 +211,8 @@ REFUSED_ON = {
     RESPONSES: {"n": 2, "logprobs": True, "system": "a", "continue_final_message": True},
     MESSAGES: {"n": 2, "top_logprobs": 2, "parallel_tool_calls": False, "instructions": "a"},
 }
+REFUSED_ON[CHAT]["output_config"] = {"effort": "low"}
+REFUSED_ON[COMPLETIONS]["thinking_budget"] = 5
 
 
 @pytest.mark.parametrize("route", ROUTES)

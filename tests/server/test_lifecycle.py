@@ -4,7 +4,7 @@ import asyncio
 import re
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import anthropic
 import openai
@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.serving_client import serving
 from localmla.server import exchange, pool, service
+from localmla.sizes import MIB
 from tests.server.support import (
     CHAT,
     COMPLETIONS,
@@ -188,6 +189,22 @@ def test_a_stream_that_fails_ends_in_its_apis_own_way(serve, monkeypatch, cause,
         list(message)
     *_, last = response
     assert last.type == "response.failed" and words in last.response.error.message
+
+
+def test_four_long_counts_at_once_take_little_of_the_servers_memory(tiny_chat):
+    """The worker's share has a test of its own."""
+    body = {"messages": [{"role": "user", "content": "Count this. " * 175_000}]}
+    with serving(tiny_chat, "--device", "cpu", "--threads", 1, variables=environment()) as server:
+        port, process = Port(server.port), psutil.Process(server.process.pid)
+        port.json(f"{MESSAGES}/count_tokens", {"messages": HELLO})
+        sizes = [process.memory_info().rss]
+        with ThreadPoolExecutor(4) as clients:
+            calls = [clients.submit(port.json, f"{MESSAGES}/count_tokens", body) for _ in range(4)]
+            while wait(calls, timeout=0.01).not_done:
+                sizes.append(process.memory_info().rss)
+        assert all(call.result()["input_tokens"] > 175_000 for call in calls)
+        assert max(sizes) - sizes[0] < 80 * MIB
+        until(lambda: process.memory_info().rss - sizes[0] < 25 * MIB)
 
 
 def test_the_command_outlives_its_worker_and_finishes_a_stream_on_sigterm(tiny_chat):

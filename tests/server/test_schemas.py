@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.support import HELLO, OLD_ROUTE
+from tests.server.support import CHAT, HELLO, MESSAGES, OLD_ROUTE, RESPONSES, body_for, calling
 
 pytestmark = [pytest.mark.xdist_group("port"), OLD_ROUTE]
 ASKED = {"model": "tiny", "messages": HELLO, "reasoning_effort": "none"}
@@ -35,6 +35,36 @@ def test_a_reply_that_breaks_a_rule_is_an_error_that_names_the_field(port):
     shape = shaped_as(Report.model_json_schema())
     with pytest.raises(openai.APIError, match=r"\$\.tags"):
         list(port.openai.chat.completions.create(response_format=shape, stream=True, **ASKED))
+
+
+def offering(route, **more):
+    schema = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    function = {"name": "tag", "parameters": schema, **more}
+    tool = {
+        CHAT: {"type": "function", "function": function},
+        RESPONSES: {"type": "function", **function},
+        MESSAGES: {"name": "tag", "input_schema": schema, **more},
+    }[route]
+    return {**body_for(route, limit=300), "tools": [tool]}
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_a_chosen_call_that_breaks_a_rule_reaches_the_agent_unless_it_is_strict(port, route):
+    """A greedy model would repeat the call after an error, so the turn could never succeed."""
+    port.says(calling("tag", {"tags": ["x", "x"]}))
+    whole, chunks = port.json(route, offering(route)), list(port.stream(route, offering(route)))
+    if route == RESPONSES:
+        endings, arguments = [whole, chunks[-1]["response"]], whole["output"][0]["arguments"]
+    elif route == MESSAGES:
+        endings, arguments = [whole, chunks[-2]["delta"]], json.dumps(whole["content"][0]["input"])
+    else:
+        endings = [whole["choices"][0], chunks[-1]["choices"][0]]
+        arguments = endings[0]["message"]["tool_calls"][0]["function"]["arguments"]
+    assert arguments == '{"tags": ["x", "x"]}'
+    assert all("$.tags" in ending["schema_violations"][0] for ending in endings)
+    assert "$.tags" in port.call(route, offering(route, strict=True)).refusal()
+    port.says(calling("tag", {"tags": ["x", "y"]}))
+    assert "schema_violations" not in port.call(route, offering(route)).text
 
 
 def test_500_optional_properties_are_held_to_the_end(port):

@@ -53,6 +53,12 @@ class Markup(ABC):
         """Whether each call has an opener of its own."""
         return self.opener in self.between
 
+    @property
+    def sample(self) -> str:
+        """A text with each of the markup's tags."""
+        calls = self.write([Call("", "name", '{"key": "value"}')] * 2)
+        return " ".join([*self.openers, *self.thought, *(self.answer or ()), calls])
+
     @abstractmethod
     def frame(self, name: str, number: str) -> tuple[str, str]:
         """What stands before and after a call's arguments."""

@@ -56,11 +56,14 @@ class Dialogue(Body):
         """All that goes into the prompt."""
 
     @property
+    def efforts(self) -> list[str | None]:
+        return [self.reasoning_effort, self.reasoning.effort]
+
+    @property
     def thinks(self) -> bool | None:
         """Templates have a switch, not a dial. It is off if any field says so."""
         thinking = self.thinking
-        settings = [self.reasoning_effort, self.reasoning.effort, self.reasoning.enabled]
-        settings += [self.enable_thinking, self.think]
+        settings = [*self.efforts, self.reasoning.enabled, self.enable_thinking, self.think]
         settings += [thinking.type if isinstance(thinking, ThinkingSettings) else thinking]
         given = set(settings) - {None, ""}
         return given.isdisjoint(_REASONING_OFF) if given else None

@@ -39,6 +39,7 @@ class Generation(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] = {}
+    skip_special_tokens: bool = False  # vLLM and SGLang
 
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None  # llama.cpp and Ollama
@@ -99,9 +100,8 @@ class Generation(Body):
         if self.seed is not None and self.seed != _RANDOM_SEED:
             seed = self.seed + choice
             sampling["seed"] = 2**64 - 1 if seed == _RANDOM_SEED else seed
-        return dataclasses.replace(
-            request, sampling=sampling, logit_bias=self.logit_bias, **changes
-        )
+        changes |= {"logit_bias": self.logit_bias, "hides_controls": self.skip_special_tokens}
+        return dataclasses.replace(request, sampling=sampling, **changes)
 
     def _agreed(self, neutral: int, *names: str) -> Any:
         """The value of a setting that has several names. One that is neutral gives way."""

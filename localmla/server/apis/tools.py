@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Collection
+from typing import NoReturn
 
 from pydantic_core import from_json
 
 from localmla.chat.request import Tool
 from localmla.errors import InputError
 from localmla.server.apis.fields import Fields, Json
+from localmla.server.errors import ApiError
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _ONE_TEXT = {
@@ -22,9 +24,10 @@ class Function(Fields):
     name: str
     description: str = ""
     parameters: Json = {}
+    strict: bool = False
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters or _NO_PARAMETERS)
+        return Tool(self.name, self.description, self.parameters or _NO_PARAMETERS, self.strict)
 
 
 class Grammar(Fields):
@@ -57,6 +60,16 @@ def custom_input(arguments: str) -> str:
         return arguments
     text = document.get("input") if isinstance(document, dict) else None
     return text if isinstance(text, str) else arguments
+
+
+def refuse_hosted_tools() -> NoReturn:
+    """For a request that offers no others. The model would answer as if it had used them."""
+    raise ApiError(
+        400,
+        "tools: All of these are a provider's own, such as web search, and this server has none. "
+        "Offer a function, or leave them out.",
+        param="tools",
+    )
 
 
 def only(tools: list[Tool], names: Collection[str]) -> list[Tool]:

@@ -29,8 +29,8 @@ def _is_usual_order(samplers: Any) -> bool:
     return not samplers or order in (["temperature", *filters], [*filters, "temperature"])
 
 
-def _without(key: str) -> Callable[[Any], bool]:
-    return lambda value: not (isinstance(value, dict) and value.get(key))
+def _without(*keys: str) -> Callable[[Any], bool]:
+    return lambda value: not (isinstance(value, dict) and any(map(value.get, keys)))
 
 
 _LEAVE = "Leave it out."
@@ -64,13 +64,15 @@ PROMPT_RULES = {
     **_rules("functions", "Use `tools`."),
     **_rules("function_call", "Use `tool_choice`."),
     **_rules("think enable_thinking", _NO_TEMPLATE),
+    **_rules("thinking_budget thinking_token_budget thinking_budget_tokens", _NO_TEMPLATE, -1, 0),
+    **_rules("reasoning_budget max_thinking_tokens", "Use `thinking_budget` in a chat.", -1),
     **_rules("reasoning_effort", _NO_TEMPLATE, "none", ""),
     "reasoning": Rule(_NO_TEMPLATE, lambda value: not value or value == {"effort": "none"}),
     **_rules("thinking", _NO_TEMPLATE, False, {}, {"type": "disabled"}),
     **_rules("verbosity", _IN_CHAT, "medium"),
     **_rules("response_format", _OWN_FIELD, {}, {"type": "text"}),
     **_rules("text", _OWN_FIELD, {}, {"format": {"type": "text"}}),
-    "output_config": Rule(_OWN_FIELD, _without("format")),
+    "output_config": Rule("It belongs to /v1/messages.", _without("format", "effort")),
     **_rules("output_format format json_schema guided_json structured_outputs", _OWN_FIELD),
     **_rules("grammar grammar_string regex ebnf structural_tag", _OWN_FIELD),
     **_rules("guided_regex guided_choice guided_grammar", _OWN_FIELD),
@@ -83,17 +85,21 @@ REPLY_RULES = {
     **_rules("dynatemp_range dynamic_temperature smoothing_factor", _SAMPLERS),
     **_rules("no_repeat_ngram_size epsilon_cutoff eta_cutoff penalty_alpha", _SAMPLERS),
     **_rules("top_n_sigma adaptive_target", _SAMPLERS, -1, 0),
+    **_rules("do_sample", "Set `temperature` to 0.", True),
+    **_rules("guidance_scale", _SAMPLERS, 1),
+    **_rules("negative_prompt", _SAMPLERS),
+    **_rules("sampling_params generation_config", "Send its settings as fields of the request."),
     **_rules("min_keep", _SAMPLERS, 0, 1),
     "samplers": Rule("The order is penalties, temperature, top-k, top-p, min-p.", _is_usual_order),
     **_rules("use_beam_search logits_processors custom_logit_processor vllm_xargs", _LEAVE),
     **_rules("num_beams best_of", "Ask for `n` choices with logprobs.", 0, 1),
     **_rules("n n_cmpl", "Chat and plain completions take `n`.", 1),
-    **_rules("allowed_token_ids bad_words banned_strings", "Use `logit_bias`."),
+    **_rules("allowed_token_ids bad_words banned_strings banned_tokens", "Use `logit_bias`."),
     **_rules("lora lora_path", "Merge an adapter with `localmla pull ADAPTER --base MODEL`."),
     # The end of the reply
     **_rules("ignore_eos ban_eos_token min_tokens min_new_tokens", "Use `logit_bias`."),
     **_rules("stop", "Use `stop_sequences` in /v1/messages. Responses have no stop strings."),
-    **_rules("stop_sequences", "Use `stop` in chat and plain completions."),
+    **_rules("stop_sequences stop_sequence", "Use `stop` in chat and plain completions."),
     **_rules("stop_token_ids stop_regex n_indent repetition_detection", "Use stop strings."),
     **_rules("t_max_predict_ms", "Limit the tokens, or close the connection.", -1, 0),
     **_rules("include_stop_str_in_output no_stop_trim", _LEAVE),
@@ -110,7 +116,10 @@ REPLY_RULES = {
     **_rules("modalities", _TEXT_ONLY, [], ["text"]),
     # Services of a provider's
     "web_search_options": Rule("Offer a search tool of your own.", lambda _: False),
-    **_rules("moderation compaction", _LEAVE),
+    **_rules("enable_search search_parameters", "Offer a search tool of your own."),
+    **_rules("mcp_servers", "Offer their tools as functions, and run them yourself."),
+    "container": Rule(_LEAVE, _without("skills")),
+    **_rules("moderation compaction safe_prompt", _LEAVE),
     **_rules("background", "Wait for the reply, or stream it."),
     "prompt_cache_options": Rule("To fill the cache, ask for one token.", _without("prewarm")),
     **_rules("cache_salt", "All callers share one prefix cache."),

@@ -63,9 +63,14 @@ class Choice:
         return {"looped": True} if self.done.looped else {}
 
     @property
+    def violation_mark(self) -> Json:
+        violations = self.done.schema_violations
+        return {"schema_violations": list(violations)} if violations else {}
+
+    @property
     def ending(self) -> Json:
         """As chat and plain completions give it."""
-        return {"finish_reason": self.done.reason, **self.loop_mark}
+        return {"finish_reason": self.done.reason, **self.loop_mark, **self.violation_mark}
 
     def text(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)

@@ -12,7 +12,7 @@ from localmla.server.apis.formats import PLAIN_TEXT, ResponseFormat
 from localmla.server.apis.generation import Alternatives, Choices
 from localmla.server.apis.history.entries import Entry, read_messages
 from localmla.server.apis.history.parts import as_object
-from localmla.server.apis.tools import Custom, Function, only
+from localmla.server.apis.tools import Custom, Function, only, refuse_hosted_tools
 
 _MAX_CHAT_ID_CHARACTERS = 64
 
@@ -79,6 +79,8 @@ class Conversation(Dialogue):
     def to_request(self) -> GenerationRequest:
         tools = [each.described.tool() for each in self.tools if each.described]
         choice, forced = self.tool_choice, None
+        if self.tools and not tools and choice != "none":
+            refuse_hosted_tools()
         if isinstance(choice, AllowedTools):
             allowed = choice.allowed_tools
             tools = only(tools, {each.described.name for each in allowed.tools if each.described})

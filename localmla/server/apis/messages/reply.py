@@ -77,7 +77,8 @@ def _content(block: Block) -> Json:
 def _ending(choice: Choice) -> Json:
     stop = choice.done.stop if choice.done.reason == "stop" else None
     reason = "stop_sequence" if stop else _STOP_REASONS[choice.done.reason]
-    return {"stop_reason": reason, "stop_sequence": stop, **choice.loop_mark}
+    marks = choice.loop_mark | choice.violation_mark
+    return {"stop_reason": reason, "stop_sequence": stop, **marks}
 
 
 def _final_usage(choice: Choice) -> Json:

@@ -15,6 +15,7 @@ from localmla.server.apis.generation import Generation, Limit
 from localmla.server.apis.history.content import read_content
 from localmla.server.apis.history.entries import Entry, read_message, system_entry
 from localmla.server.apis.history.parts import as_list, as_object, as_text, joined, kind_of
+from localmla.server.apis.tools import refuse_hosted_tools
 
 
 class Offered(Fields):
@@ -25,6 +26,7 @@ class Offered(Fields):
     description: str = ""
     input_schema: Json | None = None
     input_examples: list[Any] = []
+    strict: bool = False
 
     @model_validator(mode="after")
     def _is_described(self) -> Self:
@@ -35,7 +37,8 @@ class Offered(Fields):
     def tools(self) -> Iterator[Tool]:
         if self.input_schema is not None:
             examples = (f"Example input: {as_text(each)}" for each in self.input_examples)
-            yield Tool(self.name, joined((self.description, *examples)), self.input_schema)
+            description = joined((self.description, *examples))
+            yield Tool(self.name, description, self.input_schema, self.strict)
 
 
 class FreeChoice(Fields):
@@ -56,6 +59,7 @@ class OutputFormat(Fields):
 
 class OutputConfig(Fields):
     format: OutputFormat | None = None
+    effort: str | None = None
 
 
 class CountRequest(Dialogue):
@@ -65,6 +69,10 @@ class CountRequest(Dialogue):
     tool_choice: FreeChoice | NamedChoice = Field(FreeChoice(type="auto"), discriminator="type")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # its name in the beta
+
+    @property
+    def efforts(self) -> list[str | None]:
+        return [*super().efforts, self.output_config.effort]
 
     def read_entries(self) -> list[Entry]:
         """A system message may ask to be shown only until the user's next."""
@@ -112,6 +120,8 @@ class CountRequest(Dialogue):
                     if is_name(name):
                         defined[name] = tool
         tools = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
+        if self.tools and not tools and self.tool_choice.type != "none":
+            refuse_hosted_tools()
         return [tool for tool in tools if tool.name not in withdrawn]
 
 

@@ -108,7 +108,8 @@ class ResponsesWriter(Writer):
         if done.reason == "length":
             details = {"reason": "max_output_tokens", **self.choices[0].loop_mark}
             return self._response("incomplete", usage=usage, incomplete_details=details)
-        return self._response("completed", usage=usage, completed_at=int(time.time()))
+        mark = self.choices[0].violation_mark
+        return self._response("completed", usage=usage, completed_at=int(time.time()), **mark)
 
     def _response(self, status: str, **fields: Any) -> Json:
         head = {"id": self._id, "object": "response", "created_at": self.created}

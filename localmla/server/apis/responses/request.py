@@ -21,9 +21,10 @@ from localmla.server.apis.responses.toolset import (
     HostedTool,
     Named,
     Toolset,
+    changes_tools,
     current_tools,
 )
-from localmla.server.apis.tools import only
+from localmla.server.apis.tools import only, refuse_hosted_tools
 
 _REPEATED: Json = {
     "instructions": None,
@@ -115,6 +116,9 @@ class ResponsesRequest(Dialogue, Generation):
     def to_request(self) -> GenerationRequest:
         tools = [tool.tool()._replace(name=name) for name, tool in self.offered.items()]
         choice, forced = self.tool_choice, None
+        are_hosted = {isinstance(tool, HostedTool) for tool in self.tools} == {True}
+        if are_hosted and not changes_tools(self.items) and choice != "none":
+            refuse_hosted_tools()
         if isinstance(choice, AllowedTools):
             names = {each.full_name for each in choice.tools if isinstance(each, NamedChoice)}
             tools, choice = only(tools, names), choice.mode

@@ -14,6 +14,7 @@ from localmla.server.apis.tools import Custom, Function
 
 BY_TYPE = Field(discriminator="type")
 MAX_NAMESPACE_CHANGES = 4096  # each one searches all the tools
+_ADDITIONS = ("additional_tools", "tool_search_output")
 
 
 def full_name(namespace: str, name: str) -> str:
@@ -69,10 +70,14 @@ Toolset = dict[str, FunctionTool | CustomTool]  # by full name
 _ANY_TOOL: TypeAdapter[AnyTool] = TypeAdapter(AnyTool)
 
 
+def changes_tools(items: list[Any]) -> bool:
+    return any(kind_of(item) in (*_ADDITIONS, "configuration_update") for item in items)
+
+
 def current_tools(declared: list[AnyTool], items: list[Any]) -> Toolset:
     tools = _ChangingTools(declared)
     for item in items:
-        if kind_of(item) in ("additional_tools", "tool_search_output"):
+        if kind_of(item) in _ADDITIONS:
             tools.add(as_list(item.get("tools")))
         elif kind_of(item) == "configuration_update":
             update = as_object(item.get("tools"))
