@@ -15,13 +15,13 @@ class Backend(NamedTuple):
     device: torch.device
     triton: bool
 
-    def twin(self, tokens):
+    def reference(self, tokens):
         return reference_of(self.kernels, tokens)
 
     def tolerance(self, tokens, format=None):
         """A level may round the other way, and tensor cores take bf16.
 
-        For nf4, Triton rounds activations that the twin leaves as they are.
+        For nf4, Triton rounds activations that the reference leaves as they are.
         """
         nf4 = format and format.element == "nf4"
         return 8e-3 + 4e-3 * bool(nf4) if self.triton and (tokens > 4 or nf4) else 2e-3

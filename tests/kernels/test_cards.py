@@ -35,7 +35,7 @@ MODELS = {
     ],
     89: ["v2-lite fp8 spill", "glm-4.5-air"],
     90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache biases"],
-    120: ["glm-4.7-flash spill mtp", "mixtral w8a8"],
+    120: ["glm-4.7-flash mixed spill mtp", "mixtral w8a8"],
 }
 RARE = {"_sort_columns", "_add_bias"}  # for act-order GPTQ, and an output projection's bias
 # A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.

@@ -42,7 +42,9 @@ def test_routing(backend, mixture, tokens):
     router, norm = router_for(MIXTURES[mixture], backend.device), parts.norm(96, backend.device)
     x = torch.randn(tokens, 96, device=backend.device)
     routing, usage = routed(backend.kernels, x, norm, router, padded=backend.triton)
-    expected, expected_usage = routed(backend.twin(tokens), x, norm, router, padded=backend.triton)
+    expected, expected_usage = routed(
+        backend.reference(tokens), x, norm, router, padded=backend.triton
+    )
     assert torch.equal(routing.experts, expected.experts)
     assert error(routing.weights, expected.weights) < 2e-5
     assert torch.equal(usage, expected_usage)
@@ -76,7 +78,7 @@ def check_feed_forward(backend, tokens, hidden, dense, experts, top_k=3, activat
     x = torch.randn(tokens, hidden, device=device) * 0.1
     actual, expected = x.clone(), x.clone()
     backend.kernels.add_feed_forward(actual, block, routing)
-    backend.twin(tokens).add_feed_forward(expected, block, routing)
+    backend.reference(tokens).add_feed_forward(expected, block, routing)
     # Tensor cores' hidden state passes through bf16, so some of its coarse levels round otherwise.
     layouts = [
         each for mlps in (block.dense, block.experts) if mlps for each in mlps.layouts.distinct

@@ -18,8 +18,8 @@ def test_joined_projection(backend, tokens):
     heights = {INT4: 35, W8A8: 18, BF16: 7, GPTQ: 17}
     matrices = [parts.matrix(rows, 128, f, backend.device) for f, rows in heights.items()]
     x, norm = torch.randn(tokens, 128, device=backend.device), parts.norm(128, backend.device)
-    expected = torch.cat([backend.twin(tokens).project(x, m, norm) for m in matrices], 1)
-    for kernels in backend.kernels, backend.twin(tokens):
+    expected = torch.cat([backend.reference(tokens).project(x, m, norm) for m in matrices], 1)
+    for kernels in backend.kernels, backend.reference(tokens):
         actual = kernels.project(x, Joined(tuple(matrices)), norm)
         assert worst_row_error(actual, expected) < backend.tolerance(tokens)
 

@@ -29,16 +29,16 @@ RAGGED = [
 
 
 def check_products(backend, tokens, rows, columns, format):
-    device, twin = backend.device, backend.twin(tokens)
+    device, reference = backend.device, backend.reference(tokens)
     tolerance = backend.tolerance(tokens, format)
     matrix, norm = parts.matrix(rows, columns, format, device), parts.norm(columns, device)
     x = torch.randn(tokens, columns + 32, device=device)[:, :columns]
     projected = backend.kernels.project(x, matrix, norm)
-    assert worst_row_error(projected, twin.project(x, matrix, norm)) < tolerance
+    assert worst_row_error(projected, reference.project(x, matrix, norm)) < tolerance
     residual = torch.randn(tokens, rows, device=device) * 0.1
     expected = residual.clone()
     backend.kernels.add_projection(residual, x, matrix, 0.7)
-    twin.add_projection(expected, x, matrix, 0.7)
+    reference.add_projection(expected, x, matrix, 0.7)
     assert error(residual, expected) < tolerance
 
 
@@ -73,7 +73,7 @@ def test_the_cpu_takes_floats_of_any_width_exactly(backend, tokens, element):
         pytest.skip("these run on torch")
     matrix, norm = parts.matrix(19, 77, Format(element), "cpu"), parts.norm(77, "cpu")
     x = torch.randn(tokens, 77)
-    expected = backend.twin(tokens).project(x, matrix, norm)
+    expected = backend.reference(tokens).project(x, matrix, norm)
     assert error(backend.kernels.project(x, matrix, norm), expected) < 1e-6
 
 
@@ -83,7 +83,7 @@ def test_the_cpu_takes_floats_of_any_width_exactly(backend, tokens, element):
 def test_embedding(backend, format):
     table = parts.matrix(50, 576, format, backend.device)
     tokens = torch.tensor([49, 0, 7, 7], dtype=torch.int32, device=backend.device)
-    expected = backend.twin(4).embed(table, tokens, 12.0)
+    expected = backend.reference(4).embed(table, tokens, 12.0)
     assert error(backend.kernels.embed(table, tokens, 12.0), expected) < 3e-5
 
 
@@ -99,7 +99,7 @@ def test_extreme_activations(backend, tokens, format):
         return out
 
     x = torch.randn(tokens, 128, device=backend.device).sign() * 1e6
-    expected = product(backend.twin(tokens), x)
+    expected = product(backend.reference(tokens), x)
     assert error(product(backend.kernels, x), expected) < backend.tolerance(tokens)
     assert not product(backend.kernels, x * 0).any()
     x[0, 77] = torch.nan
