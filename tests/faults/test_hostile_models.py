@@ -35,6 +35,8 @@ _SIZES = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"),
     *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"),
 )
+# With another size, these may be a sound matrix in another of the config's schemes.
+_SHAPES_TELL_THE_SCHEME = ("weight_scale", "weight_packed", "scales", "qweight", "absmax")
 
 
 def exercise(folder, random):
@@ -114,7 +116,8 @@ def test_tensors(change, random, tmp_path):
         tensors[name] = change(tensors[name], random)
     save_file(tensors, path)
     resized = any(tensor.squeeze().shape != shapes[name] for name, tensor in tensors.items())
-    if not refused(path.parent, random) and resized:  # then it can only be one that is not read
+    if not refused(path.parent, random) and resized and kind not in _SHAPES_TELL_THE_SCHEME:
+        # Then the tensor must be one that is never read.
         assert torch.equal(first_logits(path.parent), before)
 
 
@@ -144,6 +147,7 @@ def test_sizes_that_fill_no_vector(random, tmp_path):
     sizes = [1, 2, 7, 31, 32, 32, 33, 96, 96, 160]
     config |= {key: random.choice(sizes) for key in _SIZES if config.get(key)}
     config |= {key: random.choice([2, 6, 34]) for key in ("head_dim", "qk_rope_head_dim")}
+    config["partial_rotary_factor"] = 1.0  # half of such a head would be an odd number
     if "long_factor" in (config.get("rope_scaling") or {}):
         del config["rope_scaling"]
     folder = write_folder(tmp_path / "model", config)
