@@ -74,7 +74,7 @@ class Matrix:
         return Matrix(self.codes[rows], self.scales[bands], self.format, zeros, self.order)
 
     def locate(self, row: int) -> tuple["Matrix", int]:
-        """As in `Joined`."""
+        """The matrix that has this row, and its number there. Only a `Joined` has to search."""
         return self, row
 
     def in_bands(self, band: int) -> "Matrix":

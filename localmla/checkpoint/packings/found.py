@@ -33,7 +33,7 @@ class Packed(NamedTuple):
     """A quantized matrix in any group, band and width, with its columns in the inputs' order."""
 
     format: Format
-    read: Callable[[], Matrix]  # a symmetric one may bring zeros, to be checked
+    read: Callable[[], Matrix]  # a symmetric matrix may still come with zero points, to be checked
     spans: frozenset[Span]
     group_index: Stored | None = None  # each column's group
     kept: bool = True

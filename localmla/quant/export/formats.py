@@ -1,7 +1,7 @@
 """The formats of an export, and the `quantization_config` that declares them.
 
 The bulk (routed experts, or the MLPs of a model with none) has one format, and the rest is floats.
-That is how Kimi K2.5 is published, so it is the road that the engines know best.
+That is how Kimi K2.5 is published, so it is the layout that the engines support best.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from localmla.formats.format import FP8, GROUP_SIZES, Format
 from localmla.quant.compressed import config_group
 
 _BFLOAT16 = Format("bfloat16")
-_FINEST = min(GROUP_SIZES)  # a GPU's share of a row must be whole groups, so this splits best
+_FINEST = min(GROUP_SIZES)  # splits best over GPUs, whose shares of a row must be whole groups
 _DENSE_MLP = r"re:.*\.mlp\.(gate|up|gate_up|down)_proj$"  # engines join gate and up
 
 

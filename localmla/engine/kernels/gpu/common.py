@@ -35,7 +35,7 @@ def release_next(EARLY: tl.constexpr) -> None:
 
 @triton.jit
 def wait(EARLY: tl.constexpr) -> None:
-    """Until the kernel before has ended and its writes can be seen."""
+    """Waits until the kernel before has ended and its writes can be seen."""
     if EARLY:
         gdc_wait()
 
@@ -83,6 +83,6 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def largest_size(x: tl.tensor) -> tl.tensor:
-    """Along the last axis, which is kept. Sizes are compared as bits, so that a NaN wins."""
+    """The largest magnitude along the last axis, which is kept. Compared as bits, a NaN wins."""
     bits = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1, keep_dims=True)
     return tl.maximum(bits, 0x0DA24260).to(tl.float32, bitcast=True)  # at least 1e-30

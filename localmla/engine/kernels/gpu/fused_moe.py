@@ -1,4 +1,4 @@
-"""A few tokens through the dense MLP and their experts, in two launches."""
+"""A few tokens through the dense MLP and their experts: a launch for gate and up, then down."""
 
 import functools
 from collections.abc import Callable
@@ -148,7 +148,7 @@ def _open_gates(
             prefetch(addresses, EXPERTS * 8, EARLY)
     if DENSE_GROUPS > 0 and task < DENSE_GROUPS:
         _prefetch_gates(tl.load(dense), task * 32, DENSE, EARLY and PREFETCH)
-    # Waiting first lets the next kernel read the routing early.
+    # Releasing only after the wait lets `_add_downs` read the routing before its own wait.
     wait(EARLY)
     release_next(EARLY)
     if DENSE_GROUPS > 0 and task < DENSE_GROUPS:
@@ -167,7 +167,7 @@ def _open_gates(
         )
         address = _address_of(addresses, expert, band, EXPERT_GROUPS)
         if address != 0:
-            if expert < EXPERTS:  # the others lie in RAM, and would cross the bus twice
+            if expert < EXPERTS:  # a higher one lies in RAM, and would cross PCIe twice
                 _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
             _open_group(
                 address, band * 32, x, norm, eps, weight, levels + group * ROOM, steps + group,
@@ -204,7 +204,7 @@ def _sum_downs(
     ROOM: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> tl.tensor:
-    """The picks' rows are taken as one long row, which keeps all threads busy at any width."""
+    """Joins the picked experts' down rows end to end, which keeps all threads busy at any width."""
     ROW_CHUNKS: tl.constexpr = W.columns * W.bits // 128
     CHUNK_WORDS: tl.constexpr = 4 * W.planes
     sums = tl.zeros((CHUNKS, rows.shape[0]), tl.float32)

@@ -1,4 +1,4 @@
-"""Matrices times many tokens on tensor cores: one for all tokens, or each expert for its own.
+"""Many tokens on tensor cores: all times one matrix, or each times the experts that it picked.
 
 The weights are the left operand, so that they go from unpacking to the product in registers.
 """
@@ -34,7 +34,7 @@ from localmla.sizes import ceil_div
 
 
 class Groups(NamedTuple):
-    """The picks, numbered `token * top_k + k`, by expert."""
+    """For each expert, the list of its picks. A pick is numbered `token * top_k + k`."""
 
     picks: Tensor  # int32 [experts, tokens]
     counts: Tensor  # int32 [experts]

@@ -11,7 +11,7 @@ from localmla.engine.kernels.gpu.packed import Packing
 from localmla.engine.kernels.interface import ROUNDING_BLOCK
 from localmla.sizes import KIB, ceil_div
 
-# With no more picks for each expert than this, reading an expert once for each is still faster.
+# Up to this many picks for the average expert, reading an expert again for each beats grouping.
 MOST_PICKS_EACH = 2
 MOST_PREFETCHED_BYTES = 160 * KIB  # by one program: all that run at once must fit the L2 cache
 
@@ -59,7 +59,7 @@ def downs(tokens: int) -> RowTile:
 
 
 def gemm(device: Device, packing: Packing, tokens: int, routed: bool, rounded: bool) -> GemmTile:
-    """`tokens` is how many a matrix can expect. `rounded` ones have 8 bits."""
+    """`tokens` is how many one matrix can expect, and `rounded` says that they have 8 bits."""
     if rounded:  # a block's sums are kept apart, which takes twice the registers
         if tokens <= 128:
             return GemmTile(16 if tokens <= 16 else 64, 64, ROUNDING_BLOCK, 4, 4)
