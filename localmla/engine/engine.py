@@ -79,8 +79,12 @@ class Engine:
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
-        sequence.ended = True
-        self.scheduler.remove(sequence)
+        try:
+            sequence.ended = True
+            self.scheduler.remove(sequence)
+        except BaseException:  # such as a second Ctrl-C
+            self._recover()
+            raise
 
     def load(self) -> Load:
         return self.scheduler.load()
@@ -147,14 +151,14 @@ class Engine:
                 runner.close()
 
     def _begin(self, preemptions: int) -> None:
-        """With an empty cache."""
+        """Starts with no sequence and an empty cache."""
         cache = CacheManager(self._layout, self.plan.lends_pages, self._disk)
         self.scheduler = Scheduler(self.plan, cache, preemptions)
         self._in_flight = None
 
     def _must_wait_for(self, step: Step) -> bool:
         """Whether the next step needs this one's tokens, for a grammar's mask or for drafts."""
-        sequences = (entry.sequence for entry in step.scheduled)
+        sequences = (entry.sequence for entry in step.scheduled if entry.params)
         if any(s.request.grammar and s.mask_age < _STEADY_MASK_TOKENS for s in sequences):
             return True
         return bool(self._speculator and self._speculator.needs_tokens_of(step))
@@ -163,16 +167,19 @@ class Engine:
         try:
             output = launched.output()
         except StepLostError:  # as after Ctrl-Z
-            output = None
-        if output is None or launched.step.has_stale_mask:
-            self._run_again(launched)
+            self._run_lost_again(launched)
+            return
+        if launched.step.has_stale_mask:  # `step` has waited for this one, so none is ahead of it
+            self.runner.sampler.rewind()
+            if step := self.scheduler.reschedule(launched.step):
+                self._receive(_Launched(step, self.runner.launch(step)))
             return
         self._deliver(launched.step, output)
         if self._speculator:
             self._speculator.note_step(launched.step)
 
-    def _run_again(self, launched: _Launched) -> None:
-        """The step, and any that ran ahead on its tokens. A second loss is an error."""
+    def _run_lost_again(self, launched: _Launched) -> None:
+        """Runs a lost step again, and any that ran ahead of it. A second loss is an error."""
         self.runner.sampler.rewind()
         ahead, self._in_flight = self._in_flight, None
         for lost in [launched, ahead] if ahead else [launched]:
@@ -188,9 +195,13 @@ class Engine:
         if self._disk:
             self._disk.abandon_transfers()
         self._begin(old.load().preemptions)
-        for sequence in [*old.running, *old.waiting]:
+        for sequence in dict.fromkeys([*old.running, *old.waiting]):
+            if sequence.ended:
+                continue
             if sequence.cached_tokens is None:
                 self.scheduler.add(sequence)
             else:
                 sequence.events.append(LocalmlaError("This reply was interrupted. Ask again."))
                 sequence.ended = True
+        if self._runner:
+            self._runner.recover()

@@ -76,7 +76,7 @@ def start_engine(
             "The GPU ran out of memory while the model loaded. Close other programs that use it, "
             "or lower --vram."
         ) from None
-    speculator = Speculator.for_plan(plan, runner.draft, runner.drafts_change_no_bit)
+    speculator = Speculator.for_plan(plan, runner.draft, runner.is_draft_invariant)
     return Engine(runner, speculator, disk_cache(runner, stamp, reporter) if stamp else None)
 
 

@@ -1,6 +1,7 @@
 """The scheduler and the cache manager, with every kind of cache, on a make-believe device."""
 
 import dataclasses
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from localmla.engine.runner.runner import StepOutput
 from localmla.engine.scheduler.sequence import LAST_SAMPLED
 from tests.support.drafting import Oracle, drafting_with
 from tests.support.engines import answers, tokens_of
+from tests.support.interrupts import interrupted_at
 
 TEXT = random.Random(0).choices(range(256), k=6000)
 FULL, STATE = PagedSpec(1, (8, 8)), StateSpec(((4,),))
@@ -69,6 +71,9 @@ class MakeBelieveRunner:
 
     def rewind(self):
         self._inputs.clear()
+
+    def recover(self):
+        """It has no experts."""
 
     def launch(self, step):
         assert sum(len(entry.tokens) for entry in step.scheduled) <= self.plan.chunk
@@ -163,6 +168,33 @@ def test_every_sequence_sees_only_its_own_tokens_whatever_happens(model, seed, m
         assert sequence.output == right_reply(sequence.request)[: len(sequence.output)]
     assert sum(len(s.output) == s.max_tokens for s in sequences) >= 3
     check_nothing_is_lost(engine)
+
+
+def two_sequences_before(moment):
+    """They share three pages, so the second is preempted when both need another."""
+    engine = Engine(MakeBelieveRunner(MODELS["full"], plan_for(192, 2), runs_ahead=True))
+    sequences = [engine.submit(Request(TEXT[start : start + 63], 5)) for start in (0, 1)]
+    while moment != "admission" and sequences[1].in_flight + len(sequences[1].output) < 2:
+        engine.step()
+    return engine, sequences
+
+
+@pytest.mark.parametrize("moment", ["admission", "preemption", "cancel"])
+def test_after_ctrl_c_at_any_line_every_reply_is_right_or_says_that_it_was_interrupted(moment):
+    for line in itertools.count():
+        engine, sequences = two_sequences_before(moment)
+        with interrupted_at(line, "localmla/engine") as caught:
+            engine.cancel(sequences.pop()) if moment == "cancel" else engine.step()
+        if not caught:
+            break
+        sequences.append(engine.submit(Request(TEXT[:130], 2)))
+        for _ in range(20):
+            engine.step()
+        for sequence in sequences:
+            is_right = sequence.output == right_reply(sequence.request)
+            assert is_right or "interrupted" in str(sequence.events), line
+        check_nothing_is_lost(engine)
+    assert line > 20 and engine.load().preemptions == (moment == "preemption")
 
 
 def cached_tokens(engine, prompt, reply=1, **fields):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import random
 import subprocess
@@ -26,7 +27,7 @@ from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.model.loading import Loader
-from localmla.engine.offload import history, policy, prefill
+from localmla.engine.offload import disk, history, policy, prefill
 from localmla.engine.offload.balance import Balance
 from localmla.engine.offload.errors import StepLostError
 from localmla.engine.offload.host import HostExperts
@@ -50,6 +51,7 @@ from tests.kernels.conftest import triton_backend
 from tests.support.compare import error
 from tests.support.cuda import FakeCuda, skip_kernel, some_cuda
 from tests.support.engines import answers, tokens_of
+from tests.support.interrupts import interrupted_at
 from tests.support.tiny import tiny
 
 CPU = torch.device("cpu")
@@ -95,31 +97,75 @@ def test_a_prompts_quiet_experts_go_to_the_cpu_until_both_sides_end_together():
     assert balance.pcie_share == pytest.approx(0.75, abs=0.01)
 
 
-@given(st.lists(st.tuples(st.integers(0, 11), st.integers(1, 8)), max_size=30))
-def test_the_table_leads_to_the_right_bytes_and_never_into_a_page_in_use(steps):
-    decoder = decoder_with(1, CPU)
-    homes, spec = [layer.offloaded for layer in decoder.layers[1:]], decoder.layers[0].spec.mixer
-    nbytes = homes[1].memory.shape[1]
-    cache = PagedCache.create(spec.caches[0], 8, "bfloat16", CPU)
-    slots = [ExpertSlot(torch.empty(nbytes, dtype=torch.uint8)), *slots_in(cache, nbytes)[::4]]
-    by_address = {slot.memory.data_ptr(): slot.memory for slot in slots}
-    addresses = np.zeros((2, 12), np.int64)
-    addresses[:, 0] = 1  # resident
-    pool = ExpertPool(homes, addresses, slots, FakeCuda())
-    for favourite, pages in steps:
+class LendingPool:
+    """A pool with one slot of its own, and some in a cache of eight pages."""
+
+    def __init__(self, decoder):
+        self._in_ram = [layer.offloaded for layer in decoder.layers[1:]]
+        nbytes, spec = self._in_ram[1].memory.shape[1], decoder.layers[0].spec.mixer
+        self._cache = PagedCache.create(spec.caches[0], 8, "bfloat16", CPU)
+        lent = slots_in(self._cache, nbytes)[::4]
+        self._slots = [ExpertSlot(torch.empty(nbytes, dtype=torch.uint8)), *lent]
+        addresses = np.zeros((2, 12), np.int64)
+        addresses[:, 0] = 1  # resident
+        self.pool = ExpertPool(self._in_ram, addresses, self._slots, FakeCuda())
+
+    def step(self, favourite, pages):
+        pool, by_address = self.pool, {slot.memory.data_ptr(): slot.memory for slot in self._slots}
         pool.policy.observe(np.eye(12)[favourite].reshape(2, 6) * 100, 64)
         pool.yield_pages(pages)
         pool.review()
-        cache.rows[:pages] = 1
+        self._cache.rows[:pages] = 1
         for layer, expert in pool.table[:, 1:6].nonzero().tolist():
             copy = by_address[int(pool.table[layer, 1 + expert])]
-            own = homes[layer].memory[expert]
-            assert torch.equal(copy[: len(own)], own)
-    pool.yield_pages(1)
-    for _ in range(2):
-        pool.review()
-        pool.settle()
-    assert pool.in_vram.sum() == 2 + len(slots) > 4
+            original = self._in_ram[layer].memory[expert]
+            assert torch.equal(copy[: len(original)], original)
+
+    def check_every_slot_is_used(self):
+        self.pool.yield_pages(1)
+        for _ in range(2):
+            self.pool.review()
+            self.pool.settle()
+        assert self.pool.in_vram.sum() == 2 + len(self._slots) > 4
+
+
+@given(st.lists(st.tuples(st.integers(0, 11), st.integers(1, 8)), max_size=30))
+def test_the_table_leads_to_the_right_bytes_and_never_into_a_page_in_use(steps):
+    lending = LendingPool(decoder_with(1, CPU))
+    for favourite, pages in steps:
+        lending.step(favourite, pages)
+    lending.check_every_slot_is_used()
+
+
+def test_the_pool_recovers_from_ctrl_c_at_any_line():
+    decoder = decoder_with(1, CPU)
+    for line in itertools.count():
+        lending = LendingPool(decoder)
+        lending.step(1, 1)
+        with interrupted_at(line, "offload/pool.py") as caught:
+            lending.step(11, 6)
+        if not caught:
+            break
+        lending.pool.recover()
+        for favourite, pages in ((2, 6), (3, 1), (4, 1), (5, 8)):
+            lending.step(favourite, pages)
+        lending.check_every_slot_is_used()
+    assert line > 40
+
+
+def test_a_read_left_by_an_interrupted_step_spoils_no_later_expert(monkeypatch):
+    loader = Loader(source(), Arena(0, CPU), Arena(0, CPU), 0)
+    experts, ended = disk.DiskExperts(loader, 0, 2**16), []
+
+    def read(source, mlps, expert, entries):
+        time.sleep(0.2 if expert == 0 else 0)
+        ended.append(expert)
+
+    monkeypatch.setattr(disk, "fill_mlp", read)
+    experts.start(1, torch.tensor([0]))
+    experts.start(1, torch.tensor([1]))  # into the same slot
+    list(experts.waves())
+    assert ended == [0, 1]
 
 
 def offloaded(resident=0, cuda=None, **options):

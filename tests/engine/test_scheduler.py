@@ -1,5 +1,7 @@
 """Continuous batching, the prefix cache and preemption, on tiny models."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -184,3 +186,26 @@ def test_steps_run_ahead_while_a_mask_stays_the_same_and_change_no_token(weights
         list(map(tokens_of, answers(e, *requests()))) for e in (Engine(runner), plain)
     )
     assert found == expected and found[0][20::21] == [5, 5, 5] and sum(ahead) > 30
+
+
+def test_a_step_that_runs_again_for_its_mask_may_still_be_lost_once(weights):
+    plain = engine_for(weights)
+
+    def reply(engine):
+        return tokens_of(answers(engine, Request([1, 2], 25, grammar=SeldomStrict()))[0])
+
+    expected = reply(plain)
+    for lost in range(20, 25):
+        lose_steps(runner := eager_copy(plain.runner, runs_ahead=True), {lost})
+        assert reply(Engine(runner)) == expected
+
+
+def test_a_prompt_with_a_grammar_is_prefilled_ahead(weights):
+    loaded = engine_for(weights).runner
+    loaded.plan = dataclasses.replace(loaded.plan, chunk=64)
+    runner, ahead = eager_copy(loaded, runs_ahead=True), []
+    runner.launch = lambda step, launch=runner.launch: (
+        ahead.append(step.scheduled[0].sequence.in_flight > 1) or launch(step)
+    )
+    answers(Engine(runner), Request(TEXT[:129], 2, grammar=SeldomStrict()))
+    assert ahead == [False, True, True, False]

@@ -84,9 +84,7 @@ def engine_for(weights, speculate, context=512, max_sequences=3):
 
 
 def speculating(runner):
-    return Engine(
-        runner, Speculator.for_plan(runner.plan, runner.draft, runner.drafts_change_no_bit)
-    )
+    return Engine(runner, Speculator.for_plan(runner.plan, runner.draft, runner.is_draft_invariant))
 
 
 class SameParity:
@@ -140,7 +138,7 @@ def test_replies_are_the_same_whatever_is_drafted(weights, runs_ahead, lost):
     [("granite", "fp8", instruction_sets()[0])]
     + [("v2-lite", "int4", own) for own in instruction_sets()],
 )
-def test_on_the_cpu_drafts_change_no_bit(shape, scheme, instruction_set, monkeypatch):
+def test_on_the_cpu_is_draft_invariant(shape, scheme, instruction_set, monkeypatch):
     monkeypatch.setenv("LOCALMLA_INSTRUCTION_SET", instruction_set)
     architecture = inventory_of(tiny(shape, hidden_size=256)).architecture
     source = RandomWeights(architecture, formats(architecture, scheme))

@@ -30,7 +30,7 @@ class WindowPages:
 
 @dataclass(eq=False)
 class BlockTable:
-    """It lasts from a sequence's admission until the sequence ends or is preempted.
+    """A sequence's pages, state and slot, from its admission until it ends or is preempted.
 
     The `CacheManager` makes it and changes it. Everyone else only reads it.
     """

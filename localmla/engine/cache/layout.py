@@ -36,7 +36,7 @@ class CacheLayout:
 
     @cached_property
     def windows(self) -> tuple[int, ...]:
-        """Those with a group. One that would not halve its memory keeps the whole context."""
+        """The window sizes that get a group of pages: those for which that halves the memory."""
         windows = {
             spec.window for spec in self.specs if isinstance(spec, PagedSpec) and spec.window
         }
@@ -44,7 +44,7 @@ class CacheLayout:
 
     @cached_property
     def snapshots(self) -> int:
-        """How many are kept. With none, a sequence can resume from any token of its pages."""
+        """How many snapshots are kept. A model with none can resume from any cached token."""
         has_state = any(isinstance(spec, StateSpec) for spec in self.specs)
         return self._most_snapshots if has_state or self.windows else 0
 

@@ -31,7 +31,7 @@ class PrefixMatch(NamedTuple):
 
 
 class CacheManager:
-    """It deals in the numbers of pages and slots. The tensors are in `CacheStorage`.
+    """Deals only in the numbers of pages and slots. The tensors are in `CacheStorage`.
 
     A step never changes what is committed: it writes rows past the committed ones, and recurrent
     state to a new slot. So a rejected draft token is simply not committed, a lost step can run
@@ -111,12 +111,12 @@ class CacheManager:
         return min(end for end in ends if end > table.scheduled)
 
     def schedule(self, table: BlockTable, count: int) -> StateSlots:
-        """For the next tokens, which have their pages."""
+        """Reserves window pages and a state slot for the next tokens. Call `grow` first."""
         table.scheduled += count
         return self.schedule_draft(table, table.scheduled)
 
     def schedule_draft(self, table: BlockTable, end: int) -> StateSlots:
-        """The same for the token before `end`, which counts as scheduled once it is committed."""
+        """As `schedule`, for a draft token at `end - 1`. It moves the table only if committed."""
         for group, held in zip(self.windows, table.windows, strict=True):
             group.extend(held, end)
         pending = table.uncommitted_states
@@ -194,7 +194,7 @@ class CacheManager:
         return nodes
 
     def _branch_points(self, request: Request, length: int, match: PrefixMatch) -> frozenset[int]:
-        """Those that the request names, where it left an earlier one, and where a repeat would."""
+        """Where to take snapshots: as requested, after the matched prefix, and for a repeat."""
         points = (*request.branch_points, match.tokens, length - 1)
         return frozenset(point - point % PAGE_TOKENS for point in points)
 

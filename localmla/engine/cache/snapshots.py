@@ -34,7 +34,7 @@ class Snapshots:
         return self._by_node[node]
 
     def take(self, table: BlockTable) -> bool:
-        """After the table's computed tokens, which end a page. False if there is one already."""
+        """Takes a snapshot at the table's last page, which is full. False if that has one."""
         node = table.nodes[-1]
         if node in self._by_node:
             self._touch(node)
@@ -49,7 +49,7 @@ class Snapshots:
         return True
 
     def use(self, node: Node) -> Snapshot:
-        """With new references, which the caller releases."""
+        """The node's snapshot, with new references that the caller releases."""
         self._touch(node)
         return self._shared(self._by_node[node])
 

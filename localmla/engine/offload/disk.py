@@ -1,7 +1,7 @@
 """Experts that fit nowhere are read from the model's files each time that they are picked."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 from torch import Tensor
@@ -22,8 +22,10 @@ class DiskExperts:
         self._memory = allocate(2 * DISK_SLOTS * expert_bytes, torch.device("cpu"))
         self._readers = ThreadPoolExecutor(DISK_SLOTS)
         self._layouts: dict[int, MlpLayouts] = {}  # by layer
+        self._reads: list[Future[None]] = []
 
     def start(self, layer: int, picks: Tensor) -> None:
+        wait(self._reads)  # those of an interrupted step would write to the same slots
         wanted = sorted({expert for expert in picks.flatten().tolist() if expert >= self._first})
         self._entries = self._loader.inventory.experts(layer)
         if layer not in self._layouts:

@@ -51,7 +51,8 @@ class ExpertPool:
         self.addresses = addresses  # the host's copy of the table
         self.table = torch.tensor(addresses, device=cuda.device)
         self.uploads = 0
-        self._outside = addresses[:, : self.experts].flatten() == 0  # not in VRAM, nor due
+        # For each expert, whether it is neither in VRAM nor on its way there.
+        self._outside = addresses[:, : self.experts].flatten() == 0
         self._limits = np.array([slot.max_extent for slot in slots])
         self._occupants = dict.fromkeys(range(len(slots)), EMPTY)  # by slot, if it may change
         self._arriving: tuple[Upload, list[Swap]] | None = None
@@ -99,6 +100,21 @@ class ExpertPool:
             self._cuda.write(self.table, self.addresses)
         for slot in np.flatnonzero((self._limits >= pages) & (self._limits < before)).tolist():
             self._occupants[slot] = EMPTY
+
+    def recover(self) -> None:
+        """After an interruption at any point, when no page is in use.
+
+        The host's table is right at every moment, so all else is derived from it anew.
+        """
+        self._cuda.synchronize()  # an upload may be on its way into a page
+        in_vram = self.addresses[:, : self.experts].flatten()
+        by_address = {address: expert for expert, address in enumerate(in_vram.tolist())}
+        self._occupants = {
+            number: by_address.get(slot.memory.data_ptr(), EMPTY)
+            for number, slot in enumerate(self._slots)
+        }
+        self._outside, self._arriving, self._pages = in_vram == 0, None, 0
+        self._cuda.write(self.table, self.addresses)
 
     def _vacate(self, slot: int) -> None:
         if (expert := self._occupants.pop(slot)) != EMPTY:

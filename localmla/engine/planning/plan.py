@@ -48,12 +48,12 @@ class Plan:
 
     @property
     def max_drafts(self) -> int:
-        """Draft tokens in a step."""
+        """The most draft tokens in a step."""
         return 0 if self.speculate == "off" else MAX_VERIFIED_TOKENS - 1
 
     @property
     def sampled_rows(self) -> int:
-        """The most in a step."""
+        """The most tokens that one step samples."""
         return max(self.max_sequences, 1 + self.max_drafts)
 
     def cache_layout(self, architecture: Architecture) -> CacheLayout:
@@ -68,7 +68,7 @@ class Plan:
         return CacheLayout(specs, *sizes, self.shares_context, self.max_drafts)
 
     def experts_in_vram(self, footprint: Footprint) -> float:
-        """Their share when the context is full."""
+        """The share of the experts that VRAM holds when the context is full."""
         if not self.gpu_layers or not footprint.experts:
             return float(bool(self.gpu_layers))
         cached = self.expert_slots / footprint.moe_layers

@@ -59,7 +59,7 @@ def cpu_runner(
     storage, io = _storage(weights, plan, stages), BlockingIo(stages[-1].device)
     eager = _eager_executor(weights, plan, stages, storage, io, offloader, runs_ahead=False)
     executor = CpuReplayExecutor(eager, kernels, replays=not offloader and weights.trace is None)
-    return Runner(plan, eager, executor, drafts_change_no_bit=not offloader)
+    return Runner(plan, eager, executor, is_draft_invariant=not offloader)
 
 
 def gpu_runner(

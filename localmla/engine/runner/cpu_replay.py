@@ -28,7 +28,7 @@ class _Recorded(NamedTuple):
 
 
 class CpuReplayExecutor:
-    """Walking the layers in Python would take a sixth of a small model's step."""
+    """The CPU's form of a CUDA graph. Python would take a sixth of a small model's step."""
 
     def __init__(self, eager: EagerExecutor, kernels: CpuKernels, replays: bool) -> None:
         """Steps that need the host between layers cannot be replayed, and run eagerly."""

@@ -36,7 +36,7 @@ class DecodeBatch:
         self._eager.io.write(self._words, self._pack(entries))
 
     def run_layers(self, offloader: Offloader | None) -> tuple[Activations, Tensor]:
-        """Up to the logits."""
+        """Runs the layers and the head, and returns the logits too."""
         activations = self._eager.run_layers(self._rows, self._spans, offloader)
         return activations, self._eager.model.logits(activations.hidden)
 
@@ -47,7 +47,7 @@ class DecodeBatch:
         return tokens
 
     def run_mtp(self) -> Tensor:
-        """Without any of the layer's experts that are in RAM."""
+        """Runs the MTP layer, leaving out any of its experts that are in RAM."""
         return self._eager.run_mtp(self._rows, self._spans, offloads=False)
 
     def _pack(self, entries: list[ScheduledTokens]) -> np.ndarray:
@@ -133,7 +133,7 @@ def decode_sizes(plan: Plan) -> list[int]:
 
 
 def draft_sizes(plan: Plan) -> list[int]:
-    """Of a pass through the MTP layer, which has a token for each sequence that speculates."""
+    """The batch sizes of the MTP layer, which gets a token from each sequence that speculates."""
     return powers_of_two(min(plan.max_sequences, MAX_VERIFIED_TOKENS // 2)) if plan.uses_mtp else []
 
 

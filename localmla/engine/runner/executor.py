@@ -39,7 +39,7 @@ class Executor(Protocol):
 
 
 class EagerExecutor:
-    """It can run any step. The other executors record its calls, and replay them for decode."""
+    """Runs any step. The other executors record its calls, and replay them for decode."""
 
     def __init__(
         self,

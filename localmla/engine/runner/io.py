@@ -21,7 +21,7 @@ class Io(Protocol):
         """A tensor in RAM, which is valid after the wait for a later `fence`."""
 
     def fence(self, sleeps: bool) -> "Fence":
-        """After all that is queued. A wait for it leaves the core to others if it `sleeps`."""
+        """Marks the end of all that is queued. A wait for the mark spins, unless it `sleeps`."""
 
 
 class Fence(Protocol):

@@ -29,7 +29,7 @@ PendingOutput = Callable[[], StepOutput]  # waits until the step has run
 
 
 class Runner:
-    """It joins an input batch, a sampler and an executor. `assembly.py` chooses them."""
+    """Joins an input batch, a sampler and an executor. `assembly.py` chooses them."""
 
     def __init__(
         self,
@@ -37,10 +37,10 @@ class Runner:
         eager: EagerExecutor,
         executor: Executor,
         offload: "OffloadManager | None" = None,
-        drafts_change_no_bit: bool = False,
+        is_draft_invariant: bool = False,
     ) -> None:
-        """`drafts_change_no_bit` says that a token's logits do not depend on drafts beside it."""
-        self.plan, self.offload, self.drafts_change_no_bit = plan, offload, drafts_change_no_bit
+        """`is_draft_invariant` says that a token's logits do not depend on drafts beside it."""
+        self.plan, self.offload, self.is_draft_invariant = plan, offload, is_draft_invariant
         self.model, self.sampler, self.mtp = eager.model, eager.sampler, eager.mtp
         self._inputs, self._io, self._executor = eager.inputs, eager.io, executor
 
@@ -84,6 +84,11 @@ class Runner:
         in_vram = np.zeros(uses.shape, bool)
         in_vram[:, : self.plan.resident_experts] = self.plan.gpu_layers > 0
         return ExpertReport(uses, in_vram, hits=int(uses[in_vram].sum()))
+
+    def recover(self) -> None:
+        """After an interrupted step. The cache starts empty, but the experts stay in VRAM."""
+        if self.offload:
+            self.offload.pool.recover()
 
     def close(self) -> None:
         """Stops whatever still uses the weights."""
@@ -138,7 +143,7 @@ class Runner:
         return scores
 
     def _all_logits(self, hidden: Tensor) -> Tensor:
-        """In RAM, since a whole chunk's logits would not fit the device's plan."""
+        """Every row's logits, in RAM, since a whole chunk's would not fit the device's plan."""
         vocabulary = self.model.decoder.architecture.vocabulary
         logits = torch.empty(len(hidden), vocabulary, dtype=torch.float32)
         for rows, target in zip(hidden.split(LOGIT_ROWS), logits.split(LOGIT_ROWS), strict=True):

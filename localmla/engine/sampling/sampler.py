@@ -17,14 +17,14 @@ from localmla.engine.scheduler.step import ScheduledTokens, Step
 from localmla.platform.allocation import threadless
 
 GREEDY_PARAMS = Sampling().params(0.0)
-_ANY_TOKEN = -1  # a word of a mask
+_ANY_TOKEN = -1  # as a word of a grammar's mask: every bit is set
 
 
 class Sampler:
     """Its slots are those of the sequences, then one for padding, then one for each draft token.
 
-    A draft token's slot is its sequence's, as that would be had the drafts up to it been sampled.
-    So every position is sampled exactly as without speculation.
+    A draft token's slot is a copy of its sequence's, with the draft tokens up to it counted as
+    sampled. So every position is sampled exactly as without speculation.
     """
 
     def __init__(
@@ -47,16 +47,16 @@ class Sampler:
         self._accepted: dict[int, int] = {}  # by slot, the slot of its last accepted draft token
 
     def prepare_sequences(self, step: Step) -> None:
-        """Before the step's layers are launched."""
+        """Fills new sequences' slots, and writes masks. Call it before launching the layers."""
         for entry in step.scheduled:
             slot, mask = entry.sampler_slot, entry.grammar_mask
             if self._owners.get(slot) is not entry.table:
-                self._begin(entry)
+                self._fill_slot(entry)
             if entry.params and mask is not None:
                 self._write(self.state.allowed[slot], mask)
 
     def prepare_drafts(self, step: Step) -> None:
-        """After the step's layers are launched, so that a GPU works meanwhile."""
+        """Fills the draft tokens' slots. Call it after the layers, which a GPU runs meanwhile."""
         while self._accepted:
             slot, draft_slot = self._accepted.popitem()
             seen = threadless(self.state.seen)
@@ -76,14 +76,14 @@ class Sampler:
         seen[first:end], bias[first:end], allowed[first:end] = seen[slot], bias[slot], _ANY_TOKEN
         for row, token in enumerate(tokens, first):
             counts = seen[row:end, token]
-            counts += 2
+            counts += 2  # the lowest bit is for the prompt
 
     def accept(self, draft: ScheduledTokens) -> None:
         """Its sequence goes on from the token that was sampled after this draft token."""
         self._accepted[draft.table.slot] = draft.sampler_slot
 
     def rewind(self) -> None:
-        """After a lost step, each slot is filled anew from the tokens that its sequence has."""
+        """Before a step runs again: each slot will be filled anew from its sequence's tokens."""
         self._owners.clear()
 
     def inputs(self, tokens: Tensor, slots: Tensor) -> Tensor:
@@ -100,11 +100,11 @@ class Sampler:
         return tokens
 
     def likeliest(self, logits: Tensor, slots_like: Tensor) -> Tensor:
-        """By the kernel, in the slot for padding, since torch's `argmax` would wake threads."""
+        """Each row's argmax, by the kernel: torch's would wake threads that spin against ours."""
         slots = torch.full_like(slots_like, self._padding_slot)
         return self._kernels.sample(logits, self._greedy[: len(logits)], slots, self.state)
 
-    def _begin(self, entry: ScheduledTokens) -> None:
+    def _fill_slot(self, entry: ScheduledTokens) -> None:
         sequence, slot, vocabulary = entry.sequence, entry.sampler_slot, self.state.seen.shape[1]
         seen, bias = np.zeros(vocabulary, np.int32), np.zeros(vocabulary, np.float32)
         seen[np.asarray(sequence.request.prompt)] = 1

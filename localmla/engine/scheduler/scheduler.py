@@ -18,7 +18,11 @@ _OLDEST_PREFILL_SHARE = 4  # the oldest prompt gets at least 1/4 of a step's pre
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence is preempted."""
+    """First come, first served. When pages run out, the newest sequence is preempted.
+
+    A sequence that moves between `waiting` and `running` joins the one before it leaves the other,
+    so that the engine finds it after Ctrl-C.
+    """
 
     def __init__(self, plan: Plan, cache: CacheManager, preemptions: int = 0) -> None:
         self.cache, self._plan, self._preemptions = cache, plan, preemptions
@@ -62,7 +66,7 @@ class Scheduler:
         return Step(scheduled, [], self.cache.pages.extent)
 
     def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
-        """How many can follow its scheduled token. Nobody is preempted for a draft token."""
+        """How many draft tokens fit after the sequence's scheduled token, with no preemption."""
         table = self.running[sequence]
         end = min(table.scheduled + wanted, sequence.max_length)
         self.cache.grow(table, end)
@@ -100,7 +104,7 @@ class Scheduler:
             self._may_admit = True
 
     def reschedule(self, lost: Step) -> Step | None:
-        """A lost step without its draft tokens, and without sequences whose pages have gone."""
+        """For a step that must run again: it loses its drafts, and sequences that have left."""
         live = filter(self._is_live, lost.scheduled)
         kept = [entry._replace(grammar_mask=entry.sequence.grammar_mask) for entry in live]
         for entry in [entry for entry in lost.scheduled if not self._is_live(entry)] + lost.drafts:
@@ -158,15 +162,16 @@ class Scheduler:
             match = self.cache.match(keys[:reusable])
             if self._is_being_prefilled(keys, min(match.tokens + PAGE_TOKENS, reusable + 1)):
                 continue
-            growing = sum(
-                len(t.pages) * PAGE_TOKENS < s.max_length for s, t in self.running.items()
-            )
-            if not (table := self.cache.allocate(request, keys, match, spared_pages=growing)):
+            if not (table := self.cache.allocate(request, keys, match, self._growing_sequences())):
                 return
-            self.waiting.remove(sequence)
             self.running[sequence] = table
+            self.waiting.remove(sequence)
             if sequence.cached_tokens is None:
                 self.cache.restore(table)
+
+    def _growing_sequences(self) -> int:
+        """How many may need another page. Admission spares one page for each."""
+        return sum(len(t.pages) * PAGE_TOKENS < s.max_length for s, t in self.running.items())
 
     def _is_being_prefilled(self, keys: list[int], count: int) -> bool:
         """Whether a running sequence is about to put the first `count` keys into the cache."""
@@ -177,11 +182,11 @@ class Scheduler:
         )
 
     def _make_room(self, sequence: Sequence, table: BlockTable) -> bool:
-        """For one more token. False if the sequence must sit this step out, or was preempted."""
+        """Finds a page for one more token. False if the sequence must wait, or was preempted."""
         while sequence in self.running and not self.cache.grow(table, table.scheduled + 1):
             if any(other.copy_source for other in self.running.values()):
-                return False  # that page is about to be idle
-            self.remove(newest := next(reversed(self.running)))
-            self.waiting.appendleft(newest)
-            self._preemptions += 1
+                return False  # the page that another copies from will be idle after this step
+            self.waiting.appendleft(newest := next(reversed(self.running)))
+            self.cache.free(self.running.pop(newest))
+            self._preemptions, self._may_admit = self._preemptions + 1, True
         return sequence in self.running

@@ -47,14 +47,14 @@ class Sequence:
         return len(self.request.prompt) + self.max_tokens - 1
 
     def set_sampling(self, sampling: Sampling) -> None:
-        """From the next step that is launched on."""
+        """Changes the sampling parameters, from the next step that is launched."""
         if sampling.seed != self.sampling.seed:
             self._random.seed(sampling.seed)
             del self._draws[len(self.output) + self.in_flight :]  # drawn for draft tokens
         self.sampling = sampling
 
     def params_at(self, position: int) -> tuple[float, ...]:
-        """For sampling the token there. After a rejected draft or a lost step, the draw repeats."""
+        """The sampler's input for a position. Its random draw is the same each time it is asked."""
         number = position - len(self.request.prompt)
         while number >= len(self._draws):
             self._draws.append(self._random.random())
@@ -67,7 +67,7 @@ class Sequence:
         self.output.append(sampled)
 
     def inputs(self, start: int, count: int) -> list[int]:
-        """While a step runs ahead, its one input is still on the device."""
+        """The tokens to run, or `LAST_SAMPLED` for a step that runs ahead of its input."""
         return self.tokens[start : start + count] or [self._next_input(LAST_SAMPLED)]
 
     def summary(self, reason: FinishReason) -> Finished:

@@ -14,7 +14,7 @@ class ScheduledTokens(NamedTuple):
     start: int  # the position of the first
     tokens: list[int]
     states: StateSlots
-    params: tuple[float, ...] | None  # to sample after the last; None in the middle of a prompt
+    params: tuple[float, ...] | None  # the sampling parameters; None in the middle of a prompt
     sampler_slot: int  # the table's slot, or for a draft token a spare one
     grammar_mask: Any  # for the token sampled. A step that runs ahead takes the last one known
     copy: PageCopy | None = None  # to be made before these tokens run

@@ -17,10 +17,10 @@ RunMtp = Callable[[list[ScheduledTokens], int], list[int]]  # as `Runner.draft`
 
 class Drafter(Protocol):
     def chances(self, sequence: Sequence, most: int) -> list[float]:
-        """That each token it could draft is accepted, given that those before it are."""
+        """The chance that each draft token is accepted, given that those before it are."""
 
     def draft(self, counts: Mapping[Sequence, int], step: Step) -> dict[Sequence, list[int]]:
-        """So many tokens, to follow the one that each sequence has in this step."""
+        """For each sequence, so many draft tokens to follow its token in this step."""
 
     def note_token(self, sequence: Sequence, token: int) -> None:
         """Called for each token of a reply, in turn."""

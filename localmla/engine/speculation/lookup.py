@@ -31,7 +31,7 @@ class PromptLookup:
             self._search()
 
     def chances(self, count: int) -> list[float]:
-        """That each draft token is accepted, given that those before it are."""
+        """The chance that each draft token is accepted, given that those before it are."""
         lengths = range(self._matched, self._matched + count) if self._matched else ()
         return [self._rates.of(_kind(length)) for length in lengths]
 

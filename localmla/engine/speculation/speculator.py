@@ -17,7 +17,7 @@ from localmla.engine.speculation.costs import ASSUMED_COST, StepCosts, StepShape
 from localmla.engine.speculation.drafters import Drafter, LookupDrafter, MtpDrafter, RunMtp
 from localmla.errors import LocalmlaError
 
-_WORTHWHILE = 1.05  # a smaller gain may be the noise of the clock
+_WORTHWHILE = 1.05  # the least speed-up to draft for; a smaller one may be the noise of the clock
 
 
 class _Choice(NamedTuple):
@@ -40,16 +40,14 @@ class Speculator:
         self._last_step_s = 0.0
 
     @classmethod
-    def for_plan(
-        cls, plan: Plan, run_mtp: RunMtp, drafts_change_no_bit: bool
-    ) -> "Speculator | None":
+    def for_plan(cls, plan: Plan, run_mtp: RunMtp, is_draft_invariant: bool) -> "Speculator | None":
         drafters: dict[str, Drafter] = {}
         if plan.speculate in ("auto", "lookup"):
             drafters["lookup"] = LookupDrafter()
         if plan.uses_mtp:
             drafters["mtp"] = MtpDrafter(run_mtp)
         # With experts in RAM, a reply varies with their places anyway.
-        keeps_repeatable = not drafts_change_no_bit and not plan.caches_experts
+        keeps_repeatable = not is_draft_invariant and not plan.caches_experts
         return cls(drafters, plan.speculate == "auto", keeps_repeatable) if drafters else None
 
     def needs_tokens_of(self, step: Step) -> bool:
