@@ -71,9 +71,9 @@ def test_an_export_is_kept_until_its_model_changes_or_goes(installed, home):
     assert Checkpoint(first) and kept_export(first, Reporter()) == first
     written = (first / "config.json").stat().st_mtime_ns
     assert (kept_export(installed, Reporter()) / "config.json").stat().st_mtime_ns == written
-    change_json(installed / "config.json", max_position_embeddings=999)
+    change_json(installed / "config.json", max_position_embeddings=999_999)
     second = kept_export(installed, Reporter())
-    assert Checkpoint(second).architecture.max_context == 999 and not first.exists()
+    assert Checkpoint(second).architecture.max_context == 999_999 and not first.exists()
     localmla_here("rm", "mine", "--json").json()
     assert not list(home.rglob("*.safetensors"))
 
