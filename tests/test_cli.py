@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import SHAPES
 from localmla.store.catalogue import catalogue
+from localmla.store.revisions import Revisions
 from localmla.tui.terminal import Terminal, printable, write
 from tests.support.cli import command, environment, localmla, localmla_here
 from tests.support.hub import COMMIT, REPOSITORY, Hub
@@ -248,6 +249,6 @@ def test_bench_replays_a_trace(tiny_original, tmp_path):
 
 def test_rm_takes_leftovers_before_the_model(tiny_chat):
     folder = Path(localmla("pull", tiny_chat, "--json").json()["path"])
-    (folder.parent / "download").mkdir()
-    (folder.parent / "download/shard").write_bytes(b"x")
+    download = Revisions(folder.parent / "download").claim(COMMIT, ["shard"])
+    (download / "shard").write_bytes(b"x")
     assert "unfinished" in localmla("rm", "local/tiny").out and names("installed") == ["local/tiny"]

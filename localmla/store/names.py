@@ -48,10 +48,19 @@ def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
         raise ModelError(f"{path} is a file. Name the model's folder, which holds config.json.")
     if slot and "/" in slot.repository:
         return slot
-    names = known_names()
-    near = suggestion(text.partition(":")[0], names) or suggestion(text.replace(":", "-"), names)
-    hint = near.strip() or "See `localmla list`."
+    hint = _suggestion_for(text).strip() or "See `localmla list`."
     raise ModelError(f"{text[:200]!r} is no catalogue name, hub org/name or folder. {hint}")
+
+
+def _suggestion_for(text: str) -> str:
+    """What follows a colon may be a scheme, or a size as in Ollama's `qwen3:30b`."""
+    names, joined = known_names(), text.replace(":", "-").lower()
+    continuations = [name for name in names if ":" in text and name.startswith(joined)]
+    return (
+        suggestion(joined, continuations, least_likeness=0)
+        or suggestion(text.partition(":")[0], names)
+        or suggestion(joined, names)
+    )
 
 
 def parse_name(name: str) -> Slot:
