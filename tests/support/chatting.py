@@ -149,6 +149,7 @@ def stand_in_engine(choose=lambda allowed: allowed[0]):
         storage=SimpleNamespace(layout=plan.cache_layout(ARCHITECTURE)),
     )
     runner = SimpleNamespace(model=model, plan=plan, runs_ahead=False, sampler=None, launch=launch)
+    runner.recover = lambda: None
     return Engine(runner)
 
 
