@@ -19,7 +19,7 @@ _TIMEOUT_NS = tl.constexpr(TIMEOUT_S * 10**9)
 
 @triton.jit
 def _publish(flag: tl.tensor, value: tl.tensor) -> None:
-    """After all that this program has written. Not an atomic, which PCIe may not carry."""
+    """Stores a flag after all of this program's writes, with no atomic: PCIe may carry none."""
     tl.debug_barrier()
     if INTERPRETED:
         tl.store(flag, value)
@@ -68,7 +68,7 @@ def _divide(
     missing = tl.load(addresses + chosen, chosen >= 0, 1) == 0
     pinned = missing & (tl.load(addresses + EXPERTS + chosen, missing, 0) != 0)
     share = tl.load(orders + 1) if USES_PCIE else 0
-    # So many, in WHOLE_SHARE, make both sides end together. The CPU reads all of a shared pick's
+    # The GPU's picks, in WHOLE_SHARE, for an equal finish. The CPU reads all of a shared pick's
     # down matrix, so what it is spared is two thirds of what the GPU takes.
     due = tl.sum(missing.to(tl.int32)) * share
     whole, part = (
@@ -78,7 +78,7 @@ def _divide(
     if tl.num_programs(0) > 1:  # the CPU joins several tokens' picks of an expert
         whole, part = (due + share) // _WHOLE_SHARE, 0
     groups = tl.minimum(part * GROUPS // _WHOLE_SHARE, GROUPS)
-    # From the last one, for the CPU foresees the first ones best.
+    # The GPU takes the last picks, since the CPU has most likely prefetched the first ones.
     place = tl.sum(pinned.to(tl.int32)) + 1 - tl.cumsum(pinned.to(tl.int32))
     taken = tl.where(pinned, tl.where(place <= whole, GROUPS, (place == whole + 1) * groups), 0)
     return taken, tl.where(missing & (taken < GROUPS), chosen + (taken << 16), -1)
