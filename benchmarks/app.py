@@ -20,10 +20,10 @@ import psutil
 from localmla.store.install import installed_folder
 from localmla.tui.chats.chat import Chat, Draft, Message
 from localmla.tui.chats.history import FILE_NAME, History
-from tests.app.scripted import tokens_of
-from tests.app.server import Server, chunk
-from tests.app.terminal import Terminal
+from tests.support.app_backend import tokens_of
 from tests.support.cli import localmla
+from tests.support.fake_server import Server, chunk
+from tests.support.terminal import Terminal
 
 TOKENS, TOKENS_PER_S, MARK_EVERY = 10_000, 1000, 20
 ROUNDS, DECODED = 5, 256

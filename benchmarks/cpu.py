@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.shapes import SHAPES
+from tests.support.published import SHAPES
 
 TURNS = 5
 

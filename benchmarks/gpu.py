@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.shapes import SHAPES
 from localmla.bench.measure import FULL_SAMPLING, Workload, measure
 from localmla.doctor.lockstep import operation_errors
 from localmla.engine.engine import Engine
@@ -22,7 +21,8 @@ from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
-from tests.kernels.conftest import triton_backend
+from tests.support.backends import triton_backend
+from tests.support.published import SHAPES
 from tests.support.shapes import SCHEMES, random_model
 
 PROMPT_TOKENS, TOKENS = 4096, 128

@@ -26,7 +26,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from benchmarks.serving_client import Client, serving
 from benchmarks.tasks import FILE, TASKS
 from localmla.chat.encoder import Encoder
 from localmla.chat.processor import ChatProcessor
@@ -37,6 +36,7 @@ from localmla.engine.options import Options
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from localmla.store.install import locate
+from tests.support.serving import Client, serving
 
 REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PASSAGE_TOKENS, SCORED, LIKELIEST = 512, slice(256, None), 256

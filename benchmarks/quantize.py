@@ -22,7 +22,6 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from benchmarks.shapes import SHAPES, cut
 from localmla.checkpoint.config import read_architecture
 from localmla.checkpoint.inventory import Inventory
 from localmla.quant.calibration import token_budget
@@ -33,6 +32,7 @@ from localmla.reporting import Reporter
 from localmla.sizes import GIB
 from localmla.store.install import quantize_into
 from localmla.store.making import Order
+from tests.support.published import SHAPES, cut
 
 GPU = torch.cuda.is_available()
 WORDS = 8192  # so many different tokens spread over all experts

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import serving_agents
-from benchmarks.serving_client import LOCALMLA, Client, serving
+from tests.support import agent_requests
+from tests.support.serving import LOCALMLA, Client, serving
 
 EVERY_KNOB = {  # as in `localmla bench`
     "temperature": 0.8,
@@ -105,7 +105,7 @@ def stream(client: Client, model: str, rounds: int) -> None:
 def turns(client: Client, _: str, rounds: int) -> None:
     pairs = []
     for _round in range(rounds):
-        notes = f"{random.random()}\n{serving_agents.instructions(100)}\nSum these rules up."
+        notes = f"{random.random()}\n{agent_requests.instructions(100)}\nSum these rules up."
         first = chat(client, notes, max_tokens=32)
         second = chat(client, notes, first.text, "Which rule matters most?", max_tokens=8)
         pairs.append((first.first_s, second.first_s))
@@ -114,15 +114,15 @@ def turns(client: Client, _: str, rounds: int) -> None:
 
 def agents(client: Client, _: str, _rounds: int) -> None:
     forced = {"max_tokens": 64, "tool_choice": {"type": "any"}}
-    first = client.json("/v1/messages", serving_agents.claude_code(100) | forced)
-    second = client.json("/v1/messages", serving_agents.claude_code(100, first["content"]) | forced)
+    first = client.json("/v1/messages", agent_requests.claude_code(100) | forced)
+    second = client.json("/v1/messages", agent_requests.claude_code(100, first["content"]) | forced)
     sent = first["usage"]["input_tokens"] + first["usage"]["cache_read_input_tokens"]
     reused = second["usage"]["cache_read_input_tokens"]
     report("Claude Code: reused in turn two, and turn one's prompt", "tokens", [(reused, sent)])
 
     forced = {"max_output_tokens": 64, "tool_choice": "required"}
-    first = client.json("/v1/responses", serving_agents.codex(100) | forced)
-    second = client.json("/v1/responses", serving_agents.codex(100, first["output"]) | forced)
+    first = client.json("/v1/responses", agent_requests.codex(100) | forced)
+    second = client.json("/v1/responses", agent_requests.codex(100, first["output"]) | forced)
     sent = first["usage"]["input_tokens"]
     reused = second["usage"]["input_tokens_details"]["cached_tokens"]
     report("Codex: reused in turn two, and turn one's prompt", "tokens", [(reused, sent)])
@@ -168,8 +168,8 @@ def schemas(client: Client, _: str, _rounds: int) -> None:
 @contextlib.contextmanager
 def random_v2_lite() -> Iterator[str]:
     """With a word for every token, so that each is sent as it would be from a real model."""
-    from benchmarks.shapes import SHAPES
     from benchmarks.startup import write_v2_lite
+    from tests.support.published import SHAPES
 
     with tempfile.TemporaryDirectory() as folder:
         write_v2_lite(Path(folder))

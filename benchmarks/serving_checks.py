@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving_client import serving
+from tests.support.serving import serving
 
 CAPITALS = dict(
     pair.split(":")

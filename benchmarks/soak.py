@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 
 from benchmarks.serving import SCHEMAS, TOPICS
-from benchmarks.serving_agents import claude_code, codex, instructions
-from benchmarks.serving_client import Server, serving
+from tests.support.agent_requests import claude_code, codex, instructions
+from tests.support.serving import Server, serving
 
 CLIENTS, CONTEXT, LEAVING_SHARE = 12, 2048, 0.3
 MOST_GROWTH = 0.02  # of memory, from the second quarter of the run to the last

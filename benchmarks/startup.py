@@ -13,10 +13,10 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from benchmarks.shapes import SHAPES
 from localmla.checkpoint.inventory import Inventory
 from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import quantization_config, tensors_of
+from tests.support.published import SHAPES
 from tests.support.shapes import random_model
 from tests.support.tiny import write_tokenizer
 

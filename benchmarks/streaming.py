@@ -21,13 +21,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.shapes import SHAPES, cut
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.settings import Settings
 from localmla.files import folder_bytes, written_bytes
 from tests.support.cli import command, environment
 from tests.support.hub import REPOSITORY, Files, Hub
+from tests.support.published import SHAPES, cut
 from tests.support.tiny import write_json, write_tokenizer
 
 CHUNK_BYTES = 2**18

@@ -22,7 +22,7 @@ FLAGS = [
 TESTS = [
     "tests/faults/test_hostile_models.py",
     "tests/kernels",
-    "tests/test_offload.py::test_no_forecast_changes_a_bit_of_the_answer",
+    "tests/engine/test_offload.py::test_no_forecast_changes_a_bit_of_the_answer",
     "-k",
     "not (triton or cards or granite_layer)",
 ]

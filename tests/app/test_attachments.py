@@ -14,8 +14,8 @@ from PIL import Image
 from localmla.errors import InputError
 from localmla.text import decode_text
 from localmla.tui.chats.attachments import MAX_BYTES, read_attachment
-from tests.app.scripted import Scripted
 from tests.app.window import window
+from tests.support.app_backend import Scripted
 
 
 def picture(kind):

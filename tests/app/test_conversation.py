@@ -6,8 +6,8 @@ import pytest
 
 from localmla.chat.updates import Reasoning
 from localmla.errors import ModelError
-from tests.app.scripted import Scripted
 from tests.app.window import stored, window
+from tests.support.app_backend import Scripted
 
 pytestmark = pytest.mark.anyio
 

@@ -12,8 +12,8 @@ from localmla.errors import ResourceError
 from localmla.tui.chats import history as history_module
 from localmla.tui.chats.attachments import Attachment
 from localmla.tui.chats.chat import Chat, Draft, Message
-from tests.app.scripted import Scripted
 from tests.app.window import stored, window
+from tests.support.app_backend import Scripted
 
 
 def files_with(words, home):

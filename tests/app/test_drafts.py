@@ -8,8 +8,8 @@ from localmla.errors import ModelError
 from localmla.tui.chats.attachments import Attachment
 from localmla.tui.chats.chat import Draft
 from localmla.tui.chats.drafts import Drafts
-from tests.app.scripted import Scripted
 from tests.app.window import stored, window
+from tests.support.app_backend import Scripted
 
 pytestmark = pytest.mark.anyio
 

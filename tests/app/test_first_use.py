@@ -9,9 +9,9 @@ from localmla.errors import ModelError
 from localmla.tui.backends.backend import Offer
 from localmla.tui.backends.finding import find_server
 from localmla.tui.backends.remote import RemoteBackend
-from tests.app.scripted import Scripted
-from tests.app.server import Server
 from tests.app.window import stored, window
+from tests.support.app_backend import Scripted
+from tests.support.fake_server import Server
 
 pytestmark = pytest.mark.anyio
 

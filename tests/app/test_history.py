@@ -13,8 +13,8 @@ from localmla.tui.chats import attachments
 from localmla.tui.chats.attachments import Attachment, read_attachment
 from localmla.tui.chats.chat import Chat, Message
 from localmla.tui.chats.history import FILE_NAME, History
-from tests.app.scripted import Scripted
 from tests.app.window import restore_first_history, stored, window
+from tests.support.app_backend import Scripted
 
 
 def test_schema_1_keeps_opening():

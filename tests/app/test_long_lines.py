@@ -5,8 +5,8 @@ import random
 import pytest
 
 from localmla.tui.widgets import long_lines
-from tests.app.scripted import Scripted
 from tests.app.window import window
+from tests.support.app_backend import Scripted
 
 pytestmark = pytest.mark.anyio
 LONGEST_PIECE = 3 * long_lines.PIECE_CHARACTERS

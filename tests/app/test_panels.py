@@ -7,8 +7,8 @@ import pytest
 from localmla.tui.backends.backend import Offer
 from localmla.tui.chats.knobs import PRESETS
 from localmla.tui.drawing.look import DARK
-from tests.app.scripted import Scripted
 from tests.app.window import LARGE, stored, window
+from tests.support.app_backend import Scripted
 
 pytestmark = pytest.mark.anyio
 

@@ -15,11 +15,11 @@ from localmla.engine.options import Options
 from localmla.store.catalogue import Listing
 from localmla.tui.backends import local
 from localmla.tui.chats.chat import Chat, Draft, Message
-from tests.app.server import Server, chunk
-from tests.app.terminal import Terminal
 from tests.app.window import LARGE, stored, window
 from tests.support.cli import localmla_here
+from tests.support.fake_server import Server, chunk
 from tests.support.hub import REPOSITORY, Hub
+from tests.support.terminal import Terminal
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from localmla.reporting import Reporter
 from localmla.tui.backends.finding import find_server
 from localmla.tui.backends.remote import RemoteBackend
 from localmla.tui.chats.chat import Chat, Message
-from tests.app.scripted import Scripted
-from tests.app.server import Server, chunk
 from tests.app.window import LARGE, window
+from tests.support.app_backend import Scripted
+from tests.support.fake_server import Server, chunk
 
 pytestmark = pytest.mark.anyio
 END = chunk(finish_reason="stop")

@@ -11,8 +11,8 @@ from localmla.reporting import Reporter
 from localmla.tui.backends import remote
 from localmla.tui.backends.remote import RemoteBackend
 from localmla.tui.chats.chat import Chat, Message
-from tests.app.server import Server, chunk
 from tests.app.window import window
+from tests.support.fake_server import Server, chunk
 
 pytestmark = pytest.mark.anyio
 

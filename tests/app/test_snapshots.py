@@ -7,8 +7,8 @@ from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
 from localmla.store.catalogue import catalogue
 from localmla.tui.backends import local
-from tests.app.scripted import Scripted
 from tests.app.window import LARGE, SMALL, restore_first_history, window
+from tests.support.app_backend import Scripted
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("size", [SMALL, LARGE], ids=str)]
 

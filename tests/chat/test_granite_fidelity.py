@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from benchmarks import fidelity_cases as cases
-from benchmarks.fidelity import Model, is_valid
+from tests.support import fidelity_cases as cases
+from tests.support.fidelity import Model, is_valid
 
 pytestmark = pytest.mark.granite
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.families import FAMILIES
 from localmla.checkpoint.inventory import Inventory
@@ -19,6 +18,7 @@ from tests.support.cli import localmla_here
 from tests.support.compare import typical_error
 from tests.support.exporting import TOKENS, exported
 from tests.support.parity import check_parity
+from tests.support.published import SHAPES
 from tests.support.tiny import change_json, logits_of, tiny, write_model, write_tokenizer
 
 # As Qwen3's model card has it.

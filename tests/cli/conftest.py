@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.shapes import SHAPES
 from localmla.store import catalogue
+from tests.support.published import SHAPES
 from tests.support.tiny import write_json
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.serving_client import serving
 from localmla.cli import chat
 from localmla.cli.settings import ENGINE_KEYS, KEYS, SAMPLING_KEYS, Settings
 from localmla.errors import InputError
@@ -20,6 +19,7 @@ from localmla.tui.backends import local
 from scripts import commands_page
 from tests.support.cli import environment, localmla_here
 from tests.support.hub import REPOSITORY, Hub
+from tests.support.serving import serving
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/settings-1"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -9,16 +9,16 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import localmla
-from benchmarks.serving_client import serving
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.options import Options
 from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
-from tests.app.terminal import Terminal
 from tests.server.support import Port
 from tests.support import cli
 from tests.support.compare import divergence, error
+from tests.support.serving import serving
+from tests.support.terminal import Terminal
 from tests.support.tiny import logits_of
 
 pytestmark = pytest.mark.xdist_group("smollm2")

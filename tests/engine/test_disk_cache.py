@@ -23,12 +23,12 @@ from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import disk_cache, start_engine
 from localmla.reporting import Reporter
+from tests.checkpoint.test_families import LONG_ROPE
 from tests.support.cli import localmla_here
 from tests.support.engines import eager_copy
 from tests.support.mtp import Predicting
 from tests.support.shapes import random_model
 from tests.support.tiny import tiny, write_model
-from tests.test_families import LONG_ROPE
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MLA = FIXTURES / "format-1"

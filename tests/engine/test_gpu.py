@@ -12,7 +12,6 @@ import time
 import pytest
 import torch
 
-from benchmarks.shapes import cut
 from localmla import Token
 from localmla.engine.options import Options
 from localmla.engine.planning.planner import CUDA_CONTEXT_BYTES
@@ -26,6 +25,7 @@ from tests.support.cli import localmla
 from tests.support.compare import typical_error
 from tests.support.drafting import Oracle, drafting_with
 from tests.support.engines import CountingGrammar
+from tests.support.published import cut
 from tests.support.shapes import SCHEMES, random_model
 
 pytestmark = pytest.mark.gpu

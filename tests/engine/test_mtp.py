@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 
-from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine import startup
 from localmla.engine.kernels.batch import Span
@@ -29,6 +28,7 @@ from tests.support.cli import localmla_here
 from tests.support.cuda import FakeCuda
 from tests.support.engines import TEXT, answers, tokens_of
 from tests.support.mtp import Predicting, sentences
+from tests.support.published import SHAPES
 from tests.support.sources import inventory_of
 from tests.support.tiny import write_json, write_tokenizer
 

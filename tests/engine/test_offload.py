@@ -47,7 +47,7 @@ from localmla.platform.allocation import PAGE_BYTES, Arena
 from localmla.quant.random_weights import RandomWeights
 from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
-from tests.kernels.conftest import triton_backend
+from tests.support.backends import triton_backend
 from tests.support.compare import error
 from tests.support.cuda import FakeCuda, skip_kernel, some_cuda
 from tests.support.engines import answers, tokens_of

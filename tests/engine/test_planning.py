@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
 from localmla.engine import startup
@@ -24,6 +23,7 @@ from localmla.platform.memory import available_ram
 from localmla.quant.recipe import recipe_format
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, parse_size
+from tests.support.published import SHAPES
 
 
 @functools.cache

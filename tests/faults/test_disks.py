@@ -6,13 +6,13 @@ import pytest
 
 from localmla.tui.chats.chat import Chat, Message
 from localmla.tui.chats.history import FILE_NAME
-from tests.app.server import Server
-from tests.app.terminal import Terminal
 from tests.app.window import stored
 from tests.faults import disk as disks
 from tests.faults.forked import SHARES_FORKS, forked
 from tests.faults.making import model_files, prepare
 from tests.faults.support import NAME, RUN, content, seeded, worked
+from tests.support.fake_server import Server
+from tests.support.terminal import Terminal
 
 pytestmark = [
     SHARES_FORKS,

@@ -15,12 +15,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import localmla
-from benchmarks.shapes import SHAPES
 from localmla.engine.kernels.cpu.backend import instruction_sets
 from localmla.errors import LocalmlaError
 from tests.faults.support import EVERY_FORMAT, add_tokenizer, flip, mutated, seeded, worked
 from tests.support.cli import localmla_here
 from tests.support.compare import error
+from tests.support.published import SHAPES
 from tests.support.sources import (
     CASES,
     FIXTURES,

@@ -10,15 +10,15 @@ import time
 import psutil
 import pytest
 
-from benchmarks.serving_client import serving
 from localmla.store.home import Slot
-from tests.app.server import Server, chunk
-from tests.app.terminal import Terminal
 from tests.app.window import stored
 from tests.faults.forked import SHARES_FORKS, Kill, forked
 from tests.faults.making import WAYS, model_files, prepare
 from tests.faults.support import NAME, ON_THE_CPU, QUESTION, RUN, content, listed, seeded
 from tests.support.cli import environment, localmla_here
+from tests.support.fake_server import Server, chunk
+from tests.support.serving import serving
+from tests.support.terminal import Terminal
 
 pytestmark = SHARES_FORKS
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.shapes import SHAPES
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
 from localmla.chat.request import ChatMessage, GenerationRequest
@@ -35,6 +34,7 @@ from tests.faults.support import (
 from tests.support.chatting import CLOCK, WEATHER, WRITTEN, Reply, processor_of, template_for
 from tests.support.cli import localmla_here
 from tests.support.hub import Files
+from tests.support.published import SHAPES
 from tests.support.sources import (
     CASES,
     FIXTURES,

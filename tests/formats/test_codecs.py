@@ -25,9 +25,9 @@ from localmla.quant.rounding import quantize
 from localmla.reporting import Reporter
 from tests.faults.support import EVERY_FORMAT
 from tests.kernels import parts
-from tests.kernels.conftest import triton_backend
 from tests.kernels.test_experts import check_feed_forward
 from tests.kernels.test_products import check_products
+from tests.support.backends import triton_backend
 from tests.support.compare import error
 from tests.support.sources import inventory_of, micro
 

@@ -22,6 +22,7 @@ from localmla.reporting import Reporter
 from tests.engine import test_offload
 from tests.faults.support import add_tokenizer
 from tests.kernels.parts import BF16, INT4, INT8
+from tests.quant.test_calibration import TEXT, calibrated
 from tests.support.cli import localmla_here
 from tests.support.compare import error, typical_error
 from tests.support.expanded import Expanded
@@ -29,7 +30,6 @@ from tests.support.exporting import TOKENS, exported, fp32_logits
 from tests.support.shapes import formats
 from tests.support.sources import inventory_of, rounded, store, weights_of
 from tests.support.tiny import logits_of, tiny
-from tests.test_calibration import TEXT, calibrated
 
 ORDERED = Format("int4", 32, "float16", zeros=True, ordered=True)
 # The first pattern that the end of a name matches gives its format.

@@ -15,7 +15,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.shapes import cut
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
 from localmla.engine.kernels.cpu.backend import CpuKernels
@@ -33,6 +32,7 @@ from localmla.platform.allocation import Arena
 from localmla.reporting import Reporter
 from localmla.sizes import KIB
 from tests.support.cuda import FakeCuda
+from tests.support.published import cut
 from tests.support.shapes import SCHEMES, formats
 
 CARDS = {

@@ -3,8 +3,8 @@ import torch
 
 from localmla.formats.format import FP8, NF4, W8A8, WHOLE_ROW, Format
 from tests.kernels import parts
-from tests.kernels.conftest import triton_backend
 from tests.kernels.parts import AWQ, BF16, BY_CHANNEL, GPTQ, INT4, INT8, Q4_0
+from tests.support.backends import triton_backend
 from tests.support.compare import error, worst_row_error
 
 RAGGED = [

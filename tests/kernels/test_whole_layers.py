@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
 from localmla.doctor.lockstep import operation_errors
-from tests.kernels.conftest import triton_backend
+from tests.support.backends import triton_backend
 from tests.support.granite import write_layer
+from tests.support.published import SHAPES
 from tests.support.shapes import SCHEMES, random_model
 
 

@@ -16,7 +16,6 @@ import anthropic
 import openai
 import pytest
 
-from benchmarks.serving_client import Client
 from localmla.chat.markups.deepseek_v31 import BEGIN, CALL_BEGIN, CALL_END, END, SEPARATOR
 from localmla.chat.updates import Accepted, Done, Scores, Text
 from localmla.engine.events import Load
@@ -30,6 +29,7 @@ from localmla.server.service import Service
 from localmla.worker import WorkerLostError
 from tests.support import tiny
 from tests.support.scripted import ScriptedWorker
+from tests.support.serving import Client
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {

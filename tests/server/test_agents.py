@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.serving_agents import QUESTION, RESULT, claude_code, codex, instructions
 from localmla.chat.request import ChatMessage
 from localmla.server.apis.history.conversation import conversation
 from tests.server.support import CITY, HELLO, MESSAGES, RESPONSES, WEATHER, calling
+from tests.support.agent_requests import QUESTION, RESULT, claude_code, codex, instructions
 
 pytestmark = pytest.mark.xdist_group("port")
 THOUGHT = "<think>Look it up.</think>"

@@ -6,9 +6,9 @@ from typing import Literal
 import pydantic
 import pytest
 
-from benchmarks.serving_client import serving
 from tests.server.support import CITY, OLD_ROUTE, WEATHER, Port
 from tests.support.cli import environment
+from tests.support.serving import serving
 
 pytestmark = [pytest.mark.granite, OLD_ROUTE]
 MODEL = "granite-moe-1b"

@@ -11,7 +11,6 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.serving_client import serving
 from localmla.server import exchange, pool, service
 from localmla.sizes import MIB
 from tests.server.support import (
@@ -28,6 +27,7 @@ from tests.server.support import (
     who,
 )
 from tests.support.cli import environment, localmla_here
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.xdist_group("port")
 ENDLESS = {"max_tokens": 10**9, "logit_bias": {258: -100}}

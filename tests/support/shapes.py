@@ -1,12 +1,12 @@
 import functools
 import re
 
-from benchmarks.shapes import cut
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
 from localmla.formats.format import W8A8, Format
 from localmla.quant.random_weights import RandomWeights
 from localmla.quant.recipe import Recipe
+from tests.support.published import cut
 
 IMPORTED = {
     "awq": Format("int4", 128, "float16", zeros=True),

@@ -11,13 +11,13 @@ import torch
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from benchmarks.shapes import SHAPES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.settings import Settings
 from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import quantization_config, tensors_of
 from localmla.quant.rounding import quantize
+from tests.support.published import SHAPES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/sources"
 SHARDS = 8

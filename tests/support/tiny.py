@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.shapes import SHAPES
+from tests.support.published import SHAPES
 
 CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 TEMPLATE = (

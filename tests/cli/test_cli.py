@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from benchmarks.shapes import SHAPES
 from localmla.store.catalogue import catalogue
 from localmla.store.revisions import Revisions
 from localmla.tui.terminal import Terminal, printable, write
 from tests.support.cli import command, environment, localmla, localmla_here
 from tests.support.hub import COMMIT, REPOSITORY, Hub
 from tests.support.nvidia import fit_two_cards
+from tests.support.published import SHAPES
 from tests.support.tiny import change_json, write_json
 
 SHORT = ("--max-tokens", 8, "--device", "cpu", "--json")

@@ -23,7 +23,7 @@ from tests.support.tiny import change_json, logits_of, tiny, write_model
 
 INT4, INT8 = Format("int4", 32), Format("int8", 64)
 TOKENS = list(range(3, 250, 5))
-FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 def quantized(source, name="int4"):

@@ -19,7 +19,7 @@ from localmla.platform.gpu_check import GpuFacts
 from tests.support.cli import environment
 
 pytestmark = pytest.mark.xdist_group("wheel")
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PIP = sys.executable, "-m", "pip", "--quiet"
 WIDE_LEAVES = {"avx2", "avx_vnni", "avx512_vnni"}
 # AVX and its heirs all start with a v. The rest is what compilers use of SSE3 to SSE4.2 and BMI.

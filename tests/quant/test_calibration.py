@@ -9,7 +9,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.shapes import SHAPES
 from localmla.chat import template
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.config import parse_architecture
@@ -29,6 +28,7 @@ from localmla.sizes import GIB
 from tests.support import tiny
 from tests.support.cli import localmla_here
 from tests.support.compare import error
+from tests.support.published import SHAPES
 
 CPU, BOS = torch.device("cpu"), 256
 TEXT = "".join(

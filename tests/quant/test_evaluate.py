@@ -155,7 +155,9 @@ def test_a_damaged_result_is_never_returned(home):
 
 
 def test_results_of_version_1_are_still_read(home):
-    shutil.copytree(Path(__file__).parent / "fixtures" / "results-1", home / "cache" / "results-1")
+    shutil.copytree(
+        Path(__file__).parents[1] / "fixtures" / "results-1", home / "cache" / "results-1"
+    )
     assert remembered("fixture", None).tolist() == [[1, 2, 3]]
 
 

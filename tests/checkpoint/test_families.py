@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import localmla
-from benchmarks.shapes import SHAPES
 from localmla.checkpoint.reader import Checkpoint
 from tests.support.compare import error
 from tests.support.parity import TOKENS, check_parity
+from tests.support.published import SHAPES
 from tests.support.tiny import change_json, logits_of, tiny, write_model
 
 LONG_ROPE = {

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from benchmarks.shapes import SHAPES
 from localmla.chat.request import ChatMessage
 from localmla.chat.template import ChatTemplate, named_tokens, read_template
 from localmla.checkpoint.config import (
@@ -33,10 +32,11 @@ from localmla.quant.recipe import Recipe
 from localmla.store.catalogue import catalogue
 from tests.support import chatting
 from tests.support.parity import check_parity
+from tests.support.published import SHAPES
 from tests.support.tiny import change_json, shrunk, write_model
 
 NAMED_FOLDER = os.environ.get("LOCALMLA_TEST_MODELS")
-MODELS = Path(NAMED_FOLDER or Path(__file__).parents[2] / "shared/models")
+MODELS = Path(NAMED_FOLDER or Path(__file__).parents[3] / "shared/models")
 with_files = pytest.mark.skipif(
     not NAMED_FOLDER and not MODELS.is_dir(), reason="no published configs are at hand"
 )
@@ -50,7 +50,7 @@ class Facts(NamedTuple):
     a_tensor: tuple[str, tuple[int, ...]]  # of layer 3, by a name that is peculiar to the family
 
 
-# By the names of `benchmarks/shapes.py`.
+# By the names of `tests/support/published.py`.
 FACTS = {
     "v2-lite": Facts(
         "deepseek-ai/DeepSeek-V2-Lite-Chat",
@@ -108,7 +108,7 @@ FACTS = {
         ("block_sparse_moe.router.layer", (32, 1024)),
     ),
 }
-# The folders whose config runs, each with its shape in `benchmarks/shapes.py` if it has one.
+# The folders whose config runs, each with its shape in `tests/support/published.py` if it has one.
 SUPPORTED = {
     "deepseek-ai--DeepSeek-V2-Lite-Chat": "v2-lite",
     "deepseek-ai--DeepSeek-V2": None,

@@ -23,7 +23,7 @@ from tests.support.compare import error, typical_error
 from tests.support.sources import PACKED_MODEL, entries_of, inventory_of, rounded, store, weights_of
 from tests.support.tiny import tiny
 
-FORMAT_2 = Path(__file__).parent / "fixtures/format-2"
+FORMAT_2 = Path(__file__).parents[1] / "fixtures/format-2"
 INVENTORY = inventory_of(tiny("v2-lite"))
 MIXED = """\
 scheme = "int4"
