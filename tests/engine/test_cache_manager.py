@@ -107,6 +107,8 @@ class MakeBelieveRunner:
             PADDING_STATE,
         )
         is_spoilt = is_lost or self.steps - 1 in self._lost  # a step ahead reads the lost one's
+        for held, window in zip(table.windows, self.layout.windows, strict=True):
+            assert held.first_held * PAGE_TOKENS <= max(0, entry.start - window + 1)
         windows = (entry.end, *self.layout.windows)
         for rows, pages, window in zip(self._rows, table.page_lists, windows, strict=True):
             for position in range(max(0, entry.start - window + 1), entry.end):

@@ -1,8 +1,10 @@
 """Batching, formats and the Python interface."""
 
+import gc
 import random
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import localmla
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
+from localmla.engine.cache.disk.identity import Stamp
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.options import Options
 from localmla.engine.request import Request, Sampling
@@ -101,6 +104,23 @@ def test_a_closed_model_says_so(tiny_original):
         pass
     with pytest.raises(localmla.LocalmlaError, match="closed"):
         model.logits([1])
+
+
+def test_close_frees_the_weights_and_the_cache_without_the_garbage_collector(tiny_original):
+    stamp, checkpoint = Stamp.of(tiny_original), Checkpoint(tiny_original)
+    engine = start_engine(checkpoint, Options("cpu", 1, context=512), Reporter(), stamp)
+    events = engine.events(engine.submit(Request([1, 2, 3] * 100, 50)))
+    for _ in range(10):
+        next(events)
+    model = engine.runner.model
+    tensors = list(map(weakref.ref, (model.decoder.head.codes, model.storage.caches[0].rows)))
+    del model
+    gc.disable()
+    try:
+        engine.close()
+        assert all(tensor() is None for tensor in tensors)
+    finally:
+        gc.enable()
 
 
 def test_the_light_modules_import_no_torch():

@@ -5,11 +5,8 @@ import pytest
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.errors import ModelError
 from localmla.server.names import Names
+from tests.server.support import StandIn, running, serving_tiny
 from tests.support.scripted import ScriptedWorker
-
-pytest.register_assert_rewrite("tests.server.support")
-
-from tests.server.support import StandIn, running, serving_tiny  # noqa: E402
 
 
 @pytest.fixture(scope="session")
