@@ -16,7 +16,7 @@ class alignas(64) Fetcher {
     uintptr_t start, end;
   };
 
-  // From any thread. These replace the earlier ones, and those past `MOST_RUNS` are left out.
+  // Replaces the runs to fetch, leaving out those past `MOST_RUNS`. Any thread may call it.
   void assign(const std::vector<Run>& runs) {
     for (size_t i = 0; i < MOST_RUNS; ++i) {
       starts_[i].store(i < runs.size() ? runs[i].start : 0, std::memory_order_relaxed);
@@ -25,7 +25,7 @@ class alignas(64) Fetcher {
     version_.store(version_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   }
 
-  // From its own thread. False if nothing is left.
+  // Fetches a few more bytes, on the fetcher's own thread. False if nothing is left.
   bool advance() {
     if (const unsigned version = version_.load(std::memory_order_acquire); version != seen_) {
       seen_ = version, next_ = 0, left_ = {};

@@ -7,7 +7,7 @@
 namespace localmla {
 namespace {
 
-// For each thread: what it reads while a GPU attends, and what its L2 cache keeps.
+// Bytes for each thread: as many as it can read while a GPU attends, and its L2 cache can keep.
 constexpr size_t FETCHED_BYTES = 384 << 10;
 
 void add_runs(const Matrix& matrix, int first, int count, std::vector<Fetcher::Run>& runs) {

@@ -1,4 +1,4 @@
-// The single-threaded loops that each instruction set has its own build of.
+// The leaves: single-threaded inner loops, which are compiled once for each instruction set.
 #pragma once
 
 #include "types.h"

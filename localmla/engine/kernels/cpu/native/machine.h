@@ -9,7 +9,7 @@
 
 namespace localmla {
 
-// Best first.
+// The instruction sets that this processor can run, fastest first.
 std::vector<std::string> instruction_sets();
 
 struct Machine {
@@ -34,7 +34,7 @@ struct Machine {
     });
   }
 
-  // `leaves.multiply`, but for `token_by_token`.
+  // Calls `leaves.multiply`, in a way that obeys `token_by_token`.
   void multiply(const Matrix& matrix, const void* const* operands, Rows out) const;
 
   const Leaves& leaves;

@@ -28,7 +28,7 @@ class MailboxServer {
   // Announces some layers, which will post `first_ticket`, `first_ticket + 1` and so on.
   void expect(int32_t first_ticket, int tokens, int first_layer, int layers);
 
-  // The nanoseconds that it has spent on picks, how many those were, and how many it foresaw.
+  // The server's nanoseconds on picks, the number of picks, and how many of them were forecast.
   std::tuple<int64_t, double, double> totals() const { return {busy_ns_, picks_, foreseen_}; }
 
  private:

@@ -45,9 +45,9 @@ class Pool {
   ~Pool();
 
   int threads() const { return int(fetchers_.size()); }
-  // From 1 for a worker, and 0 for a caller.
+  // This thread's number: from 1 for a worker, and 0 for a caller.
   static int this_thread();
-  // A worker advances its own whenever it is idle.
+  // Each worker has a fetcher, which it advances whenever it is idle.
   Fetcher& fetcher(int thread) { return fetchers_[thread]; }
 
   // Starts `task(0)` to `task(count - 1)` in order, on all threads, the caller's included. It waits
@@ -67,7 +67,7 @@ class Pool {
   void work(int thread);
   void close();
 
-  // Read only after claiming a task, and until that is finished they cannot change.
+  // A worker reads these only after claiming a task. They cannot change until that is finished.
   Call call_ = nullptr;
   const void* task_ = nullptr;
   int count_ = 0;

@@ -9,7 +9,7 @@
 namespace localmla {
 namespace {
 
-// The index of the best merit, which is then struck out.
+// Returns the index of the highest score, and strikes that score out.
 int take_best(float* merits, int count) {
   float* best = std::max_element(merits, merits + count);
   *best = -INFINITY;

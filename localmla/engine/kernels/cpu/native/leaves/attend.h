@@ -119,7 +119,7 @@ class LoneQuery {
   }
 
  private:
-  // With so many keys as there are lanes.
+  // Takes as many keys at a time as a vector has lanes.
   SHARED_INLINE Floats dots(const float* keys, ptrdiff_t stride, int width) const {
     Floats sums[LANES] = {};
     for (int i = 0; i < width; i += LANES) {
