@@ -64,6 +64,10 @@ def test_a_seed_of_minus_one_is_random(port, route):
     assert reply(port, route, seed=5, **fields) == reply(port, route, random_seed=5, **fields)
 
 
+def test_without_do_sample_the_reply_is_greedy(port):
+    assert reply(port, CHAT, do_sample=False, temperature=100) == reply(port, CHAT, temperature=0)
+
+
 def test_every_choice_is_random_with_minus_one_and_none_with_another_seed(port):
     def choices(seed):
         fields = {"seed": seed, "n": 2, "temperature": 100, "logit_bias": {END: -100}}
@@ -202,7 +206,7 @@ REFUSED_EVERYWHERE = json.loads("""{
     "web_search_options": {}, "thread": {"type": "continue", "previous_message_id": "a"},
     "compaction": {"type": "summarize"}, "include_reasoning": false, "best_of": 2,
     "previous_response_id": "a", "prompt_cache_options": {"prewarm": true},
-    "do_sample": false, "sampling_params": {"temperature": 0}, "enable_search": true,
+    "sampling_params": {"temperature": 0}, "enable_search": true,
     "mcp_servers": [{"name": "a"}], "container": {"skills": [{}]}, "reasoning_budget": 0
 }""")
 REFUSED_ON = {

@@ -33,6 +33,7 @@ class Generation(Body):
 
     stream: bool = False
     temperature: float | None = None
+    do_sample: bool = True  # transformers and GLM; false is greedy
     top_p: float | None = None
     top_k: int | None = Field(None, ge=-1)  # vLLM's clients write -1 for off
     min_p: float | None = None
@@ -93,6 +94,8 @@ class Generation(Body):
         self, request: GenerationRequest, choice: int = 0, **changes: Any
     ) -> GenerationRequest:
         sampling = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
+        if not self.do_sample:
+            sampling["temperature"] = 0.0
         if self.top_k == -1:
             sampling["top_k"] = 0
         if self.repeat_last_n == 0:

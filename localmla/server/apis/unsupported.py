@@ -85,7 +85,6 @@ REPLY_RULES = {
     **_rules("dynatemp_range dynamic_temperature smoothing_factor", _SAMPLERS),
     **_rules("no_repeat_ngram_size epsilon_cutoff eta_cutoff penalty_alpha", _SAMPLERS),
     **_rules("top_n_sigma adaptive_target", _SAMPLERS, -1, 0),
-    **_rules("do_sample", "Set `temperature` to 0.", True),
     **_rules("guidance_scale", _SAMPLERS, 1),
     **_rules("negative_prompt", _SAMPLERS),
     **_rules("sampling_params generation_config", "Send its settings as fields of the request."),
