@@ -246,8 +246,8 @@ def test_tools_too_large_for_one_grammar_are_checked_afterwards(plain, monkeypat
     assert answer(plain, wilful(plain, said), tools=tools).calls == [
         ("weather", '{"city": "Oslo"}')
     ]
-    with pytest.raises(InputError, match=r"call of weather .* \$\.city"):
-        answer(plain, wilful(plain, said.replace('"Oslo"', "5")), tools=tools)
+    wrong = answer(plain, wilful(plain, said.replace('"Oslo"', "5")), tools=tools)
+    assert "call of weather breaks the schema at $.city" in wrong.done.schema_violations[0]
 
 
 def test_tools_that_take_too_long_together_are_only_checked(plain, monkeypatch):

@@ -102,7 +102,8 @@ def _shaped(text: str) -> Shaped:
 
 def scalar_rule(kind: str, rules: Keywords) -> str:
     """llguidance compiles patterns, formats and ranges itself."""
-    schema = {"type": kind, "allOf": [{keyword: value} for keyword, value in rules] or [True]}
+    parts: list[Part] = [{keyword: value} for keyword, value in rules]
+    schema = {"type": kind, "allOf": parts or [True]}
     return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}})
 
 
