@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from localmla.checkpoint.manifest import MANIFEST
+from localmla.checkpoint.manifest import MANIFEST, read_manifest
 from localmla.errors import InputError, ModelError, ResourceError
 from localmla.files import delete, disk_bytes, holding_lock, home, is_plain_folder
 from localmla.quant.recipe import DEFAULT_SCHEME
@@ -156,6 +156,8 @@ class Slot:
             if (found := self.find()) and self.scheme in (None, found.scheme):
                 _refuse_link(found.folder)
                 _refuse_link(found.folder / MANIFEST)
+                if not self.scheme:
+                    found._refuse_if_renamed()
                 exports = owned.export_files(found.folder)
                 owned.retire(found.folder)
                 return self._delete(found.name, [*owned.remains_of(found.folder), *exports])
@@ -163,6 +165,18 @@ class Slot:
                 exports = owned.export_files(self.kept.folder)
                 return self._delete(f"{self.bare_name}:{SOURCE}", [*exports, *kept])
             raise self.not_installed()
+
+    def _refuse_if_renamed(self) -> None:
+        """The user's own copy of a model looks just like one installed as `--name MODEL:OTHER`."""
+        if self.scheme == DEFAULT_SCHEME:
+            return
+        with contextlib.suppress(ModelError):  # a damaged manifest vouches for no folder
+            if (manifest := read_manifest(self.folder)) and self.in_scheme(manifest.recipe) == self:
+                return
+        raise InputError(
+            f"{self.folder} is not named for its scheme, so it may be a copy of your own. To "
+            f"remove it, name it in full: localmla rm {self.name}"
+        )
 
     def _delete(self, what: str, paths: list[Path]) -> Removal:
         freed_bytes = disk_bytes(paths)

@@ -62,6 +62,17 @@ def test_pull_refuses_a_place_that_is_the_users(file, source, hub, home):
     assert survive([theirs]) and not [name for name, _ in hub.downloads if "-of-" in name]
 
 
+def test_a_bare_name_never_removes_the_users_copy_of_a_model():
+    folder = Path(pull(NAME).json()["path"])
+    backup = shutil.copytree(folder, folder.with_name("backup"))
+    before = tree(backup)
+    rm(NAME).json()
+    assert f"localmla rm {NAME}:backup" in rm(NAME).refusal() and tree(backup) == before
+    rm(f"{NAME}:backup").json()
+    pull(f"{NAME}:w8a8").json()
+    assert rm(NAME).json() and not listed("installed")
+
+
 def test_what_the_user_added_to_a_model_stays_and_is_named(home, tmp_path):
     folder = Path(pull(NAME).json()["path"])
     theirs = plant(folder / "chat_template.jinja", folder / "lora/config.json", tmp_path / "t.json")
