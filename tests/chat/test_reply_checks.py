@@ -1,5 +1,6 @@
 """Rules that decoding cannot enforce: the rest is enforced, and they are checked afterwards."""
 
+import gc
 import json
 from enum import Enum
 from pathlib import Path
@@ -121,6 +122,10 @@ DOUBLING = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range
 )
 def test_no_schema_makes_the_check_hang(schema, value, named, plain, monkeypatch):
     assert admits(plain, json.dumps(value), schema=schema)
-    monkeypatch.setattr(validation, "MAX_CHECK_S", 0.05)
-    with pytest.raises(InputError, match=named):
-        says(plain, value, schema=schema)
+    monkeypatch.setattr(validation, "MAX_CHECK_S", 0.1)
+    gc.disable()  # one collection of the test run's heap would use that time up
+    try:
+        with pytest.raises(InputError, match=named):
+            says(plain, value, schema=schema)
+    finally:
+        gc.enable()

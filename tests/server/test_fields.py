@@ -59,8 +59,8 @@ def test_no_limit_under_one_name_leaves_the_limit_under_another(port):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_seed_of_minus_one_is_random(port, route):
-    fields = {"temperature": 100, "logit_bias": {END: -100}}
-    assert len({reply(port, route, seed=-1, **fields) for _ in range(3)}) > 1
+    fields = {"temperature": 4, "logit_bias": {A: 100, B: 100}}  # a coin for each token
+    assert len({reply(port, route, seed=-1, **fields) for _ in range(5)}) > 1
     assert reply(port, route, seed=5, **fields) == reply(port, route, random_seed=5, **fields)
 
 

@@ -39,10 +39,13 @@ class Checker:
     def problem(self, value: Any) -> str | None:
         """What is wrong with the value, and at which field."""
         _deadline_s.set(self._deadline_s)
+        errors: list[ValidationError] = []
         try:
-            error = best_match(self._validator.iter_errors(value))
+            errors.extend(self._validator.iter_errors(value))
         except (TimeoutError, RecursionError):
-            return "$ is too much work to check"
+            if not errors:
+                return "$ is too much work to check"
+        error = best_match(errors)
         return None if error is None else f"{error.json_path[:200]}: {_shortened(error.message)}"
 
     def admits(self, part: Part, value: Any) -> bool:
