@@ -10,8 +10,6 @@ import typer
 from localmla.cli import common
 from localmla.cli.settings import Settings
 from localmla.engine.options import CHOICES, MAX_SEQUENCES
-from localmla.engine.planning.budget import Budget
-from localmla.engine.planning.planner import PlanRequest, make_plan
 from localmla.engine.request import Sampling
 from localmla.errors import InputError
 from localmla.files import expanded
@@ -72,7 +70,9 @@ def bench(
 
     from localmla.bench.measure import FULL_SAMPLING, Workload, measure, random_trace
     from localmla.engine.offload.trace import read_trace
+    from localmla.engine.planning.budget import Budget
     from localmla.engine.planning.footprint import Footprint
+    from localmla.engine.planning.planner import PlanRequest, make_plan
     from localmla.engine.startup import start_engine
 
     sampling = Sampling() if greedy else FULL_SAMPLING

@@ -1,5 +1,6 @@
 """The `localmla` command."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -25,6 +26,9 @@ from localmla.cli.completion import mend_zsh_script
 from localmla.errors import LocalmlaError
 from localmla.platform.streams import mend_standard_streams
 from localmla.tui.terminal import Terminal
+
+# At Python's default, importing torch and opening a model spend a third of a second collecting.
+_OBJECTS_PER_COLLECTION = 20_000
 
 app = typer.Typer(
     help="Run large mixture-of-experts and latent-attention models on this computer.",
@@ -71,6 +75,7 @@ app.command()(doctor.doctor)
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     mend_standard_streams()
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     mend_zsh_script()

@@ -1,19 +1,19 @@
 """`plan`: what would go where."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from localmla.cli import common
 from localmla.cli.settings import Settings
-from localmla.engine.cache.layout import bytes_per_token
 from localmla.engine.planning.budget import Budget
-from localmla.engine.planning.footprint import Footprint
-from localmla.engine.planning.plan import Plan
-from localmla.engine.planning.planner import PlanRequest, make_plan
 from localmla.errors import ResourceError
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_memory
 from localmla.store.install import shape_of
 from localmla.tui.terminal import Terminal, write_table
+
+if TYPE_CHECKING:
+    from localmla.engine.planning.footprint import Footprint
+    from localmla.engine.planning.plan import Plan
 
 
 def plan(
@@ -29,6 +29,10 @@ def plan(
     as_json: common.Json = False,
 ) -> None:
     """Show where a model would go. --vram and --ram may name memory that is not here."""
+    from localmla.engine.cache.layout import bytes_per_token
+    from localmla.engine.planning.footprint import Footprint
+    from localmla.engine.planning.planner import PlanRequest, make_plan
+
     terminal = Terminal()
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
     options = Settings.read(terminal).options(model, device=device, speculate=speculate, **memory)
@@ -53,7 +57,7 @@ def plan(
         write_table(("", ""), _rows(document, footprint))
 
 
-def _describe(chosen: Plan, footprint: Footprint) -> dict[str, Any]:
+def _describe(chosen: "Plan", footprint: "Footprint") -> dict[str, Any]:
     return {
         "fits": not chosen.experts_on_disk(footprint),
         "context": chosen.context,
@@ -67,7 +71,7 @@ def _describe(chosen: Plan, footprint: Footprint) -> dict[str, Any]:
     }
 
 
-def _rows(document: dict[str, Any], footprint: Footprint) -> list[tuple[str, str]]:
+def _rows(document: dict[str, Any], footprint: "Footprint") -> list[tuple[str, str]]:
     context, in_vram, on_disk = (
         document[k] for k in ("context", "experts_in_vram", "experts_on_disk")
     )

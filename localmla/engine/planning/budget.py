@@ -3,12 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import psutil
-
 from localmla.engine.options import Options
 from localmla.errors import InputError
 from localmla.platform import gpu
-from localmla.platform.memory import available_ram, pin_limit
+from localmla.platform.memory import available_ram, pin_limit, system_ram
 from localmla.sizes import GIB
 
 _DESKTOP_VRAM_BYTES, _DESKTOP_RAM_SHARE = 1 * GIB, 0.1  # left to other programs by default
@@ -38,6 +36,6 @@ def vram_budget(options: Options, free_bytes: int, total_bytes: int) -> int:
 
 
 def ram_budget(options: Options) -> int:
-    memory = psutil.virtual_memory()
-    spare = min(available_ram(), memory.available - int(_DESKTOP_RAM_SHARE * memory.total))
-    return options.size("ram", memory.total) or spare
+    available, total = system_ram()
+    spare = min(available_ram(), available - int(_DESKTOP_RAM_SHARE * total))
+    return options.size("ram", total) or spare
