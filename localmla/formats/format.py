@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple, NoReturn
 
 from localmla.errors import ModelError
+from localmla.formats.blocks import BLOCKS, Block
 from localmla.sizes import ceil_div, round_up
 
 Float = Literal["bfloat16", "float16", "float32"]
@@ -35,6 +36,7 @@ ELEMENTS = _Elements(
     bfloat16=Traits(1, 2),
     float16=Traits(1, 2),
     float32=Traits(1, 4),
+    **{name: Traits(b.weights, len(b.codes), integer=True) for name, b in BLOCKS.items()},
 )
 
 
@@ -57,13 +59,22 @@ class Format(NamedTuple):
     ordered: bool = False  # whether columns are stored permuted, as by GPTQ's act-order
     order_differs: bool = False  # whether a matrix that reads the same input has another order
 
+    @classmethod
+    def of_blocks(cls, element: str) -> "Format":
+        """One of ggml's types. Its group is its block, which has scales of its own kind."""
+        return cls(element, BLOCKS[element].weights)
+
+    @property
+    def block(self) -> Block | None:
+        return BLOCKS.get(self.element)
+
     @property
     def traits(self) -> Traits:
         return ELEMENTS[self.element]
 
     @property
     def bits(self) -> int:
-        """Of one code."""
+        """Of one code. For ggml's types it is rounded down."""
         traits = ELEMENTS[self.element]
         return 8 * traits.block_bytes // traits.block
 
@@ -84,7 +95,10 @@ class Format(NamedTuple):
         traits = self.traits
         codes = math.prod(shape) * traits.block_bytes // traits.block
         groups = math.prod(self.grid(*shape)) if self.quantized else 0
-        scales = groups * ELEMENTS[self.scale].block_bytes
+        if block := self.block:
+            scales = groups * block.scale_bytes + 4 * shape[0] * block.row_factor
+        else:
+            scales = groups * ELEMENTS[self.scale].block_bytes
         return codes, scales, groups * self.zeros, 4 * shape[-1] * self.ordered
 
     def stored_bytes(self, *shape: int) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from localmla.formats.codecs import codec_of
+from localmla.formats.codecs import codec_of, ggml
 from localmla.formats.format import Format, Layout
 
 
@@ -16,7 +16,8 @@ class Matrix:
     """`[rows, columns]` weights. In a plain matrix the codes are the weights themselves.
 
     Quantized codes are int32 words, which the format's codec reads. With `zeros`, a weight's level
-    is that of its code less that of its group's zero point.
+    is that of its code less that of its group's zero point. The scales of ggml's types are bytes,
+    as `blocks.py` describes.
     """
 
     codes: Tensor
@@ -30,6 +31,11 @@ class Matrix:
         return cls(weights, None, Format(str(weights.dtype).removeprefix("torch.")))
 
     @classmethod
+    def of_blocks(cls, element: str, rows: Tensor, factor: float = 1.0) -> "Matrix":
+        """From uint8 `[rows, bytes]` of ggml's blocks. Only NVFP4 takes a `factor`."""
+        return cls(*ggml.split(element, rows, factor), Format.of_blocks(element))
+
+    @classmethod
     def over(cls, memory: Tensor, layout: Layout) -> "Matrix":
         """The matrix that lies in these bytes, as a view of them."""
         rows, columns, format = layout
@@ -37,6 +43,8 @@ class Matrix:
         codes, scales, zeros, order = (memory[start : start + size] for start, size in places)
         if not format.quantized:
             return cls(codes.view(getattr(torch, format.element)).view(rows, -1), None, format)
+        if format.block:
+            return cls(codes.view(torch.int32).view(rows, -1), scales.view(rows, -1), format)
         grid = format.grid(rows, columns)
         return cls(
             codes.view(torch.int32).view(rows, -1),
@@ -48,8 +56,9 @@ class Matrix:
 
     @cached_property
     def layout(self) -> Layout:
-        rows, width = self.codes.shape
-        return Layout(rows, width * self.codes.itemsize * 8 // self.format.bits, self.format)
+        (rows, width), traits = self.codes.shape, self.format.traits
+        blocks = width * self.codes.itemsize // traits.block_bytes
+        return Layout(rows, blocks * traits.block, self.format)
 
     @property
     def rows(self) -> int:
@@ -98,6 +107,8 @@ class Matrix:
         """The weights in float32, with the columns in the inputs' order."""
         if self.scales is None:
             return self.codes.float()
+        if self.format.block:
+            return ggml.decode(self.format.element, self.codes, self.scales)
         weights = self._levels() * self._spread(self.scales)
         if self.order is None:
             return weights

@@ -12,6 +12,7 @@ from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.layouts import FormatOf
 from localmla.formats.codecs import codec_of
+from localmla.formats.codecs.ggml import random_blocks
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.recipe import recipe_format
@@ -19,7 +20,7 @@ from localmla.quant.recipe import recipe_format
 # A token's own embedding outweighs what the layers add, so routing changes from token to token.
 _EMBEDDING_SIZE = 8.0
 _SLACK = 2**20
-_DISTINCT_FLOAT_ROWS = 8192  # normal numbers are slow to draw
+_DISTINCT_ROWS = 8192  # normal numbers and valid blocks are slow to draw
 
 
 class RandomWeights:
@@ -38,6 +39,7 @@ class RandomWeights:
         self._signs = (self._words[: largest // 32 + _SLACK] & 2).sub_(1).bfloat16()
         self._codes: dict[str, Tensor] = {}  # by element
         self._scales: dict[tuple[float, str], Tensor] = {}
+        self._block_rows: dict[tuple[str, int, float], Matrix] = {}
 
     def format(self, entry: Entry) -> Format:
         return self._format_of(entry)
@@ -49,10 +51,14 @@ class RandomWeights:
         if entry.role == "embedding":
             size = _EMBEDDING_SIZE / self.architecture.embedding_scale
         if not format.quantized:
-            distinct = min(rows, _DISTINCT_FLOAT_ROWS)
+            distinct = min(rows, _DISTINCT_ROWS)
             weights = torch.randn(distinct, columns, generator=torch.Generator().manual_seed(seed))
             weights = weights.mul_(size).to(getattr(torch, format.element))
             return Matrix.plain(weights[torch.arange(rows) % distinct])
+        if format.block:
+            pool, first = self._rows_of_blocks(format, columns, size), seed % _DISTINCT_ROWS
+            fits = first + rows <= _DISTINCT_ROWS
+            return pool[first : first + rows] if fits else pool[_wrapped(first, rows)]
         codec = codec_of(format)
         scale = size / codec.random_rms, format.scale
         if scale not in self._scales:
@@ -73,3 +79,16 @@ class RandomWeights:
 
     def vector(self, entry: Entry) -> Tensor:
         return torch.full(entry.shape, 0.0 if entry.name.endswith("bias") else 1.0)
+
+    def _rows_of_blocks(self, format: Format, columns: int, size: float) -> Matrix:
+        if (key := (format.element, columns, size)) not in self._block_rows:
+            count = _DISTINCT_ROWS * columns // format.group
+            blocks = random_blocks(format.element, count, size, np.random.default_rng(columns))
+            self._block_rows[key] = Matrix.of_blocks(
+                format.element, blocks.view(_DISTINCT_ROWS, -1)
+            )
+        return self._block_rows[key]
+
+
+def _wrapped(first: int, count: int) -> Tensor:
+    return torch.arange(first, first + count) % _DISTINCT_ROWS

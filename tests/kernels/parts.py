@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import torch
 
 from localmla.checkpoint.inventory import Entry, MlpEntries
@@ -9,6 +10,7 @@ from localmla.checkpoint.layouts import mlp_layouts
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.weights import Mlps, Norm
 from localmla.formats.codecs import codec_of
+from localmla.formats.codecs.ggml import random_blocks, row_factors
 from localmla.formats.format import WHOLE_ROW, Format
 from localmla.formats.matrix import Matrix
 
@@ -23,6 +25,8 @@ def matrix(rows, columns, format, device):
     if not format.quantized:
         weights = torch.randn(rows, columns, device=device) * columns**-0.5
         return Matrix.plain(weights.to(getattr(torch, format.element)))
+    if format.block:
+        return _block_matrix(rows, columns, format).to(device)
     count, grid = 2**format.bits, format.grid(rows, columns)
     codes = torch.randint(count, (rows, columns), dtype=torch.uint8)
     size = {"fp8": 100, "nf4": 0.5}.get(format.element, count / 4)
@@ -34,6 +38,18 @@ def matrix(rows, columns, format, device):
     )
     order = torch.randperm(columns).int() if format.ordered else None
     return Matrix(codec_of(format).pack(codes), scales, format, zeros, order).to(device)
+
+
+def _block_matrix(rows, columns, format):
+    random = np.random.default_rng(torch.randint(2**31, ()).item())
+    gain = 64 if format.block.row_factor else 1
+    blocks = random_blocks(
+        format.element, rows * columns // format.group, gain / columns**0.5, random
+    )
+    result = Matrix.of_blocks(format.element, blocks.view(rows, -1))
+    if format.block.row_factor:
+        row_factors(result.scales).uniform_(0.5 / gain, 1.5 / gain)
+    return result
 
 
 def norm(width, device):

@@ -21,6 +21,8 @@ class LatentAttention(MixerSpec):
     rope: Rope
     scale: float
     latent_eps: float
+    # GGUF files hold `kv_b_proj` as two matrices, of which the keys' is transposed in each head.
+    split_kv_up: bool = False
 
     @property
     def query_width(self) -> int:
@@ -39,10 +41,16 @@ class LatentAttention(MixerSpec):
                 "q_a_layernorm.weight": (self.query_rank,),
                 "q_b_proj": (queries, self.query_rank),
             }
+        kv_up = {"kv_b_proj": (self.heads * (self.nope_width + self.value_width), self.rank)}
+        if self.split_kv_up:
+            kv_up = {
+                "k_b_proj": (self.heads * self.rank, self.nope_width),
+                "v_b_proj": (self.heads * self.value_width, self.rank),
+            }
         return shapes | {
             "kv_a_proj_with_mqa": (self.row_width, hidden),
             "kv_a_layernorm.weight": (self.rank,),
-            "kv_b_proj": (self.heads * (self.nope_width + self.value_width), self.rank),
+            **kv_up,
             "o_proj": (hidden, self.heads * self.value_width),
         }
 

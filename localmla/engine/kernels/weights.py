@@ -23,11 +23,25 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
+class SplitKvUp:
+    """MLA's `kv_up` as GGUF files hold it. The two halves may differ in format."""
+
+    keys: Matrix  # [heads * rank, nope]: each head's part is transposed
+    values: Matrix  # [heads * value, rank]
+
+    def expand(self) -> Tensor:
+        """The whole `kv_up`, in float32."""
+        heads = self.keys.rows // self.values.layout.columns
+        keys, values = (m.expand().unflatten(0, (heads, -1)) for m in (self.keys, self.values))
+        return torch.cat((keys.mT, values), 1).flatten(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
 class LatentHeads:
     spec: LatentAttention
     rope_table: Tensor  # float32 [positions, cos and sin, rope width / 2]
     latent_norm: Norm
-    kv_up: Matrix  # [heads * (nope + value), rank]
+    kv_up: Matrix | SplitKvUp  # [heads * (nope + value), rank]
 
 
 @dataclass(frozen=True, eq=False)

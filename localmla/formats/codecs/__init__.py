@@ -1,4 +1,4 @@
-"""The torch codec of each quantized element. Plain floats need none.
+"""The torch codec of each quantized element. Plain floats need none, and `ggml.py` has ggml's.
 
 A codec's decoding is the reference for its C++ and Triton counterparts, which lie in
 `engine/kernels/cpu/native/leaves/codecs/` and `engine/kernels/gpu/codecs/`.

@@ -9,7 +9,7 @@ from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import normalize
-from localmla.engine.kernels.weights import LatentHeads, Norm
+from localmla.engine.kernels.weights import LatentHeads, Norm, SplitKvUp
 from localmla.engine.model.matrices import sort_rows
 from localmla.engine.model.mixers.mixer import Cache, MixerWeights
 from localmla.formats.matrix import Matrix
@@ -28,10 +28,14 @@ class LatentMixer:
             query_norm = weights.norm("q_a_layernorm.weight", spec.latent_eps)
             self.query_up = weights.matrix("q_b_proj"), query_norm
         latent_norm = weights.norm("kv_a_layernorm.weight", spec.latent_eps)
-        kv_up, order = weights.presorted_matrix("kv_b_proj")
-        if order is not None:
-            sort_rows(self.inputs, self._query_rows, order)
-            latent_norm.weight.copy_(latent_norm.weight[order])
+        kv_up: Matrix | SplitKvUp
+        if spec.split_kv_up:
+            kv_up = SplitKvUp(weights.matrix("k_b_proj"), weights.matrix("v_b_proj"))
+        else:
+            kv_up, order = weights.presorted_matrix("kv_b_proj")
+            if order is not None:
+                sort_rows(self.inputs, self._query_rows, order)
+                latent_norm.weight.copy_(latent_norm.weight[order])
         self.heads = LatentHeads(spec, weights.rope_table(spec.rope), latent_norm, kv_up)
         self.output = weights.matrix("o_proj")
 
