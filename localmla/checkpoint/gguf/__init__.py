@@ -1,0 +1,1 @@
+"""GGUF files as checkpoints. Only `checkpoint.py` and `tensors.py` need torch."""
