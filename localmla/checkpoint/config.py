@@ -5,9 +5,13 @@ from pathlib import Path
 
 from localmla.checkpoint.architecture import Activation, Architecture, LayerSpec, Mixture, MlpSpec
 from localmla.checkpoint.families import FAMILIES, Family
+from localmla.checkpoint.gguf.config import read_gguf_config
+from localmla.checkpoint.gguf.file import open_gguf
+from localmla.checkpoint.gguf.places import as_stored
 from localmla.checkpoint.multimodal import TOWERS, text_config
 from localmla.checkpoint.quantization import parse_quantization
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.sources import kind_of
 
 MAX_LAYERS = 256
 MAX_EXPERTS = 1024
@@ -37,13 +41,17 @@ _UNSUPPORTED = {
 }
 
 
-def read_config(folder: Path) -> Settings:
-    """The config of the text model."""
-    return text_config(Settings.read(folder / "config.json"))
+def read_config(path: Path) -> Settings:
+    """The config of the text model in a folder or a GGUF file."""
+    if kind_of(path) == "gguf":
+        return read_gguf_config(open_gguf(path))
+    return text_config(Settings.read(path / "config.json"))
 
 
-def read_architecture(folder: Path) -> Architecture:
-    return parse_architecture(read_config(folder))
+def read_architecture(path: Path) -> Architecture:
+    architecture = parse_architecture(read_config(path))
+    is_gguf = kind_of(path) == "gguf"
+    return as_stored(architecture, open_gguf(path).header) if is_gguf else architecture
 
 
 def claimed_mtp_layers(config: Settings) -> int:

@@ -41,8 +41,9 @@ class MergedCheckpoint(Checkpoint):
 
     def __init__(self, adapter: Path, base: Path, tensors: dict[str, Stored] | None = None) -> None:
         config, table = AdapterConfig(adapter), _open_adapter(adapter)
-        found, before = self._open_folder(base, tensors), self.inventory
-        self._describe(base, _config_after(self.config, table))
+        self.notices = []
+        found, before = self._open(base, tensors, None, to_convert=True), self.inventory
+        self._describe(self.folder, _config_after(self.config, table))
         after = self.inventory
         tables = {after.embedding: found[before.embedding], after.head: found[before.head]}
         if after.embedding != before.embedding:

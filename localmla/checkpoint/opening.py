@@ -10,22 +10,23 @@ from localmla.errors import InputError
 
 
 def open_source(
-    path: Path, base: Path | None = None, tensors: dict[str, Stored] | None = None
+    path: Path,
+    base: Path | None = None,
+    tensors: dict[str, Stored] | None = None,
+    to_convert: bool = False,
 ) -> Checkpoint:
-    """A GGUF file takes its config and tokenizer from `base`. An adapter is merged into it.
+    """An adapter is merged into `base`. A GGUF file takes its config and tokenizer from it.
 
-    `tensors` stand in for the weight files of the model, or of an adapter's base.
+    `tensors` stand in for the weight files of the model, or of an adapter's base. `to_convert`
+    gives a GGUF file's matrices in shapes and formats that a folder can hold.
     """
     kind = kind_of(path)
-    if kind == "model":
-        if base:
-            raise InputError(f"{path} is a whole model. Leave out --base.")
-        return Checkpoint(path, tensors)
+    if kind == "model" and base:
+        raise InputError(f"{path} is a whole model. Leave out --base.")
+    if kind != "adapter":
+        return Checkpoint(path, tensors if kind == "model" else None, base, to_convert)
     if base is None:
-        need = "a model to be merged into" if kind == "adapter" else "a config and a tokenizer"
-        raise InputError(f"{path} needs {need}. Name the original model with --base MODEL.")
-    if kind == "adapter":
-        return MergedCheckpoint(path, base, tensors)
-    from localmla.checkpoint.gguf_model import GgufCheckpoint  # slow to import
-
-    return GgufCheckpoint(path, base)
+        raise InputError(
+            f"{path} needs a model to be merged into. Name the original model with --base MODEL."
+        )
+    return MergedCheckpoint(path, base, tensors)

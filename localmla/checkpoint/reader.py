@@ -9,14 +9,21 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.folder import Folder
+from localmla.checkpoint.gguf.base import base_config
+from localmla.checkpoint.gguf.config import read_gguf_config
+from localmla.checkpoint.gguf.file import GgufFile, open_gguf
+from localmla.checkpoint.gguf.places import as_stored
+from localmla.checkpoint.gguf.weights import find_weights
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.multimodal import text_config, text_tensors
+from localmla.checkpoint.packings import ggml
 from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.packings.orders import mark_differing_orders
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import Span, Stored, open_tensors
+from localmla.checkpoint.sources import kind_of
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 
@@ -38,8 +45,40 @@ class Checkpoint:
     Opening reads no tensor data, except column orders, and surplus biases to see that they are 0.
     """
 
-    def __init__(self, folder: Path, tensors: dict[str, Stored] | None = None) -> None:
-        self._hold(self._open_folder(folder, tensors))
+    def __init__(
+        self,
+        path: Path,
+        tensors: dict[str, Stored] | None = None,
+        base: Path | None = None,
+        to_convert: bool = False,
+    ) -> None:
+        """`path` is a folder or a GGUF file. `open_source` explains the others."""
+        self.notices: list[str] = []
+        self._hold(self._open(path, tensors, base, to_convert))
+
+    def _open(
+        self, path: Path, tensors: dict[str, Stored] | None, base: Path | None, to_convert: bool
+    ) -> dict[Entry, Found]:
+        if tensors is None and kind_of(path) == "gguf":
+            return self._open_gguf(open_gguf(path), base, to_convert)
+        return self._open_folder(path, tensors)
+
+    def _open_gguf(self, file: GgufFile, base: Path | None, to_convert: bool) -> dict[Entry, Found]:
+        config = base_config(base, file.header) if base else read_gguf_config(file)
+        self._describe(base or file.path, config)
+        stored = Inventory(as_stored(self.architecture, file.header))
+        found = find_weights(file, stored, base is not None)
+        if not to_convert:
+            self.architecture, self.inventory = stored.architecture, stored
+            return found
+        blocks = {each.format.element for each in found.values() if each.format.block}
+        if expanded := sorted(blocks - ggml.KEPT.keys()):
+            self.notices.append(
+                f"The {', '.join(expanded).upper()} weights of {file.path.name} are expanded and "
+                "quantized again, which adds to their error. The file runs as it is, and the "
+                "original model is a better source."
+            )
+        return ggml.without_blocks(found, stored)
 
     def _open_folder(self, folder: Path, tensors: dict[str, Stored] | None) -> dict[Entry, Found]:
         read_manifest(folder)  # refuses a format that is too new
@@ -50,6 +89,7 @@ class Checkpoint:
         return Folder(folder, tensors, self.inventory, quantization).find_all()
 
     def _describe(self, folder: Path, config: Settings) -> None:
+        """`folder` is a file where a GGUF file describes itself."""
         self.folder = self.tokenizer_folder = folder
         self.config = config
         self.architecture = parse_architecture(config)
@@ -61,7 +101,7 @@ class Checkpoint:
         for layer in range(last):
             mark_differing_orders(found, self.inventory, layer)
         self.mtp_layers = range(first, last)
-        self.notices = _notices(found)
+        self.notices += _notices(found)
         self._found = found
 
     def __contains__(self, entry: Entry) -> bool:

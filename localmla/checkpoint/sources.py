@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+from localmla.checkpoint.gguf.file import gguf_files, is_gguf
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import WEIGHT_FILES
 
@@ -14,18 +15,12 @@ Kind = Literal["model", "gguf", "adapter"]
 
 def kind_of(path: Path) -> Kind:
     if path.is_file():
-        with path.open("rb") as file:
-            return "gguf" if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF" else "model"
+        return "gguf" if path.suffix.lower() == ".gguf" or is_gguf(path) else "model"
     if any(any(path.glob(f"{name}*")) for name in WEIGHT_FILES):
         return "model"
     if (path / ADAPTER_CONFIG).is_file():
         return "adapter"
     return "gguf" if gguf_files(path) else "model"
-
-
-def gguf_files(folder: Path) -> list[Path]:
-    paths = (path for path in folder.glob("[!.]*") if path.suffix.lower() == ".gguf")
-    return sorted(path for path in paths if path.is_file())
 
 
 def base_hint(path: Path) -> str | None:

@@ -1,1 +1,1 @@
-"""GGUF files as checkpoints. Only `checkpoint.py` and `tensors.py` need torch."""
+"""GGUF files as checkpoints. Only `weights.py` needs torch."""

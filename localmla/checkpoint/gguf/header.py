@@ -9,6 +9,7 @@ import struct
 from typing import Any, NamedTuple
 
 from localmla.checkpoint.gguf.metadata import (
+    FLOAT32,
     LENGTH,
     LETTERS,
     LIST,
@@ -157,6 +158,8 @@ def _read_metadata(cursor: _Cursor, count: int) -> Metadata:
             raise cursor.damaged(f"it has the key {key!r:.80} twice")
         if kind == STRING:
             values[key] = decoded(cursor.take(cursor.number("Q")))
+        elif kind == FLOAT32:
+            values[key] = _as_written(cursor.number("f"))
         elif kind != LIST:
             values[key] = cursor.number(_letter(cursor, key, kind))
         else:
@@ -165,6 +168,14 @@ def _read_metadata(cursor: _Cursor, count: int) -> Metadata:
                 items = stored.items()
                 values[key] = list(map(decoded, items)) if stored.kind == STRING else items
     return Metadata(values, lists, cursor.title)
+
+
+def _as_written(number: float) -> float:
+    """The shortest decimal with this float32, so that a config's 1e-5 comes back as itself."""
+    if not abs(number) < 1e38:
+        return number
+    decimals = (float(f"{number:.{digits}g}") for digits in range(1, 10))
+    return next(each for each in decimals if struct.pack("f", each) == struct.pack("f", number))
 
 
 def _read_list(cursor: _Cursor, key: str) -> StoredList:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from localmla.checkpoint.settings import Settings
 
-STRING, LIST = 8, 9
+FLOAT32, STRING, LIST = 6, 8, 9
 # struct's letter for each of the other kinds of value.
 LETTERS = {
     0: "B",

@@ -1,69 +1,70 @@
-"""GGUF's blocks. Q4_0 and Q8_0 are int4 and int8 in groups of 32; the others are expanded."""
+"""A GGUF file's matrices as a folder in Hugging Face's layout can hold them.
 
-import gguf
-import numpy as np
+Q4_0 and Q8_0 are int4 and int8 in groups of 32. The other block types are expanded.
+"""
+
 import torch
-from torch import Tensor
 
-from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.packings.found import Found, Packed, settle, spans_of
+from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.packings.recast import row_runs
-from localmla.checkpoint.packings.table import FLOATS, damaged
-from localmla.checkpoint.shards import Stored
-from localmla.errors import ModelError
 from localmla.formats.codecs import codec_of
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 
-KEPT = {"Q4_0": Format("int4", 32, "float16"), "Q8_0": Format("int8", 32, "float16")}
+KEPT = {"q4_0": Format("int4", 32, "float16"), "q8_0": Format("int8", 32, "float16")}
 
 
-def find(entry: Entry, stored: Stored) -> Found:
-    if stored.dtype in KEPT and entry.role != "vector":
-        return settle(entry, Packed(KEPT[stored.dtype], lambda: _kept(stored), spans_of(stored)))
-    dtype = float_type(entry, stored)
-    return Found(Format(dtype), lambda: Matrix.plain(floats(entry, stored)), spans_of(stored))
+def without_blocks(found: dict[Entry, Found], inventory: Inventory) -> dict[Entry, Found]:
+    """`inventory` is the one that `found` follows. MLA's halves become one `kv_b_proj` again."""
+    found, layer = dict(found), 0
+    while inventory.norms(layer)[0] in found:
+        spec, entries = inventory.architecture.layer(layer).mixer, inventory.mixer(layer)
+        if isinstance(spec, LatentAttention) and spec.split_kv_up:
+            keys, values = entries["k_b_proj"], entries["v_b_proj"]
+            shape = (spec.heads * (spec.nope_width + spec.value_width), spec.rank)
+            whole = Entry(keys.name.replace("k_b_proj", "kv_b_proj"), shape, keys.role)
+            found[whole] = _joined(found.pop(keys), found.pop(values), spec.heads)
+        layer += 1
+    return {entry: _convertible(each) for entry, each in found.items()}
 
 
-def float_type(entry: Entry, stored: Stored) -> str:
-    """What a tensor is read as, if not as it is."""
-    if stored.dtype in FLOATS:
-        return stored.dtype
-    kind = gguf.GGMLQuantizationType[stored.dtype]
-    try:
-        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
-    except NotImplementedError:
-        raise ModelError(
-            f"{entry.name} is {stored.dtype}, which the gguf package cannot expand. "
-            "Use a file of another type, such as Q8_0."
-        ) from None
-    return "float32" if entry.role in ("router", "vector") else "bfloat16"
+def _joined(keys: Found, values: Found, heads: int) -> Found:
+    """As floats: the keys' half is stored transposed, groups and all."""
+    is_quantized = keys.format.quantized or values.format.quantized
+    dtypes = {"bfloat16" if f.quantized else f.element for f in (keys.format, values.format)}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+
+    def read() -> Matrix:
+        key, value = (half.read().expand().unflatten(0, (heads, -1)) for half in (keys, values))
+        return Matrix.plain(torch.cat((key.mT, value), 1).flatten(0, 1).to(getattr(torch, dtype)))
+
+    because = "GGUF stores half of each transposed" if is_quantized else ""
+    return Found(Format(dtype), read, keys.spans | values.spans, floats_because=because)
 
 
-def floats(entry: Entry, stored: Stored) -> Tensor:
-    if stored.dtype in FLOATS:
-        octets: Tensor = stored.read(slice(None))
-        return octets.view(getattr(torch, stored.dtype)).view(stored.shape)
-    weights = torch.empty(stored.shape, dtype=getattr(torch, float_type(entry, stored)))
-    by_row, kind = weights.view(-1, stored.shape[-1]), gguf.GGMLQuantizationType[stored.dtype]
-    for rows in row_runs(*by_row.shape):
-        with np.errstate(invalid="ignore", over="ignore"):
-            piece = gguf.dequantize(stored.read(rows).numpy(), kind)
-        if not np.isfinite(piece).all():
-            raise damaged(entry.name, "has a NaN or infinite scale")
-        by_row[rows] = torch.from_numpy(piece)
-    return weights
+def _convertible(found: Found) -> Found:
+    if format := KEPT.get(found.format.element):
+        return found._replace(format=format, read=lambda: _kept(found.read(), format))
+    if found.format.block:
+        return Found(Format("bfloat16"), lambda: _expanded(found.read()), found.spans)
+    return found
 
 
-def _kept(stored: Stored) -> Matrix:
-    """A block is its scale and its codes. Q4_0's low nibbles are the first sixteen of them."""
-    format, (count, columns) = KEPT[stored.dtype], stored.shape
-    words = torch.empty(count, columns * format.bits // 32, dtype=torch.int32)
-    scales = torch.empty(format.grid(count, columns), dtype=torch.float16)
+def _expanded(matrix: Matrix) -> Matrix:
+    weights = torch.empty(matrix.layout[:2], dtype=torch.bfloat16)
+    for rows in row_runs(*weights.shape):
+        weights[rows] = matrix[rows].expand()
+    return Matrix.plain(weights)
+
+
+def _kept(matrix: Matrix, format: Format) -> Matrix:
+    """Q4_0's low nibbles are the first sixteen codes of a block."""
+    assert matrix.scales is not None
+    (count, columns), words = matrix.layout[:2], torch.empty_like(matrix.codes)
     for rows in row_runs(count, columns):
-        blocks = stored.read(rows).unflatten(1, (columns // 32, -1))
-        scales[rows] = blocks[..., :2].view(torch.float16)[..., 0]
-        octets = blocks[..., 2:]
+        octets = matrix.codes[rows].view(torch.uint8).unflatten(1, (columns // 32, -1))
         codes = torch.cat((octets & 15, octets >> 4), -1) if format.bits == 4 else octets ^ 128
         words[rows] = codec_of(format).pack(codes.flatten(1))
-    return Matrix(words, scales, format)
+    return Matrix(words, matrix.scales.view(torch.float16), format)

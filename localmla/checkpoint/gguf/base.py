@@ -1,0 +1,45 @@
+"""`--base`: another model's config in place of a GGUF file's metadata."""
+
+import math
+from pathlib import Path
+
+from localmla.checkpoint.config import parse_architecture, read_config
+from localmla.checkpoint.gguf.config import facts_of, family_of
+from localmla.checkpoint.gguf.header import Header
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.multimodal import text_config
+from localmla.checkpoint.settings import Settings
+from localmla.errors import ModelError
+
+
+def base_config(base: Path, header: Header) -> Settings:
+    has_own = (path := base / "config.json").is_file()  # it may lie beside the GGUF file
+    config = text_config(Settings.read(path)) if has_own else read_config(base)
+    config = config.without({"quantization_config"})
+    if "output.weight" in header.tensors:  # a fine-tune may have trained a head of its own
+        config = Settings({**config.values, "tie_word_embeddings": False}, config.origin)
+    if problem := _difference(config, header):
+        raise ModelError(
+            f"In {header.metadata.origin}, {problem}. Name the model that it was made from with "
+            "--base, or leave that out."
+        )
+    return config
+
+
+def _difference(config: Settings, header: Header) -> str | None:
+    """Compares the facts that the tensors' shapes would not give away."""
+    architecture, family, facts = parse_architecture(config), family_of(header), facts_of(header)
+    if architecture.family not in family.families:
+        return f"the family is {' or '.join(family.families)}, not {architecture.family}"
+    attention, mixture = architecture.layers[0].mixer, architecture.mixture
+    assert isinstance(attention, GroupedAttention | LatentAttention)
+    expected = {
+        "attention.head_count": attention.heads,
+        "rope.freq_base": attention.rope.theta,
+        **({"expert_used_count": mixture.top_k} if mixture else {}),
+    }
+    for key, value in expected.items():
+        if not math.isclose(found := facts.number(key, value, zero=True), value, rel_tol=1e-6):
+            return f"{key} is {found:g}, where the config has {value:g}"
+    return None

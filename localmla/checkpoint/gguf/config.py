@@ -1,0 +1,124 @@
+"""A GGUF file's metadata as a `config.json`. A file that localmla cannot run is refused here."""
+
+import math
+import struct
+
+from localmla.checkpoint.families import FAMILIES
+from localmla.checkpoint.gguf.families import GGUF_FAMILIES, Facts, GgufFamily
+from localmla.checkpoint.gguf.file import GgufFile
+from localmla.checkpoint.gguf.header import Header, TensorInfo
+from localmla.checkpoint.gguf.rope import FACTOR_TENSORS, Factors, rope_scaling
+from localmla.checkpoint.mixers.spec import MAX_HEAD_WIDTH
+from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.shards import OpenFile
+from localmla.errors import ModelError
+
+# What else comes in GGUF files, by `general.type`.
+_COMPANIONS = {
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix (imatrix)",
+    "mmproj": "a projector for images or sound (mmproj)",
+    "projector": "a projector for images or sound (mmproj)",
+}
+# Keys that ask for maths that localmla does not have, unless they are 0.
+_UNSUPPORTED = {
+    "attention.clamp_kqv": "queries, keys and values that are not clipped",
+    "attention.temperature_scale": "attention whose temperature does not vary with the position",
+    "attn_logit_softcapping": "attention scores with no cap",
+    "final_logit_softcapping": "logits with no cap",
+    "pooling_type": "a model that writes text, not one for embeddings or ranking",
+    "prism.hadamard.version": "weights that are not rotated",
+    "rope.dimension_sections": "rope along one axis, as models for text have it",
+    "swiglu_clamp": "MLPs that are not clamped",
+    "swiglu_clamp_exp": "MLPs that are not clamped",
+}
+
+
+def family_of(header: Header) -> GgufFamily:
+    """Refuses a file that is no model, or has an unknown architecture or type of tensor."""
+    metadata, title = header.metadata, header.metadata.origin
+    name = metadata.values.get("general.architecture")
+    kind = "mmproj" if name == "clip" else metadata.text("general.type", "model")
+    if kind in _COMPANIONS:
+        raise ModelError(
+            f"{title} is {_COMPANIONS[kind]}, not a model. Name the model's own GGUF file."
+        )
+    if (name := metadata.text("general.architecture")) not in GGUF_FAMILIES:
+        raise ModelError(
+            f"{title} has the architecture {name!r:.60}, which localmla does not run. It runs "
+            f"{', '.join(GGUF_FAMILIES)}."
+        )
+    for tensor_name, tensor in header.tensors.items():
+        if tensor.element is None:
+            raise ModelError(
+                f"{title} holds {tensor_name!r:.80} in the type {tensor.type_name}, which localmla "
+                "does not support. Use a file of another type, such as Q4_K_M, or upgrade localmla."
+            )
+    return GGUF_FAMILIES[name]
+
+
+def facts_of(header: Header) -> Facts:
+    prefix = header.metadata.text("general.architecture") + "."
+    return Facts(header.metadata, prefix, header.tensors)
+
+
+def refuse_unsupported(facts: Facts) -> None:
+    for key, wanted in _UNSUPPORTED.items():
+        if any(facts.items(key)):
+            facts.refuse(key, wanted)
+    if not facts.flag("attention.causal", True):
+        facts.refuse("attention.causal", "a model whose tokens see only earlier ones")
+    if not all(facts.items("attention.rope_pattern")):
+        facts.refuse("attention.rope_pattern", "rope in every layer")
+    if not {"token_embd.weight", "blk.0.attn_norm.weight"} <= facts.tensors.keys():
+        raise ModelError(
+            f"{facts.origin} is no whole model: it lacks the embedding or the first layer, as a "
+            "vocabulary or a file of draft layers does. Name the model's own GGUF file."
+        )
+
+
+def read_gguf_config(file: GgufFile) -> Settings:
+    tensors = _factor_tensors(file.header)
+    return gguf_config(file.header, {name: _floats(file, t) for name, t in tensors.items()})
+
+
+def gguf_config(header: Header, factors: Factors | None = None) -> Settings:
+    """Rope's `factors` lie outside the header. Without them, only the sizes are right."""
+    family, facts = family_of(header), facts_of(header)
+    refuse_unsupported(facts)
+    if factors is None:
+        factors = {name: [1.0] * t.shape[0] for name, t in _factor_tensors(header).items()}
+    has_mtp = f"blk.{facts.layers}.nextn.eh_proj.weight" in header.tensors
+    config = {
+        "model_type": family.families[0],
+        "vocab_size": header.tensors["token_embd.weight"].shape[0],
+        "hidden_size": facts.whole("embedding_length"),
+        "intermediate_size": facts.whole("feed_forward_length"),
+        "num_hidden_layers": facts.layers,
+        **({"num_nextn_predict_layers": facts.count("nextn_predict_layers")} if has_mtp else {}),
+        "num_attention_heads": facts.whole("attention.head_count"),
+        "max_position_embeddings": facts.whole("context_length"),
+        "rms_norm_eps": facts.number("attention.layer_norm_rms_epsilon"),
+        "rope_theta": facts.number("rope.freq_base", 1e4),
+        "rope_scaling": rope_scaling(facts, factors),
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        **family.config(facts),
+    }
+    classes = [FAMILIES[str(config["model_type"])].model_class]
+    return Settings({"architectures": classes, **config}, facts.origin)
+
+
+def _factor_tensors(header: Header) -> dict[str, TensorInfo]:
+    tensors = {name: header.tensors[name] for name in FACTOR_TENSORS if name in header.tensors}
+    for name, tensor in tensors.items():
+        if tensor.element != "float32" or math.prod(tensor.shape) != tensor.shape[0]:
+            raise ModelError(f"In {header.metadata.origin}, {name} is no row of F32 numbers.")
+        if tensor.shape[0] > MAX_HEAD_WIDTH:
+            raise ModelError(f"In {header.metadata.origin}, {name} is longer than any head.")
+    return tensors
+
+
+def _floats(file: GgufFile, tensor: TensorInfo) -> tuple[float, ...]:
+    octets = bytearray(tensor.span.nbytes)
+    OpenFile(file.path.with_name(tensor.span.file)).fill(tensor.span.start, memoryview(octets))
+    return struct.unpack(f"<{tensor.shape[0]}f", octets)

@@ -1,0 +1,66 @@
+"""A GGUF file's stretching of rope, as the `rope_scaling` of a config."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from localmla.checkpoint.gguf.families import Config, Facts
+
+# Tensors with a divisor for the frequency of each pair of channels.
+FIXED, SHORT, LONG = FACTOR_TENSORS = (
+    "rope_freqs.weight",
+    "rope_factors_short.weight",
+    "rope_factors_long.weight",
+)
+Factors = Mapping[str, Sequence[float]]
+
+_ORIGINAL = "original_max_position_embeddings"
+_LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH = 8192, 1.0, 4.0
+
+
+def rope_scaling(facts: Facts, factors: Factors) -> Config | None:
+    """`factors` has the values of the file's `FACTOR_TENSORS`."""
+    kind = facts.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
+    stretch = facts.factor("rope.scaling.factor", facts.factor("rope.scale_linear"))
+    original = facts.count("rope.scaling.original_context_length") or facts.whole("context_length")
+    gain = facts.factor("rope.scaling.attn_factor")
+    if kind in ("none", "longrope") or stretch == 1:
+        return _by_pair(facts, factors, original, gain)
+    if factors:
+        facts.refuse("rope.scaling.factor", "1 in a file that has a factor for each frequency")
+    if kind == "linear":
+        return {"rope_type": "linear", "factor": stretch}
+    return {"rope_type": "yarn", "factor": stretch, _ORIGINAL: original, **_yarn(facts, gain)}
+
+
+def _yarn(facts: Facts, gain: float) -> Config:
+    """No file has DeepSeek's `mscale`, which equals `mscale_all_dim` in all of its models."""
+    keys = {key: f"rope.scaling.yarn_{key}" for key in ("beta_fast", "beta_slow", "truncate")}
+    config = {ours: facts.values[key] for ours, key in keys.items() if key in facts}
+    if tenth := facts.factor("rope.scaling.yarn_log_multiplier", 0):
+        config["mscale"] = config["mscale_all_dim"] = round(10 * tenth, 6)
+    return config if gain == 1 else config | {"attn_factor": gain}
+
+
+def _by_pair(facts: Facts, factors: Factors, original: int, gain: float) -> Config | None:
+    if not factors:
+        return None
+    if FIXED in factors and gain == 1:
+        theta = facts.number("rope.freq_base", 1e4)
+        if llama3 := _as_llama3(factors[FIXED], theta):
+            return llama3
+    short, long = (list(factors.get(FIXED, factors.get(name, ()))) for name in (SHORT, LONG))
+    lists = {"short_factor": short, "long_factor": long}
+    return {"rope_type": "longrope", **lists, _ORIGINAL: original, "attention_factor": gain}
+
+
+def _as_llama3(factors: Sequence[float], theta: float) -> Config | None:
+    """The rule of Llama 3.1 and later, if it gives these factors: other engines know it well."""
+    if not 1 < (stretch := max(factors, default=0)) < math.inf:
+        return None
+    for pair, factor in enumerate(factors):
+        turns = _LLAMA3_CONTEXT / (2 * math.pi * theta ** (pair / len(factors)))
+        kept = min(max((turns - _LLAMA3_LOW) / (_LLAMA3_HIGH - _LLAMA3_LOW), 0), 1)
+        if not math.isclose(factor * (kept + (1 - kept) / stretch), 1, rel_tol=1e-4):
+            return None
+    limits = {"low_freq_factor": _LLAMA3_LOW, "high_freq_factor": _LLAMA3_HIGH}
+    return {"rope_type": "llama3", "factor": stretch, **limits, _ORIGINAL: _LLAMA3_CONTEXT}

@@ -1,0 +1,91 @@
+"""Reads the matrices of a GGUF file, each in its own type."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from localmla.checkpoint.gguf.file import GgufFile
+from localmla.checkpoint.gguf.places import Place, find_places
+from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.packings.found import Found
+from localmla.checkpoint.packings.recast import row_runs
+from localmla.checkpoint.packings.table import damaged
+from localmla.checkpoint.shards import OpenFile, Span
+from localmla.formats.blocks import BLOCKS
+from localmla.formats.codecs import codec_of, ggml
+from localmla.formats.format import Format
+from localmla.formats.matrix import Matrix, is_finite
+
+
+def find_weights(file: GgufFile, inventory: Inventory, has_base: bool) -> dict[Entry, Found]:
+    reader = _Reader(file)
+    places = find_places(file.header, inventory, has_base)
+    return {entry: reader.find(entry, place) for entry, place in places.items()}
+
+
+class _Reader:
+    def __init__(self, file: GgufFile) -> None:
+        self._parts = {part.name: OpenFile(part) for part in file.parts}
+
+    def find(self, entry: Entry, place: Place) -> Found:
+        format = place.format(entry)
+        return Found(
+            format,
+            functools.partial(self._matrix, entry, place, format),
+            frozenset(filter(None, (place.span, place.factor))),
+            kept=format.quantized,
+            floats_because=place.floats_because(entry),
+        )
+
+    def _matrix(self, entry: Entry, place: Place, format: Format) -> Matrix:
+        rows = self._octets(place.span).view(math.prod(entry.shape[:-1]), -1)
+        factor = float(self._octets(place.factor).view(torch.float32)) if place.factor else 1.0
+        if not math.isfinite(factor):
+            raise damaged(entry.name, "has a NaN or infinite scale")
+        if format.quantized:
+            return _quantized(entry, _unpaired(rows, place.paired_width), format, factor)
+        weights = _floats(entry, rows, place.element, format, factor).view(entry.shape)
+        return Matrix.plain(_unpaired(weights, place.paired_width))
+
+    def _octets(self, span: Span) -> Tensor:
+        octets = torch.empty(span.nbytes, dtype=torch.uint8)
+        self._parts[span.file].fill(span.start, octets.numpy().data)
+        return octets
+
+
+def _quantized(entry: Entry, rows: Tensor, format: Format, factor: float = 1.0) -> Matrix:
+    if not format.block:
+        if codec_of(format).has_nan(codes := rows.view(torch.int32)):
+            raise damaged(entry.name, "holds a NaN weight")
+        return Matrix(codes, torch.full((len(rows), 1), factor), format)
+    matrix = Matrix.of_blocks(format.element, rows, factor)
+    assert matrix.scales is not None
+    if not ggml.has_finite_scales(format.element, matrix.scales):
+        raise damaged(entry.name, "has a NaN or infinite scale")
+    return matrix
+
+
+def _floats(entry: Entry, rows: Tensor, element: str, format: Format, factor: float) -> Tensor:
+    dtype = getattr(torch, format.element)
+    if element == format.element and factor == 1:
+        return rows.view(dtype)
+    weights = torch.empty(len(rows), entry.shape[-1], dtype=dtype)
+    for run in row_runs(*weights.shape):
+        if element in BLOCKS:
+            piece = _quantized(entry, rows[run], Format.of_blocks(element)).expand()
+        else:
+            stored = torch.float8_e4m3fn if element == "fp8" else getattr(torch, element)
+            piece = rows[run].view(stored).float()
+        weights[run] = piece * factor
+    if not is_finite(weights):
+        raise damaged(entry.name, "holds a NaN or infinite weight")
+    return weights
+
+
+def _unpaired(rows: Tensor, head_width: int) -> Tensor:
+    """llama.cpp puts a head's rows i and i + width / 2, which rotate together, side by side."""
+    if not head_width:
+        return rows
+    return rows.unflatten(0, (-1, head_width // 2, 2)).transpose(1, 2).reshape(rows.shape)
