@@ -104,10 +104,10 @@ def _weights(
         raise InputError(
             f"--scheme goes with --random-weights. Real weights are named as MODEL:{recipe.name}."
         )
-    folder = install.locate(model, terminal, common.approver(terminal, yes))
+    path = install.locate(model, terminal, common.approver(terminal, yes))
     from localmla.checkpoint.reader import Checkpoint
 
-    return Checkpoint(folder)
+    return Checkpoint(path)
 
 
 def _rows(result: "Measurement") -> list[tuple[str, str]]:

@@ -209,7 +209,9 @@ class _Making:
         from localmla.quant.targets import choose_targets
 
         wanted = self.order.wanted
-        checkpoint = open_source(origin.path, base.folder if base else None, tensors)
+        checkpoint = open_source(
+            origin.path, base.folder if base else None, tensors, to_convert=True
+        )
         targets = choose_targets(checkpoint, wanted.recipe)
         made = {f.element for e, f in targets.formats.items() if f != checkpoint.format(e)}
         if wanted.calibrate and "int4" not in made:

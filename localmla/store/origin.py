@@ -5,9 +5,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from localmla.chat.files import CHAT_FILES
+from localmla.checkpoint.gguf.file import gguf_files
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.shards import refuse_lfs_pointer, weight_files
-from localmla.checkpoint.sources import ADAPTER_WEIGHTS, Kind, gguf_files, kind_of
+from localmla.checkpoint.sources import ADAPTER_WEIGHTS, Kind, kind_of
 from localmla.reporting import Reporter
 
 

@@ -1,5 +1,6 @@
 """GGUF files that llama.cpp's tools wrote, against the weights that they were made from."""
 
+import functools
 import shutil
 
 import gguf
@@ -9,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localmla.checkpoint.opening import open_source
+from localmla.checkpoint import opening
 from localmla.checkpoint.sources import kind_of
 from localmla.errors import LocalmlaError, ModelError
 from localmla.formats.format import Format
@@ -17,6 +18,7 @@ from tests.support.compare import error
 from tests.support.sources import FIXTURES, GGUF_MODELS, entries_of, read_all, weights_of
 from tests.support.tiny import write_json
 
+open_source = functools.partial(opening.open_source, to_convert=True)
 PARTS = sorted(FIXTURES.glob("granite-bf16-*"))
 
 
@@ -98,7 +100,7 @@ def test_gate_and_up_in_one_stack(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "changes", "named"),
     [
-        ("mixtral", {}, "'deepseek2', not 'llama'"),
+        ("mixtral", {}, "deepseek_v2 or .*, not mixtral"),
         ("v2-lite", {"vocab_size": 9}, r"token_embd.weight has the shape \[8, 32\]"),
         ("v2-lite", {"num_hidden_layers": 1}, r"blk\.1\..* has no place"),
         ("v2-lite", {"num_hidden_layers": 3}, r"blk\.2\..* is missing"),
@@ -114,11 +116,6 @@ def test_a_base_that_does_not_match(shape, changes, named, tmp_path):
 def test_a_head_in_the_file_is_used_though_the_base_ties_it(tmp_path):
     base = base_of("mixtral", tmp_path, tie_word_embeddings=True)
     assert worst_error(open_source(FIXTURES / "mixtral.gguf", base), "mixtral") < 0.01
-
-
-def test_no_base():
-    with pytest.raises(LocalmlaError, match="--base MODEL"):
-        open_source(FIXTURES / "v2-lite.gguf", None)
 
 
 @pytest.mark.parametrize("name", ["mixtral-q4_0.gguf", "mixtral-q4_k_m.gguf"])

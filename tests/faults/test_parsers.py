@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from localmla.chat.markups import choose_markup
 from localmla.chat.reply import Outline, ReplyParser
 from localmla.chat.request import ChatMessage, GenerationRequest
-from localmla.checkpoint.gguf_file import open_gguf
+from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_file
@@ -139,11 +139,11 @@ def test_gguf_headers(random, tmp_path):
     path = random.choice(sorted(set(FIXTURES.glob("*.gguf")) - set(FIXTURES.glob("*-of-*"))))
     base = write_folder(tmp_path / "base", GGUF_MODELS[path.stem.partition("-q4")[0]])
     whole = path.read_bytes()
-    end = max(whole.index(name.encode()) for name in open_gguf(path)[1]) + 100
+    end = max(whole.index(name.encode()) for name in open_gguf(path).header.tensors) + 100
     for _ in range(25):
         (damaged := tmp_path / "a.gguf").write_bytes(flip(whole[:end], random) + whole[end:])
         with contextlib.suppress(ModelError):
-            assert read_all(open_source(damaged, base))
+            assert read_all(open_source(damaged, base, to_convert=True))
 
 
 @seeded(1)

@@ -145,10 +145,8 @@ def _deepseek2(facts: Facts) -> Config:
 
 
 def _glm4_moe(facts: Facts) -> Config:
-    has_norms = facts.has("attn_q_norm.weight")
-    return (
-        _grouped(facts, partial_rope=True) | _deepseek_experts(facts) | {"use_qk_norm": has_norms}
-    )
+    config = _grouped(facts, partial_rope=True) | _deepseek_experts(facts)
+    return config | {"use_qk_norm": facts.has("attn_q_norm.weight")}
 
 
 def _granite_moe(facts: Facts) -> Config:
