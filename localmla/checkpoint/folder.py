@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
-from localmla.checkpoint.packings import awq, block_fp8, compressed_tensors, gptq, nf4
+from localmla.checkpoint.packings import awq, compressed_tensors, fp4, fp8, gptq, nf4
 from localmla.checkpoint.packings.found import Found, Packed, plain, settle
 from localmla.checkpoint.packings.recast import recast
 from localmla.checkpoint.packings.table import Shape, Table
@@ -20,13 +20,16 @@ from localmla.formats.matrix import Matrix
 # Rotary tables, and the scales that other engines round activations and the cache with.
 _UNUSED = re.compile(
     r".*(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"
-    r"|\.(input|output|q|k|v|kv)_(scale|zero_point)|[._]activation_scale)"
+    r"|\.(input|output|q|k|v|kv)_(scale|global_scale|zero_point)|[._]activation_scale"
+    r"|_proj_input_(global_)?scale|\.k_proj\.k_bias|\.v_proj\.v_bias)"
 )
 # Names that the stacks of all experts go by: gate and up together, then down.
 _STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
-_STACK_PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_g_idx")
+_STACK_PARTS = (
+    *("", "_packed", "_blocks", "_zero_point", "_g_idx"),
+    *("_scale", "_scale_inv", "_scales", "_scale_2", "_global_scale"),
+)
 _PACKINGS: dict[tuple[str, ...], Callable[[Table, str, Shape, Quantization], Packed]] = {
-    ("weight_scale_inv",): block_fp8.find,
     ("weight_packed", "weight_scale"): compressed_tensors.find,
     (nf4.STATE,): nf4.find,
 }
@@ -62,7 +65,7 @@ class Folder:
             entries = [entry for entry in entries if entry not in found]
             found.update(zip(entries, each(self._find, entries), strict=True))
         self.table.refuse_surplus(self._surplus())
-        return found
+        return _kept_beside_fp4(found)
 
     def _has(self, name: str, marks: tuple[str, ...] = _CODES) -> bool:
         return any(f"{name}.{mark}" in self.table for mark in marks)
@@ -70,12 +73,16 @@ class Folder:
     def _find(self, entry: Entry) -> Found:
         if entry.role == "vector":
             return plain(self.table.claim(entry.name, entry.shape))
+        if fp4.holds(self.table, entry.name):
+            return fp4.claim(self.table, entry.name, entry.shape).found(entry)
         if packed := self._packed(entry.name, entry.shape):
             return settle(entry, packed)
         return plain(self.table.claim(f"{entry.name}.weight", entry.shape))
 
     def _packed(self, name: str, shape: Shape) -> Packed | None:
         """Goes by the matrix's tensors, not by the config: a model may leave some as floats."""
+        if fp8.holds(self.table, name, self.quantization):
+            return fp8.find(self.table, name, shape, self.quantization)
         for marks, find in _PACKINGS.items():
             if self._has(name, marks):
                 return find(self.table, name, shape, self.quantization)
@@ -112,9 +119,18 @@ class Folder:
     def _halves(self, name: str, expert: MlpEntries) -> Iterator[tuple[Entry, Found]]:
         width, hidden = expert.gate.shape
         shape = (2 * width, hidden)
-        both = self._packed(name, shape) or self.table.claim(f"{name}.weight", shape)
-        for entry, rows in (expert.gate, slice(0, width)), (expert.up, slice(width, 2 * width)):
-            if isinstance(both, Packed):
+        halves = slice(0, width), slice(width, 2 * width)
+        if f"{name}.weight_blocks" in self.table:  # in gpt-oss's packing, the rows take turns
+            halves = slice(0, None, 2), slice(1, None, 2)
+        both: fp4.Parts | Packed | Stored
+        if fp4.holds(self.table, name):
+            both = fp4.claim(self.table, name, shape)
+        else:
+            both = self._packed(name, shape) or self.table.claim(f"{name}.weight", shape)
+        for entry, rows in zip(expert[:2], halves, strict=True):
+            if isinstance(both, fp4.Parts):
+                yield entry, both.found(entry, rows)
+            elif isinstance(both, Packed):
                 yield entry, settle(entry, _packed_rows(both, rows))
             else:
                 yield entry, plain(_stored_rows(both, rows))
@@ -127,6 +143,13 @@ class Folder:
         for name in self.table.keys() - biases:
             if not (_UNUSED.fullmatch(name) or (tied and name.startswith("lm_head."))):
                 yield name
+
+
+def _kept_beside_fp4(found: dict[Entry, Found]) -> dict[Entry, Found]:
+    """A model with fp4 is as small as its maker meant it to be, so its block fp8 stays too."""
+    if not any(each.format.element in fp4.GROUPS for each in found.values()):
+        return found
+    return {e: f._replace(kept=True) if f.format.quantized else f for e, f in found.items()}
 
 
 def _at_once(read: Callable[[Any], Any], items: list[Any]) -> list[Any]:

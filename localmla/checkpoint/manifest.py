@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -17,7 +17,7 @@ from localmla.formats.format import ELEMENTS, Float, Format
 
 MANIFEST = "localmla.json"
 MODEL_CARD = "README.md"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _ANY_EXPERT = functools.partial(re.compile(r"(?<=\.experts\.)\d+").sub, "*")
 _ANY_LAYER = functools.partial(re.compile(r"(?<=\.layers\.)\d+").sub, "*")
@@ -53,6 +53,11 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         replace_file(folder / MANIFEST, (json.dumps(self.document(), indent=2) + "\n").encode())
+
+
+def version_for(formats: Iterable[Format]) -> int:
+    """Only fp4 needs format 3. Other folders stay open to releases that read up to 2."""
+    return FORMAT_VERSION if any(format.block for format in formats) else 2
 
 
 def format_table(formats: Mapping[Entry, Format]) -> dict[str, Format]:

@@ -1,5 +1,6 @@
 """What a config says about how its weights are packed. It needs no torch."""
 
+import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,9 @@ _COMPRESSED_FORMATS = (
     "int-quantized",
     "float-quantized",
     "naive-quantized",
+    "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp8-quantized",
     "mixed-precision",
 )
 
@@ -53,8 +57,17 @@ def parse_quantization(settings: Settings) -> Quantization:
         "awq": _awq,
         "gptq": _gptq,
         "bitsandbytes": _bitsandbytes,
+        **dict.fromkeys(("mxfp4", "mxfp8", "modelopt"), _told_by_tensors),
     }
-    return parsers[settings.choice("quant_method", tuple(parsers))](settings)
+    implied = "modelopt" if "quant_algo" in settings else None
+    return parsers[settings.choice("quant_method", tuple(parsers), implied)](settings)
+
+
+def _told_by_tensors(settings: Settings) -> Quantization:
+    """These mix formats by module, and config.json may say little or nothing of that."""
+    if re.search("AWQ|SVD|_SQ|INT|W8A16", str(settings.values.get("quant_algo")).upper()):
+        settings.refuse("quant_algo", "NVFP4, MXFP4, MXFP8 or FP8, with no smoothing")
+    return Quantization()
 
 
 def _block_fp8(settings: Settings) -> Quantization:
@@ -68,9 +81,15 @@ def _compressed_tensors(settings: Settings) -> Quantization:
         settings.refuse("transform_config", _UNROTATED)
     groups = settings.section("config_groups")
     cases = [groups.section(name).section("weights") for name in groups.values]
-    schemes = dict.fromkeys(_compressed_scheme(case) for case in cases if case.values)
+    cases = [case for case in cases if case.values and not _is_fp4(case)]
+    schemes = dict.fromkeys(map(_compressed_scheme, cases))
     reordered = any(case.values.get("actorder") in (True, "group", "dynamic") for case in cases)
     return Quantization("compressed-tensors", tuple(schemes), reordered=reordered)
+
+
+def _is_fp4(weights: Settings) -> bool:
+    """Its tensors tell the rest."""
+    return (weights.values.get("type"), weights.values.get("num_bits")) == ("float", 4)
 
 
 def _compressed_scheme(weights: Settings) -> Scheme:

@@ -8,18 +8,27 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.packings import bits, nf4
+from localmla.checkpoint.packings import bits, fp4, nf4
 from localmla.formats.format import W8A8, WHOLE_ROW, Format, unsupported
 from localmla.formats.matrix import Matrix
 
-_TYPES = {"int4": "int", "int8": "int", "fp8": "float"}  # the elements that compressed-tensors has
+# The elements that compressed-tensors has.
+_TYPES = {"int4": "int", "int8": "int", "fp8": "float", "mxfp4": "float", "nvfp4": "float"}
+_FP4_SCALES = {
+    "mxfp4": {"strategy": "group", "scale_dtype": "torch.uint8"},
+    "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+}
 
 
 def tensors_of(entry: Entry, matrix: Matrix) -> dict[str, Tensor]:
     if matrix.scales is None:
         name = entry.name if entry.role == "vector" else f"{entry.name}.weight"
         return {name: matrix.codes.contiguous()}
-    writers = {**dict.fromkeys(_TYPES, _compressed_parts), "nf4": nf4.tensors_of}
+    writers = {
+        **dict.fromkeys(_TYPES, _compressed_parts),
+        **dict.fromkeys(fp4.GROUPS, fp4.tensors_of),
+        "nf4": nf4.tensors_of,
+    }
     if (element := matrix.format.element) not in writers:
         raise unsupported(element, "the writer of model folders")
     parts = writers[element](matrix)
@@ -44,7 +53,9 @@ def _compressed_parts(matrix: Matrix) -> dict[str, Tensor]:
 
 
 def _storage(format: Format) -> str:
-    if _TYPES[format.element] == "float":
+    if format.element in fp4.GROUPS:
+        return f"{format.element}-pack-quantized"
+    if format.element == "fp8":
         return "float-quantized"
     by_channel = format.element == "int8" and format.group == WHOLE_ROW and not format.zeros
     return "int-quantized" if by_channel else "pack-quantized"
@@ -125,7 +136,9 @@ def _pattern_targets(
 def config_group(format: Format, targets: list[str]) -> dict[str, Any]:
     kind = {"type": _TYPES[format.element], "num_bits": format.bits}
     span: dict[str, Any] = {"strategy": "group", "group_size": format.group}
-    if format.band > 1:
+    if format.element in fp4.GROUPS:
+        span = {**_FP4_SCALES[format.element], "group_size": fp4.GROUPS[format.element]}
+    elif format.band > 1:
         span = {"strategy": "block", "block_structure": [format.band, format.group]}
     elif format.group == WHOLE_ROW:
         span = {"strategy": "channel"}
@@ -133,7 +146,7 @@ def config_group(format: Format, targets: list[str]) -> dict[str, Any]:
     if format.ordered:
         weights["actorder"] = "group"
     group = {"format": _storage(format), "targets": targets, "weights": weights}
-    if _storage(format) == "pack-quantized":
+    if _storage(format).endswith("pack-quantized"):
         return group
     span = {"strategy": "token"}
     if format.band > 1:

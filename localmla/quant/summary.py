@@ -18,7 +18,7 @@ _KINDS = {
 
 
 def describe(format: Format) -> str:
-    if not format.quantized:
+    if format.block or not format.quantized:
         return format.element
     span = f"in groups of {format.group}"
     if format.band > 1:

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.packings.fp8 import MXFP8
 from localmla.checkpoint.reader import Checkpoint
 from localmla.formats.format import WHOLE_ROW, Format
 from localmla.quant.recipe import Recipe
@@ -50,7 +51,8 @@ def choose_targets(checkpoint: Checkpoint, recipe: Recipe) -> Targets:
 def _main_scheme(formats: dict[Entry, Format]) -> str:
     weights: collections.Counter[Format] = collections.Counter()
     for entry, format in formats.items():
-        if format.quantized:
-            weights[format] += math.prod(entry.shape)
+        weights[format] += math.prod(entry.shape) * format.quantized
     [(format, _)] = weights.most_common(1)
+    if format == MXFP8:
+        return "mxfp8"
     return "w8a8" if (format.element, format.group) == ("int8", WHOLE_ROW) else format.element

@@ -13,7 +13,7 @@ from localmla.checkpoint.packings.recast import expanded, recast
 from localmla.checkpoint.packings.table import damaged
 from localmla.checkpoint.shards import Span, Stored
 from localmla.errors import ModelError
-from localmla.formats.codecs import codec_of
+from localmla.formats.codecs import codec_of, ggml
 from localmla.formats.format import WHOLE_ROW, Float, Format
 from localmla.formats.matrix import Matrix, is_finite
 
@@ -78,6 +78,22 @@ def settle(entry: Entry, packed: Packed) -> Found:
     if digest and entry.role == "embedding":
         return as_floats(found, columns, "bfloat16", "an embedding cannot be reordered")
     return found._replace(format=native, read=lambda: recast(read(), native))
+
+
+def settle_blocks(entry: Entry, found: Found) -> Found:
+    """For a matrix in one of ggml's types, all of which the kernels take."""
+
+    def read() -> Matrix:
+        matrix = found.read()
+        assert matrix.scales is not None
+        if not ggml.has_finite_scales(matrix.format.element, matrix.scales):
+            raise damaged(entry.name, "has a NaN or infinite scale")
+        return matrix
+
+    checked = found._replace(read=read)
+    if entry.role == "router":
+        return as_floats(checked, entry.shape[1], "float32", "routers run in floats")
+    return checked
 
 
 def _native(format: Format, columns: int) -> Format:

@@ -28,10 +28,7 @@ def expanded(matrix: Matrix, columns: int, dtype: Float) -> Matrix:
     """As floats, without the columns that only fill up a row's last word."""
     if matrix.scales is None:
         return Matrix.plain(matrix.codes.to(getattr(torch, dtype)))
-    format = matrix.format._replace(band=1, ordered=False)
-    scales = _regridded(matrix.scales, matrix, format)
-    zeros = None if matrix.zeros is None else _regridded(matrix.zeros, matrix, format)
-    by_row = Matrix(matrix.codes, scales, format, zeros)
+    by_row = matrix if matrix.format.block else _by_row(matrix)
     inputs = slice(columns) if matrix.order is None else matrix.order.argsort()
     weights = torch.empty(len(matrix.codes), columns, dtype=getattr(torch, dtype))
     for rows in row_runs(*weights.shape):
@@ -43,6 +40,14 @@ def row_runs(rows: int, columns: int) -> list[slice]:
     """Pieces of a matrix that take little memory in float32."""
     step = max(1, _WEIGHTS_AT_A_TIME // columns)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def _by_row(matrix: Matrix) -> Matrix:
+    """With scales for each row, and its columns as they are stored."""
+    assert matrix.scales is not None
+    format = matrix.format._replace(band=1, ordered=False)
+    zeros = None if matrix.zeros is None else _regridded(matrix.zeros, matrix, format)
+    return Matrix(matrix.codes, _regridded(matrix.scales, matrix, format), format, zeros)
 
 
 def _regridded(grid: Tensor, matrix: Matrix, format: Format) -> Tensor:

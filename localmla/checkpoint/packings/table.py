@@ -9,6 +9,10 @@ from localmla.errors import ModelError
 from localmla.sizes import ceil_div
 
 FLOATS = ("float32", "float16", "bfloat16")
+E4M3 = "float8_e4m3fn"
+E8M0 = ("float8_e8m0fnu", "uint8")  # a byte stands for 2^(byte - 127)
+# Each multiplies, even DeepSeek's `weight_scale_inv`. `weight_scales` is from gpt-oss's stacks.
+_SCALES = ("weight_scale_inv", "weight_scale", "weight_scales", "scale")
 Shape = tuple[int, ...]
 _ADVICE = (
     "Check that config.json and the weights belong together, "
@@ -26,6 +30,14 @@ class Table(dict[str, Stored]):
         if name not in self:
             raise self.mismatch(f"the tensor {name} is missing")
         return self[name].shape
+
+    def dtype(self, name: str) -> str:
+        """Empty if there is no such tensor."""
+        return self[name].dtype if name in self else ""
+
+    def scales_of(self, module: str) -> str:
+        """The name of an fp8 or fp4 matrix's scales. Empty if it has none."""
+        return next((name for part in _SCALES if (name := f"{module}.{part}") in self), "")
 
     def claim(self, name: str, shape: Shape, dtypes: tuple[str, ...] | None = FLOATS) -> Stored:
         if (found := self.shape(name)) != shape:

@@ -10,6 +10,7 @@ import torch
 
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.packings import fp4
 from localmla.checkpoint.packings.recast import recast, row_runs
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
@@ -85,6 +86,9 @@ def _fill(
         put = functools.partial(shard_of[entry].write, entry)
         if not format.quantized and (matrix.format.quantized or origin.gain != 1):
             _put_floats(origin, matrix, format, put)
+        elif matrix.format.block and keeps_levels(matrix.format, format):
+            for rows in row_runs(*entry.shape):
+                put(fp4.as_int8(matrix[rows]), rows.start)
         else:
             carried = recast(matrix, format) if keeps_levels(matrix.format, format) else matrix
             converter.convert(origin.entry, carried, format, put)

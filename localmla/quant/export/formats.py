@@ -13,6 +13,7 @@ from localmla.quant.compressed import config_group
 
 _BFLOAT16 = Format("bfloat16")
 _FINEST = min(GROUP_SIZES)  # splits best over GPUs, whose shares of a row must be whole groups
+_INT8 = Format("int8", _FINEST)
 _DENSE_MLP = r"re:.*\.mlp\.(gate|up|gate_up|down)_proj$"  # engines join gate and up
 
 
@@ -31,6 +32,8 @@ def export_formats(stored: Mapping[Entry, Format]) -> dict[Entry, Format]:
 
 def keeps_levels(stored: Format, format: Format) -> bool:
     """Whether the codes can be carried over, with no new rounding but that of the scales."""
+    if stored.block:  # doubled, MXFP4's levels are whole numbers, and its scales fit bfloat16
+        return stored.element == "mxfp4" and format == _INT8
     if format.integer:
         return stored.integer and not (stored.zeros or stored.ordered)
     return format == FP8 and stored._replace(scale=FP8.scale) == FP8
@@ -52,9 +55,8 @@ def _bulk_format(stored: Mapping[Entry, Format]) -> Format | None:
         and all(keeps_levels(format, FP8) for format in formats)
     ):
         return FP8
-    int8 = Format("int8", _FINEST)
-    if not all(keeps_levels(format, int8) for format in formats):
-        return int8
+    if any(format.block or not keeps_levels(format, _INT8) for format in formats):
+        return _INT8
     group = min(format.group for format in formats)
     if group not in GROUP_SIZES or any(columns % group for _, columns in shapes):
         group = _FINEST
