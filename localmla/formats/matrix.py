@@ -57,8 +57,8 @@ class Matrix:
     @cached_property
     def layout(self) -> Layout:
         (rows, width), traits = self.codes.shape, self.format.traits
-        blocks = width * self.codes.itemsize // traits.block_bytes
-        return Layout(rows, blocks * traits.block, self.format)
+        columns = width * self.codes.itemsize * traits.block // traits.block_bytes
+        return Layout(rows, columns, self.format)
 
     @property
     def rows(self) -> int:
