@@ -73,9 +73,9 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
     groups = [config_group(format, targets) for format, targets in _targets(formats).items()]
     storages = {group["format"] for group in groups} or {"pack-quantized"}
     expert_formats = {format for entry, format in formats.items() if entry.role == "expert"}
-    # transformers unpacks all experts by the first group, and checks the status only if there is
-    # a group. One that names no module makes it stop in both cases.
-    if len(expert_formats) > 1 or not groups:
+    # transformers unpacks all experts by the first group, leaves out their NVFP4 factors, and
+    # checks the status only if there is a group. One that names no module makes it stop each time.
+    if len(expert_formats) > 1 or Format.of_blocks("nvfp4") in expert_formats or not groups:
         groups.insert(0, config_group(W8A8, ["re:^no module: stops a misreading of experts$"]))
     return {
         "quant_method": "compressed-tensors",
