@@ -33,7 +33,7 @@ from localmla.reporting import Reporter
 from localmla.sizes import KIB
 from tests.support.cuda import FakeCuda
 from tests.support.published import cut
-from tests.support.shapes import SCHEMES, formats
+from tests.support.shapes import GGUF_MIXES, SCHEMES, as_in_gguf, formats
 
 CARDS = {
     80: Device("A100", 80, 108, 163 * KIB),
@@ -86,9 +86,10 @@ def launch_blank_model(card, shape, extras):
     layers = 3 if "spill" in extras else 2  # a forecast needs two layers with experts
     config = cut(shape, layers) | ({"attention_bias": True} if "biases" in extras else {})
     architecture = parse_architecture(Settings(config, shape))
-    source = Blank(
-        architecture, next((s for s in [*SCHEMES, "none", "mixed"] if s in extras), "int4")
-    )
+    scheme = next((s for s in [*SCHEMES, *GGUF_MIXES, "none", "mixed"] if s in extras), "int4")
+    if scheme in GGUF_MIXES:
+        architecture = as_in_gguf(architecture)
+    source = Blank(architecture, scheme)
     footprint = Footprint.of(architecture, source.format)
     nbytes = footprint.dense_bytes + footprint.expert_bytes(1)
     resident = 1 if "spill" in extras else 1024

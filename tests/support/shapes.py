@@ -1,7 +1,9 @@
 import functools
 import re
+from dataclasses import replace
 
 from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.settings import Settings
 from localmla.formats.format import W8A8, Format
 from localmla.quant.random_weights import RandomWeights
@@ -13,12 +15,20 @@ IMPORTED = {
     "gptq": Format("int4", 128, "float16", zeros=True, ordered=True),
 }
 SCHEMES = ["w8a8", "fp8", "nf4", *IMPORTED]  # besides the default
+# The type of most matrices, and the one for rows that 256 does not divide.
+GGUF_MIXES = {
+    "q4_k_m": ("q4_k", "q5_0"),
+    "iq3_xxs": ("iq3_xxs", "iq4_nl"),
+    "fp4": ("nvfp4", "mxfp4"),
+}
 
 
 def formats(architecture, scheme):
     """One of our schemes, or what a ready-quantized model holds."""
     if scheme == "mixed":
         return functools.partial(_mixed_format, architecture)
+    if scheme in GGUF_MIXES:
+        return functools.partial(_gguf_format, architecture, *GGUF_MIXES[scheme])
     if scheme not in IMPORTED:
         return functools.partial(Recipe(scheme).format, architecture)
     packed = ("attention", "mlp", "expert")
@@ -34,6 +44,35 @@ def _mixed_format(architecture, entry):
     return Recipe().format(architecture, entry)
 
 
+def _gguf_format(architecture, bulk, narrow, entry):
+    """Like llama-quantize's mixes, which give more bits to the head and to some down matrices."""
+    if entry.role in ("router", "vector"):
+        return Format("float32")
+    if entry.role == "head" or (bulk == "q4_k" and _is_favoured_down(architecture, entry)):
+        bulk, narrow = "q6_k", "q8_0"
+    return Format.of_blocks(narrow if entry.shape[1] % 256 else bulk)
+
+
+def _is_favoured_down(architecture, entry):
+    if not (found := re.search(r"layers\.(\d+)\..*(down_proj|w2)$", entry.name)):
+        return False
+    layer, layers = int(found[1]), len(architecture.layers)
+    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
+def as_in_gguf(architecture):
+    """With MLA's up-projection in two halves."""
+
+    def split(layer):
+        if not isinstance(layer.mixer, LatentAttention):
+            return layer
+        return replace(layer, mixer=replace(layer.mixer, split_kv_up=True))
+
+    return replace(architecture, layers=tuple(map(split, architecture.layers)))
+
+
 def random_model(shape, layers=2, scheme="int4", **changes):
     architecture = parse_architecture(Settings({**cut(shape, layers), **changes}, shape))
+    if scheme in GGUF_MIXES:
+        architecture = as_in_gguf(architecture)
     return RandomWeights(architecture, formats(architecture, scheme))

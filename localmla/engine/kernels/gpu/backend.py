@@ -21,6 +21,7 @@ from localmla.engine.kernels.gpu.common import power_of_two
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.gemv import gemv
+from localmla.engine.kernels.gpu.kv_up import join_kv_up
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
 from localmla.engine.kernels.gpu.router import route
 from localmla.engine.kernels.sampler_state import SamplerState
@@ -32,6 +33,7 @@ from localmla.engine.kernels.weights import (
     Norm,
     Router,
     Routing,
+    SplitKvUp,
 )
 from localmla.engine.options import MAX_SEQUENCES
 from localmla.formats.matrix import Joined, Matrix, Projection
@@ -68,7 +70,7 @@ class GpuKernels:
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        device, spec = self.device, heads.spec
+        device, spec, kv_up = self.device, heads.spec, heads.kv_up
         out = queries.new_empty(len(queries), spec.heads * spec.value_width)
         operands = device, queries, latents, heads, cache, batch
         decoded, prompts = _divide(batch)
@@ -76,12 +78,15 @@ class GpuKernels:
             absorbed = prepare_latent(*operands, range(decoded), absorb=True)
             mixed = out.new_empty(decoded, spec.heads * spec.rank)
             decode_attention.attend(device, absorbed, cache, batch, mixed, spec.scale, None)
-            gemv(device, mixed, heads.kv_up, None, out, heads=spec.heads)
+            value_up = kv_up.values if isinstance(kv_up, SplitKvUp) else kv_up
+            gemv(device, mixed, value_up, None, out, heads=spec.heads)
         for span in prompts:
+            if isinstance(kv_up, SplitKvUp):
+                kv_up = join_kv_up(device, kv_up, spec.heads)
             rotated = prepare_latent(*operands, range(span.row, span.rows.stop), absorb=False)
             shape = prompt_attention.Heads.latent(spec)
             prompt_attention.attend(
-                device, rotated, shape, spec.scale, heads.kv_up, cache, batch, span, out[span.rows]
+                device, rotated, shape, spec.scale, kv_up, cache, batch, span, out[span.rows]
             )
         return out
 

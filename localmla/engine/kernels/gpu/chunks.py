@@ -1,10 +1,10 @@
 """A few tokens times some rows of a matrix, without tensor cores.
 
-A chunk is 16 bytes of a row's codes, the load of one thread. Tiles are `[chunks, rows, 4 words]`:
-in that order Triton lays a warp along the chunks, and needs no shared memory for the weights.
+A chunk is what one thread loads of a row: 16 bytes of codes, or 32 columns of a ggml type. Tiles
+are `[chunks, rows, 4 words]`: with a warp along the chunks, the weights need no shared memory.
 
 Activations are rounded in groups of 32, to int8 or fp16 as the weights' codec asks, and packed
-into its planes. `codecs/base.py` defines those.
+into its planes. `codecs/base.py` defines those. A ggml type's are the two halves of a group.
 """
 
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from localmla.engine.kernels.gpu.common import largest_size, wait
+from localmla.engine.kernels.gpu.blocks import multiply_half, unpack_groups
+from localmla.engine.kernels.gpu.common import along_first_axis, largest_size, wait
 from localmla.engine.kernels.gpu.packed import groups_before
 
 _LARGEST_HALF = tl.constexpr(16)  # so that four products with levels up to 448 add up within fp16
@@ -35,19 +36,28 @@ def round_groups(groups: tl.tensor, W: tl.constexpr) -> Any:
 def load_chunks(
     matrix: tl.tuple, rows: tl.tensor, chunks: tl.tensor, inside: tl.tensor, W: tl.constexpr
 ) -> Any:
-    """The chunks' words, scales and zero points.
+    """The pointers of `matrix` may be `[chunks]`, which gives each chunk a matrix of its own."""
+    if W.block_bytes:
+        loaded = unpack_groups(matrix, rows, chunks, inside, W)
+    else:
+        loaded = _load_words(matrix, rows, chunks, inside, W)
+    return loaded
 
-    The pointers of `matrix` may be `[chunks]`, which gives each chunk a matrix of its own.
-    """
+
+@triton.jit
+def _load_words(
+    matrix: tl.tuple, rows: tl.tensor, chunks: tl.tensor, inside: tl.tensor, W: tl.constexpr
+) -> Any:
+    """The chunks' words, scales and zero points."""
     codes, scales, zeros, _ = matrix
-    first_words = (codes + chunks * 4)[:, None] + rows[None, :] * (W.columns * W.bits // 32)
-    word_places = tl.multiple_of(first_words[:, :, None] + tl.arange(0, 4), (1, 1, 16))
+    first_words = (codes + chunks * 4)[:, None] + rows[None, :] * (W.row_bytes // 4)
+    word_places = along_first_axis(first_words[:, :, None] + tl.arange(0, 4), 4)
     words = tl.load(word_places, inside[:, None, None], 0)
-    groups = tl.max_contiguous(chunks * (128 // W.bits) // W.group, 1)  # a scale for each thread
-    starts = groups_before(rows, W)[None, :]
-    factors = tl.load((scales + groups)[:, None] + starts, inside[:, None], 0.0)
+    groups, starts = chunks * W.chunk // W.group, groups_before(rows, W)[None, :]
+    factors = tl.load(along_first_axis((scales + groups)[:, None] + starts), inside[:, None], 0.0)
     if W.zeros:
-        zero = tl.load((zeros + groups)[:, None] + starts, inside[:, None], 0).to(tl.int32)
+        zero_places = along_first_axis((zeros + groups)[:, None] + starts)
+        zero = tl.load(zero_places, inside[:, None], 0).to(tl.int32)
     else:
         zero = tl.full((1, 1), W.codec.zero, tl.int32)
     return words, factors, zero
@@ -58,20 +68,35 @@ def multiply_chunks(
     loaded: tl.tuple, first: tl.tensor, second: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
     """`[chunks, rows]` sums for two `[chunks, 4]` planes, before the activations' steps."""
-    words, factors, zero = loaded
-    sums = W.codec.dot(words, first[:, None, :], second[:, None, :], zero, W)
-    return sums * factors.to(tl.float32)
+    first, second = first[:, None, :], second[:, None, :]
+    if W.block_bytes:
+        sums = multiply_half(loaded[0], first, W) + multiply_half(loaded[1], second, W)
+    else:
+        words, factors, zero = loaded
+        sums = W.codec.dot(words, first, second, zero, W) * factors.to(tl.float32)
+    return sums
+
+
+@triton.jit
+def _to_planes(levels: tl.tensor, W: tl.constexpr) -> Any:
+    """`[groups, 32]` levels as two planes of `[chunks, 4]` words."""
+    CHUNKS: tl.constexpr = levels.numel // W.chunk
+    if W.block_bytes:
+        words = tl.sum(tl.reshape(levels, (CHUNKS, 2, 4, 4)) << 8 * tl.arange(0, 4), 3)
+        levels, plane = tl.permute(words, (0, 2, 1)), tl.arange(0, 2)
+    else:
+        plane, place = W.codec.places(tl.arange(0, W.chunk // 4), W)
+        levels = tl.reshape(levels, (CHUNKS, 4, W.chunk // 4)) << place * (8 * W.codec.input_bytes)
+    # Summing over axis 1 instead, Triton would move the weights into the layout of the levels.
+    return tl.sum(levels * (1 - plane), 2), tl.sum(levels * plane, 2)
 
 
 @triton.jit
 def _multiply_rounded(loaded: tl.tuple, x: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    CHUNKS: tl.constexpr = loaded[0].shape[0]
+    CHUNKS: tl.constexpr = x.numel // W.chunk
     levels, steps = round_groups(x, W)
-    plane, place = W.codec.places(tl.arange(0, 32 // W.bits), W)
-    levels = tl.reshape(levels, (CHUNKS, 4, 32 // W.bits))
-    levels <<= place * (8 * W.codec.input_bytes)
-    first, second = tl.sum(levels * (1 - plane), 2), tl.sum(levels * plane, 2)
-    steps = tl.max(tl.reshape(tl.broadcast_to(steps, x.shape), (CHUNKS, 128 // W.bits)), 1)
+    first, second = _to_planes(levels, W)
+    steps = tl.max(tl.reshape(tl.broadcast_to(steps, x.shape), (CHUNKS, W.chunk)), 1)
     # With `steps[:, None]`, Triton would move the weights' sums into the layout of `x`.
     return multiply_chunks(loaded, first, second, W) * tl.trans(steps[None, :])
 
@@ -99,8 +124,8 @@ def multiply_rows(
 
     With `WAIT`, it starts loading weights before it waits for the kernel that writes `x`.
     """
-    TILE: tl.constexpr = CHUNKS * 128 // W.bits
-    GROUP: tl.constexpr = 32 if W.group else 128 // W.bits
+    TILE: tl.constexpr = CHUNKS * W.chunk
+    GROUP: tl.constexpr = 32 if W.group else W.chunk
     places = tl.arange(0, TILE // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)
     sums = [tl.zeros((CHUNKS, rows.shape[0]), tl.float32) for t in TOKENS]
     squares = [tl.zeros(places.shape, tl.float32) for t in TOKENS]
@@ -109,11 +134,12 @@ def multiply_rows(
         inside = (columns < W.columns) | (W.columns % TILE == 0)
         if W.group:
             chunks = tile * CHUNKS + tl.arange(0, CHUNKS)
-            within = (chunks < W.columns * W.bits // 128) | (W.columns % TILE == 0)
+            within = (chunks < W.columns // W.chunk) | (W.columns % TILE == 0)
             loaded = load_chunks(matrix, rows, chunks, within, W)
         else:
             starts = matrix[0] + rows.to(tl.int64)[None, :, None] * W.columns
-            weights = tl.load(starts + columns[:, None, :], inside[:, None, :], 0.0)
+            places_of_weights = along_first_axis(starts + columns[:, None, :], W.chunk)
+            weights = tl.load(places_of_weights, inside[:, None, :], 0.0)
         if W.ordered:
             columns = tl.load(matrix[3] + columns, inside, 0)
         if norm is not None:

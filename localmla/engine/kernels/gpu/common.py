@@ -69,6 +69,26 @@ def pointer(address: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def along_first_axis(pointers: tl.tensor, RUN: tl.constexpr = 1) -> tl.tensor:
+    """Lays a warp's threads along the first axis of a load, each with RUN aligned elements.
+
+    Triton orders axes by their contiguity, and its versions break ties differently. Calling the
+    first axis contiguous but unaligned settles the order, and widens no load along it.
+    """
+    if not INTERPRETED:  # a hint on a function's argument is lost, so it goes on a copy
+        pointers = tl.inline_asm_elementwise(
+            "mov.b64 $0, $1;", "=l,l", [pointers.to(tl.int64)], dtype=tl.int64, is_pure=True, pack=1
+        ).to(pointers.dtype)
+    if len(pointers.shape) == 2:
+        pointers = tl.multiple_of(tl.max_contiguous(pointers, (2, 1)), (1, 1))
+    elif RUN == 1:
+        pointers = tl.multiple_of(tl.max_contiguous(pointers, (4, 2, 1)), (1, 1, 1))
+    else:
+        pointers = tl.multiple_of(tl.max_contiguous(pointers, (2, 1, RUN)), (1, 1, 16))
+    return pointers
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)

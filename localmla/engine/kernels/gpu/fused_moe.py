@@ -78,6 +78,19 @@ def _multiply_token(
 
 
 @triton.jit
+def _store_planes(
+    levels: tl.tensor, rounded: tl.tensor, columns: tl.tensor, W: tl.constexpr
+) -> None:
+    word = columns // (W.chunk // 4)
+    plane, place = W.codec.places(columns % (W.chunk // 4), W)
+    if W.codec.input_bytes == 2:
+        halves = levels.to(tl.pointer_type(tl.uint16))
+        tl.store(halves + word // 4 * 16 + plane * 8 + word % 4 * 2 + place, rounded.to(tl.uint16))
+    else:
+        tl.store(levels + plane * 16 + word * 4 + place, rounded.to(tl.uint8))
+
+
+@triton.jit
 def _open_group(
     address: tl.tensor,
     first: tl.tensor,
@@ -106,13 +119,10 @@ def _open_group(
         up = _multiply_token(address, rows, x, norm, eps, UP, CHUNKS)
     rounded, group_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)
     columns = tl.arange(0, 32)[None, :]
-    word = columns // (32 // DOWN.bits)
-    plane, place = DOWN.codec.places(columns % (32 // DOWN.bits), DOWN)
-    if DOWN.codec.input_bytes == 2:
-        halves = levels.to(tl.pointer_type(tl.uint16))
-        tl.store(halves + word // 4 * 16 + plane * 8 + word % 4 * 2 + place, rounded.to(tl.uint16))
+    if DOWN.block_bytes:
+        tl.store(levels + columns, rounded.to(tl.uint8))
     else:
-        tl.store(levels + plane * 16 + word * 4 + place, rounded.to(tl.uint8))
+        _store_planes(levels, rounded, columns, DOWN)
     tl.store(step + tl.zeros((1, 1), tl.int32), group_step * weight)
 
 
@@ -205,7 +215,8 @@ def _sum_downs(
     CHUNKS: tl.constexpr,
 ) -> tl.tensor:
     """Joins the picked experts' down rows end to end, which keeps all threads busy at any width."""
-    ROW_CHUNKS: tl.constexpr = W.columns * W.bits // 128
+    ROW_CHUNKS: tl.constexpr = W.columns // W.chunk
+    GROUP_CHUNKS: tl.constexpr = 32 // W.chunk
     CHUNK_WORDS: tl.constexpr = 4 * W.planes
     sums = tl.zeros((CHUNKS, rows.shape[0]), tl.float32)
     for start in tl.static_range(0, PICKS * ROW_CHUNKS, CHUNKS):
@@ -213,12 +224,12 @@ def _sum_downs(
         expert = tl.where(chunks < PICKS * ROW_CHUNKS, 0, -1)
         if experts is not None:
             expert = tl.load(experts + chunks // ROW_CHUNKS, expert == 0, -1)
-        group = chunks % ROW_CHUNKS // (W.bits // 4)
+        group = chunks % ROW_CHUNKS // GROUP_CHUNKS
         address = _address_of(addresses, expert, group, W.columns // 32)
         held = address != 0
         loaded = load_chunks(matrix_at(address, W), rows, chunks % ROW_CHUNKS, held, W)
-        groups = chunks // (W.bits // 4)
-        starts = groups * (ROOM // 4) + chunks % (W.bits // 4) * CHUNK_WORDS
+        groups = chunks // GROUP_CHUNKS
+        starts = groups * (ROOM // 4) + chunks % GROUP_CHUNKS * CHUNK_WORDS
         places = levels.to(tl.pointer_type(tl.int32)) + starts[:, None] + tl.arange(0, 4)
         first = tl.load(places, held[:, None], 0)
         second = first if W.planes == 1 else tl.load(places + 4, held[:, None], 0)

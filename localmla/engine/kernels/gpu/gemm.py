@@ -11,6 +11,7 @@ from torch import Tensor
 
 from localmla.checkpoint.architecture import Activation
 from localmla.engine.kernels.gpu import tiles
+from localmla.engine.kernels.gpu.blocks import expand_blocks
 from localmla.engine.kernels.gpu.common import (
     INTERPRETED,
     activate,
@@ -66,7 +67,9 @@ def _load_weights(
 ) -> tl.tensor:
     """`[rows, DEPTH]` weights in bf16. Those past the last column are finite."""
     codes, scales, zeros, _ = matrix
-    if W.group:
+    if W.block_bytes:
+        weights = expand_blocks(matrix, rows, start, W, DEPTH, tl.bfloat16)
+    elif W.group:
         GROUPS: tl.constexpr = (DEPTH + W.group - 1) // W.group
         octets = _load_octets(codes, rows, start, W, DEPTH)
         octets = tl.reshape(octets, (rows.shape[0], GROUPS, DEPTH * W.bits // 8 // GROUPS))

@@ -37,7 +37,7 @@ def _gemv(
     token, first, head = tl.program_id(0) * len(TOKENS), tl.program_id(1) * ROWS, tl.program_id(2)
     skipped = (head + 1) * (W.rows // HEADS) - OUTPUTS
     outputs = first + tl.arange(0, ROWS)
-    if PREFETCH and W.columns * W.bits > CHUNKS * 128:
+    if PREFETCH and W.columns > CHUNKS * W.chunk:
         prefetch_rows(matrix, skipped + first, tl.minimum(ROWS, OUTPUTS - first), W, EARLY)
     rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
     x += token * X_STRIDE + head * W.columns

@@ -12,8 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from localmla.checkpoint.layouts import MlpLayout
+from localmla.engine.kernels.gpu.blocks import expand_blocks
 from localmla.engine.kernels.gpu.codecs import CODECS
 from localmla.engine.kernels.gpu.codecs.base import Codec
+from localmla.engine.kernels.gpu.codecs.ggml.base import BlockCodec
 from localmla.engine.kernels.gpu.common import pointer, prefetch
 from localmla.engine.kernels.weights import Mlps
 from localmla.formats.format import Float, Format, Layout, unsupported
@@ -29,9 +31,14 @@ class Packing:
     columns: int
     format: Format
     element: str
-    codec: Codec | None  # None for floats
+    codec: Codec | BlockCodec | None  # None for floats
     bits: int
-    planes: int  # the words of activations that meet a word of codes in decode
+    row_bytes: int  # of its codes
+    row_scale_bytes: int
+    block_bytes: int  # of a block's codes, if the type is one of ggml's. Otherwise 0
+    block_scale_bytes: int
+    chunk: int  # the columns that one thread takes at a time in decode
+    planes: int  # the runs of 16 bytes of activations that meet a chunk
     group: int
     groups: int  # in a row
     scale: str
@@ -44,7 +51,7 @@ class Packing:
     order_at: int
 
 
-def codec_for(element: str) -> Codec | None:
+def codec_for(element: str) -> Codec | BlockCodec | None:
     """None for floats, which Triton reads by itself."""
     if element not in CODECS and element not in get_args(Float):
         raise unsupported(element, "the Triton kernels")
@@ -54,7 +61,8 @@ def codec_for(element: str) -> Codec | None:
 @functools.cache
 def packing_of(layout: Layout, at: int = 0) -> Packing:
     rows, columns, format = layout
-    codec = codec_for(format.element)
+    codec, block = codec_for(format.element), format.block
+    chunk = 32 if block else 128 // format.bits
     return Packing(
         rows,
         columns,
@@ -62,7 +70,10 @@ def packing_of(layout: Layout, at: int = 0) -> Packing:
         format.element,
         codec,
         format.bits,
-        8 * codec.input_bytes // format.bits if codec else 0,
+        *format.part_bytes(1, columns)[:2],
+        *((len(block.codes), block.scale_bytes) if block else (0, 0)),
+        chunk,
+        chunk * codec.input_bytes // 16 if codec else 0,
         format.group,
         ceil_div(columns, format.group) if codec else 0,
         format.scale,
@@ -129,8 +140,12 @@ def matrix_at(address: tl.tensor, W: tl.constexpr) -> Any:
         codes = pointer(address + W.codes_at, tl.int32)
     else:
         codes = _floats_at(address + W.codes_at, tl.constexpr(W.element))
+    if W.block_bytes:
+        scales = pointer(address + W.scales_at, tl.uint8)
+    else:
+        scales = _floats_at(address + W.scales_at, tl.constexpr(W.scale))
     zeros, order = pointer(address + W.zeros_at, tl.uint8), pointer(address + W.order_at, tl.int32)
-    return codes, _floats_at(address + W.scales_at, tl.constexpr(W.scale)), zeros, order
+    return codes, scales, zeros, order
 
 
 @triton.jit
@@ -142,24 +157,33 @@ def groups_before(rows: tl.tensor, W: tl.constexpr) -> tl.tensor:
 def prefetch_rows(
     matrix: tl.tuple, first: tl.tensor, count: tl.tensor, W: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
-    ROW_BYTES: tl.constexpr = W.columns * W.bits // 8
-    prefetch(matrix[0].to(tl.int64) + first.to(tl.int64) * ROW_BYTES, count * ROW_BYTES, EARLY)
+    first = first.to(tl.int64)
+    prefetch(matrix[0].to(tl.int64) + first * W.row_bytes, count * W.row_bytes, EARLY)
     if W.group > 0 and W.band == 1:
-        SCALE_BYTES: tl.constexpr = 4 if W.scale == "float32" else 2
-        prefetch(matrix[1] + first * W.groups, count * W.groups * SCALE_BYTES, EARLY)
+        scales = matrix[1].to(tl.int64) + first * W.row_scale_bytes
+        prefetch(scales, count * W.row_scale_bytes, EARLY)
 
 
 @triton.jit
 def expand(
     matrix: tl.tuple, rows: tl.tensor, first: tl.tensor, W: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """The float32 weights of `rows`, which is `[n, 1]`, in COLUMNS columns of a single group."""
+    """The float32 weights of `rows`, which is `[n, 1]`, from the column `first` on.
+
+    `first` is a multiple of COLUMNS. Weights past the last column are finite.
+    """
     codes, scales, zeros, _ = matrix
     rows, columns = rows.to(tl.int64), first + tl.arange(0, COLUMNS)[None, :]
-    if W.group:
+    if W.columns % COLUMNS:
+        columns = tl.minimum(columns, W.columns - 1)
+    if W.block_bytes:
+        weights = expand_blocks(
+            matrix, tl.reshape(rows, (rows.shape[0],)), first, W, COLUMNS, tl.float32
+        )
+    elif W.group:
         octets = codes.to(tl.pointer_type(tl.uint8))
-        octet = tl.load(octets + rows * (W.columns * W.bits // 8) + columns // (8 // W.bits))
-        group = groups_before(rows, W) + first // W.group
+        octet = tl.load(octets + rows * W.row_bytes + columns // (8 // W.bits))
+        group = groups_before(rows, W) + (first if W.group >= COLUMNS else columns) // W.group
         levels = W.codec.decode(octet, columns, W)
         levels -= tl.load(zeros + group).to(tl.int32) if W.zeros else W.codec.zero
         weights = levels.to(tl.float32) * tl.load(scales + group).to(tl.float32)

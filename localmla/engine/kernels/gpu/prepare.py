@@ -21,7 +21,7 @@ from localmla.engine.kernels.gpu.common import (
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
 from localmla.engine.kernels.gpu.paging import Paging, pages_of, row_of, store_part
-from localmla.engine.kernels.weights import GroupedHeads, LatentHeads
+from localmla.engine.kernels.weights import GroupedHeads, LatentHeads, SplitKvUp
 from localmla.sizes import ceil_div
 
 _ABSORBED_TOKENS, _ABSORBED_COLUMNS = tl.constexpr(16), tl.constexpr(32)
@@ -181,15 +181,24 @@ def _absorb(
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
     W: tl.constexpr,
+    SPLIT: tl.constexpr,
     C: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Some columns of one head's `nope @ Wk`, for all tokens."""
+    """Some columns of one head's `nope @ Wk`, for all tokens.
+
+    With SPLIT, `kv_up` is only the keys' half, transposed.
+    """
     head = task // (C.first // _ABSORBED_COLUMNS)
     first = task % (C.first // _ABSORBED_COLUMNS) * _ABSORBED_COLUMNS
     features = tl.arange(0, triton.next_power_of_2(NOPE) if NOPE > 16 else 16)
-    rows = head * (W.rows // HEADS) + tl.minimum(features, NOPE - 1)
-    weights = expand(kv_up, rows[:, None], first, W, _ABSORBED_COLUMNS).to(tl.bfloat16)
+    if SPLIT:
+        rows = head * C.first + first + tl.arange(0, _ABSORBED_COLUMNS)
+        weights = tl.trans(expand(kv_up, rows[:, None], 0, W, features.shape[0]))
+    else:
+        rows = head * (W.rows // HEADS) + tl.minimum(features, NOPE - 1)
+        weights = expand(kv_up, rows[:, None], first, W, _ABSORBED_COLUMNS)
+    weights = weights.to(tl.bfloat16)
     wait(EARLY)
     for start in tl.range(0, count, _ABSORBED_TOKENS, num_stages=1):
         tokens = start + tl.arange(0, _ABSORBED_TOKENS)[:, None]
@@ -222,6 +231,7 @@ def _prepare_latent(
     NOPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     W: tl.constexpr,
+    SPLIT: tl.constexpr,
     C: tl.constexpr,
     ABSORB: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
@@ -269,7 +279,7 @@ def _prepare_latent(
     elif ABSORB:
         task = tl.program_id(0) - count * TASKS
         first_query = queries + first_token * QUERY_STRIDE
-        _absorb(first_query, kv_up, out, task, count, QUERY_STRIDE, HEADS, NOPE, W, C, EARLY)
+        _absorb(first_query, kv_up, out, task, count, QUERY_STRIDE, HEADS, NOPE, W, SPLIT, C, EARLY)
 
 
 def prepare_latent(
@@ -284,6 +294,7 @@ def prepare_latent(
 ) -> Tensor:
     """The queries of `rows`: `[nope | rope]`, or `[nope @ Wk | rope]` if absorbed."""
     spec = heads.spec
+    key_up = heads.kv_up.keys if isinstance(heads.kv_up, SplitKvUp) else heads.kv_up
     width = sum(cache.parts) if absorb else spec.query_width
     out = queries.new_empty(len(rows), spec.heads, width, dtype=torch.bfloat16)
     head_block = min(16, power_of_two(spec.heads))
@@ -295,7 +306,7 @@ def prepare_latent(
         latents,
         heads.latent_norm.weight,
         heads.latent_norm.eps,
-        parts_of(heads.kv_up),
+        parts_of(key_up),
         heads.rope_table,
         batch.positions,
         batch.slots,
@@ -308,7 +319,8 @@ def prepare_latent(
         HEADS=spec.heads,
         NOPE=spec.nope_width,
         INTERLEAVED=spec.rope.interleaved,
-        W=packing_of(heads.kv_up.layout),
+        W=packing_of(key_up.layout),
+        SPLIT=key_up is not heads.kv_up,
         C=Paging.of(cache),
         ABSORB=absorb,
         HEAD_BLOCK=head_block,

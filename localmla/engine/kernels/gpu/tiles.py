@@ -43,11 +43,11 @@ GATES = RowTile(64, 32, 8)  # the gate and up rows of one rounding group
 
 
 def prefetches(packing: Packing, rows: int) -> bool:
-    return rows * packing.columns * packing.bits // 8 <= MOST_PREFETCHED_BYTES
+    return rows * packing.row_bytes <= MOST_PREFETCHED_BYTES
 
 
 def gemv(device: Device, packing: Packing, outputs: int, tokens: int) -> RowTile:
-    chunks = min(256, power_of_two(packing.columns * packing.bits // 128, 2))
+    chunks = min(256, power_of_two(packing.columns // packing.chunk, 2))
     rows = ceil_div(outputs, device.multiprocessors)
     if tokens in (2, 4) and rows >= 24:  # enough programs even if the tokens share their reads
         return RowTile(32, min(32, chunks), 8, tokens)

@@ -35,7 +35,7 @@ def dp4a(codes: tl.tensor, levels: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pick_bytes(low: tl.tensor, high: tl.tensor, places: tl.tensor) -> tl.tensor:
+def pick_bytes(low: tl.tensor, high: tl.tensor, places: tl.tensor) -> tl.tensor:
     """Four of the eight bytes of two words, chosen by the low four nibbles of `places`."""
     if INTERPRETED:
         picked = tl.zeros_like(places)
@@ -63,9 +63,9 @@ def byte_table(entries: bytes) -> tl.constexpr:
 def look_up(nibbles: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     """A word of the table's bytes for the low four nibbles, without a load."""
     none, places = tl.zeros_like(nibbles), nibbles & 0x7777
-    low = _pick_bytes(none + TABLE[0], none + TABLE[1], places)
-    high = _pick_bytes(none + TABLE[2], none + TABLE[3], places)
-    return _pick_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
+    low = pick_bytes(none + TABLE[0], none + TABLE[1], places)
+    high = pick_bytes(none + TABLE[2], none + TABLE[3], places)
+    return pick_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
 
 
 @triton.jit

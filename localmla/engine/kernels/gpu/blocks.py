@@ -1,0 +1,87 @@
+"""The integer product, and the expansion to floats, that serve all of ggml's types."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from localmla.engine.kernels.gpu.codecs.base import dp4a, pick_bytes
+from localmla.engine.kernels.gpu.codecs.ggml.base import Place
+
+# With a byte as its second lowest, this float32 reads as 32768 plus the byte.
+_BIAS, _BIAS_BITS = tl.constexpr(32768.0), tl.constexpr(0x47000000)
+
+
+@triton.jit
+def unpack_groups(
+    matrix: tl.tuple, rows: tl.tensor, groups: tl.tensor, inside: tl.tensor, W: tl.constexpr
+) -> Any:
+    """Both halves of these groups of 32 columns. The pointers of `matrix` may be `[groups]`."""
+    GROUPS: tl.constexpr = W.group // 32
+    blocks, rows = groups // GROUPS, rows[None, :, None]
+    codes = (matrix[0] + blocks * (W.block_bytes // 4))[:, None, None] + rows * (W.row_bytes // 4)
+    row_scales = (matrix[1] + 0 * groups)[:, None, None] + rows * W.row_scale_bytes
+    place = Place(
+        codes.to(tl.pointer_type(tl.uint8)),
+        row_scales + blocks[:, None, None] * W.block_scale_bytes,
+        row_scales + W.row_scale_bytes,
+        groups[:, None, None] % GROUPS,
+        inside[:, None, None],
+    )
+    return W.codec.unpack(place, 0, W), W.codec.unpack(place, 1, W)
+
+
+@triton.jit
+def multiply_half(half: tl.tuple, plane: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """`[groups, rows]` sums, for 16 int8 activations of each group as `[groups, 1, 4]` words."""
+    none = tl.zeros_like(half[0])
+    total = dp4a(tl.zeros_like(plane) + 0x01010101, plane, tl.zeros_like(plane))
+    total = tl.sum(total, 2, keep_dims=True)
+    sums = tl.sum(dp4a(half[0], plane + none, none), 2, keep_dims=True) - total * W.codec.zero
+    sums = sums.to(tl.float32) * half[1]
+    if len(half) == 3:
+        sums -= total.to(tl.float32) * half[2]
+    return tl.sum(sums, 2)
+
+
+@triton.jit
+def _weights_of_byte(
+    half: tl.tuple, BYTE: tl.constexpr, W: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    none, scale = tl.zeros_like(half[0]), half[1]
+    biased = pick_bytes(half[0], none + _BIAS_BITS, none + 0x7404 + 16 * BYTE)
+    biased = biased.to(tl.float32, bitcast=True)
+    if tl.float32 == TYPE:
+        weights = (biased - (_BIAS + W.codec.zero)) * scale
+        if len(half) == 3:
+            weights -= half[2]
+    else:  # one instruction less. It errs by 1/512 of a level, which is less than bf16 does
+        offset = scale * (_BIAS + W.codec.zero)
+        if len(half) == 3:
+            offset += half[2]
+        weights = tl.fma(biased, scale, -offset)
+    return weights.to(TYPE)
+
+
+@triton.jit
+def _weights_of_half(half: tl.tuple, W: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    even = tl.join(_weights_of_byte(half, 0, W, TYPE), _weights_of_byte(half, 2, W, TYPE))
+    odd = tl.join(_weights_of_byte(half, 1, W, TYPE), _weights_of_byte(half, 3, W, TYPE))
+    return tl.reshape(tl.join(even, odd), (even.shape[0], even.shape[1], 16))
+
+
+@triton.jit
+def expand_blocks(
+    matrix: tl.tuple,
+    rows: tl.tensor,
+    first: tl.tensor,
+    W: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TYPE: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, COLUMNS]` weights from the column `first` on. Those past the last are finite."""
+    groups = first // 32 + tl.arange(0, COLUMNS // 32)
+    inside = (groups < W.columns // 32) | (W.columns % COLUMNS == 0)
+    halves = unpack_groups(matrix, rows, groups, inside, W)
+    weights = tl.join(_weights_of_half(halves[0], W, TYPE), _weights_of_half(halves[1], W, TYPE))
+    return tl.reshape(tl.permute(weights, (1, 0, 3, 2)), (rows.shape[0], COLUMNS))
