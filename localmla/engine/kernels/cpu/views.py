@@ -18,7 +18,9 @@ from localmla.engine.kernels.weights import (
     Norm,
     Router,
     Routing,
+    SplitKvUp,
 )
+from localmla.formats.codecs.ggml import codebook
 from localmla.formats.format import Layout, unsupported
 from localmla.formats.matrix import Matrix
 
@@ -67,7 +69,8 @@ def _norm(norm: Norm | None) -> Any:
 
 @view.register
 def _matrix(matrix: Matrix) -> Any:
-    assert matrix.scales is None or matrix.scales.dtype == getattr(torch, matrix.format.scale)
+    scale_type = torch.uint8 if matrix.format.block else getattr(torch, matrix.format.scale)
+    assert matrix.scales is None or matrix.scales.dtype == scale_type
     return _placed(matrix.layout, *map(address, matrix.parts))
 
 
@@ -81,8 +84,9 @@ def _cache(cache: PagedCache) -> Any:
 def _latent_heads(heads: LatentHeads) -> Any:
     spec = heads.spec
     shape = spec.heads, spec.nope_width, spec.value_width
-    weights = view(heads.latent_norm), view(heads.kv_up)
-    return native.LatentHeads(*shape, _rope(heads), spec.scale, *weights)
+    up = heads.kv_up
+    halves = (view(up.values), view(up.keys)) if isinstance(up, SplitKvUp) else (view(up), None)
+    return native.LatentHeads(*shape, _rope(heads), spec.scale, view(heads.latent_norm), *halves)
 
 
 @view.register
@@ -144,9 +148,14 @@ def _mlp_layouts(layouts: tuple[MlpLayout, ...]) -> list[Any]:
 
 def _placed(layout: Layout, codes: int, scales: int, zeros: int, order: int) -> Any:
     rows, columns, format = layout
-    parts = codes, scales, zeros * format.zeros, order * format.ordered
+    parts = codes, scales, zeros * format.zeros, order * format.ordered, _codebook(format.element)
     elements = element(format.element), element(format.scale)
     return native.Matrix(*parts, rows, columns, *elements, format.group, format.band)
+
+
+def _codebook(element: str) -> int:
+    """`codebook` keeps what it returns, so the address stays valid."""
+    return codebook(element).ctypes.data if element.startswith("iq") or "fp4" in element else 0
 
 
 @functools.cache

@@ -87,7 +87,9 @@ float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Sh
     const size_t query = head * per_head + first, result = split * queries + query;
     AttentionTask task = whole;
     if (const int rows = whole.expansion.rows / shape.key_heads) {
+      const int rank = whole.transposed_keys.rows / shape.key_heads;
       task.expansion = whole.expansion.slice(head * rows, rows);
+      task.transposed_keys = whole.transposed_keys.slice(head * rank, rank);
     } else {
       task.head = head;
     }
@@ -141,23 +143,36 @@ void attend_expanded(Machine& machine, Rows queries, const LatentHeads& heads, c
   });
   AttentionTask task = keys_of(cache, span, width, width, heads.value_width);
   task.expansion = heads.kv_up;
+  task.transposed_keys = heads.transposed_keys.value_or(Matrix{});
   task.queries = prepared;
   const Shape shape{heads.heads, out.count, 1, out.count};
   const float* outputs = attend(machine, scratch, task, shape, span.start);
   copy_by_token(machine, outputs, shape, heads.value_width, out);
 }
 
+// `out[i] = matrix @ x[i]`, on this thread.
+void multiply_rows(const Leaves& leaves, const Matrix& matrix, Rows x, Rows out) {
+  Scratch scratch;
+  void** operands = allocate_operands(scratch, matrix, x.count);
+  for (int i = 0; i < x.count; ++i) leaves.prepare(matrix.element, x[i], 0, matrix.columns, operands[i]);
+  leaves.multiply(matrix, operands, out);
+}
+
 void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, const Cache& cache,
                      Span span, Rows out) {
   const int rank = cache.first_width, rope = cache.second_width, nope = heads.nope_width;
-  const int head_rows = nope + heads.value_width;
+  const int head_rows = heads.kv_up.rows / heads.heads, key_rows = head_rows - heads.value_width;
   const Leaves& leaves = machine.leaves;
   Scratch scratch;
   float* prepared = scratch.take<float>(size_t(out.count) * heads.heads * cache.width());
   machine.pool.run(heads.heads, [&](int head) {
     const Rows from{queries.data + head * (nope + rope), out.count, queries.stride};
     const Rows to{prepared + head * cache.width(), out.count, heads.heads * cache.width()};
-    leaves.multiply_transposed(heads.kv_up.slice(head * head_rows, nope), from, to);
+    if (heads.transposed_keys) {
+      multiply_rows(leaves, heads.transposed_keys->slice(head * rank, rank), from, to);
+    } else {
+      leaves.multiply_transposed(heads.kv_up.slice(head * head_rows, nope), from, to);
+    }
     for (int token = 0; token < out.count; ++token) {
       for (int i = 0; i < rank; ++i) to[token][i] *= heads.scale;
       rotate(from[token] + nope, heads.rope, span.start + token, heads.scale, to[token] + rank);
@@ -166,16 +181,11 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
   AttentionTask task = keys_of(cache, span, cache.width(), 0, rank);
   task.queries = prepared;
   const Shape shape{1, out.count, heads.heads, QUERIES_PER_TASK};
-  const float* mixed = attend(machine, scratch, task, shape, span.start);
+  float* mixed = attend(machine, scratch, task, shape, span.start);
   machine.pool.run(heads.heads, [&](int head) {
-    const Matrix values = heads.kv_up.slice(head * head_rows + nope, heads.value_width);
-    Scratch head_scratch;
-    void** operands = allocate_operands(head_scratch, values, out.count);
-    for (int token = 0; token < out.count; ++token) {
-      const float* latent = mixed + (size_t(token) * heads.heads + head) * rank;
-      leaves.prepare(values.element, latent, 0, rank, operands[token]);
-    }
-    leaves.multiply(values, operands, {out.data + head * values.rows, out.count, out.stride});
+    const Matrix values = heads.kv_up.slice(head * head_rows + key_rows, heads.value_width);
+    multiply_rows(leaves, values, {mixed + head * rank, out.count, heads.heads * rank},
+                  {out.data + head * values.rows, out.count, out.stride});
   });
 }
 

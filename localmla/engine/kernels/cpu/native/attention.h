@@ -1,6 +1,8 @@
 // MLA and GQA over the paged cache.
 #pragma once
 
+#include <optional>
+
 #include "machine.h"
 
 namespace localmla {
@@ -23,7 +25,8 @@ struct LatentHeads {
   Rope rope;
   float scale;
   Norm latent_norm;
-  Matrix kv_up;
+  Matrix kv_up;  // [heads * (nope + value), rank], or only the values' rows if the keys are apart
+  std::optional<Matrix> transposed_keys;  // [heads * rank, nope]
 };
 
 struct GroupedHeads {

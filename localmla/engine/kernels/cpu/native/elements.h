@@ -1,4 +1,4 @@
-// The weight formats that the C++ kernels know, as in `formats/format.py`.
+// The weight formats that the C++ kernels know, as in `formats/format.py` and `formats/blocks.py`.
 #pragma once
 
 namespace localmla {
@@ -6,10 +6,11 @@ namespace localmla {
 // The form that activations take before they meet weights.
 enum class Operand {
   floats,
-  groups,        // RoundedGroups
-  split_groups,  // RoundedGroups with the even columns first, to meet low and then high nibbles
+  groups,         // RoundedGroups
+  split_groups,   // RoundedGroups with the even columns first, to meet low and then high nibbles
+  summed_groups,  // SummedGroups, for ggml's block types
 };
-constexpr int OPERAND_KINDS = 3;
+constexpr int OPERAND_KINDS = 4;
 
 // A row has the name, the bits of a code and the operand. The enum, Python's view of it and every
 // dispatch are made from these rows, so a row without a codec in `leaves/codecs/` does not compile.
@@ -22,14 +23,53 @@ constexpr int OPERAND_KINDS = 3;
   ROW(float16, 16, floats)    \
   ROW(float32, 32, floats)
 
-#define ELEMENT_NAME(name, bits, operand) name,
-#define ELEMENT_BITS(name, bits, operand) bits,
-#define ELEMENT_OPERAND(name, bits, operand) Operand::operand,
-enum class Element { FOR_EACH_ELEMENT(ELEMENT_NAME) };
-constexpr int CODE_BITS[] = {FOR_EACH_ELEMENT(ELEMENT_BITS)};
-constexpr Operand OPERANDS[] = {FOR_EACH_ELEMENT(ELEMENT_OPERAND)};
+// Likewise for ggml's types: a block's weights, its bytes among the codes and among the scales, and
+// whether a row's scales end with a float32 factor.
+#define FOR_EACH_BLOCK_TYPE(ROW) \
+  ROW(q1_0, 128, 16, 2, false) \
+  ROW(q2_0, 64, 16, 2, false) \
+  ROW(q4_0, 32, 16, 2, false) \
+  ROW(q4_1, 32, 16, 4, false) \
+  ROW(q5_0, 32, 16, 6, false) \
+  ROW(q5_1, 32, 16, 8, false) \
+  ROW(q8_0, 32, 32, 2, false) \
+  ROW(q2_k, 256, 64, 20, false) \
+  ROW(q3_k, 256, 96, 14, false) \
+  ROW(q4_k, 256, 128, 16, false) \
+  ROW(q5_k, 256, 160, 16, false) \
+  ROW(q6_k, 256, 192, 18, false) \
+  ROW(iq1_s, 256, 48, 2, false) \
+  ROW(iq1_m, 256, 48, 8, false) \
+  ROW(iq2_xxs, 256, 64, 2, false) \
+  ROW(iq2_xs, 256, 64, 10, false) \
+  ROW(iq2_s, 256, 64, 18, false) \
+  ROW(iq3_xxs, 256, 96, 2, false) \
+  ROW(iq3_s, 256, 104, 6, false) \
+  ROW(iq4_nl, 32, 16, 2, false) \
+  ROW(iq4_xs, 256, 128, 8, false) \
+  ROW(tq1_0, 256, 48, 6, false) \
+  ROW(tq2_0, 256, 64, 2, false) \
+  ROW(mxfp4, 32, 16, 1, false) \
+  ROW(nvfp4, 64, 32, 4, true)
+
+// The largest block. Sizes are given for so many columns, which makes them whole bytes.
+constexpr int CHUNK_COLUMNS = 256;
+
+struct ElementTraits {
+  Operand operand;
+  int chunk_code_bytes;
+  int block = 0, chunk_scale_bytes = 0;  // for ggml's types
+  bool row_factor = false;
+};
+
+#define ELEMENT_NAME(name, ...) name,
+#define ELEMENT_TRAITS(name, bits, operand) {Operand::operand, CHUNK_COLUMNS * bits / 8},
+#define BLOCK_TRAITS(name, weights, codes, scales, row_factor) \
+  {Operand::summed_groups, CHUNK_COLUMNS / weights * codes, weights, CHUNK_COLUMNS / weights * scales, row_factor},
+enum class Element { FOR_EACH_ELEMENT(ELEMENT_NAME) FOR_EACH_BLOCK_TYPE(ELEMENT_NAME) };
+constexpr ElementTraits TRAITS[] = {FOR_EACH_ELEMENT(ELEMENT_TRAITS) FOR_EACH_BLOCK_TYPE(BLOCK_TRAITS)};
 #undef ELEMENT_NAME
-#undef ELEMENT_BITS
-#undef ELEMENT_OPERAND
+#undef ELEMENT_TRAITS
+#undef BLOCK_TRAITS
 
 }  // namespace localmla

@@ -11,7 +11,8 @@ struct AttentionTask {
   const int32_t* pages;
   int head;
   // If it has rows, a cached `[latent | rope]` becomes `[rope | expansion @ latent]`.
-  Matrix expansion;
+  // With `transposed_keys`, it becomes `[rope | latent @ transposed_keys | expansion @ latent]`.
+  Matrix expansion, transposed_keys;
   int key_width;  // a key leads its row
   int value_offset, value_width;
   int window;  // a query sees at most so many keys
@@ -49,7 +50,8 @@ struct Leaves {
 
 SHARED_INLINE size_t operand_bytes(const Matrix& matrix) {
   if (operand_of(matrix.element) == Operand::floats) return matrix.columns * sizeof(float);
-  return matrix.columns / ROUNDING_GROUP * sizeof(RoundedGroup);
+  const size_t group_bytes = has_blocks(matrix.element) ? sizeof(SummedGroup) : sizeof(RoundedGroup);
+  return matrix.columns / ROUNDING_GROUP * group_bytes;
 }
 
 extern const Leaves portable, avx2, avx_vnni, avx512_vnni, neon_dot;

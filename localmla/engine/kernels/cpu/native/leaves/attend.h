@@ -20,7 +20,7 @@ class KeyReader {
     };
     wide_ = page_of(task.cache.width());
     if (!task.expansion.rows) return;
-    expanded_ = page_of(task.cache.second_width + task.expansion.rows);
+    expanded_ = page_of(task.cache.second_width + task.transposed_keys.columns + task.expansion.rows);
     operands_ = scratch.take<uint8_t>(PAGE_TOKENS * operand_bytes(task.expansion));
   }
 
@@ -42,8 +42,10 @@ class KeyReader {
       latents[i] = latent;
       __builtin_memcpy(expanded_[i], wide_[i] + cache.first_width, 4 * cache.second_width);
     }
-    multiply(task_.expansion, latents,
-             {expanded_.data + cache.second_width, count, expanded_.stride});
+    const Matrix& keys = task_.transposed_keys;
+    float* after_rope = expanded_.data + cache.second_width;
+    if (keys.rows) multiply_transposed(keys, {wide_.data, count, wide_.stride}, {after_rope, count, expanded_.stride});
+    multiply(task_.expansion, latents, {after_rope + keys.columns, count, expanded_.stride});
     return {expanded_.data, count, expanded_.stride};
   }
 

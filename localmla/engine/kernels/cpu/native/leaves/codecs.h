@@ -1,4 +1,4 @@
-// All codecs, and the one switch from an element at run time to its codec.
+// The switch from an element at run time to its codec. `blocks.cpp` has that of ggml's types.
 #pragma once
 
 #include "codecs/floats.h"
@@ -14,9 +14,11 @@ template <class Visit>
 SHARED_INLINE void with_codec(Element element, const Visit& visit) {
 #define ELEMENT_CASE(name, bits, operand) \
   case Element::name: return visit(Codec<Element::name>{});
-  switch (element) { FOR_EACH_ELEMENT(ELEMENT_CASE) }
+  switch (element) {
+    FOR_EACH_ELEMENT(ELEMENT_CASE)
+    default: __builtin_trap();
+  }
 #undef ELEMENT_CASE
-  __builtin_trap();  // Python can pass no other value
 }
 
 }  // namespace

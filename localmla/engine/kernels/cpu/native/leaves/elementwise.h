@@ -46,23 +46,38 @@ void add_scaled(const float* __restrict x, int count, float factor, float* __res
   for (int i = 0; i < count; ++i) out[i] += factor * x[i];
 }
 
-void round_group(const float* x, bool split_columns, RoundedGroup& group) {
+// Rounds a group to `levels`, and returns their step. `sums` gets those of each half, lane by lane.
+SHARED_INLINE float round_levels(const float* x, int8_t* levels, Ints (&sums)[2]) {
   Ints sizes{};  // compared as bits, so that a NaN wins and shows in the step
   for (int i = 0; i < ROUNDING_GROUP; i += LANES) {
     sizes = highest(sizes, load<Ints>(x + i) & 0x7fffffff);
   }
   const int32_t largest_bits = highest_of(sizes);
   const float largest = load<float>(&largest_bits);
-  group.step = (largest < 1e-30f ? 1e-30f : largest) / 127;
-  int8_t levels[ROUNDING_GROUP];
-  Ints sums{};
+  const float step = (largest < 1e-30f ? 1e-30f : largest) / 127;
   for (int i = 0; i < ROUNDING_GROUP; i += LANES) {
-    const Words rounded = Words(load<Floats>(x + i) / group.step + ROUNDER);
+    const Words rounded = Words(load<Floats>(x + i) / step + ROUNDER);
     const LaneBytes bytes = __builtin_convertvector(rounded, LaneBytes);
     __builtin_memcpy(levels + i, &bytes, LANES);
-    sums += Ints(rounded << 24) >> 24;
+    sums[2 * i / ROUNDING_GROUP] += Ints(rounded << 24) >> 24;
   }
-  group.sum = sum_of(sums);
+  return step;
+}
+
+void round_group(const float* x, SummedGroup& group) {
+  Ints sums[2] = {};
+  group.step = round_levels(x, group.levels, sums);
+  const int first = sum_of(sums[0]), second = sum_of(sums[1]);
+  group.sum = (first + second) * group.step;
+  group.half_sums[0] = first * group.step;
+  group.half_sums[1] = second * group.step;
+}
+
+void round_group(const float* x, bool split_columns, RoundedGroup& group) {
+  int8_t levels[ROUNDING_GROUP];
+  Ints sums[2] = {};
+  group.step = round_levels(x, levels, sums);
+  group.sum = sum_of(sums[0] + sums[1]);
   if (split_columns) {
     for (int i = 0; i < ROUNDING_GROUP / 2; ++i) {
       group.levels[i] = levels[2 * i];
@@ -76,6 +91,11 @@ void round_group(const float* x, bool split_columns, RoundedGroup& group) {
 void prepare(Element element, const float* x, int first, int count, void* operand) {
   if (operand_of(element) == Operand::floats) {
     __builtin_memcpy(static_cast<float*>(operand) + first, x, count * sizeof(float));
+    return;
+  }
+  if (has_blocks(element)) {
+    SummedGroup* group = static_cast<SummedGroup*>(operand) + first / ROUNDING_GROUP;
+    for (int i = 0; i < count; i += ROUNDING_GROUP) round_group(x + i, *group++);
     return;
   }
   RoundedGroup* group = static_cast<RoundedGroup*>(operand) + first / ROUNDING_GROUP;

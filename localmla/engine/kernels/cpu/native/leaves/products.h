@@ -8,6 +8,7 @@ namespace localmla {
 namespace {
 
 void multiply(const Matrix& matrix, const void* const* operands, Rows out) {
+  if (has_blocks(matrix.element)) return BLOCK_LEAVES::multiply_blocks(matrix, operands, out);
   with_codec(matrix.element, [&](auto codec) {
     using C = decltype(codec);
     if constexpr (C::KIND == Kind::integer) {

@@ -193,6 +193,22 @@ SHARED_INLINE Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
+// Whether `Products<8>` needs no `levels_sum`, as it multiplies signed bytes.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool WHOLE_BYTES_SHED_OFFSET = false;
+#else
+constexpr bool WHOLE_BYTES_SHED_OFFSET = true;
+#endif
+
+// `Products<4>` also takes codes up to 127, but where it sums in 16 bits, only so many times.
+constexpr int most_products([[maybe_unused]] int largest_code) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
+  return 8;
+#else
+  return largest_code < 16 || largest_code > 127 ? 8 : largest_code < 32 ? 4 : largest_code < 64 ? 2 : 1;
+#endif
+}
+
 // In each lane, a sum of products of four weight codes by four int8 levels. A code is unsigned and
 // too high by 2^(BITS - 1); `levels_sum` takes that out. One takes up to eight calls of `add`.
 template <int BITS>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../scratch.h"
+#include "blocks.h"
 #include "codecs.h"
 
 namespace localmla {
@@ -63,6 +64,7 @@ void expand_quantized(const Matrix& matrix, int row, float* __restrict out) {
 }
 
 void expand(const Matrix& matrix, int row, float* out) {
+  if (has_blocks(matrix.element)) return BLOCK_LEAVES::expand_blocks(matrix, row, out);
   with_codec(matrix.element, [&](auto codec) {
     using C = decltype(codec);
     if constexpr (C::KIND == Kind::plain) {

@@ -1,0 +1,54 @@
+// What the codec of one of ggml's block types supplies. `formats/blocks.py` says which of a block's
+// bytes are among a matrix's codes, and which among its scales.
+#pragma once
+
+#include "../../bytes.h"
+#include "../../eights.h"
+
+namespace localmla {
+namespace {
+
+// CHUNK_COLUMNS columns of a row: one large block, or several small ones.
+struct Chunk {
+  const uint8_t *codes, *scales;
+  const int8_t* codebook;
+};
+
+// For eight spans of columns.
+struct Scales {
+  EightFloats scales, minimums = {};
+};
+
+template <Element ELEMENT>
+struct BlockCodec;
+
+// As an OFFSET, it says that the codec gives minimums instead.
+constexpr int MINIMUMS = 0;
+
+// A codec is made for each chunk. It adds
+//
+//   Bytes unpack(int column) const;
+//   static Scales scales_of(Chunk chunk, int first);
+//
+// `unpack` gives a number up to LARGEST for each column from `column` on, and `scales_of` serves the
+// spans of SPAN columns from number `first` on. A weight is `(number - OFFSET) * scale + minimum`.
+template <Element ELEMENT, int SPAN_COLUMNS, int LARGEST_NUMBER, int NUMBER_OF_ZERO>
+struct Unpacks : Chunk {
+  static constexpr int SPAN = SPAN_COLUMNS, LARGEST = LARGEST_NUMBER, OFFSET = NUMBER_OF_ZERO;
+  static constexpr int BLOCK = traits_of(ELEMENT).block;
+  static constexpr int CODE_BYTES = traits_of(ELEMENT).chunk_code_bytes;
+  static constexpr int SCALE_BYTES = traits_of(ELEMENT).chunk_scale_bytes;
+  static constexpr int BLOCK_SCALE_BYTES = SCALE_BYTES * BLOCK / CHUNK_COLUMNS;
+  static_assert(LARGEST < 128 || OFFSET == 128, "`Products` takes whole bytes with this offset");
+
+  // For each 32 columns, the fp16 of their block. The first block has it at `first`.
+  SHARED_INLINE static EightFloats halves_of_blocks(const uint8_t* first) {
+    if constexpr (SCALE_BYTES == 16) return from_eight_halves(load<EightHalves>(first));
+    auto half = [&](int i) { return load<uint16_t>(first + i * 32 / BLOCK * BLOCK_SCALE_BYTES); };
+    return from_eight_halves(
+        EightHalves{half(0), half(1), half(2), half(3), half(4), half(5), half(6), half(7)});
+  }
+};
+
+}  // namespace
+}  // namespace localmla

@@ -1,0 +1,169 @@
+// The IQ1, IQ2 and IQ3 types: a code is the place of four or eight levels in the codebook, a grid.
+// No place has more bits than its grid needs, so none can point outside it.
+#pragma once
+
+#include "base.h"
+
+namespace localmla {
+namespace {
+
+// The places of a chunk's entries, where a place is a byte at `low` and the bits above it.
+template <int COUNT>
+struct Places {
+  EightWords eights[COUNT / 8];
+
+  // `high(i)` gives those bits for the eight entries from `i` on.
+  template <class High>
+  SHARED_INLINE Places(const uint8_t* low, const High& high) {
+#pragma GCC unroll 8
+    for (int i = 0; i < COUNT; i += 8) eights[i / 8] = eight_of<uint8_t>(low + i) | high(i) << 8;
+  }
+
+  SHARED_INLINE Bytes entries(const int8_t* grid, int column) const {
+    constexpr int ENTRY = CHUNK_COLUMNS / COUNT;
+    const auto* places = in_memory(reinterpret_cast<const uint32_t*>(eights));
+    return grid_entries<ENTRY>(grid, places + column / ENTRY);
+  }
+};
+
+// Each byte has seven signs. The eighth makes the number of minus signs even.
+SHARED_INLINE EightWords with_eighth_signs(EightWords signs) {
+  EightWords parities = signs ^ signs << 4;
+  parities ^= parities << 2;
+  return signs | ((parities ^ parities << 1) & 0x80808080);
+}
+
+// Of words that have four times seven signs, below a scale of four bits.
+SHARED_INLINE EightWords packed_signs(EightWords words) {
+  const EightWords halves = (words & 0x3fff) | (words << 2 & 0x3fff0000);
+  return with_eighth_signs((halves & 0x007f007f) | (halves << 1 & 0x7f007f00));
+}
+
+// A span's scale is an odd number times the block's.
+SHARED_INLINE EightFloats odd(EightWords numbers) { return to_floats(2 * numbers + 1); }
+
+// The grid has sizes below OFFSET, and each column has a bit for its sign.
+template <Element ELEMENT, int SPAN, int OFFSET>
+struct SignedGrid : Unpacks<ELEMENT, SPAN, 2 * OFFSET - 1, OFFSET> {
+  SHARED_INLINE static Bytes with_signs(Bytes sizes, const void* signs, int column) {
+    return negate_where_set(bits_at(signs, column), sizes) + uint8_t(OFFSET);
+  }
+};
+
+// Each 32 columns have a word of places, and one of signs and scale.
+template <>
+struct BlockCodec<Element::iq2_xxs> : SignedGrid<Element::iq2_xxs, 32, 64> {
+  const EightWords places = alternate_words<0>(codes);
+  const EightWords signs = packed_signs(alternate_words<1>(codes));
+
+  SHARED_INLINE Bytes unpack(int column) const {
+    const auto* bytes = in_memory(reinterpret_cast<const uint8_t*>(&places));
+    return with_signs(grid_entries<8>(codebook, bytes + column / 8), in_memory(&signs), column);
+  }
+
+  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
+    return {half_at(chunk.scales) * 0.125f * odd(alternate_words<1>(chunk.codes) >> 28)};
+  }
+};
+
+// Each entry has a short: a place of nine bits, and seven signs.
+template <>
+struct BlockCodec<Element::iq2_xs> : SignedGrid<Element::iq2_xs, 16, 64> {
+  const EightWords places[2] = {load<EightWords>(codes) & 0x01ff01ff,
+                                load<EightWords>(codes + 32) & 0x01ff01ff};
+  const EightWords signs = with_eighth_signs(sign_pairs(alternate_words<0>(codes)) |
+                                             sign_pairs(alternate_words<1>(codes)) << 16);
+
+  SHARED_INLINE static EightWords sign_pairs(EightWords words) {
+    return (words >> 9 & 0x7f) | (words >> 17 & 0x7f00);
+  }
+
+  SHARED_INLINE Bytes unpack(int column) const {
+    const auto* shorts = in_memory(reinterpret_cast<const uint16_t*>(places));
+    return with_signs(grid_entries<8>(codebook, shorts + column / 8), in_memory(&signs), column);
+  }
+
+  SHARED_INLINE static Scales scales_of(Chunk chunk, int first) {
+    return {half_at(chunk.scales) * 0.125f * odd(eight_fields<4>(chunk.scales + 2 + first / 2))};
+  }
+};
+
+template <>
+struct BlockCodec<Element::iq2_s> : SignedGrid<Element::iq2_s, 16, 64> {
+  const Places<32> places{codes, [this](int i) { return eight_fields<2>(scales + 2 + i / 4); }};
+
+  SHARED_INLINE Bytes unpack(int column) const {
+    return with_signs(places.entries(codebook, column), codes + 32, column);
+  }
+
+  SHARED_INLINE static Scales scales_of(Chunk chunk, int first) {
+    return {half_at(chunk.scales) * 0.125f * odd(eight_fields<4>(chunk.scales + 10 + first / 2))};
+  }
+};
+
+template <>
+struct BlockCodec<Element::iq3_xxs> : SignedGrid<Element::iq3_xxs, 32, 64> {
+  const EightWords signs = packed_signs(load<EightWords>(codes + 64));
+
+  SHARED_INLINE Bytes unpack(int column) const {
+    return with_signs(grid_entries<4>(codebook, codes + column / 4), in_memory(&signs), column);
+  }
+
+  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
+    return {half_at(chunk.scales) * 0.25f * odd(load<EightWords>(chunk.codes + 64) >> 28)};
+  }
+};
+
+template <>
+struct BlockCodec<Element::iq3_s> : SignedGrid<Element::iq3_s, 32, 16> {
+  const Places<64> places{codes, [this](int i) { return eight_fields<1>(codes + 64 + i / 8); }};
+
+  SHARED_INLINE Bytes unpack(int column) const {
+    return with_signs(places.entries(codebook, column), codes + 72, column);
+  }
+
+  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
+    return {half_at(chunk.scales) * odd(eight_fields<4>(chunk.scales + 2))};
+  }
+};
+
+// The grid has -1, 0 and 1. Each 32 columns have a short: the high bits of four places, the scale,
+// and whether an eighth is taken from every level or added to it.
+template <>
+struct BlockCodec<Element::iq1_s> : Unpacks<Element::iq1_s, 32, 2, MINIMUMS> {
+  const Places<32> places{codes, [this](int i) {
+    return eight_times(codes + 32 + i / 2) >> (EIGHT % 4 * 3 + EIGHT / 4 * 16) & 7;
+  }};
+
+  SHARED_INLINE Bytes unpack(int column) const { return places.entries(codebook, column) + 1; }
+
+  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
+    const EightWords shorts = eight_of<uint16_t>(chunk.codes + 32);
+    const EightFloats scales = half_at(chunk.scales) * odd(shorts >> 12 & 7);
+    return {scales, scales * (to_floats(shorts >> 15) * -0.25f - 0.875f)};
+  }
+};
+
+// Here each entry has a nibble for the high bits of its place and the sign of its eighth, so levels
+// are counted in eighths. Four shorts have four scales each, below a nibble of the block's fp16.
+template <>
+struct BlockCodec<Element::iq1_m> : Unpacks<Element::iq1_m, 16, 18, 9> {
+  const Places<32> places{codes, [this](int i) { return eight_fields<4>(codes + 32 + i / 2) & 7; }};
+
+  SHARED_INLINE Bytes unpack(int column) const {
+    const Words nibbles = splat_word(codes + 32 + column / 64 * 4) >> column % 64 / 2;
+    const Words raised = Words((nibbles & 8 << Words(LANE / 2 * 4)) == 0) & 0x02020202;
+    return Bytes(Words(places.entries(codebook, column) + 1) << 3 | raised);
+  }
+
+  SHARED_INLINE static Scales scales_of(Chunk chunk, int first) {
+    const uint64_t shorts = load<uint64_t>(chunk.scales);
+    const uint16_t half = (shorts >> 12 & 0xf) | (shorts >> 24 & 0xf0) | (shorts >> 36 & 0xf00) |
+                          (shorts >> 48 & 0xf000);
+    const EightWords own = eight_times(chunk.scales + first / 2) >> (EIGHT % 4 * 3 + EIGHT / 4 * 16);
+    return {from_eight_halves(half + EightHalves{}) * 0.125f * odd(own & 7)};
+  }
+};
+
+}  // namespace
+}  // namespace localmla

@@ -1,0 +1,117 @@
+"""ggml's block types, on every set of kernels."""
+
+import pytest
+import torch
+
+from localmla.formats.blocks import BLOCKS
+from localmla.formats.format import Format
+from localmla.formats.matrix import Joined, Matrix
+from tests.kernels import parts
+from tests.kernels.test_experts import check_feed_forward
+from tests.kernels.test_products import check_products
+from tests.support.compare import worst_row_error
+
+
+def formats(*elements):
+    return tuple(map(Format.of_blocks, elements))
+
+
+def ragged_width(element):
+    """More than 256 columns, in an odd number of blocks."""
+    return {32: 352, 64: 448, 128: 384, 256: 768}[BLOCKS[element].weights]
+
+
+def product(kernels, x, matrix):
+    out = x.new_zeros(len(x), matrix.rows)
+    kernels.add_projection(out, x, matrix, 1.0)
+    return out
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 11])
+@pytest.mark.parametrize("element", BLOCKS)
+def test_ragged_products(backend, element, tokens):
+    check_products(backend, tokens, 37, ragged_width(element), *formats(element))
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("element", ["q2_0", "q5_1", "iq4_nl", "nvfp4", "q6_k"])
+def test_rows_of_one_block(backend, element, tokens):
+    check_products(backend, tokens, 19, BLOCKS[element].weights, *formats(element))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize(("element", "columns"), [("q5_0", 10944), ("q4_k", 7168), ("mxfp4", 2880)])
+def test_published_widths(backend, element, columns, tokens):
+    backend.skip_if_interpreted()
+    check_products(backend, tokens, 150, columns, *formats(element))
+
+
+@pytest.mark.parametrize("element", BLOCKS)
+def test_an_embedding_is_the_reference_decoding(backend, element):
+    table = parts.matrix(20, ragged_width(element), *formats(element), backend.device)
+    tokens = torch.tensor([19, 0, 7, 7, 18], dtype=torch.int32, device=backend.device)
+    assert torch.equal(backend.kernels.embed(table, tokens, 1.0), table.expand()[tokens])
+
+
+@pytest.mark.parametrize("element", BLOCKS)
+def test_a_token_gets_the_same_bits_beside_others(backend, element):
+    if backend.triton:
+        pytest.skip("a GPU's tiles vary with the number of tokens")
+    matrix = parts.matrix(37, ragged_width(element), *formats(element), "cpu")
+    x = torch.randn(8, matrix.layout.columns)
+    alone = torch.cat([product(backend.kernels, row[None], matrix) for row in x])
+    assert torch.equal(product(backend.kernels, x[:3], matrix), alone[:3])
+    backend.kernels.machine.token_by_token = True
+    assert torch.equal(product(backend.kernels, x, matrix), alone)
+
+
+@pytest.mark.parametrize("element", BLOCKS)
+def test_the_largest_sums_do_not_overflow(backend, element):
+    """Each row repeats one byte of codes, and every activation rounds to 127 or to -127."""
+    if backend.triton:
+        pytest.skip("a GPU never sums in 16 bits")
+    sound = parts.matrix(256, 256, *formats(element), "cpu")
+    codes = torch.arange(256).byte()[:, None].expand_as(sound.codes.view(torch.uint8))
+    matrix = Matrix(codes.contiguous().view(torch.int32), sound.scales, sound.format)
+    x = torch.tensor([1.0, -1, 1, -1])[:, None].repeat(1, 256)
+    for rows in x[:1], x[:2], x:
+        expected = rows @ matrix.expand().T
+        assert worst_row_error(product(backend.kernels, rows, matrix), expected) < 1e-4
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize("element", ["q4_k", "q8_0", "iq3_xxs", "nvfp4"])
+def test_zeros_stay_zeros_and_a_nan_stays_in_its_token(backend, element, tokens):
+    matrix = parts.matrix(8, 256, *formats(element), backend.device)
+    x = torch.zeros(tokens, 256, device=backend.device)
+    assert not product(backend.kernels, x, matrix).any()
+    x[0, 77] = torch.nan
+    out = product(backend.kernels, x, matrix)
+    assert out[0].isnan().all() and not out[1:].any()
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_queries_keys_and_values_of_different_types(backend, tokens):
+    heights = zip((*formats("iq2_s", "q4_k", "q8_0"), parts.INT8), (35, 18, 7, 5), strict=True)
+    joined = Joined(tuple(parts.matrix(rows, 256, f, backend.device) for f, rows in heights))
+    x, norm = torch.randn(tokens, 256, device=backend.device), parts.norm(256, backend.device)
+    expected = backend.reference(tokens).project(x, joined, norm)
+    actual = backend.kernels.project(x, joined, norm)
+    assert worst_row_error(actual, expected) < backend.tolerance(tokens)
+
+
+# The dense MLP's gate, up and down; the experts' width; and the types that they take by turns.
+MLPS = {
+    "q4_k_m": (("q4_k", "q4_k", "q8_0"), 96, [("q4_k", "q4_k", "q5_0")]),
+    "iq3_xxs": (("iq2_s", "iq3_s", "iq4_nl"), 256, [("iq3_xxs", "iq3_xxs", "q3_k")]),
+    "mixed": (("q5_k", "q6_k", "q4_1"), 256, [("iq1_m", "q2_k", "q6_k"), ("q4_0",) * 3]),
+    "fp4": (("mxfp4",) * 3, 64, [("nvfp4",) * 3]),
+}
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 13])
+@pytest.mark.parametrize("mix", MLPS)
+def test_feed_forward(backend, mix, tokens):
+    dense, width, kinds = MLPS[mix]
+    experts = [True, True, False, True], width, [formats(*kind) for kind in kinds]
+    check_feed_forward(backend, tokens, 256, (160, [formats(*dense)]), experts, top_k=2)
