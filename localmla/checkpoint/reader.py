@@ -71,14 +71,14 @@ class Checkpoint:
         if not to_convert:
             self.architecture, self.inventory = stored.architecture, stored
             return found
-        blocks = {each.format.element for each in found.values() if each.format.block}
-        if expanded := sorted(blocks - ggml.KEPT.keys()):
+        formats = {each.format for each in found.values()}
+        if expanded := sorted(format.element for format in formats if ggml.is_expanded(format)):
             self.notices.append(
-                f"The {', '.join(expanded).upper()} weights of {file.path.name} are expanded and "
-                "quantized again, which adds to their error. The file runs as it is, and the "
-                "original model is a better source."
+                f"The {', '.join(expanded).upper()} weights of {file.path.name} are expanded to "
+                "floats. If they are quantized again, that adds to their error. The file runs as "
+                "it is, and the original model is a better source."
             )
-        return ggml.without_blocks(found, stored)
+        return ggml.for_a_folder(found, stored)
 
     def _open_folder(self, folder: Path, tensors: dict[str, Stored] | None) -> dict[Entry, Found]:
         read_manifest(folder)  # refuses a format that is too new

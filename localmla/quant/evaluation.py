@@ -44,14 +44,20 @@ def evaluate_folder(
     folder: Path, original_folder: Path, text: Path, device: str, reporter: Reporter
 ) -> Quality:
     model, original = Checkpoint(folder), Checkpoint(original_folder)
-    if differing := _differences(model.architecture, original.architecture):
+    # What a GGUF file's metadata fails to say of the maths is part of what is measured.
+    has_gguf = model.folder.is_file() or original.folder.is_file()
+    compare = _different_sizes if has_gguf else _differences
+    if differing := compare(model.architecture, original.architecture):
         raise _unrelated(f"their configs differ in {', '.join(differing)}")
     passages, model_passages = (
         read_passages(text, Encoder(each.folder), original.architecture, MOST_TOKENS)
         for each in (original, model)
     )
     if passages != model_passages:
-        raise _unrelated("their tokenizers or chat templates make different tokens of this text")
+        cause = "their tokenizers or chat templates make different tokens of this text"
+        if not has_gguf:  # such files often have a template of their own
+            raise _unrelated(cause)
+        reporter.notice(f"Both models get the original's tokens: {cause}.")
     if sum(map(len, passages)) >= MOST_TOKENS - 1:
         reporter.notice(f"Taking {MOST_TOKENS:,} tokens, from all over {text.name}.")
     if any(original.format(entry).quantized for entry in original.inventory):
@@ -71,6 +77,19 @@ def _differences(first: Architecture, second: Architecture) -> list[str]:
         if getattr(ours, field.name) != getattr(theirs, field.name)
     )
     return [name for name in dict.fromkeys(names) if name not in ("max_context", "layers")]
+
+
+def _different_sizes(first: Architecture, second: Architecture) -> list[str]:
+    def sizes(architecture: Architecture) -> dict[str, object]:
+        layers, mixture = architecture.layers, architecture.mixture
+        return {
+            "vocabulary": architecture.vocabulary,
+            "hidden": architecture.hidden,
+            "layers": [(type(layer.mixer), layer.mlp.dense_width) for layer in layers],
+            "experts": mixture and (mixture.experts, mixture.width),
+        }
+
+    return [name for name, size in sizes(first).items() if size != sizes(second)[name]]
 
 
 @explained_memory()

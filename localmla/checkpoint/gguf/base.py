@@ -5,6 +5,7 @@ from pathlib import Path
 
 from localmla.checkpoint.config import parse_architecture, read_config
 from localmla.checkpoint.gguf.config import facts_of, family_of
+from localmla.checkpoint.gguf.families import Facts, GgufFamily
 from localmla.checkpoint.gguf.header import Header
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
@@ -14,12 +15,13 @@ from localmla.errors import ModelError
 
 
 def base_config(base: Path, header: Header) -> Settings:
+    family, facts = family_of(header), facts_of(header)
     has_own = (path := base / "config.json").is_file()  # it may lie beside the GGUF file
     config = text_config(Settings.read(path)) if has_own else read_config(base)
     config = config.without({"quantization_config"})
     if "output.weight" in header.tensors:  # a fine-tune may have trained a head of its own
         config = Settings({**config.values, "tie_word_embeddings": False}, config.origin)
-    if problem := _difference(config, header):
+    if problem := _difference(config, family, facts):
         raise ModelError(
             f"In {header.metadata.origin}, {problem}. Name the model that it was made from with "
             "--base, or leave that out."
@@ -27,9 +29,9 @@ def base_config(base: Path, header: Header) -> Settings:
     return config
 
 
-def _difference(config: Settings, header: Header) -> str | None:
+def _difference(config: Settings, family: GgufFamily, facts: Facts) -> str | None:
     """Compares the facts that the tensors' shapes would not give away."""
-    architecture, family, facts = parse_architecture(config), family_of(header), facts_of(header)
+    architecture = parse_architecture(config)
     if architecture.family not in family.families:
         return f"the family is {' or '.join(family.families)}, not {architecture.family}"
     attention, mixture = architecture.layers[0].mixer, architecture.mixture

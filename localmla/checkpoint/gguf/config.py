@@ -28,7 +28,6 @@ _UNSUPPORTED = {
     "final_logit_softcapping": "logits with no cap",
     "pooling_type": "a model that writes text, not one for embeddings or ranking",
     "prism.hadamard.version": "weights that are not rotated",
-    "rope.dimension_sections": "rope along one axis, as models for text have it",
     "swiglu_clamp": "MLPs that are not clamped",
     "swiglu_clamp_exp": "MLPs that are not clamped",
 }
@@ -58,11 +57,9 @@ def family_of(header: Header) -> GgufFamily:
 
 
 def facts_of(header: Header) -> Facts:
+    """Refuses a file that asks for maths that localmla lacks, or holds only part of a model."""
     prefix = header.metadata.text("general.architecture") + "."
-    return Facts(header.metadata, prefix, header.tensors)
-
-
-def refuse_unsupported(facts: Facts) -> None:
+    facts = Facts(header.metadata, prefix, header.tensors)
     for key, wanted in _UNSUPPORTED.items():
         if any(facts.items(key)):
             facts.refuse(key, wanted)
@@ -75,6 +72,7 @@ def refuse_unsupported(facts: Facts) -> None:
             f"{facts.origin} is no whole model: it lacks the embedding or the first layer, as a "
             "vocabulary or a file of draft layers does. Name the model's own GGUF file."
         )
+    return facts
 
 
 def read_gguf_config(file: GgufFile) -> Settings:
@@ -85,7 +83,6 @@ def read_gguf_config(file: GgufFile) -> Settings:
 def gguf_config(header: Header, factors: Factors | None = None) -> Settings:
     """Rope's `factors` lie outside the header. Without them, only the sizes are right."""
     family, facts = family_of(header), facts_of(header)
-    refuse_unsupported(facts)
     if factors is None:
         factors = {name: [1.0] * t.shape[0] for name, t in _factor_tensors(header).items()}
     has_mtp = f"blk.{facts.layers}.nextn.eh_proj.weight" in header.tensors

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,8 +41,7 @@ def gguf_files(folder: Path) -> list[Path]:
 def open_gguf(path: Path) -> GgufFile:
     """`path` is the file, any of its parts, or a folder with one model. Only headers are read."""
     parts = parts_of(path)
-    headers = [_header_of(part, _signature(part)) for part in parts]
-    return GgufFile(parts, join_parts(headers))
+    return _open_parts(parts, tuple(map(_signature, parts)))
 
 
 def parts_of(path: Path) -> tuple[Path, ...]:
@@ -51,7 +50,7 @@ def parts_of(path: Path) -> tuple[Path, ...]:
     parts = tuple(map(path.with_name, part_names(path.name)))
     missing = [part for part in parts if not part.is_file()]
     if missing and len(parts) > 1:
-        if path.is_file() and _part_number(_header_of(path, _signature(path))) == (0, 1):
+        if path.is_file() and _part_number(_header_of(path)) == (0, 1):
             return (path,)  # joined again, under the name of a part
         raise ModelError(f"The part {missing[0]} is missing. Download it beside the others.")
     if missing:
@@ -111,8 +110,12 @@ def _signature(path: Path) -> tuple[int, ...]:
     return status.st_size, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
-@functools.lru_cache(maxsize=8)
-def _header_of(path: Path, signature: tuple[int, ...]) -> Header:
-    """The config, the weights and the tokenizer each ask for it."""
+@functools.lru_cache(maxsize=4)
+def _open_parts(parts: tuple[Path, ...], signatures: Hashable) -> GgufFile:
+    """Remembered while the files stay the same: config, weights and tokenizer each ask for it."""
+    return GgufFile(parts, join_parts([_header_of(part) for part in parts]))
+
+
+def _header_of(path: Path) -> Header:
     refuse_lfs_pointer(path)
-    return read_header(OpenFile(path).fill, signature[0], str(path), path.name)
+    return read_header(OpenFile(path).fill, path.stat().st_size, str(path), path.name)

@@ -1,6 +1,7 @@
 """A GGUF file's matrices as a folder in Hugging Face's layout can hold them.
 
-Q4_0 and Q8_0 are int4 and int8 in groups of 32. The other block types are expanded.
+Q4_0 and Q8_0 are int4 and int8 in groups of 32. A folder has a packing for MXFP4 and for NVFP4
+too. The other block types are expanded.
 """
 
 import torch
@@ -13,10 +14,14 @@ from localmla.formats.codecs import codec_of
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 
-KEPT = {"q4_0": Format("int4", 32, "float16"), "q8_0": Format("int8", 32, "float16")}
+_KEPT = {"q4_0": Format("int4", 32, "float16"), "q8_0": Format("int8", 32, "float16")}
 
 
-def without_blocks(found: dict[Entry, Found], inventory: Inventory) -> dict[Entry, Found]:
+def is_expanded(format: Format) -> bool:
+    return bool(format.block) and format.element not in (*_KEPT, "mxfp4", "nvfp4")
+
+
+def for_a_folder(found: dict[Entry, Found], inventory: Inventory) -> dict[Entry, Found]:
     """`inventory` is the one that `found` follows. MLA's halves become one `kv_b_proj` again."""
     found, layer = dict(found), 0
     while inventory.norms(layer)[0] in found:
@@ -45,9 +50,9 @@ def _joined(keys: Found, values: Found, heads: int) -> Found:
 
 
 def _convertible(found: Found) -> Found:
-    if format := KEPT.get(found.format.element):
+    if format := _KEPT.get(found.format.element):
         return found._replace(format=format, read=lambda: _kept(found.read(), format))
-    if found.format.block:
+    if is_expanded(found.format):
         return Found(Format("bfloat16"), lambda: _expanded(found.read()), found.spans)
     return found
 

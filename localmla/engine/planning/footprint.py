@@ -29,7 +29,7 @@ class Footprint:
     layer_bytes: tuple[int, ...]  # without routed experts
     expert_sizes: tuple[int, ...]  # the bytes of one expert, for each MoE layer
     lookup_bytes: int  # of the outer bytes, an embedding of which a token reads one row
-    exact: bool  # whether the weights are finer than bf16
+    exact: bool  # whether the model asks for more precision than bf16
     suits_triton: bool
     elements: frozenset[str]  # of its matrices
     mtp: MtpBytes | None = None  # the other figures here leave the MTP layer out
@@ -65,8 +65,7 @@ class Footprint:
             return MtpBytes(dense, mlp_size(experts) * len(experts))
 
         layers = range(len(architecture.layers))
-        first_output = inventory.mixer(0)[architecture.layers[0].mixer.output]
-        exact = format_of(first_output).element in ("float16", "float32")
+        exact = _is_exact(inventory, format_of)
         return cls(
             architecture,
             outer_bytes=sum(map(size, inventory.outer())),
@@ -120,6 +119,17 @@ class Footprint:
 
     def step_bytes(self, tokens: int) -> float:
         return self.dense_bytes - self.lookup_bytes + self.routed_bytes(tokens)
+
+
+def _is_exact(inventory: Inventory, format_of: FormatOf) -> bool:
+    """Whether the whole model is in fp32 or in fp16.
+
+    A GGUF file's norms are fp32 whatever its matrices are. Its F16 is a compact type like the
+    others, and in a mixed file often that of a few matrices only.
+    """
+    output = inventory.mixer(0)[inventory.architecture.layers[0].mixer.output]
+    element, of_norms = (format_of(entry).element for entry in (output, inventory.final_norm))
+    return element == "float32" or element == of_norms == "float16"
 
 
 def rope_bytes(architecture: Architecture, context: int) -> int:
