@@ -1,0 +1,92 @@
+"""The models of `tests/fixtures/gguf`, which llama.cpp has converted and run."""
+
+import hashlib
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.published import SHAPES
+from tests.support.sources import micro
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/gguf"
+VOCABULARY = 24
+TOKENS = random.Random(0).choices(range(VOCABULARY), k=40)
+BLOCK_ROWS = (4, 512)  # what libggml has quantized to each type
+
+
+class Case(NamedTuple):
+    config: dict
+    options: tuple[str, ...] = ("--outtype", "q8_0")  # of the converter
+    packing: str | None = None  # of the original's matrices: ModelOpt's FP8 or NVFP4
+
+
+def exact_digest(weights):
+    """Of a float32 array. Zero has no sign."""
+    return hashlib.sha256((weights + 0).tobytes()).hexdigest()
+
+
+def small(shape, **changes):
+    """Large enough that heads, groups of heads and the router's rule all matter."""
+    config = micro(shape, vocab_size=VOCABULARY, num_hidden_layers=2)
+    if "kv_lora_rank" not in config:
+        config.update(num_attention_heads=4, num_key_value_heads=2)
+    for key in {"n_routed_experts", "num_experts", "num_local_experts"} & config.keys():
+        config.update({key: 3, "num_experts_per_tok": 2})
+    if "first_k_dense_replace" in config:
+        config.update(first_k_dense_replace=1)
+    return {"rms_norm_eps": 1e-6, "rope_theta": 1e4, **config, **changes}
+
+
+def _yarn(**keys):
+    return {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, **keys}
+
+
+_SIGMOID = {"scoring_func": "sigmoid", "norm_topk_prob": True}
+_LLAMA3 = SHAPES["llama-3.1-8b"]["rope_scaling"]
+_LONG_ROPE = {
+    "type": "longrope",
+    "short_factor": [1.1, 1.5, 2.0, 3.0],
+    "long_factor": [2.0, 4.0, 8.0, 16.0],
+    "original_max_position_embeddings": 32768,
+}
+_Q8 = Case._field_defaults["options"]
+
+CASES = {
+    # llama.cpp takes queries that are not of low rank only in a model of 26 or 27 layers.
+    "deepseek-v2": Case(
+        small("v2-lite", q_lora_rank=32, routed_scaling_factor=1.5, n_shared_experts=2)
+    ),
+    "deepseek-v3": Case(
+        small("v3", **_SIGMOID, n_routed_experts=9, n_group=3, topk_group=2, num_experts_per_tok=3),
+        (*_Q8, "--fuse-gate-up-exps"),
+    ),
+    "kimi-k2": Case(
+        small("v3", **_SIGMOID, routed_scaling_factor=2.827, rope_theta=5e4, q_lora_rank=64),
+        ("--outtype", "bf16"),
+    ),
+    "glm-4.7-flash": Case(
+        small("glm-4.7-flash", **_SIGMOID, num_nextn_predict_layers=1, n_group=1, topk_group=1)
+    ),
+    "glm-4.5": Case(
+        small("glm-4.5-air", **_SIGMOID, num_nextn_predict_layers=1, use_qk_norm=True)
+        | {"routed_scaling_factor": 2.5, "partial_rotary_factor": 0.5}
+    ),
+    "granite": Case(small("granite", attention_multiplier=0.6)),
+    "llama-3.1": Case(small("llama-3.1-8b", attention_bias=True), (*_Q8, "--fuse-qkv")),
+    "llama-factors": Case(
+        small("llama-3.1-8b", tie_word_embeddings=True)
+        | {"rope_scaling": {**_LLAMA3, "original_max_position_embeddings": 64}},
+        ("--outtype", "f16"),
+    ),
+    "minicpm3": Case(small("minicpm3", rope_scaling=_LONG_ROPE, rms_norm_eps=1e-5)),
+    "minimax-m2": Case(small("minimax-m2", scoring_func="sigmoid", rope_theta=5e6)),
+    "mixtral": Case(small("mixtral", rope_scaling={"type": "linear", "factor": 2.0})),
+    "qwen3": Case(small("qwen3-8b", rope_scaling=_yarn(), max_position_embeddings=256)),
+    "qwen3-moe": Case(small("qwen3-30b-a3b"), (*_Q8, "--fuse-qkv")),
+    "qwen3-moe-fp8": Case(small("qwen3-30b-a3b", num_hidden_layers=1), (), "FP8"),
+    "qwen3-moe-nvfp4": Case(
+        small("qwen3-30b-a3b", num_hidden_layers=1, hidden_size=64, moe_intermediate_size=64),
+        ("--outtype", "bf16"),
+        "NVFP4",
+    ),
+}
