@@ -9,25 +9,24 @@ from typing import Any
 from localmla.chat.guard import Guard, unguarded_parts
 from localmla.chat.markups.base import THINK_CLOSE, THINK_OPEN
 from localmla.chat.messages import Message
-from localmla.chat.template import ChatTemplate, named_tokens, read_template
-from localmla.chat.tokenizer import open_tokenizer
-from localmla.checkpoint.settings import Settings
+from localmla.chat.source import open_chat_source
+from localmla.chat.template import DEFAULT, TOOL_USE, ChatTemplate
 
 # Added tokens that are ordinary words or white space have no brackets. MiniMax writes `[e~[`.
 _CONTROL = re.compile(r"[<\[\]].+[>\]\[]")
+# Ends of a turn that some checkpoints leave out.
+_TURN_ENDS = ("<|im_end|>", "<|user|>", "<|observation|>")
 
 
 class Encoder:
     """A control token that a text or a message spells stays text."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._config = config = Settings.read(folder / "tokenizer_config.json", optional=True)
-        special = Settings.read(folder / "special_tokens_map.json", optional=True)
-        self.names = named_tokens(special, config)
-        self.tokenizer = open_tokenizer(folder, config)
+    def __init__(self, path: Path) -> None:
+        """`path` is a model's folder, or a GGUF file."""
+        self.source = source = open_chat_source(path)
+        self.names, self.tokenizer = source.names, source.tokenizer
         added = self.tokenizer.added
-        bos = added.get(self.names.get("bos_token", "")) if config.flag("add_bos_token") else None
+        bos = added.get(self.names.get("bos_token", "")) if source.adds_bos else None
         self.lead = [] if bos is None else [bos]  # what every sequence starts with
         self.controls = {text: n for text, n in added.items() if _CONTROL.fullmatch(text)}
         # This guard lets think tags pass: a data set's chats hold their reasoning in the content.
@@ -38,7 +37,19 @@ class Encoder:
     @cached_property
     def template(self) -> ChatTemplate:
         """Read on first use: a base model has no template, and plain text needs none."""
-        return ChatTemplate(read_template(self._folder, self._config), self.names)
+        return self._template(DEFAULT if DEFAULT in self.source.templates() else TOOL_USE)
+
+    @cached_property
+    def tool_template(self) -> ChatTemplate | None:
+        """Some models keep a second template for requests with tools."""
+        return self._template(TOOL_USE) if TOOL_USE in self.source.templates() else None
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        added, eos = self.tokenizer.added, self.names.get("eos_token")
+        return self.source.end_tokens().union(
+            added[text] for text in (eos, *_TURN_ENDS) if text in added
+        )
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """For a data set's chats, as transformers renders them. Requests use `PromptRenderer`."""
@@ -65,3 +76,7 @@ class Encoder:
         """Tokenizes without the space that some tokenizers put at the start of a text."""
         lead, tokens = self._newline, self.tokenizer.encode("\n" + text)
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else self.tokenizer.encode(text)
+
+    def _template(self, name: str) -> ChatTemplate:
+        source, fix = self.source.templates()[name], self.source.template_fix
+        return ChatTemplate(source, self.names, fix, needs_tools=name == TOOL_USE)

@@ -3,6 +3,7 @@
 `run`, Python, the app and the port all come through here.
 """
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any
 from localmla.chat.branch_points import find_branch_points
 from localmla.chat.budget import ReasoningBudget
 from localmla.chat.checks import check_request, check_size, check_unicode, checked_stops
-from localmla.chat.defaults import choose_sampling, read_end_tokens, read_generation_config
+from localmla.chat.defaults import choose_sampling
 from localmla.chat.encoder import Encoder
 from localmla.chat.generation import Generation
 from localmla.chat.grammar import Grammars
@@ -24,7 +25,7 @@ from localmla.chat.request import NO_LIMIT, ChatMessage, GenerationRequest, Prom
 from localmla.checkpoint.architecture import Architecture
 from localmla.engine.engine import Engine
 from localmla.engine.request import MAX_BIAS, GrammarMatcher, Request, Sampling, check_length
-from localmla.errors import InputError, ModelError
+from localmla.errors import InputError, LocalmlaError, ModelError
 
 _SLICE_CHARACTERS = 2**15
 _CUT_TOKENS = 64  # more than cutting a text in two adds to its count
@@ -40,14 +41,17 @@ class ChatProcessor:
 
     def __init__(
         self,
-        folder: Path,
+        path: Path,
         architecture: Architecture,
         preferred_sampling: Mapping[str, Any] | None = None,
     ) -> None:
-        """`preferred_sampling` holds the user's settings, which replace the checkpoint's."""
-        self.encoder = Encoder(folder)
-        self.end_tokens = read_end_tokens(folder, self.encoder)
-        self._generation_config = read_generation_config(folder)
+        """`path` is a model's folder, or a GGUF file.
+
+        `preferred_sampling` holds the user's settings, which replace the checkpoint's.
+        """
+        self.encoder = Encoder(path)
+        self.end_tokens = self.encoder.end_tokens
+        self._generation_config = self.encoder.source.generation_config()
         self._preferred_sampling = preferred_sampling or {}
         self._architecture = architecture
 
@@ -118,6 +122,19 @@ class ChatProcessor:
         except ModelError as error:
             raise ChatTemplateError(str(error)) from None
 
+    @cached_property
+    def _tool_renderer(self) -> PromptRenderer:
+        """By the template for tools, if it is sound and asks for calls that localmla can read."""
+        with contextlib.suppress(LocalmlaError):
+            if template := self.encoder.tool_template:
+                renderer = PromptRenderer(template, self.encoder.strict_guard)
+                if renderer.capabilities.tools:
+                    return renderer
+        return self._renderer
+
+    def _renderer_for(self, request: GenerationRequest) -> PromptRenderer:
+        return self._tool_renderer if request.offered_tools else self._renderer
+
     def _sampling(self, chosen: Mapping[str, Any]) -> Sampling:
         """The request's settings, then the user's, then the checkpoint's. None is no choice."""
         preferred = self._preferred_sampling.items()
@@ -128,7 +145,8 @@ class ChatProcessor:
         """The prompt's text, which is empty if the prompt is given as token ids."""
         check_request(request)
         check_size(request.characters, context)
-        prompt = self._renderer.render(request) if request.prompt is None else request.prompt
+        if (prompt := request.prompt) is None:
+            prompt = self._renderer_for(request).render(request)
         text = prompt if isinstance(prompt, str) else ""
         check_size(len(text), context)
         check_unicode(text)
@@ -168,7 +186,7 @@ class ChatProcessor:
     def _outline(self, request: GenerationRequest, text: str) -> Outline:
         if request.prompt is not None:
             return Outline(start="text", schema=request.schema)
-        markup = self._renderer.markup
+        markup = self._renderer_for(request).markup
         outline = Outline(markup=markup, schema=request.schema)
         if request.is_continued:
             outline = outline._replace(start="text")

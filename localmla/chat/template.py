@@ -15,6 +15,7 @@ from localmla.checkpoint.settings import Settings
 from localmla.errors import InputError, ModelError
 from localmla.text import decode_text
 
+DEFAULT, TOOL_USE = "default", "tool_use"  # the names of the templates that are used
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
 
 
@@ -23,8 +24,15 @@ class Verbatim(str):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
-        self.source = source
+    def __init__(
+        self,
+        source: str,
+        tokens: Mapping[str, str],
+        fix: str = "Replace it.",
+        needs_tools: bool = False,
+    ) -> None:
+        """One that `needs_tools` loops over them untested, so it gets an empty list for none."""
+        self.source, self._needs_tools = source, needs_tools
         environment = Sandbox({"tojson": _to_json})
         environment.globals.update(tokens, raise_exception=_refuse, strftime_now=_now)
         # transformers' `generation` blocks only mark text for training.
@@ -32,10 +40,12 @@ class ChatTemplate:
         try:
             self._template = environment.template_of(source)
         except (TemplateError, RecursionError, SyntaxError, ValueError, MemoryError) as error:
-            raise ModelError(f"The chat template is not valid: {error}. Replace it.") from None
+            raise ModelError(f"The chat template is not valid: {error}. {fix}") from None
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        if self._needs_tools and not variables.get("tools"):
+            variables["tools"] = []
         try:
             with limited():
                 return self._template.render({**defaults, **variables, "messages": messages})
@@ -48,18 +58,21 @@ class ChatTemplate:
             ) from None
 
 
-def read_template(folder: Path, config: Settings) -> str:
-    """A file of its own wins over the template in `tokenizer_config.json`."""
+def read_templates(folder: Path, config: Settings) -> dict[str, str]:
+    """By name. A file of its own wins over the templates in `tokenizer_config.json`."""
     if (path := folder / "chat_template.jinja").is_file():
         with path.open("rb") as file:
             data = file.read(8 * MAX_SOURCE_CHARACTERS)  # enough to be refused as too long
-            return decode_text(data, path, ModelError, is_whole=not file.read(1))
+            return {DEFAULT: decode_text(data, path, ModelError, is_whole=not file.read(1))}
     for settings in (Settings.read(folder / "chat_template.json", optional=True), config):
-        for template in settings.items("chat_template"):
-            if isinstance(template, dict) and template.get("name") == "default":
-                template = template.get("template")
-            if isinstance(template, str):
-                return template
+        templates: dict[str, str] = {}
+        for each in settings.items("chat_template"):
+            is_named = isinstance(each, dict)
+            name, source = (each.get("name"), each.get("template")) if is_named else (DEFAULT, each)
+            if name in (DEFAULT, TOOL_USE) and isinstance(source, str):
+                templates.setdefault(name, source)
+        if templates:
+            return templates
     raise ModelError(
         f"{folder} has no chat template. Use the model's chat or instruct version, or put a "
         "chat_template.jinja into the folder."

@@ -1,15 +1,18 @@
-"""Text to token ids and back, from `tokenizer.json` or a tiktoken vocabulary."""
+"""Text to token ids and back, by a pipeline of `tokenizers` or a tiktoken vocabulary."""
 
 import base64
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from localmla.chat.files import VOCABULARIES
 from localmla.chat.windows import Window, in_windows
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
+
+if TYPE_CHECKING:
+    import tokenizers
 
 # Kimi and Moonlight keep their split rule in code, which localmla does not run.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -32,6 +35,7 @@ _TIKTOKEN_RESERVED = 256
 _TIKTOKEN_RUN = 25_000  # characters; its regex engine overflows on much longer runs of one kind
 # A byte-level vocabulary writes each byte that Latin-1 cannot print as a letter from U+0100 on.
 BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 
 
 class Tokenizer(Protocol):
@@ -49,7 +53,7 @@ class Tokenizer(Protocol):
 
 def open_tokenizer(folder: Path, config: Settings) -> Tokenizer:
     if (path := folder / "tokenizer.json").is_file():
-        return _JsonTokenizer(path)
+        return PipelineTokenizer(_read_pipeline(path))
     if (path := folder / "tiktoken.model").is_file():
         return _TiktokenTokenizer(path, config)
     raise ModelError(
@@ -68,20 +72,33 @@ def read_ranks(path: Path) -> dict[bytes, int]:
     return ranks
 
 
+def merges_within(tokens: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each pair of tokens that spells a third, in the order of the third."""
+    for token in tokens:
+        for cut in range(1, len(token)):
+            if token[:cut] in tokens and token[cut:] in tokens:
+                yield token[:cut], token[cut:]
+
+
 def _joined(parts: Iterable[list[int]]) -> list[int]:
     """Equal ids share one object, so that a token takes 8 bytes and not 40."""
     shared: dict[int, int] = {}
     return [shared.setdefault(token, token) for part in parts for token in part]
 
 
-class _JsonTokenizer:
-    def __init__(self, path: Path) -> None:
-        import tokenizers
+def _read_pipeline(path: Path) -> "tokenizers.Tokenizer":
+    import tokenizers
 
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"{path} is damaged ({error}). Download the model again.") from None
+    try:
+        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{path} is damaged ({error}). Download the model again.") from None
+
+
+class PipelineTokenizer:
+    def __init__(self, pipeline: "tokenizers.Tokenizer", unused: Container[int] = ()) -> None:
+        """`unused` are the ids that only fill gaps in the vocabulary."""
+        self._inner, self._unused = pipeline, unused
         self._inner.no_truncation()
         self._inner.no_padding()
         added = self._inner.get_added_tokens_decoder()
@@ -106,17 +123,25 @@ class _JsonTokenizer:
             ) from None
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._inner.decode(tokens, skip_special_tokens=False))
+        if self._byte_level:  # the library would read an added token such as `ü` as a byte
+            return b"".join(map(self.piece, tokens)).decode(errors="replace")
+        used = [token for token in tokens if token not in self._unused]
+        return str(self._inner.decode(used, skip_special_tokens=False))
 
     def piece(self, token: int) -> bytes:
+        if token in self._unused:
+            return b""
         name: str = self._inner.id_to_token(token) or ""
         if name in self.added:
             return name.encode()
         if self._byte_level:
-            return name.translate(BYTE_OF_LETTER).encode("latin-1", "ignore")
+            try:
+                return name.translate(BYTE_OF_LETTER).encode("latin-1")
+            except UnicodeEncodeError:  # Command R lists emoji as they are
+                return name.encode()
         if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
             return bytes.fromhex(name[3:5])
-        return name.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return name.replace(SPACE, " ").encode()
 
 
 class _TiktokenTokenizer:

@@ -12,7 +12,7 @@ import pytest
 from localmla.chat import sandbox
 from localmla.chat.history import NO_RESULT
 from localmla.chat.request import Call, ChatMessage, GenerationRequest
-from localmla.chat.template import read_template
+from localmla.chat.template import read_templates
 from localmla.checkpoint.settings import Settings
 from tests.chat.test_prompt import CALLED, NATIVE, STRICT
 from tests.support.chatting import (
@@ -64,7 +64,7 @@ def published_templates():
             yield pytest.param(path.read_text(), id=f"{folder.name}/{path.name}")
         config = Settings.read(folder / "tokenizer_config.json", optional=True)
         if "chat_template" in config and not (folder / "chat_template.jinja").exists():
-            yield pytest.param(read_template(folder, config), id=folder.name)
+            yield pytest.param(read_templates(folder, config)["default"], id=folder.name)
 
 
 class Histories:

@@ -16,7 +16,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from localmla.chat.request import ChatMessage
-from localmla.chat.template import ChatTemplate, named_tokens, read_template
+from localmla.chat.template import ChatTemplate, named_tokens, read_templates
 from localmla.checkpoint.config import (
     claimed_mtp_layers,
     parse_architecture,
@@ -256,7 +256,8 @@ def test_templates_render_as_in_transformers(model):
     tokens = {"bos_token": "<s>", "eos_token": "</s>", **named_tokens(config)}
     others = [path.read_text() for path in folder.glob("chat_template.*.jinja")]
     rendered = 0
-    for source, chat in itertools.product([read_template(folder, config), *others], CHATS):
+    sources = [*read_templates(folder, config).values(), *others]
+    for source, chat in itertools.product(sources, CHATS):
         template = ChatTemplate(source, tokens)
         try:
             [expected], _ = render_jinja_template(
@@ -298,7 +299,8 @@ def test_a_tool_round_trip_in_the_real_template(model, family, preamble, kept, t
     if (path := MODELS / model).is_file():
         source = path.read_text()
     else:
-        source = read_template(path, Settings.read(path / "tokenizer_config.json", optional=True))
+        config = Settings.read(path / "tokenizer_config.json", optional=True)
+        source = read_templates(path, config)["default"]
     processor, tools = chatting.processor_for(tmp_path, source), [chatting.WEATHER, chatting.CLOCK]
     messages = [ChatMessage("system", "Be brief."), chatting.USER]
     said = preamble + chatting.WRITTEN[family]

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from localmla.chat.defaults import read_end_tokens
 from localmla.chat.encoder import Encoder
-from localmla.chat.tokenizer import BYTE_OF_LETTER, TIKTOKEN_SPLIT, read_ranks
+from localmla.chat.tokenizer import BYTE_OF_LETTER, TIKTOKEN_SPLIT, merges_within, read_ranks
 from localmla.checkpoint.settings import Settings
 from localmla.quant.extras import copy_chat_files, write_json
 
@@ -14,7 +13,7 @@ _LETTER_OF_BYTE = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
 
 def write_chat_files(source: Path, out: Path) -> None:
     encoder = Encoder(source)
-    end_tokens = read_end_tokens(source, encoder)
+    end_tokens = encoder.end_tokens
     copy_chat_files(source, source, out)
     if not (out / "tokenizer.json").exists():
         _write_as_json(read_ranks(source / "tiktoken.model"), encoder.tokenizer.added, out)
@@ -37,13 +36,9 @@ def _write_as_json(ranks: Mapping[bytes, int], added: Mapping[str, int], out: Pa
         piece.decode("latin-1").translate(_LETTER_OF_BYTE): ranks[piece]
         for piece in sorted(ranks, key=ranks.__getitem__)
     }
-    merges = [
-        (token[:cut], token[cut:])
-        for token in vocabulary
-        for cut in range(1, len(token))
-        if token[:cut] in vocabulary and token[cut:] in vocabulary
-    ]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, list(merges_within(vocabulary)), ignore_merges=True)
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(TIKTOKEN_SPLIT), "isolated"),
