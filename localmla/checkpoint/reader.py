@@ -1,6 +1,7 @@
 """A model's weights, checked against its config. Every quirk of a checkpoint ends here."""
 
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -13,7 +14,7 @@ from localmla.checkpoint.gguf.base import base_config
 from localmla.checkpoint.gguf.config import read_gguf_config
 from localmla.checkpoint.gguf.file import GgufFile, open_gguf
 from localmla.checkpoint.gguf.places import as_stored
-from localmla.checkpoint.gguf.weights import find_weights
+from localmla.checkpoint.gguf.weights import GgufWeights
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.multimodal import text_config, text_tensors
@@ -45,6 +46,8 @@ class Checkpoint:
     Opening reads no tensor data, except column orders, and surplus biases to see that they are 0.
     """
 
+    _gguf: GgufWeights | None = None  # if its matrices are a GGUF file's, unchanged
+
     def __init__(
         self,
         path: Path,
@@ -67,9 +70,11 @@ class Checkpoint:
         config = base_config(base, file.header) if base else read_gguf_config(file)
         self._describe(base or file.path, config)
         stored = Inventory(as_stored(self.architecture, file.header))
-        found = find_weights(file, stored, base is not None)
+        weights = GgufWeights(file, stored, base is not None)
+        found = weights.find_all()
         if not to_convert:
             self.architecture, self.inventory = stored.architecture, stored
+            self._gguf = weights
             return found
         formats = {each.format for each in found.values()}
         if expanded := sorted(format.element for format in formats if ggml.is_expanded(format)):
@@ -123,6 +128,13 @@ class Checkpoint:
     def keeps_values(self, entry: Entry) -> bool:
         """Whether the entry is quantized already, and kept so unless a scheme is asked for."""
         return self._found[entry].kept
+
+
+def pieces_of(source: WeightSource, entry: Entry) -> Iterable[Matrix]:
+    """A matrix from top to bottom, in as little memory at a time as the source allows."""
+    if isinstance(source, Checkpoint) and source._gguf:
+        return source._gguf.pieces(entry)
+    return [source.matrix(entry)]
 
 
 def _notices(found: dict[Entry, Found]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -17,29 +18,37 @@ from localmla.formats.blocks import BLOCKS
 from localmla.formats.codecs import codec_of, ggml
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix, is_finite
+from localmla.sizes import MIB, ceil_div, round_up
+
+_PIECE_BYTES = 4 * MIB
 
 
-def find_weights(file: GgufFile, inventory: Inventory, has_base: bool) -> dict[Entry, Found]:
-    reader = _Reader(file)
-    places = find_places(file.header, inventory, has_base)
-    return {entry: reader.find(entry, place) for entry, place in places.items()}
-
-
-class _Reader:
-    def __init__(self, file: GgufFile) -> None:
+class GgufWeights:
+    def __init__(self, file: GgufFile, inventory: Inventory, has_base: bool) -> None:
+        self._places = find_places(file.header, inventory, has_base)
         self._parts = {part.name: OpenFile(part) for part in file.parts}
 
-    def find(self, entry: Entry, place: Place) -> Found:
-        format = place.format(entry)
-        return Found(
-            format,
-            functools.partial(self._matrix, entry, place, format),
-            frozenset(filter(None, (place.span, place.factor))),
-            kept=format.quantized,
-            floats_because=place.floats_because(entry),
-        )
+    def find_all(self) -> dict[Entry, Found]:
+        return {entry: self._find(entry, place) for entry, place in self._places.items()}
 
-    def _matrix(self, entry: Entry, place: Place, format: Format) -> Matrix:
+    def pieces(self, entry: Entry) -> Iterator[Matrix]:
+        """A matrix a few rows at a time. Whole, it would be in memory twice beside its target."""
+        place, (rows, columns) = self._places[entry], entry.shape
+        (file, start, _), row_bytes = place.span, place.span.nbytes // rows
+        step = round_up(ceil_div(_PIECE_BYTES, row_bytes), place.paired_width or 1)
+        for first in range(0, rows, step):
+            end = min(first + step, rows)
+            span = Span(file, start + first * row_bytes, start + end * row_bytes)
+            piece = entry._replace(shape=(end - first, columns))
+            yield self._matrix(piece, place._replace(span=span))
+
+    def _find(self, entry: Entry, place: Place) -> Found:
+        format, spans = place.format(entry), frozenset(filter(None, (place.span, place.factor)))
+        read, because = functools.partial(self._matrix, entry, place), place.floats_because(entry)
+        return Found(format, read, spans, kept=format.quantized, floats_because=because)
+
+    def _matrix(self, entry: Entry, place: Place) -> Matrix:
+        format = place.format(entry)
         rows = self._octets(place.span).view(math.prod(entry.shape[:-1]), -1)
         factor = float(self._octets(place.factor).view(torch.float32)) if place.factor else 1.0
         if not math.isfinite(factor):

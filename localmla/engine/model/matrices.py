@@ -7,7 +7,7 @@ from torch import Tensor
 
 from localmla.checkpoint.inventory import Entry, MlpEntries
 from localmla.checkpoint.layouts import joined, mlp_layouts, presorted
-from localmla.checkpoint.reader import WeightSource
+from localmla.checkpoint.reader import WeightSource, pieces_of
 from localmla.engine.kernels.weights import Mlps
 from localmla.errors import ModelError
 from localmla.formats.format import Layout
@@ -81,9 +81,9 @@ def _fill(source: WeightSource, projection: Projection, entries: Sequence[Entry]
     """Returns the order of the last entry's columns, if it has one."""
     row = 0
     for entry in entries:
-        matrix, first = projection.locate(row)
-        stored = source.matrix(entry)
-        assert stored.format == source.format(entry), entry.name
-        matrix[first : first + entry.shape[0]].copy_(stored.in_bands(matrix.format.band))
-        row += entry.shape[0]
+        for stored in pieces_of(source, entry):
+            assert stored.format == source.format(entry), entry.name
+            matrix, first = projection.locate(row)
+            matrix[first : first + stored.rows].copy_(stored.in_bands(matrix.format.band))
+            row += stored.rows
     return stored.order
