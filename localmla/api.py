@@ -4,7 +4,6 @@ import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from localmla.chat.messages import read_messages
@@ -16,8 +15,9 @@ from localmla.engine.request import check_whole
 from localmla.errors import InputError
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
-from localmla.store.install import LARGE_DOWNLOAD_BYTES, locate
+from localmla.store.install import LARGE_DOWNLOAD_BYTES, runnable
 from localmla.store.making import Cost
+from localmla.store.runnable import Runnable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 class Model:
     """A loaded model, as `load` returns it. Threads may share it: their requests take turns."""
 
-    def __init__(self, folder: Path, engine: "Engine") -> None:
-        self._folder = folder
+    def __init__(self, source: Runnable, engine: "Engine") -> None:
+        self._source = source
         self._engine = engine
         self._queue = RequestQueue(engine.close)
 
@@ -82,9 +82,7 @@ class Model:
     @cached_property
     def _processor(self) -> "ChatProcessor":
         """Made on first use, since `logits` needs no tokenizer."""
-        from localmla.chat.processor import ChatProcessor
-
-        return ChatProcessor(self._folder, self._engine.architecture)
+        return self._source.chat_processor(self._engine.architecture)
 
 
 def load(
@@ -97,15 +95,18 @@ def load(
     threads: int | None = None,
     kv_cache: str = "auto",
     speculate: str = "auto",
+    base: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Load a `name[:scheme]`, a hub `org/name` or a folder, pulling it if that is under 5 GB."""
-    options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
-    folder = locate(model, Reporter(), _refuse_large)
+    """Load a model by name, or a folder or a GGUF file, pulling it if that is under 5 GB.
 
-    from localmla.checkpoint.reader import Checkpoint
+    `base` lends a GGUF file its config and tokenizer.
+    """
+    options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
+    source = runnable(model, Reporter(), _refuse_large, base)
+
     from localmla.engine.startup import start_engine
 
-    return Model(folder, start_engine(Checkpoint(folder), options, Reporter()))
+    return Model(source, start_engine(source.open(Reporter()), options, Reporter()))
 
 
 def _refuse_large(cost: Cost) -> None:

@@ -11,7 +11,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
 from localmla.store.install import installed_folder
 from localmla.tui.app import ChatApp
@@ -29,7 +28,7 @@ QUESTIONS = (
 
 
 async def converse(history: History) -> str:
-    app = ChatApp(Session(LocalBackend(Options(), where_it_runs), history, Meter()), MODEL)
+    app = ChatApp(Session(LocalBackend(Options()), history, Meter()), MODEL)
     async with app.run_test(size=SIZE) as pilot:
         while not app.session.model:  # or Enter would open the list of models
             await pilot.pause(0.1)

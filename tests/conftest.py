@@ -7,6 +7,7 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+os.environ["LOCALMLA_APPS"] = "none"  # no test sees what this machine's other apps hold
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

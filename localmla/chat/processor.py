@@ -19,6 +19,7 @@ from localmla.chat.generation import Generation
 from localmla.chat.grammar import Grammars
 from localmla.chat.markups import choose_markup
 from localmla.chat.matcher import Vocabulary
+from localmla.chat.presets import Presets
 from localmla.chat.prompt import PromptRenderer
 from localmla.chat.reply import Outline
 from localmla.chat.request import NO_LIMIT, ChatMessage, GenerationRequest, PromptTooLongError
@@ -44,6 +45,7 @@ class ChatProcessor:
         path: Path,
         architecture: Architecture,
         preferred_sampling: Mapping[str, Any] | None = None,
+        presets: Presets | None = None,
     ) -> None:
         """`path` is a model's folder, or a GGUF file.
 
@@ -52,7 +54,8 @@ class ChatProcessor:
         self.encoder = Encoder(path)
         self.end_tokens = self.encoder.end_tokens
         self._generation_config = self.encoder.source.generation_config()
-        self._preferred_sampling = preferred_sampling or {}
+        self._presets = presets or Presets()
+        self._preferred_sampling = {**self._presets.sampling, **(preferred_sampling or {})}
         self._architecture = architecture
 
     @property
@@ -86,6 +89,7 @@ class ChatProcessor:
     def prepare(self, request: GenerationRequest, context: int | None = None) -> Generation:
         """`context` is the engine's, or the model's longest while no engine has chosen one."""
         context = context or self._architecture.max_context
+        request = self._presets.limits(request)
         stops = checked_stops(request.stop)
         engine_request = Request(
             (),
@@ -144,6 +148,7 @@ class ChatProcessor:
     def _text(self, request: GenerationRequest, context: int) -> str:
         """The prompt's text, which is empty if the prompt is given as token ids."""
         check_request(request)
+        request = self._presets.conversation(request)
         check_size(request.characters, context)
         if (prompt := request.prompt) is None:
             prompt = self._renderer_for(request).render(request)

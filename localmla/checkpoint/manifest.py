@@ -25,6 +25,19 @@ _FLOATS: tuple[str, ...] = get_args(Float)
 
 
 @dataclass(frozen=True)
+class InstalledGguf:
+    """A GGUF model that was installed unchanged."""
+
+    file: str  # its first part's path in the repository
+    tags: list[str]  # that have meant it
+
+    @property
+    def name(self) -> str:
+        """Of that part, beside the manifest."""
+        return self.file.rpartition("/")[2]
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The first release wrote no field after `sha256`."""
 
@@ -41,6 +54,7 @@ class Manifest:
     bits_per_weight: float | None = None
     largest_errors: dict[str, float] = field(default_factory=dict)
     quality: dict[str, Any] | None = None
+    gguf: InstalledGguf | None = None
 
     def format_of(self, entry: Entry) -> Format | None:
         in_layer = _ANY_EXPERT(entry.name)
@@ -49,7 +63,8 @@ class Manifest:
 
     def document(self) -> dict[str, Any]:
         formats = {name: _fields(format) for name, format in self.formats.items()}
-        return {**dataclasses.asdict(self), "formats": formats}
+        document = {**dataclasses.asdict(self), "formats": formats}
+        return {key: value for key, value in document.items() if value or key != "gguf"}
 
     def write(self, folder: Path) -> None:
         replace_file(folder / MANIFEST, (json.dumps(self.document(), indent=2) + "\n").encode())
@@ -109,7 +124,15 @@ def read_manifest(folder: Path) -> Manifest | None:
         bits_per_weight=settings.number("bits_per_weight", 0, zero=True) or None,
         largest_errors={name: errors.number(name, zero=True) for name in errors.values},
         quality=dict(settings.section("quality").values) or None,
+        gguf=_gguf(settings.section("gguf"), checksums) if "gguf" in settings else None,
     )
+
+
+def _gguf(settings: Settings, checksums: Settings) -> InstalledGguf:
+    gguf = InstalledGguf(str(settings.values.get("file")), list(map(str, settings.items("tags"))))
+    if gguf.name not in checksums.values:
+        settings.refuse("file", "a file that has a checksum")
+    return gguf
 
 
 def record_quality(folder: Path, result: Mapping[str, Any]) -> None:

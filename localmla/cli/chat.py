@@ -14,6 +14,7 @@ from localmla.cli.serve import DEFAULT_PORT
 from localmla.cli.settings import NO_SAMPLING_FLAGS, Settings, given
 from localmla.errors import InputError
 from localmla.files import home
+from localmla.store.bases import base_folder
 from localmla.store.names import resolve
 from localmla.tui.terminal import Terminal
 
@@ -38,18 +39,20 @@ def chat(
     context: common.Context = None,
     kv_cache: common.KvCache = None,
     speculate: common.Speculate = None,
+    base: common.Base = None,
     yes: common.Yes = False,
 ) -> None:
     """Chat in the terminal, and watch the model at work."""
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
     flags = {"device": device, "threads": threads, "speculate": speculate, **memory}
+    common.check_base(model, base)
     if url is None:
         settings = Settings.read(Terminal())
-        backend = _local_backend(model, settings, flags)
+        backend = _local_backend(model, settings, flags, base)
         # Whoever says how the model is to run wants one of their own.
-        finder = None if given(flags) else _server_finder(settings, api_key)
+        finder = None if given(flags) or base else _server_finder(settings, api_key)
     else:
-        backend, finder = _remote_backend(url, api_key, flags), None
+        backend, finder = _remote_backend(url, api_key, {**flags, "base": base}), None
     if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise InputError("chat needs a terminal. In a script, use `localmla run MODEL PROMPT`.")
 
@@ -71,7 +74,9 @@ def chat(
     raise typer.Exit(app.return_code or 0)
 
 
-def _local_backend(model: str | None, settings: Settings, flags: dict[str, Any]) -> "Backend":
+def _local_backend(
+    model: str | None, settings: Settings, flags: dict[str, Any], base: str | None = None
+) -> "Backend":
     from localmla.tui.backends.local import LocalBackend
 
     if model is not None:
@@ -80,7 +85,8 @@ def _local_backend(model: str | None, settings: Settings, flags: dict[str, Any])
     options = options_for(model)
     with contextlib.suppress(InputError):  # a mistake that the model's own table overrides
         options = options_for()
-    return LocalBackend(options, common.where_it_runs, options_for)
+    bases = {model: base_folder(base, Terminal())} if model and base else {}
+    return LocalBackend(options, options_for, bases)
 
 
 def _remote_backend(url: str, api_key: str | None, flags: dict[str, Any]) -> "Backend":

@@ -9,28 +9,35 @@ from typing import Annotated, Any
 
 import typer
 
-from localmla.cli.completion import any_model, installed_models, one_of
+from localmla.cli.completion import any_model, models_at_hand, one_of
 from localmla.engine.options import CHOICES, Options
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError
 from localmla.formats.format import GROUP_SIZES
 from localmla.quant.recipe import SCHEMES
-from localmla.sizes import GIB, parse_context, show_file_size
+from localmla.sizes import parse_context, show_file_size
+from localmla.store.apps.holdings import Holdings
 from localmla.store.catalogue import catalogue
+from localmla.store.fit import where_it_runs
 from localmla.store.install import LARGE_DOWNLOAD_BYTES
 from localmla.store.making import Approve, Cost
+from localmla.store.names import name_of
 from localmla.tui.terminal import Terminal
-
-_OVERHEAD_BYTES = 2 * GIB  # the runtime, working space and a short context
 
 
 def choice(words: Iterable[object], help: str) -> Any:
     return typer.Option(help=help, autocompletion=one_of(words))
 
 
-_MODEL = "A name or hub org/name, with any :scheme, or a folder."
+_MODEL = "A name or hub org/name, with any :scheme or :TYPE, a folder or a GGUF file."
 Model = Annotated[str, typer.Argument(help=_MODEL, autocompletion=any_model)]
-InstalledModel = Annotated[str, typer.Argument(help=_MODEL, autocompletion=installed_models)]
+InstalledModel = Annotated[str, typer.Argument(help=_MODEL, autocompletion=models_at_hand)]
+Base = Annotated[
+    str | None,
+    typer.Option(
+        help="A model whose config and tokenizer replace a GGUF file's.", autocompletion=any_model
+    ),
+]
 Scheme = Annotated[str | None, choice(SCHEMES, "int4, w8a8, fp8, nf4 or none.")]
 GroupSize = Annotated[int | None, choice(GROUP_SIZES, "For int4: 32, 64 or 128.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -62,14 +69,9 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
 
 
-def where_it_runs(weight_bytes: int, budget: Budget) -> str:
-    """From its size alone. `localmla plan` is exact."""
-    vram_room = max(0, (budget.vram_bytes or 0) - _OVERHEAD_BYTES)
-    if weight_bytes <= vram_room:
-        return "in VRAM"
-    if weight_bytes <= vram_room + budget.ram_bytes - _OVERHEAD_BYTES:
-        return "in VRAM and RAM" if vram_room else "in RAM"
-    return "from disk, slowly"
+def check_base(model: str | None, base: str | None) -> None:
+    if base is not None and model is None:
+        raise InputError("--base goes with a GGUF file. Name that too.")
 
 
 def approver(terminal: Terminal, yes: bool) -> Approve:
@@ -85,6 +87,8 @@ def approver(terminal: Terminal, yes: bool) -> Approve:
                 f"A ready-quantized one is a smaller download, of about {listing.ready_gb:g} GB: "
                 f"localmla pull {listing.ready_quantized} --name {listing.name}"
             )
+        for held in Holdings().named(cost.name)[:3] if cost.download_bytes else ():
+            terminal.notice(f"{name_of(held)}, from {held.app.title}, runs with no download.")
         if not yes and cost.download_bytes > LARGE_DOWNLOAD_BYTES and not _agrees(terminal):
             raise InputError("Nothing was downloaded. Answer y, or pass --yes.")
 

@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 from localmla.errors import LocalmlaError
+from localmla.store.apps.survey import survey
 from localmla.store.catalogue import catalogue
 from localmla.store.home import Slot
+from localmla.store.names import held_models
 
 _ZSH_FIRST_TAB = "if [[ $funcstack[1] == _localmla ]]; then _localmla_completion; fi\n"
 
@@ -17,9 +19,19 @@ def installed_models() -> list[str]:
         return []
 
 
+def models_at_hand() -> list[str]:
+    """Also those that other apps hold."""
+    try:
+        held = held_models().items()
+        usable = [name for name, one in held if (facts := survey(one)) and not facts.problem]
+    except (LocalmlaError, OSError):
+        usable = []
+    return [*installed_models(), *usable]
+
+
 def any_model() -> list[str]:
     try:
-        return list(dict.fromkeys([*installed_models(), *catalogue()]))
+        return list(dict.fromkeys([*models_at_hand(), *catalogue()]))
     except LocalmlaError:
         return []
 

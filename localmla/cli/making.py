@@ -2,10 +2,11 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from localmla.chat.presets import Presets
 from localmla.cli import common
 from localmla.cli.common import GroupSize, Json, Scheme, Yes
 from localmla.cli.completion import any_model
@@ -16,14 +17,19 @@ from localmla.quant.job import Wanted
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_file_size
 from localmla.store import install
+from localmla.store.apps.held import Held
+from localmla.store.gguf_choice import ChoiceNeededError
+from localmla.store.home import Slot
 from localmla.store.making import Order
-from localmla.store.names import parse_name, resolve_source
+from localmla.store.names import held_source, local_name, parse_name, resolve_source
+from localmla.store.runnable import Runnable
 from localmla.tui.terminal import Terminal, write, write_table
 
 Source = Annotated[
     str,
     typer.Argument(
-        help="A catalogue name, a hub org/name, a folder or a GGUF file.", autocompletion=any_model
+        help="A catalogue name, a hub org/name[:TYPE], a folder or a GGUF file.",
+        autocompletion=any_model,
     ),
 ]
 RecipeFile = Annotated[
@@ -38,7 +44,7 @@ CalibrationData = Annotated[
 Base = Annotated[
     str | None,
     typer.Option(
-        help="The original model of a GGUF file or a LoRA adapter.", autocompletion=any_model
+        help="The original model of a LoRA adapter, or of a GGUF file.", autocompletion=any_model
     ),
 ]
 KeepSource = Annotated[
@@ -59,16 +65,24 @@ def pull(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Download a model, quantize it and install it."""
+    """Download a model, quantize it and install it. A GGUF file is installed as it is."""
     wanted = _wanted(scheme, group_size, recipe, calibrate, calibration_data)
     order, terminal = Order(resolve_source(model), wanted, base, keep_source), Terminal()
     target = None if name is None else parse_name(name)
+    if held := held_source(model):
+        target = target or local_name(held)
+        _say_what_is_left_behind(held, terminal)
     try:
         slot = install.pull(order, target, terminal, common.approver(terminal, yes))
     except KeyboardInterrupt:
         terminal.notice("\nStopped. The same command goes on from here.")
         raise
-    _report(slot.name, slot.folder, as_json)
+    except ChoiceNeededError as choice:
+        if not wanted.is_default or name or base:
+            raise
+        _show_choices(choice, as_json)
+    else:
+        _report(slot.name, slot.folder, as_json)
 
 
 def quantize(
@@ -88,6 +102,8 @@ def quantize(
     wanted = _wanted(scheme, group_size, recipe, calibrate, calibration_data)
     order, terminal = Order(resolve_source(source), wanted, base, keep_source), Terminal()
     out = expanded(out).absolute()
+    if held := held_source(source):
+        _say_what_is_left_behind(held, terminal)
     install.quantize_into(order, out, terminal, common.approver(terminal, yes))
     _report(str(out), out, as_json)
 
@@ -106,8 +122,46 @@ def _wanted(
     return Wanted(recipe, True, data)
 
 
+def _say_what_is_left_behind(held: Held, terminal: Terminal) -> None:
+    if held.presets != Presets() or held.unused:
+        terminal.notice(
+            f"Only the file is taken, without what {held.app.title} has set for {held.name}, such "
+            "as parameters and a system prompt. Under that name it runs in place, with them."
+        )
+
+
+def _show_choices(error: ChoiceNeededError, as_json: bool) -> None:
+    files = [
+        {
+            "name": f"{error.repository}:{one.model.tag}",
+            "type": one.model.tag,
+            "files": one.model.parts,
+            "size_bytes": one.size_bytes,
+            "runs": one.runs,
+            "installed": Slot(error.repository, file=one.model.file).find() is not None,
+            "recommended": one is error.best,
+        }
+        for one in error.choices
+    ]
+    best = f"{error.repository}:{error.best.model.tag}"
+    if as_json:
+        common.print_json({"repository": error.repository, "choices": files, "recommended": best})
+        return
+    write_table(("Type", "Size", "Runs", "", "File"), map(_choice_row, files))
+    Terminal().notice(
+        f"Nothing was installed. The best for this machine: localmla pull {shlex.quote(best)}"
+    )
+
+
+def _choice_row(file: dict[str, Any]) -> list[str]:
+    marks = ", ".join(mark for mark in ("recommended", "installed") if file[mark])
+    first, *others = file["files"]
+    name = f"{first} and {len(others)} more" if others else first
+    return [file["type"], show_file_size(file["size_bytes"]), file["runs"], marks, name]
+
+
 def _report(name: str, folder: Path, as_json: bool) -> None:
-    model = describe(name, folder)
+    model = describe(name, Runnable.at(folder))
     if as_json:
         keys = ("name", "path", "size_bytes", "scheme", "bits_per_weight", "largest_errors")
         common.print_json({key: model[key] for key in keys})

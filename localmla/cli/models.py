@@ -6,22 +6,25 @@ from typing import Annotated, Any
 
 import typer
 
-from localmla.cli.common import Json, print_json, where_it_runs
+from localmla.cli.common import Json, print_json
 from localmla.cli.completion import installed_models
 from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, LocalmlaError
 from localmla.files import disk_bytes, folder_bytes, in_short
 from localmla.sizes import show_file_size
+from localmla.store.apps.held import Held
+from localmla.store.apps.survey import survey
 from localmla.store.catalogue import Listing, catalogue, catalogue_mistakes
+from localmla.store.fit import where_it_runs
 from localmla.store.home import Slot
-from localmla.store.names import resolve
+from localmla.store.names import held_models, resolve
 from localmla.store.owned import SOURCE
 from localmla.tui.terminal import Terminal, write, write_table
 
 
 def list_models(as_json: Json = False) -> None:
-    """Show the installed models, and those on offer."""
+    """Show the installed models, those that other apps hold, and those on offer."""
     slots = Slot.all()
     installed = [
         {**_describe(each.name, each.folder, folder_bytes(each.folder)), "scheme": each.scheme}
@@ -42,13 +45,16 @@ def list_models(as_json: Json = False) -> None:
     for mistake in catalogue_mistakes():
         Terminal().notice(mistake)
     available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
-    budget = Budget.of(Options())
-    for model in (*installed, *available):
+    held, budget = _held(), Budget.of(Options())
+    for model in (*installed, *held, *available):
         model["runs"] = where_it_runs(model["size_bytes"], budget) if model["size_bytes"] else ""
+        if model.get("problem"):
+            model["runs"] = "no"
     groups = {
         "installed": installed,
         "kept": kept,
         "unfinished": unfinished,
+        "held": held,
         "available": available,
     }
     if as_json:
@@ -69,6 +75,13 @@ def remove(
     After an unfinished pull, a bare name removes only what that has left.
     """
     slot = resolve(model)
+    if isinstance(slot, Held):
+        if not (leftovers := _unfinished_copy(slot, model)):
+            raise InputError(
+                f"{slot.name} belongs to {slot.app.title}, and localmla changes nothing there. "
+                f"{slot.removal}"
+            )
+        slot = leftovers
     if isinstance(slot, Path):
         what = "folder" if slot.is_dir() else "file"
         raise InputError(f"{slot} is a {what}. rm takes a name from `localmla list`.")
@@ -83,6 +96,13 @@ def remove(
         _say_what_stays(slot, Terminal())
 
 
+def _unfinished_copy(held: Held, name: str) -> Slot | None:
+    """A repository's bare name also stands for what a pull of it has left."""
+    slot = Slot(held.hub_name.partition(":")[0])
+    is_meant = slot.repository.lower() == name.strip().lower()
+    return slot if is_meant and (slot.leftovers() or slot.kept.paths()) else None
+
+
 def _say_what_stays(slot: Slot, terminal: Terminal) -> None:
     from localmla.engine.cache.disk.store import Store
 
@@ -94,8 +114,22 @@ def _say_what_stays(slot: Slot, terminal: Terminal) -> None:
             terminal.aside(f"Saved prompts take {size}: `localmla cache clear` deletes them.\n")
 
 
-def _describe(name: str, folder: Path, nbytes: int) -> dict[str, Any]:
-    return {"name": name, "path": str(folder), "size_bytes": nbytes}
+def _describe(name: str, path: Path, nbytes: int) -> dict[str, Any]:
+    return {"name": name, "path": str(path), "size_bytes": nbytes}
+
+
+def _held() -> list[dict[str, Any]]:
+    surveys = ((name, held, survey(held)) for name, held in held_models().items())
+    return [
+        {
+            **_describe(name, held.path, facts.size_bytes),
+            "app": held.app.key,
+            "holder": held.app.title,
+            "problem": facts.problem or None,
+        }
+        for name, held, facts in surveys
+        if facts
+    ]
 
 
 def _offer(listing: Listing) -> dict[str, Any]:
@@ -113,7 +147,8 @@ def _offer(listing: Listing) -> dict[str, Any]:
 def _row(state: str, model: dict[str, Any]) -> list[str]:
     sizes = (model.get(key) for key in ("size_bytes", "download_bytes"))
     shown = (show_file_size(size) if size else "" for size in sizes)
-    about = model.get("description") or model.get("scheme", "")
+    about = model.get("problem") or model.get("description") or model.get("scheme", "")
+    state = f"in {model['holder']}" if "holder" in model else state
     if ready := model.get("ready_quantized"):
         smaller = f"{ready['repository']} is {show_file_size(ready['download_bytes'])}"
         about = f"{about}. {smaller}" if about else smaller

@@ -18,7 +18,7 @@ from localmla.cli.settings import Settings
 from localmla.engine.events import Event, Finished, PromptProgress, Token
 from localmla.engine.request import check_whole
 from localmla.errors import InputError
-from localmla.store.install import locate
+from localmla.store.install import runnable
 from localmla.text import decode_text
 from localmla.tui.terminal import Terminal, write
 
@@ -43,6 +43,7 @@ def run(
     context: common.Context = None,
     kv_cache: common.KvCache = None,
     speculate: common.Speculate = None,
+    base: common.Base = None,
     yes: common.Yes = False,
     as_json: common.Json = False,
 ) -> None:
@@ -63,16 +64,14 @@ def run(
     request = GenerationRequest(
         messages=read_messages(messages), max_tokens=max_tokens, sampling={"seed": seed}
     )
-    folder = locate(model, terminal, common.approver(terminal, yes))
+    source = runnable(model, terminal, common.approver(terminal, yes), base)
 
-    from localmla.chat.processor import ChatProcessor
-    from localmla.checkpoint.reader import Checkpoint
     from localmla.engine.cache.disk.identity import Stamp
     from localmla.engine.startup import start_engine
     from localmla.platform.gpu_check import GpuFacts
 
-    stamp, checkpoint = Stamp.of(folder), Checkpoint(folder)
-    processor = ChatProcessor(folder, checkpoint.architecture, options.sampling)
+    stamp, checkpoint = Stamp.of(source.path, source.base), source.open(terminal)
+    processor = source.chat_processor(checkpoint.architecture, options.sampling)
     processor.prepare(request, context)  # what is wrong with the request is refused before the load
     with contextlib.closing(start_engine(checkpoint, options, terminal, stamp)) as engine:
         if options.device == "auto" and not as_json and not (gpu := GpuFacts.gather()).card:

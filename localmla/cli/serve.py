@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,7 +14,8 @@ from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError
 from localmla.sizes import parse_seconds
-from localmla.store.install import locate
+from localmla.store.install import runnable
+from localmla.store.runnable import Runnable
 from localmla.tui.terminal import Terminal
 
 DEFAULT_HOST = "127.0.0.1"
@@ -58,6 +58,7 @@ def serve(
     context: common.Context = None,
     kv_cache: common.KvCache = None,
     speculate: common.Speculate = None,
+    base: common.Base = None,
     engine: Annotated[
         str | None,
         common.choice(
@@ -85,6 +86,7 @@ def serve(
     host, port = chosen.get("host", DEFAULT_HOST), chosen.get("port", DEFAULT_PORT)
     access = Access(chosen.get("api_key"), allow_host or (), allow_origin or ())
     aliases = [parse_alias(text, model is not None) for text in alias or ()]
+    common.check_base(model, base)
     if engine is not None:
         context = settings.options(model, context=context).context
         hand_over(ctx, (host, port), access, context, terminal)
@@ -99,18 +101,20 @@ def serve(
         from localmla.server.service import Service
         from localmla.worker import Worker
 
-        async def start_worker(folder: Path) -> Worker:
-            options = options_for(folder)
+        async def start_worker(source: Runnable) -> Worker:
+            options = options_for(source.held or source.path)
             budget = await asyncio.to_thread(Budget.of, Options(options.device))
             sequences = GPU_SEQUENCES if budget.vram_bytes else CPU_SEQUENCES
             options = dataclasses.replace(options, max_sequences=sequences, shares_context=True)
-            return await Worker.start(folder, options, terminal)
+            return await Worker.start(source, options, terminal)
 
         service = Service(names, Pool(start_worker, idle_unload_s, terminal), access, terminal)
         service.stop_on_signals()
         await service.run_on(listener)
 
     with listen(host, port, access) as listener:
+        lent = None
         if model is not None:
-            locate(model, terminal, common.approver(terminal, yes))
-        asyncio.run(run(Names(model, aliases)))
+            source = runnable(model, terminal, common.approver(terminal, yes), base)
+            lent = source.base if base else None
+        asyncio.run(run(Names(model, aliases, lent)))

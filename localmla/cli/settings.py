@@ -4,6 +4,7 @@ A mistake is kept as the value of the key that it is about. It stops a command o
 command asks for the key and nothing overrides it.
 """
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,8 +21,10 @@ from localmla.quant.recipe import SCHEMES
 from localmla.reporting import Reporter
 from localmla.sizes import parse_context, parse_seconds
 from localmla.spelling import choose, nearest, suggestion
+from localmla.store.apps.held import Held
 from localmla.store.home import Slot
-from localmla.store.names import resolve
+from localmla.store.names import Resolved, resolve
+from localmla.store.runnable import model_path
 from localmla.toml_file import Table, may_hold, read_optional_toml, tables_by_model
 
 ENGINE_KEYS = ("device", "threads", "vram", "ram", "context", "kv_cache", "speculate")
@@ -37,7 +40,7 @@ _LAST_PORT = 65535
 
 
 class Override(NamedTuple):
-    model: Path | Slot
+    model: Resolved
     values: Table
 
 
@@ -58,7 +61,7 @@ class Settings:
         }
         return cls(*_read_file(config_file(), reporter), variables)
 
-    def values(self, model: str | Path | None = None, /, **flags: Any) -> Table:
+    def values(self, model: str | Path | Held | None = None, /, **flags: Any) -> Table:
         """For the keys of these flags alone, of which those that are None were not given.
 
         What nobody has set is left out.
@@ -69,7 +72,7 @@ class Settings:
                 raise InputError(str(value))
         return values
 
-    def options(self, model: str | Path | None = None, /, **flags: Any) -> Options:
+    def options(self, model: str | Path | Held | None = None, /, **flags: Any) -> Options:
         if flags.get("vram") is None and _has_no_use_for_vram(self._winners(model, flags)):
             flags.pop("vram", None)
         values = self.values(model, **flags)
@@ -85,10 +88,10 @@ class Settings:
         values = (value for table in tables for value in table.values())
         return list(dict.fromkeys(str(each) for each in values if isinstance(each, InputError)))
 
-    def _winners(self, model: str | Path | None, flags: Table) -> Table:
+    def _winners(self, model: str | Path | Held | None, flags: Table) -> Table:
         values = dict(self.defaults)
         if model is not None and self.overrides:
-            named = resolve(model)
+            named = model if isinstance(model, Held) else resolve(model)
             for override in self.overrides:
                 if _covers(override.model, named):
                     values |= override.values
@@ -135,7 +138,7 @@ def _read_file(file: Path, reporter: Reporter) -> tuple[Table, list[Override]]:
             defaults[key] = InputError(f"{place} {key} is for no one model. Move it to the top.")
         if model := _model_named(name, place, reporter):
             overrides.append(Override(model, values))
-    overrides.sort(key=lambda each: isinstance(each.model, Path) or bool(each.model.scheme))
+    overrides.sort(key=lambda each: not isinstance(each.model, Slot) or bool(each.model.scheme))
     return defaults, overrides
 
 
@@ -172,7 +175,7 @@ def _model_tables(models: Any, file: Path) -> list[tuple[str, Table]]:
     return tables_by_model(models, file)
 
 
-def _model_named(name: str, place: str, reporter: Reporter) -> Path | Slot | None:
+def _model_named(name: str, place: str, reporter: Reporter) -> Resolved | None:
     """One that is not known is no error, or removing a model would stop all the others."""
     try:
         model = resolve(name)
@@ -188,22 +191,30 @@ def _if_scheme_mistyped(model: Slot) -> str:
     known = [*SCHEMES, *(each.folder.name for each in model.schemes())]
     if not model.scheme or model.scheme in known or model.scheme.partition("-")[0] in SCHEMES:
         return ""
+    if model.names_gguf:
+        return ""
     return suggestion(model.scheme, known, 0)
 
 
-def _covers(wanted: Path | Slot, model: Path | Slot) -> bool:
-    if isinstance(model, Path):
-        schemes = wanted.schemes() if isinstance(wanted, Slot) and not wanted.scheme else [wanted]
-        return any(_folder(each) == model.resolve() for each in schemes)
-    if isinstance(wanted, Slot) and not wanted.scheme:
-        return wanted.root == model.root
-    if isinstance(wanted, Slot) and wanted.root != model.root:
-        return False
-    return _folder(wanted) == _folder(model)
+def _covers(wanted: Resolved, model: Resolved) -> bool:
+    """Two of Ollama's models may share a file, so a name of theirs covers only its own."""
+    if isinstance(wanted, Held) and isinstance(model, Held):
+        return (wanted.app, wanted.names) == (model.app, model.names)
+    if isinstance(wanted, Slot) and isinstance(model, Slot):
+        if wanted.root != model.root or not (wanted.scheme or wanted.file):
+            return wanted.root == model.root
+    elif isinstance(wanted, Slot) and not (wanted.scheme or wanted.file):
+        return any(_place(each) == _place(model) for each in wanted.schemes())
+    return _place(wanted) == _place(model)
 
 
-def _folder(model: Path | Slot) -> Path:
-    return (model if isinstance(model, Path) else (model.find() or model).folder).resolve()
+def _place(model: Resolved) -> Path:
+    if isinstance(model, Slot):
+        model = found.folder if (found := model.find()) else model.folder / (model.file or "")
+    path = model.path if isinstance(model, Held) else model
+    with contextlib.suppress(LocalmlaError):  # whoever opens the model reports it
+        path = model_path(path)
+    return path.resolve()
 
 
 def _value(key: str, written: Any, place: str) -> Any:

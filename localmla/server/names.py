@@ -1,62 +1,96 @@
 """What a request's `model` means. It is never a path to open or a repository to pull."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from localmla.errors import InputError, ModelError
+from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.server.errors import ApiError
+from localmla.store.addresses import without_address
+from localmla.store.apps.held import Held
+from localmla.store.apps.holdings import Holdings
+from localmla.store.apps.survey import survey
+from localmla.store.gguf_tags import stem_of
 from localmla.store.home import Slot
-from localmla.store.install import installed_folder
-from localmla.store.names import parse_name, resolve
+from localmla.store.install import installed
+from localmla.store.names import held_models, held_named, name_of, parse_name, resolve
+from localmla.store.runnable import Runnable, without_links
 
 
 @dataclass(frozen=True)
 class Model:
     name: str = field(compare=False)
-    folder: Path
+    source: Runnable
     created: int = field(compare=False)
 
     @classmethod
-    def at(cls, name: str, folder: Path) -> "Model":
-        return cls(name, folder.resolve(), int(folder.stat().st_mtime))
+    def at(cls, name: str, source: Runnable) -> "Model":
+        path, base = without_links(source.path), source.base and source.base.resolve()
+        return cls(name, Runnable(path, base, source.held), int(path.stat().st_mtime))
 
     @classmethod
-    def named_by_owner(cls, text: str) -> "Model":
-        """On the command line, where a folder may be named too."""
-        folder, source = installed_folder(text), resolve(text)
+    def in_slot(cls, slot: Slot) -> "Model":
+        """One that is damaged is listed too. Loading it tells what is wrong."""
+        with contextlib.suppress(ModelError):
+            if slot.gguf:
+                return cls.at(slot.name, Runnable.at(slot.folder))
+        return cls.at(slot.name, Runnable(slot.folder))
+
+    @classmethod
+    def named_by_owner(cls, text: str, base: Path | None = None) -> "Model":
+        """On the command line, where a folder or a file may be named too."""
+        model, source = installed(text).on_base(base), resolve(text)
         if isinstance(source, Slot):
-            return cls.at((source.find() or source).name, folder)
-        return cls.at(folder.resolve().name, folder)
+            return cls.at((source.find() or source).name, model)
+        if isinstance(source, Held):
+            return cls.at(name_of(source) or source.name, model)
+        return cls.at(source.resolve().name if source.is_dir() else stem_of(source.name), model)
 
 
 class _Target:
     """A model that the command line names. It may be removed or replaced while the server runs."""
 
-    def __init__(self, text: str) -> None:
-        self.text, self._source = text, resolve(text)
-        self.name = Model.named_by_owner(text).name
-        self._first_folder = installed_folder(text).absolute()
+    def __init__(self, text: str, base: Path | None = None) -> None:
+        self.text, self._source, self._base = text, resolve(text), base
+        self.name = Model.named_by_owner(text, base).name
+        first = installed(text).on_base(base)
+        self._first = dataclasses.replace(first, path=first.path.absolute())
 
     def current(self) -> Model | None:
         try:
+            if isinstance(self._source, Held):
+                return self._held_now(self._source)
             if isinstance(self._source, Slot):
                 # Once the model is removed, its name could come to mean a folder of that name.
                 is_same = resolve(self.text) == self._source
                 with contextlib.suppress(InputError):  # a second scheme has made it ambiguous
-                    return Model.named_by_owner(self.text) if is_same else None
-            return Model.at(self.name, self._first_folder)
-        except (ModelError, OSError):
+                    return Model.named_by_owner(self.text, self._base) if is_same else None
+            return Model.at(self.name, self._first)
+        except (LocalmlaError, OSError):
             return None
+
+    def _held_now(self, first: Held) -> Model | None:
+        """What that app has under that name, whatever else has come to have the name since."""
+        for held in Holdings([first.app.key]).models:
+            if held.names == first.names:
+                return Model.at(self.name, Runnable.at(held).on_base(self._base))
+        return None
 
 
 class Names:
     """Every name is looked up afresh for each request."""
 
-    def __init__(self, default: str | None, aliases: Sequence[tuple[str, str | None]]) -> None:
-        self._default = _Target(default) if default is not None else None
+    def __init__(
+        self,
+        default: str | None,
+        aliases: Sequence[tuple[str, str | None]],
+        base: Path | None = None,
+    ) -> None:
+        """`base` is the default's."""
+        self._default = _Target(default, base) if default is not None else None
         self._aliases: dict[str, _Target] = {}
         for name, text in aliases:
             target = _Target(text) if text else self._default
@@ -68,14 +102,22 @@ class Names:
         return self._default.current() if self._default else None
 
     def listed(self) -> dict[str, Model]:
-        """The default comes first, since many clients pick the first."""
-        installed = [
-            Model.at(one.name, one.folder) for slot in Slot.all() for one in slot.schemes()
-        ]
+        """The default comes first, since many clients pick the first. Other apps' come last."""
+        listed = self._own()
+        taken = {name.lower() for name in listed}
+        for name, held in held_models().items():
+            is_free = name.lower() not in taken and not self._alias_for(name)
+            if is_free and (facts := survey(held)) and not facts.problem:
+                with contextlib.suppress(LocalmlaError, OSError):
+                    listed[name] = Model.at(name, Runnable.at(held))
+        return listed
+
+    def _own(self) -> dict[str, Model]:
+        in_slots = [Model.in_slot(one) for slot in Slot.all() for one in slot.schemes()]
         aliased = {name: target.current() for name, target in self._aliases.items()}
         exact = {name: model for name, model in aliased.items() if model and "*" not in name}
         listed: dict[str, Model] = {}
-        for model in filter(None, [self.default, *installed, *aliased.values()]):
+        for model in filter(None, [self.default, *in_slots, *aliased.values()]):
             listed.setdefault(model.name, model)
         return listed | exact
 
@@ -83,19 +125,23 @@ class Names:
         wanted = name.strip().lower()
         if self._default and (not wanted or name == self._default.text):
             return self._model_of(self._default)
-        listed = self.listed()
+        listed = self._own()
         if not wanted and len(set(listed.values())) == 1:
             return next(iter(listed.values()))
         for known, model in listed.items():
             if known.lower() == wanted:
                 return model
         with contextlib.suppress(InputError):
-            if slot := parse_name(wanted).find():
-                return Model.at(slot.name, slot.folder)
-        for pattern, target in self._aliases.items():
-            if matches(wanted, pattern):
-                return self._model_of(target)
+            if slot := parse_name(without_address(wanted)).find():
+                return Model.in_slot(slot)
+        if target := self._alias_for(wanted):
+            return self._model_of(target)
+        if wanted and (model := _held_model(wanted)):
+            return model
         raise self._not_found(name if wanted else "")
+
+    def _alias_for(self, name: str) -> _Target | None:
+        return next((t for pattern, t in self._aliases.items() if matches(name, pattern)), None)
 
     def _model_of(self, target: _Target) -> Model:
         if model := target.current():
@@ -113,6 +159,15 @@ class Names:
             code="model_not_found",
             param="model",
         )
+
+
+def _held_model(name: str) -> Model | None:
+    """The name is only compared with those that a look into the apps' folders has found."""
+    if (held := held_named(name)) is None or (facts := survey(held)) is None:
+        return None
+    if facts.problem:
+        raise ApiError(400, f"{held.name} cannot run. {facts.problem}", param="model")
+    return Model.at(name_of(held) or held.name, Runnable.at(held))
 
 
 def parse_alias(text: str, has_default: bool) -> tuple[str, str | None]:

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from localmla.errors import LocalmlaError
 from localmla.reporting import Reporter
 from localmla.server.errors import ApiError
 from localmla.server.names import Model
+from localmla.store.runnable import Runnable
 from localmla.worker import Worker, WorkerLostError
 from localmla.worker.stamp import Stamp, stamp_of
 
@@ -28,7 +28,7 @@ class Pool:
 
     def __init__(
         self,
-        start_worker: Callable[[Path], Awaitable[Worker]],
+        start_worker: Callable[[Runnable], Awaitable[Worker]],
         idle_unload_s: float | None,
         reporter: Reporter,
     ) -> None:
@@ -49,7 +49,7 @@ class Pool:
     def worker_for(self, model: Model) -> Worker | None:
         """None if the model is not loaded, or if its files have changed since it was."""
         is_loaded = model == self.model and self.worker and self.worker.alive
-        return self.worker if is_loaded and stamp_of(model.folder) == self._stamp else None
+        return self.worker if is_loaded and stamp_of(model.source) == self._stamp else None
 
     @contextlib.asynccontextmanager
     async def use(self, model: Model, sequences: int = 1) -> AsyncIterator[Worker]:
@@ -102,10 +102,10 @@ class Pool:
     async def _load(self, model: Model) -> None:
         """All who wait for this model get in, so that two busy models do not swap for each."""
         await self._unload()
-        self.model, self._stamp = model, stamp_of(model.folder)
+        self.model, self._stamp = model, stamp_of(model.source)
         earlier = self._waiting(model)
         try:
-            self.worker = worker = await self._start_worker(model.folder)
+            self.worker = worker = await self._start_worker(model.source)
         except Exception as error:
             self.model = None
             cause = error if isinstance(error, LocalmlaError) else ApiError.of(error).detail

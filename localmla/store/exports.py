@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from localmla.checkpoint.gguf.file import parts_of
 from localmla.checkpoint.manifest import MANIFEST
 from localmla.checkpoint.settings import Settings
 from localmla.files import delete, holding_lock
@@ -12,7 +13,7 @@ from localmla.store.owned import export_files, exports_of
 
 
 def kept_export(model: Path, reporter: Reporter) -> Path:
-    config = Settings.read(model / "config.json")
+    config = Settings.read(model / "config.json", optional=model.is_file())
     if config.values.get(EXPORT_MARK) == EXPORT_VERSION and not (model / MANIFEST).exists():
         return model.absolute()  # with a manifest, it is an export that was quantized again
     place = exports_of(model)
@@ -30,7 +31,8 @@ def kept_export(model: Path, reporter: Reporter) -> Path:
 
 def _fingerprint(model: Path) -> str:
     """No program can change a file and keep its time of change."""
-    seen = {path.name: path.stat() for path in sorted(model.iterdir()) if path.is_file()}
+    paths = sorted(model.iterdir()) if model.is_dir() else parts_of(model)
+    seen = {path.name: path.stat() for path in paths if path.is_file()}
     seen.pop(MANIFEST, None)  # `eval` writes its results there
     facts = [(name, status.st_size, status.st_ctime_ns) for name, status in seen.items()]
     return hashlib.sha256(ascii([EXPORT_VERSION, facts]).encode()).hexdigest()[:16]

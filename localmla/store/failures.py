@@ -19,6 +19,8 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 from localmla.network import causes, proxy_variable
+from localmla.spelling import suggestion
+from localmla.store.apps.holdings import Holdings
 from localmla.store.catalogue import listing_of
 from localmla.store.home import Slot
 
@@ -75,8 +77,14 @@ def _refusal_by_status(error: errors.HfHubHTTPError, name: str) -> LocalmlaError
         )
     return ModelError(
         f"{name} is no folder here, and the hub does not give it out ({answer}). "
-        f"{Slot(name).if_mistyped()}Check the name; for a private model set HF_TOKEN."
+        f"{_other_meaning(name)}Check the name; for a private model set HF_TOKEN."
     )
+
+
+def _other_meaning(name: str) -> str:
+    """Ollama and LM Studio also have names like a repository's, which count only in full."""
+    held = (model.name for model in Holdings().named(name))
+    return suggestion(name, held, 0) or Slot(name).if_mistyped()
 
 
 def trouble(error: Exception) -> Trouble:

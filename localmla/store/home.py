@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from localmla.checkpoint.manifest import MANIFEST, read_manifest
+from localmla.checkpoint.manifest import MANIFEST, InstalledGguf, read_manifest
 from localmla.errors import InputError, ModelError, ResourceError
 from localmla.files import delete, disk_bytes, holding_lock, home, is_plain_folder
 from localmla.quant.recipe import DEFAULT_SCHEME
@@ -15,6 +15,7 @@ from localmla.reporting import Reporter
 from localmla.spelling import suggestion
 from localmla.store import owned
 from localmla.store.catalogue import catalogue, listing_of
+from localmla.store.gguf_tags import is_part_of, is_tag
 from localmla.store.owned import SOURCE
 from localmla.store.revisions import Revisions
 
@@ -35,7 +36,7 @@ class Slot:
     """The place of one model: its installed schemes, and what a pull has got so far."""
 
     repository: str  # or a name that the user has given
-    scheme: str | None = None
+    scheme: str | None = None  # or the tag of a GGUF file
     file: str | None = None  # one GGUF file of the repository
 
     @classmethod
@@ -55,6 +56,18 @@ class Slot:
     @property
     def on_hub(self) -> bool:
         return "/" in self.repository and not self.repository.lower().startswith(LOCAL)
+
+    @property
+    def names_gguf(self) -> bool:
+        """Whether it asks for one of a hub repository's GGUF files."""
+        return bool(self.file) or (self.on_hub and is_tag(self.scheme or ""))
+
+    @property
+    def gguf(self) -> InstalledGguf | None:
+        """If what is installed here is a GGUF file."""
+        with contextlib.suppress(ModelError):  # whoever opens the model reports the damage
+            return manifest.gguf if (manifest := read_manifest(self.folder)) else None
+        return None
 
     @property
     def root(self) -> Path:
@@ -89,14 +102,21 @@ class Slot:
 
     def find(self) -> "Slot | None":
         """The installed scheme that this name means. `int4` may mean a lone `int4-calibrated`."""
-        if self.installed:
+        if self.installed and not self.file:
             return Slot(self.repository, self.folder.name)
+        if self.names_gguf:
+            return next(filter(self._means, self.schemes()), None)
         calibrated = f"{self.scheme}-calibrated"
         found = [s for s in self.schemes() if not self.scheme or s.scheme == calibrated]
         if len(found) > 1:
             names = ", ".join(slot.name for slot in found)
             raise InputError(f"{self.name} is installed in several schemes. Name one: {names}.")
         return found[0] if found else None
+
+    def _means(self, installed: "Slot") -> bool:
+        if (gguf := installed.gguf) is None:
+            return False
+        return is_part_of(gguf.file, self.file) if self.file else self.scheme in gguf.tags
 
     def kept_source(self) -> Path | None:
         """If it is whole. Its name is the revision. It may hold links into the user's hub cache."""
@@ -122,6 +142,7 @@ class Slot:
 
     def not_installed(self) -> ModelError:
         name = self.bare_name + (f":{self.scheme}" if self.scheme else "")
+        name = f"{self.repository}/{self.file}" if self.file else name
         if others := ", ".join(slot.name for slot in self.schemes()):
             return ModelError(f"{name} is not installed. There is {others}; see `localmla list`.")
         pullable = self.on_hub and self.scheme != SOURCE
@@ -147,6 +168,10 @@ class Slot:
     def remove(self) -> Removal:
         """A scheme is taken exactly. A bare name means leftovers, the model, or a kept source."""
         _refuse_link(self.root)
+        if self.names_gguf and (meant := self.find()) and meant != self:
+            return meant.remove()
+        if self.file:
+            raise self.not_installed()
         if not self.root.exists():
             hint = self.if_mistyped()
             raise ModelError(f"{self.name} is not installed. {hint}See `localmla list`.")

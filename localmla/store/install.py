@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture, read_architecture
+from localmla.checkpoint.gguf.config import gguf_config
+from localmla.checkpoint.gguf.file import open_gguf
+from localmla.checkpoint.gguf.header import Header
+from localmla.checkpoint.gguf.shape import gguf_shape
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import open_tensors
-from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
 from localmla.files import check_space, written_bytes
 from localmla.formats.format import Format
@@ -25,42 +27,57 @@ from localmla.quant.staging import check_unused, journal_of, partial_of
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
 from localmla.spelling import choose
+from localmla.store.apps.held import Held
+from localmla.store.bases import base_folder
 from localmla.store.home import Slot
 from localmla.store.making import Approve, Cost, Order, make
-from localmla.store.names import local_name, resolve, resolve_source
-from localmla.store.origin import refuse_lfs_pointers_in
+from localmla.store.names import SPELT_OUT, Model, local_name, resolve, resolve_source
 from localmla.store.owned import SOURCE, finish_removal
+from localmla.store.runnable import Runnable, model_path
 from localmla.store.shared import manifest_of
 
 LARGE_DOWNLOAD_BYTES = 5 * 10**9
-_SPELT_OUT = re.compile(rf"(int4)-g(64|128)(-calibrated)?|({'|'.join(SCHEMES)})(-calibrated)?")
 
-Model = str | os.PathLike[str]
+
+def runnable(
+    model: Model, reporter: Reporter, approve: Approve, base: Model | None = None
+) -> Runnable:
+    """The model that is named, pulled if need be."""
+    lent = None if base is None else base_folder(base, reporter)
+    source = resolve(model)
+    if isinstance(source, Slot):
+        source = _folder_of(source) or pull(Order(source), None, reporter, approve).folder
+    return Runnable.at(source).on_base(lent)
+
+
+def installed(model: Model) -> Runnable:
+    """The same, but it never pulls."""
+    source = resolve(model)
+    if not isinstance(source, Slot):
+        return Runnable.at(source)
+    if folder := _folder_of(source):
+        return Runnable.at(folder)
+    raise source.not_installed()
 
 
 def locate(model: Model, reporter: Reporter, approve: Approve) -> Path:
-    """A folder to run: the one named, or the installed model, pulled if need be."""
-    source = resolve(model)
-    if isinstance(source, Path):
-        return _runnable(source)
-    return _folder_of(source) or pull(Order(source), None, reporter, approve).folder
+    """The folder or GGUF file with the weights, pulled if need be."""
+    found = runnable(model, reporter, approve)
+    if found.held:
+        reporter.notice(found.held.notice)
+    return found.path
 
 
 def installed_folder(model: Model) -> Path:
     """The same, but it never pulls."""
-    source = resolve(model)
-    if isinstance(source, Path):
-        return _runnable(source)
-    if folder := _folder_of(source):
-        return folder
-    raise source.not_installed()
+    return installed(model).path
 
 
 def original_folder(model: Model, reporter: Reporter, approve: Approve) -> Path:
     """For a bare name the hub's own files, which are kept as `--keep-source` keeps them."""
     source = resolve_source(model)
     if isinstance(source, Path):
-        return _runnable(source)
+        return model_path(source)
     if source.scheme or source.file:
         return installed_folder(model)
     if not source.on_hub:
@@ -73,7 +90,7 @@ def original_folder(model: Model, reporter: Reporter, approve: Approve) -> Path:
 
 def _keep_original(slot: Slot, reporter: Reporter, approve: Approve) -> Path:
     if kept := slot.kept_source():
-        return _runnable(kept)
+        return model_path(kept)
     from localmla.store.snapshot import Snapshot
 
     with Snapshot.of(slot, reporter) as snapshot:
@@ -90,8 +107,8 @@ def pull(order: Order, name: Slot | None, reporter: Reporter, approve: Approve) 
     source = order.source
     target = name or (local_name(source) if isinstance(source, Path) else Slot(source.repository))
     nothing_new = not name and order.wanted.is_default
-    if nothing_new and isinstance(source, Slot) and source.scheme and source.installed:
-        return _pulled_before(source, order, reporter, approve)
+    if nothing_new and isinstance(source, Slot) and (found := _named_exactly(source, order)):
+        return _pulled_before(found, order, reporter, approve)
     order = _spelt_out(order)
     if found := _made_already(order, target):
         return _pulled_before(found, order, reporter, approve)
@@ -103,8 +120,16 @@ def pull(order: Order, name: Slot | None, reporter: Reporter, approve: Approve) 
     return Slot(target.repository, folder.name)
 
 
+def _named_exactly(source: Slot, order: Order) -> Slot | None:
+    if source.names_gguf and (found := source.find()) and found.gguf:
+        has_base = "config.json" in manifest_of(found.folder).sha256 if order.base else True
+        return found if has_base else None
+    return source if source.scheme and source.installed else None
+
+
 def quantize_into(order: Order, out: Path, reporter: Reporter, approve: Approve) -> None:
     check_unused(out)
+    order = dataclasses.replace(order, converts=True)
     partial = partial_of(Path(os.path.realpath(out)))
     if journal_of(partial).exists():
         reporter.notice(f"Going on with the work in {partial}, if it was made the same way.")
@@ -126,19 +151,26 @@ class Shape(NamedTuple):
 
 def shape_of(model: Model, recipe: Recipe, reporter: Reporter) -> Shape:
     """The formats that a model has, or would have by a recipe. It downloads only a config."""
-    source, folder = resolve(model), None
-    if isinstance(source, Path):
-        folder = source
-    elif not recipe.scheme:
-        folder = _folder_of(source)
-    if folder is None:
+    source, path = resolve(model), None
+    if isinstance(source, Held):
+        reporter.notice(source.notice)
+    if not isinstance(source, Slot):
+        path = Runnable.at(source).path
+    elif (source.names_gguf or not recipe.scheme) and (folder := _folder_of(source)):
+        path = model_path(folder)
+    if path is None:
+        assert isinstance(source, Slot)
         order = _spelt_out(Order(source, Wanted(recipe)))
         assert isinstance(order.source, Slot)
         config, recipe = _config_of(order.source, reporter), order.wanted.recipe
     else:
-        config = Settings.read(folder / "config.json")
+        config = _config_at(path)
+    if isinstance(config, Header):
+        if not recipe.scheme:
+            return Shape(*gguf_shape(config))
+        config = gguf_config(config)
     architecture = parse_architecture(config)
-    manifest = read_manifest(folder) if folder and not recipe.scheme else None
+    manifest = read_manifest(path) if path and not recipe.scheme else None
 
     def format_of(entry: Entry) -> Format:
         return (manifest and manifest.format_of(entry)) or recipe.format(architecture, entry)
@@ -146,24 +178,33 @@ def shape_of(model: Model, recipe: Recipe, reporter: Reporter) -> Shape:
     return Shape(architecture, format_of, claimed_mtp_layers(config) > 0)
 
 
-def _config_of(slot: Slot, reporter: Reporter) -> Settings:
-    if slot.scheme and not _folder_of(slot):
-        raise slot.not_installed()
-    if folder := next((each.folder for each in slot.schemes()), slot.kept_source()):
-        return Settings.read(folder / "config.json")
+def _config_at(path: Path) -> Settings | Header:
+    return Settings.read(path / "config.json") if path.is_dir() else open_gguf(path).header
+
+
+def _config_of(slot: Slot, reporter: Reporter) -> Settings | Header:
+    if not slot.names_gguf:
+        if slot.scheme and not _folder_of(slot):
+            raise slot.not_installed()
+        if folder := next((each.folder for each in slot.schemes()), slot.kept_source()):
+            return _config_at(model_path(folder))
     if not slot.on_hub:
         raise slot.not_installed()
     from localmla.store.snapshot import Snapshot
 
     with Snapshot.for_a_look(slot, reporter) as snapshot:
+        if snapshot.kind == "gguf":
+            return snapshot.gguf_header
         return Settings.read(snapshot.fetch("config.json"))
 
 
 def _pulled_before(found: Slot, order: Order, reporter: Reporter, approve: Approve) -> Slot:
     """Only `--keep-source` may be left to do."""
     with _advice_if_damaged(found):
-        open_tensors(found.folder)  # only the headers; `verify` reads the rest
-    if order.keep_source and (manifest := manifest_of(found.folder)).source and not manifest.base:
+        manifest = manifest_of(found.folder)
+        read_headers = open_gguf if manifest.gguf else open_tensors  # `verify` reads the rest
+        read_headers(model_path(found.folder))
+    if order.keep_source and manifest.source and not (manifest.base or manifest.gguf):
         assert isinstance(order.source, Slot)
         if (source := Slot(order.source.repository)).on_hub:
             reporter.notice(f"The source is kept in {_keep_original(source, reporter, approve)}.")
@@ -179,14 +220,6 @@ def _advice_if_damaged(slot: Slot) -> Iterator[None]:
         raise ModelError(f"{error} {fix}") from None
 
 
-def _runnable(path: Path) -> Path:
-    if (kind := kind_of(path)) != "model":
-        what = "GGUF" if kind == "gguf" else "an adapter"
-        raise ModelError(f"{path} is {what}. Install it with `localmla pull {path} --base MODEL`.")
-    refuse_lfs_pointers_in(path)
-    return path
-
-
 def _folder_of(slot: Slot) -> Path | None:
     if slot.scheme == SOURCE:
         return slot.kept_source()
@@ -197,9 +230,9 @@ def _folder_of(slot: Slot) -> Path | None:
 def _spelt_out(order: Order) -> Order:
     """`name:w8a8` asks for that scheme. Beside another `--scheme`, it is the source."""
     slot, wanted = order.source, order.wanted
-    if not isinstance(slot, Slot) or slot.scheme in (None, SOURCE):
+    if not isinstance(slot, Slot) or slot.scheme in (None, SOURCE) or slot.names_gguf:
         return order
-    match = _SPELT_OUT.fullmatch(slot.scheme or "")
+    match = SPELT_OUT.fullmatch(slot.scheme or "")
     scheme = match and (match[1] or match[4])
     if slot.installed and (wanted.is_default or wanted.recipe.scheme not in (None, scheme)):
         return order
@@ -235,6 +268,7 @@ def _made_already(order: Order, target: Slot) -> Slot | None:
         with _advice_if_damaged(slot):
             manifest = manifest_of(slot.folder)
         same = source.root in (target.root, Slot(manifest.source or "").root)
+        same &= not manifest.gguf  # the repository may have others
         if same and target.scheme in (None, slot.scheme) and order.wanted.is_met_by(manifest):
             return slot
     return None
@@ -243,7 +277,7 @@ def _made_already(order: Order, target: Slot) -> Slot | None:
 def _from_installed(order: Order) -> Order:
     """What is installed already is copied. A model that is on no hub can only be its own source."""
     source = order.source
-    if not isinstance(source, Slot) or source.scheme:
+    if not isinstance(source, Slot) or source.scheme or source.file:
         return order
     found = _made_already(order, source) or (None if source.on_hub else source.find())
     return dataclasses.replace(order, source=found) if found else order

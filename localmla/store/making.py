@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.files import VOCABULARIES
 from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture
+from localmla.checkpoint.gguf.base import base_config
+from localmla.checkpoint.gguf.config import family_of, gguf_config
+from localmla.checkpoint.gguf.shape import gguf_shape
 from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from localmla.checkpoint.multimodal import text_config
 from localmla.checkpoint.settings import Settings
@@ -20,10 +23,10 @@ from localmla.quant.job import Feed, Source, Wanted
 from localmla.quant.staging import partial_of
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
-from localmla.store import shared
+from localmla.store import gguf_install, shared
 from localmla.store.home import Slot
 from localmla.store.names import resolve_source
-from localmla.store.origin import Origin, refuse_lfs_pointers_in
+from localmla.store.origin import Origin, installed_gguf, refuse_lfs_pointers_in
 from localmla.store.owned import SOURCE
 
 if TYPE_CHECKING:
@@ -49,6 +52,7 @@ class Order:
     wanted: Wanted = field(default_factory=Wanted)
     base: str | None = None
     keep_source: bool = False
+    converts: bool = False  # whether a GGUF file is quantized though no scheme is asked for
 
 
 def make(order: Order, destination: Destination, reporter: Reporter, approve: Approve) -> Path:
@@ -86,27 +90,23 @@ class _Making:
                 return self._copy(origin, manifest)
         base = self._base_of(origin)
         model = base or origin  # which has the config
-        refuse_lfs_pointer(config_file := model.fetch("config.json"))
-        config = Settings.read(config_file)
+        config = _config_of(origin, base)
+        if origin.kind == "gguf" and wanted.is_default and not self.order.converts:
+            return self._install_gguf(origin, base)
         wanted.check(parse_architecture(config))
-        if model in self.snapshots and not set(model.present) & set(VOCABULARIES):
-            raise ModelError(
-                f"{model.repository} has no {' or '.join(VOCABULARIES)}. Name another."
-            )
+        self._require_vocabulary(model)
         # Of a GGUF file's base, only the config and the tokenizer count.
         weighty = [origin] if origin.kind == "gguf" else [origin, model]
         files = {each: each.small_files() for each in (origin, model)}
-        stream = self._stream(model) if model in weighty else None
+        stream = None if origin.kind == "gguf" else self._stream(model)
         for each in weighty:
             if not (stream and each is model):
                 files[each] = [*each.small_files(), *each.weights()]
         idle_bytes = self._weigh(config, files, stream)
         for each, names in files.items():
             each.fetch_all(names, self.reporter)
-            if each in weighty and each.kind == "gguf":
-                for name in each.weights():
-                    refuse_lfs_pointer(each.fetch(name))
-            refuse_lfs_pointers_in(each.folder)
+            if each.path.is_dir():  # a lone file's neighbours have nothing to do with it
+                refuse_lfs_pointers_in(each.folder)
         tensors = stream.tensors(config, idle_bytes) if stream else None
         out = self._quantize(origin, base, tensors, stream or Feed())
         if self.order.keep_source:
@@ -115,23 +115,32 @@ class _Making:
                     self.reporter.notice(f"The source is kept in {snapshot.keep(self.reporter)}.")
         return out
 
+    def _require_vocabulary(self, model: Origin) -> None:
+        is_checked = model in self.snapshots and model.kind != "gguf"
+        if is_checked and not set(model.present) & set(VOCABULARIES):
+            raise ModelError(
+                f"{model.repository} has no {' or '.join(VOCABULARIES)}. Name another."
+            )
+
     def _open(self, source: Path | Slot, needs_weights: bool = True) -> Origin:
         if isinstance(source, Path):
             return Origin.at(source)
-        if source.scheme not in (None, SOURCE):
-            if found := source.find():
-                return Origin.at(found.folder)
-            raise source.not_installed()
-        if kept := source.kept_source():
+        if (source.file or source.scheme not in (None, SOURCE)) and (found := source.find()):
+            return Origin.at(found.folder)
+        if (kept := source.kept_source()) and source.scheme in (None, SOURCE):
             path = kept / Path(source.file).name if source.file else kept
             if path.exists():
-                return Origin(path, source.repository, kept.name)
-        if source.scheme or not source.on_hub:
+                return Origin(Origin.at(path).path, source.repository, kept.name)
+        if (source.scheme and not source.names_gguf) or not source.on_hub:
             raise source.not_installed()
         from localmla.store.snapshot import Snapshot
 
         opened = Snapshot.of if needs_weights else Snapshot.for_a_look
         snapshot = self.stack.enter_context(opened(source, self.reporter))
+        if snapshot.kind == "gguf":  # it may be installed under another of its names
+            same_file = Slot(source.repository, file=snapshot.gguf_model.file)
+            if found := same_file.find():
+                return Origin.at(found.folder)
         self.snapshots[snapshot] = snapshot
         return snapshot
 
@@ -142,12 +151,9 @@ class _Making:
                 raise InputError("The source is a whole model. Leave out --base.")
             return None
         if origin.kind == "gguf" and not name:
-            if "config.json" in origin.present and set(origin.present) & set(VOCABULARIES):
-                return origin
-            raise InputError(
-                "A GGUF file needs the config and tokenizer of its original model. Name that with "
-                "--base MODEL."
-            )
+            manifest = installed_gguf(origin.path)
+            has_base = manifest and "config.json" in manifest.sha256
+            return Origin(origin.folder, manifest.base) if manifest and has_base else None
         name = name or base_hint(origin.fetch(ADAPTER_CONFIG).parent)
         if not name:
             raise InputError("The adapter does not name its base. Name it with --base MODEL.")
@@ -156,9 +162,11 @@ class _Making:
         except ModelError as error:
             raise ModelError(f"The base {error} Name another with --base MODEL.") from None
         # An adapter is merged into the original, if there is one. Any scheme has a config.
-        if isinstance(base, Slot) and not base.scheme and base.schemes():
-            base = base.schemes()[0] if origin.kind == "gguf" or not base.on_hub else base
-        if (found := self._open(base, origin.kind == "adapter")).kind != "model":
+        if isinstance(base, Slot) and not base.scheme:
+            folders = [each for each in base.schemes() if not each.gguf]
+            base = folders[0] if folders and (origin.kind == "gguf" or not base.on_hub) else base
+        found = self._open(base, origin.kind == "adapter")
+        if found.kind not in (("model", "gguf") if origin.kind == "adapter" else ("model",)):
             raise InputError(f"The base {name} is no whole model. Name the original with --base.")
         return found
 
@@ -209,9 +217,7 @@ class _Making:
         from localmla.quant.targets import choose_targets
 
         wanted = self.order.wanted
-        checkpoint = open_source(
-            origin.path, base.folder if base else None, tensors, to_convert=True
-        )
+        checkpoint = open_source(origin.path, base.path if base else None, tensors, to_convert=True)
         targets = choose_targets(checkpoint, wanted.recipe)
         made = {f.element for e, f in targets.formats.items() if f != checkpoint.format(e)}
         if wanted.calibrate and "int4" not in made:
@@ -222,7 +228,8 @@ class _Making:
         for notice in targets.notices:
             self.reporter.notice(notice)
         # A lone file may lie among others that have nothing to do with it.
-        has_folder = base not in (None, origin) and (origin.path.is_dir() or origin.repository)
+        is_apart = base is not None or origin.kind == "gguf"
+        has_folder = is_apart and (origin.path.is_dir() or origin.repository)
         source = Source(
             checkpoint,
             identity=origin.identity + (base.identity if base else ""),
@@ -252,7 +259,44 @@ class _Making:
         shared.copy_unchanged(origin.folder, out, self._title, bool(snapshot), self.reporter)
         return out
 
+    def _install_gguf(self, origin: Origin, base: Origin | None) -> Path:
+        if base:
+            self._require_vocabulary(base)
+            base_config(base.folder, origin.gguf_header)  # refuses one that does not fit
+        else:
+            gguf_shape(origin.gguf_header)  # a missing tensor is found before the download
+        manifest = gguf_install.new_manifest(origin, base)
+        files = gguf_install.files_to_install(origin, base)
+        out = self.destination(manifest.recipe, manifest)
+        if not read_manifest(out):  # or it is the same model
+            self._fetch_unchanged(origin, list(files.values()), out)
+            gguf_install.install_files(files, manifest, out, self.reporter)
+        source = self.order.source
+        if isinstance(source, Slot) and source.names_gguf and source.scheme:
+            gguf_install.add_tag(out, shared.manifest_of(out), source.scheme)
+        return out
+
+    def _fetch_unchanged(self, origin: Origin, files: list[gguf_install.File], out: Path) -> None:
+        names = [file.name for file in files if file.origin is origin]
+        download, size = origin.missing_bytes(names), sum(map(origin.size_of, names))
+        copied = sum(origin.size_of(name) for name in names if not origin.is_download(name))
+        check_space((origin.folder if download else out, download), (out, copied))
+        if origin in self.snapshots:
+            self.approve(Cost(self._title, download, size))
+        origin.fetch_all(names, self.reporter)
+
     @property
     def _title(self) -> str:
         source = self.order.source
+        if isinstance(source, Slot) and source.file:
+            return f"{source.repository}/{source.file}"
         return source.name if isinstance(source, Slot) else str(source)
+
+
+def _config_of(origin: Origin, base: Origin | None) -> Settings:
+    if origin.kind == "gguf":
+        family_of(origin.gguf_header)  # refuses what no base would mend
+    if (model := base or origin).kind == "gguf" and not model.path.is_dir():
+        return gguf_config(model.gguf_header)
+    refuse_lfs_pointer(file := model.fetch("config.json"))
+    return Settings.read(file)

@@ -1,55 +1,143 @@
 """What a MODEL argument means."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
-from localmla.errors import InputError, ModelError
+from localmla.checkpoint.sources import kind_of
+from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.files import expanded
+from localmla.quant.recipe import SCHEMES
 from localmla.spelling import suggestion
+from localmla.store.addresses import without_address
+from localmla.store.apps.held import Held, is_of_ggufs
+from localmla.store.apps.holdings import Holdings, is_qualified, spellings
 from localmla.store.catalogue import REPOSITORY, SHORT_NAME, listing_named
+from localmla.store.gguf_tags import SUFFIX, stem_of
 from localmla.store.home import LOCAL, SCHEME_NAME, Slot, known_names
+from localmla.store.owned import SOURCE
+from localmla.store.runnable import Runnable
 
 _GGUF_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.{1,200}\.gguf)", re.IGNORECASE)
-_HUB_ADDRESS = re.compile(r"^(https?://)?(huggingface|hf)\.co/([^/]+/[^/]+?)(/|/tree/main)?$")
+# The schemes that `pull` makes on request.
+SPELT_OUT = re.compile(rf"(int4)-g(64|128)(-calibrated)?|({'|'.join(SCHEMES)})(-calibrated)?")
+
+Model = str | os.PathLike[str]
+Resolved = Path | Slot | Held
 
 
-def resolve(model: str | os.PathLike[str]) -> Path | Slot:
-    """A folder or GGUF file, or a model's slot. A known name wins, unless `./` leads it."""
-    found = _resolve(model)
-    if isinstance(found, Slot) and found.file:  # what is installed there may be another file's
-        raise ModelError(
-            f"{model} is a GGUF file. `localmla pull {model} --base MODEL` installs it, and "
-            "`localmla list` then has its name."
-        )
-    return found
+def resolve(model: Model) -> Resolved:
+    """A model's slot, a folder or GGUF file, or a model that another app holds.
+
+    A name of ours wins, unless `./` leads it. Then comes a path, and then another app's name.
+    """
+    return _resolve(model, Holdings())
 
 
-def resolve_source(model: str | os.PathLike[str]) -> Path | Slot:
-    """Also a GGUF file on the hub. A folder is not hidden by the name of its own result."""
-    found = _resolve(model)
+def resolve_source(model: Model) -> Path | Slot:
+    """What a model is made from. A name on the hub means the hub, whoever else has a copy.
+
+    A folder is not hidden by the name of its own result.
+    """
+    if held := held_source(model):
+        return Runnable.at(held).path
+    found = _resolve(model, None)
+    assert not isinstance(found, Held)
     hidden = isinstance(found, Slot) and "/" not in found.repository and Path(model).is_dir()
     return Path(model) if hidden else found
 
 
-def _resolve(model: str | os.PathLike[str]) -> Path | Slot:
+def held_source(model: Model) -> Held | None:
+    """The other app's model that is meant as a source."""
+    text = without_address(model.strip()) if isinstance(model, str) else ""
+    slot, holdings = _parse(text), Holdings()
+    if slot and slot.on_hub and slot.scheme != SOURCE:
+        held = [] if _is_ours(slot) else holdings.named(str(model).strip())
+        if all(each.hub_name for each in held):
+            return None
+    found = _resolve(model, holdings)
+    return found if isinstance(found, Held) else None
+
+
+def held_named(name: str, holdings: Holdings | None = None) -> Held | None:
+    """Another app's model, unless the name is ours. It is never taken for a path."""
+    if (slot := _parse(without_address(name))) and _is_ours(slot):
+        return None
+    holdings = holdings or Holdings()
+    if len(held := holdings.named(name)) > 1:
+        names = ", ".join(_telling_name(each, holdings) for each in held[:20])
+        raise InputError(f"{name} could mean several models. Name one: {names}.")
+    return held[0] if held else None
+
+
+def held_models() -> dict[str, Held]:
+    """Each under a name that means it and no other: the app's own, where that is so."""
+    holdings = Holdings()
+    return {name: model for model in holdings.models if (name := name_of(model, holdings))}
+
+
+def name_of(model: Held, holdings: Holdings | None = None) -> str | None:
+    holdings = holdings or Holdings()
+    for name in spellings(model):
+        with contextlib.suppress(LocalmlaError):
+            if _resolve(name, holdings) == model:
+                return name
+    return None
+
+
+def _resolve(model: Model, holdings: Holdings | None) -> Resolved:
     if not isinstance(model, str | os.PathLike) or "\0" in str(model):
-        raise InputError(f"{model!r} is no model. Give a name, an org/name or a folder.")
-    text = _HUB_ADDRESS.sub(r"\3", os.fspath(model).strip())
+        raise InputError(f"{model!r} is no model. Give a name, an org/name, a folder or a file.")
+    typed = os.fspath(model).strip()
+    text = without_address(typed)
     slot = _parse(text) if isinstance(model, str) else None
-    if slot and "/" not in text and (slot.on_hub or slot.root.is_dir()):
+    if slot and "/" not in text and _is_ours(slot):
         return slot
     path = expanded(model)
     if text and os.path.isdir(path):  # noqa: PTH112  pathlib's raises on a name that is too long
         return path
     if os.path.isfile(path):  # noqa: PTH113
-        if path.suffix.lower() == ".gguf":
+        if kind_of(path) == "gguf":
             return path
-        raise ModelError(f"{path} is a file. Name the model's folder, which holds config.json.")
-    if slot and "/" in slot.repository:
+        raise ModelError(
+            f"{path} is no GGUF file. Name one, or the model's folder, which holds config.json."
+        )
+    if holdings and isinstance(model, str) and (held := held_named(typed, holdings)):
+        return held
+    if slot and ("/" in slot.repository or slot.root.is_dir()):
         return slot
-    hint = _suggestion_for(text).strip() or "See `localmla list`."
-    raise ModelError(f"{text[:200]!r} is no catalogue name, hub org/name or folder. {hint}")
+    raise _unknown(text, holdings or Holdings())
+
+
+def _telling_name(model: Held, holdings: Holdings) -> str:
+    names = (name for name in spellings(model) if holdings.named(name) == [model])
+    return next(names, str(model.path))
+
+
+def _is_ours(slot: Slot) -> bool:
+    """Whether it is installed, or is what `pull` would make, so that no other app is asked."""
+    if slot.scheme == SOURCE:
+        return slot.kept_source() is not None
+    if slot.file:
+        return slot.find() is not None
+    if slot.scheme:
+        is_made = bool(SPELT_OUT.fullmatch(slot.scheme)) and (slot.on_hub or slot.root.is_dir())
+        return is_made or slot.find() is not None
+    if slot.on_hub and is_of_ggufs(slot.repository):
+        return bool(slot.schemes())
+    return slot.on_hub or slot.root.is_dir()
+
+
+def _unknown(text: str, holdings: Holdings) -> ModelError:
+    if text.lower().endswith(SUFFIX) and "://" not in text:
+        return ModelError(f"There is no file {text[:200]}. Check the path, or see `localmla list`.")
+    held = [model.name for model in holdings.models]
+    model = text.rpartition("://")[2].partition(":")[0].lower()
+    kin = [name for name in held if re.split("[:@]", name)[0].lower() == model]
+    hint = suggestion(text, kin, 0) or _suggestion_for(text) or suggestion(text, held)
+    what = "model of that app" if is_qualified(text) else "catalogue name, hub org/name or folder"
+    return ModelError(f"{text[:200]!r} is no {what}. {hint.strip() or 'See `localmla list`.'}")
 
 
 def _suggestion_for(text: str) -> str:
@@ -74,8 +162,11 @@ def parse_name(name: str) -> Slot:
     return slot
 
 
-def local_name(path: Path) -> Slot:
-    name = path.resolve().name if path.is_dir() else re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+def local_name(source: Path | Held) -> Slot:
+    if isinstance(source, Held):
+        name = stem_of(source.name.removesuffix(f":{SOURCE}").rpartition("/")[2])
+    else:
+        name = source.resolve().name if source.is_dir() else stem_of(source.name)
     words = "-".join(re.findall(r"\w+(?:\.\w+)*", name, re.ASCII))
     return Slot(LOCAL + (words[:96] or "model"))
 

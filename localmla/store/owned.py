@@ -49,6 +49,8 @@ def model_folders(parent: Path) -> list[Path]:
 def exports_of(model: Path) -> Path:
     """Where `serve --engine` keeps the export of a model's folder."""
     path = Path(os.path.realpath(model))
+    if path.is_file() and (path.parent / MANIFEST).exists():  # an installed GGUF file
+        path = path.parent
     if path.parent.name == SOURCE:  # a kept original is removed with the folder above it
         path = path.parent
     return home() / "cache" / "exports-1" / hashlib.sha256(os.fsencode(path)).hexdigest()[:16]

@@ -11,12 +11,15 @@ from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from localmla.checkpoint.gguf.header import Header
 from localmla.checkpoint.shards import WEIGHT_FILES, Span
 from localmla.checkpoint.sources import ADAPTER_CONFIG, Kind
-from localmla.errors import InputError, ModelError
+from localmla.errors import ModelError
 from localmla.files import delete
 from localmla.quant.job import damaged_twice
 from localmla.reporting import DOWNLOADING, Advance, Reporter
+from localmla.store.gguf_choice import choose_gguf, remote_header
+from localmla.store.gguf_tags import Tagged, tagged_models
 from localmla.store.home import Slot
 from localmla.store.hub import CONNECTIONS, Repository
 from localmla.store.origin import Origin
@@ -26,8 +29,7 @@ from localmla.store.threads import DaemonPool
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 _NOTE_ON_WEIGHTS = re.compile(r"\..+\.(safetensors|bin|gguf)\.(\w+|\d+\.\w+)", re.IGNORECASE)
-_GGUF_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
-_GGUF_ACCESSORY = re.compile("imatrix|mmproj")  # a guess: some models have such a name too
+_NOTE_ON_GGUF = re.compile(r"\.(.+\.gguf)\.(partial|\d+\.piece)", re.IGNORECASE)
 
 
 class Snapshot(Origin):
@@ -44,7 +46,7 @@ class Snapshot(Origin):
         self._ready: set[str] = set()
         self._distrust_earlier_files()
         if self.kind == "gguf":
-            self.path = self.place_of(self._gguf_parts[0])
+            self.path = self.place_of(self.gguf_model.file)
         elif self.kind == "model" and "config.json" not in self.present:
             raise ModelError(
                 f"{slot.repository} has no config.json. Name a Hugging Face style model."
@@ -70,7 +72,15 @@ class Snapshot(Origin):
                 if not (resuming or (snapshot and snapshot.has_begun)):
                     delete(slot.download.paths())
                 raise
-            delete(slot.download.paths())
+            delete(snapshot._used_up())
+
+    def _used_up(self) -> list[Path]:
+        """The whole download, but for what has arrived of the repository's other GGUF files."""
+        own = {self.place_of(name).name for name in self.weights()} if self.kind == "gguf" else ()
+        files = self._download.files_of(self.hub.revision)
+        notes = ((path, _NOTE_ON_GGUF.fullmatch(path.name)) for path in files)
+        others = {path for path, match in notes if match and match[1] not in own}
+        return [path for path in files if path not in others] if others else self._download.paths()
 
     @classmethod
     @contextlib.contextmanager
@@ -81,13 +91,13 @@ class Snapshot(Origin):
 
     @cached_property
     def kind(self) -> Kind:
-        if self._slot.file:
+        if self._slot.names_gguf:
             return "gguf"
         if any(name.startswith(WEIGHT_FILES) for name in self.present):
             return "model"
         if ADAPTER_CONFIG in self.present:
             return "adapter"
-        return "gguf" if self._gguf_sets else "model"
+        return "gguf" if tagged_models(self.present) else "model"
 
     @property
     def present(self) -> Collection[str]:
@@ -98,34 +108,24 @@ class Snapshot(Origin):
         return f"{self.hub.revision}/{self.path.name}"
 
     def weights(self) -> list[str]:
-        return self._gguf_parts if self.kind == "gguf" else super().weights()
+        return list(self.gguf_model.parts) if self.kind == "gguf" else super().weights()
 
     def small_files(self) -> list[str]:
         return sorted(filter(is_small_file, self.present))
 
     @cached_property
-    def _gguf_sets(self) -> list[list[str]]:
-        sets: dict[str, list[str]] = {}
-        for name in sorted(self.present):
-            if name.lower().endswith(".gguf"):
-                sets.setdefault(_GGUF_PART.sub("", name), []).append(name)
-        return [p for p in sets.values() if self._is_named(p) or not _GGUF_ACCESSORY.search(p[0])]
-
-    def _is_named(self, parts: list[str]) -> bool:
-        return (self._slot.file or "").lower() in map(str.lower, parts)
+    def gguf_model(self) -> Tagged:
+        return choose_gguf(self._slot, self.hub)
 
     @cached_property
-    def _gguf_parts(self) -> list[str]:
-        file, sets = self._slot.file, self._gguf_sets
-        chosen = [parts for parts in sets if not file or self._is_named(parts)]
-        if len(chosen) == 1:
-            return chosen[0]
-        firsts = [parts[0] for parts in sets]
-        problem = f"has no {file}" if file else "has several GGUF models"
-        raise InputError(
-            f"{self.repository} {problem}. Name one as {self.repository}/FILE.gguf, from: "
-            f"{', '.join(firsts[:40]) or 'none'}. Q4_0 and Q8_0 keep their values."
-        )
+    def gguf_header(self) -> Header:
+        return remote_header(self.gguf_model, self.hub)
+
+    def is_download(self, name: str) -> bool:
+        return not self.hub.cached(name)
+
+    def checksum(self, name: str) -> str | None:
+        return self.hub.describe(name).sha256 if self.is_download(name) else None
 
     def place_of(self, name: str) -> Path:
         return self.folder / PurePosixPath(name).name

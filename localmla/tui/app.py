@@ -135,7 +135,8 @@ class ChatApp(App[None]):
     async def _usual_model(self) -> str | None:
         """The chat's own, the one that a server has loaded, the last used, or the only one."""
         session = self.session
-        ready = [offer for offer in await session.backend.offers() if not offer.download_bytes]
+        offers = await session.backend.offers()
+        ready = [offer for offer in offers if not (offer.download_bytes or offer.holder)]
         wishes = [
             *(message.model for message in session.chat.branch()[-1:]),
             *(offer.name for offer in ready if offer.recommended),

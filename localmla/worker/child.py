@@ -55,16 +55,15 @@ def _serve() -> None:
     number, start = inbox.get()
     assert isinstance(start, wire.Start)
 
-    from localmla.chat.processor import ChatProcessor
-    from localmla.checkpoint.reader import Checkpoint
     from localmla.engine.cache.disk.identity import Stamp
     from localmla.engine.startup import start_engine
     from localmla.worker.loop import Loop
 
-    stamp, reporter = Stamp.of(start.folder), _ParentReporter(link, number)
+    model = start.model
+    stamp, reporter = Stamp.of(model.path, model.base), _ParentReporter(link, number)
     try:
-        checkpoint = Checkpoint(start.folder)
-        processor = ChatProcessor(start.folder, checkpoint.architecture, start.options.sampling)
+        checkpoint = model.open(reporter)
+        processor = model.chat_processor(checkpoint.architecture, start.options.sampling)
         processor.warm_up()
         engine = start_engine(checkpoint, start.options, reporter, stamp)
     except LocalmlaError as error:

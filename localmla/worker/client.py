@@ -10,7 +10,6 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from localmla.chat.request import GenerationRequest
@@ -20,6 +19,7 @@ from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError, LocalmlaError
 from localmla.platform.processes import ending_signal, was_killed
 from localmla.reporting import Reporter
+from localmla.store.runnable import Runnable
 from localmla.worker import wire
 from localmla.worker.link import Link
 
@@ -59,7 +59,7 @@ class Worker:
         self._listener = asyncio.create_task(self._await_end(ended))
 
     @classmethod
-    async def start(cls, folder: Path, options: Options, reporter: Reporter) -> Self:
+    async def start(cls, model: Runnable, options: Options, reporter: Reporter) -> Self:
         """Returns once the model is loaded. Cancelling it ends the child."""
         ours, theirs = Pipe()
         with theirs, contextlib.ExitStack() as undo:
@@ -75,7 +75,7 @@ class Worker:
             undo.pop_all()
         worker = cls(process, ours, reporter)
         try:
-            worker.ready = await worker._load(wire.Start(folder, options))
+            worker.ready = await worker._load(wire.Start(model, options))
         except BaseException:
             await worker.close(patience_s=0)
             raise

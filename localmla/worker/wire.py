@@ -1,6 +1,5 @@
 """What a worker and its parent say to each other."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.request import GenerationRequest
@@ -8,6 +7,7 @@ from localmla.chat.updates import Update
 from localmla.engine.options import Options
 from localmla.engine.request import Sampling
 from localmla.errors import LocalmlaError
+from localmla.store.runnable import Runnable
 
 if TYPE_CHECKING:
     from localmla.engine.events import Load
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Start(NamedTuple):
-    folder: Path
+    model: Runnable
     options: Options
 
 

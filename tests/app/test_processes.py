@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from localmla.cli.common import where_it_runs
 from localmla.engine.cache.disk.store import Store
 from localmla.engine.options import Options
 from localmla.store.catalogue import Listing
@@ -96,7 +95,7 @@ def test_the_window_imports_no_torch_and_takes_its_model_with_it(tiny_original):
 async def test_a_first_run_pulls_chats_retunes_and_deletes(tiny_original, tmp_path, monkeypatch):
     listing = Listing(REPOSITORY, REPOSITORY, "Tiny", 0.001, 0.001)
     monkeypatch.setattr(local, "catalogue", lambda: {REPOSITORY: listing})
-    backend = local.LocalBackend(Options("cpu", 1), where_it_runs)
+    backend = local.LocalBackend(Options("cpu", 1))
     seen = threading.Event()
     with Hub(tiny_original, tmp_path / "cache") as hub:
         hub.watch = lambda name, position: not seen.wait(60)

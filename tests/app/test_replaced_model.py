@@ -2,7 +2,6 @@
 
 import pytest
 
-from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
 from localmla.tui.backends.local import LocalBackend
 from tests.app.window import window
@@ -19,7 +18,7 @@ async def test_the_new_model_answers_and_a_removed_one_is_not_fetched_again(tiny
         localmla_here("pull", tiny_chat, "--name", "mine", "--json").json()
 
     install("")
-    backend = LocalBackend(Options("cpu", 1, context=512), where_it_runs)
+    backend = LocalBackend(Options("cpu", 1, context=512))
     async with window(backend, model="mine") as w:
         w.session.choose({"max_tokens": 2})
         await w.say("Hi")

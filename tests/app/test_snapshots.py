@@ -3,7 +3,6 @@
 import pytest
 
 from localmla.chat.updates import Reasoning
-from localmla.cli.common import where_it_runs
 from localmla.engine.options import Options
 from localmla.store.catalogue import catalogue
 from localmla.tui.backends import local
@@ -45,6 +44,6 @@ async def test_a_chat_and_what_opens_over_it(size):
 async def test_the_first_run(size, monkeypatch):
     first = dict(list(catalogue().items())[:7])  # so that it may grow
     monkeypatch.setattr(local, "catalogue", lambda: first)
-    backend = local.LocalBackend(Options(vram="16GiB", ram="8GiB"), where_it_runs)
+    backend = local.LocalBackend(Options(vram="16GiB", ram="8GiB"))
     async with window(backend, size, waits=False) as w:
         await w.matches("first-run")

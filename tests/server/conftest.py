@@ -31,7 +31,8 @@ def serve(home):
         (folder / MANIFEST).write_text("{}")
     workers = []
 
-    async def start_worker(folder):
+    async def start_worker(model):
+        folder = model.path
         assert not any(worker.alive for worker in workers)
         if folder.parent.name == "broken":
             raise ModelError("Its weights are missing.")

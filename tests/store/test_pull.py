@@ -341,24 +341,13 @@ def test_gguf_from_the_hub_takes_only_small_files_from_its_base(hub, tmp_path):
     parts = [shutil.copy(part, folder) for part in sorted(FIXTURES.glob("granite-bf16-*"))]
     shutil.copy(FIXTURES / "granite.gguf", folder.parent)
     hub.repositories |= {"makers/base": Files(base), "friend/gguf": Files(folder.parent)}
-    assert "BF16/granite-bf16-00001-of-00003.gguf, granite.gguf" in pull("friend/gguf").refusal()
-    assert "--base" in pull("friend/gguf/granite.gguf").refusal()
-    assert "--base" in localmla_here("run", parts[0], "Hi").refusal() and not names("unfinished")
-    kept = pull("friend/gguf/granite.gguf", "--base", "makers/base", "--keep-source").json()
-    assert kept["name"] == "friend/gguf:int8" and not kept["largest_errors"]
+    converted = ("--base", "makers/base", "--keep-source", "--scheme", "int4")
+    assert "several GGUF models" in pull("friend/gguf", *converted).refusal()
+    assert pull("friend/gguf/granite.gguf", *converted, "--name", "whole").json()["name"] == "whole"
     split = "friend/gguf/BF16/granite-bf16-00001-of-00003.gguf"
-    assert pull(split, "--base", "makers/base", "--keep-source").json()["name"] == "friend/gguf"
+    assert pull(split, *converted).json()["name"] == "friend/gguf"
     assert len(content(Slot("friend/gguf").kept_source())) == len(parts) + 1
     assert not fetched(hub) and read_manifest(Slot("friend/gguf").folder).base == "makers/base"
-
-
-def test_a_gguf_file_that_is_named_is_never_taken_for_an_importance_matrix(hub, tmp_path):
-    (folder := tmp_path / "gguf").mkdir()
-    for name in ("a-imatrix.gguf", "b.gguf", "mmproj.gguf"):
-        shutil.copy(FIXTURES / "granite.gguf", folder / name)
-    hub.repositories["friend/gguf"] = Files(folder)
-    assert "from: b.gguf. " in pull("friend/gguf/c.gguf").refusal()
-    assert "--base" in pull("friend/gguf/a-imatrix.gguf").refusal()
 
 
 def test_an_adapter_from_the_hub_is_merged_as_its_base_streams(sharded, tmp_path):

@@ -21,6 +21,7 @@ from localmla.engine.options import Options
 from localmla.engine.request import Sampling
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 from localmla.reporting import Reporter
+from localmla.store.runnable import Runnable
 from localmla.worker import Worker, WorkerLostError, wire
 from localmla.worker.loop import Loop
 from tests.support.chatting import USER, Reply, processor_for, stand_in_engine
@@ -51,7 +52,7 @@ def running(tiny_original, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.setenv("LOCALMLA_HOME", str(home := tmp_path_factory.mktemp("home")))
         listener = Listener()
-        worker = runner.run(ScriptedWorker.start(tiny_original, OPTIONS, listener))
+        worker = runner.run(ScriptedWorker.start(Runnable(tiny_original), OPTIONS, listener))
         yield SimpleNamespace(worker=worker, run=runner.run, heard=listener.heard, home=home)
         runner.run(worker.close())
         assert not worker.alive and not psutil.pid_exists(worker.pid)
@@ -187,7 +188,7 @@ def test_a_worker_that_does_not_read_holds_up_only_its_own_requests(running):
 
 def test_a_crash_is_an_error_for_every_open_request(tiny_original):
     async def scene():
-        worker = await Worker.start(tiny_original, OPTIONS, Reporter())
+        worker = await Worker.start(Runnable(tiny_original), OPTIONS, Reporter())
         streams = [await begun(worker, ENDLESS) for _ in range(2)]
         os.kill(worker.pid, signal.SIGKILL)
         for updates in [*streams, worker.generate(ENDLESS)]:
@@ -202,9 +203,9 @@ def test_a_crash_is_an_error_for_every_open_request(tiny_original):
 def test_a_load_that_fails_or_is_cancelled_leaves_no_process(tmp_path):
     async def scene():
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(Worker.start(tmp_path, OPTIONS, Reporter()), 0.05)
+            await asyncio.wait_for(Worker.start(Runnable(tmp_path), OPTIONS, Reporter()), 0.05)
         with pytest.raises(ModelError, match=r"config\.json"):
-            await Worker.start(tmp_path, OPTIONS, Reporter())
+            await Worker.start(Runnable(tmp_path), OPTIONS, Reporter())
 
     before = psutil.Process().children()
     asyncio.run(scene())
@@ -215,10 +216,11 @@ PARENT = """
 import asyncio, pathlib, sys
 from localmla.engine.options import Options
 from localmla.reporting import Reporter
+from localmla.store.runnable import Runnable
 from localmla.worker import Worker
 
 async def main():
-    worker = await Worker.start(pathlib.Path(sys.argv[1]), Options("cpu", 1), Reporter())
+    worker = await Worker.start(Runnable(pathlib.Path(sys.argv[1])), Options("cpu", 1), Reporter())
     await worker.figures()
     print(worker.pid, "torch" in sys.modules, flush=True)
     await asyncio.Event().wait()

@@ -72,6 +72,14 @@ def read_header(fill: Fill, size: int, title: str, file: str) -> Header:
     return Header(metadata, _place(cursor, records, alignment, file))
 
 
+def read_leading_metadata(fill: Fill, size: int, title: str) -> Metadata:
+    """The keys before the tokenizer's, which tell the architecture for a small part of the work."""
+    cursor = _Cursor(fill, size, title)
+    _check_start(cursor)
+    _, keys = cursor.number("Q"), cursor.number("Q")
+    return _read_metadata(cursor, min(keys, MAX_RECORDS), until_tokenizer=True)
+
+
 class _Record(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -149,11 +157,13 @@ def _check_start(cursor: _Cursor) -> None:
         )
 
 
-def _read_metadata(cursor: _Cursor, count: int) -> Metadata:
+def _read_metadata(cursor: _Cursor, count: int, until_tokenizer: bool = False) -> Metadata:
     values: dict[str, Any] = {}
     lists: dict[str, StoredList] = {}
     for _ in range(count):
         key, kind = cursor.name(), cursor.number("I")
+        if until_tokenizer and key.startswith("tokenizer.") and "general.architecture" in values:
+            break
         if key in values or key in lists:
             raise cursor.damaged(f"it has the key {key!r:.80} twice")
         if kind == STRING:

@@ -30,6 +30,8 @@ class Offer(NamedTuple):
     download_bytes: int = 0  # none once it is installed
     runs: str = ""
     recommended: bool = False
+    holder: str = ""  # the other app that has it
+    problem: str = ""  # for which it cannot run
 
 
 class Profile(NamedTuple):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from localmla.chat.request import GenerationRequest
@@ -14,11 +14,15 @@ from localmla.engine.request import Sampling
 from localmla.errors import LocalmlaError, ResourceError
 from localmla.files import folder_bytes
 from localmla.reporting import Reporter
+from localmla.store.apps.held import Held
+from localmla.store.apps.survey import survey
 from localmla.store.catalogue import catalogue, listing_of
+from localmla.store.fit import IN_VRAM, where_it_runs
 from localmla.store.home import Slot
-from localmla.store.install import installed_folder
-from localmla.store.names import resolve
+from localmla.store.install import installed
+from localmla.store.names import held_models, name_of, resolve
 from localmla.store.owned import SOURCE
+from localmla.store.runnable import Runnable, without_links
 from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
 from localmla.tui.backends.pulling import pull
 from localmla.tui.chats.chat import Chat
@@ -34,13 +38,14 @@ class LocalBackend(Backend):
     def __init__(
         self,
         options: Options,
-        where_it_runs: Callable[[int, Budget], str],
         options_for: Callable[[str], Options] | None = None,
+        bases: Mapping[str, Path] | None = None,
     ) -> None:
-        self._options, self._where_it_runs = options, where_it_runs
+        """`bases` has what `--base` lends, by the name of the model."""
+        self._options, self._bases = options, dict(bases or {})
         self._options_for = options_for or (lambda _: options)
         self._worker: Worker | None = None
-        self._folder = Path()
+        self._model = Runnable(Path())
         self._stamp: Stamp = frozenset()  # of the files that the worker has loaded from there
         self._budget: Budget | None = None
         self._defaults = Sampling()
@@ -49,15 +54,15 @@ class LocalBackend(Backend):
     @property
     def is_loaded(self) -> bool:
         is_running = self._worker is not None and self._worker.alive
-        return is_running and stamp_of(self._folder) == self._stamp
+        return is_running and stamp_of(self._model) == self._stamp
 
     async def offers(self) -> list[Offer]:
         return await asyncio.to_thread(self._offers)
 
     async def has(self, name: str) -> bool:
-        """A folder counts too, though it is never on offer."""
+        """A folder or a file counts too, though it is never on offer."""
         try:
-            installed_folder(name)
+            await asyncio.to_thread(installed, name)
         except (LocalmlaError, OSError):
             return False
         return True
@@ -72,10 +77,12 @@ class LocalBackend(Backend):
         await self.close()
         with _explained():
             await asyncio.to_thread(self._empty_machine)
-            source, folder = resolve(name), installed_folder(name)
-            self._folder, self._stamp = folder, stamp_of(folder)
-            self._worker = worker = await Worker.start(folder, self._options_for(name), reporter)
-        name = str(folder.resolve()) if isinstance(source, Path) else (source.find() or source).name
+            base = self._bases.get(name)
+            model, lasting_name = installed(name).on_base(base), _lasting_name(name)
+            self._model, self._stamp = model, stamp_of(model)
+            self._worker = worker = await Worker.start(model, self._options_for(name), reporter)
+        if base:
+            self._bases[lasting_name] = base
         try:
             self._defaults, can_think = await worker.defaults()
         except BaseException:  # such as a base model, which cannot chat
@@ -83,7 +90,7 @@ class LocalBackend(Backend):
             raise
         knobs = [knob for knob in KNOBS if knob != "thinking" or can_think]
         defaults = dataclasses.asdict(self._defaults)
-        return Profile(name, knobs, defaults, worker.ready.context, worker.ready.kernels)
+        return Profile(lasting_name, knobs, defaults, worker.ready.context, worker.ready.kernels)
 
     async def reply(
         self, chat: Chat, chosen: Values, wants_scores: bool
@@ -125,11 +132,11 @@ class LocalBackend(Backend):
         return self._budget
 
     def _offers(self) -> list[Offer]:
-        installed = []
+        own = []
         for slot in (each for model in Slot.all() for each in model.schemes()):
             listing = listing_of(slot.repository)
             about = listing.description if listing else ""
-            installed.append(Offer(slot.name, about, folder_bytes(slot.folder)))
+            own.append(Offer(slot.name, about, folder_bytes(slot.folder)))
         available = [
             Offer(
                 one.name,
@@ -141,11 +148,29 @@ class LocalBackend(Backend):
             if one.download_gb and one.installed_gb and not Slot(one.repository).schemes()
         ]
         offers = [
-            offer._replace(runs=self._where_it_runs(offer.size_bytes, self._empty_machine()))
-            for offer in (*installed, *available)
+            offer._replace(runs=where_it_runs(offer.size_bytes, self._empty_machine()))
+            for offer in (*own, *_held_offers(), *available)
         ]
-        best = None if installed else _to_start_with(offers)
+        held = [offer for offer in offers if offer.holder and not offer.problem]
+        best = None if own else _to_start_with(held or [o for o in offers if not o.holder])
         return [offer._replace(recommended=offer is best) for offer in offers]
+
+
+def _held_offers() -> Iterator[Offer]:
+    for name, held in held_models().items():
+        if facts := survey(held):
+            about = facts.problem or f"Runs in place, from {held.app.title}"
+            yield Offer(name, about, facts.size_bytes, holder=held.app.title, problem=facts.problem)
+
+
+def _lasting_name(name: str) -> str:
+    """One that means the same model in another folder, or beside a further scheme."""
+    source = resolve(name)
+    if isinstance(source, Held):
+        return name_of(source) or name
+    if isinstance(source, Slot):
+        return (source.find() or source).name
+    return str(without_links(installed(name).path))
 
 
 @contextlib.contextmanager
@@ -163,6 +188,6 @@ def _length(chosen: Values) -> int | None:
 def _to_start_with(offers: Sequence[Offer]) -> Offer:
     """The largest that a card holds whole; of equals, the first. With no card, the smallest."""
     modest = [offer for offer in offers if offer.download_bytes <= _FIRST_DOWNLOAD_BYTES]
-    if quick := [offer for offer in modest if offer.runs == "in VRAM"]:
+    if quick := [offer for offer in modest if offer.runs == IN_VRAM]:
         return max(quick, key=lambda offer: offer.size_bytes)
     return min(offers, key=lambda offer: offer.size_bytes)

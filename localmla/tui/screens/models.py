@@ -1,4 +1,4 @@
-"""The models that are installed or on offer."""
+"""The models that are installed, held by other apps, or on offer."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -40,8 +40,10 @@ class Models(Dialog[str]):
         table.add_columns(*("  Model", "    Size", " Download", "Runs")[: 4 if is_local else 1])
         for offer in offers:
             mark = "●" if offer.name == self._current else "★" if offer.recommended else " "
-            download = show_file_size(offer.download_bytes) if offer.download_bytes else "installed"
-            cells = [f"{show_file_size(offer.size_bytes):>8}", f"{download:>9}", offer.runs]
+            place = offer.holder.removeprefix("the ") or "installed"
+            download = show_file_size(offer.download_bytes) if offer.download_bytes else place
+            runs = "no" if offer.problem else offer.runs
+            cells = [f"{show_file_size(offer.size_bytes):>8}", f"{download:>9}", runs]
             name = Text.assemble(mark, " ", one_line(offer.name))
             table.add_row(name, *map(Text, cells if is_local else ()))
         ranks = [(offer.name == self._current, offer.recommended) for offer in offers]
@@ -55,4 +57,8 @@ class Models(Dialog[str]):
         self._about.update(one_line(self._offers[event.cursor_row].about))
 
     def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
-        self.dismiss(self._offers[event.cursor_row].name)
+        """One that cannot run would only cost the loaded model its place."""
+        if (offer := self._offers[event.cursor_row]).problem:
+            self.notify(one_line(f"{offer.name} cannot run. {offer.problem}"), markup=False)
+        else:
+            self.dismiss(offer.name)
