@@ -10,7 +10,7 @@ from localmla.errors import ModelError
 PREFIX = "tokenizer.ggml."
 MAX_TOKENS = 2**20  # Gemma has 262,144
 MAX_MERGES = 2**21  # and 514,906
-MAX_WHOLE_CHARACTERS = 2**19  # of the tokens matched whole; 6,400 like `<unused1234>` are usual
+MAX_SPECIAL_LENGTH, MAX_SPECIAL_TOTAL = 512, 2**19  # characters of one special token, and of all
 USE_A_BASE = "name the original model with --base"
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # the types of token
@@ -54,8 +54,11 @@ class GgufVocabulary:
         self.ends = frozenset(self._ends())
         self.adds_bos = self._adds_bos()
         self.whole = self._whole()
-        if sum(len(self.tokens[n]) for n in self.whole) > MAX_WHOLE_CHARACTERS:
-            raise self.damaged(f"its special tokens have over {MAX_WHOLE_CHARACTERS:,} characters")
+        lengths = [len(self.tokens[n]) for n in self.whole]
+        if max(lengths, default=0) > MAX_SPECIAL_LENGTH:
+            raise self.damaged(f"a special token has over {MAX_SPECIAL_LENGTH} characters")
+        if sum(lengths) > MAX_SPECIAL_TOTAL:
+            raise self.damaged(f"its special tokens have over {MAX_SPECIAL_TOTAL:,} characters")
 
     def damaged(self, why: str) -> ModelError:
         return ModelError(
