@@ -162,6 +162,7 @@ def test_ollama_lists_its_end_tokens_and_some_files_write_none_as_a_number(sourc
         ({"merges": [b"a \xc3"]}, "among its merges is not UTF-8"),
         ({"merges": ["a x"]}, "the merge 'a x' needs a token"),
         ({"merges": ["ab bc"]}, "the merge 'ab bc' needs a token"),
+        ({"tokens": ["a", "b" * 40], "merges": ["a a"]}, "the merge 'a a' needs a token"),
         ({"merges": ["ab"]}, "the merge 'ab' needs a token"),
         ({"token_type": [1, 1]}, "token_type has 2 entries for 5 tokens"),
         ({"eos_token_id": 5}, "eos_token_id names 5, of 5 tokens"),

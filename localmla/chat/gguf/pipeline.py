@@ -1,12 +1,13 @@
 """A GGUF vocabulary as a pipeline of the `tokenizers` library, which gives llama.cpp's ids."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from localmla.chat.gguf.pre_tokenizers import SENTENCEPIECE
-from localmla.chat.gguf.vocabulary import MAX_MERGES, PREFIX, UNUSED, GgufVocabulary
+from localmla.chat.gguf.vocabulary import MAX_MERGES, PREFIX, GgufVocabulary
 from localmla.chat.tokenizer import SPACE, merges_within
 
 # Finding the merges takes the square of each token's length. Gemma's add up to about 2**24.
@@ -18,13 +19,7 @@ _Steps = list[pre_tokenizers.PreTokenizer]
 
 def build_pipeline(vocabulary: GgufVocabulary) -> Tokenizer:
     rule, ids = vocabulary.rule, _without_padding(vocabulary)
-    model = models.BPE(
-        ids,
-        _merges(vocabulary, ids),
-        ignore_merges=rule.ignores_merges,
-        byte_fallback=not rule.is_byte_level,
-    )
-    tokenizer = Tokenizer(model)
+    tokenizer = Tokenizer(_model(vocabulary, ids))
     splits: _Steps = [pre_tokenizers.Split(Regex(each), "isolated") for each in rule.splits]
     if rule.is_byte_level:
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, *_to_bytes(ids)])
@@ -37,12 +32,26 @@ def build_pipeline(vocabulary: GgufVocabulary) -> Tokenizer:
 
 def _without_padding(vocabulary: GgufVocabulary) -> dict[str, int]:
     """Converters fill the list with unused tokens, up to the rows of the embedding."""
-    ids = dict(vocabulary.ids)
-    for token, kind in zip(reversed(vocabulary.tokens), reversed(vocabulary.types), strict=True):
-        if kind != UNUSED or not token.startswith("[PAD") or ids[token] in vocabulary.whole:
+    ids = vocabulary.ids.copy()
+    for number, token in zip(reversed(range(len(ids))), reversed(vocabulary.tokens), strict=True):
+        if number not in vocabulary.unused or not token.startswith("[PAD"):
             break
         del ids[token]
     return ids
+
+
+def _model(vocabulary: GgufVocabulary, ids: dict[str, int]) -> models.BPE:
+    rule, merges = vocabulary.rule, _merges(vocabulary, ids)
+    # The library finds a missing token faster than Python does, but panics at a merge of more
+    # bytes than any token. A character has at most four.
+    safe = max(map(len, ids), default=0) // 4
+    if all(left + right in ids for left, right in merges if len(left) + len(right) > safe):
+        with contextlib.suppress(Exception):  # it raises nothing narrower
+            return models.BPE(
+                ids, merges, ignore_merges=rule.ignores_merges, byte_fallback=not rule.is_byte_level
+            )
+    merge = next(" ".join(pair) for pair in merges if not ids.keys() >= {*pair, "".join(pair)})
+    raise vocabulary.damaged(f"the merge {merge.strip()!r:.80} needs a token that it lacks")
 
 
 def _merges(vocabulary: GgufVocabulary, ids: Mapping[str, int]) -> list[tuple[str, str]]:
@@ -52,13 +61,7 @@ def _merges(vocabulary: GgufVocabulary, ids: Mapping[str, int]) -> list[tuple[st
     lines = dict.fromkeys(vocabulary.strings("merges", MAX_MERGES))
     if not lines:  # as in tiktoken, where a token's id is its rank
         return _merges_by_score(vocabulary, ids, range(0, -len(ids), -1))
-    merges = []
-    for line in lines:
-        left, _, right = line.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise vocabulary.damaged(f"the merge {line!r:.80} needs a token that it lacks")
-        merges.append((left, right))
-    return merges
+    return [line.partition(" ")[::2] for line in lines]
 
 
 def _merges_by_score(

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from localmla.chat.gguf.pipeline import build_pipeline
-from localmla.chat.gguf.vocabulary import UNUSED, USE_A_BASE, GgufVocabulary
+from localmla.chat.gguf.vocabulary import USE_A_BASE, GgufVocabulary
 from localmla.chat.template import DEFAULT, TOOL_USE
 from localmla.chat.tokenizer import PipelineTokenizer
 from localmla.checkpoint.gguf.file import open_gguf
@@ -34,8 +34,7 @@ class GgufSource:
         self._metadata = open_gguf(path).header.metadata
         vocabulary = GgufVocabulary(self._metadata)
         self.pipeline = build_pipeline(vocabulary)
-        unused = (n for n, kind in enumerate(vocabulary.types) if kind == UNUSED)
-        self.tokenizer = PipelineTokenizer(self.pipeline, set(unused) - vocabulary.whole.keys())
+        self.tokenizer = PipelineTokenizer(self.pipeline, vocabulary.unused)
         ids = {name: vocabulary.id_of(role) for name, role in _ROLES.items()}
         self.names = {name: vocabulary.tokens[n] for name, n in ids.items() if n is not None}
         self.adds_bos = vocabulary.adds_bos

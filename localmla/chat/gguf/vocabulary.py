@@ -1,6 +1,6 @@
 """The tokens of a GGUF file, checked, and the roles that some of them have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from localmla.chat.gguf.pre_tokenizers import PRE_TOKENIZERS, SENTENCEPIECE, PreTokenizer
@@ -50,10 +50,12 @@ class GgufVocabulary:
         if len(self.ids) < len(self.tokens):
             twice = next(token for n, token in enumerate(self.tokens) if self.ids[token] != n)
             raise self.damaged(f"it has the token {twice!r:.80} twice")
-        self.types = self.numbers("token_type", NORMAL)
+        listed = enumerate(self.numbers("token_type", NORMAL))
+        types = {n: kind for n, kind in listed if kind != NORMAL}
         self.ends = frozenset(self._ends())
         self.adds_bos = self._adds_bos()
-        self.whole = self._whole()
+        self.whole = self._whole(types)
+        self.unused = {n for n, kind in types.items() if kind == UNUSED and n not in self.whole}
         lengths = [len(self.tokens[n]) for n in self.whole]
         if max(lengths, default=0) > MAX_SPECIAL_LENGTH:
             raise self.damaged(f"a special token has over {MAX_SPECIAL_LENGTH} characters")
@@ -120,10 +122,10 @@ class GgufVocabulary:
         is_gemma = self.rule is PRE_TOKENIZERS["gemma4"]
         return is_gemma or self.metadata.flag(PREFIX + "add_bos_token", self.rule.adds_bos)
 
-    def _whole(self) -> dict[int, bool]:
+    def _whole(self, types: Mapping[int, int]) -> dict[int, bool]:
         """The ids that are found in a text before it is split, and which of them are controls."""
         kinds = UNKNOWN, CONTROL, USER_DEFINED
-        whole = {n: kind != USER_DEFINED for n, kind in enumerate(self.types) if kind in kinds}
+        whole = {n: kind != USER_DEFINED for n, kind in types.items() if kind in kinds}
         # Converters have often marked these as ordinary.
         known = {*_ENDS, *(text for texts in _ENDING_ROLES.values() for text in texts)}
         whole |= {n: True for n in sorted(self.ends) if self.tokens[n] in known}
