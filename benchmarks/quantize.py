@@ -24,8 +24,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from localmla.checkpoint.config import read_architecture
 from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.reader import Checkpoint
 from localmla.quant.calibration import token_budget
-from localmla.quant.evaluation import evaluate_folder
+from localmla.quant.evaluation import evaluate_model
 from localmla.quant.job import Wanted
 from localmla.quant.recipe import Recipe
 from localmla.reporting import Reporter
@@ -122,7 +123,8 @@ def run(root: Path, config: dict, scale: float, write_text: bool) -> None:
             quantize_into(Order(original, wanted), root / name, stopwatch, print)
     for name in ("quantize", "calibrate"):
         with measured(f"eval after {name}", scale) as stopwatch:
-            quality = evaluate_folder(root / name, original, text, "auto", stopwatch)
+            models = Checkpoint(root / name), Checkpoint(original)
+            quality = evaluate_model(*models, text, "auto", stopwatch)
         print(quality, flush=True)
 
 

@@ -46,7 +46,7 @@ class Checkpoint:
     Opening reads no tensor data, except column orders, and surplus biases to see that they are 0.
     """
 
-    _gguf: GgufWeights | None = None  # if its matrices are a GGUF file's, unchanged
+    gguf: GgufWeights | None = None  # if its matrices are a GGUF file's, unchanged
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Checkpoint:
         found = weights.find_all()
         if not to_convert:
             self.architecture, self.inventory = stored.architecture, stored
-            self._gguf = weights
+            self.gguf = weights
             return found
         formats = {each.format for each in found.values()}
         if expanded := sorted(format.element for format in formats if ggml.is_expanded(format)):
@@ -132,8 +132,8 @@ class Checkpoint:
 
 def pieces_of(source: WeightSource, entry: Entry) -> Iterable[Matrix]:
     """A matrix from top to bottom, in as little memory at a time as the source allows."""
-    if isinstance(source, Checkpoint) and source._gguf:
-        return source._gguf.pieces(entry)
+    if isinstance(source, Checkpoint) and source.gguf:
+        return source.gguf.pieces(entry)
     return [source.matrix(entry)]
 
 

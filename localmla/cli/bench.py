@@ -52,6 +52,7 @@ def bench(
     vram: common.Vram = None,
     ram: common.Ram = None,
     kv_cache: common.KvCache = None,
+    base: common.Base = None,
     yes: common.Yes = False,
     as_json: common.Json = False,
 ) -> None:
@@ -66,7 +67,18 @@ def bench(
         speculate="off",
         keeps_history=False,
     )
-    source = _weights(model, random_weights, make_recipe(scheme, group_size), terminal, yes)
+    recipe = make_recipe(scheme, group_size)
+    if recipe.scheme and not random_weights:
+        raise InputError(
+            f"--scheme goes with --random-weights. Real weights are named as MODEL:{recipe.name}."
+        )
+    if base and random_weights:
+        raise InputError("--base goes with a GGUF file's real weights. Leave it out.")
+    if random_weights:
+        source = _random_weights(model, recipe, terminal)
+    else:
+        approve = common.approver(terminal, yes)
+        source = install.runnable(model, terminal, approve, base).open(terminal)
 
     from localmla.bench.measure import FULL_SAMPLING, Workload, measure, random_trace
     from localmla.engine.offload.trace import read_trace
@@ -92,22 +104,11 @@ def bench(
         write_table(("", ""), _rows(result))
 
 
-def _weights(
-    model: str, random: bool, recipe: Recipe, terminal: Terminal, yes: bool
-) -> "WeightSource":
-    if random:
-        architecture, format_of, _ = install.shape_of(model, recipe, terminal)
-        from localmla.quant.random_weights import RandomWeights
+def _random_weights(model: str, recipe: Recipe, terminal: Terminal) -> "WeightSource":
+    architecture, format_of, _ = install.shape_of(model, recipe, terminal)
+    from localmla.quant.random_weights import RandomWeights
 
-        return RandomWeights(architecture, format_of)
-    if recipe.scheme:
-        raise InputError(
-            f"--scheme goes with --random-weights. Real weights are named as MODEL:{recipe.name}."
-        )
-    path = install.locate(model, terminal, common.approver(terminal, yes))
-    from localmla.checkpoint.reader import Checkpoint
-
-    return Checkpoint(path)
+    return RandomWeights(architecture, format_of)
 
 
 def _rows(result: "Measurement") -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from localmla.checkpoint.manifest import Manifest, read_manifest, record_quality
-from localmla.cli.common import Device, InstalledModel, Json, Yes, approver, print_json
+from localmla.cli.common import Base, Device, InstalledModel, Json, Yes, approver, print_json
 from localmla.cli.completion import any_model
 from localmla.cli.settings import Settings
 from localmla.files import expanded, sha256
@@ -14,6 +14,7 @@ from localmla.quant.corpus import read_documents
 from localmla.store import install
 from localmla.store.home import Slot
 from localmla.store.names import resolve_source
+from localmla.store.runnable import Runnable, manifest_folder
 from localmla.tui.terminal import Terminal, write_table
 
 
@@ -22,11 +23,13 @@ def evaluate(
     against: Annotated[
         str,
         typer.Option(
-            help="The original: a name, an org/name or a folder.", autocompletion=any_model
+            help="The original: a name, an org/name, a folder or a GGUF file.",
+            autocompletion=any_model,
         ),
     ],
     text: Annotated[Path, typer.Option(help="Plain text, or JSON Lines of text or messages.")],
     device: Device = None,
+    base: Base = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
@@ -34,15 +37,19 @@ def evaluate(
     terminal, text = Terminal(), expanded(text)
     options = Settings.read(terminal).options(model, device=device)
     read_documents(text)  # refuses a bad file before any download
-    folder = install.installed_folder(model)
+    lent = None if base is None else install.base_folder(base, terminal)
+    measured = install.installed(model).on_base(lent)
     original = install.original_folder(against, terminal, approver(terminal, yes))
-    source, manifest = resolve_source(against), read_manifest(folder)
+    source, folder = resolve_source(against), manifest_folder(measured.path)
+    manifest = read_manifest(folder) if folder else None
     if manifest and _is_another_revision(source, original, manifest):
         terminal.notice("The model was made from another revision than this original's.")
 
-    from localmla.quant.evaluation import evaluate_folder
+    from localmla.quant.evaluation import evaluate_model
 
-    quality = evaluate_folder(folder, original, text, options.device, terminal)
+    reference = measured if original == measured.path else Runnable.at(original)
+    models = measured.open(terminal), reference.open(terminal)
+    quality = evaluate_model(*models, text, options.device, terminal)
     result = {
         "against": source.name if isinstance(source, Slot) else None,
         "text_sha256": sha256(text),
@@ -52,7 +59,7 @@ def evaluate(
         print_json(result)
     else:
         write_table(("Measure", "Value"), _rows(result))
-    if manifest:
+    if folder:
         try:
             record_quality(folder, result)
         except OSError as error:
@@ -61,7 +68,7 @@ def evaluate(
 
 def _is_another_revision(source: Path | Slot, original: Path, manifest: Manifest) -> bool:
     """A kept original's folder is named by its revision."""
-    if isinstance(source, Path) or source.scheme or not manifest.source:
+    if isinstance(source, Path) or source.scheme or not manifest.source or manifest.gguf:
         return False
     same_repository = source.repository.lower() == manifest.source.lower()
     return same_repository and manifest.revision != original.name

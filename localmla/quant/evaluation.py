@@ -40,12 +40,11 @@ class Quality(NamedTuple):
     original_perplexity: float
 
 
-def evaluate_folder(
-    folder: Path, original_folder: Path, text: Path, device: str, reporter: Reporter
+def evaluate_model(
+    model: Checkpoint, original: Checkpoint, text: Path, device: str, reporter: Reporter
 ) -> Quality:
-    model, original = Checkpoint(folder), Checkpoint(original_folder)
     # What a GGUF file's metadata fails to say of the maths is part of what is measured.
-    has_gguf = model.folder.is_file() or original.folder.is_file()
+    has_gguf = bool(model.gguf or original.gguf)
     compare = _different_sizes if has_gguf else _differences
     if differing := compare(model.architecture, original.architecture):
         raise _unrelated(f"their configs differ in {', '.join(differing)}")
