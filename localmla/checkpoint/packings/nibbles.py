@@ -25,7 +25,7 @@ def in_halves(neighbours: Tensor, group: int) -> Tensor:
         _trade(even, odd)
         pairs = target.view(np.uint16)
         pairs[:] = odd
-        pairs <<= 8
+        pairs *= 256  # numpy shifts more slowly
         pairs |= even
     return result
 
