@@ -10,6 +10,7 @@ from localmla.files import expanded, folder_bytes
 from localmla.quant.staging import check_unused
 from localmla.sizes import show_file_size
 from localmla.store.install import locate
+from localmla.store.runnable import Runnable
 from localmla.tui.terminal import Terminal, write
 
 
@@ -25,7 +26,7 @@ def export(
     source = locate(model, terminal, common.approver(terminal, yes))
     from localmla.quant.export.folder import write_export
 
-    write_export(source, out, terminal)
+    write_export(source, out, terminal, Runnable.at(source).base)
     if as_json:
         common.print_json({"path": str(out), "size_bytes": folder_bytes(out)})
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from localmla.chat.files import CHAT_FILES
+from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.manifest import MANIFEST, MODEL_CARD, Manifest
 from localmla.checkpoint.settings import Settings
 from localmla.quant.summary import formats_by_kind
@@ -48,6 +49,11 @@ def _without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def copy_chat_files(tokenizer_folder: Path, model_folder: Path, out: Path) -> None:
+    if tokenizer_folder.is_file():  # a GGUF file that has no base
+        from localmla.chat.gguf.export import write_chat_files  # it imports the tokenizers library
+
+        write_chat_files(tokenizer_folder, out)
+        return
     for name in CHAT_FILES:
         path = (model_folder if name == "generation_config.json" else tokenizer_folder) / name
         if not path.is_file():
@@ -62,7 +68,9 @@ def copy_chat_files(tokenizer_folder: Path, model_folder: Path, out: Path) -> No
 def copy_licences(folders: Iterable[Path], out: Path) -> None:
     """An adapter and its base may each have one by the same name, and both apply."""
     taken: dict[str, bytes] = {}
-    for path in (path for folder in folders for path in sorted(folder.iterdir())):
+    for path in (
+        path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())
+    ):
         if path.is_file() and LICENCE_FILE.fullmatch(path.name):
             text = path.read_bytes()
             name = path.name if taken.setdefault(path.name, text) == text else f"{path.name}.base"
@@ -70,14 +78,25 @@ def copy_licences(folders: Iterable[Path], out: Path) -> None:
 
 
 def licence_terms(folders: Iterable[Path]) -> dict[str, str]:
-    """The `license` keys at the top of the first model card that has any."""
-    for card in (folder / MODEL_CARD for folder in folders):
-        if card.is_file():
-            with card.open(encoding="utf-8-sig", errors="replace") as file:
-                front = _FRONT_MATTER.match(file.read(_CARD_HEAD_BYTES))
-            if front and (lines := _LICENCE_LINE.findall(front[1])):
-                return {key.lower(): value.strip() for key, value in lines}
+    """The `license` keys of the first model card, or GGUF file, that has any."""
+    for folder in folders:
+        if lines := _LICENCE_LINE.findall(_front_matter(folder)):
+            return {key.lower(): value.strip() for key, value in lines}
     return {}
+
+
+def _front_matter(folder: Path) -> str:
+    """llama.cpp's converter copies a card's licence into the GGUF file."""
+    if folder.is_file():
+        values = open_gguf(folder).header.metadata.values
+        keys = ("license", "license_name", "license_link")
+        stated = {key: values.get(f"general.{key.replace('_', '.')}") for key in keys}
+        return "\n".join(f"{key}: {value}"[:500] for key, value in stated.items() if value)
+    if not (card := folder / MODEL_CARD).is_file():
+        return ""
+    with card.open(encoding="utf-8-sig", errors="replace") as file:
+        front = _FRONT_MATTER.match(file.read(_CARD_HEAD_BYTES))
+    return front[1] if front else ""
 
 
 def model_card(manifest: Manifest, family: str, terms: Mapping[str, str]) -> str:

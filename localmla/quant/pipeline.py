@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from localmla.chat.source import open_chat_source
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import (
     MANIFEST,
@@ -49,6 +50,8 @@ def write_quantized(
     source: Source, wanted: Wanted, targets: Targets, out: Path, reporter: Reporter
 ) -> None:
     """If it is stopped, the same call goes on from there, to the same bytes."""
+    if (file := source.checkpoint.tokenizer_folder).is_file():
+        open_chat_source(file)  # a GGUF file's tokenizer is refused now, and not after the work
     with new_folder(out, MANIFEST, reporter) as folder:
         run = _Run(source, wanted, targets, folder)
         try:

@@ -10,6 +10,7 @@ from localmla.files import delete, holding_lock
 from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION
 from localmla.reporting import Reporter
 from localmla.store.owned import export_files, exports_of
+from localmla.store.runnable import Runnable
 
 
 def kept_export(model: Path, reporter: Reporter) -> Path:
@@ -25,7 +26,7 @@ def kept_export(model: Path, reporter: Reporter) -> Path:
 
             delete(export_files(model))
             reporter.notice(f"Exporting to {export}, which is kept for the next time.")
-            write_export(model, export, reporter)
+            write_export(model, export, reporter, Runnable.at(model).base)
     return export
 
 

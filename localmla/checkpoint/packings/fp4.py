@@ -55,14 +55,9 @@ class Parts(NamedTuple):
             if scales.max() >= _E4M3_NAN:
                 raise damaged(entry.name, "has a NaN or negative scale")
             scales = functional.pad(scales, (0, torch.float32.itemsize))
-            row_factors(scales).copy_(self._factor(entry, self.factor))
+            factor = self.factor.read(...).double()
+            row_factors(scales).copy_(1 / factor if self.divides else factor)
         return Matrix(nibbles.in_halves(codes, group).view(torch.int32), scales, format)
-
-    def _factor(self, entry: Entry, stored: Stored) -> Tensor:
-        number: Tensor = stored.read(...).double().reshape(())
-        if not number.isfinite():
-            raise damaged(entry.name, "has a NaN or infinite scale")
-        return 1 / number if self.divides else number
 
 
 def holds(table: Table, name: str) -> bool:

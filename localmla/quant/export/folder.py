@@ -34,8 +34,9 @@ from localmla.quant.writer import Shard, lay_out, write_index
 from localmla.reporting import Reporter
 
 
-def write_export(source: Path, out: Path, reporter: Reporter) -> None:
-    checkpoint = Checkpoint(source)
+def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None = None) -> None:
+    """`source` is a folder, or a GGUF file, whose config and tokenizer a `base` may replace."""
+    checkpoint = Checkpoint(source, base=base, to_convert=True)
     config = export_config(checkpoint.config)
     inventory = Inventory(parse_architecture(Settings(config, "config.json")))
     origin_of = origins(checkpoint.inventory, inventory)
@@ -44,7 +45,7 @@ def write_export(source: Path, out: Path, reporter: Reporter) -> None:
     with new_folder(out, "config.json", reporter) as folder:
         shards = lay_out(folder, formats, (), stored_name)
         check_space((folder, sum(shard.data_bytes for shard in shards)))
-        write_chat_files(source, folder)
+        write_chat_files(checkpoint.tokenizer_folder, folder)
         for notice in [*checkpoint.notices, *_notices(stored, formats)]:
             reporter.notice(notice)
         _fill(shards, formats, origin_of, checkpoint, reporter)
