@@ -90,6 +90,8 @@ def write_folder(folder, config, packed=None):
     packed = packed or {}
     replaced = {name.split(".weight")[0].removesuffix(".qweight") + ".weight" for name in packed}
     plain = {name: t for name, t in tensors_for(config).items() if name not in replaced}
+    if any(".experts.gate_up_proj" in name for name in packed):
+        plain = {name: tensor for name, tensor in plain.items() if ".experts." not in name}
     folder.mkdir(parents=True, exist_ok=True)
     save_file({**plain, **packed}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
@@ -127,11 +129,12 @@ GGUF_MODELS = {
 }
 PACKED_MODEL = micro("mixtral", hidden_size=64, intermediate_size=64)
 OUTPUT = inventory_of(PACKED_MODEL).mixer(0)["o_proj"]  # which every case has packed
-CASES = json.loads((FIXTURES / "packed.json").read_text())
+FP4_CASES = json.loads((FIXTURES / "fp4.json").read_text())
+CASES = json.loads((FIXTURES / "packed.json").read_text()) | FP4_CASES
 
 
 def fixture_tensors(case):
-    tensors = load_file(FIXTURES / "packed.safetensors")
+    tensors = load_file(FIXTURES / f"{'fp4' if case in FP4_CASES else 'packed'}.safetensors")
     return {n.split("/")[1]: t.clone() for n, t in tensors.items() if n.startswith(f"{case}/")}
 
 
