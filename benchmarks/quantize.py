@@ -22,9 +22,9 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from localmla.checkpoint.config import read_architecture
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.sources import read_architecture
 from localmla.quant.calibration import token_budget
 from localmla.quant.evaluation import evaluate_model
 from localmla.quant.job import Wanted

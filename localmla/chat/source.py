@@ -7,9 +7,8 @@ from typing import Protocol
 from localmla.chat.files import VOCABULARIES
 from localmla.chat.template import named_tokens, read_templates
 from localmla.chat.tokenizer import Tokenizer, open_tokenizer
-from localmla.checkpoint.config import read_config
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.sources import kind_of
+from localmla.checkpoint.sources import kind_of, read_config
 
 
 class ChatSource(Protocol):

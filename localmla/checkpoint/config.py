@@ -1,17 +1,12 @@
 """`config.json` to `Architecture`. Whatever localmla cannot run is refused here, by name."""
 
 import math
-from pathlib import Path
 
 from localmla.checkpoint.architecture import Activation, Architecture, LayerSpec, Mixture, MlpSpec
 from localmla.checkpoint.families import FAMILIES, Family
-from localmla.checkpoint.gguf.config import read_gguf_config
-from localmla.checkpoint.gguf.file import open_gguf
-from localmla.checkpoint.gguf.places import as_stored
 from localmla.checkpoint.multimodal import TOWERS, text_config
 from localmla.checkpoint.quantization import parse_quantization
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.sources import kind_of
 
 MAX_LAYERS = 256
 MAX_EXPERTS = 1024
@@ -39,19 +34,6 @@ _UNSUPPORTED = {
     "shared_intermediate_size": "shared experts with no gate",
     "swiglu_limit": "MLPs that are not clamped",
 }
-
-
-def read_config(path: Path) -> Settings:
-    """The config of the text model in a folder or a GGUF file."""
-    if kind_of(path) == "gguf":
-        return read_gguf_config(open_gguf(path))
-    return text_config(Settings.read(path / "config.json"))
-
-
-def read_architecture(path: Path) -> Architecture:
-    architecture = parse_architecture(read_config(path))
-    is_gguf = kind_of(path) == "gguf"
-    return as_stored(architecture, open_gguf(path).header) if is_gguf else architecture
 
 
 def claimed_mtp_layers(config: Settings) -> int:

@@ -1,9 +1,14 @@
-"""What kind of source a path is. Nothing here needs torch."""
+"""What kind of source a path is, and what model. Nothing here needs torch."""
 
 from pathlib import Path
 from typing import Literal
 
-from localmla.checkpoint.gguf.file import gguf_files, is_gguf
+from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.gguf.config import read_gguf_config
+from localmla.checkpoint.gguf.file import gguf_files, is_gguf, open_gguf
+from localmla.checkpoint.gguf.places import as_stored
+from localmla.checkpoint.multimodal import text_config
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import WEIGHT_FILES
 
@@ -21,6 +26,19 @@ def kind_of(path: Path) -> Kind:
     if (path / ADAPTER_CONFIG).is_file():
         return "adapter"
     return "gguf" if gguf_files(path) else "model"
+
+
+def read_config(path: Path) -> Settings:
+    """The config of the text model in a folder or a GGUF file."""
+    if kind_of(path) == "gguf":
+        return read_gguf_config(open_gguf(path))
+    return text_config(Settings.read(path / "config.json"))
+
+
+def read_architecture(path: Path) -> Architecture:
+    architecture = parse_architecture(read_config(path))
+    is_gguf = kind_of(path) == "gguf"
+    return as_stored(architecture, open_gguf(path).header) if is_gguf else architecture
 
 
 def base_hint(path: Path) -> str | None:

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from localmla.checkpoint.config import read_architecture
 from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.manifest import Manifest
+from localmla.checkpoint.sources import read_architecture
 from localmla.cli.common import InstalledModel, Json, print_json
 from localmla.errors import ModelError
 from localmla.files import folder_bytes

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture, read_architecture
+from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture
 from localmla.checkpoint.gguf.config import gguf_config
 from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.gguf.header import Header
@@ -18,6 +18,7 @@ from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import Manifest, read_manifest
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import open_tensors
+from localmla.checkpoint.sources import read_architecture
 from localmla.errors import InputError, ModelError
 from localmla.files import check_space, written_bytes
 from localmla.formats.format import Format

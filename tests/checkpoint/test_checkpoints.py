@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from localmla.checkpoint.config import parse_architecture, read_architecture
+from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.manifest import FORMAT_VERSION
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.sources import read_architecture
 from localmla.errors import ModelError
 from tests.support.published import SHAPES
 from tests.support.sources import ANY_JSON

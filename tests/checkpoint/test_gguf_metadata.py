@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from localmla.checkpoint.config import parse_architecture, read_architecture, read_config
+from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.gguf.config import gguf_config
 from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.sources import read_architecture, read_config
 from tests.support import sources
 from tests.support.gguf_cases import CASES, FIXTURES
 from tests.support.gguf_files import Contents, Raw, random_model

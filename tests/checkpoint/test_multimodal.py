@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import localmla
-from localmla.checkpoint.config import read_architecture, read_config
 from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.sources import read_architecture, read_config
 from localmla.errors import ModelError
 from tests.support.cli import localmla_here
 from tests.support.compare import error

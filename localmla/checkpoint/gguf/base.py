@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from localmla.checkpoint.config import parse_architecture, read_config
+from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.gguf.config import facts_of, family_of
 from localmla.checkpoint.gguf.families import Facts, GgufFamily
 from localmla.checkpoint.gguf.header import Header
@@ -16,9 +16,7 @@ from localmla.errors import ModelError
 
 def base_config(base: Path, header: Header) -> Settings:
     family, facts = family_of(header), facts_of(header)
-    has_own = (path := base / "config.json").is_file()  # it may lie beside the GGUF file
-    config = text_config(Settings.read(path)) if has_own else read_config(base)
-    config = config.without({"quantization_config"})
+    config = text_config(Settings.read(base / "config.json")).without({"quantization_config"})
     if "output.weight" in header.tensors:  # a fine-tune may have trained a head of its own
         config = Settings({**config.values, "tie_word_embeddings": False}, config.origin)
     if problem := _difference(config, family, facts):

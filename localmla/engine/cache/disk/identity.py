@@ -31,7 +31,7 @@ class Stamp(NamedTuple):
         try:
             seen = {path.name: path.stat() for path in _deciding_files(folder)}
             if base:
-                seen["base"] = (base / "config.json" if base.is_dir() else base).stat()
+                seen["base"] = (base / "config.json").stat()
         except (OSError, LocalmlaError):
             return cls(folder, [])
         return cls(
