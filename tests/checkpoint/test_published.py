@@ -20,12 +20,11 @@ from localmla.chat.template import ChatTemplate, named_tokens, read_templates
 from localmla.checkpoint.config import (
     claimed_mtp_layers,
     parse_architecture,
-    read_architecture,
-    read_config,
 )
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.sources import read_architecture, read_config
 from localmla.engine.cache.layout import bytes_per_token
 from localmla.errors import InputError, ModelError
 from localmla.quant.recipe import Recipe
