@@ -68,3 +68,11 @@ def tiny_original(tmp_path_factory):
 def tiny_chat(tiny_original, tmp_path):
     """A bf16 chat model that the test may change."""
     return shutil.copytree(tiny_original, tmp_path / "tiny")
+
+
+@pytest.fixture
+def apps(tmp_path, monkeypatch):
+    """Other apps' folders, which are empty until the test fills them."""
+    from tests.support.apps import Apps
+
+    return Apps(tmp_path / "apps", monkeypatch)

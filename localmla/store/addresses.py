@@ -13,6 +13,10 @@ _PAGE = re.compile(r"/(?:(?:tree|blob|resolve)/main(?:/|$))?(.*?)/?")
 _OTHER_REVISION = re.compile(r"(tree|blob|resolve)/")
 
 
+def is_address(text: str) -> bool:
+    return bool(_ADDRESS.fullmatch(text))
+
+
 def without_address(text: str) -> str:
     """As `org/name`, `org/name:TYPE` or `org/name/FILE.gguf`. Any other text stays as it is."""
     if not (match := _ADDRESS.fullmatch(text)):

@@ -10,7 +10,7 @@ from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.files import expanded
 from localmla.quant.recipe import SCHEMES
 from localmla.spelling import suggestion
-from localmla.store.addresses import without_address
+from localmla.store.addresses import is_address, without_address
 from localmla.store.apps.held import Held, is_of_ggufs
 from localmla.store.apps.holdings import Holdings, is_qualified, spellings
 from localmla.store.catalogue import REPOSITORY, SHORT_NAME, listing_named
@@ -105,6 +105,11 @@ def _resolve(model: Model, holdings: Holdings | None) -> Resolved:
         )
     if holdings and isinstance(model, str) and (held := held_named(typed, holdings)):
         return held
+    if is_address(text):
+        raise ModelError(
+            f"{text[:200]} is no address of a model. Give that of a repository, or of a GGUF file "
+            "on its main branch."
+        )
     if slot and ("/" in slot.repository or slot.root.is_dir()):
         return slot
     raise _unknown(text, holdings or Holdings())

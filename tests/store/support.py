@@ -41,3 +41,13 @@ def plant(*paths):
 
 def survive(paths):
     return all(path.is_file() and path.read_text() == "precious" for path in paths)
+
+
+def answer(model, *arguments):
+    small = ("--max-tokens", 4, "--context", 256, "--threads", 1, "--device", "cpu")
+    return localmla_here("run", model, "Hi", *small, *arguments, "--json")
+
+
+def prompt_tokens(model, *arguments):
+    """Which model answers, of those that `apps.model` has told apart by their templates."""
+    return answer(model, *arguments).json()["prompt_tokens"]

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from localmla.errors import InputError
 from localmla.spelling import choose
-from localmla.store.addresses import without_address
+from localmla.store.addresses import is_address, without_address
 from localmla.store.apps import hub_cache, llama_cpp, lm_studio, ollama
 from localmla.store.apps.held import Held
 
@@ -43,12 +43,11 @@ class Holdings:
         app = None
         if qualified := _QUALIFIED.fullmatch(text):
             app, text = qualified[1].lower(), qualified[2]
-        is_address = without_address(text) != text
         for index in self._indexes:
             found = [
                 model
                 for model in index.get(_key(text), ())
-                if app in (None, model.app.key) and (model.hub_name or not is_address)
+                if app in (None, model.app.key) and (model.hub_name or not is_address(text))
             ]
             if found:
                 sources = {model.hub_name.lower() for model in found}

@@ -1,17 +1,18 @@
 """What `list` says of a held model, from the start of its header alone."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from localmla.chat.files import VOCABULARIES
 from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.families import FAMILIES
 from localmla.checkpoint.gguf.families import GGUF_FAMILIES
 from localmla.checkpoint.gguf.header import read_leading_metadata
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import OpenFile, weight_files
 from localmla.errors import LocalmlaError
 from localmla.store.apps.held import Held
-from localmla.store.apps.reading import entries_of, list_in, size_of, small_json
+from localmla.store.apps.reading import entries_of, list_in, size_of, small_json, text_in
 
 # llama.cpp's names of models that write no replies: of images, embeddings and speech.
 _NO_CHAT = ("clip", "bert", "embed", "encoder", "whisper", "tokenizer-dec", "flux", "sdxl")
@@ -55,10 +56,8 @@ def _of_gguf(path: Path, size: int) -> Survey | None:
 
 def _of_folder(folder: Path) -> Survey | None:
     config, present = small_json(folder / "config.json"), {e.name for e in entries_of(folder)}
-    classes = [name for name in list_in(config, "architectures") if isinstance(name, str)]
-    if not any(name.endswith(_WRITERS) for name in classes) or config.get("is_encoder_decoder"):
-        return None
-    if "modules.json" in present:  # an embedding model of sentence-transformers
+    # modules.json marks an embedding model of sentence-transformers.
+    if "modules.json" in present or not _writes_text(config):
         return None
     sizes = [size_of(folder / name) for name in weight_files(present, folder.joinpath)]
     size = sum(filter(None, sizes))
@@ -69,3 +68,10 @@ def _of_folder(folder: Path) -> Survey | None:
     if None in sizes or not present.intersection(VOCABULARIES):
         return Survey(size, "Its download is not whole.")
     return Survey(size)
+
+
+def _writes_text(config: Any) -> bool:
+    if not (classes := list_in(config, "architectures")):
+        return text_in(config, "model_type") in FAMILIES
+    is_decoder = not config.get("is_encoder_decoder")
+    return is_decoder and any(str(name).endswith(_WRITERS) for name in classes)

@@ -59,6 +59,6 @@ class Models(Dialog[str]):
     def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
         """One that cannot run would only cost the loaded model its place."""
         if (offer := self._offers[event.cursor_row]).problem:
-            self.notify(one_line(f"{offer.name} cannot run. {offer.problem}"), markup=False)
+            self.notify(one_line(f"{offer.name} cannot run. {offer.problem}").plain, markup=False)
         else:
             self.dismiss(offer.name)
