@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from localmla.chat.encoder import Encoder
-from localmla.chat.gguf import vocabulary
+from localmla.chat.gguf import pipeline, vocabulary
 from localmla.chat.gguf.pre_tokenizers import PRE_TOKENIZERS
 from localmla.chat.gguf.source import GgufSource
 from localmla.errors import ModelError
@@ -191,7 +191,11 @@ def test_a_value_of_the_wrong_kind_is_named(changes, source_of):
         source_of(TINY, **changes)
 
 
-def test_too_many_tokens_are_refused(source_of, monkeypatch):
+def test_too_many_tokens_or_merges_are_refused(source_of, monkeypatch):
+    monkeypatch.setattr(pipeline, "MAX_MERGES", 1)
+    for keys in ({**TINY, "merges": ["a b", "b c"]}, TINY_SENTENCEPIECE):
+        with pytest.raises(ModelError, match="it has over 1 merges"):
+            source_of(keys)
     monkeypatch.setattr(vocabulary, "MAX_TOKENS", 4)
     with pytest.raises(ModelError, match="it has over 4 tokens"):
         source_of(TINY)

@@ -1,6 +1,7 @@
 """A GGUF vocabulary as a pipeline of the `tokenizers` library, which gives llama.cpp's ids."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +11,7 @@ from localmla.chat.gguf.pre_tokenizers import SENTENCEPIECE
 from localmla.chat.gguf.vocabulary import MAX_MERGES, PREFIX, GgufVocabulary
 from localmla.chat.tokenizer import SPACE, merges_within
 
-# Finding the merges takes the square of each token's length. Gemma's add up to about 2**24.
+# Finding the merges takes the square of each token's length. Gemma's add up to under 2**24.
 MAX_SQUARED_LENGTHS = 2**27
 _PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -76,7 +77,9 @@ def _merges_by_score(
         raise vocabulary.damaged("its tokens are far too long")
     if any(map(math.isnan, scores)):
         raise vocabulary.damaged("a score is not a number")
-    merges = merges_within(ids)
+    merges = list(itertools.islice(merges_within(ids), MAX_MERGES + 1))
+    if len(merges) > MAX_MERGES:
+        raise vocabulary.damaged(f"it has over {MAX_MERGES:,} merges")
     return sorted(merges, key=lambda pair: (-scores[ids["".join(pair)]], -len(pair[0])))
 
 

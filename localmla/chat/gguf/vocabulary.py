@@ -118,7 +118,7 @@ class GgufVocabulary:
     def _adds_bos(self) -> bool:
         if self.id_of("bos") is None:
             return False
-        # The first files of Gemma 4 said no, and the model writes nonsense without it.
+        # llama.cpp gives Gemma 4 its BOS whatever the file says.
         is_gemma = self.rule is PRE_TOKENIZERS["gemma4"]
         return is_gemma or self.metadata.flag(PREFIX + "add_bos_token", self.rule.adds_bos)
 
