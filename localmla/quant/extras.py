@@ -1,5 +1,6 @@
 """The files beside the weights: config, tokenizer, licence and model card. None names a path."""
 
+import itertools
 import json
 import re
 import shutil
@@ -68,9 +69,8 @@ def copy_chat_files(tokenizer_folder: Path, model_folder: Path, out: Path) -> No
 def copy_licences(folders: Iterable[Path], out: Path) -> None:
     """An adapter and its base may each have one by the same name, and both apply."""
     taken: dict[str, bytes] = {}
-    for path in (
-        path for folder in folders if folder.is_dir() for path in sorted(folder.iterdir())
-    ):
+    listings = (sorted(folder.iterdir()) for folder in folders if folder.is_dir())
+    for path in itertools.chain.from_iterable(listings):
         if path.is_file() and LICENCE_FILE.fullmatch(path.name):
             text = path.read_bytes()
             name = path.name if taken.setdefault(path.name, text) == text else f"{path.name}.base"
