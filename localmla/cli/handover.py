@@ -8,13 +8,23 @@ from typer.core import TyperCommand
 from localmla.cli import common
 from localmla.errors import InputError
 from localmla.store.exports import kept_export
-from localmla.store.install import locate
+from localmla.store.install import runnable
 from localmla.tui.terminal import Terminal
 
 if TYPE_CHECKING:
     from localmla.server.access import Access
 
-_CARRIED_OVER = ("model", "host", "port", "api_key", "context", "engine", "tensor_parallel", "yes")
+_CARRIED_OVER = (
+    "model",
+    "host",
+    "port",
+    "api_key",
+    "context",
+    "engine",
+    "tensor_parallel",
+    "yes",
+    "base",
+)
 
 
 class PassingOn(TyperCommand):
@@ -48,6 +58,7 @@ def hand_over(
             )
     handover = Handover(engine, ctx.params["tensor_parallel"], context, ctx.args, access.key)
     with listen(*address, access) as listener:
-        folder = locate(model, terminal, common.approver(terminal, ctx.params["yes"]))
+        approve = common.approver(terminal, ctx.params["yes"])
+        source = runnable(model, terminal, approve, ctx.params["base"])
         name = Model.named_by_owner(model).name
-        handover.start(kept_export(folder, terminal), name, listener, terminal)
+        handover.start(kept_export(source, terminal), name, listener, terminal)

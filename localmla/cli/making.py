@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from localmla.chat.presets import Presets
 from localmla.cli import common
 from localmla.cli.common import GroupSize, Json, Scheme, Yes
 from localmla.cli.completion import any_model
@@ -17,7 +16,6 @@ from localmla.quant.job import Wanted
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_file_size
 from localmla.store import install
-from localmla.store.apps.held import Held
 from localmla.store.gguf_choice import ChoiceNeededError
 from localmla.store.home import Slot
 from localmla.store.making import Order
@@ -71,7 +69,7 @@ def pull(
     target = None if name is None else parse_name(name)
     if held := held_source(model):
         target = target or local_name(held)
-        _say_what_is_left_behind(held, terminal)
+        terminal.notice(held.notice_without_presets)
     try:
         slot = install.pull(order, target, terminal, common.approver(terminal, yes))
     except KeyboardInterrupt:
@@ -103,7 +101,7 @@ def quantize(
     order, terminal = Order(resolve_source(source), wanted, base, keep_source), Terminal()
     out = expanded(out).absolute()
     if held := held_source(source):
-        _say_what_is_left_behind(held, terminal)
+        terminal.notice(held.notice_without_presets)
     install.quantize_into(order, out, terminal, common.approver(terminal, yes))
     _report(str(out), out, as_json)
 
@@ -120,14 +118,6 @@ def _wanted(
         return Wanted(recipe, calibrate)
     read_documents(data := expanded(data))  # a bad file is refused before any download
     return Wanted(recipe, True, data)
-
-
-def _say_what_is_left_behind(held: Held, terminal: Terminal) -> None:
-    if held.presets != Presets() or held.unused:
-        terminal.notice(
-            f"Only the file is taken, without what {held.app.title} has set for {held.name}, such "
-            "as parameters and a system prompt. Under that name it runs in place, with them."
-        )
 
 
 def _show_choices(error: ChoiceNeededError, as_json: bool) -> None:

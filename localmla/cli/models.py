@@ -60,8 +60,14 @@ def list_models(as_json: Json = False) -> None:
     if as_json:
         print_json(groups)
         return
-    rows = (_row(state, model) for state, models in groups.items() for model in models)
-    write_table(("Model", "State", "Size", "Download", "Runs", "About"), rows)
+    # Two tables, since a long name here would leave a description there no room.
+    offers = groups.pop("available")
+    if rows := [_row(state, model) for state, models in groups.items() for model in models]:
+        write_table(("Model", "State", "Size", "Runs"), rows)
+        write("\n")
+    if problems := [f"{one['name']}: {one['problem']}" for one in held if one["problem"]]:
+        write("\n".join(problems) + "\n\n")
+    write_table(("Available", "Size", "Download", "Runs", "About"), map(_offer_row, offers))
 
 
 def remove(
@@ -145,11 +151,15 @@ def _offer(listing: Listing) -> dict[str, Any]:
 
 
 def _row(state: str, model: dict[str, Any]) -> list[str]:
-    sizes = (model.get(key) for key in ("size_bytes", "download_bytes"))
+    state = model.get("holder", state).removeprefix("the ")
+    return [model["name"], state, show_file_size(model["size_bytes"]), model.get("runs", "")]
+
+
+def _offer_row(offer: dict[str, Any]) -> list[str]:
+    sizes = (offer[key] for key in ("size_bytes", "download_bytes"))
     shown = (show_file_size(size) if size else "" for size in sizes)
-    about = model.get("problem") or model.get("description") or model.get("scheme", "")
-    state = f"in {model['holder']}" if "holder" in model else state
-    if ready := model.get("ready_quantized"):
+    about = offer["description"]
+    if ready := offer["ready_quantized"]:
         smaller = f"{ready['repository']} is {show_file_size(ready['download_bytes'])}"
         about = f"{about}. {smaller}" if about else smaller
-    return [model["name"], state, *shown, model.get("runs", ""), about]
+    return [offer["name"], *shown, offer["runs"], about]

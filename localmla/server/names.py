@@ -163,11 +163,12 @@ class Names:
 
 def _held_model(name: str) -> Model | None:
     """The name is only compared with those that a look into the apps' folders has found."""
-    if (held := held_named(name)) is None or (facts := survey(held)) is None:
+    holdings = Holdings()
+    if (held := held_named(name, holdings)) is None or (facts := survey(held)) is None:
         return None
     if facts.problem:
         raise ApiError(400, f"{held.name} cannot run. {facts.problem}", param="model")
-    return Model.at(name_of(held) or held.name, Runnable.at(held))
+    return Model.at(name_of(held, holdings) or held.name, Runnable.at(held))
 
 
 def parse_alias(text: str, has_default: bool) -> tuple[str, str | None]:

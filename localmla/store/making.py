@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.files import VOCABULARIES
+from localmla.chat.gguf.vocabulary import GgufVocabulary
 from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture
 from localmla.checkpoint.gguf.base import base_config
 from localmla.checkpoint.gguf.config import family_of, gguf_config
@@ -297,6 +298,8 @@ def _config_of(origin: Origin, base: Origin | None) -> Settings:
     if origin.kind == "gguf":
         family_of(origin.gguf_header)  # refuses what no base would mend
     if (model := base or origin).kind == "gguf" and not model.path.is_dir():
-        return gguf_config(model.gguf_header)
+        config = gguf_config(model.gguf_header)
+        GgufVocabulary(model.gguf_header.metadata)  # refuses a tokenizer that is not known
+        return config
     refuse_lfs_pointer(file := model.fetch("config.json"))
     return Settings.read(file)

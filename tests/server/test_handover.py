@@ -11,6 +11,7 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.reporting import Reporter
 from localmla.store.exports import kept_export
 from localmla.store.install import installed_folder
+from localmla.store.runnable import Runnable
 from tests.support.cli import localmla, localmla_here
 from tests.support.tiny import change_json
 
@@ -50,7 +51,7 @@ def installed(tiny_chat):
     ],
 )
 def test_the_engine_gets_name_port_key_and_context(engine, dashes, own, engines, installed, home):
-    export = kept_export(installed, Reporter())
+    export = kept_export(Runnable(installed), Reporter())
     further = ["--enable-expert-parallel", "--nnodes", "2", "--x={'a b'}"]
     ours = ["--engine", engine, "--tensor-parallel", 2, "--context", 512, "--port", 0]
     result = localmla("serve", "mine", *ours, "--api-key", KEY, *dashes, *further)
@@ -67,12 +68,14 @@ def test_the_engine_gets_name_port_key_and_context(engine, dashes, own, engines,
 
 
 def test_an_export_is_kept_until_its_model_changes_or_goes(installed, home):
-    first = kept_export(installed, Reporter())
+    first = kept_export(Runnable(installed), Reporter())
     assert Checkpoint(first) and kept_export(first, Reporter()) == first
     written = (first / "config.json").stat().st_mtime_ns
-    assert (kept_export(installed, Reporter()) / "config.json").stat().st_mtime_ns == written
+    assert (
+        kept_export(Runnable(installed), Reporter()) / "config.json"
+    ).stat().st_mtime_ns == written
     change_json(installed / "config.json", max_position_embeddings=999_999)
-    second = kept_export(installed, Reporter())
+    second = kept_export(Runnable(installed), Reporter())
     assert Checkpoint(second).architecture.max_context == 999_999 and not first.exists()
     localmla_here("rm", "mine", "--json").json()
     assert not list(home.rglob("*.safetensors"))

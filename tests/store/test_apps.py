@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def test_each_apps_model_runs_in_place_by_its_own_name(apps, hub, home):
         assert result.json()["prompt_tokens"] == tokens and "in place" in result.err
         assert localmla_here("plan", name, "--json").json()["fits"]
         assert removal in rm(name).refusal()
-    assert "in LM Studio" in localmla_here("list").out
+    assert re.search(r"tiny@q4_k_m +LM Studio +0 MB +in ", localmla_here("list").out)
     assert apps.state() == before and not hub.requests and not (home / "models").exists()
 
 
@@ -158,6 +159,7 @@ def test_what_cannot_run_is_marked_and_what_is_no_chat_model_is_left_out(apps):
     }
     found = held()
     assert found.keys() == problems.keys() and not set(any_model()) & problems.keys()
+    assert "gemma:latest: localmla does not run the" in localmla_here("list").out
     for name, words in problems.items():
         assert words in found[name]["problem"] and found[name]["runs"] == "no"
         assert words in answer(name).refusal()

@@ -11,6 +11,7 @@ import localmla
 from localmla.quant import results
 from localmla.reporting import Reporter
 from localmla.store.exports import kept_export
+from localmla.store.runnable import Runnable
 from tests.store.support import NAME, ROOT, UNFINISHED, listed, plant, pull, rm, survive, tree
 from tests.support.cli import localmla_here
 from tests.support.hub import COMMIT
@@ -155,12 +156,14 @@ def test_a_file_that_arrives_during_the_work_is_not_overwritten(hub, tmp_path):
 
 def test_caches_make_room_only_among_their_own_files(home, monkeypatch):
     model = Path(pull(NAME).json()["path"])
-    export = kept_export(model, Reporter())
+    export = kept_export(Runnable(model), Reporter())
     theirs = plant(
         export / "notes.txt", export.parent / "a/config.json", home / "cache/results-1/a"
     )
     (model / "README.md").write_text("Changed, so that it is exported again.")
-    assert kept_export(model, Reporter()) != export and not (export / "config.json").exists()
+    assert (
+        kept_export(Runnable(model), Reporter()) != export and not (export / "config.json").exists()
+    )
     rm(NAME).json()
     monkeypatch.setattr(results, "MOST_BYTES", 0)
     results.remembered("test", 1, lambda: torch.zeros(1), Reporter())

@@ -7,8 +7,10 @@ import pytest
 
 from localmla.engine.planning.budget import Budget
 from localmla.files import written_bytes
+from localmla.reporting import Reporter
 from localmla.sizes import GIB, KIB
-from localmla.store import pieces, retrying
+from localmla.store import install, pieces, retrying
+from localmla.store.exports import kept_export
 from localmla.store.fit import where_it_runs
 from localmla.store.gguf_choice import Choice, best_of
 from localmla.store.gguf_tags import Tagged
@@ -149,7 +151,9 @@ def test_what_cannot_run_is_refused_from_its_header(files, hub, home):
     odd = {"output.weight": Raw((261, 64), 139, bytes(2**22))}
     write(model().changed((), odd), files / "Tiny-IQ4_KS.gguf", parts=3)  # it is in the last
     write(model(), files / "Tiny-Q3_K_S.gguf", parts=2).unlink()
+    write(model(tokenizer__ggml__pre="novel").changed((), ballast), files / "Tiny-Q2_K.gguf")
     refusals = {
+        "Q2_K": "pre-tokenizer 'novel'",
         "Q6_K": "architecture 'gemma9'",
         "IQ4_KS": "139",
         "Q3_K_S": "lacks the part Tiny-Q3_K_S-00001-of-00002.gguf",
@@ -160,7 +164,7 @@ def test_what_cannot_run_is_refused_from_its_header(files, hub, home):
         assert words in pull(f"{GGUFS}:{tag}").refusal()
     assert "has no GGUF model" in pull(f"{NAME}:Q4_K_M").refusal()
     assert "main branch" in pull(f"hf.co/{GGUFS}/blob/v2/{SPLIT}").refusal()
-    assert hub.sent_bytes < 400 * KIB and not list(home.glob("models/*"))
+    assert hub.sent_bytes < 500 * KIB and not list(home.glob("models/*"))
 
 
 def test_plan_reads_only_the_header(files, hub, home):
@@ -206,6 +210,12 @@ def test_a_file_that_does_not_match_the_hubs_checksum_is_not_installed(files, hu
 def test_a_scheme_converts_the_file_from_the_hub(files):
     assert pull(f"{GGUFS}:Q8_0", "--scheme", "int4").json()["name"] == GGUFS
     assert prompt_tokens(GGUFS) == 8 and listed("installed") == [LOWER]
+
+
+def test_rm_takes_the_export_of_an_installed_file_with_it(files, home):
+    pull(f"{GGUFS}:Q8_0").json()
+    export = kept_export(install.installed(GGUFS), Reporter())
+    assert prompt_tokens(export) == 8 and rm(GGUFS).json() and not export.exists()
 
 
 def test_the_first_layout_still_opens(home):

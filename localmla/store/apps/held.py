@@ -36,6 +36,13 @@ class Held:
         unused = f" Not used: {', '.join(self.unused)}." if self.unused else ""
         return f"Using {self.name} from {self.app.title}, in place: {self.path}.{unused}"
 
+    @property
+    def notice_without_presets(self) -> str:
+        """For a copy, a conversion or an export, which takes only the weights' file."""
+        has_more = self.presets != Presets() or self.unused
+        left = ", without its template, parameters and system prompt there" if has_more else ""
+        return f"Taking {self.name} from {self.app.title}{left}."
+
 
 def held_ggufs(
     app: App, repository: str, files: Mapping[str, Path], removal: str
