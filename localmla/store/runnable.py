@@ -58,7 +58,7 @@ class Runnable:
 
 def model_path(path: Path) -> Path:
     """The folder, or the first part of the GGUF model that is meant."""
-    kind = kind_of(path)
+    kind = kind_of(path) if path.is_dir() else "gguf"
     if kind == "adapter":
         raise ModelError(f"{path} is an adapter. Install it with `localmla pull {path}`.")
     if kind == "model":

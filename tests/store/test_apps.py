@@ -208,7 +208,7 @@ def test_a_folder_that_cannot_be_read_is_passed_over(apps, monkeypatch):
 
 
 def test_list_reads_only_the_start_of_each_file_and_so_many_entries(apps, monkeypatch):
-    large = model(tokenizer__ggml__merges=["a b"] * 100_000)
+    large = model().changed({"tokenizer.ggml.merges": ["a b"] * 100_000})
     file = write(large, apps.root / "large.gguf")
     for number in range(100):
         (link := apps.home / f".lmstudio/models/pub/m{number}/m-Q8_0.gguf").parent.mkdir(
