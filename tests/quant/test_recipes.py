@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save, save_file
 
 import localmla
-from localmla.checkpoint.manifest import FORMAT_VERSION, read_manifest
+from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import open_file, read_header, tensors_in
 from localmla.errors import InputError, ModelError
@@ -68,7 +68,7 @@ def test_schemes_and_their_reports(tiny_original, tmp_path, scheme, expert, atte
     original, manifest = Checkpoint(tiny_original), read_manifest(tmp_path / "out")
     assert result.format(INVENTORY.experts(1)[0].up) == expert
     assert result.format(INVENTORY.mixer(1)["o_proj"]) == attention
-    assert manifest.format_version == FORMAT_VERSION
+    assert manifest.format_version == 2  # only fp4 needs a later one
     assert ("quantization_config" in result.config) == (scheme != "none")
     matrices = [entry for entry in INVENTORY if entry.role != "vector"]
     assert all(manifest.format_of(entry) == result.format(entry) for entry in matrices)
