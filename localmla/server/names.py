@@ -136,8 +136,8 @@ class Names:
                 return Model.in_slot(slot)
         if target := self._alias_for(wanted):
             return self._model_of(target)
-        if wanted and (model := _held_model(wanted)):
-            return model
+        if wanted and (held := _held_model(wanted)):
+            return held
         raise self._not_found(name if wanted else "")
 
     def _alias_for(self, name: str) -> _Target | None:

@@ -69,7 +69,7 @@ def test_the_engine_gets_name_port_key_and_context(engine, dashes, own, engines,
 
 def test_an_export_is_kept_until_its_model_changes_or_goes(installed, home):
     first = kept_export(Runnable(installed), Reporter())
-    assert Checkpoint(first) and kept_export(first, Reporter()) == first
+    assert Checkpoint(first) and kept_export(Runnable(first), Reporter()) == first
     written = (first / "config.json").stat().st_mtime_ns
     assert (
         kept_export(Runnable(installed), Reporter()) / "config.json"
