@@ -10,7 +10,7 @@ from localmla.chat.schemas import check_nesting, check_schema
 from localmla.engine.request import check_whole
 from localmla.errors import InputError
 
-MAX_STOPS, MAX_STOP_CHARACTERS, MAX_TOOLS = 64, 1024, 512
+MAX_TOOLS = 512
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -55,20 +55,6 @@ def check_unicode(text: str) -> None:
         text.encode()
     except UnicodeError:
         raise InputError("The request is not valid Unicode. Give it as UTF-8.") from None
-
-
-def checked_stops(stop: str | Sequence[str] | None) -> list[str]:
-    stops = list(stop) if isinstance(stop, list | tuple) else [] if stop is None else [stop]
-    texts = [text for text in stops if isinstance(text, str)]
-    if (
-        len(texts) < len(stops)
-        or len(texts) > MAX_STOPS
-        or not all(0 < len(text) <= MAX_STOP_CHARACTERS for text in texts)
-    ):
-        raise InputError(
-            f"Give up to {MAX_STOPS} stop strings, of 1 to {MAX_STOP_CHARACTERS} characters each."
-        )
-    return texts
 
 
 def _check_tools(tools: Sequence[Tool]) -> None:

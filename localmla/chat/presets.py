@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from localmla.chat.checks import MAX_STOPS
 from localmla.chat.request import ChatMessage, GenerationRequest
 
 
@@ -27,6 +26,6 @@ class Presets:
 
     def limits(self, request: GenerationRequest) -> GenerationRequest:
         """A request's own stop strings replace these, as in Ollama. A raw prompt gets none."""
-        stop = request.stop or (self.stop[:MAX_STOPS] if request.prompt is None else ())
+        stop = request.stop or (self.stop if request.prompt is None else ())
         max_tokens = self.max_tokens if request.max_tokens is None else request.max_tokens
         return replace(request, stop=stop, max_tokens=max_tokens)

@@ -12,7 +12,7 @@ from typing import Any
 
 from localmla.chat.branch_points import find_branch_points
 from localmla.chat.budget import ReasoningBudget
-from localmla.chat.checks import check_request, check_size, check_unicode, checked_stops
+from localmla.chat.checks import check_request, check_size, check_unicode
 from localmla.chat.defaults import choose_sampling
 from localmla.chat.encoder import Encoder
 from localmla.chat.generation import Generation
@@ -23,6 +23,7 @@ from localmla.chat.presets import Presets
 from localmla.chat.prompt import PromptRenderer
 from localmla.chat.reply import Outline
 from localmla.chat.request import NO_LIMIT, ChatMessage, GenerationRequest, PromptTooLongError
+from localmla.chat.stops import checked_stops
 from localmla.checkpoint.architecture import Architecture
 from localmla.engine.engine import Engine
 from localmla.engine.request import MAX_BIAS, GrammarMatcher, Request, Sampling, check_length

@@ -304,4 +304,4 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "localmla", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"torch", "numpy", "textual", "fastapi"}
+    assert "typer" in imported and not imported & {"torch", "numpy", "textual", "fastapi", "jinja2"}

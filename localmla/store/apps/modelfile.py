@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from localmla.chat.checks import checked_stops
 from localmla.chat.messages import read_messages
 from localmla.chat.presets import Presets
+from localmla.chat.stops import checked_stops
 from localmla.engine.request import Sampling
 from localmla.errors import InputError
 from localmla.store.apps.reading import small_text
