@@ -46,6 +46,7 @@ class Checkpoint:
     Opening reads no tensor data, except column orders, and surplus biases to see that they are 0.
     """
 
+    architecture: Architecture
     gguf: GgufWeights | None = None  # if its matrices are a GGUF file's, unchanged
 
     def __init__(

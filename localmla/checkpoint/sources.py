@@ -25,7 +25,8 @@ def kind_of(path: Path) -> Kind:
         return "model"
     if (path / ADAPTER_CONFIG).is_file():
         return "adapter"
-    return "gguf" if gguf_files(path) else "model"
+    has_own_weights = (path / "config.json").is_file() and any(path.glob("*.safetensors"))
+    return "gguf" if gguf_files(path) and not has_own_weights else "model"
 
 
 def read_config(path: Path) -> Settings:

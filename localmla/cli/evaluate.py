@@ -12,6 +12,7 @@ from localmla.cli.settings import Settings
 from localmla.files import expanded, sha256
 from localmla.quant.corpus import read_documents
 from localmla.store import install
+from localmla.store.bases import base_folder
 from localmla.store.home import Slot
 from localmla.store.names import resolve_source
 from localmla.store.runnable import Runnable, manifest_folder
@@ -37,10 +38,11 @@ def evaluate(
     terminal, text = Terminal(), expanded(text)
     options = Settings.read(terminal).options(model, device=device)
     read_documents(text)  # refuses a bad file before any download
-    lent = None if base is None else install.base_folder(base, terminal)
+    lent = None if base is None else base_folder(base, terminal)
     measured = install.installed(model).on_base(lent)
     original = install.original_folder(against, terminal, approver(terminal, yes))
-    source, folder = resolve_source(against), manifest_folder(measured.path)
+    source = resolve_source(against)
+    folder = None if measured.held else manifest_folder(measured.path)  # never another app's
     manifest = read_manifest(folder) if folder else None
     if manifest and _is_another_revision(source, original, manifest):
         terminal.notice("The model was made from another revision than this original's.")

@@ -12,7 +12,7 @@ from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.gguf.config import gguf_config
 from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.reader import Checkpoint
-from localmla.checkpoint.sources import read_architecture, read_config
+from localmla.checkpoint.sources import kind_of, read_architecture, read_config
 from tests.support import sources
 from tests.support.gguf_cases import CASES, FIXTURES
 from tests.support.gguf_files import Contents, Raw, random_model
@@ -141,3 +141,6 @@ def test_a_model_is_found_by_any_part_or_by_its_folder(tmp_path):
     Contents({"general.architecture": "clip"}, {}).write(tmp_path / "mmproj-F16.gguf")
     for path in (tmp_path, tmp_path / "model-00003-of-00003.gguf"):
         assert same_weights(weights_in(path), whole)
+    for name in ("config.json", "gptq_model-4bit-128g.safetensors"):
+        (tmp_path / name).touch()
+    assert kind_of(tmp_path) == "model"

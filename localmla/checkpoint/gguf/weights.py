@@ -97,4 +97,5 @@ def _unpaired(rows: Tensor, head_width: int) -> Tensor:
     """llama.cpp puts a head's rows i and i + width / 2, which rotate together, side by side."""
     if not head_width:
         return rows
-    return rows.unflatten(0, (-1, head_width // 2, 2)).transpose(1, 2).reshape(rows.shape)
+    pairs = rows.view(-1, head_width // 2, 2, *rows.shape[1:])
+    return pairs.transpose(1, 2).reshape(rows.shape)
