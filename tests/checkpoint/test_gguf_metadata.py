@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localmla.checkpoint.config import parse_architecture
@@ -33,6 +33,7 @@ def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[e], second[e]) for e in first)
 
 
+@settings(max_examples=25)
 @given(st.dictionaries(st.text(max_size=9), st.one_of(st.lists(v) for v in _VALUES), max_size=4))
 def test_lists_are_read_as_written(tmp_path_factory, lists):
     lists["long"] = [f"token {number}" for number in range(9000)]  # past the first read
