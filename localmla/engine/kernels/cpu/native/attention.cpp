@@ -154,7 +154,8 @@ void attend_expanded(Machine& machine, Rows queries, const LatentHeads& heads, c
 void multiply_rows(const Leaves& leaves, const Matrix& matrix, Rows x, Rows out) {
   Scratch scratch;
   void** operands = allocate_operands(scratch, matrix, x.count);
-  for (int i = 0; i < x.count; ++i) leaves.prepare(matrix.element, x[i], 0, matrix.columns, operands[i]);
+  for (int i = 0; i < x.count; ++i)
+    leaves.prepare(matrix.element, x[i], 0, matrix.columns, operands[i]);
   leaves.multiply(matrix, operands, out);
 }
 

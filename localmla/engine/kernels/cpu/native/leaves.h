@@ -50,7 +50,8 @@ struct Leaves {
 
 SHARED_INLINE size_t operand_bytes(const Matrix& matrix) {
   if (operand_of(matrix.element) == Operand::floats) return matrix.columns * sizeof(float);
-  const size_t group_bytes = has_blocks(matrix.element) ? sizeof(SummedGroup) : sizeof(RoundedGroup);
+  const size_t group_bytes =
+      has_blocks(matrix.element) ? sizeof(SummedGroup) : sizeof(RoundedGroup);
   return matrix.columns / ROUNDING_GROUP * group_bytes;
 }
 

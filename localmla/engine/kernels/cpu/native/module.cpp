@@ -55,7 +55,8 @@ struct nb::detail::type_caster<Address> {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a program may end with a model still loaded
 #define ELEMENT_VALUE(name, ...) .value(#name, Element::name)
-  nb::enum_<Element>(module, "Element") FOR_EACH_ELEMENT(ELEMENT_VALUE) FOR_EACH_BLOCK_TYPE(ELEMENT_VALUE);
+  nb::enum_<Element>(module, "Element") FOR_EACH_ELEMENT(ELEMENT_VALUE)
+      FOR_EACH_BLOCK_TYPE(ELEMENT_VALUE);
 #undef ELEMENT_VALUE
   nb::enum_<CacheType>(module, "CacheType")
       .value("float32", CacheType::float32)
@@ -70,14 +71,17 @@ NB_MODULE(_native, module) {
   nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
   nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
   nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<Address, Address, Address, Address, Address, int, int, Element, Element, int, int>())
+      .def(nb::init<Address, Address, Address, Address, Address, int, int, Element, Element, int,
+                    int>())
       .def("slice", &Matrix::slice);
   nb::class_<Cache>(module, "Cache").def(nb::init<Address, Address, CacheType, int, int, int>());
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<std::vector<int>, Address, Address, Address, int>());
   nb::class_<Rope>(module, "Rope").def(nb::init<Address, int, bool>());
   nb::class_<LatentHeads>(module, "LatentHeads")
-      .def(nb::init<int, int, int, Rope, float, Norm, Matrix, std::optional<Matrix>>(), "heads"_a, "nope_width"_a, "value_width"_a, "rope"_a, "scale"_a, "latent_norm"_a, "kv_up"_a, "transposed_keys"_a.none());
+      .def(nb::init<int, int, int, Rope, float, Norm, Matrix, std::optional<Matrix>>(), "heads"_a,
+           "nope_width"_a, "value_width"_a, "rope"_a, "scale"_a, "latent_norm"_a, "kv_up"_a,
+           "transposed_keys"_a.none());
   nb::class_<GroupedHeads>(module, "GroupedHeads")
       .def(nb::init<int, int, Rope, float, Norm, Norm, bool, Address>());
   nb::class_<Router>(module, "Router")

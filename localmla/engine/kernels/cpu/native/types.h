@@ -40,11 +40,14 @@ struct Matrix {
   int group, band;    // the columns and rows that share a scale; the group is 0 for floats
   int first_row = 0;  // of a slice, whose scales and zeros stay where they are
 
-  SHARED_INLINE size_t row_bytes() const { return size_t(columns) * traits_of(element).chunk_code_bytes / CHUNK_COLUMNS; }
+  SHARED_INLINE size_t row_bytes() const {
+    return size_t(columns) * traits_of(element).chunk_code_bytes / CHUNK_COLUMNS;
+  }
   // Of a row of one of ggml's types.
   SHARED_INLINE size_t block_scale_bytes() const {
     const ElementTraits traits = traits_of(element);
-    return size_t(columns) * traits.chunk_scale_bytes / CHUNK_COLUMNS + traits.row_factor * sizeof(float);
+    return size_t(columns) * traits.chunk_scale_bytes / CHUNK_COLUMNS +
+           traits.row_factor * sizeof(float);
   }
   SHARED_INLINE int row_groups() const { return ceil_div(columns, group); }
   SHARED_INLINE size_t groups_before(int row) const {

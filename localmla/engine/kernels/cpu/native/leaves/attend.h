@@ -20,7 +20,8 @@ class KeyReader {
     };
     wide_ = page_of(task.cache.width());
     if (!task.expansion.rows) return;
-    expanded_ = page_of(task.cache.second_width + task.transposed_keys.columns + task.expansion.rows);
+    expanded_ =
+        page_of(task.cache.second_width + task.transposed_keys.columns + task.expansion.rows);
     operands_ = scratch.take<uint8_t>(PAGE_TOKENS * operand_bytes(task.expansion));
   }
 
@@ -44,7 +45,9 @@ class KeyReader {
     }
     const Matrix& keys = task_.transposed_keys;
     float* after_rope = expanded_.data + cache.second_width;
-    if (keys.rows) multiply_transposed(keys, {wide_.data, count, wide_.stride}, {after_rope, count, expanded_.stride});
+    if (keys.rows)
+      multiply_transposed(keys, {wide_.data, count, wide_.stride},
+                          {after_rope, count, expanded_.stride});
     multiply(task_.expansion, latents, {after_rope + keys.columns, count, expanded_.stride});
     return {expanded_.data, count, expanded_.stride};
   }

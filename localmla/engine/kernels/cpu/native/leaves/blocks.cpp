@@ -1,7 +1,8 @@
 // Compiled once for each instruction set, with BLOCK_LEAVES defined as a namespace of its own.
 #include "blocks.h"
 
-#include "block_products.h"
+#include "block_panels.h"
+#include "block_streams.h"
 #include "codecs/ggml/grids.h"
 #include "codecs/ggml/k_quants.h"
 #include "codecs/ggml/tables.h"
@@ -10,14 +11,44 @@
 namespace localmla::BLOCK_LEAVES {
 namespace {
 
+float row_factor(const Matrix& matrix, int row) {
+  if (!traits_of(matrix.element).row_factor) return 1;
+  return load<float>(matrix.scales_of(row + 1) - sizeof(float));
+}
+
+// Only the sum with a minimum and the product with a row's factor round, as in ggml's own decoding.
+template <int SPAN>
+[[gnu::noinline]] void expand_unpacked(const BlockRows& row, UnpackRows<SPAN> unpack, int offset,
+                                       float factor, float* out) {
+  Scratch scratch;
+  auto* chunks = scratch.take<UnpackedChunk<SPAN>>(row.chunks);
+  unpack(row, 0, 1, chunks);
+  for (unsigned first = 0; first < unsigned(row.columns); first += SPAN) {
+    const UnpackedChunk<SPAN>& chunk = chunks[first / CHUNK_COLUMNS];
+    const unsigned span = first % CHUNK_COLUMNS / SPAN;
+    const auto* numbers = reinterpret_cast<const uint8_t*>(chunk.numbers) + span * SPAN;
+    const float scale = chunk.eights[span / 8].scales[span % 8];
+    const float minimum = offset == MINIMUMS ? chunk.eights[span / 8].minimums[span % 8] : 0;
+    for (int i = 0; i < SPAN; i += LANES) {
+      const Floats levels = to_floats(Ints(widen_bytes(numbers + i)) - offset);
+      store(out + first + i, (levels * scale + minimum) * factor);
+    }
+  }
+}
+
+template <class C>
+void expand_row(const BlockRows& row, float factor, float* out) {
+  expand_unpacked<C::SPAN>(row, unpack_rows<C>, C::OFFSET, factor, out);
+}
+
 struct BlockType {
-  void (*multiply)(const BlockRows& rows, const void* const* operands, Rows out);
-  UnpackRows unpack;
-  int span, offset;
+  using Multiply = void (*)(const BlockRows& rows, const void* const* operands, Rows out);
+  Multiply few, many;
+  void (*expand)(const BlockRows& row, float factor, float* out);
 };
 
 template <class C>
-constexpr BlockType TYPE_OF = {multiply_rows<C>, unpack_rows<C>, C::SPAN, C::OFFSET};
+constexpr BlockType TYPE_OF = {multiply_blocks_few<C>, multiply_blocks_many<C>, expand_row<C>};
 
 BlockType type_of(Element element) {
 #define BLOCK_CASE(name, ...) \
@@ -29,18 +60,14 @@ BlockType type_of(Element element) {
 #undef BLOCK_CASE
 }
 
-float row_factor(const Matrix& matrix, int row) {
-  if (!traits_of(matrix.element).row_factor) return 1;
-  return load<float>(matrix.scales_of(row + 1) - sizeof(float));
-}
-
 }  // namespace
 
 void multiply_blocks(const Matrix& matrix, const void* const* operands, Rows out) {
   Scratch scratch;
   const BlockRows rows(matrix, scratch);
   rows.fetch_first();
-  type_of(matrix.element).multiply(rows, operands, out);
+  const BlockType type = type_of(matrix.element);
+  (out.count <= MOST_STREAMED ? type.few : type.many)(rows, operands, out);
   if (!traits_of(matrix.element).row_factor) return;
   float* factors = scratch.take<float>(matrix.rows);
   for (int row = 0; row < matrix.rows; ++row) factors[row] = row_factor(matrix, row);
@@ -49,24 +76,9 @@ void multiply_blocks(const Matrix& matrix, const void* const* operands, Rows out
   }
 }
 
-// Only the sum with a minimum and the product with a row's factor round, as in ggml's own decoding.
 void expand_blocks(const Matrix& matrix, int row, float* out) {
-  const BlockType type = type_of(matrix.element);
-  const int columns = matrix.columns, shift = __builtin_ctz(type.span);
   Scratch scratch;
-  uint8_t* numbers = scratch.take<uint8_t>(unpacked_bytes(columns, type.span));
-  type.unpack(BlockRows(matrix.slice(row, 1), scratch), 0, 1, numbers);
-  const auto* scales = reinterpret_cast<const Scales*>(numbers + unpacked_scales_at(columns));
-  const float factor = row_factor(matrix, row);
-  for (int first = 0; first < columns; first += 16) {
-    const unsigned span = first >> shift;
-    const float scale = scales[span / 8].scales[span % 8];
-    const float minimum = type.offset == MINIMUMS ? scales[span / 8].minimums[span % 8] : 0;
-    for (int i = first; i < first + 16; i += LANES) {
-      const Floats levels = to_floats(Ints(widen_bytes(numbers + i)) - type.offset);
-      store(out + i, (levels * scale + minimum) * factor);
-    }
-  }
+  type_of(matrix.element).expand({matrix.slice(row, 1), scratch}, row_factor(matrix, row), out);
 }
 
 }  // namespace localmla::BLOCK_LEAVES

@@ -1,7 +1,7 @@
 // Vectors of bytes, with a byte for each column, and the ways in which ggml's codes become them.
 #pragma once
 
-#include "simd.h"
+#include "eights.h"
 
 namespace localmla {
 namespace {
@@ -11,15 +11,8 @@ constexpr int VECTOR_BYTES = 4 * LANES;
 using Bytes [[gnu::vector_size(VECTOR_BYTES)]] = uint8_t;
 using Sixteen [[gnu::vector_size(16)]] = uint8_t;
 // A bit for each byte of a vector.
-using Bits = std::conditional_t<LANES == 16, uint64_t, std::conditional_t<LANES == 8, uint32_t, uint16_t>>;
-
-// Makes the compiler read through the pointer. It would otherwise pick values that were just stored
-// out of their vector, which is several times slower.
-template <class T>
-SHARED_INLINE const T* in_memory(const T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
+using Bits =
+    std::conditional_t<LANES == 16, uint64_t, std::conditional_t<LANES == 8, uint32_t, uint16_t>>;
 
 // `COUNT` bytes, over and over.
 template <int COUNT>
@@ -38,7 +31,9 @@ SHARED_INLINE Words repeat(const void* from) {
 template <class Source>
 SHARED_INLINE Bytes join(const Source& sixteen) {
 #if defined(__AVX2__)
-  auto pair = [&](int i) { return _mm256_set_m128i(__m128i(sixteen(i + 16)), __m128i(sixteen(i))); };
+  auto pair = [&](int i) {
+    return _mm256_set_m128i(__m128i(sixteen(i + 16)), __m128i(sixteen(i)));
+  };
 #if defined(__AVX512VNNI__)
   return Bytes(_mm512_maskz_inserti64x4(-1, _mm512_castsi256_si512(pair(0)), pair(32), 1));
 #else
@@ -82,7 +77,8 @@ SHARED_INLINE Words repeat_runs(Words runs, std::integer_sequence<int, I...>) {
 }
 
 // The fields of `BITS` bits for the columns from `column` on, moved up to bit `TO`. A run of `RUN`
-// bytes holds `RUN` columns in its lowest fields, then the next `RUN` columns above them, and so on.
+// bytes holds `RUN` columns in its lowest fields, then the next `RUN` columns above them, and so
+// on.
 template <int BITS, int RUN, int TO = 0>
 SHARED_INLINE Bytes bit_field(const uint8_t* runs, unsigned column) {
   constexpr int PLANES = 8 / BITS;
@@ -149,21 +145,17 @@ template <int ENTRY, class Place>
 SHARED_INLINE Bytes grid_entries(const int8_t* grid, const Place* places) {
   auto entry = [&](int i) { return grid + size_t(places[i]) * ENTRY; };
 #if defined(__AVX2__)
-  auto quad = [&](int i) { return _mm256_set1_epi32(load<int32_t>(entry(i))); };
-  auto eight = [&](int byte) {
+  return join([&](int byte) {
     const int i = byte / ENTRY;
-    if constexpr (ENTRY == 8) return _mm256_set1_epi64x(load<int64_t>(entry(i)));
-    return _mm256_blend_epi32(quad(i), quad(i + 1), 0xaa);
-  };
-  auto group = [&](int byte) {
-    return _mm256_blend_epi32(_mm256_blend_epi32(eight(byte), eight(byte + 8), 0xcc),
-                              _mm256_blend_epi32(eight(byte + 16), eight(byte + 24), 0xcc), 0xf0);
-  };
-#if defined(__AVX512VNNI__)
-  return Bytes(_mm512_maskz_inserti64x4(-1, _mm512_castsi256_si512(group(0)), group(32), 1));
-#else
-  return Bytes(group(0));
-#endif
+    if constexpr (ENTRY == 8) {
+      return _mm_loadh_pi(__m128(_mm_loadu_si64(entry(i))),
+                          reinterpret_cast<const __m64*>(entry(i + 1)));
+    } else {
+      auto quad = [&](int j) { return load<int32_t>(entry(i + j)); };
+      const __m128i two = _mm_insert_epi32(_mm_cvtsi32_si128(quad(0)), quad(1), 1);
+      return _mm_insert_epi32(_mm_insert_epi32(two, quad(2), 2), quad(3), 3);
+    }
+  });
 #else
   auto word = [&](int byte) { return load<uint32_t>(entry(byte / ENTRY) + byte % ENTRY); };
   return Bytes(Words{word(0), word(4), word(8), word(12)});

@@ -55,12 +55,12 @@ SHARED_INLINE float round_levels(const float* x, int8_t* levels, Ints (&sums)[2]
   const int32_t largest_bits = highest_of(sizes);
   const float largest = load<float>(&largest_bits);
   const float step = (largest < 1e-30f ? 1e-30f : largest) / 127;
+  Ints rounded[ROUNDING_GROUP / LANES];
   for (int i = 0; i < ROUNDING_GROUP; i += LANES) {
-    const Words rounded = Words(load<Floats>(x + i) / step + ROUNDER);
-    const LaneBytes bytes = __builtin_convertvector(rounded, LaneBytes);
-    __builtin_memcpy(levels + i, &bytes, LANES);
-    sums[2 * i / ROUNDING_GROUP] += Ints(rounded << 24) >> 24;
+    rounded[i / LANES] = Ints(Words(load<Floats>(x + i) / step + ROUNDER) << 24) >> 24;
+    sums[2 * i / ROUNDING_GROUP] += rounded[i / LANES];
   }
+  store_levels(levels, rounded);
   return step;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../scratch.h"
+#include "byte_products.h"
 #include "elementwise.h"
 #include "panels.h"
 

@@ -1,4 +1,4 @@
-// Vectors of the widest size that this build may use, and all that differs between builds.
+// Vectors of the widest size that this build may use, and what differs between builds.
 #pragma once
 
 #include <utility>
@@ -108,6 +108,25 @@ SHARED_INLINE Words zip(Words a, Words b, std::integer_sequence<int, I...>) {
   return Words{(I % 2 ? b : a)[FIRST + I / 2]...};
 }
 
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+// `zip` takes two instructions here, as it crosses the halves of a vector. These take one.
+SHARED_INLINE void transpose(Words (&square)[LANES]) {
+  __m256i pairs[LANES], quads[LANES];
+  for (int i = 0; i < LANES; i += 2) {
+    pairs[i] = _mm256_unpacklo_epi32(__m256i(square[i]), __m256i(square[i + 1]));
+    pairs[i + 1] = _mm256_unpackhi_epi32(__m256i(square[i]), __m256i(square[i + 1]));
+  }
+  for (int i = 0; i < LANES; i += 2) {
+    const int first = i / 4 * 4 + i / 2 % 2;
+    quads[i] = _mm256_unpacklo_epi64(pairs[first], pairs[first + 2]);
+    quads[i + 1] = _mm256_unpackhi_epi64(pairs[first], pairs[first + 2]);
+  }
+  for (int i = 0; i < 4; ++i) {
+    square[i] = Words(_mm256_permute2x128_si256(quads[i], quads[i + 4], 0x20));
+    square[i + 4] = Words(_mm256_permute2x128_si256(quads[i], quads[i + 4], 0x31));
+  }
+}
+#else
 SHARED_INLINE void transpose(Words (&square)[LANES]) {
 #pragma GCC unroll 4
   for (int round = 1; round < LANES; round *= 2) {
@@ -121,6 +140,7 @@ SHARED_INLINE void transpose(Words (&square)[LANES]) {
     for (int i = 0; i < LANES; ++i) square[i] = next[i];
   }
 }
+#endif
 
 // Each lane gets the sum of one vector, in far fewer steps than `sum_of` would take for them all.
 SHARED_INLINE Floats sums_of(Floats (&vectors)[LANES]) {
@@ -180,6 +200,23 @@ SHARED_INLINE Floats look_up(const float (&table)[16], Words places) {
 }
 #endif
 
+// Stores a group's levels, each of which has a lane, as bytes.
+SHARED_INLINE void store_levels(int8_t* to, const Ints (&levels)[ROUNDING_GROUP / LANES]) {
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  auto shorts = [&](int i) {
+    return _mm256_packs_epi32(__m256i(levels[i]), __m256i(levels[i + 1]));
+  };
+  const __m256i bytes = _mm256_packs_epi16(shorts(0), shorts(2));
+  const __m256i sorted = _mm256_permutevar8x32_epi32(bytes, __m256i(LANE % 2 * 4 + LANE / 2));
+  __builtin_memcpy(to, &sorted, ROUNDING_GROUP);
+#else
+  for (int i = 0; i < ROUNDING_GROUP / LANES; ++i) {
+    const LaneBytes bytes = __builtin_convertvector(levels[i], LaneBytes);
+    __builtin_memcpy(to + i * LANES, &bytes, LANES);
+  }
+#endif
+}
+
 // Adding this to a small float rounds it to a whole number, which lands in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
@@ -193,86 +230,20 @@ SHARED_INLINE Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
-// Whether `Products<8>` needs no `levels_sum`, as it multiplies signed bytes.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool WHOLE_BYTES_SHED_OFFSET = false;
-#else
-constexpr bool WHOLE_BYTES_SHED_OFFSET = true;
-#endif
-
-// `Products<4>` also takes codes up to 127, but where it sums in 16 bits, only so many times.
-constexpr int most_products([[maybe_unused]] int largest_code) {
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
-  return 8;
-#else
-  return largest_code < 16 || largest_code > 127 ? 8 : largest_code < 32 ? 4 : largest_code < 64 ? 2 : 1;
-#endif
+template <int FIRST, int... I>
+SHARED_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, I...>) {
+  return Floats{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2 + FIRST]...};
 }
 
-// In each lane, a sum of products of four weight codes by four int8 levels. A code is unsigned and
-// too high by 2^(BITS - 1); `levels_sum` takes that out. One takes up to eight calls of `add`.
-template <int BITS>
-struct Products {
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-  Ints sums;
-
-  SHARED_INLINE void start(Ints levels_sum) { sums = levels_sum * -(1 << (BITS - 1)); }
-  SHARED_INLINE void add(Words codes, Words levels) {
-#if defined(__AVX512VNNI__)
-    sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(levels)));
-#else
-    sums = Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(levels)));
+// In every 128 bits, the sums of neighbouring lanes: two from `a`, then two from `b`.
+template <class Vector>
+SHARED_INLINE Vector add_neighbours(Vector a, Vector b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  if constexpr (std::is_same_v<Vector, Ints>) return vpaddq_s32(a, b);
 #endif
-  }
-  SHARED_INLINE Ints total() const { return sums; }
-#elif defined(__ARM_FEATURE_DOTPROD)
-  Ints sums;
-
-  // Both factors are signed here. A nibble is the same either way, and a byte sheds its offset.
-  SHARED_INLINE void start(Ints levels_sum) { sums = BITS == 4 ? levels_sum * -8 : Ints{}; }
-  SHARED_INLINE void add(Words codes, Words levels) {
-    sums = vdotq_s32(sums, int8x16_t(BITS == 4 ? codes : codes ^ 0x80808080), int8x16_t(levels));
-  }
-  SHARED_INLINE Ints total() const { return sums; }
-#else
-  Ints sums;
-  Shorts nibble_sums;  // 16 products of 15 by 127 still fit
-
-  SHARED_INLINE void start(Ints levels_sum) {
-    sums = BITS == 4 ? levels_sum * -8 : Ints{};
-    nibble_sums = Shorts{};
-  }
-  SHARED_INLINE Ints total() const { return BITS == 4 ? sums + add_pairs(nibble_sums) : sums; }
-#if defined(__AVX2__)
-  SHARED_INLINE static Ints add_pairs(Shorts shorts) {
-    return Ints(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(1)));
-  }
-  SHARED_INLINE void add(Words codes, Words levels) {
-    if constexpr (BITS == 4) {
-      nibble_sums += Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(levels)));
-    } else {  // whole bytes would saturate, so the weights' signs move over to the levels
-      const __m256i weights = __m256i(codes ^ 0x80808080);
-      const __m256i signed_levels = _mm256_sign_epi8(__m256i(levels), weights);
-      sums += add_pairs(Shorts(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed_levels)));
-    }
-  }
-#else
-  SHARED_INLINE static Ints add_pairs(Shorts shorts) {
-    return (Ints(Words(shorts) << 16) >> 16) + (Ints(shorts) >> 16);
-  }
-  SHARED_INLINE void add(Words codes, Words levels) {
-    const Words weights = BITS == 4 ? codes : codes ^ 0x80808080;
-    const Shorts pairs = (Shorts(weights << 8) >> 8) * (Shorts(levels << 8) >> 8) +
-                         (Shorts(weights) >> 8) * (Shorts(levels) >> 8);
-    if constexpr (BITS == 4) {
-      nibble_sums += pairs;
-    } else {
-      sums += add_pairs(pairs);
-    }
-  }
-#endif
-#endif
-};
+  return Vector(alternate<0>(Floats(a), Floats(b), EachLane{})) +
+         Vector(alternate<1>(Floats(a), Floats(b), EachLane{}));
+}
 
 }  // namespace
 }  // namespace localmla

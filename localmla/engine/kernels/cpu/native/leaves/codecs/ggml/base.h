@@ -8,6 +8,8 @@
 namespace localmla {
 namespace {
 
+constexpr int CHUNK_VECTORS = CHUNK_COLUMNS / VECTOR_BYTES;
+
 // CHUNK_COLUMNS columns of a row: one large block, or several small ones.
 struct Chunk {
   const uint8_t *codes, *scales;
@@ -28,10 +30,11 @@ constexpr int MINIMUMS = 0;
 // A codec is made for each chunk. It adds
 //
 //   Bytes unpack(int column) const;
-//   static Scales scales_of(Chunk chunk, int first);
+//   Scales scales_of(int first) const;
 //
-// `unpack` gives a number up to LARGEST for each column from `column` on, and `scales_of` serves the
-// spans of SPAN columns from number `first` on. A weight is `(number - OFFSET) * scale + minimum`.
+// `unpack` gives a number up to LARGEST for each column from `column` on, and `scales_of` serves
+// the spans of SPAN columns from number `first` on. A weight is `(number - OFFSET) * scale +
+// minimum`.
 template <Element ELEMENT, int SPAN_COLUMNS, int LARGEST_NUMBER, int NUMBER_OF_ZERO>
 struct Unpacks : Chunk {
   static constexpr int SPAN = SPAN_COLUMNS, LARGEST = LARGEST_NUMBER, OFFSET = NUMBER_OF_ZERO;
@@ -39,16 +42,35 @@ struct Unpacks : Chunk {
   static constexpr int CODE_BYTES = traits_of(ELEMENT).chunk_code_bytes;
   static constexpr int SCALE_BYTES = traits_of(ELEMENT).chunk_scale_bytes;
   static constexpr int BLOCK_SCALE_BYTES = SCALE_BYTES * BLOCK / CHUNK_COLUMNS;
+  // Whether the codec is made a chunk early, for the processor not to wait for its members.
+  static constexpr bool MADE_AHEAD = false;
+  // Whether `unpack` gives only the levels' sizes, and `Bits minus_signs(int column)` the rest.
+  // OFFSET and LARGEST then describe the levels as `offset_levels` joins them.
+  static constexpr bool SIGNED = false;
+  static constexpr int DIVISOR = 1;  // 2 if all sizes are even: halved, more products fit 16 bits
   static_assert(LARGEST < 128 || OFFSET == 128, "`Products` takes whole bytes with this offset");
 
-  // For each 32 columns, the fp16 of their block. The first block has it at `first`.
-  SHARED_INLINE static EightFloats halves_of_blocks(const uint8_t* first) {
+  // For each 32 columns, the fp16 of their block. It lies `at` so many bytes into the block's
+  // scales.
+  SHARED_INLINE EightFloats halves_of_blocks(int at) const {
+    const uint8_t* first = scales + at;
     if constexpr (SCALE_BYTES == 16) return from_eight_halves(load<EightHalves>(first));
     auto half = [&](int i) { return load<uint16_t>(first + i * 32 / BLOCK * BLOCK_SCALE_BYTES); };
     return from_eight_halves(
         EightHalves{half(0), half(1), half(2), half(3), half(4), half(5), half(6), half(7)});
   }
 };
+
+// The levels over DIVISOR, plus OFFSET.
+template <class C>
+SHARED_INLINE Bytes offset_levels(const C& codec, int column) {
+  if constexpr (C::SIGNED) {
+    const Bytes sizes = Bytes(Words(codec.unpack(column)) / C::DIVISOR);
+    return negate_where_set(codec.minus_signs(column), sizes) + uint8_t(C::OFFSET);
+  } else {
+    return codec.unpack(column);
+  }
+}
 
 }  // namespace
 }  // namespace localmla

@@ -21,7 +21,7 @@ struct Places {
 
   SHARED_INLINE Bytes entries(const int8_t* grid, int column) const {
     constexpr int ENTRY = CHUNK_COLUMNS / COUNT;
-    const auto* places = in_memory(reinterpret_cast<const uint32_t*>(eights));
+    const auto* places = reinterpret_cast<const uint32_t*>(eights);
     return grid_entries<ENTRY>(grid, places + column / ENTRY);
   }
 };
@@ -42,12 +42,16 @@ SHARED_INLINE EightWords packed_signs(EightWords words) {
 // A span's scale is an odd number times the block's.
 SHARED_INLINE EightFloats odd(EightWords numbers) { return to_floats(2 * numbers + 1); }
 
-// The grid has sizes below OFFSET, and each column has a bit for its sign.
-template <Element ELEMENT, int SPAN, int OFFSET>
-struct SignedGrid : Unpacks<ELEMENT, SPAN, 2 * OFFSET - 1, OFFSET> {
-  SHARED_INLINE static Bytes with_signs(Bytes sizes, const void* signs, int column) {
-    return negate_where_set(bits_at(signs, column), sizes) + uint8_t(OFFSET);
-  }
+template <Element ELEMENT, int SPAN, int LARGEST, int OFFSET>
+struct Grid : Unpacks<ELEMENT, SPAN, LARGEST, OFFSET> {
+  static constexpr bool MADE_AHEAD = true;
+};
+
+// The grid has sizes below OFFSET times DIVISOR, and each column has a bit for its sign.
+template <Element ELEMENT, int SPAN, int OFFSET, int COMMON_DIVISOR = 1>
+struct SignedGrid : Grid<ELEMENT, SPAN, 2 * OFFSET - 1, OFFSET> {
+  static constexpr bool SIGNED = true;
+  static constexpr int DIVISOR = COMMON_DIVISOR;
 };
 
 // Each 32 columns have a word of places, and one of signs and scale.
@@ -57,12 +61,13 @@ struct BlockCodec<Element::iq2_xxs> : SignedGrid<Element::iq2_xxs, 32, 64> {
   const EightWords signs = packed_signs(alternate_words<1>(codes));
 
   SHARED_INLINE Bytes unpack(int column) const {
-    const auto* bytes = in_memory(reinterpret_cast<const uint8_t*>(&places));
-    return with_signs(grid_entries<8>(codebook, bytes + column / 8), in_memory(&signs), column);
+    const auto* bytes = reinterpret_cast<const uint8_t*>(&places);
+    return grid_entries<8>(codebook, bytes + column / 8);
   }
+  SHARED_INLINE Bits minus_signs(int column) const { return bits_at(&signs, column); }
 
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
-    return {half_at(chunk.scales) * 0.125f * odd(alternate_words<1>(chunk.codes) >> 28)};
+  SHARED_INLINE Scales scales_of(int) const {
+    return {half_at(scales) * 0.125f * odd(alternate_words<1>(codes) >> 28)};
   }
 };
 
@@ -79,12 +84,13 @@ struct BlockCodec<Element::iq2_xs> : SignedGrid<Element::iq2_xs, 16, 64> {
   }
 
   SHARED_INLINE Bytes unpack(int column) const {
-    const auto* shorts = in_memory(reinterpret_cast<const uint16_t*>(places));
-    return with_signs(grid_entries<8>(codebook, shorts + column / 8), in_memory(&signs), column);
+    const auto* shorts = reinterpret_cast<const uint16_t*>(places);
+    return grid_entries<8>(codebook, shorts + column / 8);
   }
+  SHARED_INLINE Bits minus_signs(int column) const { return bits_at(&signs, column); }
 
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int first) {
-    return {half_at(chunk.scales) * 0.125f * odd(eight_fields<4>(chunk.scales + 2 + first / 2))};
+  SHARED_INLINE Scales scales_of(int first) const {
+    return {half_at(scales) * 0.125f * odd(eight_fields<4>(scales + 2 + first / 2))};
   }
 };
 
@@ -92,25 +98,25 @@ template <>
 struct BlockCodec<Element::iq2_s> : SignedGrid<Element::iq2_s, 16, 64> {
   const Places<32> places{codes, [this](int i) { return eight_fields<2>(scales + 2 + i / 4); }};
 
-  SHARED_INLINE Bytes unpack(int column) const {
-    return with_signs(places.entries(codebook, column), codes + 32, column);
-  }
+  SHARED_INLINE Bytes unpack(int column) const { return places.entries(codebook, column); }
+  SHARED_INLINE Bits minus_signs(int column) const { return bits_at(codes + 32, column); }
 
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int first) {
-    return {half_at(chunk.scales) * 0.125f * odd(eight_fields<4>(chunk.scales + 10 + first / 2))};
+  SHARED_INLINE Scales scales_of(int first) const {
+    return {half_at(scales) * 0.125f * odd(eight_fields<4>(scales + 10 + first / 2))};
   }
 };
 
 template <>
-struct BlockCodec<Element::iq3_xxs> : SignedGrid<Element::iq3_xxs, 32, 64> {
+struct BlockCodec<Element::iq3_xxs> : SignedGrid<Element::iq3_xxs, 32, 32, 2> {
   const EightWords signs = packed_signs(load<EightWords>(codes + 64));
 
   SHARED_INLINE Bytes unpack(int column) const {
-    return with_signs(grid_entries<4>(codebook, codes + column / 4), in_memory(&signs), column);
+    return grid_entries<4>(codebook, codes + column / 4);
   }
+  SHARED_INLINE Bits minus_signs(int column) const { return bits_at(&signs, column); }
 
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
-    return {half_at(chunk.scales) * 0.25f * odd(load<EightWords>(chunk.codes + 64) >> 28)};
+  SHARED_INLINE Scales scales_of(int) const {
+    return {half_at(scales) * 0.25f * odd(load<EightWords>(codes + 64) >> 28)};
   }
 };
 
@@ -118,36 +124,36 @@ template <>
 struct BlockCodec<Element::iq3_s> : SignedGrid<Element::iq3_s, 32, 16> {
   const Places<64> places{codes, [this](int i) { return eight_fields<1>(codes + 64 + i / 8); }};
 
-  SHARED_INLINE Bytes unpack(int column) const {
-    return with_signs(places.entries(codebook, column), codes + 72, column);
-  }
+  SHARED_INLINE Bytes unpack(int column) const { return places.entries(codebook, column); }
+  SHARED_INLINE Bits minus_signs(int column) const { return bits_at(codes + 72, column); }
 
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
-    return {half_at(chunk.scales) * odd(eight_fields<4>(chunk.scales + 2))};
+  SHARED_INLINE Scales scales_of(int) const {
+    return {half_at(scales) * odd(eight_fields<4>(scales + 2))};
   }
 };
 
 // The grid has -1, 0 and 1. Each 32 columns have a short: the high bits of four places, the scale,
 // and whether an eighth is taken from every level or added to it.
 template <>
-struct BlockCodec<Element::iq1_s> : Unpacks<Element::iq1_s, 32, 2, MINIMUMS> {
-  const Places<32> places{codes, [this](int i) {
-    return eight_times(codes + 32 + i / 2) >> (EIGHT % 4 * 3 + EIGHT / 4 * 16) & 7;
-  }};
+struct BlockCodec<Element::iq1_s> : Grid<Element::iq1_s, 32, 2, MINIMUMS> {
+  const Places<32> places{
+      codes, [this](int i) {
+        return eight_times(codes + 32 + i / 2) >> (EIGHT % 4 * 3 + EIGHT / 4 * 16) & 7;
+      }};
 
   SHARED_INLINE Bytes unpack(int column) const { return places.entries(codebook, column) + 1; }
 
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
-    const EightWords shorts = eight_of<uint16_t>(chunk.codes + 32);
-    const EightFloats scales = half_at(chunk.scales) * odd(shorts >> 12 & 7);
-    return {scales, scales * (to_floats(shorts >> 15) * -0.25f - 0.875f)};
+  SHARED_INLINE Scales scales_of(int) const {
+    const EightWords shorts = eight_of<uint16_t>(codes + 32);
+    const EightFloats own = half_at(scales) * odd(shorts >> 12 & 7);
+    return {own, own * (to_floats(shorts >> 15) * -0.25f - 0.875f)};
   }
 };
 
 // Here each entry has a nibble for the high bits of its place and the sign of its eighth, so levels
 // are counted in eighths. Four shorts have four scales each, below a nibble of the block's fp16.
 template <>
-struct BlockCodec<Element::iq1_m> : Unpacks<Element::iq1_m, 16, 18, 9> {
+struct BlockCodec<Element::iq1_m> : Grid<Element::iq1_m, 16, 18, 9> {
   const Places<32> places{codes, [this](int i) { return eight_fields<4>(codes + 32 + i / 2) & 7; }};
 
   SHARED_INLINE Bytes unpack(int column) const {
@@ -156,11 +162,11 @@ struct BlockCodec<Element::iq1_m> : Unpacks<Element::iq1_m, 16, 18, 9> {
     return Bytes(Words(places.entries(codebook, column) + 1) << 3 | raised);
   }
 
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int first) {
-    const uint64_t shorts = load<uint64_t>(chunk.scales);
+  SHARED_INLINE Scales scales_of(int first) const {
+    const uint64_t shorts = load<uint64_t>(scales);
     const uint16_t half = (shorts >> 12 & 0xf) | (shorts >> 24 & 0xf0) | (shorts >> 36 & 0xf00) |
                           (shorts >> 48 & 0xf000);
-    const EightWords own = eight_times(chunk.scales + first / 2) >> (EIGHT % 4 * 3 + EIGHT / 4 * 16);
+    const EightWords own = eight_times(scales + first / 2) >> (EIGHT % 4 * 3 + EIGHT / 4 * 16);
     return {from_eight_halves(half + EightHalves{}) * 0.125f * odd(own & 7)};
   }
 };

@@ -1,4 +1,5 @@
-// The types whose nibbles pick one of the codebook's 16 levels: IQ4, and fp4 with its levels doubled.
+// The types whose nibbles pick one of the codebook's 16 levels: IQ4, and fp4 with its levels
+// doubled.
 #pragma once
 
 #include "base.h"
@@ -20,22 +21,22 @@ struct Table : Unpacks<ELEMENT, SPAN, LARGEST, OFFSET> {
 
 template <>
 struct BlockCodec<Element::iq4_nl> : Table<Element::iq4_nl, 32, 255, 128> {
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) { return {halves_of_blocks(chunk.scales)}; }
+  SHARED_INLINE Scales scales_of(int) const { return {halves_of_blocks(0)}; }
 };
 
 template <>
 struct BlockCodec<Element::iq4_xs> : Table<Element::iq4_xs, 32, 255, 128> {
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
-    const EightWords low = eight_fields<4>(chunk.scales + 4), high = eight_fields<2>(chunk.scales + 2);
-    return {half_at(chunk.scales) * to_floats((low | high << 4) - 32)};
+  SHARED_INLINE Scales scales_of(int) const {
+    const EightWords low = eight_fields<4>(scales + 4), high = eight_fields<2>(scales + 2);
+    return {half_at(scales) * to_floats((low | high << 4) - 32)};
   }
 };
 
 // A scale is a bare exponent. Halved, the two lowest are subnormal.
 template <>
 struct BlockCodec<Element::mxfp4> : Table<Element::mxfp4, 32, 24, 12> {
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
-    const EightWords exponents = eight_of<uint8_t>(chunk.scales);
+  SHARED_INLINE Scales scales_of(int) const {
+    const EightWords exponents = eight_of<uint8_t>(scales);
     return {EightFloats(EightInts(exponents) < 2 ? (exponents + 1) << 21 : (exponents - 1) << 23)};
   }
 };
@@ -43,8 +44,8 @@ struct BlockCodec<Element::mxfp4> : Table<Element::mxfp4, 32, 24, 12> {
 // A scale is an e4m3 float, here halved. As in ggml, it has no sign, and 127 stands for zero.
 template <>
 struct BlockCodec<Element::nvfp4> : Table<Element::nvfp4, 16, 24, 12> {
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int first) {
-    const EightWords bytes = eight_of<uint8_t>(chunk.scales + first);
+  SHARED_INLINE Scales scales_of(int first) const {
+    const EightWords bytes = eight_of<uint8_t>(scales + first);
     const EightWords sizes = bytes & EightWords(bytes != 127) & 127;
     const EightFloats normal = EightFloats((sizes << 20) + (119 << 23));
     return {EightInts(sizes) < 8 ? to_floats(sizes) * 0x1p-10f : normal};

@@ -9,10 +9,9 @@ namespace {
 // A block's scales start with its fp16 scale, and then any fp16 minimum.
 template <Element ELEMENT, int LARGEST, int OFFSET>
 struct Uniform : Unpacks<ELEMENT, 32, LARGEST, OFFSET> {
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) {
-    const EightFloats scales = Uniform::halves_of_blocks(chunk.scales);
-    if constexpr (OFFSET != MINIMUMS) return {scales};
-    return {scales, Uniform::halves_of_blocks(chunk.scales + 2)};
+  SHARED_INLINE Scales scales_of(int) const {
+    if constexpr (OFFSET != MINIMUMS) return {this->halves_of_blocks(0)};
+    return {this->halves_of_blocks(0), this->halves_of_blocks(2)};
   }
 };
 
@@ -58,7 +57,9 @@ struct BlockCodec<Element::q5_1> : FiveBits<Element::q5_1, MINIMUMS> {};
 
 template <>
 struct BlockCodec<Element::q8_0> : Uniform<Element::q8_0, 255, 128> {
-  SHARED_INLINE Bytes unpack(int column) const { return Bytes(load<Words>(codes + column) ^ 0x80808080); }
+  SHARED_INLINE Bytes unpack(int column) const {
+    return Bytes(load<Words>(codes + column) ^ 0x80808080);
+  }
 };
 
 template <>
@@ -70,7 +71,7 @@ struct BlockCodec<Element::tq2_0> : Uniform<Element::tq2_0, 3, 1> {
 // five digits each, and the four bytes before the scale have four.
 template <>
 struct BlockCodec<Element::tq1_0> : Unpacks<Element::tq1_0, 32, 2, 1> {
-  SHARED_INLINE static Scales scales_of(Chunk chunk, int) { return {half_at(chunk.scales + 4)}; }
+  SHARED_INLINE Scales scales_of(int) const { return {half_at(scales + 4)}; }
 
   SHARED_INLINE Bytes unpack(int column) const {
     using Quads [[gnu::vector_size(16)]] = uint32_t;

@@ -1,0 +1,86 @@
+// Many tokens times rows of ggml's blocks, at the speed of arithmetic. A panel of rows is unpacked
+// and transposed once for them all, so types with like spans and numbers share all of this code.
+#pragma once
+
+#include "block_rows.h"
+#include "panels.h"
+
+namespace localmla {
+namespace {
+
+// `panel` is rows of UnpackedChunks on their side. It is summed in 16 bits for RUN quads of
+// columns.
+template <int SPAN, int LARGEST, int TOKENS>
+[[gnu::noinline]] void multiply_block_panel(const PanelColumn* panel, size_t groups,
+                                            const void* const* operands, Rows out, int rows) {
+  constexpr int SPANS = ROUNDING_GROUP / SPAN, QUADS = SPAN / 4;
+  constexpr int RUN = smaller(QUADS, most_products(LARGEST));
+  constexpr int CHUNK_GROUPS = CHUNK_COLUMNS / ROUNDING_GROUP;
+  Floats sums[TOKENS][PANEL_VECTORS] = {};
+  for (size_t g = 0; g < groups; ++g) {
+    auto group = [&](int t) -> auto& { return static_cast<const SummedGroup*>(operands[t])[g]; };
+    const PanelColumn* chunk = panel + g / CHUNK_GROUPS * (sizeof(UnpackedChunk<SPAN>) / 4);
+    const size_t number = g % CHUNK_GROUPS * SPANS;
+    const PanelColumn* quads = chunk + number * QUADS;
+    const PanelColumn* scales = chunk + CHUNK_COLUMNS / 4 + number + number / 8 * 8;
+#pragma GCC unroll 2
+    for (int span = 0; span < SPANS; ++span, quads += QUADS, ++scales) {
+      ProductsUpTo<LARGEST> products[TOKENS][PANEL_VECTORS] = {};
+#pragma GCC unroll 8
+      for (int quad = 0; quad < QUADS; ++quad) {
+#pragma GCC unroll 6
+        for (int t = 0; t < TOKENS; ++t) {
+          const Words levels = splat_word(group(t).levels + span * SPAN + 4 * quad);
+          for (int h = 0; h < PANEL_VECTORS; ++h) {
+            products[t][h].add(quads[quad][h], levels);
+            products[t][h].settle((quad + 1) % RUN == 0);
+          }
+        }
+      }
+#pragma GCC unroll 6
+      for (int t = 0; t < TOKENS; ++t) {
+        const float sum = SPANS == 1 ? group(t).sum : group(t).half_sums[span];
+        for (int h = 0; h < PANEL_VECTORS; ++h) {
+          if constexpr (needs_sums(LARGEST)) sums[t][h] += Floats(scales[8][h]) * sum;
+          sums[t][h] += to_floats(products[t][h].total()) * (Floats(scales[0][h]) * group(t).step);
+        }
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int t = 0; t < TOKENS; ++t) {
+    store(out[t], sums[t][0], rows);
+    if (rows > LANES) store(out[t] + LANES, sums[t][1], rows - LANES);
+  }
+}
+
+template <int SPAN, int LARGEST>
+[[gnu::noinline]] void multiply_unpacked(const BlockRows& rows, UnpackRows<SPAN> unpack,
+                                         const void* const* operands, Rows out) {
+  constexpr int TOKENS = LANES == 16 ? 6 : 4;  // as many as the registers hold
+  const size_t row_bytes = rows.chunks * sizeof(UnpackedChunk<SPAN>);
+  Scratch scratch;
+  auto* band = scratch.take<UnpackedChunk<SPAN>>(PANEL_ROWS * rows.chunks);
+  auto* panel = scratch.take<PanelColumn>(panel_columns(row_bytes));
+  for (int first = 0; first < rows.count; first += PANEL_ROWS) {
+    const int count = smaller(PANEL_ROWS, rows.count - first);
+    unpack(rows, first, count, band);
+    pack_panel(reinterpret_cast<uint8_t*>(band), count, row_bytes, panel);
+    in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
+      multiply_block_panel<SPAN, LARGEST, tokens.value>(
+          panel, rows.columns / ROUNDING_GROUP, operands + token,
+          {out[token] + first, tokens.value, out.stride}, count);
+    });
+  }
+}
+
+template <class C>
+void multiply_blocks_many(const BlockRows& rows, const void* const* operands, Rows out) {
+  // The largest number that `Products` treats like this codec's.
+  constexpr int ALIKE =
+      C::LARGEST < 128 ? 128 / smaller(C::SPAN / 4, most_products(C::LARGEST)) - 1 : 255;
+  multiply_unpacked<C::SPAN, ALIKE>(rows, unpack_rows<C>, operands, out);
+}
+
+}  // namespace
+}  // namespace localmla

@@ -1,0 +1,130 @@
+// Sums of products of bytes, with the best instructions that this build has for them.
+#pragma once
+
+#include "simd.h"
+
+namespace localmla {
+namespace {
+
+// Whether `Products<8>` needs no `levels_sum`, as it multiplies signed bytes.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool WHOLE_BYTES_SHED_OFFSET = false;
+#else
+constexpr bool WHOLE_BYTES_SHED_OFFSET = true;
+#endif
+
+// `Products<4>` also takes codes up to 127, but where it sums in 16 bits, only so many times.
+constexpr int most_products([[maybe_unused]] int largest_code) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
+  return 8;
+#else
+  return largest_code < 16 || largest_code > 127 ? 8
+         : largest_code < 32                     ? 4
+         : largest_code < 64                     ? 2
+                                                 : 1;
+#endif
+}
+
+// In each lane, a sum of products of four weight codes by four int8 levels. A code is unsigned and
+// too high by 2^(BITS - 1); `levels_sum` takes that out. One takes up to eight calls of `add`.
+template <int BITS>
+struct Products {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  Ints sums;
+
+  SHARED_INLINE void start(Ints levels_sum) { sums = levels_sum * -(1 << (BITS - 1)); }
+  SHARED_INLINE void add(Words codes, Words levels) {
+#if defined(__AVX512VNNI__)
+    sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(levels)));
+#else
+    sums = Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(levels)));
+#endif
+  }
+  SHARED_INLINE Ints total() const { return sums; }
+#elif defined(__ARM_FEATURE_DOTPROD)
+  Ints sums;
+
+  // Both factors are signed here. A nibble is the same either way, and a byte sheds its offset.
+  SHARED_INLINE void start(Ints levels_sum) { sums = BITS == 4 ? levels_sum * -8 : Ints{}; }
+  SHARED_INLINE void add(Words codes, Words levels) {
+    sums = vdotq_s32(sums, int8x16_t(BITS == 4 ? codes : codes ^ 0x80808080), int8x16_t(levels));
+  }
+  SHARED_INLINE Ints total() const { return sums; }
+#else
+  Ints sums;
+  Shorts nibble_sums;    // 16 products of 15 by 127 still fit
+  bool settled = false;  // known at compile time: whether `nibble_sums` are zero
+
+  SHARED_INLINE void start(Ints levels_sum) {
+    sums = BITS == 4 ? levels_sum * -8 : Ints{};
+    nibble_sums = Shorts{};
+  }
+  SHARED_INLINE Ints total() const {
+    return BITS == 4 && !settled ? sums + add_pairs(nibble_sums) : sums;
+  }
+#if defined(__AVX2__)
+  SHARED_INLINE static Ints add_pairs(Shorts shorts) {
+    return Ints(_mm256_madd_epi16(__m256i(shorts), _mm256_set1_epi16(1)));
+  }
+  SHARED_INLINE void add(Words codes, Words levels) {
+    if constexpr (BITS == 4) {
+      settled = false;
+      nibble_sums += Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(levels)));
+    } else {  // whole bytes would saturate, so the weights' signs move over to the levels
+      const __m256i weights = __m256i(codes ^ 0x80808080);
+      const __m256i signed_levels = _mm256_sign_epi8(__m256i(levels), weights);
+      sums += add_pairs(Shorts(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed_levels)));
+    }
+  }
+#else
+  SHARED_INLINE static Ints add_pairs(Shorts shorts) {
+    return (Ints(Words(shorts) << 16) >> 16) + (Ints(shorts) >> 16);
+  }
+  SHARED_INLINE void add(Words codes, Words levels) {
+    const Words weights = BITS == 4 ? codes : codes ^ 0x80808080;
+    const Shorts pairs = (Shorts(weights << 8) >> 8) * (Shorts(levels << 8) >> 8) +
+                         (Shorts(weights) >> 8) * (Shorts(levels) >> 8);
+    if constexpr (BITS == 4) {
+      settled = false;
+      nibble_sums += pairs;
+    } else {
+      sums += add_pairs(pairs);
+    }
+  }
+#endif
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
+  template <bool>
+  SHARED_INLINE void merge(const Products& other) {
+    sums = add_neighbours(sums, other.sums);
+  }
+  SHARED_INLINE void settle(bool) {}
+#else
+  // Applies `add_neighbours`, to the sums in 16 bits if the result still FITS them.
+  template <bool FITS>
+  SHARED_INLINE void merge(const Products& other) {
+    if constexpr (FITS && BITS == 4) {
+      nibble_sums = add_neighbours(nibble_sums, other.nibble_sums);
+    } else {
+      *this = {add_neighbours(total(), other.total()), Shorts{}, true};
+    }
+  }
+
+  // Follows `add` in straight code, and empties the sums in 16 bits if they are `full`. GCC would
+  // otherwise make all the products before it adds any, and run out of registers.
+  SHARED_INLINE void settle(bool full) {
+    if (full) *this = {total(), Shorts{}, true};
+#if defined(__AVX2__)
+    if (full || BITS == 8) {
+      asm("" : "+x"(sums));
+    } else {
+      asm("" : "+x"(nibble_sums));
+    }
+#endif
+  }
+#endif
+};
+
+}  // namespace
+}  // namespace localmla
