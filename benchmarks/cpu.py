@@ -1,6 +1,10 @@
-"""Times localmla and llama.cpp on the CPU by turns, since a shared machine's speed drifts.
+"""Times localmla and llama.cpp on the CPU, on the same GGUF files and by turns.
 
-python -m benchmarks.cpu --llama-bench PATH --granite FILE.gguf --v2-lite FILE.gguf
+A shared machine's speed drifts, so only runs that alternate can be compared.
+
+python -m benchmarks.cpu --llama-bench PATH FILE.gguf...
+
+To hold both to AVX2, set LOCALMLA_INSTRUCTION_SET=avx2 and name a llama-bench built for it.
 """
 
 import argparse
@@ -8,55 +12,57 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from tests.support.published import SHAPES
-
-TURNS = 5
+PHASES = "prefill", "decode"
 
 
 def output_of(*command: object) -> dict:
     return json.loads(
-        subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+        subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout
     )
 
 
-def compare(name: str, model: list, peer: list, prompt: int, tokens: int, threads: int) -> None:
-    ours, theirs = [], []
-    for _ in range(TURNS):
-        work = ["--prompt-tokens", prompt, "--tokens", tokens, "--threads", threads, "--repeats", 2]
-        run = output_of(
-            sys.executable, "-m", "localmla", "bench", *model, *work, "--device", "cpu", "--json"
-        )
-        ours.append((run["prefill_tps"], run["decode_tps"]))
-        runs = output_of(*peer, "-p", prompt, "-n", tokens, "-t", threads, "-r", 2, "-o", "json")
-        theirs.append(tuple(run["avg_ts"] for run in runs))
-    for index, phase in enumerate(("prefill", "decode")):
-        sides = [sorted(run[index] for run in side) for side in (ours, theirs)]
+def our_speeds(model: object, options: argparse.Namespace) -> list[float]:
+    work = ["--prompt-tokens", options.prompt_tokens, "--tokens", options.tokens]
+    how = ["--threads", options.threads, "--repeats", 2, "--device", "cpu", "--json"]
+    run = output_of(sys.executable, "-m", "localmla", "bench", model, *work, *how)
+    return [run[f"{phase}_tps"] for phase in PHASES]
+
+
+def their_speeds(file: Path, options: argparse.Namespace) -> list[float]:
+    work = ["-p", options.prompt_tokens, "-n", options.tokens, "-t", options.threads]
+    runs = output_of(options.llama_bench, "-m", file, *work, "-ngl", 0, "-r", 2, "-o", "json")
+    return [run["avg_ts"] for run in runs]
+
+
+def compare(file: Path, options: argparse.Namespace) -> None:
+    model = options.model or file
+    turns = [
+        (our_speeds(model, options), their_speeds(file, options)) for _ in range(options.turns)
+    ]
+    for index, phase in enumerate(PHASES):
+        sides = [sorted(run[index] for run in side) for side in zip(*turns, strict=True)]
         shown = (
             f"{statistics.median(side):.1f} ({side[0]:.1f} to {side[-1]:.1f})" for side in sides
         )
         ratio = statistics.median(sides[0]) / statistics.median(sides[1])
-        print(f"| {name}, {phase} | {' | '.join(shown)} | {ratio:.2f} |", flush=True)
+        print(f"| {file.stem}, {phase} | {' | '.join(shown)} | {ratio:.2f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--llama-bench", required=True)
-    parser.add_argument("--granite")
-    parser.add_argument("--v2-lite")
+    parser.add_argument("--model", help="what localmla runs in place of the file")
     parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
+    parser.add_argument("--prompt-tokens", type=int, default=512)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
     print("| Work | localmla | llama.cpp | Ratio |")
-    if arguments.granite:
-        peer = [arguments.llama_bench, "-m", arguments.granite]
-        compare("Granite", ["granite-moe-1b"], peer, 512, 64, arguments.threads)
-    if arguments.v2_lite:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(SHAPES["v2-lite"]))
-            peer = [arguments.llama_bench, "-m", arguments.v2_lite]
-            compare("V2-Lite shape", [folder, "--random-weights"], peer, 256, 32, arguments.threads)
+    for file in options.files:
+        compare(file.absolute(), options)
 
 
 if __name__ == "__main__":

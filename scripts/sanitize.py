@@ -21,6 +21,8 @@ FLAGS = [
 ]
 TESTS = [
     "tests/faults/test_hostile_models.py",
+    "tests/faults/test_hostile_blocks.py",
+    "tests/faults/test_hostile_fp4.py",
     "tests/kernels",
     "tests/engine/test_offload.py::test_no_forecast_changes_a_bit_of_the_answer",
     "-k",

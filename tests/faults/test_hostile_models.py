@@ -36,7 +36,7 @@ _SIZES = (
     *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"),
 )
 # With another size, these may be a sound matrix in another of the config's schemes.
-_SHAPES_TELL_THE_SCHEME = ("weight_scale", "weight_packed", "scales", "qweight", "absmax")
+_SHAPES_TELL_THE_SCHEME = ("weight_scale", "weight_packed", "scale", "scales", "qweight", "absmax")
 
 
 def exercise(folder, random):

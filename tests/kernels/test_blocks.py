@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from localmla.engine.kernels.weights import FeedForward, Routing
 from localmla.formats.blocks import BLOCKS
 from localmla.formats.format import Format
 from localmla.formats.matrix import Joined, Matrix
@@ -115,3 +116,20 @@ def test_feed_forward(backend, mix, tokens):
     dense, width, kinds = MLPS[mix]
     experts = [True, True, False, True], width, [formats(*kind) for kind in kinds]
     check_feed_forward(backend, tokens, 256, (160, [formats(*dense)]), experts, top_k=2)
+
+
+@pytest.mark.parametrize("groups", [1, 5, 8, 15])
+@pytest.mark.parametrize("down", ["q6_k", "iq3_xxs", "nvfp4"])
+def test_an_expert_that_is_shared_with_a_gpu_inside_a_block(backend, down, groups):
+    """The CPU leaves out so many groups of 32 hidden columns."""
+    if backend.triton:
+        pytest.skip("this is the CPU's side of the mailbox")
+    experts = parts.mlps([True], 256, 512, [formats("q4_k", "q8_0", down)], "cpu")
+    block = FeedForward(parts.norm(256, "cpu"), "silu", 1.0, None, experts)
+    x, whole = torch.randn(1, 256), Routing(torch.zeros(1, 1).int(), torch.ones(1, 1))
+    actual, expected = torch.zeros_like(x), x.clone()
+    shared = whole._replace(experts=whole.experts + (groups << 16))
+    backend.kernels.add_feed_forward_of(actual, x, block, shared)
+    experts.matrices(0)[0].matrices[1].codes[: 32 * groups] = 0  # up's rows
+    backend.reference(1).add_feed_forward(expected, block, whole)
+    assert worst_row_error(actual, expected - x) < 0.005
