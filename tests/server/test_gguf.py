@@ -83,3 +83,10 @@ def test_a_served_name_follows_its_app_and_nothing_else(serve, apps, home):
     assert who(port, "three") == "blobs" and len(port.workers) == 2
     next(apps.ollama_folder.rglob("latest")).unlink()
     assert "not installed" in port.call(COMPLETIONS, {"model": "", "prompt": "a"}).refusal(404)
+
+
+def test_a_base_goes_with_the_served_file_alone(apps, tmp_path):
+    apps.ollama("qwen3/30b", model())
+    names = Names(str(write(model(), tmp_path / "tiny.gguf")), [("fast", None)], tmp_path)
+    bases = [names.find(name).source.base for name in ("", "tiny", "fast", "qwen3:30b")]
+    assert bases == [tmp_path, tmp_path, tmp_path, None]

@@ -13,6 +13,8 @@ from localmla.tui.backends.backend import Offer
 from localmla.tui.drawing.lines import one_line
 from localmla.tui.screens.dialogs import Dialog
 
+_NAME_WIDTH = 32  # what the other columns leave of a terminal of 80
+
 
 class Models(Dialog[str]):
     # The table would scroll sideways with these.
@@ -44,7 +46,9 @@ class Models(Dialog[str]):
             download = show_file_size(offer.download_bytes) if offer.download_bytes else place
             runs = "no" if offer.problem else offer.runs
             cells = [f"{show_file_size(offer.size_bytes):>8}", f"{download:>9}", runs]
-            name = Text.assemble(mark, " ", one_line(offer.name))
+            name = Text.assemble(
+                mark, " ", one_line(_shortened(offer.name) if is_local else offer.name)
+            )
             table.add_row(name, *map(Text, cells if is_local else ()))
         ranks = [(offer.name == self._current, offer.recommended) for offer in offers]
         table.move_cursor(row=ranks.index(max(ranks)))
@@ -54,7 +58,9 @@ class Models(Dialog[str]):
         self._table.move_cursor(row=row % len(self._offers))
 
     def on_data_table_row_highlighted(self, event: DataTable.RowHighlighted) -> None:
-        self._about.update(one_line(self._offers[event.cursor_row].about))
+        offer = self._offers[event.cursor_row]
+        is_cut = _shortened(offer.name) != offer.name
+        self._about.update(one_line(f"{offer.name} · {offer.about}" if is_cut else offer.about))
 
     def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
         """One that cannot run would only cost the loaded model its place."""
@@ -62,3 +68,12 @@ class Models(Dialog[str]):
             self.notify(one_line(f"{offer.name} cannot run. {offer.problem}").plain, markup=False)
         else:
             self.dismiss(offer.name)
+
+
+def _shortened(name: str) -> str:
+    """The publisher goes first, and then the middle: the end tells the type."""
+    if len(name) <= _NAME_WIDTH:
+        return name
+    if len(tail := name.rpartition("/")[2]) + 2 <= _NAME_WIDTH:
+        return f"…/{tail}"
+    return tail if len(tail) <= _NAME_WIDTH else f"{tail[: _NAME_WIDTH - 13]}…{tail[-12:]}"
