@@ -8,13 +8,12 @@
 namespace localmla {
 namespace {
 
-// `panel` is rows of UnpackedChunks on their side. It is summed in 16 bits for RUN quads of
-// columns.
+// `panel` is rows of UnpackedChunks on their side. Their numbers are at most LARGEST.
 template <int SPAN, int LARGEST, int TOKENS>
 [[gnu::noinline]] void multiply_block_panel(const PanelColumn* panel, size_t groups,
                                             const void* const* operands, Rows out, int rows) {
   constexpr int SPANS = ROUNDING_GROUP / SPAN, QUADS = SPAN / 4;
-  constexpr int RUN = smaller(QUADS, most_products(LARGEST));
+  constexpr int RUN = smaller(QUADS, most_products(LARGEST));  // quads to a sum in 16 bits
   constexpr int CHUNK_GROUPS = CHUNK_COLUMNS / ROUNDING_GROUP;
   Floats sums[TOKENS][PANEL_VECTORS] = {};
   for (size_t g = 0; g < groups; ++g) {

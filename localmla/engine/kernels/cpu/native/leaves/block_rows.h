@@ -10,7 +10,7 @@
 namespace localmla {
 namespace {
 
-constexpr size_t LARGEST_CODEC_BYTES = 320;
+constexpr size_t LARGEST_CODEC_BYTES = 320;  // of a BlockCodec with its members
 
 // Codecs read whole chunks, so from a row that ends inside one they read on into the next rows.
 // What they find there meets no activation. The last rows are read from a copy with room after it.

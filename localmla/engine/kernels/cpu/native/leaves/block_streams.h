@@ -40,6 +40,36 @@ struct ChunkOperand {
   return chunks;
 }
 
+// `fours` each hold four vectors after two rounds of `add_neighbours`, so a lane has the sum of 16
+// columns, and vector `v` has place `v` in every 128 bits. `out` gets the sums of spans, in order.
+template <int SPAN>
+SHARED_INLINE void sort_into_spans(const Ints* fours, EightInts* out) {
+#if defined(__AVX512VNNI__)
+  const Ints sixteenths = SPAN == 16 ? LANE : LANE % 8 * 2 + LANE / 8;
+  const __m512i places = __m512i(sixteenths % 4 * 4 + sixteenths / 4);
+  const __m512i sorted = _mm512_maskz_permutexvar_epi32(-1, places, __m512i(fours[0]));
+  const auto low = EightInts(_mm512_maskz_extracti64x4_epi64(-1, sorted, 0));
+  const auto high = EightInts(_mm512_maskz_extracti64x4_epi64(-1, sorted, 1));
+  out[0] = SPAN == 16 ? low : low + high;
+  if constexpr (SPAN == 16) out[1] = high;
+#elif defined(__AVX2__)
+  const __m256i a = __m256i(fours[0]), b = __m256i(fours[1]);
+  if constexpr (SPAN == 16) {
+    const __m256i places = __m256i(LANE % 2 * 4 + LANE / 2);
+    out[0] = EightInts(_mm256_permutevar8x32_epi32(a, places));
+    out[1] = EightInts(_mm256_permutevar8x32_epi32(b, places));
+  } else {
+    out[0] = EightInts(_mm256_blend_epi32(a, b, 0xf0)) +
+             EightInts(_mm256_permute2x128_si256(a, b, 0x21));
+  }
+#else
+  Ints* halves = reinterpret_cast<Ints*>(out);
+  for (int i = 0; i < CHUNK_COLUMNS / SPAN / 4; ++i) {
+    halves[i] = SPAN == 16 ? fours[i] : add_neighbours(fours[2 * i], fours[2 * i + 1]);
+  }
+#endif
+}
+
 // `add_neighbours` is applied to `product(i)` for COUNT vectors from `first` on, until one is left.
 template <int LARGEST, int COUNT, class Product>
 SHARED_INLINE auto merged_products(const Product& product, int first) {
@@ -73,22 +103,23 @@ SHARED_INLINE void span_products(const C& codec, const Numbers& numbers, const W
   sort_into_spans<C::SPAN>(fours, out);
 }
 
-// The tokens of SEVERAL share the unpacking, and each goes through the very sums that it would
-// alone.
+// SEVERAL tokens share the unpacking, and each goes through the very sums that it would alone.
 template <class C, bool SEVERAL>
 [[gnu::flatten, gnu::noinline]] void stream_blocks(const BlockRows rows,
                                                    const ChunkOperand* operands, const Rows out) {
   constexpr int EIGHTS = CHUNK_COLUMNS / C::SPAN / 8, MOST = SEVERAL ? MOST_STREAMED : 1;
   const int tokens = SEVERAL ? out.count : 1;
-  Floats totals[MOST][LANES] = {};
+  constexpr unsigned BAND = 32;  // rows whose lanes are added up at one go
+  EightFloats totals[MOST][BAND] = {};
   RowReader<C> reader(rows, 0);
   for (int row = 0; row < rows.count; ++row) {
     EightFloats sums[MOST] = {};
     const ChunkOperand* x = operands;
     reader.read_row([&](int number, const C& codec) {
       Bytes shared[CHUNK_VECTORS];
-      if (SEVERAL)
+      if constexpr (SEVERAL) {
         unrolled<CHUNK_VECTORS>([&](int i) { shared[i] = codec.unpack(i * VECTOR_BYTES); });
+      }
       auto numbers = [&](int i) { return SEVERAL ? shared[i] : codec.unpack(i * VECTOR_BYTES); };
       Scales eights[EIGHTS];
       unrolled<EIGHTS>([&](int i) { eights[i] = codec.scales_of(8 * i); });
@@ -107,12 +138,13 @@ template <class C, bool SEVERAL>
         });
       }
     });
-    const int place = unsigned(row) % LANES;
+    const int place = row % BAND;
 #pragma GCC unroll 1
     for (int t = 0; t < tokens; ++t) {
-      totals[t][place] = to_lanes(sums[t]);
-      if (place == LANES - 1 || row == rows.count - 1)
+      totals[t][place] = sums[t];
+      if (place == BAND - 1 || row == rows.count - 1) {
         store_sums(out[t] + row - place, totals[t], place + 1);
+      }
     }
   }
 }

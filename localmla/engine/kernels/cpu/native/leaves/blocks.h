@@ -1,4 +1,4 @@
-// The leaves for ggml's block types. They are a unit of their own, which compiles beside the rest.
+// The leaves for ggml's block types. They compile apart from the other leaves, and in parallel.
 #pragma once
 
 #include "../types.h"

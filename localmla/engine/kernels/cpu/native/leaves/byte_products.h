@@ -6,6 +6,22 @@
 namespace localmla {
 namespace {
 
+template <int FIRST, int... I>
+SHARED_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, I...>) {
+  return Floats{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2 + FIRST]...};
+}
+
+// In every four lanes, the sums of neighbouring lanes: two from `a`, then two from `b`.
+template <class Vector>
+SHARED_INLINE Vector add_neighbours(Vector a, Vector b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return vpaddq_s32(a, b);
+#else
+  return Vector(alternate<0>(Floats(a), Floats(b), EachLane{})) +
+         Vector(alternate<1>(Floats(a), Floats(b), EachLane{}));
+#endif
+}
+
 // Whether `Products<8>` needs no `levels_sum`, as it multiplies signed bytes.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool WHOLE_BYTES_SHED_OFFSET = false;
@@ -13,15 +29,15 @@ constexpr bool WHOLE_BYTES_SHED_OFFSET = false;
 constexpr bool WHOLE_BYTES_SHED_OFFSET = true;
 #endif
 
-// `Products<4>` also takes codes up to 127, but where it sums in 16 bits, only so many times.
+// `Products<4>` also takes codes up to 127. Where it sums in 16 bits, only so many calls of `add`
+// fit.
 constexpr int most_products([[maybe_unused]] int largest_code) {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
   return 8;
 #else
-  return largest_code < 16 || largest_code > 127 ? 8
-         : largest_code < 32                     ? 4
-         : largest_code < 64                     ? 2
-                                                 : 1;
+  int most = 8;
+  while (largest_code < 128 && most * largest_code > 127) most /= 2;
+  return most;
 #endif
 }
 

@@ -44,7 +44,7 @@ SHARED_INLINE Bytes join(const Source& sixteen) {
 #endif
 }
 
-// Each byte picks, by its place below 16, from the same sixteenth of `table`.
+// Each byte picks, by its place below 16, from its own 16 bytes of `table`.
 SHARED_INLINE Bytes pick(Bytes table, Bytes places) {
 #if defined(__AVX512VNNI__)
   return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(places)));
@@ -77,8 +77,7 @@ SHARED_INLINE Words repeat_runs(Words runs, std::integer_sequence<int, I...>) {
 }
 
 // The fields of `BITS` bits for the columns from `column` on, moved up to bit `TO`. A run of `RUN`
-// bytes holds `RUN` columns in its lowest fields, then the next `RUN` columns above them, and so
-// on.
+// bytes holds `RUN` columns in its lowest fields, the next `RUN` above them, and so on.
 template <int BITS, int RUN, int TO = 0>
 SHARED_INLINE Bytes bit_field(const uint8_t* runs, unsigned column) {
   constexpr int PLANES = 8 / BITS;

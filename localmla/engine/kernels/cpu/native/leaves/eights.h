@@ -22,10 +22,9 @@ SHARED_INLINE EightWords eight_times(const uint8_t* word) {
   return load<uint32_t>(word) + EightWords{};
 }
 
-// Eight bytes, shorts or words, signed or not.
+// Eight bytes, signed or not, or unsigned shorts.
 template <class Number>
 SHARED_INLINE EightWords eight_of(const uint8_t* from) {
-  if constexpr (sizeof(Number) == 4) return load<EightWords>(from);
 #if defined(__AVX2__)  // GCC would convert each half of the vector apart
   if constexpr (sizeof(Number) == 2) return EightWords(_mm256_cvtepu16_epi32(load<__m128i>(from)));
   const __m128i bytes = _mm_loadu_si64(from);
@@ -74,51 +73,38 @@ SHARED_INLINE EightFloats half_at(const uint8_t* from) {
   return from_eight_halves(load<uint16_t>(from) + EightHalves{});
 }
 
-// `fours` each hold four vectors after two rounds of `add_neighbours`, so a lane has the sum of 16
-// columns, and vector `v` has place `v` in every 128 bits. `out` gets the sums of spans, in order.
-template <int SPAN>
-SHARED_INLINE void sort_into_spans(const Ints* fours, EightInts* out) {
-#if defined(__AVX512VNNI__)
-  const Ints sixteenths = SPAN == 16 ? LANE : LANE % 8 * 2 + LANE / 8;
-  const __m512i places = __m512i(sixteenths % 4 * 4 + sixteenths / 4);
-  const __m512i sorted = _mm512_maskz_permutexvar_epi32(-1, places, __m512i(fours[0]));
-  const auto low = EightInts(_mm512_maskz_extracti64x4_epi64(-1, sorted, 0));
-  const auto high = EightInts(_mm512_maskz_extracti64x4_epi64(-1, sorted, 1));
-  out[0] = SPAN == 16 ? low : low + high;
-  if constexpr (SPAN == 16) out[1] = high;
-#elif defined(__AVX2__)
-  const __m256i a = __m256i(fours[0]), b = __m256i(fours[1]);
-  if constexpr (SPAN == 16) {
-    const __m256i places = __m256i(LANE % 2 * 4 + LANE / 2);
-    out[0] = EightInts(_mm256_permutevar8x32_epi32(a, places));
-    out[1] = EightInts(_mm256_permutevar8x32_epi32(b, places));
-  } else {
-    out[0] = EightInts(_mm256_blend_epi32(a, b, 0xf0)) +
-             EightInts(_mm256_permute2x128_si256(a, b, 0x21));
-  }
+// Each place gets the sum of one vector.
+SHARED_INLINE EightFloats sums_of(const EightFloats (&vectors)[8]) {
+#if defined(__AVX2__)
+  auto pairs = [](EightFloats a, EightFloats b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  };
+  auto four = [&](int i) {
+    return pairs(pairs(vectors[i], vectors[i + 1]), pairs(vectors[i + 2], vectors[i + 3]));
+  };
+  return _mm256_blend_ps(four(0), four(4), 0xf0) + _mm256_permute2f128_ps(four(0), four(4), 0x21);
 #else
-  Ints* halves = reinterpret_cast<Ints*>(out);
-  for (int i = 0; i < CHUNK_COLUMNS / SPAN / 4; ++i) {
-    halves[i] = SPAN == 16 ? fours[i] : add_neighbours(fours[2 * i], fours[2 * i + 1]);
+  const auto* halves = reinterpret_cast<const Floats*>(vectors);
+  Floats sums[2];
+  for (int i = 0; i < 2; ++i) {
+    Floats four[LANES];
+    for (int j = 0; j < LANES; ++j) four[j] = halves[8 * i + 2 * j] + halves[8 * i + 2 * j + 1];
+    sums[i] = sums_of(four);
   }
+  return load<EightFloats>(sums);
 #endif
 }
 
-// Stores the sums of the first `count` vectors.
-[[gnu::noinline]] void store_sums(float* out, Floats (&vectors)[LANES], int count) {
-  store(out, sums_of(vectors), count);
-}
-
-// A vector of this build's width, whose lanes have the same sum.
-SHARED_INLINE Floats to_lanes(EightFloats eight) {
-#if defined(__AVX512VNNI__)
-  return _mm512_maskz_insertf32x8(-1, Floats{}, eight, 0);
-#elif defined(__AVX2__)
-  return eight;
-#else
-  return Floats{eight[0], eight[1], eight[2], eight[3]} +
-         Floats{eight[4], eight[5], eight[6], eight[7]};
-#endif
+// Stores the sums of `count` vectors. There must be room to read on to a multiple of eight.
+[[gnu::noinline]] void store_sums(float* out, const EightFloats* vectors, int count) {
+  for (int first = 0; first < count; first += 8) {
+    const EightFloats sums = sums_of(reinterpret_cast<const EightFloats(&)[8]>(vectors[first]));
+    if (first + 8 <= count) {
+      __builtin_memcpy(out + first, &sums, sizeof sums);
+    } else {
+      for (int i = first; i < count; ++i) out[i] = sums[i - first];
+    }
+  }
 }
 
 }  // namespace

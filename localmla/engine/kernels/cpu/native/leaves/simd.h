@@ -230,20 +230,5 @@ SHARED_INLINE Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * power;
 }
 
-template <int FIRST, int... I>
-SHARED_INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, I...>) {
-  return Floats{(I % 4 < 2 ? a : b)[I / 4 * 4 + I % 2 * 2 + FIRST]...};
-}
-
-// In every 128 bits, the sums of neighbouring lanes: two from `a`, then two from `b`.
-template <class Vector>
-SHARED_INLINE Vector add_neighbours(Vector a, Vector b) {
-#if defined(__ARM_FEATURE_DOTPROD)
-  if constexpr (std::is_same_v<Vector, Ints>) return vpaddq_s32(a, b);
-#endif
-  return Vector(alternate<0>(Floats(a), Floats(b), EachLane{})) +
-         Vector(alternate<1>(Floats(a), Floats(b), EachLane{}));
-}
-
 }  // namespace
 }  // namespace localmla

@@ -32,9 +32,8 @@ constexpr int MINIMUMS = 0;
 //   Bytes unpack(int column) const;
 //   Scales scales_of(int first) const;
 //
-// `unpack` gives a number up to LARGEST for each column from `column` on, and `scales_of` serves
-// the spans of SPAN columns from number `first` on. A weight is `(number - OFFSET) * scale +
-// minimum`.
+// `unpack` gives a number up to LARGEST for each column from `column` on. `scales_of` serves eight
+// spans of SPAN columns, from number `first` on. A weight is `(number - OFFSET) * scale + minimum`.
 template <Element ELEMENT, int SPAN_COLUMNS, int LARGEST_NUMBER, int NUMBER_OF_ZERO>
 struct Unpacks : Chunk {
   static constexpr int SPAN = SPAN_COLUMNS, LARGEST = LARGEST_NUMBER, OFFSET = NUMBER_OF_ZERO;
@@ -50,8 +49,7 @@ struct Unpacks : Chunk {
   static constexpr int DIVISOR = 1;  // 2 if all sizes are even: halved, more products fit 16 bits
   static_assert(LARGEST < 128 || OFFSET == 128, "`Products` takes whole bytes with this offset");
 
-  // For each 32 columns, the fp16 of their block. It lies `at` so many bytes into the block's
-  // scales.
+  // For each 32 columns, the fp16 that lies `at` so many bytes into the scales of their block.
   SHARED_INLINE EightFloats halves_of_blocks(int at) const {
     const uint8_t* first = scales + at;
     if constexpr (SCALE_BYTES == 16) return from_eight_halves(load<EightHalves>(first));

@@ -13,7 +13,7 @@ struct BlockCodec<Element::q2_k> : Unpacks<Element::q2_k, 16, 3, MINIMUMS> {
   SHARED_INLINE Scales scales_of(int first) const {
     const EightWords both = eight_of<uint8_t>(scales + first);
     return {half_at(scales + 16) * to_floats(both & 15),
-            -half_at(scales + 18) * to_floats(both >> 4)};
+            -(half_at(scales + 18) * to_floats(both >> 4))};
   }
 };
 
@@ -30,20 +30,23 @@ struct BlockCodec<Element::q3_k> : Unpacks<Element::q3_k, 16, 7, 4> {
   }
 };
 
-// Scales and minimums have six bits. The first four of each lie in a word of their own. The last
-// four have their low bits in the nibbles of a third word, and their high bits above the first
-// four.
+// Scales and minimums have six bits. The first four of each have a word of their own. The last four
+// have their low bits in the nibbles of a third word, and their high bits above the first four's.
 template <Element ELEMENT, int LARGEST>
 struct SixBitScales : Unpacks<ELEMENT, 32, LARGEST, MINIMUMS> {
   SHARED_INLINE Scales scales_of(int) const {
-    const uint8_t* scales = Chunk::scales;
-    constexpr EightWords LATE = EIGHT / 4, BYTE = EIGHT % 4 * 8;
-    auto six_bits = [&](int word, int nibble) {
-      const EightWords own = eight_times(scales + word), third = eight_times(scales + 12);
-      const EightWords low = (LATE ? third : own) >> (BYTE + LATE * nibble) & (63 - 48 * LATE);
-      return to_floats(low | (own >> (BYTE + 2) & 48 * LATE));
+    // Scalar arithmetic, as the vector units are what limits these types' speed.
+    const uint64_t firsts = load<uint64_t>(this->scales + 4);
+    const uint64_t third = load<uint32_t>(this->scales + 12);
+    const uint64_t early = firsts & 0x3f3f3f3f3f3f3f3f;
+    const uint64_t late =
+        ((third | third >> 4 << 32) & 0x0f0f0f0f0f0f0f0f) | (firsts >> 2 & 0x3030303030303030);
+    const uint64_t multiples[] = {uint32_t(early) | late << 32, early >> 32 | late >> 32 << 32};
+    auto times_half = [&](int i) {
+      return half_at(this->scales + 2 * i) *
+             to_floats(eight_of<uint8_t>(reinterpret_cast<const uint8_t*>(multiples + i)));
     };
-    return {half_at(scales) * six_bits(4, 0), -half_at(scales + 2) * six_bits(8, 4)};
+    return {times_half(0), -times_half(1)};
   }
 };
 
