@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -68,11 +68,6 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         replace_file(folder / MANIFEST, (json.dumps(self.document(), indent=2) + "\n").encode())
-
-
-def version_for(formats: Iterable[Format]) -> int:
-    """Only fp4 needs format 3. Other folders stay open to releases that read up to 2."""
-    return FORMAT_VERSION if any(format.block for format in formats) else 2
 
 
 def format_table(formats: Mapping[Entry, Format]) -> dict[str, Format]:

@@ -12,6 +12,8 @@ from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.settings import Settings
 from localmla.doctor.lockstep import operation_errors
 from localmla.engine.kernels.interface import Kernels
+from localmla.formats.blocks import BLOCKS
+from localmla.formats.format import Format
 from localmla.quant.random_weights import RandomWeights
 from localmla.quant.recipe import Recipe
 from localmla.reporting import Reporter
@@ -53,8 +55,9 @@ _CASES = [
     (_GROUPED, "int4"),
     (_LATENT, "int4"),
     (_PARTIAL_ROPE, "int4"),
-    *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4")),
+    *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4", "GGUF")),
 ]
+_GGUF_TYPES = {"embedding": "q2_k", "head": "q6_k", "attention": "q4_k", "mlp": "iq3_xxs"}
 _PROMPT_TOKENS, _DECODED_TOKENS = 100, 3  # enough for the kernels of long prompts
 # The errors of a sound GPU stay below these. Tensor cores round fp8 products coarsely.
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.04
@@ -90,4 +93,13 @@ def check_kernels(kernels: Kernels, reporter: Reporter) -> list[Difference]:
 
 def _model(config: dict[str, Any], scheme: str) -> RandomWeights:
     architecture = parse_architecture(Settings(config, "the doctor's model"))
+    if scheme == "GGUF":
+        return _Weights(architecture, _gguf_format)
     return _Weights(architecture, functools.partial(Recipe(scheme).format, architecture))
+
+
+def _gguf_format(entry: Entry) -> Format:
+    if entry.role in ("router", "vector"):
+        return Format("float32")
+    element = _GGUF_TYPES.get(entry.role, "mxfp4")
+    return Format.of_blocks("q5_0" if entry.shape[1] % BLOCKS[element].weights else element)

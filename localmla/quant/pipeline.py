@@ -16,11 +16,11 @@ import torch
 from localmla.chat.source import open_chat_source
 from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     MODEL_CARD,
     Manifest,
     format_table,
-    version_for,
 )
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.checkpoint.shards import DamagedError, Span
@@ -226,7 +226,7 @@ class _Run:
         terms, errors = extras.licence_terms(origins), self._journal.errors
         worst = sorted(errors, key=lambda name: (-errors[name], name))[:_REPORTED_ERRORS]
         manifest = Manifest(
-            format_version=version_for(formats.values()),
+            format_version=FORMAT_VERSION,
             recipe=self._wanted.name(self._targets.scheme),
             source=self._source.repository,
             revision=self._source.revision,

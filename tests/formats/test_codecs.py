@@ -15,6 +15,7 @@ from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.options import Options
 from localmla.engine.startup import start_engine
 from localmla.errors import ModelError
+from localmla.formats.blocks import BLOCKS
 from localmla.formats.codecs import CODECS
 from localmla.formats.codecs.base import Codec
 from localmla.formats.codecs.integer import Int4
@@ -66,7 +67,7 @@ def add_element(monkeypatch, name):
 
 def test_every_table_has_every_element():
     assert set(native.Element.__members__) == set(ELEMENTS)
-    assert set(CODECS) == set(gpu_codecs.CODECS) == set(ELEMENTS) - set(get_args(Float))
+    assert {*CODECS, *BLOCKS} == set(gpu_codecs.CODECS) == set(ELEMENTS) - set(get_args(Float))
 
 
 @pytest.mark.parametrize("element", CODECS)

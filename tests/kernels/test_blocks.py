@@ -12,6 +12,10 @@ from tests.kernels.test_experts import check_feed_forward
 from tests.kernels.test_products import check_products
 from tests.support.compare import worst_row_error
 
+# Triton's interpreter is slow. It unpacks every type in the test of embeddings, and multiplies
+# these, which have a minimum, a zero point and a scale for each half between them.
+INTERPRETED = ("q2_k", "q5_0")
+
 
 def formats(*elements):
     return tuple(map(Format.of_blocks, elements))
@@ -31,12 +35,16 @@ def product(kernels, x, matrix):
 @pytest.mark.parametrize("tokens", [1, 3, 11])
 @pytest.mark.parametrize("element", BLOCKS)
 def test_ragged_products(backend, element, tokens):
+    if element not in INTERPRETED or tokens == 3:
+        backend.skip_if_interpreted()
     check_products(backend, tokens, 37, ragged_width(element), *formats(element))
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize("element", ["q2_0", "q5_1", "iq4_nl", "nvfp4", "q6_k"])
 def test_rows_of_one_block(backend, element, tokens):
+    if element != "q2_0":
+        backend.skip_if_interpreted()
     check_products(backend, tokens, 19, BLOCKS[element].weights, *formats(element))
 
 
@@ -49,9 +57,14 @@ def test_published_widths(backend, element, columns, tokens):
 
 @pytest.mark.parametrize("element", BLOCKS)
 def test_an_embedding_is_the_reference_decoding(backend, element):
-    table = parts.matrix(20, ragged_width(element), *formats(element), backend.device)
+    interpreted = backend.triton and backend.device.type == "cpu"
+    width = 2 * BLOCKS[element].weights if interpreted else ragged_width(element)
+    table = parts.matrix(20, width, *formats(element), backend.device)
     tokens = torch.tensor([19, 0, 7, 7, 18], dtype=torch.int32, device=backend.device)
-    assert torch.equal(backend.kernels.embed(table, tokens, 1.0), table.expand()[tokens])
+    # Triton applies a row's factor to the scale, as ModelOpt does. The reference applies it last.
+    last_bit = 2**-22 if backend.triton and table.format.block.row_factor else 0
+    actual, expected = backend.kernels.embed(table, tokens, 1.0), table.expand()[tokens]
+    assert torch.allclose(actual, expected, rtol=last_bit, atol=0)
 
 
 @pytest.mark.parametrize("element", BLOCKS)
@@ -83,6 +96,8 @@ def test_the_largest_sums_do_not_overflow(backend, element):
 @pytest.mark.parametrize("tokens", [1, 6])
 @pytest.mark.parametrize("element", ["q4_k", "q8_0", "iq3_xxs", "nvfp4"])
 def test_zeros_stay_zeros_and_a_nan_stays_in_its_token(backend, element, tokens):
+    if element != "q4_k":
+        backend.skip_if_interpreted()
     matrix = parts.matrix(8, 256, *formats(element), backend.device)
     x = torch.zeros(tokens, 256, device=backend.device)
     assert not product(backend.kernels, x, matrix).any()
@@ -93,6 +108,7 @@ def test_zeros_stay_zeros_and_a_nan_stays_in_its_token(backend, element, tokens)
 
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_queries_keys_and_values_of_different_types(backend, tokens):
+    backend.skip_if_interpreted()
     heights = zip((*formats("iq2_s", "q4_k", "q8_0"), parts.INT8), (35, 18, 7, 5), strict=True)
     joined = Joined(tuple(parts.matrix(rows, 256, f, backend.device) for f, rows in heights))
     x, norm = torch.randn(tokens, 256, device=backend.device), parts.norm(256, backend.device)
@@ -113,6 +129,8 @@ MLPS = {
 @pytest.mark.parametrize("tokens", [1, 3, 13])
 @pytest.mark.parametrize("mix", MLPS)
 def test_feed_forward(backend, mix, tokens):
+    if mix != "q4_k_m" or tokens == 3:
+        backend.skip_if_interpreted()
     dense, width, kinds = MLPS[mix]
     experts = [True, True, False, True], width, [formats(*kind) for kind in kinds]
     check_feed_forward(backend, tokens, 256, (160, [formats(*dense)]), experts, top_k=2)

@@ -14,6 +14,8 @@ import pytest
 from filelock import FileLock
 
 import localmla
+from localmla.formats.blocks import BLOCKS
+from localmla.sizes import KIB
 from tests.support.cli import environment
 from tests.support.pins import ROOT, pinned_versions
 
@@ -34,10 +36,11 @@ MODELS = {
         "minimax-m2",
     ],
     89: ["v2-lite fp8 spill", "glm-4.5-air"],
-    90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache biases"],
+    90: ["glm-4.7-flash gptq spill", "qwen3-30b-a3b fp8-cache biases", "v2-lite q4_k_m"],
     120: ["glm-4.7-flash mixed spill mtp", "mixtral w8a8"],
 }
-RARE = {"_sort_columns", "_add_bias"}  # for act-order GPTQ, and an output projection's bias
+# For act-order GPTQ, an output projection's bias, and MLA from a GGUF file.
+RARE = {"_sort_columns", "_add_bias", "_join_kv_up"}
 # A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.
 LATER_EXTRAS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]
 DESKTOP_CARDS = (86, 89, 120)
@@ -76,3 +79,16 @@ def test_all_kernels_fit(triton_version, capability, tmp_path):
         assert not [k for k in report["kernels"] if k["shared_bytes"] > report["limit"]], model
         compiled |= {kernel["name"] for kernel in report["kernels"]}
     assert EVERY_KERNEL - compiled == (set() if capability == 90 else RARE)
+
+
+@pytest.mark.parametrize("triton_version", sorted({triton.__version__, *pinned_versions("triton")}))
+def test_every_ggml_type_compiles_with_coalesced_loads(triton_version, tmp_path):
+    variables = environment(
+        TRITON_CACHE_DIR=str(tmp_path), PYTHONPATH=search_path_for(triton_version)
+    )
+    program = [sys.executable, "-m", "tests.kernels.compile_blocks"]
+    needs = json.loads(subprocess.check_output(program, env=variables))
+    assert set(needs["decode"]) == {*BLOCKS, "int4"}
+    # More would mean that weights pass through shared memory, on the way to another layout.
+    assert max(needs["decode"].values()) <= 2 * KIB
+    assert max(needs["prefill"].values()) <= 99 * KIB

@@ -47,6 +47,8 @@ def check_both_forms(rig, tolerance=0.02):
     ],
 )
 def test_split_halves(backend, spec, keys, values):
+    if keys != "q8_0":
+        backend.skip_if_interpreted()
     check_both_forms(split_rig(backend, spec, keys, values))
 
 
@@ -64,5 +66,7 @@ def test_published_shapes(backend, spec):
 
 @pytest.mark.parametrize(("element", "rank"), [("q4_k", 256), ("q5_1", 96), ("iq2_xs", 256)])
 def test_a_whole_kv_up(backend, element, rank):
+    if element != "q5_1":
+        backend.skip_if_interpreted()
     spec = latent(2, rank, 24, 8, 40)
     check_both_forms(Rig(backend, spec, "bfloat16", 256, format_of(element)))

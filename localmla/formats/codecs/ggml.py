@@ -58,6 +58,7 @@ def has_finite_scales(element: str, scales: Tensor) -> bool:
     if block.row_factor:
         return bool(row_factors(scales).isfinite().all())
     shorts = by_block.view(np.uint16)
+    halves: list[NDArray[np.integer]]
     if element == "iq1_m":
         halves = [shorts[..., 3] & 0xF000 | shorts[..., 2] >> 4 & 0x0F00]  # its exponent's nibbles
     else:
@@ -97,7 +98,7 @@ def _set_factors(element: str, blocks: Octets, factors: NDArray[np.float64]) -> 
         blocks[:, :4] = scales.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
     elif element == "iq1_m":
         shorts = blocks.view(np.uint16)[:, -4:]
-        shorts[:] = shorts & 0x0FFF | halves[:, None] >> np.arange(0, 16, 4, np.uint16) << 12
+        shorts[:] = shorts & 0x0FFF | halves[:, None] >> np.array([0, 4, 8, 12], np.uint16) << 12
     for at in block.halves:
         at += len(block.codes) * (at >= block.codes.start)
         blocks.view(np.uint16)[:, at // 2] = halves
@@ -118,7 +119,7 @@ def _by_block(element: str, scales: Tensor) -> Octets:
     """A `[rows, blocks, bytes]` view, without the rows' factors."""
     block = BLOCKS[element]
     width = scales.shape[1] - _FACTOR_BYTES * block.row_factor
-    return scales[:, :width].unflatten(1, (-1, block.scale_bytes)).numpy()
+    return scales.numpy()[:, :width].reshape(len(scales), -1, block.scale_bytes)
 
 
 def _copy_runs(target: Octets, source: Octets) -> None:
