@@ -1,5 +1,6 @@
 """Stands in for NVIDIA's two libraries, on a computer with a slow card and a fast one."""
 
+import importlib
 import os
 import sys
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ def _cuda_order():
 
 
 def fit_two_cards(monkeypatch):
+    importlib.import_module("localmla.platform.cuda")  # which needs the real bindings
     driver = SimpleNamespace(
         cuInit=lambda _: (0 if _cuda_order() else 100,),
         cuDeviceGet=lambda number: (0, _cuda_order()[number]),

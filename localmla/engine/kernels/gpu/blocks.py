@@ -20,7 +20,8 @@ def unpack_groups(
     GROUPS: tl.constexpr = W.group // 32
     blocks, rows = groups // GROUPS, rows[None, :, None]
     codes = (matrix[0] + blocks * (W.block_bytes // 4))[:, None, None] + rows * (W.row_bytes // 4)
-    row_scales = (matrix[1] + 0 * groups)[:, None, None] + rows * W.row_scale_bytes
+    none = tl.minimum(groups, 0)  # were it a known 0, a row's own loads would lose their layout
+    row_scales = (matrix[1] + none)[:, None, None] + rows * W.row_scale_bytes
     place = Place(
         codes.to(tl.pointer_type(tl.uint8)),
         row_scales + blocks[:, None, None] * W.block_scale_bytes,
