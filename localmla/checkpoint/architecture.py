@@ -8,7 +8,10 @@ from localmla.checkpoint.cache_specs import CacheSpec
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.rope import LongRope, Rope
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+# gpt-oss's: with the gate at most the limit, and up within it on both sides, the result is
+# (up + 1) * gate * sigmoid(alpha * gate). The other activations give activation(gate) * up.
+SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
 
 
 @dataclass(frozen=True)

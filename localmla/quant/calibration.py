@@ -14,7 +14,7 @@ from localmla.chat.encoder import Encoder
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, MlpEntries
 from localmla.checkpoint.reader import Checkpoint, WeightSource
-from localmla.engine.kernels.reference import ACTIVATIONS, normalize
+from localmla.engine.kernels.reference import gated, normalize
 from localmla.engine.kernels.weights import Routing
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
@@ -157,7 +157,7 @@ class _Layer:
             inputs = normalize(x, block.norm)
             if gate_up is not None:
                 gate, up = (inputs @ gate_up.T).chunk(2, 1)
-                inputs = ACTIVATIONS[block.activation](gate).mul_(up)
+                inputs = gated(block.activation, gate, up)
             # An error counts against the size of the residual that it is added to.
             weights = shares[some] / (x.square().mean(1) + block.norm.eps)
             moments.add(inputs.mul_(weights.sqrt_()[:, None]))

@@ -25,10 +25,25 @@ class GroupedAttention(MixerSpec):
     window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
+    output_gate: bool = False  # each head of `q_proj` is `[query | gate]`
+    sinks: bool = False  # each head has one more logit in its softmax, which has no value
+    value_norm: bool = False  # each head's value passes an RMS norm with no weight
+    keys_as_values: bool = False  # no `v_proj`: a value starts as its key, before norm and rope
+
+    @property
+    def heights(self) -> dict[str, int]:
+        """Of the matrices that read the layer's input."""
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        heights = {"q_proj": queries * (1 + self.output_gate), "k_proj": keys}
+        return heights if self.keys_as_values else heights | {"v_proj": keys}
+
+    @property
+    def qkv_width(self) -> int:
+        return sum(self.heights.values())
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
         queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
-        heights = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        heights = self.heights
         shapes: dict[str, Shape] = {name: (rows, hidden) for name, rows in heights.items()}
         if self.qkv_bias:
             shapes |= {f"{name}.bias": (rows,) for name, rows in heights.items()}
@@ -36,6 +51,8 @@ class GroupedAttention(MixerSpec):
             shapes["q_norm.weight"] = shapes["k_norm.weight"] = (self.head_width,)
         elif self.qk_norm == "all heads":
             shapes |= {"q_norm.weight": (queries,), "k_norm.weight": (keys,)}
+        if self.sinks:
+            shapes["sinks"] = (self.heads,)
         shapes["o_proj"] = (hidden, queries)
         if self.output_bias:
             shapes["o_proj.bias"] = (hidden,)
@@ -43,7 +60,7 @@ class GroupedAttention(MixerSpec):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return "q_proj", "k_proj", "v_proj"
+        return tuple(self.heights)
 
     @property
     def caches(self) -> tuple[PagedSpec]:
@@ -55,7 +72,7 @@ class GroupedAttention(MixerSpec):
 
     @property
     def workspace_bytes_per_token(self) -> int:
-        return (12 * self.heads + 8 * self.kv_heads) * self.head_width
+        return ((12 + 4 * self.output_gate) * self.heads + 8 * self.kv_heads) * self.head_width
 
 
 @dataclass(frozen=True)

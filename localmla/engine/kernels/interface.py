@@ -3,18 +3,22 @@
 Activations are `[tokens, features]` with unit stride along features. The residual is float32.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from localmla.engine.cache.pages import PagedCache
+from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    DeltaHeads,
     FeedForward,
     GroupedHeads,
     LatentHeads,
     Norm,
+    PostNorms,
     Router,
     Routing,
 )
@@ -25,6 +29,7 @@ NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
 BANNED = -1e30  # the logit of a token that is not allowed
 ROUNDING_GROUP = 32  # activations that share a scale when rounded to int8
 ROUNDING_BLOCK = 128  # the same for tensor cores: an outlier coarsens only its own block
+UNIT_EPS = 1e-6  # under the root of the length that divides the delta rule's queries and keys
 
 
 def tensor_core_type(format: Format, capability: int) -> str | None:
@@ -48,7 +53,7 @@ class Kernels(Protocol):
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         """`scale * table[tokens]`, in float32."""
 
-    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         """`norm(x) @ matrix.T`, in float32."""
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
@@ -56,6 +61,15 @@ class Kernels(Protocol):
 
     def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
         """`residual += scale * bias`."""
+
+    def add_normed(self, residual: Tensor, outputs: Sequence[Tensor], norms: PostNorms) -> None:
+        """`residual = scale * (residual + total(y))`.
+
+        `y` is the one output, or with `parts` the sum of the two, each through its norm.
+        """
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        """`logits = limit * tanh(logits / limit)`. One that is not finite becomes NaN."""
 
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
@@ -65,7 +79,15 @@ class Kernels(Protocol):
     def grouped_attention(
         self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        """Add the bias, norm and rotate queries and keys, cache keys and values, then attend."""
+        """Add the bias, norm and rotate queries and keys, cache keys and values, then attend.
+
+        `qkv` follows `spec.heights`. The sigmoid of its gates multiplies the result.
+        """
+
+    def gated_delta(
+        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        """From `[q | k | v | z | b | a]` to `[tokens, values]`: convolve, recur, norm and gate."""
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         """Pick each token's experts, and count the picks in `router.usage`."""
@@ -74,6 +96,9 @@ class Kernels(Protocol):
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
         """`residual += block(residual)`, leaving out the experts that are held elsewhere."""
+
+    def feed_forward(self, x: Tensor, block: FeedForward, routing: Routing | None) -> Tensor:
+        """`block(x)` in two parts, `[dense and experts, tokens, hidden]`. An absent part is 0."""
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         """Draw an int32 token for each row, by its row of `Sampling.params`.

@@ -2,35 +2,43 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from localmla.checkpoint.architecture import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
+from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.rope import Rope
 from localmla.engine.cache.pages import FP8_MAX, PagedCache
+from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import PADDING, Batch, Span
 from localmla.engine.kernels.interface import (
     BANNED,
     NOT_FINITE,
     ROUNDING_BLOCK,
     ROUNDING_GROUP,
+    UNIT_EPS,
     tensor_core_type,
 )
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    DeltaHeads,
+    ExpertBiases,
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    Mlps,
     Norm,
+    PostNorms,
     Router,
     Routing,
 )
 from localmla.formats.matrix import Joined, Matrix, Projection
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -53,14 +61,23 @@ class ReferenceKernels:
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return table[tokens].expand() * scale
 
-    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
-        return self._multiply(normalize(x, norm), matrix)
+    def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
+        return self._multiply(normalize(x, norm) if norm else x.float(), matrix)
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         residual += scale * self._multiply(x.float(), matrix)
 
     def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
         residual += scale * bias
+
+    def add_normed(self, residual: Tensor, outputs: Sequence[Tensor], norms: PostNorms) -> None:
+        if norms.parts:
+            outputs = [normalize(*pair) for pair in zip(outputs, norms.parts, strict=True)]
+        residual += normalize(torch.stack(tuple(outputs)).sum(0), norms.total)
+        residual *= norms.scale
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        logits.copy_(torch.where(logits.isfinite(), limit * (logits / limit).tanh(), torch.nan))
 
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
@@ -88,23 +105,54 @@ class ReferenceKernels:
         spec, angles = heads.spec, heads.rope_table[batch.positions]
         if heads.bias is not None:
             qkv = qkv + heads.bias
-        qkv = qkv.unflatten(1, (-1, spec.head_width))
-        queries, keys, values = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        parts = qkv.split(list(spec.heights.values()), 1)
+        queries, keys, values = (parts[i].unflatten(1, (-1, spec.head_width)) for i in (0, 1, -1))
+        if spec.output_gate:
+            queries, gates = queries[:, 0::2], queries[:, 1::2]
         queries = _rotate(_normalize_heads(queries, heads.query_norm), spec.rope, angles)
         keys = _rotate(_normalize_heads(keys, heads.key_norm), spec.rope, angles)
-        _store(cache, batch, (keys, values))
+        _store(cache, batch, (keys, _normalize_heads(values, heads.value_norm)))
         outputs = []
         for span in batch.spans:
             keys, values = (
                 part.repeat_interleave(spec.heads // spec.kv_heads, 1)
                 for part in _load(cache, batch, span, spec.window)
             )
-            outputs.append(_attend(queries[span.rows], keys, values, spec.scale, spec.window))
-        return torch.cat(outputs)
+            outputs.append(
+                _attend(queries[span.rows], keys, values, spec.scale, spec.window, heads.sinks)
+            )
+        mixed = torch.cat(outputs)
+        return mixed * gates.flatten(1).sigmoid() if spec.output_gate else mixed
+
+    def gated_delta(
+        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        spec, (histories, memories) = heads.spec, cache.tensors
+        qkv, z, b, a = projected.split([spec.channels, *spec.parts[3:]], 1)
+        strengths, keeps = (
+            b.sigmoid(),
+            (heads.decay * functional.softplus(a + heads.step_bias)).exp(),
+        )
+        outputs = []
+        for span in batch.spans:
+            read, write = int(batch.state_reads[span.row]), int(batch.state_writes[span.row])
+            inputs = torch.cat((histories[read], qkv[span.rows]))
+            taps = (tap * inputs[lag : lag + span.size] for lag, tap in enumerate(heads.taps))
+            q, k, v = functional.silu(functools.reduce(torch.add, taps)).split(spec.parts[:3], 1)
+            q, k = _unit_heads(q, spec) * spec.key_width**-0.5, _unit_heads(k, spec)
+            v = v.unflatten(1, (spec.value_heads, -1))
+            output, memory = _delta_rule(
+                q, k, v, strengths[span.rows], keeps[span.rows], memories[read]
+            )
+            histories[write], memories[write] = inputs[span.size :], memory
+            outputs.append(output)
+        return normalize(torch.cat(outputs), heads.norm).flatten(1) * functional.silu(z)
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         mixture = router.mixture
         logits = self.project(x, router.matrix, norm)
+        if router.logit_bias is not None:
+            logits += router.logit_bias
         scores = logits.sigmoid() if mixture.sigmoid else logits.softmax(-1)
         merit = scores if router.bias is None else scores + router.bias
         if mixture.groups > 1:
@@ -117,6 +165,8 @@ class ReferenceKernels:
         weights = scores.gather(1, experts)
         if mixture.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if router.expert_scales is not None:
+            weights = weights * router.expert_scales[experts]
         experts[batch.positions == PADDING] = -1
         router.usage.add_(experts[experts >= 0].bincount(minlength=mixture.experts))
         return Routing(experts.int(), weights * mixture.scale)
@@ -124,19 +174,12 @@ class ReferenceKernels:
     def add_feed_forward(
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
-        def mlp(x: Tensor, gate_up: Projection, down: Matrix) -> Tensor:
-            gate, up = self._multiply(x, gate_up).chunk(2, -1)
-            return self._multiply(ACTIVATIONS[block.activation](gate) * up, down)
+        self._add_mlps((residual, residual), residual, block, routing)
 
-        x = normalize(residual, block.norm)
-        if block.dense:
-            residual += block.scale * mlp(x, *block.dense.matrices(0))
-        if block.experts and routing:
-            for expert in routing.experts.unique().tolist():
-                if expert >= 0 and block.experts.slots[expert] is not None:
-                    rows, picks = torch.where(routing.experts == expert)
-                    weights = block.scale * routing.weights[rows, picks, None]
-                    residual[rows] += weights * mlp(x[rows], *block.experts.matrices(expert))
+    def feed_forward(self, x: Tensor, block: FeedForward, routing: Routing | None) -> Tensor:
+        parts = x.new_zeros(2, *x.shape)
+        self._add_mlps(parts.unbind(), x, block, routing)
+        return parts
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         tokens = []
@@ -151,6 +194,34 @@ class ReferenceKernels:
             tokens.append(token)
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
+    def _add_mlps(
+        self, outs: Sequence[Tensor], x: Tensor, block: FeedForward, routing: Routing | None
+    ) -> None:
+        """Adds the dense MLP's result to the first of `outs`, and the experts' to the second."""
+        dense_x, x = normalize(x, block.dense_norm or block.norm), normalize(x, block.norm)
+        if block.dense:
+            result = block.scale * self._mlp(dense_x, block, block.dense, 0, None)
+            if block.dense_gate is not None:
+                result *= (dense_x @ block.dense_gate).sigmoid()[:, None]
+            outs[0].add_(result)
+        if block.experts and routing:
+            for expert in routing.experts.unique().tolist():
+                if expert >= 0 and block.experts.slots[expert] is not None:
+                    rows, picks = torch.where(routing.experts == expert)
+                    weights = block.scale * routing.weights[rows, picks, None]
+                    result = self._mlp(x[rows], block, block.experts, expert, block.biases)
+                    outs[1][rows] += weights * result
+
+    def _mlp(
+        self, x: Tensor, block: FeedForward, mlps: Mlps, number: int, biases: ExpertBiases | None
+    ) -> Tensor:
+        gate_up, down = mlps.matrices(number)
+        both = self._multiply(x, gate_up)
+        if biases:
+            both += biases.gate_up[number].flatten()
+        result = self._multiply(gated(block.activation, *both.chunk(2, -1)), down)
+        return result + biases.down[number] if biases else result
+
     def _multiply(self, x: Tensor, matrix: Projection) -> Tensor:
         if isinstance(matrix, Joined):
             return torch.cat([self._multiply(x, part) for part in matrix.matrices], 1)
@@ -162,6 +233,14 @@ class ReferenceKernels:
         elif self.rounds and matrix.format.integer:
             x = _rounded(x, ROUNDING_GROUP, True)
         return x @ weights.T
+
+
+def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """The input of an MLP's down matrix."""
+    if activation != "clamped_swiglu":
+        return _ACTIVATIONS[activation](gate) * up
+    gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    return (up + 1) * gate * (SWIGLU_ALPHA * gate).sigmoid()
 
 
 def _rounded(x: Tensor, group: int, integer: bool) -> Tensor:
@@ -239,10 +318,35 @@ def _load(cache: PagedCache, batch: Batch, span: Span, window: int | None) -> li
     return [part * cache.scales[places][..., i, None] for i, part in enumerate(parts)]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     """The queries are those of the last positions. Axes: token or key, head, feature."""
     positions = torch.arange(len(k), device=k.device)
     distance = positions[-len(q) :, None] - positions
     hidden = (distance < 0) | (distance >= (window or len(k)))
     scores = (torch.einsum("thf,khf->htk", q, k) * scale).masked_fill(hidden, -torch.inf)
-    return torch.einsum("htk,khf->thf", scores.softmax(-1), v).flatten(1)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks[:, None, None].expand(-1, len(q), 1)), -1)
+    return torch.einsum("htk,khf->thf", scores.softmax(-1)[..., : len(k)], v).flatten(1)
+
+
+def _unit_heads(x: Tensor, spec: GatedDelta) -> Tensor:
+    """Queries or keys of length 1, one for each value head."""
+    x = x.unflatten(1, (spec.key_heads, -1))
+    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPS)
+    sharing = spec.value_heads // spec.key_heads
+    return x.repeat(1, sharing, 1) if spec.tiled_values else x.repeat_interleave(sharing, 1)
+
+
+def _delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, strengths: Tensor, keeps: Tensor, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each token's output, and the memory, `[heads, key, value]`, that the last one leaves."""
+    outputs = []
+    for query, key, value, strength, keep in zip(q, k, v, strengths, keeps, strict=True):
+        memory = memory * keep[:, None, None]
+        error = value[:, None] - key[:, None] @ memory
+        memory += key[:, :, None] * (strength[:, None, None] * error)
+        outputs.append((query[:, None] @ memory)[:, 0])
+    return torch.stack(outputs), memory

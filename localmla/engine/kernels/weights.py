@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from localmla.checkpoint.architecture import Activation, Mixture
 from localmla.checkpoint.layouts import MlpLayouts
+from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.formats.matrix import Joined, Matrix, Projection
@@ -51,6 +52,19 @@ class GroupedHeads:
     query_norm: Norm | None  # as wide as one head or as all, by `spec.qk_norm`
     key_norm: Norm | None
     bias: Tensor | None  # float32, of queries, keys and values
+    sinks: Tensor | None = None  # float32 [heads]: logits, which `spec.scale` does not multiply
+    value_norm: Norm | None = None  # as wide as one head
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaHeads:
+    """All in float32."""
+
+    spec: GatedDelta
+    taps: Tensor  # [taps, channels]: the last multiplies the token's own input
+    decay: Tensor  # [value heads], below 0. The state keeps exp(decay * softplus(a + step_bias))
+    step_bias: Tensor  # [value heads]
+    norm: Norm  # of each value head's output
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,13 +116,25 @@ class Mlps:
 class Router:
     mixture: Mixture
     matrix: Matrix
-    bias: Tensor | None  # float32
+    bias: Tensor | None  # float32: added to the scores, for the choice alone
     usage: Tensor  # int64 [experts]: how often each was picked
+    logit_bias: Tensor | None = None  # float32: added to the product
+    expert_scales: Tensor | None = None  # float32: multiplies a pick's weight, last of all
 
 
 class Routing(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k], best first; -1 in a padding row
     weights: Tensor  # float32 [tokens, top_k]
+
+
+class ExpertBiases(NamedTuple):
+    """Of all of a layer's experts, wherever they are held.
+
+    If two devices share an expert by its hidden columns, the one with the first adds `down`.
+    """
+
+    gate_up: Tensor  # float32 [experts, gate and up, width]
+    down: Tensor  # float32 [experts, hidden]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,3 +146,15 @@ class FeedForward:
     scale: float
     dense: Mlps | None
     experts: Mlps | None
+    dense_gate: Tensor | None = None  # float32 [hidden]: sigmoid(x . this) multiplies dense(x)
+    biases: ExpertBiases | None = None
+    dense_norm: Norm | None = None  # replaces `norm` for the dense MLP, in `feed_forward` alone
+
+
+@dataclass(frozen=True, eq=False)
+class PostNorms:
+    """The norms that a sublayer's output passes before it joins the residual."""
+
+    total: Norm
+    parts: tuple[Norm, ...] = ()  # for an output in two parts, each one's own
+    scale: float = 1.0  # multiplies the residual afterwards
