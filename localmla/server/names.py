@@ -13,6 +13,7 @@ from localmla.store.addresses import without_address
 from localmla.store.apps.held import Held
 from localmla.store.apps.holdings import Holdings
 from localmla.store.apps.survey import survey
+from localmla.store.catalogue import listing_with_alias
 from localmla.store.gguf_tags import stem_of
 from localmla.store.home import Slot
 from localmla.store.install import installed
@@ -138,6 +139,9 @@ class Names:
             return self._model_of(target)
         if wanted and (held := _held_model(wanted)):
             return held
+        listing = listing_with_alias(wanted)
+        if listing and (slots := Slot(listing.repository).schemes()):
+            return Model.in_slot(slots[0])
         raise self._not_found(name if wanted else "")
 
     def _alias_for(self, name: str) -> _Target | None:

@@ -17,6 +17,7 @@ _WORD = r"(?!.*(?:--|\.\.))\w[\w.-]{0,95}"
 SHORT_NAME = re.compile(_WORD, re.ASCII)
 REPOSITORY = re.compile(f"{_WORD}/{_WORD}", re.ASCII)
 
+_ALIAS = re.compile(f"{_WORD}(:{_WORD})?", re.ASCII)
 _FILE_NAME = "models.toml"
 _REPOSITORIES = ("repository", "ready_quantized")
 _SIZES = ("download_gb", "installed_gb", "ready_gb")
@@ -34,6 +35,8 @@ class Listing:
     installed_gb: float = 0
     ready_quantized: str | None = None  # a repository that is the smaller download
     ready_gb: float = 0
+    aliases: tuple[str, ...] = ()  # its names in other apps, such as Ollama's `gpt-oss:20b`
+    rank: int = 0  # from 1, the best, among the models that the app recommends
 
 
 class _File(NamedTuple):
@@ -71,6 +74,12 @@ def catalogue_mistakes() -> list[str]:
     return [str(each) for each in found if isinstance(each, InputError)]
 
 
+def listing_with_alias(name: str) -> Listing | None:
+    """Of two that claim it, the user's own."""
+    listings = reversed(catalogue().values())
+    return next((item for item in listings if name.lower() in item.aliases), None)
+
+
 def listing_of(repository: str) -> Listing | None:
     wanted = repository.lower()
     return next((item for item in catalogue().values() if item.repository.lower() == wanted), None)
@@ -99,7 +108,7 @@ def _read(file: Path) -> _File:
 
 
 def _listing(name: str, table: Table, the: str) -> Listing:
-    fields = known_keys(table, (*_REPOSITORIES, "description", *_SIZES), the)
+    fields = known_keys(table, (*_REPOSITORIES, "description", *_SIZES, "aliases", "rank"), the)
     if "repository" not in fields:
         raise InputError(f'{the} repository is missing. Add a line: repository = "org/name".')
     for key, value in fields.items():
@@ -110,6 +119,15 @@ def _listing(name: str, table: Table, the: str) -> Listing:
         elif key in _REPOSITORIES:
             wanted = 'its "org/name" on the hub'
             usable = isinstance(value, str) and bool(REPOSITORY.fullmatch(value))
+        elif key == "aliases":
+            wanted, names = 'a list of names, such as ["mine:8b"]', _names(value)
+            fields[key], usable = names, all(map(_ALIAS.fullmatch, names))
+        elif key == "rank":
+            wanted, usable = (
+                "a whole number from 1",
+                bool(re.fullmatch(r"[1-9]\d{0,5}", str(value))),
+            )
+            fields[key] = int(value) if usable else 0
         else:
             wanted, usable = "text in quotes", isinstance(value, str)
         if not usable:
@@ -117,3 +135,8 @@ def _listing(name: str, table: Table, the: str) -> Listing:
     if ("ready_quantized" in fields) != ("ready_gb" in fields):
         raise InputError(f"{the} keys ready_quantized and ready_gb go together. Give both.")
     return Listing(name, **fields)
+
+
+def _names(value: object) -> tuple[str, ...]:
+    names = value if isinstance(value, list) else [value]
+    return tuple(name.strip().lower() if isinstance(name, str) else "" for name in names)

@@ -12,10 +12,10 @@ from localmla.errors import InputError, ModelError, ResourceError
 from localmla.files import delete, disk_bytes, holding_lock, home, is_plain_folder
 from localmla.quant.recipe import DEFAULT_SCHEME
 from localmla.reporting import Reporter
-from localmla.spelling import suggestion
 from localmla.store import owned
 from localmla.store.catalogue import catalogue, listing_of
 from localmla.store.gguf_tags import is_part_of, is_tag
+from localmla.store.likeness import model_hint
 from localmla.store.owned import SOURCE
 from localmla.store.revisions import Revisions
 
@@ -138,7 +138,7 @@ class Slot:
             return ""
         known = [*known_names(), *(listing.repository for listing in catalogue().values())]
         others = (name for name in known if name.lower() != self.repository.lower())
-        return suggestion(self.repository, others, _SLIP_LIKENESS)
+        return model_hint(self.repository, others, _SLIP_LIKENESS)
 
     def not_installed(self) -> ModelError:
         name = self.bare_name + (f":{self.scheme}" if self.scheme else "")

@@ -9,13 +9,13 @@ from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, LocalmlaError, ModelError
 from localmla.files import expanded
 from localmla.quant.recipe import SCHEMES
-from localmla.spelling import suggestion
 from localmla.store.addresses import is_address, without_address
 from localmla.store.apps.held import Held, is_of_ggufs
 from localmla.store.apps.holdings import Holdings, is_qualified, spellings
-from localmla.store.catalogue import REPOSITORY, SHORT_NAME, listing_named
+from localmla.store.catalogue import REPOSITORY, SHORT_NAME, listing_named, listing_with_alias
 from localmla.store.gguf_tags import SUFFIX, stem_of
 from localmla.store.home import LOCAL, SCHEME_NAME, Slot, known_names
+from localmla.store.likeness import model_hint
 from localmla.store.owned import SOURCE
 from localmla.store.runnable import Runnable
 
@@ -30,7 +30,7 @@ Resolved = Path | Slot | Held
 def resolve(model: Model) -> Resolved:
     """A model's slot, a folder or GGUF file, or a model that another app holds.
 
-    A name of ours wins, unless `./` leads it. Then comes a path, and then another app's name.
+    A name of ours wins, unless `./` leads it. Then come a path, another app's model, and an alias.
     """
     return _resolve(model, Holdings())
 
@@ -105,6 +105,8 @@ def _resolve(model: Model, holdings: Holdings | None) -> Resolved:
         )
     if holdings and isinstance(model, str) and (held := held_named(typed, holdings)):
         return held
+    if isinstance(model, str) and (listing := listing_with_alias(text)):
+        return Slot(listing.repository)
     if is_address(text):
         raise ModelError(
             f"{text[:200]} is no address of a model. Give that of a repository, or of a GGUF file "
@@ -140,20 +142,18 @@ def _unknown(text: str, holdings: Holdings) -> ModelError:
     held = [model.name for model in holdings.models]
     model = text.rpartition("://")[2].partition(":")[0].lower()
     kin = [name for name in held if re.split("[:@]", name)[0].lower() == model]
-    hint = suggestion(text, kin, 0) or _suggestion_for(text) or suggestion(text, held)
+    hint = model_hint(text, kin, 0) or _hint_for(text) or model_hint(text, held)
     what = "model of that app" if is_qualified(text) else "catalogue name, hub org/name or folder"
     return ModelError(f"{text[:200]!r} is no {what}. {hint.strip() or 'See `localmla list`.'}")
 
 
-def _suggestion_for(text: str) -> str:
+def _hint_for(text: str) -> str:
     """What follows a colon may be a scheme, or a size as in Ollama's `qwen3:30b`."""
-    names, joined = known_names(), text.replace(":", "-").lower()
-    continuations = [name for name in names if ":" in text and name.startswith(joined)]
-    return (
-        suggestion(joined, continuations, least_likeness=0)
-        or suggestion(text.partition(":")[0], names)
-        or suggestion(joined, names)
-    )
+    names, (name, _, after) = known_names(), text.lower().partition(":")
+    if not after or SPELT_OUT.fullmatch(after):
+        return model_hint(name, names)
+    kin = [known for known in names if known.startswith(f"{name}-")]
+    return model_hint(f"{name}-{after}", kin, 0) or model_hint(f"{name}-{after}", names)
 
 
 def parse_name(name: str) -> Slot:

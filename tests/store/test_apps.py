@@ -80,7 +80,7 @@ def test_the_other_names_that_those_apps_take(apps):
     }
     for path, names in spellings.items():
         assert {resolve(name).path for name in names} == {path}
-    assert "Did you mean mistral:latest?" in answer("mistral:7b").refusal()
+    assert "mistral:latest, which may be another model" in answer("mistral:7b").refusal()
     assert "Did you mean jo/tune:latest?" in answer("jo/tune").refusal()
     assert resolve("hf.co/jo/tune:latest") == Slot("jo/tune", "latest")
 

@@ -32,6 +32,7 @@ class Offer(NamedTuple):
     recommended: bool = False
     holder: str = ""  # the other app that has it
     problem: str = ""  # for which it cannot run
+    rank: int = 0  # the catalogue's
 
 
 class Profile(NamedTuple):

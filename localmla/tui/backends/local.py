@@ -17,7 +17,7 @@ from localmla.reporting import Reporter
 from localmla.store.apps.held import Held
 from localmla.store.apps.survey import survey
 from localmla.store.catalogue import catalogue, listing_of
-from localmla.store.fit import IN_VRAM, where_it_runs
+from localmla.store.fit import FROM_DISK, IN_VRAM, where_it_runs
 from localmla.store.home import Slot
 from localmla.store.install import installed
 from localmla.store.names import held_models, name_of, resolve
@@ -143,6 +143,7 @@ class LocalBackend(Backend):
                 one.description,
                 round(one.installed_gb * 1e9),
                 round(one.download_gb * 1e9),
+                rank=one.rank,
             )
             for one in catalogue().values()
             if one.download_gb and one.installed_gb and not Slot(one.repository).schemes()
@@ -186,7 +187,9 @@ def _length(chosen: Values) -> int | None:
 
 
 def _to_start_with(offers: Sequence[Offer]) -> Offer:
-    """The largest that a card holds whole; of equals, the first. With no card, the smallest."""
+    """The best-ranked that fits in memory, the largest that a card holds whole, or the smallest."""
+    if ranked := [offer for offer in offers if offer.rank and offer.runs != FROM_DISK]:
+        return min(ranked, key=lambda offer: offer.rank)
     modest = [offer for offer in offers if offer.download_bytes <= _FIRST_DOWNLOAD_BYTES]
     if quick := [offer for offer in modest if offer.runs == IN_VRAM]:
         return max(quick, key=lambda offer: offer.size_bytes)
