@@ -17,6 +17,7 @@ from localmla.quant.recipe import Recipe
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_file_size
 from localmla.store import install
+from localmla.store.shape import shape_of
 from localmla.tui.terminal import Terminal, write_table
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def bench(
 
 
 def _random_weights(model: str, recipe: Recipe, terminal: Terminal) -> "WeightSource":
-    architecture, format_of, _ = install.shape_of(model, recipe, terminal)
+    architecture, format_of, _ = shape_of(model, recipe, terminal)
     from localmla.quant.random_weights import RandomWeights
 
     return RandomWeights(architecture, format_of)

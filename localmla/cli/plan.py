@@ -8,7 +8,7 @@ from localmla.engine.planning.budget import Budget
 from localmla.errors import ResourceError
 from localmla.quant.recipe_file import make_recipe
 from localmla.sizes import show_memory
-from localmla.store.install import shape_of
+from localmla.store.shape import shape_of
 from localmla.tui.terminal import Terminal, write_table
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 def plan(
     model: common.Model,
+    base: common.Base = None,
     scheme: common.Scheme = None,
     group_size: common.GroupSize = None,
     device: common.Device = None,
@@ -37,7 +38,7 @@ def plan(
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
     options = Settings.read(terminal).options(model, device=device, speculate=speculate, **memory)
     budget, recipe = Budget.of(options), make_recipe(scheme, group_size)
-    footprint = Footprint.of(*shape_of(model, recipe, terminal))
+    footprint = Footprint.of(*shape_of(model, recipe, terminal, base))
     architecture = footprint.architecture
     cache_type = footprint.cache_type(options.kv_cache)
     sizes = {

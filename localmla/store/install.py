@@ -4,31 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture
-from localmla.checkpoint.gguf.config import gguf_config
 from localmla.checkpoint.gguf.file import open_gguf
-from localmla.checkpoint.gguf.header import Header
-from localmla.checkpoint.gguf.shape import gguf_shape
-from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.manifest import Manifest, read_manifest
-from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.manifest import Manifest
 from localmla.checkpoint.shards import open_tensors
 from localmla.checkpoint.sources import read_architecture
 from localmla.errors import InputError, ModelError
 from localmla.files import check_space, written_bytes
-from localmla.formats.format import Format
-from localmla.quant.job import Wanted
-from localmla.quant.recipe import SCHEMES, Recipe
+from localmla.quant.recipe import SCHEMES
 from localmla.quant.staging import check_unused, journal_of, partial_of
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
 from localmla.spelling import choose
-from localmla.store.apps.held import Held
 from localmla.store.bases import base_folder
 from localmla.store.home import Slot
 from localmla.store.making import Approve, Cost, Order, make
@@ -47,7 +36,7 @@ def runnable(
     lent = None if base is None else base_folder(base, reporter)
     source = resolve(model)
     if isinstance(source, Slot):
-        source = _folder_of(source) or pull(Order(source), None, reporter, approve).folder
+        source = folder_of(source) or pull(Order(source), None, reporter, approve).folder
     return Runnable.at(source).on_base(lent)
 
 
@@ -56,7 +45,7 @@ def installed(model: Model) -> Runnable:
     source = resolve(model)
     if not isinstance(source, Slot):
         return Runnable.at(source)
-    if folder := _folder_of(source):
+    if folder := folder_of(source):
         return Runnable.at(folder)
     raise source.not_installed()
 
@@ -110,7 +99,7 @@ def pull(order: Order, name: Slot | None, reporter: Reporter, approve: Approve) 
     nothing_new = not name and order.wanted.is_default
     if nothing_new and isinstance(source, Slot) and (found := _named_exactly(source, order)):
         return _pulled_before(found, order, reporter, approve)
-    order = _spelt_out(order)
+    order = spelt_out(order)
     if found := _made_already(order, target):
         return _pulled_before(found, order, reporter, approve)
     with target.locked(reporter):
@@ -135,68 +124,13 @@ def quantize_into(order: Order, out: Path, reporter: Reporter, approve: Approve)
     if journal_of(partial).exists():
         reporter.notice(f"Going on with the work in {partial}, if it was made the same way.")
     try:
-        make(_from_installed(_spelt_out(order)), lambda *_: out, reporter, approve)
+        make(_from_installed(spelt_out(order)), lambda *_: out, reporter, approve)
     finally:
         if partial.is_dir():
             reporter.notice(
                 f"{show_file_size(written_bytes(partial))} of unfinished work stay in {partial}. "
                 "Run the same command to go on, or delete that folder."
             )
-
-
-class Shape(NamedTuple):
-    architecture: Architecture
-    format_of: Callable[[Entry], Format]
-    predicts: bool  # whether its config names an MTP layer
-
-
-def shape_of(model: Model, recipe: Recipe, reporter: Reporter) -> Shape:
-    """The formats that a model has, or would have by a recipe. It downloads only a config."""
-    source, path = resolve(model), None
-    if isinstance(source, Held):
-        reporter.notice(source.notice)
-    if not isinstance(source, Slot):
-        path = Runnable.at(source).path
-    elif (source.names_gguf or not recipe.scheme) and (folder := _folder_of(source)):
-        path = model_path(folder)
-    if path is None:
-        assert isinstance(source, Slot)
-        order = _spelt_out(Order(source, Wanted(recipe)))
-        assert isinstance(order.source, Slot)
-        config, recipe = _config_of(order.source, reporter), order.wanted.recipe
-    else:
-        config = _config_at(path)
-    if isinstance(config, Header):
-        if not recipe.scheme:
-            return Shape(*gguf_shape(config))
-        config = gguf_config(config)
-    architecture = parse_architecture(config)
-    manifest = read_manifest(path) if path and not recipe.scheme else None
-
-    def format_of(entry: Entry) -> Format:
-        return (manifest and manifest.format_of(entry)) or recipe.format(architecture, entry)
-
-    return Shape(architecture, format_of, claimed_mtp_layers(config) > 0)
-
-
-def _config_at(path: Path) -> Settings | Header:
-    return Settings.read(path / "config.json") if path.is_dir() else open_gguf(path).header
-
-
-def _config_of(slot: Slot, reporter: Reporter) -> Settings | Header:
-    if not slot.names_gguf:
-        if slot.scheme and not _folder_of(slot):
-            raise slot.not_installed()
-        if folder := next((each.folder for each in slot.schemes()), slot.kept_source()):
-            return _config_at(model_path(folder))
-    if not slot.on_hub:
-        raise slot.not_installed()
-    from localmla.store.snapshot import Snapshot
-
-    with Snapshot.for_a_look(slot, reporter) as snapshot:
-        if snapshot.kind == "gguf":
-            return snapshot.gguf_header
-        return Settings.read(snapshot.fetch("config.json"))
 
 
 def _pulled_before(found: Slot, order: Order, reporter: Reporter, approve: Approve) -> Slot:
@@ -221,14 +155,14 @@ def _advice_if_damaged(slot: Slot) -> Iterator[None]:
         raise ModelError(f"{error} {fix}") from None
 
 
-def _folder_of(slot: Slot) -> Path | None:
+def folder_of(slot: Slot) -> Path | None:
     if slot.scheme == SOURCE:
         return slot.kept_source()
     found = slot.find()
     return found.folder if found else None
 
 
-def _spelt_out(order: Order) -> Order:
+def spelt_out(order: Order) -> Order:
     """`name:w8a8` asks for that scheme. Beside another `--scheme`, it is the source."""
     slot, wanted = order.source, order.wanted
     if not isinstance(slot, Slot) or slot.scheme in (None, SOURCE) or slot.names_gguf:

@@ -13,6 +13,7 @@ from localmla.checkpoint.config import claimed_mtp_layers, parse_architecture
 from localmla.checkpoint.gguf.base import base_config
 from localmla.checkpoint.gguf.config import family_of, gguf_config
 from localmla.checkpoint.gguf.shape import gguf_shape
+from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from localmla.checkpoint.multimodal import text_config
 from localmla.checkpoint.settings import Settings
@@ -20,6 +21,7 @@ from localmla.checkpoint.shards import DamagedError, Stored, refuse_lfs_pointer
 from localmla.checkpoint.sources import ADAPTER_CONFIG, base_hint
 from localmla.errors import InputError, ModelError, ResourceError
 from localmla.files import check_space, on_same_disk, written_bytes
+from localmla.formats.format import Format
 from localmla.quant.job import Feed, Source, Wanted
 from localmla.quant.staging import partial_of
 from localmla.reporting import Reporter
@@ -29,6 +31,7 @@ from localmla.store.home import Slot
 from localmla.store.names import resolve_source
 from localmla.store.origin import Origin, installed_gguf, refuse_lfs_pointers_in
 from localmla.store.owned import SOURCE
+from localmla.store.ready_quantized import kept_formats
 
 if TYPE_CHECKING:
     from localmla.store.snapshot import Snapshot
@@ -103,7 +106,10 @@ class _Making:
         for each in weighty:
             if not (stream and each is model):
                 files[each] = [*each.small_files(), *each.weights()]
-        idle_bytes = self._weigh(config, files, stream)
+        formats = None
+        if stream and not base:
+            formats = kept_formats(model, config, wanted.recipe, lambda: stream.headers)
+        idle_bytes = self._weigh(config, files, stream, formats)
         for each, names in files.items():
             each.fetch_all(names, self.reporter)
             if each.path.is_dir():  # a lone file's neighbours have nothing to do with it
@@ -183,17 +189,24 @@ class _Making:
         return ShardStream(snapshot, shards, not self.order.keep_source, self.reporter)
 
     def _weigh(
-        self, config: Settings, files: dict[Origin, list[str]], stream: "ShardStream | None"
+        self,
+        config: Settings,
+        files: dict[Origin, list[str]],
+        stream: "ShardStream | None",
+        formats: dict[Entry, Format] | None,
     ) -> int:
         """Checks the free space, from the config and the sizes of the files, and asks.
 
+        `formats` are the result's, if the source keeps its own.
         Returns how much of the result's room the download may use until it is needed.
         """
         wanted = self.order.wanted
         whole = sum(origin.missing_bytes(names) for origin, names in files.items())
         download = whole + (stream.missing_bytes() if stream else 0)
         size = wanted.recipe.installed_bytes(parse_architecture(config), claimed_mtp_layers(config))
-        if wanted.recipe.scheme == "none" and "quantization_config" in text_config(config):
+        if formats:
+            size = sum(format.stored_bytes(*entry.shape) for entry, format in formats.items())
+        elif wanted.recipe.scheme == "none" and "quantization_config" in text_config(config):
             size = min(size, download)
         if wanted.calibrate:
             kept = sum(origin.size_of(name) for origin, names in files.items() for name in names)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from localmla.chat.processor import ChatProcessor
     from localmla.checkpoint.reader import Checkpoint
 
+NO_BASE = "--base is for a GGUF file, and this is a whole model. Leave it out."
+
 
 @dataclass(frozen=True)
 class Runnable:
@@ -37,7 +39,7 @@ class Runnable:
 
     def on_base(self, base: Path | None) -> "Runnable":
         if base and self.path.is_dir():
-            raise InputError("--base is for a GGUF file, and this is a whole model. Leave it out.")
+            raise InputError(NO_BASE)
         return Runnable(self.path, base or self.base, self.held)
 
     def open(self, reporter: Reporter) -> "Checkpoint":

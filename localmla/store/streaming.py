@@ -67,14 +67,18 @@ class ShardStream(Feed):
         lent = self._drops and on_same_disk(self._folder, out)
         return max(0, written_bytes(self._folder) - WINDOW_BYTES) if lent else 0
 
+    @functools.cached_property
+    def headers(self) -> dict[str, Stored]:
+        with DaemonPool(CONNECTIONS) as pool:
+            tables = [*map(open_file, self._cached.values()), *pool.map(self._table, self._shards)]
+        return {name: stored for table in tables for name, stored in table.items()}
+
     def tensors(self, config: Settings, idle_bytes: int) -> dict[str, Stored]:
         """From the headers, with those at hand that opening a checkpoint reads.
 
         `idle_bytes` of the disk are set aside for the result, and can hold pieces until then.
         """
-        with DaemonPool(CONNECTIONS) as pool:
-            tables = [*map(open_file, self._cached.values()), *pool.map(self._table, self._shards)]
-        tensors = {name: stored for table in tables for name, stored in table.items()}
+        tensors = self.headers
         spans = {name: t.span for name, t in tensors.items() if t.span.file in self._shards}
         self._pieces = Pieces({s: self._snapshot.size_of(s) for s in self._shards}, spans)
         self._take_over_earlier_pieces()

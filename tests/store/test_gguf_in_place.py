@@ -80,6 +80,20 @@ def test_a_base_lends_its_tokenizer_and_is_fetched_once_without_weights(base, hu
     assert "Name that too" in localmla_here("serve", "--base", base).refusal()
 
 
+def test_plan_goes_by_the_base(base, source):
+    def plan(model, *flags):
+        return localmla_here("plan", model, "--device", "cpu", "--ram", "8GiB", *flags, "--json")
+
+    file = FIXTURES / "granite.gguf"
+    change_json(base / "config.json", max_position_embeddings=192)
+    alone, lent = plan(file).json(), plan(file, "--base", base).json()
+    assert lent["context"] == 192 < alone["context"]
+    assert lent["weight_bytes"] == alone["weight_bytes"]
+    assert plan(pull(file, "--base", base).json()["name"]).json() == lent
+    assert "family" in plan(file, "--base", source).refusal()
+    assert "is for a GGUF file" in plan(source, "--base", base).refusal()
+
+
 def test_pull_copies_a_file_unchanged_and_with_its_base(base, tmp_path):
     file = shutil.copy(FIXTURES / "granite.gguf", tmp_path / "model-Q4_0.gguf")
     installed = pull(file, "--base", base).json()
