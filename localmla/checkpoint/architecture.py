@@ -27,6 +27,9 @@ class Mixture:
     kept_groups: int = 1
     normalize: bool = False
     scale: float = 1.0
+    affine: bool = False  # the router's product has a bias, and so has each of an expert's three
+    # The router has a norm of its own, and a scale for each expert's weight.
+    learned_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class MlpSpec:
     activation: Activation
     dense_width: int  # of the MLP that every token runs: beside a mixture, the shared experts
     mixture: Mixture | None = None
+    dense_gate: bool = False  # the sigmoid of one more product multiplies the dense MLP's result
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class LayerSpec:
     mlp: MlpSpec
     norm_eps: float
     residual_scale: float = 1.0  # multiplies what is added
+    # Each result passes a norm before it is added, and a learned number multiplies the residual at
+    # the layer's end. Beside a mixture, the dense MLP has norms of its own before and after it.
+    post_norms: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,9 @@ class MlpNames:
     router: str = "gate"
     gate_up_down: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     router_bias: str = "gate.e_score_correction_bias"
+    shared: str | None = "shared_experts"  # None if `block` is that MLP, with the mixture beside it
+    # In stacks of experts, the gate's and the up rows take turns, and floats are transposed.
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,11 +81,18 @@ class Architecture:
     names: MlpNames
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    centred_norms: bool = False  # a norm's gain is 1 + its weight
+    mtp_apart: bool = False  # the MTP layer's tensors lie under `mtp.`, and not among the layers
 
     @property
     def mtp_layer(self) -> LayerSpec:
-        """A layer for multi-token prediction (MTP), where there is one, is shaped like the last."""
-        return self.layers[-1]
+        """A layer for multi-token prediction (MTP), where there is one, is shaped like the last.
+
+        One that lies apart always attends.
+        """
+        attending = [layer for layer in self.layers if layer.mixer.ropes and self.mtp_apart]
+        return (attending or self.layers)[-1]
 
     def layer(self, number: int) -> LayerSpec:
         """Checkpoints number their MTP layers after the others."""

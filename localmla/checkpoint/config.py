@@ -4,13 +4,14 @@ import math
 
 from localmla.checkpoint.architecture import Activation, Architecture, LayerSpec, Mixture, MlpSpec
 from localmla.checkpoint.families import FAMILIES, Family
-from localmla.checkpoint.multimodal import TOWERS, text_config
+from localmla.checkpoint.multimodal import TEXT_TYPES, TOWERS, text_config
 from localmla.checkpoint.quantization import parse_quantization
 from localmla.checkpoint.settings import Settings
 
 MAX_LAYERS = 256
 MAX_EXPERTS = 1024
 MAX_VOCABULARY = 2**20
+MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -26,9 +27,11 @@ _UNSUPPORTED = {
     "attn_logit_softcapping": "attention scores with no cap",
     "clip_qkv": "queries, keys and values that are not clipped",
     "final_logit_softcapping": "logits with no cap",
+    "hidden_size_per_layer_input": "a model with no embedding for each layer",
     "index_topk": "attention with no indexer",
     "mlp_bias": "MLPs without biases",
     "no_rope_layers": "rope in every layer",
+    "num_kv_shared_layers": "layers that each have their own keys and values",
     "per_layer_config": "the same settings for every layer",
     "shared_expert_intermediate_size": "shared experts with no gate",
     "shared_intermediate_size": "shared experts with no gate",
@@ -38,7 +41,7 @@ _UNSUPPORTED = {
 
 def claimed_mtp_layers(config: Settings) -> int:
     """Only a claim: weights that were saved again have often lost their MTP layers."""
-    return text_config(config).whole("num_nextn_predict_layers", 0, least=0, most=16)
+    return max(text_config(config).whole(key, 0, least=0, most=16) for key in MTP_KEYS)
 
 
 def parse_architecture(config: Settings) -> Architecture:
@@ -46,7 +49,7 @@ def parse_architecture(config: Settings) -> Architecture:
     name = _family_name(config)
     family = FAMILIES[name]
     config = as_family_reads(config, family)
-    _refuse_unsupported(config)
+    _refuse_unsupported(config, family)
     hidden = config.whole("hidden_size")
     count = config.whole("num_hidden_layers", most=MAX_LAYERS)
     norm_eps = config.number("rms_norm_eps", 1e-6)
@@ -54,7 +57,9 @@ def parse_architecture(config: Settings) -> Architecture:
     if "scale_depth" in config:
         residual_scale = config.number("scale_depth") / math.sqrt(count)
     parts = zip(family.mixers(config, count), _mlps(config, family, count), strict=True)
-    layers = tuple(LayerSpec(mixer, mlp, norm_eps, residual_scale) for mixer, mlp in parts)
+    layers = tuple(
+        LayerSpec(mixer, mlp, norm_eps, residual_scale, family.post_norms) for mixer, mlp in parts
+    )
     stretched = (rope.stretched_context for layer in layers for rope in layer.mixer.ropes)
     width_ratio = hidden / config.whole("dim_model_base", hidden)
     return Architecture(
@@ -67,8 +72,11 @@ def parse_architecture(config: Settings) -> Architecture:
         norm_eps=norm_eps,
         tied_head=config.flag("tie_word_embeddings"),
         names=family.names,
-        embedding_scale=config.number("embedding_multiplier", config.number("scale_emb", 1.0)),
+        embedding_scale=_embedding_scale(config, family),
         logit_scale=1 / config.number("logits_scaling", width_ratio),
+        logit_cap=config.number("final_logit_softcapping", 0, zero=True) or None,
+        centred_norms=family.centred_norms,
+        mtp_apart=family.mtp_apart,
     )
 
 
@@ -83,16 +91,28 @@ def _family_name(config: Settings) -> str:
     classes = config.items("architectures")
     by_class = next((name for name, f in FAMILIES.items() if f.model_class in classes), None)
     if "model_type" in config or not classes or by_class:
-        name = config.choice("model_type", (*FAMILIES, *TOWERS), by_class)
+        types = dict.fromkeys((*FAMILIES, *TOWERS, *TEXT_TYPES.values()))
+        name = config.choice("model_type", tuple(types), by_class).removesuffix("_text")
         if name in FAMILIES and (not classes or FAMILIES[name].model_class in classes):
             return name
     known = sorted({family.model_class for family in FAMILIES.values()})
     return by_class or config.refuse("architectures", f"one of {', '.join(known)}")
 
 
-def _refuse_unsupported(config: Settings) -> None:
+def _embedding_scale(config: Settings, family: Family) -> float:
+    if not family.scales_embedding:
+        return config.number("embedding_multiplier", config.number("scale_emb", 1.0))
+    root = math.sqrt(config.whole("hidden_size"))
+    if "bfloat16" not in (config.values.get("dtype"), config.values.get("torch_dtype")):
+        return root
+    # The makers' code rounds it to the weights' type, and the model was trained so.
+    fraction, exponent = math.frexp(root)
+    return math.ldexp(round(fraction * 256), exponent - 8)
+
+
+def _refuse_unsupported(config: Settings, family: Family) -> None:
     for key, wanted in _UNSUPPORTED.items():
-        if config.values.get(key):
+        if config.values.get(key) and key not in family.supported_keys:
             config.refuse(key, wanted)
     if not config.flag("is_causal", True):
         config.refuse("is_causal", "a model whose tokens see only earlier ones")
@@ -103,13 +123,16 @@ def _refuse_unsupported(config: Settings) -> None:
 
 
 def _mlps(config: Settings, family: Family, layers: int) -> list[MlpSpec]:
-    activation = _ACTIVATIONS[config.choice("hidden_act", tuple(_ACTIVATIONS), "silu")]
-    dense = MlpSpec(activation, config.whole("intermediate_size"))
+    activation = _ACTIVATIONS[config.choice(family.key("hidden_act"), tuple(_ACTIVATIONS), "silu")]
+
+    def dense() -> MlpSpec:
+        return MlpSpec(activation, config.whole("intermediate_size"))
+
     if not (mixture := _mixture(config, family)):
-        return [dense] * layers
+        return [dense()] * layers
     shared = config.whole("n_shared_experts", 0, least=0, most=MAX_EXPERTS)
-    moe = MlpSpec(activation, shared * mixture.width, mixture)
-    return [moe if has_experts else dense for has_experts in _have_experts(config, layers)]
+    moe = family.moe(config, MlpSpec(activation, shared * mixture.width, mixture))
+    return [moe if has_experts else dense() for has_experts in _have_experts(config, layers)]
 
 
 def _mixture(config: Settings, family: Family) -> Mixture | None:
@@ -118,13 +141,15 @@ def _mixture(config: Settings, family: Family) -> Mixture | None:
     if count_key is None or not family.has_experts:
         return None
     experts = config.whole(count_key, most=MAX_EXPERTS)
-    width = config.whole("moe_intermediate_size", config.whole("intermediate_size"))
+    width = config.whole(
+        "moe_intermediate_size" if "moe_intermediate_size" in config else "intermediate_size"
+    )
     method = config.choice("topk_method", ("greedy", "group_limited_greedy", "noaux_tc"), "greedy")
     groups = 1 if method == "greedy" else config.whole("n_group", 1, most=experts)
     if experts % groups or (method == "noaux_tc" and groups == experts > 1):
         config.refuse("n_group", f"a number that splits {experts} experts into equal groups")
     kept_groups = config.whole("topk_group", most=groups) if groups > 1 else 1
-    top_k = config.whole("num_experts_per_tok", most=experts // groups * kept_groups)
+    top_k = config.whole(family.key("num_experts_per_tok"), most=experts // groups * kept_groups)
     normalize = config.flag("norm_topk_prob")
     scaled = family.scales_normalized_weights
     if not scaled:  # DeepSeek-V2 normalises or scales, never both

@@ -34,6 +34,7 @@ _PACKINGS: dict[tuple[str, ...], Callable[[Table, str, Shape, Quantization], Pac
     (nf4.STATE,): nf4.find,
 }
 _CODES = ("weight", "weight_packed", "qweight")
+_BY_TURNS = slice(0, None, 2), slice(1, None, 2)  # the gate's and the up rows, in gpt-oss's stacks
 
 
 class Folder:
@@ -52,13 +53,14 @@ class Folder:
     def find_all(self) -> dict[Entry, Found]:
         inventory, layers = self.inventory, len(self.inventory.architecture.layers)
         # The config's count of MTP layers is often wrong; their tensors are not.
-        last = layers
-        while self._has(f"model.layers.{last}.eh_proj"):
+        last, most = layers, layers + 1 if inventory.architecture.mtp_apart else math.inf
+        while last < most and self._has(inventory.mtp_parts(last)["eh_proj"].name):
             last += 1
         found = {entry: self._find(entry) for entry in inventory.outer()}
         each = _at_once if self.quantization.reordered else map
         for layer in range(last):
             found.update(self._stacked_experts(layer))
+            found.update(self._interleaved_biases(layer))
             entries = list(inventory.layer(layer))
             if layer >= layers:
                 entries += (e for e in inventory.mtp_tables(layer) if self._has(e.name))
@@ -109,19 +111,36 @@ class Folder:
         weight = stack if stack.endswith("_proj") else f"{stack}.weight"
         parts = [part for part in _STACK_PARTS if weight + part in self.table]
         self.table.pop(f"{weight}_shape", None)
+        transposed = self.inventory.architecture.names.interleaved and "_blocks" not in parts
+        if transposed and any(parts):
+            raise self.table.mismatch(f"{stack} is quantized, but not in MXFP4's blocks")
         for part in parts:
             shape, dtype = self.table[weight + part][:2]
             stored = self.table.claim(weight + part, (count, *shape[1:]), (dtype,))
             for number in range(count):
-                self.table[f"{stack}.{number}.weight{part}"] = _expert_of(stored, number)
+                share = _expert_of(stored, number)
+                self.table[f"{stack}.{number}.weight{part}"] = (
+                    _transposed(share) if transposed else share
+                )
         return bool(parts)
+
+    def _interleaved_biases(self, layer: int) -> Iterator[tuple[Entry, Found]]:
+        name, biases = (
+            f"{self.inventory.block(layer)}.experts.gate_up_proj_bias",
+            self.inventory.expert_biases(layer),
+        )
+        if biases and biases[0].name not in self.table:
+            experts, width = biases[0].shape
+            both = _transposed(self.table.claim(name, (experts, 2 * width)))
+            for entry, rows in zip(biases[:2], _BY_TURNS, strict=True):
+                yield entry, plain(_transposed(_stored_rows(both, rows)))
 
     def _halves(self, name: str, expert: MlpEntries) -> Iterator[tuple[Entry, Found]]:
         width, hidden = expert.gate.shape
         shape = (2 * width, hidden)
         halves = slice(0, width), slice(width, 2 * width)
-        if f"{name}.weight_blocks" in self.table:  # in gpt-oss's packing, the rows take turns
-            halves = slice(0, None, 2), slice(1, None, 2)
+        if self.inventory.architecture.names.interleaved or f"{name}.weight_blocks" in self.table:
+            halves = _BY_TURNS
         both: fp4.Parts | Packed | Stored
         if fp4.holds(self.table, name):
             both = fp4.claim(self.table, name, shape)
@@ -174,8 +193,15 @@ def _expert_of(stack: Stored, number: int) -> Stored:
     )
 
 
+def _transposed(stored: Stored) -> Stored:
+    def read(rows: Any) -> Any:
+        return stored.read(...).T[rows].contiguous()
+
+    return stored._replace(shape=stored.shape[::-1], read=read)
+
+
 def _stored_rows(stored: Stored, rows: slice) -> Stored:
-    shape = (rows.stop - rows.start, *stored.shape[1:])
+    shape = (len(range(stored.shape[0])[rows]), *stored.shape[1:])
     return stored._replace(shape=shape, read=lambda _: stored.read(rows))
 
 

@@ -1,11 +1,20 @@
 """The tensors that an architecture implies: their names, shapes and roles."""
 
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
 
 Role = Literal["embedding", "head", "attention", "mlp", "expert", "router", "vector"]
+
+# By the short names of an MTP layer's own tensors: their modules, where it lies apart.
+_MTP_APART = {
+    "eh_proj": "mtp.fc",
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "shared_head.norm": "mtp.norm",
+}
 
 
 class Entry(NamedTuple):
@@ -44,23 +53,41 @@ class Inventory:
         yield from self.norms(layer)
         yield from self.mixer(layer).values()
         yield from self.dense_mlp(layer) or ()
-        yield from self.router(layer)
+        yield from self._beyond_norms(layer)
         for expert in self.experts(layer):
             yield from expert
         if layer >= len(self.architecture.layers):
             yield from self.mtp_parts(layer).values()
 
+    def prefix(self, layer: int) -> str:
+        past = layer - len(self.architecture.layers)
+        apart = past >= 0 and self.architecture.mtp_apart
+        return f"mtp.layers.{past}" if apart else f"model.layers.{layer}"
+
+    def layer_of(self, entry: Entry) -> int | None:
+        """None for an entry outside the layers."""
+        if entry.name.startswith("mtp."):
+            return len(self.architecture.layers)
+        found = re.match(r"model\.layers\.(\d+)\.", entry.name)
+        return int(found[1]) if found else None
+
+    def gain_offset(self, entry: Entry) -> float:
+        """What is added to a vector's stored values: 1 for a norm that is centred on zero."""
+        is_norm = entry.role == "vector" and "norm" in entry.name
+        gated = entry.name.endswith(".linear_attn.norm.weight")  # the one that never is
+        return float(self.architecture.centred_norms and is_norm and not gated)
+
     def mtp_parts(self, layer: int) -> dict[str, Entry]:
         """What an MTP layer has beyond an ordinary one, by short names."""
-        prefix, hidden = f"model.layers.{layer}", self.architecture.hidden
-        parts = {"eh_proj": Entry(f"{prefix}.eh_proj", (hidden, 2 * hidden), "attention")}
-        for norm in ("enorm", "hnorm", "shared_head.norm"):
-            parts[norm] = Entry(f"{prefix}.{norm}.weight", (hidden,), "vector")
-        return parts
+        hidden, modules = self.architecture.hidden, _MTP_APART
+        if not self.architecture.mtp_apart:
+            modules = {short: f"{self.prefix(layer)}.{short}" for short in modules}
+        parts = {short: self._norm(module) for short, module in modules.items()}
+        return parts | {"eh_proj": Entry(modules["eh_proj"], (hidden, 2 * hidden), "attention")}
 
     def mtp_tables(self, layer: int) -> dict[Entry, Entry]:
         """An MTP layer's embedding and head, each with the main one that it may be a copy of."""
-        prefix = f"model.layers.{layer}"
+        prefix = self.prefix(layer)
         return {
             self.embedding._replace(name=f"{prefix}.embed_tokens"): self.embedding,
             Entry(f"{prefix}.shared_head.head", self.head.shape, "head"): self.head,
@@ -68,15 +95,30 @@ class Inventory:
 
     def norms(self, layer: int) -> list[Entry]:
         """The one before the mixer, and the one before the MLP."""
-        return [
-            Entry(f"model.layers.{layer}.{name}.weight", (self.architecture.hidden,), "vector")
-            for name in ("input_layernorm", "post_attention_layernorm")
-        ]
+        second = (
+            "pre_feedforward" if self.architecture.layer(layer).post_norms else "post_attention"
+        )
+        return [self._norm(f"{self.prefix(layer)}.{name}_layernorm") for name in ("input", second)]
+
+    def extra_norms(self, layer: int) -> dict[str, Entry]:
+        """What `LayerSpec.post_norms` adds, by module."""
+        spec, prefix = self.architecture.layer(layer), self.prefix(layer)
+        if not spec.post_norms:
+            return {}
+        names = ["post_attention_layernorm", "post_feedforward_layernorm"]
+        if spec.mlp.mixture:  # 1 is the dense MLP's, and 2 the experts'
+            names += ["pre_feedforward_layernorm_2", *(f"{names[1]}_{part}" for part in (1, 2))]
+        scalar = Entry(f"{prefix}.layer_scalar", (1,), "vector")
+        return {name: self._norm(f"{prefix}.{name}") for name in names} | {"layer_scalar": scalar}
+
+    def small_tensors(self, layer: int) -> list[Entry]:
+        """All of a layer that is neither its mixer's nor a matrix of an MLP."""
+        return [*self.norms(layer), *self._beyond_norms(layer)]
 
     def mixer(self, layer: int) -> dict[str, Entry]:
         """The mixer's entries, by the names that it declares, such as `o_proj`."""
         spec = self.architecture.layer(layer).mixer
-        prefix = f"model.layers.{layer}.{spec.module}"
+        prefix = f"{self.prefix(layer)}.{spec.module}"
         return {
             name: Entry(f"{prefix}.{name}", shape, "attention" if len(shape) == 2 else "vector")
             for name, shape in spec.tensors(self.architecture.hidden).items()
@@ -96,17 +138,50 @@ class Inventory:
     def dense_mlp(self, layer: int) -> MlpEntries | None:
         """The MLP that every token runs: a dense layer's only one, or the shared experts."""
         mlp = self.architecture.layer(layer).mlp
-        prefix = self.block(layer) + (".shared_experts" if mlp.mixture else "")
+        names = self.architecture.names
+        prefix = f"{self.prefix(layer)}.{names.block}"
+        if mlp.mixture and names.shared:
+            prefix += f".{names.shared}"
         return self._mlp(prefix, mlp.dense_width, "mlp") if mlp.dense_width else None
 
+    def dense_gate(self, layer: int) -> Entry | None:
+        if not self.architecture.layer(layer).mlp.dense_gate:
+            return None
+        name = f"{self.block(layer)}.{self.architecture.names.shared}_gate"
+        return Entry(name, (1, self.architecture.hidden), "router")
+
     def router(self, layer: int) -> list[Entry]:
-        """The router's matrix, then its bias if it has one."""
+        """The router's matrix, then its vectors."""
         if not (mixture := self.architecture.layer(layer).mlp.mixture):
             return []
         block, names, hidden = self.block(layer), self.architecture.names, self.architecture.hidden
         matrix = Entry(f"{block}.{names.router}", (mixture.experts, hidden), "router")
-        bias = Entry(f"{block}.{names.router_bias}", (mixture.experts,), "vector")
-        return [matrix, bias] if mixture.biased else [matrix]
+        return [matrix, *self.router_vectors(layer).values()]
+
+    def router_vectors(self, layer: int) -> dict[str, Entry]:
+        """Those that it has of `bias`, `logit_bias`, `scale` and `per_expert_scale`."""
+        if not (mixture := self.architecture.layer(layer).mlp.mixture):
+            return {}
+        names, vectors = self.architecture.names, {}
+        if mixture.biased:
+            vectors["bias"] = names.router_bias, mixture.experts
+        if mixture.affine:
+            vectors["logit_bias"] = f"{names.router}.bias", mixture.experts
+        if mixture.learned_scales:
+            vectors["scale"] = "router.scale", self.architecture.hidden
+            vectors["per_expert_scale"] = "router.per_expert_scale", mixture.experts
+        return {
+            key: Entry(f"{self.block(layer)}.{name}", (size,), "vector")
+            for key, (name, size) in vectors.items()
+        }
+
+    def expert_biases(self, layer: int) -> list[Entry]:
+        """If the experts have biases: the gates', the ups' and the downs', with a row for each."""
+        mixture = self.architecture.layer(layer).mlp.mixture
+        if not (mixture and mixture.affine):
+            return []
+        matrices = self._mlp(f"{self.block(layer)}.experts", mixture.width, "vector")
+        return [Entry(f"{m.name}_bias", (mixture.experts, m.shape[0]), m.role) for m in matrices]
 
     def experts(self, layer: int) -> list[MlpEntries]:
         mixture = self.architecture.layer(layer).mlp.mixture
@@ -118,7 +193,18 @@ class Inventory:
         return self._mlp(f"{self.block(layer)}.experts.{number}", mixture.width, "expert")
 
     def block(self, layer: int) -> str:
-        return f"model.layers.{layer}.{self.architecture.names.block}"
+        """The module that holds the router and the experts."""
+        names = self.architecture.names
+        return f"{self.prefix(layer)}.{names.block}" if names.shared else self.prefix(layer)
+
+    def _beyond_norms(self, layer: int) -> Iterator[Entry]:
+        yield from self.router(layer)
+        yield from filter(None, [self.dense_gate(layer)])
+        yield from self.expert_biases(layer)
+        yield from self.extra_norms(layer).values()
+
+    def _norm(self, module: str) -> Entry:
+        return Entry(f"{module}.weight", (self.architecture.hidden,), "vector")
 
     def _mlp(self, prefix: str, width: int, role: Role) -> MlpEntries:
         gate, up, down = self.architecture.names.gate_up_down

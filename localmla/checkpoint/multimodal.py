@@ -3,16 +3,25 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+from localmla.checkpoint.families import FAMILIES
 from localmla.checkpoint.settings import Settings
 
 T = TypeVar("T")
 
 # By the outer config's `model_type`: the modules that text does not need.
-TOWERS = {"kimi_k25": ("vision_tower.", "mm_projector.")}
+TOWERS = {
+    "gemma4": ("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."),
+    "kimi_k25": ("vision_tower.", "mm_projector."),
+    "qwen3_5": ("visual.",),
+    "qwen3_5_moe": ("visual.",),
+}
+# By family: the `model_type` of a text model whose family is named after the whole.
+TEXT_TYPES = {name: f"{name}_text" for name in TOWERS if name in FAMILIES}
 _TEXT_PREFIXES = {
     "language_model.model.blocks.": "model.layers.",  # as transformers 5.27 saves Kimi K2.5
     "language_model.": "",  # as published
     "model.language_model.": "model.",  # as transformers has them in memory
+    "model.mtp.": "mtp.",
 }
 # These describe the whole checkpoint, so the outer config's value wins.
 _OUTER_KEYS = ("quantization_config", "tie_word_embeddings")
@@ -20,7 +29,7 @@ _OUTER_KEYS = ("quantization_config", "tie_word_embeddings")
 
 def text_config(config: Settings) -> Settings:
     """The text model's config, as if it stood alone. A text model's is returned as it is."""
-    if not _towers(config):
+    if not _towers(config) or ("text_config" not in config and _whole_type(config) in FAMILIES):
         return config
     if "text_config" not in config:
         config.refuse("text_config", "the text model's settings")
@@ -36,17 +45,22 @@ def text_tensors(config: Settings, tensors: Mapping[str, T]) -> dict[str, T]:
     if not (towers := _towers(config)):
         return dict(tensors)
     return {
-        _unprefixed(name): tensor
+        unprefixed(name): tensor
         for name, tensor in tensors.items()
         if not name.removeprefix("model.").startswith(towers)
     }
 
 
 def _towers(config: Settings) -> tuple[str, ...]:
-    return TOWERS.get(str(config.values.get("model_type")), ())
+    return TOWERS.get(_whole_type(config), ())
 
 
-def _unprefixed(name: str) -> str:
+def _whole_type(config: Settings) -> str:
+    """A text model that is saved alone may keep the names that it had beside the towers."""
+    return str(config.values.get("model_type")).removesuffix("_text")
+
+
+def unprefixed(name: str) -> str:
     for prefix, replacement in _TEXT_PREFIXES.items():
         if name.startswith(prefix):
             return replacement + name.removeprefix(prefix)

@@ -41,11 +41,18 @@ class LongRope:
 
 
 @dataclass(frozen=True)
+class Proportional:
+    """All channels form pairs, but only the first pairs turn."""
+
+    pairs: int
+
+
+@dataclass(frozen=True)
 class Rope:
     width: int  # how many of a head's channels are rotated
     theta: float
     interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + width / 2)
-    scaling: Linear | Llama3 | Yarn | LongRope | None = None
+    scaling: Linear | Llama3 | Yarn | LongRope | Proportional | None = None
     gain: float = 1.0  # multiplies cos and sin
 
     @property
@@ -90,13 +97,12 @@ def rope_settings(config: Settings) -> Settings:
     return Settings({**chosen.values, **unscaled}, (chosen if chosen.values else config).origin)
 
 
-def parse_rope(config: Settings, width: int, interleaved: bool) -> tuple[Rope, float]:
+def parse_rope(
+    config: Settings, width: int, interleaved: bool, ignored: tuple[str, ...] = ()
+) -> tuple[Rope, float]:
     """Returns the rope, and the factor that its scaling puts on MLA's softmax scale."""
-    rope = rope_settings(config)
-    theta = rope.number("rope_theta", 1e4)
-    if theta <= 1:
-        rope.refuse("rope_theta", "a number above 1")
-    kind = _scaling_type(rope)
+    rope = rope_settings(config).without(ignored)
+    theta, kind = _theta(rope), _scaling_type(rope)
     if kind == "default":
         return Rope(width, theta, interleaved), 1.0
     if kind == "linear":
@@ -124,9 +130,26 @@ def parse_rope(config: Settings, width: int, interleaved: bool) -> tuple[Rope, f
     return Rope(width, theta, interleaved, scaling, gain), softmax_gain
 
 
+def parse_proportional_rope(config: Settings, head_width: int) -> Rope | None:
+    """None if the config's rope is of another type."""
+    rope = rope_settings(config)
+    if rope.values.get("rope_type") != "proportional":
+        return None
+    _refuse_other_keys(rope, "proportional", ())
+    if (share := rope.number("partial_rotary_factor", 1.0)) > 1:
+        rope.refuse("partial_rotary_factor", "at most 1")
+    return Rope(head_width, _theta(rope), False, Proportional(int(share * head_width // 2)))
+
+
 def refuse_partial_rope(config: Settings) -> None:
     if (rope := rope_settings(config)).number("partial_rotary_factor", 1.0) != 1:
         rope.refuse("partial_rotary_factor", "1 in this family")
+
+
+def _theta(rope: Settings) -> float:
+    if (theta := rope.number("rope_theta", 1e4)) <= 1:
+        rope.refuse("rope_theta", "a number above 1")
+    return theta
 
 
 def _scaling_type(rope: Settings) -> str:
@@ -134,11 +157,15 @@ def _scaling_type(rope: Settings) -> str:
     kind = rope.choice(key, tuple(_KEYS_BY_TYPE), None if "factor" in rope else "default")
     if rope.choice("type", tuple(_KEYS_BY_TYPE), kind) != kind:
         rope.refuse("type", f'the same as rope_type, which is "{kind}"')
-    known = {"type", "rope_type", _ORIGINAL, *_UNSCALED_KEYS, *_KEYS_BY_TYPE[kind]}
+    _refuse_other_keys(rope, kind, _KEYS_BY_TYPE[kind])
+    return kind
+
+
+def _refuse_other_keys(rope: Settings, kind: str, own: tuple[str, ...]) -> None:
+    known = {"type", "rope_type", _ORIGINAL, *_UNSCALED_KEYS, *own}
     for other in rope.values:
         if other in rope and other not in known:
             rope.refuse(other, f'no such key in a rope of the type "{kind}"')
-    return kind
 
 
 def _llama3(rope: Settings, original_context: int) -> Llama3:

@@ -75,6 +75,29 @@ VARIANTS = {
         sliding_window=70,
         layer_types=["sliding_attention", "full_attention", "sliding_attention"],
     ),
+    "qwen3.6": tiny("qwen3.6-35b-a3b"),
+    "qwen3-next": tiny("qwen3-coder-next"),
+    "qwen3-next with a dense layer, biases and two taps": tiny(
+        "qwen3-coder-next",
+        mlp_only_layers=[1],
+        norm_topk_prob=False,
+        attention_bias=True,
+        linear_conv_kernel_dim=2,
+        linear_num_value_heads=6,
+    ),
+    "dense qwen3.5 with layer types and a tied head": tiny(
+        "qwen3.8-27b",
+        layer_types=["linear_attention", "full_attention", "linear_attention"],
+        tie_word_embeddings=True,
+    ),
+    "gpt-oss": tiny("gpt-oss-20b"),
+    "gpt-oss with square experts and a window over a page": tiny(
+        "gpt-oss-20b", intermediate_size=64, sliding_window=70
+    ),
+    "gemma 4": tiny("gemma-4-26b-a4b", final_logit_softcapping=3.0),
+    "dense gemma 4 with values of its own, and biases": tiny(
+        "gemma-4-31b", attention_k_eq_v=False, attention_bias=True, sliding_window=70
+    ),
 }
 
 

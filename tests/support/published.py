@@ -46,6 +46,55 @@ def _yarn(mscale: float) -> dict[str, Any]:
     return {"rope_scaling": {**stretch, "mscale": mscale, "mscale_all_dim": mscale}}
 
 
+def _hybrid(value_heads: int) -> dict[str, Any]:
+    return {
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    }
+
+
+def _qwen_experts(count: int, top_k: int) -> dict[str, Any]:
+    widths = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+    return {"num_experts": count, "num_experts_per_tok": top_k, **widths}
+
+
+def _gemma(heads: int, kv_heads: int, full_kv_heads: int) -> dict[str, Any]:
+    return {
+        **_grouped(heads, kv_heads, 256),
+        "global_head_dim": 512,
+        "num_global_key_value_heads": full_kv_heads,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "final_logit_softcapping": 30.0,
+        "hidden_size_per_layer_input": 0,
+        "num_kv_shared_layers": 0,
+        "tie_word_embeddings": True,
+        "dtype": "bfloat16",
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {
+                "rope_type": "proportional",
+                "partial_rotary_factor": 0.25,
+                "rope_theta": 1e6,
+            },
+        },
+    }
+
+
+_QWEN3_5_ROPE = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    }
+}
+
 SHAPES: dict[str, dict[str, Any]] = {
     "v2-lite": {
         **_body("deepseek_v2", 27, 2048, 10944, 102400, 163840),
@@ -134,12 +183,63 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1.5e6,
         "tie_word_embeddings": True,
     },
+    "qwen3.6-35b-a3b": {
+        **_body("qwen3_5_moe_text", 40, 2048, 512, 248320, 262144),
+        **_grouped(16, 2, 256),
+        **_hybrid(32),
+        **_qwen_experts(256, 8),
+        **_QWEN3_5_ROPE,
+    },
+    "qwen3-coder-next": {
+        **_body("qwen3_next", 48, 2048, 5120, 151936, 262144),
+        **_grouped(16, 2, 256),
+        **_hybrid(32),
+        **_qwen_experts(512, 10),
+        "rope_theta": 5e6,
+    },
+    "qwen3.8-27b": {
+        **_body("qwen3_5_text", 64, 5120, 17408, 248320, 262144),
+        **_grouped(24, 4, 256),
+        **_hybrid(48),
+        **_QWEN3_5_ROPE,
+    },
+    "gpt-oss-20b": {
+        **_body("gpt_oss", 24, 2880, 2880, 201088, 131072),
+        **_grouped(64, 8, 64),
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150000,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "original_max_position_embeddings": 4096,
+            "truncate": False,
+        },
+    },
+    "gemma-4-26b-a4b": {
+        **_body("gemma4_text", 30, 2816, 2112, 262144, 262144),
+        **_gemma(16, 8, 2),
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "gemma-4-31b": {
+        **_body("gemma4_text", 60, 5376, 21504, 262144, 262144),
+        **_gemma(32, 16, 4),
+    },
 }
 
 
 def cut(shape: str, layers: int) -> dict[str, Any]:
-    """The first layers, of which at most one is dense."""
+    """The first layers, of which at most one is dense, and at least one attends."""
     config = {**SHAPES[shape], "num_hidden_layers": layers}
     if "first_k_dense_replace" in config:
         config["first_k_dense_replace"] = 1
+    if "full_attention_interval" in config:
+        config["full_attention_interval"] = min(config["full_attention_interval"], layers)
     return config

@@ -27,6 +27,15 @@ _SMALL = {
     "v_head_dim": 16,
     "first_k_dense_replace": 1,
     "num_experts_per_tok": 3,
+    "top_k_experts": 3,
+    "shared_expert_intermediate_size": 64,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
 }
 
 
@@ -35,10 +44,16 @@ def shrunk(config, **changes):
     small = {**config, **{key: size for key, size in _SMALL.items() if config.get(key)}}
     small["num_key_value_heads"] = 4 if "kv_lora_rank" in config else 2
     for key in ("n_routed_experts", "num_experts", "num_local_experts"):
-        if key in config:
+        if config.get(key):
             small[key] = 24 if config.get("n_group", 1) > 1 else 6
     if "attn_type_list" in config:
         small["attn_type_list"] = config["attn_type_list"][: _SMALL["num_hidden_layers"]]
+    if config["model_type"] in ("gpt_oss", "gemma4_text"):
+        small["sliding_window"] = 9
+    if "mrope_section" in config.get("rope_parameters", {}):
+        small["rope_parameters"] = {**config["rope_parameters"], "mrope_section": [2, 1, 1]}
+    if "layer_types" in config:
+        small["layer_types"] = config["layer_types"][-_SMALL["num_hidden_layers"] :]
     if "rotary_dim" in config:
         small["rotary_dim"] = _SMALL["head_dim"] * config["rotary_dim"] // config["head_dim"]
     if config["model_type"] == "minicpm3":
@@ -64,10 +79,7 @@ def write_model(folder, config, dtype=torch.float32, **saving):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:
-            tensor.copy_((noise * tensor.shape[-1] ** -0.5).to(dtype))
-        else:
-            tensor.copy_((noise * 0.2 + (0 if name.endswith("bias") else 1)).to(dtype))
+        tensor.copy_(_random_tensor(name, noise, family).to(dtype))
     weights = {name: tensor.to(dtype) for name, tensor in model.state_dict().items()}
     if config.get("tie_word_embeddings", family == "minicpm3"):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
@@ -75,6 +87,20 @@ def write_model(folder, config, dtype=torch.float32, **saving):
     write_json(folder / "config.json", config)
     (folder / "generation_config.json").unlink()
     return model.eval()
+
+
+def _random_tensor(name, noise, family):
+    """No norm, bias, sink or decay is 0 or 1, and each is large enough to show in the logits."""
+    if name.endswith("A_log"):  # from a memory of a token or two to one of hundreds
+        return noise * 0.2 + torch.linspace(-5, 0, len(noise))
+    if name.endswith("sinks"):
+        return noise + 1
+    if name.endswith("gate_up_proj_bias"):  # so that some values are clamped
+        return noise * 4
+    if noise.ndim > 1:
+        return noise * noise.shape[-1] ** -0.5
+    centred = family.startswith(("qwen3_5", "qwen3_next")) and ".linear_attn." not in name
+    return noise * 0.2 + (0 if name.endswith("bias") or centred else 1)
 
 
 def write_tokenizer(folder):

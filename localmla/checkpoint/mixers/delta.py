@@ -7,7 +7,7 @@ from localmla.checkpoint.cache_specs import StateSpec
 from localmla.checkpoint.mixers.spec import MAX_HEADS, MixerSpec, Shape
 from localmla.checkpoint.settings import Settings
 
-MAX_STATE_WIDTH = 256
+MAX_STATE_WIDTH = 128  # a GPU keeps a head's memory in registers
 MAX_TAPS = 8
 
 
@@ -66,8 +66,8 @@ class GatedDelta(MixerSpec):
 
     @property
     def workspace_bytes_per_token(self) -> int:
-        by_head = 2 * self.key_width + 3 * self.value_width
-        return 4 * (sum(self.parts) + self.channels + self.value_heads * by_head)
+        by_head = 4 * self.value_width + 512  # its output, and a GPU's sums within a block
+        return 4 * (sum(self.parts) + self.channels) + self.value_heads * by_head
 
     @property
     def _heights(self) -> dict[str, int]:

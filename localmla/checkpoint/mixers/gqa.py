@@ -6,10 +6,17 @@ from typing import Literal
 
 from localmla.checkpoint.cache_specs import PagedSpec
 from localmla.checkpoint.mixers.spec import MAX_HEAD_WIDTH, MAX_HEADS, MixerSpec, Shape
-from localmla.checkpoint.rope import Rope, parse_rope, refuse_partial_rope, rope_settings
+from localmla.checkpoint.rope import (
+    Rope,
+    parse_proportional_rope,
+    parse_rope,
+    refuse_partial_rope,
+    rope_settings,
+)
 from localmla.checkpoint.settings import Settings
 
 QkNorm = Literal["each head", "all heads"]  # what one RMS norm of queries or keys spans
+FULL, WINDOW = "full_attention", "sliding_attention"  # as in a config's `layer_types`
 
 
 @dataclass(frozen=True)
@@ -82,8 +89,17 @@ class GroupedParser:
     qk_norm: QkNorm | None = None  # unless the config's `use_qk_norm` is false
     biased: Literal["qkv", "qkv and output"] | None = None  # what `attention_bias` means
     partial_rope: bool = False
+    proportional_rope: bool = False
+    multi_axis_rope: bool = False  # positions for images, whose axes all agree in text
+    sinks: bool = False
+    full_period: int | None = None  # without `layer_types`, all but each so manyth have a window
 
     def __call__(self, config: Settings, layers: int) -> list[GroupedAttention]:
+        full, windows = self.full(config), _windows(config, layers, self.full_period)
+        return [dataclasses.replace(full, window=window) for window in windows]
+
+    def full(self, config: Settings) -> GroupedAttention:
+        """A layer with no window."""
         heads = config.whole("num_attention_heads", most=MAX_HEADS)
         kv_heads = config.whole("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -94,18 +110,23 @@ class GroupedParser:
         has_bias = config.flag("attention_bias")
         if has_bias and not self.biased:
             config.refuse("attention_bias", "false in this family")
-        rope, _ = parse_rope(config, self._rope_width(config, width), interleaved=False)
-        full = GroupedAttention(
+        return GroupedAttention(
             heads=heads,
             kv_heads=kv_heads,
             head_width=width,
-            rope=rope,
+            rope=self._rope(config, width),
             scale=config.number("attention_multiplier", width**-0.5),
             qk_norm=self.qk_norm if config.flag("use_qk_norm", True) else None,
             qkv_bias=has_bias,
             output_bias=has_bias and self.biased == "qkv and output",
+            sinks=self.sinks,
         )
-        return [dataclasses.replace(full, window=window) for window in _windows(config, layers)]
+
+    def _rope(self, config: Settings, head_width: int) -> Rope:
+        if self.proportional_rope and (rope := parse_proportional_rope(config, head_width)):
+            return rope
+        ignored = ("mrope_section", "mrope_interleaved") if self.multi_axis_rope else ()
+        return parse_rope(config, self._rope_width(config, head_width), False, ignored)[0]
 
     def _rope_width(self, config: Settings, head_width: int) -> int:
         if not self.partial_rope:
@@ -122,12 +143,21 @@ class GroupedParser:
         return width
 
 
-def _windows(config: Settings, layers: int) -> list[int | None]:
+def layer_types(config: Settings, layers: int, other: str, period: int) -> list[str]:
+    """`FULL` or `other` for each layer. If the config has no list, each period ends in `FULL`."""
+    if "layer_types" in config:
+        return config.choices("layer_types", (FULL, other), layers)
+    return [other if (layer + 1) % period else FULL for layer in range(layers)]
+
+
+def _windows(config: Settings, layers: int, period: int | None) -> list[int | None]:
     in_use = "sliding_window" in config and config.flag("use_sliding_window", True)
     window = config.whole("sliding_window") if in_use else None
-    if "layer_types" not in config:
+    if period:
+        kinds = layer_types(config, layers, WINDOW, period)
+    elif "layer_types" in config:
+        kinds = config.choices("layer_types", (FULL, WINDOW) if window else (FULL,), layers)
+    else:
         first = config.whole("max_window_layers", 0, least=0)
-        return [window if layer >= first else None for layer in range(layers)]
-    choices = ("full_attention", "sliding_attention") if window else ("full_attention",)
-    kinds = config.choices("layer_types", choices, layers)
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+        kinds = [WINDOW if layer >= first else FULL for layer in range(layers)]
+    return [window if kind == WINDOW else None for kind in kinds]

@@ -33,7 +33,8 @@ class Batch:
 
     A recurrent layer starts a span from the state slot that its rows read, and leaves the state
     after the span's last token in the slot that they write. It takes the spans in order, because a
-    draft token reads what the span before it wrote.
+    draft token reads what the span before it wrote: so do all but the first span of a sequence.
+    What padding rows give, and leave in their slot, may be any finite numbers.
     """
 
     spans: tuple[Span, ...]  # shortest first

@@ -26,7 +26,7 @@ class Offloader(Protocol):
         """Returns the routing for the device's own kernels, or None if it serves every pick."""
 
     def finish(self, layer: int, residual: Tensor) -> None:
-        """Adds its experts' results to `residual`."""
+        """Adds its experts' results to `residual`, which need not be the `x` that they read."""
 
 
 class Visit(NamedTuple):
@@ -93,11 +93,20 @@ class Decoder:
                 layer.add_mlp(kernels, residual, routing)
 
     def logits(self, kernels: Kernels, x: Tensor) -> Tensor:
-        return kernels.project(x, self.head, self.final_norm)
+        logits = kernels.project(x, self.head, self.final_norm)
+        if limit := self.architecture.logit_cap:
+            kernels.cap(logits, limit)
+        return logits
 
 
 def _add_offloaded_mlp(
     x: Tensor, kernels: Kernels, layer: Layer, number: int, routing: Routing, offloader: Offloader
 ) -> None:
-    kernels.add_feed_forward(x, layer.feed_forward, offloader.start(number, x, routing))
-    offloader.finish(number, x)
+    own = offloader.start(number, x, routing)
+    if layer.post_norms:
+        parts = layer.mlp_parts(kernels, x, own)
+        offloader.finish(number, parts[1])
+        layer.join_mlp(kernels, Residual(x), parts)
+    else:
+        kernels.add_feed_forward(x, layer.feed_forward, own)
+        offloader.finish(number, x)

@@ -13,9 +13,9 @@ from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.layouts import mlp_layouts
 from localmla.checkpoint.reader import WeightSource
 from localmla.checkpoint.rope import Rope
-from localmla.engine.kernels.weights import FeedForward, Mlps, Norm, Router
+from localmla.engine.kernels.weights import ExpertBiases, FeedForward, Mlps, Norm, PostNorms, Router
 from localmla.engine.model.decoder import Decoder
-from localmla.engine.model.layer import Layer
+from localmla.engine.model.layer import Layer, LayerPostNorms
 from localmla.engine.model.matrices import load_joined, load_matrix, load_mlps, load_presorted
 from localmla.engine.model.mixers.table import MIXERS
 from localmla.engine.model.mtp import MtpLayer
@@ -74,23 +74,20 @@ class Loader:
             front = Loader(self.source, self.front[0], self.ram, 0, self.offloaded)
             return front.layer(number, rope_tables)
         spec, inventory = self.architecture.layer(number), self.inventory
-        mixture = spec.mlp.mixture
-        dense, experts = inventory.dense_mlp(number), inventory.experts(number)
-        held = range(len(experts))[: self.resident]
+        mixture, experts = spec.mlp.mixture, inventory.experts(number)
         offloaded = range(self.resident, len(experts))[: self.offloaded]
+        mixer = MIXERS[type(spec.mixer)](spec.mixer, _MixerWeights(self, number, rope_tables))
+        router = self._router(number, mixture) if mixture else None
+        block = self._feed_forward(number, experts)
         return Layer(
             spec=spec,
-            mixer=MIXERS[type(spec.mixer)](spec.mixer, _MixerWeights(self, number, rope_tables)),
-            router=self._router(mixture, *inventory.router(number)) if mixture else None,
-            feed_forward=FeedForward(
-                self._norm(inventory.norms(number)[1], spec.norm_eps),
-                spec.mlp.activation,
-                spec.residual_scale,
-                dense=self._mlps([dense], range(1), self.main) if dense else None,
-                experts=self._mlps(experts, held, self.main) if held else None,
-            ),
+            mixer=mixer,
+            router=router,
+            feed_forward=block,
             offloaded=self._mlps(experts, offloaded, self.ram) if offloaded else None,
             kind=self._kind(number),
+            router_norm=self._router_norm(number) or block.norm,
+            post_norms=self._post_norms(number) if spec.post_norms else None,
         )
 
     def mtp_layer(self, decoder: Decoder) -> MtpLayer:
@@ -114,9 +111,55 @@ class Loader:
         experts = mlp_layouts(inventory.experts(number), format_of).distinct
         return self.architecture.layer(number), formats, experts
 
-    def _router(self, mixture: Mixture, matrix: Entry, bias: Entry | None = None) -> Router:
+    def _feed_forward(self, number: int, experts: list[MlpEntries]) -> FeedForward:
+        spec, inventory = self.architecture.layer(number), self.inventory
+        dense, gate = inventory.dense_mlp(number), inventory.dense_gate(number)
+        held = range(len(experts))[: self.resident]
+        norm = self._norm(inventory.norms(number)[1], spec.norm_eps)
+        for_experts = inventory.extra_norms(number).get("pre_feedforward_layernorm_2")
+        return FeedForward(
+            self._norm(for_experts, spec.norm_eps) if for_experts else norm,
+            spec.mlp.activation,
+            spec.residual_scale,
+            dense=self._mlps([dense], range(1), self.main) if dense else None,
+            experts=self._mlps(experts, held, self.main) if held else None,
+            dense_gate=self._floats(self.source.matrix(gate).codes[0]) if gate else None,
+            biases=self._expert_biases(number),
+            dense_norm=norm if for_experts else None,
+        )
+
+    def _expert_biases(self, number: int) -> ExpertBiases | None:
+        if not (entries := self.inventory.expert_biases(number)):
+            return None
+        gate, up, down = map(self._vector, entries)
+        return ExpertBiases(torch.stack((gate, up), 1), down)
+
+    def _router(self, number: int, mixture: Mixture) -> Router:
+        entries = self.inventory.router_vectors(number)
+        bias, logit_bias, scales = (
+            self._vector(entries[key]) if key in entries else None
+            for key in ("bias", "logit_bias", "per_expert_scale")
+        )
         usage = torch.zeros(mixture.experts, dtype=torch.int64, device=self.main.device)
-        return Router(mixture, self._matrix(matrix), self._vector(bias) if bias else None, usage)
+        matrix = self._matrix(self.inventory.router(number)[0])
+        return Router(mixture, matrix, bias, usage, logit_bias, scales)
+
+    def _router_norm(self, number: int) -> Norm | None:
+        if not (scale := self.inventory.router_vectors(number).get("scale")):
+            return None
+        gains = self._vector(scale) * self.architecture.hidden**-0.5
+        return Norm(gains, self.architecture.layer(number).norm_eps)
+
+    def _post_norms(self, number: int) -> LayerPostNorms:
+        spec, entries = self.architecture.layer(number), self.inventory.extra_norms(number)
+
+        def norm(name: str) -> Norm:
+            return self._norm(entries[f"post_{name}"], spec.norm_eps)
+
+        parts = [f"feedforward_layernorm_{part}" for part in (1, 2) if spec.mlp.mixture]
+        scale = float(self.source.vector(entries["layer_scalar"]))
+        after_mlp = PostNorms(norm("feedforward_layernorm"), tuple(map(norm, parts)), scale)
+        return LayerPostNorms(PostNorms(norm("attention_layernorm")), after_mlp)
 
     def _mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
         return load_mlps(self.source, every, held, arena, self.main.device)
@@ -128,7 +171,11 @@ class Loader:
         return Norm(self._vector(entry), eps)
 
     def _vector(self, entry: Entry) -> Tensor:
-        return self.source.vector(entry).to(self.main.device, torch.float32, copy=True)
+        vector, offset = self._floats(self.source.vector(entry)), self.inventory.gain_offset(entry)
+        return vector.add_(offset) if offset else vector
+
+    def _floats(self, stored: Tensor) -> Tensor:
+        return stored.to(self.main.device, torch.float32, copy=True)
 
 
 class _MixerWeights:

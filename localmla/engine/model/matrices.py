@@ -64,13 +64,19 @@ def fill_mlp(source: WeightSource, mlps: Mlps, number: int, entries: MlpEntries)
 def sort_rows(projection: Projection, first: int, order: Tensor) -> None:
     """Permutes the rows from `first` on, so that their outputs come in the next matrix's order."""
     matrix, first = projection.locate(first)
-    if matrix.format.band > 1:
+    rows, band = matrix[first : first + len(order)], matrix.format.band
+    order = order.to(matrix.codes.device)
+    if band == 1:
+        rows.copy_(rows[order])
+        return
+    bands = order[::band] // band
+    if not torch.equal(order // band, bands.repeat_interleave(band)[: len(order)]):
         raise ModelError(
-            "This model mixes scales for blocks of rows with reordered columns. Quantize it again "
+            "This model has scales for blocks of rows that must be taken apart. Quantize it again "
             "with `localmla quantize --scheme int4`."
         )
-    rows = matrix[first : first + len(order)]
-    rows.copy_(rows[order.to(matrix.codes.device)])
+    assert rows.scales is not None
+    rows.copy_(Matrix(rows.codes[order], rows.scales[bands], rows.format))
 
 
 def _blank(layout: Layout, arena: Arena) -> Matrix:

@@ -6,7 +6,7 @@ import threading
 import torch
 from torch import Tensor
 
-from localmla.checkpoint.rope import Linear, Llama3, LongRope, Rope, Yarn
+from localmla.checkpoint.rope import Linear, Llama3, LongRope, Proportional, Rope, Yarn
 
 
 class RopeTables:
@@ -40,6 +40,8 @@ def _frequencies(rope: Rope, context: int) -> Tensor:
     match scaling:  # how far each pair is stretched, from 0 to 1
         case None:
             return 1 / periods
+        case Proportional():
+            return (torch.arange(len(periods)) < scaling.pairs) / periods
         case Linear():
             stretched = torch.ones_like(periods)
         case Llama3():
