@@ -29,8 +29,7 @@ constexpr bool WHOLE_BYTES_SHED_OFFSET = false;
 constexpr bool WHOLE_BYTES_SHED_OFFSET = true;
 #endif
 
-// `Products<4>` also takes codes up to 127. Where it sums in 16 bits, only so many calls of `add`
-// fit.
+// The calls of `add` that a `Products<4>` takes. Codes up to 127 may do, but 16 bits fill sooner.
 constexpr int most_products([[maybe_unused]] int largest_code) {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
   return 8;

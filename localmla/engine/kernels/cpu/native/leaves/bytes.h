@@ -138,10 +138,33 @@ SHARED_INLINE Bytes negate_where_set(Bits bits, Bytes bytes) {
 }
 #endif
 
-// The entries of `grid`, each `ENTRY` bytes long, at as many `places` as fill a vector. A gather
-// instruction is slower than this on AMD, and on Intel with the microcode against Downfall.
+#if defined(__AVX512VNNI__)
+// Gathers are slower than single loads on AMD, and on Intel with the microcode against Downfall.
+// That leaves Sapphire Rapids and later, which bf16 tells from nearly all earlier Xeons.
+SHARED_INLINE bool gathers_quickly() {
+  return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bf16");
+}
+
+template <int ENTRY, class Place>
+SHARED_INLINE Bytes gather_entries(const int8_t* grid, const Place* places) {
+  const auto* from = reinterpret_cast<const uint8_t*>(places);
+  if constexpr (ENTRY == 8) {
+    const EightWords eight = sizeof(Place) == 4 ? load<EightWords>(from) : eight_of<Place>(from);
+    return Bytes(_mm512_mask_i32gather_epi64(__m512i{}, -1, __m256i(eight), grid, ENTRY));
+  } else {
+    static_assert(sizeof(Place) != 2);
+    const Words sixteen = sizeof(Place) == 4 ? load<Words>(from) : widen_bytes(from);
+    return Bytes(_mm512_mask_i32gather_epi32(__m512i{}, -1, __m512i(sixteen), grid, ENTRY));
+  }
+}
+#endif
+
+// The entries of `grid`, each `ENTRY` bytes long, at as many `places` as fill a vector.
 template <int ENTRY, class Place>
 SHARED_INLINE Bytes grid_entries(const int8_t* grid, const Place* places) {
+#if defined(__AVX512VNNI__)
+  if (gathers_quickly()) return gather_entries<ENTRY>(grid, places);
+#endif
   auto entry = [&](int i) { return grid + size_t(places[i]) * ENTRY; };
 #if defined(__AVX2__)
   return join([&](int byte) {

@@ -1,5 +1,4 @@
-// The types whose nibbles pick one of the codebook's 16 levels: IQ4, and fp4 with its levels
-// doubled.
+// IQ4 and fp4: a nibble picks one of the codebook's 16 levels, which for fp4 are doubled.
 #pragma once
 
 #include "base.h"
