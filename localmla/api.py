@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+from localmla.chat.efforts import read_effort
 from localmla.chat.messages import read_messages
 from localmla.chat.queue import RequestQueue
 from localmla.chat.request import NO_LIMIT, GenerationRequest
@@ -63,6 +64,7 @@ class Model:
         *,
         max_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
+        reasoning_effort: str | None = None,
         return_routed_experts: bool = False,
         **sampling: float | None,
     ) -> Generator[Event, None, None]:
@@ -73,6 +75,7 @@ class Model:
             messages=read_messages(messages),
             max_tokens=max_tokens,
             stop=() if stop is None else stop,
+            effort=read_effort(reasoning_effort),
             sampling=sampling,
             keep_routing=return_routed_experts,
         )

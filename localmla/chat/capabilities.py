@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from localmla.chat.efforts import EFFORT_VARIABLE, EFFORTS
 from localmla.chat.markups.base import Markup
 from localmla.chat.request import Call, ChatMessage, GenerationRequest, Tool
 from localmla.chat.sandbox import TemplateLimitError
+from localmla.chat.template import ChatTemplate
 from localmla.errors import LocalmlaError
 
 
@@ -94,3 +96,20 @@ def probe(render: Callable[[GenerationRequest, Capabilities], str], markup: Mark
         or shows(found._replace(reasoning=True), tool_round, thought)
     )
     return found._replace(reasoning=has_field)
+
+
+def probe_efforts(template: ChatTemplate) -> Sequence[str]:
+    """The levels that it does not refuse. One that prints any word is taken to be like OpenAI's."""
+
+    def prompt_at(effort: str) -> str:
+        variables = {EFFORT_VARIABLE: effort, "enable_thinking": True, "thinking": True}
+        try:
+            return template.render([{"role": "user", "content": _USER.content}], **variables)
+        except TemplateLimitError:
+            raise
+        except LocalmlaError:
+            return ""
+
+    if "effort-text" in prompt_at("effort-text"):
+        return "low", "medium", "high"
+    return tuple(filter(prompt_at, EFFORTS))

@@ -15,7 +15,15 @@ from localmla.chat.template import DEFAULT, TOOL_USE, ChatTemplate
 # Added tokens that are ordinary words or white space have no brackets. MiniMax writes `[e~[`.
 _CONTROL = re.compile(r"[<\[\]].+[>\]\[]")
 # Ends of a turn that some checkpoints leave out.
-_TURN_ENDS = ("<|im_end|>", "<|user|>", "<|observation|>")
+_TURN_ENDS = (
+    "<|im_end|>",
+    "<|user|>",
+    "<|observation|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|call|>",
+    "<|return|>",
+)
 
 
 class Encoder:

@@ -9,12 +9,19 @@ from localmla.chat.constraints.rules import GAP, Rules, UnenforceableError, any_
 from localmla.chat.constraints.shapes import Object, shaped
 from localmla.chat.encoder import Encoder
 from localmla.chat.markups.base import Markup
-from localmla.chat.matcher import CallMatcher, LarkMatcher, ReasoningMatcher, Vocabulary
+from localmla.chat.markups.blocks import BlockMarkup
+from localmla.chat.matcher import (
+    BlockMatcher,
+    CallMatcher,
+    LarkMatcher,
+    ReasoningMatcher,
+    Vocabulary,
+)
 from localmla.chat.reply import Outline
 from localmla.chat.request import ANY_OBJECT, GenerationRequest, Schema, Tool
 from localmla.errors import InputError
 
-Matcher = LarkMatcher | CallMatcher | ReasoningMatcher
+Matcher = LarkMatcher | CallMatcher | ReasoningMatcher | BlockMatcher
 _Tools = Mapping[str, Sequence[Object]]  # the shapes of each tool's arguments, by its name
 _MAX_TOOLS_S = 10.0  # of CPU time, for all of a request's. 512 usual ones take about 2.
 # Around a whole reply. One token may hold both its last bracket and a line's end.
@@ -43,6 +50,8 @@ class Grammars:
                 tools[tool.name] = _objects(ANY_OBJECT)
 
         def build(tools: _Tools) -> Matcher:
+            if isinstance(self._markup, BlockMarkup):
+                return self._blocks(self._markup, outline, tools, schema, request.must_call)
             if schema is None and not request.must_call:
                 return self._calls_in_text(outline, tools)
             return self._whole_reply(outline, tools, schema, may_reason)
@@ -68,6 +77,29 @@ class Grammars:
             cause, *_ = *faults, *odd, "no object satisfies it"
             raise _refusal(f"The schema of the tool {tool.name}", cause)
         return writable or _objects(ANY_OBJECT)
+
+    def _blocks(
+        self,
+        markup: BlockMarkup,
+        outline: Outline,
+        tools: _Tools,
+        schema: Schema | None,
+        must_call: bool,
+    ) -> Matcher:
+        rules, is_answer_due = Rules(self._controls), must_call or schema is not None
+        choices = [markup.call_block_rule(rules, tools)] if tools else []
+        if schema is not None:
+            value = JsonRules(rules, keeps_order=True).rule(shaped(schema).value.shapes)
+            choices.append(f"{markup.text_header_rule(rules, False)} {_LEADER} {value} {_TRAILER}")
+        elif not must_call:
+            choices.append(markup.text_header_rule(rules, True))
+        start = rules.literal(markup.block_start)
+        any_block = any_of(*choices, rules.literal(markup.thought[0]))
+        later = f"{start} {any_of(*choices)}" if is_answer_due else f"({start} {any_block})?"
+        first = None if outline.start == "text" else self._matching(rules, any_block)
+        return BlockMatcher(
+            self._vocabulary, markup, first, self._matching(rules, later), is_answer_due
+        )
 
     def _calls_in_text(self, outline: Outline, tools: _Tools) -> Matcher:
         rules, markup = Rules(self._controls), self._markup
@@ -96,14 +128,16 @@ class Grammars:
                 tagged.append(f"{opener} {GAP} {value} {GAP} {closer}")
 
         def matching(*choices: str) -> LarkMatcher:
-            grammar = rules.grammar(f"{_LEADER} {any_of(*choices)} {_TRAILER}")
-            return LarkMatcher(self._vocabulary, self._vocabulary.compiled(grammar))
+            return self._matching(rules, f"{_LEADER} {any_of(*choices)} {_TRAILER}")
 
         if not may_reason:
             return matching(*choices)
         reasoning = f"{rules.literal(markup.thought[0])} {ANY_TEXT}"
         head = matching(*choices, reasoning) if outline.start == "open" else None
         return ReasoningMatcher(self._vocabulary, markup.thought, head, matching(*choices, *tagged))
+
+    def _matching(self, rules: Rules, start: str) -> LarkMatcher:
+        return LarkMatcher(self._vocabulary, self._vocabulary.compiled(rules.grammar(start)))
 
 
 def _objects(parameters: Schema) -> list[Object]:

@@ -17,6 +17,7 @@ import numpy as np
 
 from localmla.chat.constraints.rules import UnenforceableError
 from localmla.chat.encoder import Encoder
+from localmla.chat.markups.blocks import BlockMarkup
 from localmla.chat.reply import Finder
 from localmla.errors import ModelError
 
@@ -219,6 +220,44 @@ class ReasoningMatcher:
         if (after := self._closer.add(text)[1]) is not None:
             self._current = copy.copy(self._answer)
             self._current.accept_text(after)
+
+
+class BlockMatcher:
+    """Holds each block of a reply to a grammar.
+
+    Where that ends with the block's header, as it does for reasoning and text, the body is free.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        markup: BlockMarkup,
+        first: LarkMatcher | None,
+        later: LarkMatcher,
+        is_answer_due: bool,
+    ) -> None:
+        """`first` is None if the prompt ends inside a body."""
+        self._vocabulary, self._markup, self._later = vocabulary, markup, later
+        self._current, self._is_answer_due = first, is_answer_due
+
+    def __copy__(self) -> Self:
+        # `later` is shared: it is never advanced, only copied.
+        current = copy.copy(self._current)
+        return type(self)(self._vocabulary, self._markup, current, self._later, self._is_answer_due)
+
+    def allowed(self) -> np.ndarray | None:
+        if self._current:
+            return self._current.allowed()
+        return self._vocabulary.all_but(self._vocabulary.ends * self._is_answer_due)
+
+    def accept(self, token: int) -> None:
+        text = self._vocabulary.text(token)
+        if self._current:
+            self._current.accept(token)
+            if text in self._markup.body_starts and self._current.is_complete:
+                self._current = None
+        elif text == self._markup.block_end:
+            self._current = copy.copy(self._later)
 
 
 def bitmask(tokens: Collection[int]) -> np.ndarray:

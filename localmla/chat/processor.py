@@ -65,12 +65,13 @@ class ChatProcessor:
 
     @property
     def has_thinking_switch(self) -> bool:
-        hello = [ChatMessage("user", "Hello")]
-        on, off = (
-            self.tokenize(GenerationRequest(messages=hello, thinking=each))
-            for each in (True, False)
-        )
+        hello = GenerationRequest(messages=[ChatMessage("user", "Hello")], effort="low")
+        on, off = (self.tokenize(replace(hello, thinking=each)) for each in (True, False))
         return on != off
+
+    @property
+    def has_effort_dial(self) -> bool:
+        return bool(self._renderer.efforts)
 
     def warm_up(self) -> None:
         """Has llguidance read the vocabulary now: while it does, no other thread can run."""
@@ -84,7 +85,11 @@ class ChatProcessor:
         generation = self.prepare(request, engine.plan.context)
         if engine.takes_snapshots and request.prompt is None:
             points = find_branch_points(request, generation.engine_request.prompt, self.tokenize)
-            generation.engine_request = replace(generation.engine_request, branch_points=points)
+            # Templates write a call in a way of their own, but keep the reasoning before it.
+            closer = self.encoder.tokenizer.added.get(self._renderer_for(request).markup.thought[1])
+            generation.engine_request = replace(
+                generation.engine_request, branch_points=points, branch_token=closer
+            )
         return generation
 
     def prepare(self, request: GenerationRequest, context: int | None = None) -> Generation:
@@ -250,4 +255,4 @@ def _may_reason(request: GenerationRequest, outline: Outline, text: str) -> bool
         return outline.start == "reasoning"
     opener, closer = outline.markup.thought
     is_closed = text.rstrip().endswith(closer)
-    return opener in outline.markup.template and request.thinking is not False and not is_closed
+    return opener in outline.markup.template and request.thinks is not False and not is_closed

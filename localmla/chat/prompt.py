@@ -12,14 +12,15 @@ from functools import cached_property
 from typing import Any
 
 from localmla.chat import history
-from localmla.chat.capabilities import Capabilities, probe
+from localmla.chat.capabilities import Capabilities, probe, probe_efforts
+from localmla.chat.efforts import EFFORT_VARIABLE, EFFORTS, nearest_effort
 from localmla.chat.guard import Guard
 from localmla.chat.markups import choose_markup
+from localmla.chat.markups.base import Fields
 from localmla.chat.request import ANY_OBJECT, Call, ChatMessage, GenerationRequest, Tool
 from localmla.chat.template import ChatTemplate
 from localmla.errors import InputError, LocalmlaError
 
-_Fields = dict[str, Any]  # a message or a tool, as templates take it
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 # Templates write a name where the role would stand, so these names would forge another's turn.
 _ROLES = ("system", "developer", "user", "assistant", "model", "tool")
@@ -33,6 +34,13 @@ class PromptRenderer:
     @cached_property
     def capabilities(self) -> Capabilities:
         return probe(self._render, self.markup)
+
+    @cached_property
+    def efforts(self) -> Sequence[str]:
+        """The levels that the template takes, if it has a dial."""
+        if EFFORT_VARIABLE not in self._template.source:
+            return ()
+        return probe_efforts(self._template)
 
     def render(self, request: GenerationRequest) -> str:
         """The text is guarded: `Encoder.encode` takes it.
@@ -62,6 +70,7 @@ class PromptRenderer:
         if not can.turns:
             end = len(messages) - request.is_continued
             messages[:end] = [_transcript(messages[:end])]
+        messages = self.markup.template_messages(messages)
         variables = {**self._variables(request), "tools": tools if tools and can.tools else None}
         if not request.is_continued:
             return history.valid_unicode(self._template.render(messages, **variables))
@@ -71,22 +80,33 @@ class PromptRenderer:
             raise InputError("This model's chat template cannot continue a message. Leave it out.")
         return history.valid_unicode(text.partition(mark)[0])
 
-    def _variables(self, request: GenerationRequest) -> _Fields:
+    def _variables(self, request: GenerationRequest) -> Fields:
         given = {
             key: value for key, value in request.variables.items() if key not in _RESERVED_VARIABLES
         }
-        if request.thinking is not None:
-            given = {"enable_thinking": request.thinking, "thinking": request.thinking, **given}
-        guarded: _Fields = self._guard.value(given)
+        if request.thinks is not None:
+            given = {"enable_thinking": request.thinks, "thinking": request.thinks, **given}
+        if (
+            effort := given.get(EFFORT_VARIABLE, self._effort(request))
+        ) in EFFORTS and self.efforts:
+            given[EFFORT_VARIABLE] = nearest_effort(effort, self.efforts)
+        guarded: Fields = self._guard.value(given)
         return guarded
 
-    def _definition(self, tool: Tool) -> _Fields:
+    def _effort(self, request: GenerationRequest) -> str | None:
+        """A model that cannot stop reasoning does the least, unless a level is asked for."""
+        if request.thinks is False and (request.effort is None or "none" in self.efforts):
+            return "none"
+        return request.effort
+
+    def _definition(self, tool: Tool) -> Fields:
         function = self._guard.value({"name": tool.name, "description": tool.description})
-        function["parameters"] = self._guard.value(tool.parameters, is_schema=True)
+        parameters = self.markup.template_parameters(tool.parameters)
+        function["parameters"] = self._guard.value(parameters, is_schema=True)
         return {"type": "function", "function": function}
 
     def _notes(
-        self, request: GenerationRequest, tools: list[_Fields], can: Capabilities
+        self, request: GenerationRequest, tools: list[Fields], can: Capabilities
     ) -> Iterator[str]:
         """What the system message must say besides."""
         if tools and not can.tools:
@@ -105,7 +125,7 @@ class PromptRenderer:
             schema = _dumped(self._guard.value(request.schema))
             yield f"Answer with JSON that follows this schema:\n{schema}"
 
-    def _messages(self, chat: Sequence[ChatMessage], can: Capabilities) -> Iterator[_Fields]:
+    def _messages(self, chat: Sequence[ChatMessage], can: Capabilities) -> Iterator[Fields]:
         if not can.late_system:
             chat = list(history.one_system_message(chat))
 
@@ -122,10 +142,10 @@ class PromptRenderer:
                 yield self._message(message, earlier_calls, can)
                 earlier_calls += len(message.calls)
 
-    def _message(self, message: ChatMessage, earlier_calls: int, can: Capabilities) -> _Fields:
+    def _message(self, message: ChatMessage, earlier_calls: int, can: Capabilities) -> Fields:
         if message.role == "assistant":
             message = history.split_reasoning(message, *self.markup.thought)
-        fields: _Fields = {"role": message.role}
+        fields: Fields = {"role": message.role}
         name = " ".join(message.name.split())
         if name and can.names and message.role != "tool" and name.lower() not in _ROLES:
             fields["name"] = self._guard.value(name)
@@ -140,10 +160,10 @@ class PromptRenderer:
             fields["role"] = "user"
         return {**fields, "content": self._guard.value(message.content)}
 
-    def _assistant(self, message: ChatMessage, earlier_calls: int, can: Capabilities) -> _Fields:
+    def _assistant(self, message: ChatMessage, earlier_calls: int, can: Capabilities) -> Fields:
         guard, markup = self._guard, self.markup
         reasoning, content = guard.value(message.reasoning), guard.value(message.content)
-        fields: _Fields = {}
+        fields: Fields = {}
         if message.calls and can.calls:
             fields["tool_calls"] = guard.value([self._call(call) for call in message.calls])
         elif message.calls:
@@ -156,7 +176,7 @@ class PromptRenderer:
             content = reasoning.join(markup.thought) + (content if message.calls else answer)
         return {**fields, "content": content}
 
-    def _call(self, call: Call) -> _Fields:
+    def _call(self, call: Call) -> Fields:
         function = {"name": call.name, "arguments": self.markup.template_arguments(call.arguments)}
         return {"id": call.id, "type": "function", "function": function}
 
@@ -170,7 +190,7 @@ class PromptRenderer:
         return f"<tool_response>\n{content}\n</tool_response>"
 
 
-def _with_notes(messages: list[_Fields], notes: list[str], can: Capabilities) -> list[_Fields]:
+def _with_notes(messages: list[Fields], notes: list[str], can: Capabilities) -> list[Fields]:
     """Where there is no system role, the system's text opens the first user's."""
     role = "system" if can.system else "user"
     if not (note := "\n\n".join(filter(None, notes))):
@@ -180,7 +200,7 @@ def _with_notes(messages: list[_Fields], notes: list[str], can: Capabilities) ->
     return [{**messages[0], "content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
 
 
-def _taking_turns(messages: list[_Fields]) -> list[_Fields]:
+def _taking_turns(messages: list[Fields]) -> list[Fields]:
     turns = [] if messages[0]["role"] != "assistant" else [{"role": "user", "content": ""}]
     for _, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)
@@ -188,7 +208,7 @@ def _taking_turns(messages: list[_Fields]) -> list[_Fields]:
     return turns
 
 
-def _transcript(messages: list[_Fields]) -> _Fields:
+def _transcript(messages: list[Fields]) -> Fields:
     turns = (f"{message['role'].title()}: {message['content']}" for message in messages)
     return {"role": "user", "content": "\n\n".join(turns)}
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, NoReturn
 from localmla.chat.constraints.shapes import shaped
 from localmla.chat.constraints.validation import Checker
 from localmla.chat.markups.base import THINK_CLOSE, THINK_OPEN, Markup
+from localmla.chat.markups.blocks import BlockKind, BlockMarkup
 from localmla.chat.request import ANY_OBJECT, Schema, Tool
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.tokenizer import Tokenizer
@@ -138,20 +139,50 @@ class ReplyParser:
             raise _StoppedError
 
     def _read(self) -> Reading[None]:
-        scan, markup = self._scan, self._outline.markup
+        if isinstance(markup := self._outline.markup, BlockMarkup):
+            yield from self._read_blocks(markup)
+        else:
+            yield from self._read_thought_and_answer(markup)
+        self._release()
+
+    def _read_blocks(self, markup: BlockMarkup) -> Reading[None]:
+        scan, outline = self._scan, self._outline
+        takes_calls, earlier = outline.calls != "text", None
+        kind: BlockKind = "text"
+        if outline.start != "text":
+            kind = yield from markup.read_header(scan, takes_calls)
+        while True:
+            scan.settle()
+            self.in_reasoning = kind == "reasoning"
+            sink = self._think if self.in_reasoning else self._say
+            if kind == "call":
+                yield from self._read_calls(markup)
+            elif kind == earlier:
+                sink("\n\n")
+            if kind == "text" and outline.schema is not None:
+                yield from scan.through((), sink)
+            goes_on = yield from markup.read_body(scan, sink)
+            self.in_reasoning = False
+            if not goes_on:
+                return
+            earlier, kind = kind, (yield from markup.read_header(scan, takes_calls))
+
+    def _read_thought_and_answer(self, markup: Markup | None) -> Reading[None]:
+        scan = self._scan
         opener, closer = markup.thought if markup else (THINK_OPEN, THINK_CLOSE)
         dropped: tuple[str, ...] = ()
         if self._outline.start == "open":
             self.in_reasoning = bool((yield from scan.accept(opener)))
         if self.in_reasoning:
+            if markup and markup.before_thought:
+                yield from scan.take(markup.before_thought)
             closers = (closer, markup.after_thought + closer) if markup else (closer,)
-            yield from scan.through(closers, lambda text: self._pieces.append(Reasoning(text)))
+            yield from scan.through(closers, self._think)
             self.in_reasoning = False
             yield from scan.spaces()  # templates put some before an answer
             if markup and markup.answer and (yield from scan.take(markup.answer[0])):
                 dropped = markup.answer[1:]
         yield from self._read_answer(dropped)
-        self._release()
 
     def _read_answer(self, dropped: tuple[str, ...]) -> Reading[None]:
         scan, outline = self._scan, self._outline
@@ -175,6 +206,9 @@ class ReplyParser:
             yield from self._scan.spaces()
         except BrokenMarkupError:
             self._say(self._scan.settle())
+
+    def _think(self, text: str) -> None:
+        self._pieces.append(Reasoning(text))
 
     def _say(self, text: str) -> None:
         if self._outline.schema is not None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from localmla.chat.efforts import reasons_at
 from localmla.errors import InputError
 
 Schema = Mapping[str, Any]
@@ -48,6 +49,7 @@ class GenerationRequest:
     schema: Schema | None = None  # of the answer
 
     thinking: bool | None = None  # None leaves it to the template
+    effort: str | None = None  # one of `EFFORTS`. Unless `thinking` is given, it sets that too
     reasoning_budget: int | None = None  # tokens of reasoning, after which the answer must begin
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
@@ -71,6 +73,10 @@ class GenerationRequest:
     @property
     def offered_tools(self) -> Sequence[Tool]:
         return () if self.tool_choice == "none" and self.forced_tool is None else self.tools
+
+    @property
+    def thinks(self) -> bool | None:
+        return reasons_at(self.effort) if self.thinking is None else self.thinking
 
     @property
     def must_call(self) -> bool:

@@ -45,6 +45,10 @@ class Scanner:
         match = _patterns(markers)[0].match(self._text, self._at)
         return match[0] if match else None
 
+    def is_over(self) -> Reading[bool]:
+        yield from self.peek()
+        return self._at == len(self._text)
+
     def take(self, *markers: str) -> Reading[str | None]:
         found = yield from self.peek(*markers)
         self._at += len(found or "")

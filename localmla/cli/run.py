@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from localmla.chat.efforts import EFFORTS, read_effort
 from localmla.chat.messages import read_messages
 from localmla.chat.request import NO_LIMIT, GenerationRequest
 from localmla.cli import common
@@ -36,6 +37,9 @@ def run(
     top_k: Annotated[int | None, typer.Option(help="Keep so many tokens; 0 keeps all.")] = None,
     min_p: Annotated[float | None, typer.Option(help="Cut below this share of the best.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    reasoning_effort: Annotated[
+        str | None, typer.Option(help=f"How hard the model reasons: {', '.join(EFFORTS)}.")
+    ] = None,
     device: common.Device = None,
     threads: common.Threads = None,
     vram: common.Vram = None,
@@ -62,7 +66,10 @@ def run(
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _whole_prompt(prompt, terminal)})
     request = GenerationRequest(
-        messages=read_messages(messages), max_tokens=max_tokens, sampling={"seed": seed}
+        messages=read_messages(messages),
+        effort=read_effort(reasoning_effort),
+        max_tokens=max_tokens,
+        sampling={"seed": seed},
     )
     source = runnable(model, terminal, common.approver(terminal, yes), base)
 

@@ -77,6 +77,7 @@ class Request:
     # Lengths of the prompt at which a later request is likely to go another way, such as the end of
     # the system prompt. Models with recurrent state or windows can resume only at such points.
     branch_points: Sequence[int] = ()
+    branch_token: int | None = None  # where the reply first has it is such a point too
     # By position, a 32-bit key above any token id, for a token whose id does not say what it holds,
     # such as an image's. The prefix cache shares a row only between equal keys.
     cache_keys: Mapping[int, int] = field(default_factory=dict)

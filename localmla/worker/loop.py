@@ -89,7 +89,9 @@ class Loop:
             return wire.TokenCount(len(self._processor.tokenize(command.request)))
         if isinstance(command, wire.Describe):
             processor = self._processor
-            return wire.Defaults(processor.default_sampling, processor.has_thinking_switch)
+            return wire.Defaults(
+                processor.default_sampling, processor.has_thinking_switch, processor.has_effort_dial
+            )
         return self._processor.prepare_for(self._engine, command.request)
 
     def _begin(self, number: int, prepared: _Prepared) -> None:

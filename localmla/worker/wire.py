@@ -78,6 +78,7 @@ class Ready(NamedTuple):
 class Defaults(NamedTuple):
     sampling: Sampling  # the checkpoint's, or the user's settings where there are any
     has_thinking_switch: bool
+    has_effort_dial: bool
 
 
 class Tokens(NamedTuple):

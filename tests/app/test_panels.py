@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from localmla.tui.backends.backend import Offer
-from localmla.tui.chats.knobs import PRESETS
+from localmla.tui.chats.knobs import PRESETS, effort_of
 from localmla.tui.drawing.look import DARK
 from tests.app.window import LARGE, stored, window
 from tests.support.app_backend import Scripted
@@ -32,6 +32,8 @@ async def test_knobs_turn_in_mid_reply_by_keys_and_the_mouse():
         assert backend.retuned[-1] == {**PRESETS["Precise"], "thinking": 0}
         await w.press("backspace")
         assert backend.retuned[-1] == PRESETS["Precise"]
+        await w.press("down", "right", "right")
+        assert effort_of(backend.retuned[-1]) == "medium" and "medium" in w.text
         await w.press("0")
         assert backend.retuned[-1] == {} and "0.60" in w.text
         await w.press("escape", "x")

@@ -1,6 +1,7 @@
 """`Model.chat`: what is in a message is read or refused, and threads may share a model."""
 
 import gc
+import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import torch
 
 import localmla
 from tests.chat.test_prompt import NATIVE
+from tests.support.cli import localmla_here
 from tests.support.tiny import change_json
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -23,12 +25,24 @@ def model(tiny_chat):
         yield model
 
 
-def prompt_of(model, monkeypatch, *messages):
+def prompt_of(model, monkeypatch, *messages, **settings):
     """As the engine gets it."""
     requests, submit = [], model._engine.submit
     monkeypatch.setattr(model._engine, "submit", lambda r: requests.append(r) or submit(r))
-    list(model.chat(messages, max_tokens=1))
+    list(model.chat(messages, max_tokens=1, **settings))
     return model._processor.encoder.tokenizer.decode(requests[0].prompt)
+
+
+def test_the_reasoning_effort_reaches_the_template_from_python_and_from_run(tiny_chat, monkeypatch):
+    template = "{{ reasoning_effort }}{{ messages[0].content }}"
+    change_json(tiny_chat / "tokenizer_config.json", chat_template=template)
+    with localmla.load(tiny_chat, device="cpu", threads=1, context=512) as model:
+        assert prompt_of(model, monkeypatch, HELLO, reasoning_effort=" Max") == "<s>highHello"
+        with pytest.raises(localmla.InputError, match="Choose one of none, minimal, low"):
+            model.chat([HELLO], reasoning_effort="hihg")
+    flags = "--max-tokens", 1, "--threads", 1, "--json", "--reasoning-effort", "medium"
+    ran = localmla_here("run", tiny_chat, "Hello", *flags)
+    assert json.loads(ran.out)["prompt_tokens"] == 1 + len("mediumHello")
 
 
 def tokens_in(events):

@@ -124,6 +124,21 @@ def test_reasoning_is_set_by_any_name(port, route, fields, thinks, budget):
     assert (port.asked().thinking, port.asked().reasoning_budget) == (thinks, budget)
 
 
+@pytest.mark.parametrize(
+    ("route", "fields", "effort"),
+    [
+        (CHAT, {"reasoning_effort": "xhigh"}, "xhigh"),
+        (CHAT, {"think": "Low"}, "low"),
+        (CHAT, {"reasoning_effort": "auto"}, None),
+        (RESPONSES, {"reasoning": {"effort": "minimal"}}, "minimal"),
+        (MESSAGES, {"output_config": {"effort": "max"}}, "max"),
+    ],
+)
+def test_the_level_of_effort_is_carried_through(port, route, fields, effort):
+    port.json(route, {**body_for(route, limit=1), **fields})
+    assert port.asked().effort == effort
+
+
 def test_anthropics_effort_switches_reasoning_on_unless_thinking_is_disabled(port):
     body = {**body_for(MESSAGES, limit=1), "output_config": {"effort": "high"}}
     port.json(MESSAGES, body)

@@ -51,10 +51,10 @@ def family_processor(folder, family="Taught", source=TEMPLATE, spelled=False, ki
     )
 
 
-def wilful(processor, said="", seed=0):
+def wilful(processor, said="", seed=0, closers=()):
     """An engine whose model writes `said` as far as it may, then anything, with many closers."""
     chance, queue = random.Random(seed), processor.encoder.encode_continuation(said)
-    closers = list(map(processor.encoder.encode_continuation, _CLOSERS))
+    closers = list(map(processor.encoder.encode_continuation, [*_CLOSERS, *closers]))
 
     def choose(allowed):
         if not queue and chance.random() < 0.5:

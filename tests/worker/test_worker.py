@@ -72,7 +72,7 @@ async def begun(worker, request):
 def test_loading_is_reported_and_a_chat_is_answered(running):
     worker, request = running.worker, ScriptedRequest(messages=[USER], script="<think>a</think>b語")
     assert running.heard == [("Loading", 3), 1, 1, 1] and worker.ready.context == 4096
-    assert running.run(worker.defaults()) == (Sampling(), False)
+    assert running.run(worker.defaults()) == (Sampling(), False, False)
     reply, tokens = running.run(whole(worker, request)), running.run(worker.tokenize(request))
     assert reply[:2] == ("a", "b語") and reply.updates[0] == Accepted(len(tokens))
     done = reply.done

@@ -138,10 +138,16 @@ class JsonRules:
             items = f" {self.comma} ".join(map(self._constant, value))
             return f"{self.open['[']} {items} {self.close[']']}"
         if isinstance(value, dict):
-            pairs = [f" {self.colon} ".join(map(self._constant, pair)) for pair in value.items()]
+            pairs = [
+                f"{self._constant_key(key)} {self.colon} {self._constant(each)}"
+                for key, each in value.items()
+            ]
             members = members_rule(self.rules, Members(pairs), self.comma, self.close["}"])
             return f"{self.open['{']} {members}"
         return self.rules.terminal(self._word(value))
+
+    def _constant_key(self, key: str) -> str:
+        return self._constant(key)
 
     def _number(self, shape: Number) -> Iterator[str]:
         if not shape.rules:

@@ -3,8 +3,10 @@
 from localmla.chat.markups.base import Markup
 from localmla.chat.markups.deepseek_r1 import DeepSeekR1
 from localmla.chat.markups.deepseek_v31 import DeepSeekV31
+from localmla.chat.markups.gemma import Gemma
 from localmla.chat.markups.glm import Glm
 from localmla.chat.markups.granite import Granite
+from localmla.chat.markups.harmony import Harmony
 from localmla.chat.markups.kimi import Kimi
 from localmla.chat.markups.minicpm3 import MiniCpm3
 from localmla.chat.markups.minimax import MiniMax
@@ -15,6 +17,8 @@ from localmla.chat.markups.taught import Taught
 
 # Where one's signs include another's, it comes first.
 _KNOWN = (
+    Harmony,
+    Gemma,
     DeepSeekR1,
     DeepSeekV31,
     Kimi,

@@ -15,6 +15,7 @@ from localmla.chat.template import Verbatim
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 NAME_CHARACTER, MAX_NAME_CHARACTERS = r"[\w.:/-]", 128
+Fields = dict[str, Any]  # a message or a tool, as templates take it
 
 
 class CallSink(Protocol):
@@ -35,7 +36,7 @@ class Markup(ABC):
     lead = between = end = ""
     after_text: tuple[str, ...] = ()  # white space between an answer and the opener, usual first
     thought = (THINK_OPEN, THINK_CLOSE)
-    after_thought = ""  # white space that the template adds to reasoning, before its closer
+    before_thought = after_thought = ""  # white space that the template puts around reasoning
     answer: tuple[str, str] | None = None  # tags around the answer that follows reasoning
     is_known = True  # to the template and the model
     writes_python = False  # whether a value may be a literal of Python's, such as `True`
@@ -74,6 +75,12 @@ class Markup(ABC):
         """In the form that the family's templates take."""
         return Verbatim(arguments.strip() or "{}")
 
+    def template_parameters(self, parameters: Schema) -> Schema:
+        return parameters
+
+    def template_messages(self, messages: list[Fields]) -> list[Fields]:
+        return messages
+
     def write(self, calls: Sequence[Call], first_number: int = 0) -> str:
         written = (
             self.write_arguments(call.arguments).join(self.frame(call.name, str(number)))
@@ -92,9 +99,12 @@ class Markup(ABC):
         self, rules: Rules, tools: Mapping[str, Sequence[Object]], parallel: bool
     ) -> str:
         """The grammar for what follows the opener, given the shapes of each tool's arguments."""
-        call = self.call_rule(JsonRules(rules, python=self.writes_python), tools)
+        call = self.call_rule(self.value_rules(rules), tools)
         more = f"({rules.spaced(self.between)} {call})*" if parallel else ""
         return f"{self.lead_rule(rules)} {call} {more} {rules.spaced(self.end)}"
+
+    def value_rules(self, rules: Rules) -> JsonRules:
+        return JsonRules(rules, python=self.writes_python)
 
     def lead_rule(self, rules: Rules) -> str:
         return rules.spaced(self.lead)
@@ -109,6 +119,12 @@ class Markup(ABC):
     def arguments_rule(self, values: JsonRules, shapes: Sequence[Object], tail: str) -> str:
         """With the rule `tail` after them."""
         return f"{GAP} {values.rule(shapes)} {tail}"
+
+
+def with_text_as_reasoning(message: Fields) -> Fields:
+    """For templates that have no place for what the model says before a call."""
+    parts = message.get("reasoning_content"), message["content"]
+    return {**message, "reasoning_content": "\n\n".join(filter(None, parts)), "content": ""}
 
 
 def is_name(text: object) -> bool:

@@ -97,7 +97,7 @@ class BareMarkup(PairMarkup):
         calls.add_arguments("{")
         parameters, comma = shaped(calls.parameters(name)), ""
         while key is not None:
-            calls.add_arguments(f"{comma}{_quoted(key)}: ")
+            calls.add_arguments(f"{comma}{quoted(key)}: ")
             closed = yield from self._read_value(scan, calls, parameters, key)
             scan.settle()
             if not closed:
@@ -119,7 +119,7 @@ class BareMarkup(PairMarkup):
             yield from scan.take(self.padding)
         if all(_is_string(shape) for place in places for shape in place.shapes):
             calls.add_arguments('"')
-            end = yield from scan.through(ends, lambda t: calls.add_arguments(_quoted(t)[1:-1]))
+            end = yield from scan.through(ends, lambda t: calls.add_arguments(quoted(t)[1:-1]))
             calls.add_arguments('"' if end else "")
         else:
             parts: list[str] = []
@@ -164,14 +164,14 @@ def _as_json(text: str, places: Sequence[Value], parameters: Shaped) -> str:
     """A bare value is a string, unless it spells something else that the schema would take."""
     try:
         if isinstance(value := parse_json(found := literal_json(text)), str):
-            return _quoted(text)  # its quotes are part of it
+            return quoted(text)  # its quotes are part of it
         if not any(_is_string(shape) for place in places for shape in place.shapes):
             return found
         checker = Checker(parameters.schema)
         fits = (all(checker.admits(part, value) for part in place.parts) for place in places)
-        return found if any(fits) else _quoted(text)
+        return found if any(fits) else quoted(text)
     except (ValueError, TimeoutError):
-        return _quoted(text)
+        return quoted(text)
 
 
 def _is_string(shape: Shape) -> bool:
@@ -184,5 +184,5 @@ def _bare(shape: Any) -> str:
     return bare_string(shape) if isinstance(shape, String) else spelled(shape.value)
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

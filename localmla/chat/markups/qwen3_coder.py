@@ -9,7 +9,7 @@ from localmla.chat.scanner import Reading, Scanner
 class Qwen3Coder(BareMarkup):
     signs = ("<tool_call>", "<function=", "<parameter=")
     opener, lead, between = "<tool_call>", "\n", "\n<tool_call>\n"
-    after_text = ("\n\n", "\n")
+    after_text, after_thought = ("\n\n", "\n"), "\n"
     key_character, value_end, padding = r"[^<>\n\x00]", "</parameter>", "\n"
 
     def frame(self, name: str, number: str) -> tuple[str, str]:

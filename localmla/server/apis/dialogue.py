@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from localmla.chat.efforts import EFFORTS
 from localmla.chat.request import GenerationRequest
 from localmla.server.apis.fields import Body, Fields, refused
 from localmla.server.apis.history.conversation import conversation
@@ -60,8 +61,14 @@ class Dialogue(Body):
         return [self.reasoning_effort, self.reasoning.effort]
 
     @property
+    def effort(self) -> str | None:
+        """The first that is a level. Any other word, such as `auto`, leaves it to the template."""
+        words = (each.lower() for each in (*self.efforts, self.think) if isinstance(each, str))
+        return next((word for word in words if word in EFFORTS), None)
+
+    @property
     def thinks(self) -> bool | None:
-        """Templates have a switch, not a dial. It is off if any field says so."""
+        """It is off if any field says so."""
         thinking = self.thinking
         settings = [*self.efforts, self.reasoning.enabled, self.enable_thinking, self.think]
         settings += [thinking.type if isinstance(thinking, ThinkingSettings) else thinking]
@@ -85,6 +92,7 @@ class Dialogue(Body):
         shared: dict[str, Any] = {
             "messages": conversation(message for entry in entries for message in entry.messages()),
             "thinking": self.thinks,
+            "effort": self.effort,
             "reasoning_budget": self.reasoning_budget,
             "variables": self.chat_template_kwargs,
         }

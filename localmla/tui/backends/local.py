@@ -26,7 +26,7 @@ from localmla.store.runnable import Runnable, without_links
 from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
 from localmla.tui.backends.pulling import pull
 from localmla.tui.chats.chat import Chat
-from localmla.tui.chats.knobs import KNOBS, Values
+from localmla.tui.chats.knobs import KNOBS, Values, effort_of
 from localmla.worker import Worker
 from localmla.worker.stamp import Stamp, stamp_of
 
@@ -84,11 +84,12 @@ class LocalBackend(Backend):
         if base:
             self._bases[lasting_name] = base
         try:
-            self._defaults, can_think = await worker.defaults()
+            self._defaults, can_think, has_efforts = await worker.defaults()
         except BaseException:  # such as a base model, which cannot chat
             await self.close()
             raise
-        knobs = [knob for knob in KNOBS if knob != "thinking" or can_think]
+        offered = {"thinking": can_think, "effort": has_efforts}
+        knobs = [knob for knob in KNOBS if offered.get(knob, True)]
         defaults = dataclasses.asdict(self._defaults)
         return Profile(lasting_name, knobs, defaults, worker.ready.context, worker.ready.kernels)
 
@@ -102,6 +103,7 @@ class LocalBackend(Backend):
             sampling=dataclasses.asdict(self._sampling(chosen)),
             max_tokens=_length(chosen),
             thinking=bool(chosen["thinking"]) if "thinking" in chosen else None,
+            effort=effort_of(chosen),
             logprobs=ALTERNATIVES,
         )
         async with contextlib.aclosing(self._worker.generate(request)) as updates:

@@ -28,7 +28,7 @@ from localmla.tui.backends.remote_failures import (
     whole_characters,
 )
 from localmla.tui.chats.chat import Chat
-from localmla.tui.chats.knobs import KNOBS, Values
+from localmla.tui.chats.knobs import KNOBS, Values, effort_of
 
 OURS = "localmla"  # as `owned_by` has it
 _STANDARD = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "max_tokens")
@@ -137,6 +137,8 @@ class RemoteBackend(Backend):
         if (thinks := body.pop("thinking", None)) is not None:
             names = ("enable_thinking", "thinking")  # templates know it by one or the other
             body["chat_template_kwargs"] = dict.fromkeys(names, bool(thinks))
+        if body.pop("effort", None):
+            body["reasoning_effort"] = effort_of(chosen)
         if is_ours := self._card.get("owned_by") == OURS:
             body["prompt_cache_key"] = CHAT_KEY_PREFIX + chat.id
         if wants_scores or is_ours:  # others may refuse, or slow down

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from localmla.errors import InputError
 
 Values = Mapping[str, float]  # by a knob's name
+_EFFORTS = {1: "low", 2: "medium", 3: "high"}
 
 
 class Knob(NamedTuple):
@@ -25,6 +26,8 @@ class Knob(NamedTuple):
     def show(self, value: float | None) -> str:
         if self.name == "thinking" and value is not None:
             return "on" if value else "off"
+        if self.name == "effort" and value in _EFFORTS:
+            return _EFFORTS[int(value)]
         if value is None:
             return self.unset or "default"
         if self.is_whole:
@@ -80,15 +83,20 @@ _ALL = (
     Knob("seed", "Seed", "Makes a reply repeatable", tuple(range(100)), None, "random", 2**63 - 1),
     Knob("max_tokens", "Reply length", "In tokens", _LENGTHS, None, "no limit", 2**24),
     Knob("thinking", "Thinking", "From the next reply on", (0, 1), None, "auto"),
+    Knob("effort", "Effort", "Of reasoning, from the next reply on", tuple(_EFFORTS), None, "auto"),
 )
 KNOBS = {knob.name: knob for knob in _ALL}
-OWN_SETTINGS = ("seed", "max_tokens", "thinking")  # which a preset leaves alone
+OWN_SETTINGS = ("seed", "max_tokens", "thinking", "effort")  # which a preset leaves alone
 
 PRESETS: dict[str, Values] = {
     "Precise": {"temperature": 0.2, "top_p": 0.9},
     "Balanced": {"temperature": 0.7, "top_p": 0.95, "min_p": 0.05},
     "Creative": {"temperature": 1.1, "top_p": 1.0, "top_k": 0, "min_p": 0.05},
 }
+
+
+def effort_of(chosen: Values) -> str | None:
+    return _EFFORTS.get(int(chosen.get("effort", 0)))
 
 
 def with_preset(chosen: Values, preset: str) -> Values:

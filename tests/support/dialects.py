@@ -1,0 +1,132 @@
+"""The families that reason between their calls: what they write, and templates for each.
+
+The small templates are our own, with the habits of the published ones that localmla must allow for.
+"""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.chatting import WRITTEN, processor_for
+from tests.support.tiny import CONTROLS
+
+_LAST_USER = """
+{%- set seen = namespace(user=-1) %}
+{%- for m in messages if m.role == 'system' and m is not sameas messages[0] %}LATE{% endfor %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set seen.user = loop.index0 %}{% endif %}
+{%- endfor %}"""
+_QWEN = (
+    _LAST_USER.replace("LATE", "{{ raise_exception('A late system message.') }}")
+    + """
+{%- if reasoning_effort | default('xhigh') not in ('low', 'medium', 'xhigh') %}
+{{ raise_exception('No such effort.') }}{% endif %}Effort: {{ reasoning_effort | default('xhigh') }}
+{%- for tool in tools or [] %} {{ tool | tojson }}{% endfor %}
+{%- for m in messages %}<|im_start|>{{ m.role ~ '\\n' }}
+{%- if m.role == 'assistant' and loop.index0 > seen.user %}
+{{- '<think>\\n' ~ m.reasoning_content | trim ~ '\\n</think>\\n\\n' }}{% endif %}
+{{- m.content.split('</think>')[-1] | trim }}
+{%- for call in m.tool_calls %}{{ '\\n' if not loop.first else '\\n\\n' if m.content }}<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments | items %}<parameter={{ key }}>
+{{ value if value is string else value | tojson }}
+</parameter>
+{% endfor %}</function>
+</tool_call>{% endfor %}<|im_end|>{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+<think>
+{{ '\\n</think>\\n\\n' if enable_thinking is false }}{% endif %}"""
+)
+_HARMONY = (
+    _LAST_USER.replace("LATE", "")
+    + """<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}
+{{- ' ' ~ messages[0].content if messages[0].role == 'system' }}
+{%- for tool in tools or [] %} {{ tool | tojson }}{% endfor %}<|end|>
+{%- for m in messages %}
+{%- if m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>
+{%- elif m.role == 'tool' %}<|start|>functions.{{ loop.previtem.tool_calls[0].function.name
+}} to=assistant<|channel|>commentary<|message|>{{ m.content | tojson }}<|end|>
+{%- elif m.tool_calls %}{{ raise_exception('Not both.') if m.content and m.thinking }}
+{%- if m.thinking and loop.index0 > seen.user
+%}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}
+{%- set call = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ call.name
+}}<|channel|>commentary json<|message|>{{ call.arguments | tojson }}<|call|>
+{%- elif m.role == 'assistant' %}{{ raise_exception('No tags.') if '<|channel|>' in m.content
+}}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>
+{%- endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"""
+)
+_GEMMA = (
+    _LAST_USER.replace("LATE", "")
+    + """{{ '<|think|>' if enable_thinking }}
+{%- for tool in tools or [] %} {{ tool | tojson }}{% endfor %}
+{%- for m in messages %}
+{%- if m.role == 'tool' %}<|tool_response>{{ m.content }}<tool_response|>{% else %}
+{%- if m.role != 'assistant' %}<|turn>{{ m.role ~ '\\n' }}
+{%- elif messages[loop.index0 - 1].role != 'tool' %}<|turn>model{{ '\\n' }}{% endif %}
+{%- if m.reasoning_content and loop.index0 > seen.user
+%}<|channel>thought{{ '\\n' ~ m.reasoning_content ~ '\\n' }}<channel|>{% endif %}
+{%- for call in m.tool_calls %}<|tool_call>call:{{ call.function.name ~ '{' }}
+{%- for key, value in call.function.arguments | dictsort %}{{ ',' if not loop.first }}{{ key }}:
+{{- '<|"|>' ~ value ~ '<|"|>' if value is string else value }}{% endfor %}}<tool_call|>{% endfor %}
+{{- m.content ~ '<turn|>\\n' if m.content }}{% endif %}{% endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model
+{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}{% endif %}"""
+)
+
+
+class Dialect(NamedTuple):
+    template: str
+    tokens: list[str]
+    thought: str  # with a place for the reasoning, from where the prompt ends
+    call: str  # the first of `chatting.CALLS`, and the token that ends the reply
+    answer: str  # with a place for the text, and the token that ends the reply
+
+
+QWEN = Dialect(
+    _QWEN,
+    ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"],
+    "{}\n</think>\n\n",
+    WRITTEN["Qwen3Coder"].partition("\n<tool_call>")[0] + "<|im_end|>",
+    "{}<|im_end|>",
+)
+HARMONY = Dialect(
+    _HARMONY,
+    [f"<|{name}|>" for name in "start channel constrain message end call return".split()],  # noqa: SIM905
+    "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
+    "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+    '{"city": "Oslo", "days": 2}<|call|>',
+    "<|channel|>final<|message|>{}<|return|>",
+)
+_PAIRED = ("turn", "channel", "tool", "tool_call", "tool_response")
+GEMMA = Dialect(
+    _GEMMA,
+    ['<|"|>', "<|think|>", *(f"<|{name}>" for name in _PAIRED), *(f"<{n}|>" for n in _PAIRED)],
+    "<|channel>thought\n{}\n<channel|>",
+    '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|><|tool_response>',
+    "{}<turn|>",
+)
+_OWN = {"qwen": QWEN, "harmony": HARMONY, "gemma": GEMMA}
+_LLAMA_CPP, _MODEL_FILES = "LOCALMLA_TEST_LLAMA_CPP", "LOCALMLA_TEST_MODEL_FILES"
+_PUBLISHED = {
+    "qwen3.5": (QWEN, _LLAMA_CPP, "models/templates/Qwen3.5-4B.jinja"),
+    "qwen3.8": (QWEN, _MODEL_FILES, "Qwen--Qwen3.8-Flash-Next/chat_template.jinja"),
+    "nemotron": (QWEN, _LLAMA_CPP, "models/templates/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16.jinja"),
+    "gpt-oss": (HARMONY, _LLAMA_CPP, "models/templates/openai-gpt-oss-120b.jinja"),
+    "gemma-4": (GEMMA, _LLAMA_CPP, "models/templates/google-gemma-4-31B-it.jinja"),
+}
+NAMES = [*_OWN, *_PUBLISHED]
+
+
+def dialect_of(name):
+    """With our own template, or a published one. The test is skipped if that is not at hand."""
+    if name in _OWN:
+        return _OWN[name]
+    dialect, variable, path = _PUBLISHED[name]
+    if variable not in os.environ:
+        pytest.skip(f"{variable} does not name the folder with {path}")
+    return dialect._replace(template=Path(os.environ[variable], path).read_text())
+
+
+def processor_with(dialect, folder):
+    return processor_for(folder, dialect.template, controls=[*CONTROLS, *dialect.tokens])
