@@ -15,8 +15,10 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Only the leaves get flags beyond the baseline, and the module picks among them at run time.
 function(add_leaves name)
-  add_library(${name} OBJECT ${NATIVE}/leaves/table.cpp ${NATIVE}/leaves/blocks.cpp)
-  target_compile_definitions(${name} PRIVATE LEAVES=${name} BLOCK_LEAVES=${name}_blocks)
+  add_library(${name} OBJECT
+    ${NATIVE}/leaves/table.cpp ${NATIVE}/leaves/blocks.cpp ${NATIVE}/leaves/gating.cpp)
+  target_compile_definitions(${name} PRIVATE
+    LEAVES=${name} BLOCK_LEAVES=${name}_blocks GATING_LEAVES=${name}_gating)
   target_compile_options(${name} PRIVATE
     -Wall -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fvisibility=hidden ${ARGN}
     -Wno-psabi)  # vectors wider than the processor's pass only between inlined functions

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from localmla.engine.cache.pages import PagedCache
+from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.cpu.views import address, native, rows
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    DeltaHeads,
     FeedForward,
     GroupedHeads,
     LatentHeads,
     Norm,
+    PostNorms,
     Router,
     Routing,
 )
@@ -76,7 +79,7 @@ class CpuKernels:
         self._call("embed", self._view(table), address(tokens, torch.int32), scale, rows(out))
         return out
 
-    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         if isinstance(matrix, Joined):
             out = self._new(len(x), matrix.rows)
             for part, columns in zip(matrix.matrices, out.split(matrix.heights, 1), strict=True):
@@ -93,6 +96,16 @@ class CpuKernels:
         operands = rows(residual, len(bias)), address(bias, torch.float32), len(bias)
         self._call("add_bias", *operands, scale)
 
+    def add_normed(self, residual: Tensor, outputs: Sequence[Tensor], norms: PostNorms) -> None:
+        width = residual.shape[1]
+        assert all(len(norm.weight) == width for norm in (norms.total, *norms.parts))
+        assert all(output.shape == residual.shape for output in outputs)
+        assert len(norms.parts) in (0, len(outputs))
+        self._call("add_normed", rows(residual), list(map(rows, outputs)), width, views.view(norms))
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        self._call("cap", rows(logits), logits.shape[1], limit)
+
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
@@ -108,9 +121,18 @@ class CpuKernels:
     ) -> Tensor:
         spec = heads.spec
         out = self._new(len(qkv), spec.heads * spec.head_width)
-        inputs = rows(qkv, (spec.heads + 2 * spec.kv_heads) * spec.head_width)
+        inputs = rows(qkv, spec.qkv_width)
         state = self._view(heads), self._view(cache), views.batch(batch, cache)
         self._call("grouped_attention", inputs, *state, rows(out))
+        return out
+
+    def gated_delta(
+        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        spec = heads.spec
+        out = self._new(len(projected), spec.value_heads * spec.value_width)
+        state = self._view(heads), views.states(cache, heads), views.state_batch(batch)
+        self._call("gated_delta", rows(projected, sum(spec.parts)), *state, rows(out))
         return out
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
@@ -131,6 +153,12 @@ class CpuKernels:
         """`out += block(x)`."""
         both = (rows(tensor, len(block.norm.weight)) for tensor in (out, x))
         self._call("add_feed_forward", *both, views.view(block), views.routing(routing))
+
+    def feed_forward(self, x: Tensor, block: FeedForward, routing: Routing | None) -> Tensor:
+        parts, width = self._new(2, *x.shape), len(block.norm.weight)
+        operands = *map(rows, parts.unbind()), rows(x, width), width
+        self._call("feed_forward", *operands, views.view(block), views.routing(routing))
+        return parts
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         count, vocabulary = logits.shape
@@ -153,7 +181,7 @@ class CpuKernels:
     def read_memory(self, words: Tensor) -> int:
         return int(self.machine.read_memory(address(words, torch.int64), words.numel()))
 
-    def _project(self, x: Tensor, matrix: Matrix, norm: Norm, out: Tensor) -> Tensor:
+    def _project(self, x: Tensor, matrix: Matrix, norm: Norm | None, out: Tensor) -> Tensor:
         inputs = rows(x, matrix.layout.columns)
         self._call("project", inputs, self._view(matrix), self._view(norm), rows(out))
         return out

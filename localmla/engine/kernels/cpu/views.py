@@ -8,20 +8,24 @@ from torch import Tensor
 
 from localmla.checkpoint.layouts import MlpLayout
 from localmla.engine.cache.pages import PagedCache
+from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
 from localmla.engine.kernels.weights import (
+    DeltaHeads,
+    ExpertBiases,
     FeedForward,
     GroupedHeads,
     LatentHeads,
     Mlps,
     Norm,
+    PostNorms,
     Router,
     Routing,
     SplitKvUp,
 )
 from localmla.formats.codecs.ggml import codebook
-from localmla.formats.format import Layout, unsupported
+from localmla.formats.format import Format, Layout, unsupported
 from localmla.formats.matrix import Matrix
 
 native: Any = _native
@@ -33,6 +37,11 @@ def address(tensor: Tensor | None, dtype: torch.dtype | None = None) -> int:
         return 0
     assert tensor.is_cpu and tensor.is_contiguous() and dtype in (None, tensor.dtype)
     return tensor.data_ptr()
+
+
+def floats(tensor: Tensor | None, *shape: int) -> int:
+    assert tensor is None or tensor.shape == shape
+    return address(tensor, torch.float32)
 
 
 def rows(x: Tensor, width: int | None = None) -> Any:
@@ -52,6 +61,17 @@ def batch(batch: Batch, cache: PagedCache) -> Any:
     block_table = batch.block_tables[cache.group]
     tables = (address(t, torch.int32) for t in (batch.positions, batch.slots, block_table))
     return native.Batch([span.size for span in batch.spans], *tables, block_table.shape[1])
+
+
+def state_batch(batch: Batch) -> Any:
+    slots = (address(t, torch.int32) for t in (batch.state_reads, batch.state_writes))
+    return native.StateBatch([span.size for span in batch.spans], *slots)
+
+
+def states(cache: StateCache, heads: DeltaHeads) -> Any:
+    [spec] = heads.spec.caches
+    parts = zip(cache.tensors, spec.shapes, strict=True)
+    return native.StateCache(*(floats(tensor, len(tensor), *shape) for tensor, shape in parts))
 
 
 @functools.singledispatch
@@ -93,8 +113,33 @@ def _latent_heads(heads: LatentHeads) -> Any:
 def _grouped_heads(heads: GroupedHeads) -> Any:
     spec, norms = heads.spec, (view(heads.query_norm), view(heads.key_norm))
     shape = spec.heads, spec.window or _NO_WINDOW
-    spans_all, bias = spec.qk_norm == "all heads", address(heads.bias, torch.float32)
-    return native.GroupedHeads(*shape, _rope(heads), spec.scale, *norms, spans_all, bias)
+    return native.GroupedHeads(
+        *shape,
+        _rope(heads),
+        spec.scale,
+        *norms,
+        spec.qk_norm == "all heads",
+        floats(heads.bias, spec.qkv_width),
+        view(heads.value_norm),
+        floats(heads.sinks, spec.heads),
+        spec.output_gate,
+        spec.keys_as_values,
+    )
+
+
+@view.register
+def _delta_heads(heads: DeltaHeads) -> Any:
+    spec = heads.spec
+    assert spec.value_heads % spec.key_heads == 0 and len(heads.norm.weight) == spec.value_width
+    shape = spec.key_heads, spec.value_heads, spec.key_width, spec.value_width
+    taps = native.Rows(floats(heads.taps, spec.taps, spec.channels), spec.taps, spec.channels)
+    vectors = (floats(vector, spec.value_heads) for vector in (heads.decay, heads.step_bias))
+    return native.DeltaHeads(*shape, spec.tiled_values, taps, *vectors, view(heads.norm))
+
+
+@view.register
+def _post_norms(norms: PostNorms) -> Any:
+    return native.PostNorms(view(norms.total), list(map(view, norms.parts)), norms.scale)
 
 
 def _rope(heads: LatentHeads | GroupedHeads) -> Any:
@@ -104,10 +149,10 @@ def _rope(heads: LatentHeads | GroupedHeads) -> Any:
 
 @view.register
 def _router(router: Router) -> Any:
-    mixture = router.mixture
+    mixture, vectors = router.mixture, (router.bias, router.logit_bias, router.expert_scales)
     return native.Router(
         view(router.matrix),
-        address(router.bias, torch.float32),
+        *(floats(vector, mixture.experts) for vector in vectors),
         address(router.usage, torch.int64),
         mixture.sigmoid,
         mixture.groups,
@@ -117,19 +162,32 @@ def _router(router: Router) -> Any:
     )
 
 
-@view.register
-def _mlps(mlps: Mlps) -> Any:
-    layouts = mlps.layouts
+def _mlps(mlps: Mlps | None, hidden: int, biases: ExpertBiases | None) -> Any:
+    if not mlps:
+        return None
+    layouts, count = mlps.layouts, len(mlps.slots)
     numbers = layouts.numbers if len(layouts.distinct) > 1 else ()
+    gate_up, down = biases or (None, None)
+    vectors = floats(gate_up, count, 2, mlps.width), floats(down, count, hidden)
     addresses = address(mlps.addresses, torch.int64)
-    return native.Mlps(_mlp_layouts(layouts.distinct), numbers, addresses, len(mlps.slots))
+    return native.Mlps(_mlp_layouts(layouts.distinct), numbers, addresses, count, *vectors)
 
 
 @view.register
 def _feed_forward(block: FeedForward) -> Any:
-    mlps = (view(mlps) if mlps else None for mlps in (block.dense, block.experts))
-    activation = native.Activation[block.activation]
-    return native.FeedForward(view(block.norm), activation, block.scale, *mlps)
+    hidden, gate = len(block.norm.weight), None
+    if block.dense_gate is not None:
+        layout = Layout(1, hidden, Format("float32"))
+        gate = _placed(layout, floats(block.dense_gate, hidden), 0, 0, 0)
+    return native.FeedForward(
+        view(block.norm),
+        native.Activation[block.activation],
+        block.scale,
+        _mlps(block.dense, hidden, None),
+        _mlps(block.experts, hidden, block.biases),
+        view(block.dense_norm or block.norm),
+        gate,
+    )
 
 
 @functools.cache

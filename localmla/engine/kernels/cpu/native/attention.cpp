@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "cache.h"
+#include "gates.h"
 #include "linear.h"
 
 namespace localmla {
@@ -48,14 +49,20 @@ void rotate(const float* x, const Rope& rope, int position, float scale, float* 
 struct Shape {
   int key_heads, tokens, group;
   int queries_per_task;
+
+  int queries() const { return key_heads * tokens * group; }
+  int head_of(int query) const { return query / (tokens * group) * group + query % group; }
 };
 
-// Folds the results over each range of keys into those of the first.
-void merge_splits(Machine& machine, float* outputs, const float* log_sums, int splits, int queries,
-                  int width) {
+// Folds the results over each range of keys into those of the first. A sink is one more range.
+void merge_splits(Machine& machine, float* outputs, const float* log_sums, int splits, Shape shape,
+                  int width, const float* sinks) {
+  const int queries = shape.queries();
   machine.for_each(queries, [&](int query) {
-    float top = -INFINITY, total = 0;
+    const float sink = sinks ? sinks[shape.head_of(query)] : -INFINITY;
+    float top = sink;
     for (int i = 0; i < splits; ++i) top = std::max(top, log_sums[i * queries + query]);
+    float total = sinks ? std::exp(sink - top) : 0;
     for (int i = 0; i < splits; ++i) total += std::exp(log_sums[i * queries + query] - top);
     auto weight = [&](int i) { return std::exp(log_sums[i * queries + query] - top) / total; };
     float* out = outputs + size_t(query) * width;
@@ -69,8 +76,8 @@ void merge_splits(Machine& machine, float* outputs, const float* log_sums, int s
 
 // Cuts `whole`, the task of all heads and queries, into tasks for the threads, and runs them.
 float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Shape shape,
-              int start) {
-  const int per_head = shape.tokens * shape.group, queries = shape.key_heads * per_head;
+              int start, const float* sinks = nullptr) {
+  const int per_head = shape.tokens * shape.group, queries = shape.queries();
   const int tiles = ceil_div(per_head, shape.queries_per_task), unsplit = shape.key_heads * tiles;
   const int keys = smaller(start + shape.tokens, whole.window);
   const int splits =
@@ -104,7 +111,8 @@ float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Sh
     task.end_key = smaller(high, task.first_key + share);
     machine.leaves.attend(task);
   });
-  if (splits > 1) merge_splits(machine, outputs, log_sums, splits, queries, whole.value_width);
+  if (splits > 1 || sinks)
+    merge_splits(machine, outputs, log_sums, splits, shape, whole.value_width, sinks);
   return outputs;
 }
 
@@ -204,21 +212,46 @@ void latent_span(Machine& machine, Rows queries, Rows latents, const LatentHeads
   form(machine, queries, heads, cache, span, out);
 }
 
-// Returns a token's queries, keys and values with the bias and the norms applied.
+// Copies `count` of a token's inputs, from `first` on, and adds their bias.
+void copy_biased(const Leaves& leaves, const float* qkv, const GroupedHeads& heads, int first,
+                 int count, float* out) {
+  std::copy_n(qkv + first, count, out);
+  if (heads.bias) leaves.add_scaled(heads.bias + first, count, 1, out);
+}
+
+// Returns a token's `[queries | keys | values]`, with the bias and the norms applied.
 const float* biased_and_normed(const Leaves& leaves, const float* qkv, const GroupedHeads& heads,
                                const Cache& cache, Scratch& scratch) {
-  if (!heads.bias && !heads.query_norm.weight) return qkv;
+  const bool normed = heads.query_norm.weight || heads.value_norm.weight;
+  if (!heads.bias && !normed && !heads.output_gate && !heads.keys_as_values) return qkv;
   const int width = cache.first_width, queries = heads.heads * width, keys = cache.heads * width;
+  const int query_stride = width * (1 + heads.output_gate), first_key = heads.heads * query_stride;
+  const int first_value = heads.keys_as_values ? first_key : first_key + keys;
   float* row = scratch.take<float>(queries + 2 * keys);
-  std::copy_n(qkv, queries + 2 * keys, row);
-  if (heads.bias) leaves.add_scaled(heads.bias, queries + 2 * keys, 1, row);
-  auto normalize = [&](float* x, int count, Norm norm) {
-    const int step = heads.norms_span_all_heads ? count : width;
+  for (int head = 0; head < heads.heads; ++head)
+    copy_biased(leaves, qkv, heads, head * query_stride, width, row + head * width);
+  copy_biased(leaves, qkv, heads, first_key, keys, row + queries);
+  copy_biased(leaves, qkv, heads, first_value, keys, row + queries + keys);
+  auto normalize = [&](float* x, int count, Norm norm, bool as_one) {
+    const int step = as_one ? count : width;
     for (int i = 0; norm.weight && i < count; i += step) leaves.normalize(x + i, step, norm, x + i);
   };
-  normalize(row, queries, heads.query_norm);
-  normalize(row + queries, keys, heads.key_norm);
+  normalize(row, queries, heads.query_norm, heads.norms_span_all_heads);
+  normalize(row + queries, keys, heads.key_norm, heads.norms_span_all_heads);
+  normalize(row + queries + keys, keys, heads.value_norm, false);
   return row;
+}
+
+void gate_outputs(Machine& machine, Rows qkv, const GroupedHeads& heads, int width, Rows out) {
+  machine.for_each(out.count, [&](int token) {
+    Scratch scratch;
+    float* gate = scratch.take<float>(width);
+    for (int head = 0; head < heads.heads; ++head) {
+      float* result = out[token] + head * width;
+      copy_biased(machine.leaves, qkv[token], heads, (2 * head + 1) * width, width, gate);
+      machine.leaves.activate(Activation::sigmoid, gate, result, width, result);
+    }
+  });
 }
 
 void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
@@ -248,7 +281,9 @@ void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const C
   task.window = heads.window;
   task.queries = prepared;
   const Shape shape{cache.heads, out.count, group, QUERIES_PER_TASK};
-  copy_by_token(machine, attend(machine, scratch, task, shape, span.start), shape, width, out);
+  const float* outputs = attend(machine, scratch, task, shape, span.start, heads.sinks);
+  copy_by_token(machine, outputs, shape, width, out);
+  if (heads.output_gate) gate_outputs(machine, qkv, heads, width, out);
 }
 
 }  // namespace

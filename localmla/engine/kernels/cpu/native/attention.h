@@ -36,6 +36,10 @@ struct GroupedHeads {
   Norm query_norm, key_norm;
   bool norms_span_all_heads;  // or else each head is normed alone
   const float* bias;          // of queries, keys and values; null if there is none
+  Norm value_norm;
+  const float* sinks;   // for each head, one more logit that has no value; or null
+  bool output_gate;     // each query is followed by a gate for its result
+  bool keys_as_values;  // the input has no values of its own
 };
 
 void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,

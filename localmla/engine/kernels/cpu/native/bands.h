@@ -10,6 +10,9 @@ struct Job {
   int64_t address;
   Matrix gate, up, down;
   int first_gate;  // the hidden columns before it count as zero
+  Norm norm;       // of the input
+  Rows out;        // gets the weighted outputs
+  const float *gate_up_bias = nullptr, *down_bias = nullptr;
   std::vector<int> tokens;
   std::vector<void*> gate_inputs;  // an operand for each token
   std::vector<void*> up_inputs;    // the same, or empty if `up` takes the gate's

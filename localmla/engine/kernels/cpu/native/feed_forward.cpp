@@ -1,5 +1,7 @@
 #include "feed_forward.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "linear.h"
@@ -18,6 +20,8 @@ class SharedInputs {
  public:
   SharedInputs(Machine& machine, Scratch& scratch, Rows x, Norm norm)
       : machine_(machine), scratch_(scratch), x_(x), norm_(norm) {}
+
+  Norm norm() const { return norm_; }
 
   // Null for a matrix with a column order: `prepare_permuted_inputs` makes those operands.
   void* operand(const Matrix& matrix, int token) {
@@ -39,20 +43,37 @@ bool share_inputs(const Matrix& gate, const Matrix& up) {
   return operand_of(gate.element) == operand_of(up.element) && gate.order == up.order;
 }
 
+Job job_for(const Mlps& mlps, int mlp, int first_gate, Norm norm, Rows out) {
+  const int64_t at = mlps.addresses[mlp];
+  const auto& [gate, up, down] = mlps.layout_of(mlp);
+  Job job{at, placed(gate, at), placed(up, at), placed(down, at), first_gate, norm, out};
+  if (!mlps.gate_up_biases) return job;
+  job.gate_up_bias = mlps.gate_up_biases + size_t(mlp) * 2 * down.columns;
+  // Of an expert that is shared with a GPU, the side with the first column adds this.
+  if (first_gate == 0) job.down_bias = mlps.down_biases + size_t(mlp) * down.rows;
+  return job;
+}
+
+// Each token's weight of the dense MLP, or null if all are 1.
+float* dense_weights(Machine& machine, Scratch& scratch, Rows x, const FeedForward& block) {
+  if (!block.dense_gate) return nullptr;
+  float* weights = scratch.take<float>(x.count);
+  project(machine, x, *block.dense_gate, block.dense_norm, {weights, x.count, 1});
+  for (int i = 0; i < x.count; ++i) weights[i] = 1 / (1 + std::exp(-weights[i]));
+  return weights;
+}
+
 // Adds a job for each MLP that is picked and held here.
-void add_jobs(SharedInputs& inputs, int tokens, float scale, const Mlps& mlps, Routing routing,
+void add_jobs(SharedInputs& inputs, Rows out, float scale, const Mlps& mlps, Routing routing,
               std::vector<Job>& jobs, std::vector<Pick>& picks) {
   std::vector<int> job_of(mlps.count, -1);
-  for (int pick = 0; pick < tokens * routing.top_k; ++pick) {
+  for (int pick = 0; pick < out.count * routing.top_k; ++pick) {
     const int32_t picked = routing.experts ? routing.experts[pick] : 0;
     const int token = pick / routing.top_k, mlp = expert_of(picked);
     if (mlp < 0 || !mlps.addresses[mlp]) continue;
     if (job_of[mlp] < 0) {
       job_of[mlp] = int(jobs.size());
-      const int64_t address = mlps.addresses[mlp];
-      const auto& [gate, up, down] = mlps.layout_of(mlp);
-      jobs.push_back({address, placed(gate, address), placed(up, address), placed(down, address),
-                      columns_elsewhere(picked)});
+      jobs.push_back(job_for(mlps, mlp, columns_elsewhere(picked), inputs.norm(), out));
     }
     Job& job = jobs[job_of[mlp]];
     const float weight = scale * (routing.weights ? routing.weights[pick] : 1);
@@ -64,22 +85,20 @@ void add_jobs(SharedInputs& inputs, int tokens, float scale, const Mlps& mlps, R
 }
 
 // A matrix with a column order needs operands of its own, in that order.
-void prepare_permuted_inputs(Machine& machine, Scratch& scratch, Rows x, Norm norm,
-                             std::vector<Job>& jobs) {
+void prepare_permuted_inputs(Machine& machine, Scratch& scratch, Rows x, std::vector<Job>& jobs) {
   struct Task {
     const Matrix& matrix;
-    const std::vector<int>& tokens;
+    const Job& job;
     std::vector<void*>& operands;
   };
   std::vector<Task> tasks;
   for (Job& job : jobs) {
-    if (job.gate.order) tasks.push_back({job.gate, job.tokens, job.gate_inputs});
-    if (job.up.order && !job.up_inputs.empty())
-      tasks.push_back({job.up, job.tokens, job.up_inputs});
+    if (job.gate.order) tasks.push_back({job.gate, job, job.gate_inputs});
+    if (job.up.order && !job.up_inputs.empty()) tasks.push_back({job.up, job, job.up_inputs});
   }
   if (tasks.empty()) return;
   size_t bytes = 0;
-  for (const Task& task : tasks) bytes += task.tokens.size() * operand_bytes(task.matrix);
+  for (const Task& task : tasks) bytes += task.job.count() * operand_bytes(task.matrix);
   uint8_t* memory = scratch.take<uint8_t>(bytes);
   for (const Task& task : tasks) {
     for (void*& operand : task.operands) {
@@ -88,9 +107,9 @@ void prepare_permuted_inputs(Machine& machine, Scratch& scratch, Rows x, Norm no
     }
   }
   machine.for_each(int(tasks.size()), [&](int number) {
-    const auto& [matrix, tokens, operands] = tasks[number];
-    for (size_t i = 0; i < tokens.size(); ++i) {
-      prepare_operand(machine.leaves, x[tokens[i]], norm, matrix, operands[i]);
+    const auto& [matrix, job, operands] = tasks[number];
+    for (int i = 0; i < job.count(); ++i) {
+      prepare_operand(machine.leaves, x[job.tokens[i]], job.norm, matrix, operands[i]);
     }
   });
 }
@@ -114,6 +133,10 @@ void allocate_results(Scratch& scratch, std::vector<Job>& jobs) {
   }
 }
 
+void add_to_each(const Leaves& leaves, const float* bias, int width, Rows rows) {
+  for (int i = 0; i < rows.count; ++i) leaves.add_scaled(bias, width, 1, rows[i]);
+}
+
 void open_gates(const Machine& machine, const Job& job, Activation activation, int first,
                 int count) {
   const Leaves& leaves = machine.leaves;
@@ -123,7 +146,11 @@ void open_gates(const Machine& machine, const Job& job, Activation activation, i
   const std::vector<void*>& up_inputs = job.up_inputs.empty() ? job.gate_inputs : job.up_inputs;
   machine.multiply(job.gate.slice(first, count), job.gate_inputs.data(), gate);
   machine.multiply(job.up.slice(first, count), up_inputs.data(), up);
-  leaves.activate(activation, gate.data, up.data, job.count() * count);
+  if (job.gate_up_bias) {
+    add_to_each(leaves, job.gate_up_bias + first, count, gate);
+    add_to_each(leaves, job.gate_up_bias + job.down.columns + first, count, up);
+  }
+  leaves.activate(activation, gate.data, up.data, job.count() * count, gate.data);
   for (int i = 0; i < job.count(); ++i) {
     leaves.prepare(job.down.element, gate[i], first, count, job.hidden[i]);
   }
@@ -132,47 +159,35 @@ void open_gates(const Machine& machine, const Job& job, Activation activation, i
 void multiply_down(const Machine& machine, const Job& job, int first, int count) {
   const Rows band{job.outputs.data + first, job.count(), job.outputs.stride};
   machine.multiply(job.down.slice(first, count), job.hidden, band);
+  if (job.down_bias) add_to_each(machine.leaves, job.down_bias + first, count, band);
 }
 
 // One task has these columns for all jobs, so the sums need no lock. A token's outputs are added in
 // the order of its picks, so its result does not depend on the other tokens in the batch.
 void add_outputs(const Leaves& leaves, const std::vector<Job>& jobs, const std::vector<Pick>& picks,
-                 Rows out, int first, int count) {
+                 int first, int count) {
   for (const auto [number, row, weight] : picks) {
     const Job& job = jobs[number];
-    leaves.add_scaled(job.outputs[row] + first, count, weight, out[job.tokens[row]] + first);
+    leaves.add_scaled(job.outputs[row] + first, count, weight, job.out[job.tokens[row]] + first);
   }
 }
 
-}  // namespace
-
-Matrix placed(Matrix matrix, int64_t address) {
-  auto place = [address](auto*& part) {
-    part = reinterpret_cast<decltype(+part)>(address + intptr_t(part));
-  };
-  place(matrix.codes);
-  place(matrix.scales);
-  if (matrix.zeros) place(matrix.zeros);
-  if (matrix.order) place(matrix.order);
-  return matrix;
-}
-
-void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
-                      Routing routing) {
-  add_warm_feed_forward(machine, out, x, block, routing, {});
-}
-
-void add_warm_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
-                           Routing routing, const std::vector<WarmBand>& warm) {
+void add_mlps(Machine& machine, Rows dense_out, Rows experts_out, Rows x, const FeedForward& block,
+              Routing routing, const std::vector<WarmBand>& warm) {
   Scratch scratch;
   std::vector<Job> jobs;
   std::vector<Pick> picks;
   SharedInputs inputs(machine, scratch, x, block.norm);
-  const Routing unrouted{nullptr, nullptr, 1};
-  if (block.dense) add_jobs(inputs, x.count, block.scale, *block.dense, unrouted, jobs, picks);
-  if (block.experts) add_jobs(inputs, x.count, block.scale, *block.experts, routing, jobs, picks);
+  if (block.dense) {
+    SharedInputs own(machine, scratch, x, block.dense_norm);
+    const bool shares = block.dense_norm.weight == block.norm.weight;
+    const Routing unrouted{nullptr, dense_weights(machine, scratch, x, block), 1};
+    add_jobs(shares ? inputs : own, dense_out, block.scale, *block.dense, unrouted, jobs, picks);
+  }
+  if (block.experts)
+    add_jobs(inputs, experts_out, block.scale, *block.experts, routing, jobs, picks);
   if (jobs.empty()) return;
-  prepare_permuted_inputs(machine, scratch, x, block.norm, jobs);
+  prepare_permuted_inputs(machine, scratch, x, jobs);
   allocate_results(scratch, jobs);
 
   const std::vector<Band> bands = cut_bands(jobs, warm, machine.pool.threads());
@@ -191,9 +206,40 @@ void add_warm_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward
       downs.count([&] { multiply_down(machine, job, band.first, band.count); });
     } else {
       downs.wait();
-      add_outputs(machine.leaves, jobs, picks, out, band.first, band.count);
+      add_outputs(machine.leaves, jobs, picks, band.first, band.count);
     }
   });
+}
+
+}  // namespace
+
+Matrix placed(Matrix matrix, int64_t address) {
+  auto place = [address](auto*& part) {
+    part = reinterpret_cast<decltype(+part)>(address + intptr_t(part));
+  };
+  place(matrix.codes);
+  place(matrix.scales);
+  if (matrix.zeros) place(matrix.zeros);
+  if (matrix.order) place(matrix.order);
+  return matrix;
+}
+
+void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
+                      Routing routing) {
+  add_mlps(machine, out, out, x, block, routing, {});
+}
+
+void feed_forward(Machine& machine, Rows dense_out, Rows experts_out, Rows x, int width,
+                  const FeedForward& block, Routing routing) {
+  machine.for_each(x.count, [&](int token) {
+    for (const Rows& out : {dense_out, experts_out}) std::fill_n(out[token], width, 0.0f);
+  });
+  add_mlps(machine, dense_out, experts_out, x, block, routing, {});
+}
+
+void add_warm_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
+                           Routing routing, const std::vector<WarmBand>& warm) {
+  add_mlps(machine, out, out, x, block, routing, warm);
 }
 
 }  // namespace localmla

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bands.h"
+#include "gates.h"
 
 namespace localmla {
 
@@ -18,6 +19,8 @@ struct Mlps {
   std::vector<int> layout_numbers;  // for each MLP, or empty if there is one layout
   const int64_t* addresses;         // 0 for an MLP that is held elsewhere
   int count;
+  const float* gate_up_biases;  // [count, gate and up, width], or null
+  const float* down_biases;     // [count, hidden], or null
 
   const MlpLayout& layout_of(int mlp) const {
     return layouts[layout_numbers.empty() ? 0 : layout_numbers[mlp]];
@@ -34,6 +37,8 @@ struct FeedForward {
   Activation activation;
   float scale;
   std::optional<Mlps> dense, experts;
+  Norm dense_norm;
+  std::optional<Matrix> dense_gate;  // one row, whose sigmoid multiplies the dense MLP
 };
 
 // With a single token, a GPU may compute part of an expert. The upper 16 bits of the pick then say
@@ -51,7 +56,11 @@ struct Routing {
 void add_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
                       Routing routing);
 
-// The same, with each warm band left to its thread, unless that is late.
+// `block(x)` in its two parts.
+void feed_forward(Machine& machine, Rows dense_out, Rows experts_out, Rows x, int width,
+                  const FeedForward& block, Routing routing);
+
+// `add_feed_forward`, with each warm band left to its thread, unless that is late.
 void add_warm_feed_forward(Machine& machine, Rows out, Rows x, const FeedForward& block,
                            Routing routing, const std::vector<WarmBand>& warm);
 

@@ -5,6 +5,11 @@
 
 namespace localmla {
 
+// `gates.h` defines these, so that a change to them does not compile the products again.
+enum class Activation;
+struct ConvolutionTask;
+struct RecurrenceTask;
+
 // Some queries of one sequence, against a range of one head's cached rows.
 struct AttentionTask {
   Cache cache;
@@ -39,13 +44,17 @@ struct Leaves {
   // A row's weights as floats, with the columns in their stored order.
   void (*expand)(const Matrix& matrix, int row, float* out);
   void (*normalize)(const float* x, int count, Norm norm, float* out);
-  // gate = activation(gate) * up
-  void (*activate)(Activation activation, float* gate, const float* up, int count);
+  // out = activation(x) * up. `out` may be either of them.
+  void (*activate)(Activation activation, const float* x, const float* up, int count, float* out);
+  // x = limit * tanh(x / limit), or NaN if it is not finite
+  void (*cap)(float* x, int count, float limit);
   // x = exp((x - top) * factor)
   void (*exponentiate)(float* x, int count, float top, float factor);
   // out += factor * x
   void (*add_scaled)(const float* x, int count, float factor, float* out);
   void (*attend)(const AttentionTask& task);
+  void (*convolve)(const ConvolutionTask& task);
+  void (*recur)(const RecurrenceTask& task);
 };
 
 SHARED_INLINE size_t operand_bytes(const Matrix& matrix) {

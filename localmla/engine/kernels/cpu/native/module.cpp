@@ -9,7 +9,9 @@
 #include "attention.h"
 #include "linear.h"
 #include "mailbox.h"
+#include "recurrent.h"
 #include "router.h"
+#include "rowwise.h"
 #include "sampler.h"
 
 namespace nb = nanobind;
@@ -66,7 +68,8 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
 
   nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
   nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
@@ -83,16 +86,23 @@ NB_MODULE(_native, module) {
            "nope_width"_a, "value_width"_a, "rope"_a, "scale"_a, "latent_norm"_a, "kv_up"_a,
            "transposed_keys"_a.none());
   nb::class_<GroupedHeads>(module, "GroupedHeads")
-      .def(nb::init<int, int, Rope, float, Norm, Norm, bool, Address>());
+      .def(nb::init<int, int, Rope, float, Norm, Norm, bool, Address, Norm, Address, bool, bool>());
+  nb::class_<StateBatch>(module, "StateBatch").def(nb::init<std::vector<int>, Address, Address>());
+  nb::class_<StateCache>(module, "StateCache").def(nb::init<Address, Address>());
+  nb::class_<DeltaHeads>(module, "DeltaHeads")
+      .def(nb::init<int, int, int, int, bool, Rows, Address, Address, Norm>());
+  nb::class_<PostNorms>(module, "PostNorms").def(nb::init<Norm, std::vector<Norm>, float>());
   nb::class_<Router>(module, "Router")
-      .def(nb::init<Matrix, Address, Address, bool, int, int, bool, float>());
+      .def(nb::init<Matrix, Address, Address, Address, Address, bool, int, int, bool, float>());
   nb::class_<Routing>(module, "Routing").def(nb::init<Address, Address, int>());
   nb::class_<MlpLayout>(module, "MlpLayout").def(nb::init<Matrix, Matrix, Matrix>());
   nb::class_<Mlps>(module, "Mlps")
-      .def(nb::init<std::vector<MlpLayout>, std::vector<int>, Address, int>());
+      .def(nb::init<std::vector<MlpLayout>, std::vector<int>, Address, int, Address, Address>());
   nb::class_<FeedForward>(module, "FeedForward")
-      .def(nb::init<Norm, Activation, float, std::optional<Mlps>, std::optional<Mlps>>(), "norm"_a,
-           "activation"_a, "scale"_a, "dense"_a.none(), "experts"_a.none());
+      .def(nb::init<Norm, Activation, float, std::optional<Mlps>, std::optional<Mlps>, Norm,
+                    std::optional<Matrix>>(),
+           "norm"_a, "activation"_a, "scale"_a, "dense"_a.none(), "experts"_a.none(),
+           "dense_norm"_a, "dense_gate"_a.none());
   nb::class_<Mailbox>(module, "Mailbox")
       .def(nb::init<Address, Address, Rows, Rows, Routing, Address>());
 
@@ -104,10 +114,14 @@ NB_MODULE(_native, module) {
   define(machine, "project", project);
   define(machine, "add_projection", add_projection);
   define(machine, "add_bias", add_bias);
+  define(machine, "add_normed", add_normed);
+  define(machine, "cap", cap);
   define(machine, "latent_attention", latent_attention);
   define(machine, "grouped_attention", grouped_attention);
+  define(machine, "gated_delta", gated_delta);
   define(machine, "route", route);
   define(machine, "add_feed_forward", add_feed_forward);
+  define(machine, "feed_forward", feed_forward);
   define(machine, "sample", sample);
   define(machine, "gather", gather);
   define(machine, "read_memory", read_memory);

@@ -55,6 +55,7 @@ void route(Machine& machine, Rows x, Norm norm, const Router& router, Routing ou
   machine.for_each(x.count, [&](int token) {
     Scratch task_scratch;
     float* merits = task_scratch.take<float>(experts);
+    if (router.logit_bias) machine.leaves.add_scaled(router.logit_bias, experts, 1, scores[token]);
     to_scores(machine.leaves, scores[token], experts, router.sigmoid);
     for (int i = 0; i < experts; ++i)
       merits[i] = scores[token][i] + (router.bias ? router.bias[i] : 0);
@@ -67,7 +68,8 @@ void route(Machine& machine, Rows x, Norm norm, const Router& router, Routing ou
     }
     const float factor = router.normalize ? router.scale / total : router.scale;
     for (int k = 0; k < out.top_k; ++k) {
-      out.weights[token * out.top_k + k] = scores[token][picks[k]] * factor;
+      const float own = router.expert_scales ? router.expert_scales[picks[k]] : 1;
+      out.weights[token * out.top_k + k] = scores[token][picks[k]] * factor * own;
     }
   });
   for (int pick = 0; pick < x.count * out.top_k; ++pick) ++router.usage[out.experts[pick]];

@@ -7,7 +7,9 @@ namespace localmla {
 
 struct Router {
   Matrix matrix;
-  const float* bias;  // or null
+  // Each may be null. They are added to the scores for the choice alone, added to the product, and
+  // multiplied into the final weights.
+  const float *bias, *logit_bias, *expert_scales;
   int64_t* usage;
   bool sigmoid;
   int groups, kept_groups;

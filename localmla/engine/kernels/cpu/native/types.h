@@ -16,7 +16,6 @@ constexpr int PAGE_TOKENS = 64;
 constexpr int ROUNDING_GROUP = 32;
 
 enum class CacheType { float32, bfloat16, fp8 };
-enum class Activation { silu, gelu, gelu_tanh, relu };
 
 SHARED_INLINE constexpr int ceil_div(int count, int step) { return (count + step - 1) / step; }
 SHARED_INLINE constexpr int round_up(int count, int step) { return ceil_div(count, step) * step; }

@@ -1,4 +1,4 @@
-// Loops over one row: norms, gates and rounding.
+// Loops over one row: norms and rounding.
 #pragma once
 
 #include "widening.h"
@@ -18,22 +18,6 @@ SHARED_INLINE float dot(const float* a, const float* b, int count) {
 void normalize(const float* x, int count, Norm norm, float* out) {
   const float factor = 1 / __builtin_sqrtf(dot(x, x, count) / count + norm.eps);
   for (int i = 0; i < count; ++i) out[i] = x[i] * factor * norm.weight[i];
-}
-
-void activate(Activation activation, float* gate, const float* up, int count) {
-  for (int i = 0; i < count; i += LANES) {
-    Floats x = load_floats(gate + i, count - i);
-    if (activation == Activation::silu) {
-      x /= 1 + exponential(-x);
-    } else if (activation == Activation::gelu_tanh) {
-      x /= 1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x));
-    } else if (activation == Activation::relu) {
-      x = x < 0 ? Floats{} : x;
-    } else {
-      for (int j = 0; j < LANES; ++j) x[j] *= 0.5f + 0.5f * __builtin_erff(x[j] * 0.70710678f);
-    }
-    store(gate + i, x * load_floats(up + i, count - i), count - i);
-  }
 }
 
 void exponentiate(float* x, int count, float top, float factor) {

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with LEAVES defined as its name.
 #include "attend.h"
+#include "gating.h"
 
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
@@ -7,8 +8,19 @@
 namespace localmla {
 
 const Leaves LEAVES = {
-    NAME_OF(LEAVES), prepare,  multiply,     multiply_transposed, expand,
-    normalize,       activate, exponentiate, add_scaled,          attend,
+    NAME_OF(LEAVES),
+    prepare,
+    multiply,
+    multiply_transposed,
+    expand,
+    normalize,
+    GATING_LEAVES::activate,
+    GATING_LEAVES::cap,
+    exponentiate,
+    add_scaled,
+    attend,
+    GATING_LEAVES::convolve,
+    GATING_LEAVES::recur,
 };
 
 }  // namespace localmla

@@ -1,0 +1,37 @@
+// The tasks of the leaves that gate: activations, and the parts of a recurrent layer.
+#pragma once
+
+#include "types.h"
+
+namespace localmla {
+
+enum class Activation { silu, gelu, gelu_tanh, relu, clamped_swiglu, sigmoid };
+
+constexpr int LINE_FLOATS = 16;  // in a line of the cache
+// One head's part of successive rows lies too far apart for the processor to fetch it ahead.
+constexpr int TOKENS_AHEAD = 4;
+
+// Some channels of a span through a causal convolution, and then SiLU.
+struct ConvolutionTask {
+  int width;
+  Rows inputs;
+  Rows taps;    // the last is that of the current token
+  Rows before;  // the inputs before the span, one fewer than the taps
+  Rows after;   // gets the same for the next span
+  Rows outputs;
+  float length;  // if it is not 0, each output row is scaled to this length
+};
+
+// One head's state `S`, `[key, value]`, through a span. For each token:
+// `S = decay * S`, then `S += key * rate * (value - key @ S)`, and the output is `query @ S`.
+struct RecurrenceTask {
+  int key_width, value_width;
+  const float* before;
+  float* after;
+  const float* upcoming;  // a state to fetch meanwhile
+  Rows queries, keys, values;
+  const float *decays, *rates;
+  Rows outputs;
+};
+
+}  // namespace localmla

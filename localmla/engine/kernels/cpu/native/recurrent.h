@@ -1,0 +1,31 @@
+// Layers that keep a state of fixed size: the gated delta rule.
+#pragma once
+
+#include "machine.h"
+
+namespace localmla {
+
+// A span starts from the slot that its first row reads, which an earlier span may have written.
+struct StateBatch {
+  std::vector<int> span_sizes;
+  const int32_t *reads, *writes;
+};
+
+struct StateCache {
+  float* histories;  // [slots, taps - 1, channels]: the convolution's last inputs
+  float* memories;   // [slots, value heads, key, value]
+};
+
+struct DeltaHeads {
+  int key_heads, value_heads, key_width, value_width;
+  bool tiled_values;  // value head `j` has key head `j % key_heads`, and not that of its neighbours
+  Rows taps;
+  const float *decay, *step_bias;
+  Norm norm;
+};
+
+// A row of `projected` is `[q | k | v | z | b | a]`.
+void gated_delta(Machine& machine, Rows projected, const DeltaHeads& heads, StateCache cache,
+                 const StateBatch& batch, Rows out);
+
+}  // namespace localmla
