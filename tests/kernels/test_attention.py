@@ -37,13 +37,18 @@ SMALL = {
     "grouped": grouped(6, 2, 24, "each head"),
     "windowed": grouped(2, 1, 32, window=40),
 }
-# They differ only in how queries, keys and values are prepared.
+# They differ only in what comes before and after the products of attention.
 VARIANTS = {
     "bias, partial rope": grouped(6, 2, 24, rope=10, qkv_bias=True),
     "bias, norm of each head": grouped(3, 1, 24, "each head", rope=16, qkv_bias=True),
     "norm across heads": grouped(9, 3, 40, "all heads", rope=20),
     "all at once": grouped(6, 2, 24, "all heads", rope=12, interleaved=True, qkv_bias=True),
+    "gate": grouped(4, 2, 24, "each head", rope=6, output_gate=True),
+    "sinks": grouped(4, 2, 16, window=40, qkv_bias=True, sinks=True),
+    "norm of values": grouped(2, 1, 24, "each head", value_norm=True),
+    "keys as values": grouped(4, 2, 24, "each head", value_norm=True, keys_as_values=True),
 }
+GATE_AND_SINKS = grouped(4, 2, 16, qkv_bias=True, output_gate=True, sinks=True)
 PUBLISHED = {
     "v2-lite": latent(16, 512, 128, 64, 128),
     "glm": latent(20, 512, 192, 64, 256),
@@ -55,6 +60,11 @@ PUBLISHED = {
     "glm-4.5-air": grouped(96, 8, 128, rope=64, qkv_bias=True),
     "minimax-m2": grouped(48, 8, 128, "all heads", rope=64),
     "smollm2": grouped(9, 3, 64),
+    "qwen3.6": grouped(16, 2, 256, "each head", rope=64, output_gate=True),
+    "qwen3.8-27b": grouped(24, 4, 256, "each head", rope=64, output_gate=True),
+    "gpt-oss": grouped(64, 8, 64, window=128, qkv_bias=True, sinks=True),
+    "gemma 4, window": grouped(16, 8, 256, "each head", window=1024, value_norm=True),
+    "gemma 4, full": grouped(16, 2, 512, "each head", value_norm=True, keys_as_values=True),
 }
 
 
@@ -82,7 +92,13 @@ class Rig:
             names = "q_norm.weight", "k_norm.weight"
             norms = (parts.norm(*shapes[name], device) if spec.qk_norm else None for name in names)
             self.heads = GroupedHeads(
-                spec, table, *norms, self.inputs(1)[0] if spec.qkv_bias else None
+                spec,
+                table,
+                *norms,
+                bias=self.inputs(1)[0] if spec.qkv_bias else None,
+                # From sinks that take a little of the softmax to ones that take most of it.
+                sinks=torch.linspace(2, 7, spec.heads, device=device) if spec.sinks else None,
+                value_norm=parts.norm(spec.head_width, device) if spec.value_norm else None,
             )
 
     def fill(self, slot, count):
@@ -130,7 +146,7 @@ def test_ragged_batches_across_page_boundaries(backend, spec, cache_type):
 
 
 @pytest.mark.parametrize(
-    ("spec", "cache_type"), list(zip(VARIANTS, ["bfloat16", "fp8"] * 2, strict=True))
+    ("spec", "cache_type"), list(zip(VARIANTS, ["bfloat16", "fp8"] * 4, strict=True))
 )
 def test_biases_partial_rope_and_norms(backend, spec, cache_type):
     rig = Rig(backend, VARIANTS[spec], cache_type, 128)
@@ -146,6 +162,14 @@ def test_keys_in_several_blocks(backend, spec, monkeypatch):
     rig.fill(2, 70)
     assert rig.step((2, 70, 135)) < 0.02
     assert rig.step((2, 205, 1)) < 0.02
+
+
+def test_a_sink_and_a_gate_count_once_however_the_keys_are_split(backend, monkeypatch):
+    monkeypatch.setattr(footprint, "KEY_BLOCK_BYTES", 1)
+    rig = Rig(backend, GATE_AND_SINKS, "bfloat16", 320)
+    rig.fill(2, 270)
+    assert rig.step((2, 270, 11)) < 0.02
+    assert rig.step((2, 281, 1), (0, 0, 1)) < 0.02
 
 
 @pytest.mark.parametrize(

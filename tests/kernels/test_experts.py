@@ -5,18 +5,20 @@ import torch
 
 from localmla.checkpoint.architecture import Mixture
 from localmla.engine.kernels.batch import PADDING
-from localmla.engine.kernels.weights import FeedForward, Router, Routing
+from localmla.engine.kernels.weights import ExpertBiases, FeedForward, Router, Routing
 from localmla.formats.format import FP8, NF4, W8A8, Format
 from tests.kernels import parts
 from tests.kernels.parts import AWQ, BF16, GPTQ, INT4, INT8
 from tests.support.compare import error, worst_row_error
 
+MXFP4 = Format.of_blocks("mxfp4")
 MIXTURES = {
     "softmax": Mixture(64, 6, 0),
     "renormalised": Mixture(5, 2, 0, normalize=True),
     "best of groups": Mixture(160, 6, 0, groups=8, kept_groups=3, scale=16.0),
     "biased groups": Mixture(24, 4, 0, True, True, 3, 2, True, 2.5),
     "biased": Mixture(384, 8, 0, sigmoid=True, biased=True, normalize=True, scale=1.8),
+    "many": Mixture(512, 10, 0, normalize=True),
 }
 
 
@@ -50,6 +52,19 @@ def test_routing(backend, mixture, tokens):
     assert torch.equal(usage, expected_usage)
 
 
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize("vector", ["logit_bias", "expert_scales"])
+def test_routing_with_a_vector_for_the_experts(backend, vector, tokens):
+    device, mixture = backend.device, Mixture(13, 4, 0, normalize=True)
+    values = {vector: torch.rand(mixture.experts, device=device) * 3}
+    router = dataclasses.replace(router_for(mixture, device), **values)
+    x, norm = torch.randn(tokens, 96, device=device), parts.norm(96, device)
+    routing, _ = routed(backend.kernels, x, norm, router)
+    expected, _ = routed(backend.reference(tokens), x, norm, router)
+    assert torch.equal(routing.experts, expected.experts)
+    assert error(routing.weights, expected.weights) < 2e-5
+
+
 @pytest.mark.parametrize(
     "mixture", [MIXTURES["biased groups"], Mixture(4, 2, 0, True, True, 2, 1, True)]
 )
@@ -61,21 +76,25 @@ def test_a_nan_picks_real_experts(backend, mixture):
     assert routing.weights.isnan().all()
 
 
-def check_feed_forward(backend, tokens, hidden, dense, experts, top_k=3, activation="silu"):
-    device = backend.device
+def block_and_inputs(device, tokens, hidden, dense, experts, top_k=3, activation="silu", **fields):
     block = FeedForward(
         parts.norm(hidden, device),
         activation,
         0.6,
         parts.mlps([True], hidden, *dense, device) if dense else None,
         parts.mlps(experts[0], hidden, *experts[1:], device) if experts else None,
+        **fields,
     )
     routing = None
     if experts:
         weights, picks = torch.rand(tokens, len(experts[0]), device=device).topk(top_k)
         routing = Routing(picks.int(), weights)
         routing.experts[1:2] = -1  # padding
-    x = torch.randn(tokens, hidden, device=device) * 0.1
+    return block, routing, torch.randn(tokens, hidden, device=device) * 0.1
+
+
+def check_feed_forward(backend, tokens, *arguments, **fields):
+    block, routing, x = block_and_inputs(backend.device, tokens, *arguments, **fields)
     actual, expected = x.clone(), x.clone()
     backend.kernels.add_feed_forward(actual, block, routing)
     backend.reference(tokens).add_feed_forward(expected, block, routing)
@@ -115,6 +134,70 @@ def test_feed_forward_in_other_formats(backend, tokens, dense, experts):
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu"])
 def test_other_gates(backend, activation):
     check_feed_forward(backend, 1, 64, (64, INT8), None, activation=activation)
+
+
+def dense_gate(hidden, device):
+    return torch.randn(hidden, device=device) * 4 * hidden**-0.5
+
+
+def expert_biases(count, hidden, width, device):
+    """Many of the gates and ups reach gpt-oss's clamp, and the result is as large as `down`."""
+    gate_up = torch.randn(count, 2, width, device=device) * 6
+    return ExpertBiases(gate_up, torch.randn(count, hidden, device=device) * 10)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 9])
+@pytest.mark.parametrize("dense", [(64, INT4), (96, INT8)], ids=["like an expert", "unlike"])
+def test_a_gate_on_the_shared_expert(backend, dense, tokens):
+    experts, gate = ([True, False, True], 64, INT4), dense_gate(96, backend.device)
+    check_feed_forward(backend, tokens, 96, dense, experts, 2, dense_gate=gate)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "format"), [(1, MXFP4), (3, INT4), (1, BF16), (9, MXFP4), (9, W8A8)]
+)
+def test_experts_with_biases_and_a_clamp(backend, tokens, format):
+    experts, biases = ([True, False, True], 96, format), expert_biases(3, 160, 96, backend.device)
+    check_feed_forward(backend, tokens, 160, None, experts, 2, "clamped_swiglu", biases=biases)
+
+
+def check_two_parts(backend, tokens, hidden, dense, experts, top_k):
+    own = parts.norm(hidden, backend.device)
+    block, routing, x = block_and_inputs(
+        backend.device, tokens, hidden, dense, experts, top_k, "gelu_tanh", dense_norm=own
+    )
+    given = x.clone()
+    actual = backend.kernels.feed_forward(x, block, routing)
+    assert torch.equal(x, given)
+    expected = backend.reference(tokens).feed_forward(x, block, routing)
+    present = expected.any(-1)
+    assert not actual[~present].any()
+    assert worst_row_error(actual[present], expected[present]) < (0.02 if backend.triton else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dense", "experts"),
+    [
+        (1, (96, INT4), ([True, False, True], 32, INT4)),
+        (9, (96, GPTQ), ([True, False, True], 32, INT8)),
+        (3, (96, INT8), None),
+        (3, None, ([True, False, True], 32, INT4)),
+    ],
+)
+def test_the_dense_mlp_and_the_experts_apart(backend, tokens, dense, experts):
+    check_two_parts(backend, tokens, 128, dense, experts, 2)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_other_families_at_full_width(backend, tokens):
+    backend.skip_if_interpreted()
+    held, device = [True, False, True], backend.device
+    gate, biases = dense_gate(2048, device), expert_biases(3, 2880, 2880, device)
+    check_feed_forward(backend, tokens, 2048, (512, INT8), (held, 512, INT4), 2, dense_gate=gate)
+    if backend.triton:
+        gpt_oss = None, (held, 2880, MXFP4), 2, "clamped_swiglu"
+        check_feed_forward(backend, tokens, 2880, *gpt_oss, biases=biases)
+        check_two_parts(backend, tokens, 2816, (2112, INT8), (held, 704, INT4), 2)
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 16, 150, 700])
