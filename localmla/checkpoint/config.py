@@ -138,6 +138,8 @@ def _mlps(config: Settings, family: Family, layers: int) -> list[MlpSpec]:
 def _mixture(config: Settings, family: Family) -> Mixture | None:
     keys = ("n_routed_experts", "num_experts", "num_local_experts")
     count_key = next((key for key in keys if key in config), None)
+    if count_key is None and family.needs_experts:
+        config.refuse("num_local_experts", "a number of experts")
     if count_key is None or not family.has_experts:
         return None
     experts = config.whole(count_key, most=MAX_EXPERTS)

@@ -48,6 +48,7 @@ class Family:
     # leave such keys behind, with their effect already folded into the weights.
     special_keys: tuple[str, ...] = ()
     has_experts: bool = True
+    needs_experts: bool = False
     scales_normalized_weights: bool = True
     names: MlpNames = field(default_factory=MlpNames)
     visits: Callable[[Settings, int], Sequence[int]] = _each_once
@@ -143,6 +144,7 @@ _GPT_OSS = Family(
         "sliding_window": 128,
     },
     special_keys=("sliding_window",),
+    needs_experts=True,
     names=MlpNames(router="router", interleaved=True),
     moe=_clamped_and_affine,
     supported_keys=("swiglu_limit",),

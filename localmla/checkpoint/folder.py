@@ -34,7 +34,7 @@ _PACKINGS: dict[tuple[str, ...], Callable[[Table, str, Shape, Quantization], Pac
     (nf4.STATE,): nf4.find,
 }
 _CODES = ("weight", "weight_packed", "qweight")
-_BY_TURNS = slice(0, None, 2), slice(1, None, 2)  # the gate's and the up rows, in gpt-oss's stacks
+BY_TURNS = slice(0, None, 2), slice(1, None, 2)  # the gate's and the up rows, in gpt-oss's stacks
 
 
 class Folder:
@@ -132,7 +132,7 @@ class Folder:
         if biases and biases[0].name not in self.table:
             experts, width = biases[0].shape
             both = _transposed(self.table.claim(name, (experts, 2 * width)))
-            for entry, rows in zip(biases[:2], _BY_TURNS, strict=True):
+            for entry, rows in zip(biases[:2], BY_TURNS, strict=True):
                 yield entry, plain(_transposed(_stored_rows(both, rows)))
 
     def _halves(self, name: str, expert: MlpEntries) -> Iterator[tuple[Entry, Found]]:
@@ -140,7 +140,7 @@ class Folder:
         shape = (2 * width, hidden)
         halves = slice(0, width), slice(width, 2 * width)
         if self.inventory.architecture.names.interleaved or f"{name}.weight_blocks" in self.table:
-            halves = _BY_TURNS
+            halves = BY_TURNS
         both: fp4.Parts | Packed | Stored
         if fp4.holds(self.table, name):
             both = fp4.claim(self.table, name, shape)

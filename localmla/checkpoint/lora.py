@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.adapter_config import AdapterConfig
-from localmla.checkpoint.folder import on_disk
+from localmla.checkpoint.folder import BY_TURNS, on_disk
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.multimodal import in_a_tower, unprefixed
 from localmla.checkpoint.packings.found import Found, as_floats, plain
 from localmla.checkpoint.packings.recast import row_runs
 from localmla.checkpoint.packings.table import Table
@@ -43,6 +44,8 @@ class MergedCheckpoint(Checkpoint):
         config, table = AdapterConfig(adapter), _open_adapter(adapter)
         self.notices = []
         found, before = self._open(base, tensors, None, to_convert=True), self.inventory
+        for name in [name for name in table if in_a_tower(self.config, name)]:
+            del table[name]
         self._describe(self.folder, _config_after(self.config, table))
         after = self.inventory
         tables = {after.embedding: found[before.embedding], after.head: found[before.head]}
@@ -74,10 +77,10 @@ def _open_adapter(folder: Path) -> Table:
 
 def _config_after(config: Settings, table: Table) -> Settings:
     """An adapter may add tokens, and trains a tied embedding and head apart."""
-    values = dict(config.values)
-    if any(name.startswith(("model.embed_tokens.", "lm_head.")) for name in table):
+    values, tensors = dict(config.values), {unprefixed(name): table[name] for name in table}
+    if any(name.startswith(("model.embed_tokens.", "lm_head.")) for name in tensors):
         values["tie_word_embeddings"] = False
-    if embedding := table.get("model.embed_tokens.weight"):
+    if embedding := tensors.get("model.embed_tokens.weight"):
         values["vocab_size"] = math.prod(embedding.shape[:1])
     return Settings(values, config.origin)
 
@@ -95,7 +98,7 @@ class _Adapter:
             if (entry := entries.get(self._entry_name(module))) and entry.role != "vector":
                 updates[entry] = self._matrix(module, entry)
         for name in list(self.table):  # modules that were trained whole
-            tensor = on_disk(name, self.inventory)
+            tensor = on_disk(unprefixed(name), self.inventory)
             if entry := entries.get(tensor) or entries.get(tensor.removesuffix(".weight")):
                 found[entry] = _replaced(entry, found[entry], self.table.claim(name, entry.shape))
         self.table.refuse_surplus(iter(self.table))
@@ -107,7 +110,7 @@ class _Adapter:
         return [name.removesuffix(m) for name in self.table for m in marks if name.endswith(m)]
 
     def _entry_name(self, module: str) -> str:
-        return on_disk(f"{module}.weight", self.inventory).removesuffix(".weight")
+        return on_disk(unprefixed(f"{module}.weight"), self.inventory).removesuffix(".weight")
 
     def _matrix(self, module: str, entry: Entry) -> _Update:
         rows, columns = entry.shape
@@ -137,6 +140,9 @@ class _Adapter:
         layers = {
             self.inventory.block(n): n for n in range(len(self.inventory.architecture.layers))
         }
+        # Every version of PEFT has the axes of gpt-oss's stacks right.
+        interleaved = self.inventory.architecture.names.interleaved
+        transposed = self.config.transposed_stacks and not interleaved
         for module in self._modules():
             owner = module.replace(".base_layer", "")
             block, _, kind = self._entry_name(owner).rpartition(".")
@@ -144,7 +150,7 @@ class _Adapter:
             if not experts or kind not in ("experts", "input_linear", "output_linear"):
                 continue
             width, hidden = experts[0].gate.shape
-            turn = -1 if self.config.transposed_stacks else 1
+            turn = -1 if transposed else 1
             a_shape, b_shape = (self.table.shape(f"{module}.lora_{x}.weight") for x in "AB")
             down = (b_shape[:1] + a_shape[1:])[::turn] == (hidden, width)
             sides = ((hidden, width) if down else (2 * width, hidden))[::turn]
@@ -152,9 +158,10 @@ class _Adapter:
             parameter = "weight" if kind != "experts" else "down_proj" if down else "gate_up_proj"
             rank = a.shape[0] // len(experts)
             scale = self.config.scale(f"{owner}.{parameter}", rank)
-            stack = _Stack(a, b, rank, self.config.transposed_stacks)
+            stack = _Stack(a, b, rank, transposed)
+            halves = BY_TURNS if interleaved else (slice(width), slice(width, None))
             for number, expert in enumerate(experts):
-                parts = {expert.gate: slice(width), expert.up: slice(width, None)}
+                parts = dict(zip(expert[:2], halves, strict=True))
                 for entry, rows in ({expert.down: slice(None)} if down else parts).items():
                     yield entry, _Update(functools.partial(stack.factors, number, rows), scale)
 

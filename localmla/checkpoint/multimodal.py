@@ -42,13 +42,15 @@ def text_config(config: Settings) -> Settings:
 
 def text_tensors(config: Settings, tensors: Mapping[str, T]) -> dict[str, T]:
     """The text model's tensors, under the names that they would have if it stood alone."""
-    if not (towers := _towers(config)):
+    if not _towers(config):
         return dict(tensors)
     return {
-        unprefixed(name): tensor
-        for name, tensor in tensors.items()
-        if not name.removeprefix("model.").startswith(towers)
+        unprefixed(name): tensor for name, tensor in tensors.items() if not in_a_tower(config, name)
     }
+
+
+def in_a_tower(config: Settings, name: str) -> bool:
+    return name.removeprefix("model.").startswith(_towers(config))
 
 
 def _towers(config: Settings) -> tuple[str, ...]:

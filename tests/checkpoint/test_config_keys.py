@@ -94,11 +94,35 @@ def test_keys_count_as_in_transformers(shape, changes, tmp_path):
         ("mixtral", {"attention_bias": True}, "attention_bias"),
         ("v3", {"index_topk": 2048}, "indexer"),
         ("v3", {"layer_types": ["sliding_attention"] * 61}, "layer_types"),
+        ("qwen3-8b", {"rope_parameters": {"mrope_section": [1, 1, 2]}}, "mrope_section"),
+        ("qwen3-8b", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ("qwen3-30b-a3b", {"shared_expert_intermediate_size": 64}, "shared_expert"),
+        ("qwen3.8-27b", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3.8-27b", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3.8-27b", {"hidden_act": "gelu"}, "hidden_act"),
+        ("qwen3.8-27b", {"linear_num_value_heads": 40}, "multiple of the 16"),
+        ("qwen3.8-27b", {"linear_key_head_dim": 256}, "linear_key_head_dim"),
+        ("qwen3.8-27b", {"layer_types": ["sliding_attention"] * 64}, "layer_types"),
+        ("gpt-oss-20b", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("gpt-oss-20b", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("gpt-oss-20b", {"num_local_experts": None}, "num_local_experts"),
+        ("gemma-4-31b", {"hidden_size_per_layer_input": 256}, "embedding for each layer"),
+        ("gemma-4-31b", {"num_kv_shared_layers": 20}, "num_kv_shared_layers"),
+        ("gemma-4-31b", {"use_bidirectional_attention": "all"}, "use_bidirectional"),
+        ("gemma-4-31b", {"per_layer_config": {"05": {"hidden_act": "relu"}}}, "hidden_act"),
+        ("gemma-4-31b", {"per_layer_config": {"60": {"head_dim": 64}}}, "60 layers"),
+        ("gemma-4-31b", {"rope_parameters": {"rope_theta": 1e4}}, "sliding_attention"),
     ],
 )
 def test_maths_that_localmla_lacks_is_refused_by_name(shape, changes, named):
     with pytest.raises(ModelError, match=f"config.json.*{named}"):
         parse(shape, **changes)
+
+
+def test_gemmas_embedding_scale_is_rounded_as_its_weights_are():
+    assert parse("gemma-4-26b-a4b").embedding_scale == torch.tensor(2816**0.5).bfloat16().item()
+    assert parse("gemma-4-31b").embedding_scale == torch.tensor(5376**0.5).bfloat16().item()
+    assert parse("gemma-4-31b", dtype="float32").embedding_scale == 5376**0.5
 
 
 def their_config(values):
@@ -107,26 +131,36 @@ def their_config(values):
 
 
 def test_every_family_has_a_shape():
-    assert {shape["model_type"] for shape in SHAPES.values()} == FAMILIES.keys() - {"kimi_k2"}
+    assert {parse(shape).family for shape in SHAPES} == FAMILIES.keys() - {"kimi_k2"}
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     config, asked = their_config(SHAPES[shape]), set()
-    model_class = getattr(transformers, FAMILIES[config.model_type].model_class)
-    code = inspect.getsource(sys.modules[model_class.__module__])
+    model_class = getattr(transformers, FAMILIES[parse(shape).family].model_class)
+    parts = re.split(r"\n(?=class |def )", inspect.getsource(sys.modules[model_class.__module__]))
+    towers = r"class \w+(Vision|Audio|Multimodal|Clippable|Conditional|(3_5|Moe|4)Model)"
+    code = "".join(part for part in parts if not re.match(towers, part))
     theirs = set(re.findall(r'(?:config\.|getattr\((?:self\.)?config, ")([a-z]\w*)', code))
     contains = Settings.__contains__
     monkeypatch.setattr(Settings, "__contains__", lambda s, k: asked.add(k) or contains(s, k))
     in_groups = {"topk_method": "noaux_tc", "n_group": 2, "topk_group": 2}
-    parse_architecture(Settings({**config.to_dict(), **in_groups}, "config.json"))
+    architecture = parse_architecture(Settings({**config.to_dict(), **in_groups}, "config.json"))
     for_training = {"attention_dropout", "initializer_range", "pad_token_id"}
     for_training |= {"router_aux_loss_coef", "router_jitter_noise"}
     aliases = {"num_experts", "num_local_experts"}  # only the first that a config has is read
     if "kv_lora_rank" in theirs:  # MLA's config derives these from others
         aliases |= {"head_dim", "num_key_value_heads"}
+    unused = {"get_text_config", "kv_sharing_modes"}  # methods, not keys
+    if all(layer.mlp.mixture for layer in architecture.layers):
+        unused.add("intermediate_size")
+    if not architecture.mixture:
+        unused |= {"enable_moe_block", "moe_intermediate_size", "top_k_experts"}
+    # These are refused, or count only beside one that is.
+    refused = {"mlp_bias", "use_bidirectional_attention", "hidden_size_per_layer_input"}
+    refused |= {"num_kv_shared_layers", "use_double_wide_mlp", "vocab_size_per_layer_input"}
     assert len(theirs) > 10
-    assert theirs - asked - for_training - aliases <= {"mlp_bias"}  # which is refused
+    assert theirs - asked - for_training - aliases - unused - refused == set()
 
 
 @pytest.mark.parametrize("shape", SHAPES)

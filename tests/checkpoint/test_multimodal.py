@@ -1,4 +1,4 @@
-"""The text model inside a multimodal checkpoint, with Kimi K2.5's layout."""
+"""The text model inside a multimodal checkpoint."""
 
 import json
 
@@ -15,7 +15,7 @@ from tests.support.cli import localmla_here
 from tests.support.compare import error
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.parity import TOKENS, check_parity
-from tests.support.tiny import change_json, logits_of, tiny, write_json, write_tokenizer
+from tests.support.tiny import change_json, logits_of, randomize, tiny, write_json, write_tokenizer
 
 TEXT = tiny("v3", model_type="kimi_k2", n_group=1, topk_group=1)
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -58,6 +58,26 @@ def test_float32_logits(prefix, tmp_path):
     check_parity(tmp_path, reference)
 
 
+@pytest.mark.parametrize(
+    ("shape", "vision"),
+    [
+        ("qwen3.6-35b-a3b", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+        ("qwen3.8-27b", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+        ("gemma-4-26b-a4b", {"num_hidden_layers": 1, "position_embedding_size": 4}),
+    ],
+)
+def test_a_whole_model_as_transformers_saves_it(shape, vision, tmp_path):
+    """With its own config too, which gives Gemma's head shapes layer by layer."""
+    text = tiny(shape)
+    family = text["model_type"].removesuffix("_text")
+    towers = {"vision_config": {"hidden_size": 16, "intermediate_size": 16, **vision}}
+    config = transformers.AutoConfig.for_model(family, text_config=text, **towers)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    randomize(model, family)
+    model.save_pretrained(tmp_path)
+    check_parity(tmp_path, model.eval())
+
+
 def test_a_pull_leaves_the_vision_shard_on_the_hub(tmp_path, home, monkeypatch):
     reference = write_kimi(folder := tmp_path / "kimi")
     tensors = load_file(folder / "model.safetensors")
@@ -96,7 +116,7 @@ def test_either_config_may_say_how_the_weights_are_packed(tmp_path):
     ("text", "named"),
     [
         (None, "text_config is missing"),
-        ({**TEXT, "model_type": "gemma4_text"}, "in text_config: model_type"),
+        ({**TEXT, "model_type": "gemma3_text"}, "in text_config: model_type"),
         ({"model_type": "kimi_k25", "text_config": CONFIG}, "in text_config"),
     ],
 )

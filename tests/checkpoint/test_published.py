@@ -22,6 +22,7 @@ from localmla.checkpoint.config import (
     parse_architecture,
 )
 from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.multimodal import TEXT_TYPES
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.sources import read_architecture, read_config
@@ -106,6 +107,36 @@ FACTS = {
         *(1_334_628_352, 131_072, 24 * 8 * 128 * 2),
         ("block_sparse_moe.router.layer", (32, 1024)),
     ),
+    "qwen3.6-35b-a3b": Facts(
+        "Qwen/Qwen3.6-35B-A3B",
+        *(34_660_610_688, 262_144, 10 * 2 * 512 * 2),
+        ("mlp.shared_expert_gate", (1, 2048)),
+    ),
+    "qwen3-coder-next": Facts(
+        "Qwen/Qwen3-Coder-Next",
+        *(79_674_391_296, 262_144, 12 * 2 * 512 * 2),
+        ("self_attn.q_proj", (8192, 2048)),
+    ),
+    "qwen3.8-27b": Facts(  # the figures are those of Qwen3.6-27B
+        "Qwen/Qwen3.8-27B",
+        *(26_895_998_464, 262_144, 16 * 4 * 512 * 2),
+        ("self_attn.q_proj", (12288, 5120)),
+    ),
+    "gpt-oss-20b": Facts(
+        "openai/gpt-oss-20b",
+        *(20_914_757_184, 131_072, 24 * 8 * 128 * 2),
+        ("self_attn.sinks", (64,)),
+    ),
+    "gemma-4-26b-a4b": Facts(
+        "google/gemma-4-26B-A4B-it",
+        *(25_233_141_790, 262_144, (25 * 8 * 512 + 5 * 2 * 1024) * 2),
+        ("router.per_expert_scale", (128,)),
+    ),
+    "gemma-4-31b": Facts(
+        "google/gemma-4-31B-it",
+        *(30_697_345_340, 262_144, (50 * 16 * 512 + 10 * 4 * 1024) * 2),
+        ("layer_scalar", (1,)),
+    ),
 }
 # The folders whose config runs, each with its shape in `tests/support/published.py` if it has one.
 SUPPORTED = {
@@ -125,6 +156,12 @@ SUPPORTED = {
     "moonshotai--Moonlight-16B-A3B-Instruct": None,
     "moonshotai--Kimi-K2-Instruct": None,
     "moonshotai--Kimi-K2.5": None,
+    "Qwen--Qwen3.5-35B-A3B": "qwen3.6-35b-a3b",
+    "nvidia--Qwen3.6-35B-A3B-NVFP4": "qwen3.6-35b-a3b",
+    "Qwen--Qwen3-Coder-Next": "qwen3-coder-next",
+    "openai--gpt-oss-20b": "gpt-oss-20b",
+    "google--gemma-4-26B-A4B-it": "gemma-4-26b-a4b",
+    "nvidia--Gemma-4-26B-A4B-NVFP4": "gemma-4-26b-a4b",
 }
 PACKINGS = {
     "Qwen--Qwen3-30B-A3B-FP8": ("fp8", 8, 128),
@@ -137,6 +174,8 @@ WITH_NO_TEMPLATE = {
     "Qwen--Qwen3-30B-A3B-FP8",
     "QuantTrio--MiniMax-M2-AWQ",
     "moonshotai--Kimi-K2.5",
+    "nvidia--Qwen3.6-35B-A3B-NVFP4",
+    "nvidia--Gemma-4-26B-A4B-NVFP4",
 }
 USER = {"role": "user", "content": 'Is 1 < 2 & "é" 日本語?'}
 CHATS = [
@@ -148,6 +187,21 @@ CHATS = [
 
 def architecture_of(shape):
     return parse_architecture(Settings(SHAPES[shape], "shape"))
+
+
+def summary_of(model):
+    """The shape and type of each tensor, from patterns such as `{0..39}` and `{3,7,11}`."""
+    listed = {}
+    for tensors in json.loads((MODELS / model / "tensors.summary.json").read_text())["tensors"]:
+        pieces = re.split(r"\{([\d.,]+)\}", tensors["name"])
+        for numbers in itertools.product(*map(_numbers, pieces[1::2])):
+            listed["{}".join(pieces[::2]).format(*numbers)] = tensors
+    return listed
+
+
+def _numbers(pattern):
+    first, dots, last = pattern.partition("..")
+    return range(int(first), int(last) + 1) if dots else pattern.split(",")
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -176,7 +230,8 @@ def test_a_tiny_model_with_the_real_settings(model, tmp_path):
     config, architecture = read_config(MODELS / model).values, read_architecture(MODELS / model)
     assert len(architecture.layers) == config["num_hidden_layers"]
     # transformers goes by model_type alone, which MiniMax's AWQ copy borrows from Mixtral.
-    reference = write_model(tmp_path, shrunk({**config, "model_type": architecture.family}))
+    model_type = TEXT_TYPES.get(architecture.family, architecture.family)
+    reference = write_model(tmp_path, shrunk({**config, "model_type": model_type}))
     change_json(tmp_path / "config.json", model_type=config["model_type"])
     check_parity(tmp_path, reference)
 
@@ -187,6 +242,7 @@ def test_the_benchmarks_shapes_are_the_real_ones(model):
     ours, real = architecture_of(SUPPORTED[model]), read_architecture(MODELS / model)
     assert list(Inventory(ours)) == list(Inventory(real)) and ours.mixture == real.mixture
     assert [(r.width, r.theta) for r in ours.ropes] == [(r.width, r.theta) for r in real.ropes]
+    assert ours.cache_specs == real.cache_specs
 
 
 @with_files
@@ -218,17 +274,12 @@ def test_a_config_with_no_model_type():
     ["deepseek-ai--DeepSeek-V2-Lite-Chat", "deepseek-ai--DeepSeek-V3", "zai-org--GLM-4.7-Flash"],
 )
 def test_the_inventory_is_the_real_list_of_tensors(model):
-    path, real = MODELS / model / "tensors.summary.json", {}
-    for tensors in json.loads(path.read_text())["tensors"]:
-        pieces = re.split(r"\{(\d+)\.\.(\d+)\}", tensors["name"])
-        ranges = (
-            range(int(a), int(b) + 1) for a, b in zip(pieces[1::3], pieces[2::3], strict=True)
-        )
-        for numbers in itertools.product(*ranges):
-            name = "{}".join(pieces[::3]).format(*numbers)
-            if not name.endswith("_scale_inv"):
-                real[name.removesuffix(".weight")] = tuple(tensors["shape"])
-    inventory = Inventory(read_architecture(path.parent))
+    real = {
+        name.removesuffix(".weight"): tuple(tensor["shape"])
+        for name, tensor in summary_of(model).items()
+        if not name.endswith("_scale_inv")
+    }
+    inventory = Inventory(read_architecture(MODELS / model))
     entries, extra = list(inventory), len(inventory.architecture.layers)
     if f"model.layers.{extra}.eh_proj" in real:
         entries += [*inventory.layer(extra), *inventory.mtp_tables(extra)]

@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.sources import base_hint, kind_of
@@ -78,10 +78,23 @@ def merged_logits(folder):
         ),
         ("qwen3-30b-a3b", {"target_modules": ["q_proj", "v_proj"], "use_dora": True}),
         ("qwen3-30b-a3b", {"target_modules": ["q_proj"], "vocabulary": 270}),
+        ("qwen3-coder-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]}),
+        ("gpt-oss-20b", {"target_modules": ["v_proj"], "target_parameters": STACKS}),
+        ("gemma-4-26b-a4b", {"target_modules": ["up_proj"], "target_parameters": STACKS}),
     ],
 )
 def test_the_merged_model_is_the_one_that_peft_runs(shape, options, tmp_path):
     expected = train(tmp_path, shape, **options)
+    assert error(merged_logits(tmp_path), expected) < 1e-4
+
+
+def test_an_adapter_of_a_whole_multimodal_model(tmp_path):
+    """Its names have the text model's prefix, and it may have trained a tower too."""
+    expected = train(tmp_path, "qwen3.8-27b", target_modules=["in_proj_qkv", "down_proj"])
+    tensors = load_file(path := tmp_path / "adapter/adapter_model.safetensors")
+    tensors = {n.replace(".layers.", ".language_model.layers."): t for n, t in tensors.items()}
+    tensors["base_model.model.model.visual.merger.linear_fc1.lora_A.weight"] = torch.ones(4, 8)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
     assert error(merged_logits(tmp_path), expected) < 1e-4
 
 

@@ -76,10 +76,7 @@ def write_model(folder, config, dtype=torch.float32, **saving):
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **settings), dtype=torch.float32
     )
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.state_dict().items():
-        noise = torch.randn(tensor.shape, generator=generator)
-        tensor.copy_(_random_tensor(name, noise, family).to(dtype))
+    randomize(model, family, dtype)
     weights = {name: tensor.to(dtype) for name, tensor in model.state_dict().items()}
     if config.get("tie_word_embeddings", family == "minicpm3"):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
@@ -87,6 +84,13 @@ def write_model(folder, config, dtype=torch.float32, **saving):
     write_json(folder / "config.json", config)
     (folder / "generation_config.json").unlink()
     return model.eval()
+
+
+def randomize(model, family, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        tensor.copy_(_random_tensor(name, noise, family).to(dtype))
 
 
 def _random_tensor(name, noise, family):

@@ -1,0 +1,176 @@
+"""The Qwen hybrids, gpt-oss and Gemma 4, in the layouts and packings that they are published in."""
+
+import json
+import math
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
+
+from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.shards import DTYPES, Span, Stored
+from localmla.errors import ModelError
+from tests.checkpoint.test_published import MODELS, architecture_of, summary_of, with_files
+from tests.support.compare import error
+from tests.support.parity import TOKENS, reference_engine
+from tests.support.tiny import change_json, logits_of, tiny, write_json, write_model
+
+E4M3 = torch.float8_e4m3fn
+
+
+def unread(shape, dtype):
+    return Stored(tuple(shape), DTYPES[dtype][0], None, Span("model.safetensors"))
+
+
+@with_files
+def test_every_tensor_of_qwen3_6(tmp_path):
+    config = json.loads((MODELS / "nvidia--Qwen3.6-35B-A3B-NVFP4/config.json").read_text())
+    write_json(tmp_path / "config.json", {**config, "quantization_config": None})
+    listed = summary_of("Qwen--Qwen3.6-35B-A3B")
+    tensors = {name: unread(each["shape"], each["dtype"]) for name, each in listed.items()}
+    assert len(tensors) == 1045
+    assert Checkpoint(tmp_path, tensors).mtp_layers == range(40, 41)
+
+
+@with_files
+def test_every_tensor_of_gpt_oss():
+    """The index has no shapes, but the size that they must add up to."""
+    folder = MODELS / "openai--gpt-oss-20b"
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    with torch.device("meta"):
+        model = transformers.GptOssForCausalLM(transformers.AutoConfig.from_pretrained(folder))
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if name.endswith("_proj"):
+            experts, columns, rows = tensor.shape
+            tensors[f"{name}_blocks"] = unread((experts, rows, columns // 32, 16), "U8")
+            tensors[f"{name}_scales"] = unread((experts, rows, columns // 32), "U8")
+        else:
+            tensors[name] = unread(tensor.shape, "BF16")
+    nbytes = sum(math.prod(t.shape) * getattr(torch, t.dtype).itemsize for t in tensors.values())
+    assert tensors.keys() == index["weight_map"].keys()
+    assert nbytes == index["metadata"]["total_size"]
+    checkpoint = Checkpoint(folder, tensors)
+    assert {checkpoint.format(entry).element for entry in checkpoint.inventory.expert(5, 7)} == {
+        "mxfp4"
+    }
+
+
+def test_the_totals_of_qwen3_next_in_fp8():
+    """Qwen3-Next-80B-A3B-Instruct-FP8 has Coder-Next's shapes, and an MTP layer."""
+    inventory = Inventory(architecture_of("qwen3-coder-next"))
+    entries = [*inventory, *inventory.layer(48)]
+    packed = [e for e in entries if e.role in ("attention", "mlp", "expert")]
+    grids = [e.shape for e in packed if not e.name.endswith(("in_proj_ba", "mtp.fc"))]
+    scales = sum(rows // 128 * columns // 128 for rows, columns in grids)
+    assert len(entries) + len(grids) == 151_479
+    assert sum(math.prod(entry.shape) for entry in entries) + scales == 81_329_784_384
+
+
+def block_fp8(name, weights):
+    if not re.search(r"(_proj|qkvz)\.weight$", name):
+        return None
+    rows, columns = weights.shape
+    scales = (torch.rand(-(-rows // 128), -(-columns // 128)) + 0.5) / 100
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+    codes = (weights * 100).to(E4M3)
+    return codes.float() * spread, {name: codes, f"{name}_scale_inv": scales}
+
+
+def mxfp4(name, weights):
+    if not name.endswith("_proj"):
+        return None
+    experts, columns, rows = weights.shape
+    blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+    expanded = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return expanded, {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+
+def modelopt(name, weights):
+    """As NVIDIA mixes them: experts one by one in NVFP4, and Qwen's attention in fp8."""
+    module = name.removesuffix(".weight")
+    if re.search(r"experts\.(gate_up|down)_proj$", name):
+        stack, kind = name.rsplit(".", 1)
+        kinds, expanded, tensors = kind.removesuffix("_proj").split("_"), [], {}
+        for number, expert in enumerate(weights):
+            for part, share in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                values, packed = _nvfp4(f"{stack}.{number}.{part}_proj", share.shape)
+                expanded.append(values)
+                tensors |= packed
+        return torch.cat(expanded).view(weights.shape), tensors
+    if re.search(r"(experts\.\d+|shared_expert)\.\w+_proj$|lm_head", module):
+        return _nvfp4(module, weights.shape)
+    if not re.search(r"attn\.(in_proj_qkv|in_proj_z|out_proj|[qkvo]_proj)$", module):
+        return None
+    codes, scale = (weights * 100).to(E4M3), torch.rand(()) / 200 + 0.007
+    tensors = {name: codes, f"{name}_scale": scale, f"{module}.input_scale": torch.ones(())}
+    if module.endswith(("k_proj", "v_proj")):
+        tensors[f"{module}.{module[-6]}_scale"] = torch.ones(())
+    return codes.float() * scale, tensors
+
+
+def _nvfp4(module, shape):
+    rows, columns = shape
+    codes = torch.randint(16, shape, dtype=torch.uint8)
+    scales, factor = (torch.rand(rows, columns // 16) + 1).to(E4M3), torch.rand(()) / 50 + 0.02
+    levels = torch.tensor(FP4_VALUES)[codes.long()]
+    return levels * scales.float().repeat_interleave(16, 1) * factor, {
+        f"{module}.weight": codes[:, 0::2] | codes[:, 1::2] << 4,
+        f"{module}.weight_scale": scales,
+        f"{module}.weight_scale_2": factor,
+        f"{module}.input_scale": torch.ones(()),
+    }
+
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+FORMS = {
+    "qwen3-next in block fp8": (
+        tiny("qwen3-coder-next", linear_key_head_dim=128, linear_value_head_dim=64),
+        *(block_fp8, FP8, "fp8"),
+    ),
+    "qwen3.6 from ModelOpt": (
+        tiny("qwen3.6-35b-a3b", moe_intermediate_size=64),
+        *(modelopt, NVFP4, "nvfp4"),
+    ),
+    "gpt-oss in MXFP4": (tiny("gpt-oss-20b"), mxfp4, {"quant_method": "mxfp4"}, "mxfp4"),
+    "gemma 4 from ModelOpt": (
+        tiny("gemma-4-26b-a4b", moe_intermediate_size=64),
+        *(modelopt, NVFP4, "nvfp4"),
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_packed_model_has_the_logits_of_its_expanded_weights(form, tmp_path):
+    config, pack, quantization, element = FORMS[form]
+    write_model(tmp_path, config)
+    expanded, packed, path = {}, {}, tmp_path / "model.safetensors"
+    for name, weights in load_file(path).items():
+        expanded[name], tensors = pack(name, weights) or (weights, {name: weights})
+        packed |= tensors
+    save_file({name: tensor.clone().contiguous() for name, tensor in expanded.items()}, path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    expected = logits_of(theirs, TOKENS)
+    path.unlink()
+    save_file({name: tensor.clone() for name, tensor in packed.items()}, path)
+    change_json(tmp_path / "config.json", quantization_config=quantization)
+    checkpoint = Checkpoint(tmp_path)
+    assert checkpoint.format(checkpoint.inventory.expert(1, 2).up).element == element
+    assert error(reference_engine(checkpoint).logits(TOKENS), expected) < 1e-4
+
+
+def test_transposed_stacks_in_another_packing_are_refused(tmp_path):
+    """A square matrix would pass every check of its shape."""
+    write_model(tmp_path, tiny("gpt-oss-20b", intermediate_size=64))
+    tensors, name = load_file(path := tmp_path / "model.safetensors"), "model.layers.0.mlp.experts"
+    tensors[f"{name}.down_proj"] = tensors[f"{name}.down_proj"].to(E4M3)
+    tensors[f"{name}.down_proj_scale"] = torch.ones(6, 1)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
+    with pytest.raises(ModelError, match="down_proj is quantized, but not in MXFP4"):
+        Checkpoint(tmp_path)
