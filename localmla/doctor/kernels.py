@@ -50,10 +50,40 @@ _GROUPED: dict[str, Any] = {
     "attention_bias": True,
 }
 _PARTIAL_ROPE = _GROUPED | {"model_type": "minimax_m2", "attention_bias": False, "rotary_dim": 64}
-# The first two call every operation. The others add variants of attention and of the products.
+_RECURRENT = _GROUPED | {
+    "model_type": "qwen3_5_moe_text",
+    "attention_bias": False,
+    "head_dim": 256,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "shared_expert_intermediate_size": 128,
+}
+_WINDOWED = _GROUPED | {
+    "sliding_window": 32,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_SINKS = _WINDOWED | {"model_type": "gpt_oss", "head_dim": 64, "num_local_experts": 8}
+_POST_NORMS = _WINDOWED | {
+    "model_type": "gemma4_text",
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "top_k_experts": 2,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,  # low enough to change these logits
+}
+# The first three call every operation. The others add variants of them.
 _CASES = [
-    (_GROUPED, "int4"),
     (_LATENT, "int4"),
+    (_RECURRENT, "int4"),
+    (_POST_NORMS, "int4"),
+    (_SINKS, "int4"),
+    (_GROUPED, "int4"),
     (_PARTIAL_ROPE, "int4"),
     *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4", "GGUF")),
 ]

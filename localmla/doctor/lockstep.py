@@ -11,6 +11,7 @@ from torch import Tensor
 
 from localmla.bench.measure import FULL_SAMPLING
 from localmla.checkpoint.reader import WeightSource
+from localmla.engine.cache.state import StateCache
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
@@ -19,6 +20,7 @@ from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
     FeedForward,
     Norm,
+    PostNorms,
     Router,
     Routing,
 )
@@ -53,7 +55,7 @@ class Lockstep:
         expected = ReferenceKernels().embed(table, tokens, scale)
         return self._compare("embed", self._kernels.embed(table, tokens, scale), expected)
 
-    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         expected = reference_of(self._kernels, len(x)).project(x, matrix, norm)
         return self._compare("project", self._kernels.project(x, matrix, norm), expected)
 
@@ -63,14 +65,27 @@ class Lockstep:
     def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
         self._add("add_bias", residual, bias, scale)
 
+    def add_normed(self, residual: Tensor, outputs: Sequence[Tensor], norms: PostNorms) -> None:
+        self._add("add_normed", residual, outputs, norms)
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        expected = logits.clone()
+        ReferenceKernels().cap(expected, limit)
+        self._kernels.cap(logits, limit)
+        self._compare("cap", logits, expected)
+
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
         """Any other kernel is a mixer's: it returns a tensor, and writes only to its caches."""
         kernel, reference = getattr(self._kernels, name), getattr(ReferenceKernels(), name)
 
         def checked(*arguments: Any) -> Tensor:
-            copies = (copy.deepcopy(a) if isinstance(a, Cache) else a for a in arguments)
-            expected = reference(*copies)
-            return self._compare(name, kernel(*arguments), expected)
+            copies = [copy.deepcopy(a) if isinstance(a, Cache) else a for a in arguments]
+            expected, actual = reference(*copies), kernel(*arguments)
+            for cache, twin in zip(arguments, copies, strict=True):
+                if isinstance(cache, StateCache):  # no output shows what is left there
+                    for pair in zip(cache.tensors, twin.tensors, strict=True):
+                        self._compare(name, *pair)
+            return self._compare(name, actual, expected)
 
         return checked
 
@@ -88,6 +103,11 @@ class Lockstep:
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
         self._add("add_feed_forward", residual, block, routing)
+
+    def feed_forward(self, x: Tensor, block: FeedForward, routing: Routing | None) -> Tensor:
+        expected = reference_of(self._kernels, len(x)).feed_forward(x, block, routing)
+        actual = self._kernels.feed_forward(x, block, routing)
+        return self._compare("feed_forward", actual, expected)
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         """The error is how far a draw lies outside its token's share of the reference's odds."""

@@ -27,7 +27,9 @@ ON_CPU = "doctor", "--device", "cpu", "--threads", 1
 def quick(monkeypatch):
     monkeypatch.setattr(devices, "PROBE_BYTES", 8 * MIB)
     monkeypatch.setattr(devices, "_UPLOAD_BYTES", MIB)
-    monkeypatch.setattr(kernels, "_CASES", kernels._CASES[:2])
+    monkeypatch.setattr(kernels, "_CASES", kernels._CASES[:3])
+    monkeypatch.setattr(kernels, "_PROMPT_TOKENS", 9)
+    monkeypatch.setattr(kernels, "_DECODED_TOKENS", 1)
 
 
 def findings(result):
@@ -47,6 +49,9 @@ def spoil(monkeypatch, operation, only_on=""):
             first += 0.05 * (first - before)
             return None
         result = sound(self, first, *rest)
+        if operation == "cap":
+            first *= 1.05
+            return None
         if operation == "route":
             return result._replace(weights=result.weights * 1.05)
         return result + 1 if operation == "sample" else result * 1.05
@@ -83,11 +88,24 @@ def test_a_kernel_that_gives_nans_is_found(quick, monkeypatch):
     assert {each.operation for each in differences if each.is_wrong} == {"grouped_attention"}
 
 
+def test_a_kernel_that_leaves_a_wrong_state_is_found(quick, monkeypatch):
+    sound = CpuKernels.gated_delta
+
+    def forgetful(self, projected, heads, cache, batch):
+        result = sound(self, projected, heads, cache, batch)
+        cache.tensors[1][batch.state_writes[0]] *= 0.9
+        return result
+
+    monkeypatch.setattr(CpuKernels, "gated_delta", forgetful)
+    differences = kernels.check_kernels(CpuKernels(1), Reporter())
+    assert {each.operation for each in differences if each.is_wrong} == {"gated_delta"}
+
+
 def test_a_wrong_kernel_fails_the_command_with_a_way_round_it(quick, monkeypatch):
     best, *others = instruction_sets()
     spoil(monkeypatch, "latent_attention", only_on=f"({best},")
     result = localmla_here(*ON_CPU)
-    assert result.status == 1 and "8 of 9 match" in result.out
+    assert result.status == 1 and "12 of 13 match" in result.out
     assert "wrong results: latent_attention in int4, off by 5." in result.out
     assert not others or f"LOCALMLA_INSTRUCTION_SET={others[0]}, which passes" in result.out
 
