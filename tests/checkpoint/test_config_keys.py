@@ -151,7 +151,7 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     aliases = {"num_experts", "num_local_experts"}  # only the first that a config has is read
     if "kv_lora_rank" in theirs:  # MLA's config derives these from others
         aliases |= {"head_dim", "num_key_value_heads"}
-    unused = {"get_text_config", "kv_sharing_modes"}  # methods, not keys
+    unused = {"get_text_config", "kv_sharing_modes", "standardize"}  # methods, and a key of vision
     if all(layer.mlp.mixture for layer in architecture.layers):
         unused.add("intermediate_size")
     if not architecture.mixture:
