@@ -19,6 +19,7 @@ from tests.support.expanded import Expanded
 from tests.support.gguf_cases import CASES, FIXTURES, TOKENS, exact_digest
 from tests.support.gguf_files import Raw, random_model
 
+HYBRIDS = ("qwen3.5", "qwen3-next")
 TYPES = json.loads((FIXTURES / "blocks.json").read_text())
 
 
@@ -28,7 +29,9 @@ def engine_of(source):
 
 def test_every_family_has_a_row_and_a_case():
     assert {name for row in GGUF_FAMILIES.values() for name in row.families} == set(FAMILIES)
-    converted = {FAMILIES[case.config["model_type"]].model_class for case in CASES.values()}
+    converted = {
+        FAMILIES[c.config["model_type"].removesuffix("_text")].model_class for c in CASES.values()
+    }
     assert converted == {family.model_class for family in FAMILIES.values()}
 
 
@@ -38,10 +41,13 @@ def test_logits(name):
     checkpoint = Checkpoint(FIXTURES / f"{name}.gguf")
     expected = torch.from_numpy(np.load(FIXTURES / f"{name}.npy"))
     assert worst_row_error(engine_of(Expanded(checkpoint)).logits(TOKENS), expected) < 1e-4
-    engine = engine_of(checkpoint)
-    assert typical_error(engine.logits(TOKENS), expected) < 0.03
-    assert typical_error(engine.logits(TOKENS, prompt_tokens=1), expected) < 0.03
-    assert len(checkpoint.mtp_layers) == name.startswith("glm") and not checkpoint.notices
+    # The delta rule's norms of 16 channels pass on more of the activations' rounding.
+    engine, bound = engine_of(checkpoint), 0.05 if name.startswith(HYBRIDS) else 0.03
+    assert typical_error(engine.logits(TOKENS), expected) < bound
+    assert typical_error(engine.logits(TOKENS, prompt_tokens=1), expected) < bound
+    assert (
+        len(checkpoint.mtp_layers) == name.startswith(("glm", *HYBRIDS)) and not checkpoint.notices
+    )
 
 
 def test_the_cases_have_each_layout():
@@ -49,8 +55,9 @@ def test_the_cases_have_each_layout():
     names = {name.split(".", 2)[-1] for header in headers for name in header.tensors}
     assert names >= {"attn_qkv.weight", "attn_qkv.bias", "ffn_gate_up_exps.weight"}
     assert names >= {"attn_k_b.weight", "attn_kv_b.weight", "attn_q.scale", "ffn_up_exps.scale"}
+    assert names >= {"attn_qkv_gate.weight", "ssm_beta_alpha.weight", "ssm_ba.weight"}
     types = {tensor.type_name for header in headers for tensor in header.tensors.values()}
-    assert types == {"F32", "F16", "BF16", "Q8_0", "F8_E4M3", "NVFP4"}
+    assert types == {"F32", "F16", "BF16", "Q8_0", "F8_E4M3", "NVFP4", "MXFP4"}
 
 
 def test_the_types_are_those_of_libggml():

@@ -17,7 +17,7 @@ BLOCK_ROWS = (4, 512)  # what libggml has quantized to each type
 class Case(NamedTuple):
     config: dict
     options: tuple[str, ...] = ("--outtype", "q8_0")  # of the converter
-    packing: str | None = None  # of the original's matrices: ModelOpt's FP8 or NVFP4
+    packing: str | None = None  # of the original's matrices: ModelOpt's FP8 or NVFP4, or MXFP4
 
 
 def exact_digest(weights):
@@ -41,8 +41,23 @@ def _yarn(**keys):
     return {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, **keys}
 
 
+def _hybrid(shape, **changes):
+    """Three value heads share a key head, so that no order of them is its own inverse."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.5}
+    rope |= {} if "next" in shape else {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    config = small(shape, full_attention_interval=2, mtp_num_hidden_layers=1, rope_parameters=rope)
+    return {key: value for key, value in config.items() if key != "rope_theta"} | changes
+
+
+def _gemma(shape, **changes):
+    types = ["sliding_attention", "full_attention"]
+    config = small(shape, sliding_window=9, layer_types=types, **changes)
+    return {key: value for key, value in config.items() if key not in ("rope_theta", "dtype")}
+
+
 _SIGMOID = {"scoring_func": "sigmoid", "norm_topk_prob": True}
 _LLAMA3 = SHAPES["llama-3.1-8b"]["rope_scaling"]
+_ROUNDED_YARN = {**SHAPES["gpt-oss-20b"]["rope_scaling"], "truncate": True}
 _LONG_ROPE = {
     "type": "longrope",
     "short_factor": [1.1, 1.5, 2.0, 3.0],
@@ -71,6 +86,13 @@ CASES = {
         small("glm-4.5-air", **_SIGMOID, num_nextn_predict_layers=1, use_qk_norm=True)
         | {"routed_scaling_factor": 2.5, "partial_rotary_factor": 0.5}
     ),
+    "gemma-4-moe": Case(_gemma("gemma-4-26b-a4b", top_k_experts=2, final_logit_softcapping=3.0)),
+    "gemma-4": Case(_gemma("gemma-4-31b"), (*_Q8, "--fuse-qkv")),
+    # llama.cpp rounds the ends of YaRN's ramp, whatever the file says.
+    "gpt-oss": Case(
+        small("gpt-oss-20b", sliding_window=9, rope_theta=1.5e5, rope_scaling=_ROUNDED_YARN),
+        packing="MXFP4",
+    ),
     "granite": Case(small("granite", attention_multiplier=0.6)),
     "llama-3.1": Case(small("llama-3.1-8b", attention_bias=True), (*_Q8, "--fuse-qkv")),
     "llama-factors": Case(
@@ -82,6 +104,9 @@ CASES = {
     "minimax-m2": Case(small("minimax-m2", scoring_func="sigmoid", rope_theta=5e6)),
     "mixtral": Case(small("mixtral", rope_scaling={"type": "linear", "factor": 2.0})),
     "qwen3": Case(small("qwen3-8b", rope_scaling=_yarn(), max_position_embeddings=256)),
+    "qwen3.5": Case(_hybrid("qwen3.8-27b")),
+    "qwen3.5-moe": Case(_hybrid("qwen3.6-35b-a3b")),
+    "qwen3-next": Case(_hybrid("qwen3-coder-next")),
     "qwen3-moe": Case(small("qwen3-30b-a3b"), (*_Q8, "--fuse-qkv")),
     "qwen3-moe-fp8": Case(small("qwen3-30b-a3b", num_hidden_layers=1), (), "FP8"),
     "qwen3-moe-nvfp4": Case(

@@ -45,6 +45,14 @@ _SIZES = {
     "num_experts_per_tok": 1,
     "n_group": 1,
     "topk_group": 1,
+    "top_k_experts": 1,
+    "shared_expert_intermediate_size": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
 }
 
 
@@ -65,9 +73,11 @@ def inventory_of(config):
 def entries_of(config):
     inventory = inventory_of(config)
     entries = list(inventory)
+    layer = len(inventory.architecture.layers)
     if config.get("num_nextn_predict_layers"):
-        layer = len(inventory.architecture.layers)
         entries += [*inventory.layer(layer), *inventory.mtp_tables(layer)]
+    elif config.get("mtp_num_hidden_layers"):
+        entries += inventory.layer(layer)
     return entries
 
 

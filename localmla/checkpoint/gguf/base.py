@@ -5,7 +5,8 @@ from pathlib import Path
 
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.gguf.config import facts_of, family_of
-from localmla.checkpoint.gguf.families import Facts, GgufFamily
+from localmla.checkpoint.gguf.facts import Facts
+from localmla.checkpoint.gguf.families import GgufFamily
 from localmla.checkpoint.gguf.header import Header
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
@@ -32,13 +33,12 @@ def _difference(config: Settings, family: GgufFamily, facts: Facts) -> str | Non
     architecture = parse_architecture(config)
     if architecture.family not in family.families:
         return f"the family is {' or '.join(family.families)}, not {architecture.family}"
-    attention, mixture = architecture.layers[0].mixer, architecture.mixture
-    assert isinstance(attention, GroupedAttention | LatentAttention)
-    expected = {
-        "attention.head_count": attention.heads,
-        "rope.freq_base": attention.rope.theta,
-        **({"expert_used_count": mixture.top_k} if mixture else {}),
-    }
+    expected: dict[str, float] = {}
+    for mixer in (layer.mixer for layer in architecture.layers):  # the last that attends counts
+        if isinstance(mixer, GroupedAttention | LatentAttention):
+            expected = {"attention.head_count": mixer.heads, "rope.freq_base": mixer.rope.theta}
+    if architecture.mixture:
+        expected["expert_used_count"] = architecture.mixture.top_k
     for key, value in expected.items():
         if not math.isclose(found := facts.number(key, value, zero=True), value, rel_tol=1e-6):
             return f"{key} is {found:g}, where the config has {value:g}"

@@ -4,11 +4,13 @@ import math
 import struct
 
 from localmla.checkpoint.families import FAMILIES
-from localmla.checkpoint.gguf.families import GGUF_FAMILIES, Facts, GgufFamily
+from localmla.checkpoint.gguf.facts import Facts
+from localmla.checkpoint.gguf.families import GGUF_FAMILIES, GgufFamily
 from localmla.checkpoint.gguf.file import GgufFile
 from localmla.checkpoint.gguf.header import Header, TensorInfo
-from localmla.checkpoint.gguf.rope import FACTOR_TENSORS, Factors, rope_scaling
+from localmla.checkpoint.gguf.rope import FACTOR_TENSORS, Factors
 from localmla.checkpoint.mixers.spec import MAX_HEAD_WIDTH
+from localmla.checkpoint.multimodal import TEXT_TYPES
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import OpenFile
 from localmla.errors import ModelError
@@ -23,8 +25,10 @@ _COMPANIONS = {
 # Keys that ask for maths that localmla does not have, unless they are 0.
 _UNSUPPORTED = {
     "attention.clamp_kqv": "queries, keys and values that are not clipped",
+    "attention.shared_kv_layers": "layers that each have their own keys and values",
     "attention.temperature_scale": "attention whose temperature does not vary with the position",
     "attn_logit_softcapping": "attention scores with no cap",
+    "embedding_length_per_layer_input": "a model with no embedding for each layer",
     "final_logit_softcapping": "logits with no cap",
     "pooling_type": "a model that writes text, not one for embeddings or ranking",
     "prism.hadamard.version": "weights that are not rotated",
@@ -61,7 +65,7 @@ def facts_of(header: Header) -> Facts:
     prefix = header.metadata.text("general.architecture") + "."
     facts = Facts(header.metadata, prefix, header.tensors)
     for key, wanted in _UNSUPPORTED.items():
-        if any(facts.items(key)):
+        if any(facts.items(key)) and key not in family_of(header).supported_keys:
             facts.refuse(key, wanted)
     if not facts.flag("attention.causal", True):
         facts.refuse("attention.causal", "a model whose tokens see only earlier ones")
@@ -86,23 +90,30 @@ def gguf_config(header: Header, factors: Factors | None = None) -> Settings:
     if factors is None:
         factors = {name: [1.0] * t.shape[0] for name, t in _factor_tensors(header).items()}
     has_mtp = f"blk.{facts.layers}.nextn.eh_proj.weight" in header.tensors
+    is_apart = FAMILIES[family.families[0]].mtp_apart
+    mtp_key = "mtp_num_hidden_layers" if is_apart else "num_nextn_predict_layers"
+    # A model in which every layer has experts may give no width for a dense MLP.
+    only_experts = "expert_feed_forward_length" in facts and not facts.count("feed_forward_length")
     config = {
         "model_type": family.families[0],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": facts.whole("embedding_length"),
-        "intermediate_size": facts.whole("feed_forward_length"),
+        "intermediate_size": facts.whole("expert_" * only_experts + "feed_forward_length"),
         "num_hidden_layers": facts.layers,
-        **({"num_nextn_predict_layers": facts.count("nextn_predict_layers")} if has_mtp else {}),
+        **({mtp_key: facts.count("nextn_predict_layers")} if has_mtp else {}),
         "num_attention_heads": facts.whole("attention.head_count"),
         "max_position_embeddings": facts.whole("context_length"),
         "rms_norm_eps": facts.number("attention.layer_norm_rms_epsilon"),
-        "rope_theta": facts.number("rope.freq_base", 1e4),
-        "rope_scaling": rope_scaling(facts, factors),
+        **family.rope(facts, factors),
         "tie_word_embeddings": "output.weight" not in header.tensors,
         **family.config(facts),
     }
-    classes = [FAMILIES[str(config["model_type"])].model_class]
-    return Settings({"architectures": classes, **config}, facts.origin)
+    name = str(config["model_type"])
+    names = {
+        "architectures": [FAMILIES[name].model_class],
+        "model_type": TEXT_TYPES.get(name, name),
+    }
+    return Settings(config | names, facts.origin)
 
 
 def _factor_tensors(header: Header) -> dict[str, TensorInfo]:

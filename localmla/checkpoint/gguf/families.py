@@ -3,55 +3,19 @@
 What a file leaves unsaid is taken as llama.cpp takes it, unless the maker's model is known.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from localmla.checkpoint.gguf.header import TensorInfo
-from localmla.checkpoint.settings import Settings
-
-Config = dict[str, Any]
+from localmla.checkpoint.gguf.facts import Config, Facts
+from localmla.checkpoint.gguf.rope import Factors, one_rope, rope_by_layer_type, unrounded_yarn
+from localmla.checkpoint.mixers.gqa import FULL, WINDOW
 
 _SOFTMAX, _SIGMOID = 1, 2
+_KV_HEADS, _WINDOWS = "attention.head_count_kv", "attention.sliding_window_pattern"
+_HEAD_SIZES = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 _GLM_VOCABULARY = 154880
 # Files from before late 2025 omit the groups. These are DeepSeek's, by layers and experts.
 _PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
-
-
-class Facts(Settings):
-    """A file's metadata. Keys of its architecture are asked for without that prefix."""
-
-    def __init__(self, metadata: Settings, prefix: str, tensors: Mapping[str, TensorInfo]) -> None:
-        values = {key.removeprefix(prefix): _common(v) for key, v in metadata.values.items()}
-        super().__init__(values, metadata.origin)
-        self.tensors = tensors
-
-    def has(self, *names: str) -> bool:
-        """Whether any layer has a tensor of one of these names."""
-        return any(name.split(".", 2)[-1] in names for name in self.tensors)
-
-    def count(self, key: str) -> int:
-        """0 if it is missing."""
-        return self.whole(key, 0, least=0)
-
-    def factor(self, key: str, default: float = 1.0) -> float:
-        """To llama.cpp, a factor of 0 is none."""
-        return self.number(key, 0, zero=True) or default
-
-    @property
-    def layers(self) -> int:
-        return self.whole("block_count") - self.count("nextn_predict_layers")
-
-    @property
-    def head_width(self) -> int:
-        usual = self.whole("embedding_length") // self.whole("attention.head_count")
-        return self.whole("attention.key_length", usual)
-
-
-def _common(value: Any) -> Any:
-    """Some writers repeat a size for each layer."""
-    is_repeated = isinstance(value, list) and value and value.count(value[0]) == len(value)
-    return value[0] if is_repeated else value
 
 
 @dataclass(frozen=True)
@@ -60,6 +24,9 @@ class GgufFamily:
     config: Callable[[Facts], Config]  # what they need beyond the keys that all have
     paired_rope: bool = False  # whether the converter reorders the rows of queries and keys
     mlp_norm: str = "ffn_norm"
+    rope: Callable[[Facts, Factors], Config] = one_rope
+    tiled_values: bool = False  # see `GatedDelta`
+    supported_keys: tuple[str, ...] = ()  # that other architectures are refused for
 
 
 def _grouped(facts: Facts, partial_rope: bool = False) -> Config:
@@ -191,14 +158,99 @@ def _qwen3_moe(facts: Facts) -> Config:
     }
 
 
+def _layer_types(facts: Facts, key: str, marked: str) -> Config:
+    """From a flag for each layer. Some files give the length of the pattern instead, or nothing."""
+    flags = facts.by_layer(key)
+    if flags and type(flags[0]) is int and flags[0] > 1:
+        flags = [(layer + 1) % flags[0] for layer in range(len(flags))]
+    return {"layer_types": [marked if flag else FULL for flag in flags]} if flags else {}
+
+
+def _hybrid(facts: Facts) -> Config:
+    """Ollama's files count the heads of keys by layer, with 0 where there is no attention."""
+    kv_heads = next(filter(None, facts.items(_KV_HEADS)), None)
+    if 0 in (counts := facts.items(_KV_HEADS)):
+        facts = facts.with_values({"attention.recurrent_layers": [not count for count in counts]})
+    value_heads = facts.whole("ssm.time_step_rank")
+    return {
+        **_grouped(facts.with_values({_KV_HEADS: kv_heads}), partial_rope=True),
+        **_layer_types(facts, "attention.recurrent_layers", "linear_attention"),
+        "full_attention_interval": facts.whole("full_attention_interval", 4),
+        "linear_conv_kernel_dim": facts.whole("ssm.conv_kernel"),
+        "linear_key_head_dim": facts.whole("ssm.state_size"),
+        "linear_num_key_heads": facts.whole("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": facts.whole("ssm.inner_size") // value_heads,
+    }
+
+
+def _hybrid_moe(facts: Facts) -> Config:
+    shared = facts.count("expert_shared_feed_forward_length")
+    return {
+        **_hybrid(facts),
+        **_experts(facts, "num_experts"),
+        "moe_intermediate_size": facts.whole("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": shared or facts.whole("feed_forward_length"),
+        "norm_topk_prob": True,
+    }
+
+
+def _gpt_oss(facts: Facts) -> Config:
+    width = facts.count("expert_feed_forward_length") or facts.whole("feed_forward_length")
+    return {
+        **_grouped(facts),
+        **_experts(facts, "num_local_experts"),
+        **_layer_types(facts, _WINDOWS, WINDOW),
+        "intermediate_size": width,
+        "sliding_window": facts.whole("attention.sliding_window"),
+    }
+
+
+def _gemma4(facts: Facts) -> Config:
+    """The plain keys are about the layers with no window."""
+    if not (types := _layer_types(facts, _WINDOWS, WINDOW)) or types["layer_types"][-1] != FULL:
+        facts.refuse(_WINDOWS, "a flag for each layer, and no window in the last")
+    kv_heads = dict(zip(types["layer_types"], facts.by_layer(_KV_HEADS), strict=False))
+    full = facts.with_values({_KV_HEADS: kv_heads.get(FULL)})
+    own = {key: facts.values.get(f"{key}_swa") for key in _HEAD_SIZES}
+    config = _grouped(full.with_values({**own, _KV_HEADS: kv_heads.get(WINDOW)}))
+    last = f"blk.{facts.layers - 1}"
+    has_values = any(f"{last}.attn_{name}.weight" in facts.tensors for name in ("v", "qkv"))
+    config |= {
+        **types,
+        "attention_k_eq_v": not has_values,
+        "final_logit_softcapping": facts.factor("final_logit_softcapping", 30.0),
+        "global_head_dim": _grouped(full)["head_dim"],
+        "hidden_size_per_layer_input": 0,
+        "num_global_key_value_heads": _grouped(full)["num_key_value_heads"],
+        "sliding_window": facts.whole("attention.sliding_window"),
+    }
+    if not facts.count("expert_count"):
+        return config
+    return config | {
+        "enable_moe_block": True,
+        "moe_intermediate_size": facts.whole("expert_feed_forward_length"),
+        "num_experts": facts.whole("expert_count"),
+        "top_k_experts": facts.whole("expert_used_count"),
+    }
+
+
+_POST = "post_attention_norm"
 # By `general.architecture`. A config with no `model_type` is of the row's first family.
 GGUF_FAMILIES = {
     "deepseek2": GgufFamily(("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), _deepseek2),
-    "glm4moe": GgufFamily(("glm4_moe",), _glm4_moe, mlp_norm="post_attention_norm"),
+    "gemma4": GgufFamily(
+        ("gemma4",), _gemma4, rope=rope_by_layer_type, supported_keys=("final_logit_softcapping",)
+    ),
+    "glm4moe": GgufFamily(("glm4_moe",), _glm4_moe, mlp_norm=_POST),
+    "gpt-oss": GgufFamily(("gpt_oss",), _gpt_oss, mlp_norm=_POST, rope=unrounded_yarn),
     "granitemoe": GgufFamily(("granitemoe",), _granite_moe, paired_rope=True),
     "llama": GgufFamily(("llama", "mixtral"), _llama, paired_rope=True),
     "minicpm3": GgufFamily(("minicpm3",), _minicpm3),
     "minimax-m2": GgufFamily(("minimax_m2",), _minimax_m2),
     "qwen3": GgufFamily(("qwen3",), _grouped),
+    "qwen35": GgufFamily(("qwen3_5",), _hybrid, mlp_norm=_POST, tiled_values=True),
+    "qwen35moe": GgufFamily(("qwen3_5_moe",), _hybrid_moe, mlp_norm=_POST, tiled_values=True),
     "qwen3moe": GgufFamily(("qwen3_moe",), _qwen3_moe),
+    "qwen3next": GgufFamily(("qwen3_next",), _hybrid_moe, mlp_norm=_POST),
 }

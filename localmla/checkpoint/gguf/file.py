@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from localmla.checkpoint.gguf.dialects import standardized
 from localmla.checkpoint.gguf.header import MAGIC, Header, read_header
 from localmla.checkpoint.shards import DamagedError, OpenFile, refuse_lfs_pointer
 from localmla.errors import InputError, ModelError
@@ -84,7 +85,7 @@ def join_parts(headers: Sequence[Header]) -> Header:
         raise DamagedError(
             f"The parts of {metadata.origin} do not belong together. Download them all again."
         )
-    return Header(metadata, tensors)
+    return standardized(Header(metadata, tensors))
 
 
 def _part_number(header: Header) -> tuple[int, int]:

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.gguf.config import family_of
+from localmla.checkpoint.gguf.config import facts_of, family_of
 from localmla.checkpoint.gguf.header import Header, TensorInfo
 from localmla.checkpoint.gguf.rope import FACTOR_TENSORS
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
-from localmla.checkpoint.mixers.spec import Shape
+from localmla.checkpoint.mixers.spec import MixerSpec, Shape
 from localmla.checkpoint.shards import Span
 from localmla.errors import ModelError
 from localmla.formats.blocks import BLOCKS
@@ -33,6 +34,39 @@ _MIXER_MODULES = {
     "kv_b_proj": "attn_kv_b",
     "k_b_proj": "attn_k_b",
     "v_b_proj": "attn_v_b",
+    "sinks": "attn_sinks",
+}
+_DELTA_TENSORS = {
+    "in_proj_qkvz": "ssm_in.weight",
+    "in_proj_qkv": "attn_qkv.weight",
+    "in_proj_z": "attn_gate.weight",
+    "in_proj_ba": "ssm_ba.weight",
+    "in_proj_b": "ssm_beta.weight",
+    "in_proj_a": "ssm_alpha.weight",
+    "conv1d.weight": "ssm_conv1d.weight",
+    "A_log": "ssm_a",
+    "dt_bias": "ssm_dt.bias",
+    "norm.weight": "ssm_norm.weight",
+    "out_proj": "ssm_out.weight",
+}
+# Some files hold two of those as one, the first above the second.
+_DELTA_PAIRS = {
+    "attn_qkv_gate.weight": ("in_proj_qkv", "in_proj_z"),
+    "ssm_beta_alpha.weight": ("in_proj_b", "in_proj_a"),
+}
+_ROUTER_VECTORS = {
+    "bias": "exp_probs_b.bias",
+    "logit_bias": "ffn_gate_inp.bias",
+    "scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",  # it may include NVFP4's factors
+}
+_EXTRA_NORMS = {
+    "post_attention_layernorm": "post_attention_norm.weight",
+    "post_feedforward_layernorm": "post_ffw_norm.weight",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2.weight",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1.weight",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2.weight",
+    "layer_scalar": "layer_output_scale.weight",
 }
 _MLP = ("ffn_gate", "ffn_up", "ffn_down")
 _HALVES = ("attn_k_b", "attn_v_b")
@@ -49,12 +83,15 @@ class Place(NamedTuple):
     span: Span
     factor: Span | None = None  # of a float32 that multiplies every weight
     paired_width: int = 0  # of a head whose rows i and i + width / 2 lie side by side
+    offset: float = 0.0  # that the converter has added to a norm's weights
+    is_decay: bool = False  # whether it holds -exp of the entry
 
     def format(self, entry: Entry) -> Format:
         """The file's own, wherever the kernels take it."""
         is_quantized = self.element == "fp8" or self.element in BLOCKS
         if entry.role in ("vector", "router"):
-            return Format("float32" if is_quantized or self.factor else self.element)
+            is_computed = is_quantized or self.factor or self.offset or self.is_decay
+            return Format("float32" if is_computed else self.element)
         if self.floats_because(entry):
             return Format("bfloat16")
         if self.element == "fp8":
@@ -73,16 +110,23 @@ Placed = Iterator[tuple[Entry, Place]]
 
 
 def as_stored(architecture: Architecture, header: Header) -> Architecture:
-    """With MLA's `kv_b_proj` in two halves, unless the file has it whole, as early ones do."""
-    if "blk.0.attn_kv_b.weight" in header.tensors:
-        return architecture
-    layers = tuple(
-        dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, split_kv_up=True))
-        if isinstance(layer.mixer, LatentAttention)
-        else layer
-        for layer in architecture.layers
-    )
-    return dataclasses.replace(architecture, layers=layers)
+    """With each mixer's matrices cut and ordered as the file has them."""
+    facts, tiled = facts_of(header), family_of(header).tiled_values
+    is_split, is_fused = not facts.has("attn_kv_b.weight"), facts.has("ssm_in.weight")
+
+    def stored(mixer: MixerSpec) -> MixerSpec:
+        if isinstance(mixer, LatentAttention):  # early files have `kv_b_proj` whole
+            return dataclasses.replace(mixer, split_kv_up=is_split)
+        if isinstance(mixer, GatedDelta):
+            return dataclasses.replace(
+                mixer,
+                fused_qkvz=mixer.fused_qkvz and is_fused,
+                tiled_values=tiled and facts.flag("ssm.v_head_reordered", True),
+            )
+        return mixer
+
+    layers = (dataclasses.replace(each, mixer=stored(each.mixer)) for each in architecture.layers)
+    return dataclasses.replace(architecture, layers=tuple(layers))
 
 
 def find_places(header: Header, inventory: Inventory, has_base: bool = False) -> dict[Entry, Place]:
@@ -104,7 +148,8 @@ class _Finder:
             places.update(self._rows(name, [entry]))
         for layer in itertools.count():
             if layer >= len(self.architecture.layers):
-                if f"blk.{layer}.nextn.eh_proj.weight" not in self.left:
+                is_second = self.architecture.mtp_apart and layer > len(self.architecture.layers)
+                if is_second or f"blk.{layer}.nextn.eh_proj.weight" not in self.left:
                     break
                 places.update(self._mtp_parts(layer, places[self.inventory.final_norm]))
             places.update([*self._mixer(layer), *self._others(layer), *self._experts(layer)])
@@ -115,6 +160,9 @@ class _Finder:
 
     def _mixer(self, layer: int) -> Placed:
         spec, entries = self.architecture.layer(layer).mixer, self.inventory.mixer(layer)
+        if isinstance(spec, GatedDelta):
+            yield from self._delta(layer)
+            return
         if isinstance(spec, GroupedAttention):
             for tensor in ("weight", "bias") if spec.qkv_bias else ("weight",):
                 shorts = [f"{short}.{tensor}".removesuffix(".weight") for short in spec.inputs]
@@ -138,15 +186,32 @@ class _Finder:
             placed = [next(self._rows(name, [e])) for name, e in zip(names, entries, strict=True)]
         for entry, place in placed[:2]:
             yield entry, place._replace(paired_width=spec.head_width * self.family.paired_rope)
-        yield placed[2]
+        yield from placed[2:]
+
+    def _delta(self, layer: int) -> Placed:
+        entries = self.inventory.mixer(layer)
+        for name, pair in _DELTA_PAIRS.items():
+            if f"blk.{layer}.{name}" in self.left and pair[0] in entries:
+                yield from self._rows(f"blk.{layer}.{name}", [entries.pop(short) for short in pair])
+        for short, entry in entries.items():
+            shape = entry.shape[::2] if short == "conv1d.weight" else None
+            [(_, place)] = self._rows(f"blk.{layer}.{_DELTA_TENSORS[short]}", [entry], shape)
+            yield entry, place._replace(is_decay=short == "A_log")
 
     def _others(self, layer: int) -> Placed:
-        router, dense = self.inventory.router(layer), self.inventory.dense_mlp(layer)
-        shared = "_shexp" if router else ""
+        """The router's vectors come first, so that their `.scale` is taken for no matrix's."""
+        inventory = self.inventory
+        router, dense = inventory.router(layer), inventory.dense_mlp(layer)
+        shared = "_shexp" if router and self.architecture.names.shared else ""
         norms = "attn_norm.weight", f"{self.family.mlp_norm}.weight"
+        biases = (f"{name}_exps.bias" for name in _MLP)
         for entry, name in (
-            *zip(self.inventory.norms(layer), norms, strict=True),
-            *zip(router, ("ffn_gate_inp.weight", "exp_probs_b.bias"), strict=False),
+            *zip(inventory.norms(layer), norms, strict=True),
+            *((e, _ROUTER_VECTORS[key]) for key, e in inventory.router_vectors(layer).items()),
+            *((e, _EXTRA_NORMS[key]) for key, e in inventory.extra_norms(layer).items()),
+            *((entry, "ffn_gate_inp.weight") for entry in router[:1]),
+            *((e, "ffn_gate_inp_shexp.weight") for e in [inventory.dense_gate(layer)] if e),
+            *zip(inventory.expert_biases(layer), biases, strict=False),
             *zip(dense or (), (f"{name}{shared}.weight" for name in _MLP), strict=False),
         ):
             yield from self._rows(f"blk.{layer}.{name}", [entry])
@@ -170,10 +235,11 @@ class _Finder:
     def _mtp_parts(self, layer: int, final_norm: Place) -> Placed:
         """The tensors that an MTP layer has beyond an ordinary one."""
         tables = self.inventory.mtp_tables(layer)
-        for entry in (*self.inventory.mtp_parts(layer).values(), *tables):
-            short = entry.name.split(".", 3)[3].removesuffix(".weight").replace(".", "_")
-            name = f"blk.{layer}.nextn.{short}.weight"
-            if short == "shared_head_norm" and name not in self.left:
+        entries = self.inventory.mtp_parts(layer)
+        entries.update(zip(("embed_tokens", "shared_head.head"), tables, strict=True))
+        for short, entry in entries.items():
+            name = f"blk.{layer}.nextn.{short.replace('.', '_')}.weight"
+            if short == "shared_head.norm" and name not in self.left:
                 yield entry, final_norm
             elif entry not in tables or name in self.left:
                 yield from self._rows(name, [entry])
@@ -192,7 +258,8 @@ class _Finder:
         for number, entry in enumerate(entries):
             stop = start + tensor.span.nbytes * entry.shape[0] // rows
             factor = scale and scale.share(number * factors // len(entries), factors)
-            yield entry, Place(tensor.element, Span(file, start, stop), factor)
+            offset = self.inventory.gain_offset(entry)
+            yield entry, Place(tensor.element, Span(file, start, stop), factor, offset=offset)
             start = stop
 
     def _factors(self, weights: str, count: int) -> Span | None:

@@ -1,9 +1,11 @@
-"""A GGUF file's stretching of rope, as the `rope_scaling` of a config."""
+"""A GGUF file's rope, as the keys of a config."""
 
 import math
 from collections.abc import Mapping, Sequence
 
-from localmla.checkpoint.gguf.families import Config, Facts
+from localmla.checkpoint.gguf.facts import Config, Facts
+from localmla.checkpoint.mixers.gqa import FULL, WINDOW
+from localmla.errors import ModelError
 
 # Tensors with a divisor for the frequency of each pair of channels.
 FIXED, SHORT, LONG = FACTOR_TENSORS = (
@@ -14,11 +16,37 @@ FIXED, SHORT, LONG = FACTOR_TENSORS = (
 Factors = Mapping[str, Sequence[float]]
 
 _ORIGINAL = "original_max_position_embeddings"
+_STILL = 1e20
 _LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH = 8192, 1.0, 4.0
 
 
-def rope_scaling(facts: Facts, factors: Factors) -> Config | None:
+def one_rope(facts: Facts, factors: Factors) -> Config:
     """`factors` has the values of the file's `FACTOR_TENSORS`."""
+    theta = facts.number("rope.freq_base", 1e4)
+    return {"rope_theta": theta, "rope_scaling": _scaling(facts, factors)}
+
+
+def unrounded_yarn(facts: Facts, factors: Factors) -> Config:
+    """gpt-oss's, of which earlier files do not say that it is so."""
+    key = "rope.scaling.yarn_truncate"
+    config = one_rope(facts.with_values({key: facts.flag(key)}), factors)
+    return config | {"rope_scaling": config["rope_scaling"] or {"rope_type": "default"}}
+
+
+def rope_by_layer_type(facts: Facts, factors: Factors) -> Config:
+    """Gemma's. In a layer with no window, a huge factor keeps a pair of channels from turning."""
+    pairs = facts.head_width // 2
+    listed = list(factors.get(FIXED, [1.0] * pairs))
+    turning, stretch = listed.count(1), facts.factor("rope.scaling.factor")
+    if len(listed) != pairs or not all(f >= _STILL for f in listed[turning:]) or stretch != 1:
+        raise ModelError(f"In {facts.origin}, rope is stretched in a way that localmla lacks.")
+    window = {"rope_type": "default", "rope_theta": facts.number("rope.freq_base_swa", 1e4)}
+    full = {"rope_type": "proportional", "rope_theta": facts.number("rope.freq_base", 1e4)}
+    full["partial_rotary_factor"] = turning / max(1, pairs)
+    return {"rope_parameters": {WINDOW: window, FULL: full}}
+
+
+def _scaling(facts: Facts, factors: Factors) -> Config | None:
     kind = facts.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
     stretch = facts.factor("rope.scaling.factor", facts.factor("rope.scale_linear"))
     original = facts.count("rope.scaling.original_context_length") or facts.whole("context_length")

@@ -56,6 +56,10 @@ class GgufWeights:
         if format.quantized:
             return _quantized(entry, _unpaired(rows, place.paired_width), format, factor)
         weights = _floats(entry, rows, place.element, format, factor).view(entry.shape)
+        if place.is_decay:
+            weights = _log_of_negated(entry, weights)
+        elif place.offset:
+            weights = weights - place.offset
         return Matrix.plain(_unpaired(weights, place.paired_width))
 
     def _octets(self, span: Span) -> Tensor:
@@ -91,6 +95,13 @@ def _floats(entry: Entry, rows: Tensor, element: str, format: Format, factor: fl
     if not is_finite(weights):
         raise damaged(entry.name, "holds a NaN or infinite weight")
     return weights
+
+
+def _log_of_negated(entry: Entry, decays: Tensor) -> Tensor:
+    """A decay that was rounded to 0 gets the least logarithm that float32 brings back."""
+    if not (decays <= 0).all():
+        raise damaged(entry.name, "has a decay that would make the state grow")
+    return decays.neg().clamp_(min=torch.finfo(torch.float32).tiny).log_()
 
 
 def _unpaired(rows: Tensor, head_width: int) -> Tensor:

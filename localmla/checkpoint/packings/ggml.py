@@ -7,7 +7,9 @@ too. The other block types are expanded.
 import torch
 
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.packings import ggml_delta
 from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.packings.recast import row_runs
 from localmla.formats.codecs import codec_of
@@ -32,7 +34,13 @@ def for_a_folder(found: dict[Entry, Found], inventory: Inventory) -> dict[Entry,
             whole = Entry(keys.name.replace("k_b_proj", "kv_b_proj"), shape, keys.role)
             found[whole] = _joined(found.pop(keys), found.pop(values), spec.heads)
         layer += 1
-    return {entry: _convertible(each) for entry, each in found.items()}
+    found = {entry: _convertible(each) for entry, each in found.items()}
+    for number, mixer in enumerate(each.mixer for each in inventory.architecture.layers):
+        if isinstance(mixer, GatedDelta) and mixer.tiled_values:
+            ggml_delta.untile(found, mixer, inventory.mixer(number))
+        elif isinstance(mixer, GatedDelta) and mixer.fused_ba and not mixer.fused_qkvz:
+            ggml_delta.fuse_qkvz(found, mixer, inventory.mixer(number))
+    return found
 
 
 def _joined(keys: Found, values: Found, heads: int) -> Found:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from localmla.chat.files import VOCABULARIES
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.families import FAMILIES
+from localmla.checkpoint.gguf.dialects import OTHER_SPELLINGS
 from localmla.checkpoint.gguf.families import GGUF_FAMILIES
 from localmla.checkpoint.gguf.header import read_leading_metadata
 from localmla.checkpoint.settings import Settings
@@ -49,7 +50,7 @@ def _of_gguf(path: Path, size: int) -> Survey | None:
         or any(word in architecture for word in _NO_CHAT)
     ):
         return None
-    if architecture not in GGUF_FAMILIES:
+    if OTHER_SPELLINGS.get(architecture, architecture) not in GGUF_FAMILIES:
         return Survey(size, f"localmla does not run the architecture {architecture!r:.60}.")
     return Survey(size)
 
@@ -72,6 +73,6 @@ def _of_folder(folder: Path) -> Survey | None:
 
 def _writes_text(config: Any) -> bool:
     if not (classes := list_in(config, "architectures")):
-        return text_in(config, "model_type") in FAMILIES
+        return text_in(config, "model_type").removesuffix("_text") in FAMILIES
     is_decoder = not config.get("is_encoder_decoder")
     return is_decoder and any(str(name).endswith(_WRITERS) for name in classes)
