@@ -6,16 +6,18 @@ Each layer sees the text as the calibrated MLPs before it have left it.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, MlpEntries
 from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.engine.kernels.reference import gated, normalize
-from localmla.engine.kernels.weights import Routing
+from localmla.engine.kernels.weights import FeedForward, Norm, Routing
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
@@ -89,6 +91,15 @@ def _improves(entry: Entry, stored: Format, wanted: Format) -> bool:
     return wanted.element == "int4" and wanted != stored and not (wanted.zeros or wanted.ordered)
 
 
+class _Input(NamedTuple):
+    """What one MLP reads."""
+
+    rows: Tensor  # of the residual
+    shares: Tensor  # their router weights
+    norm: Norm
+    bias: Tensor | None = None  # of its gate and up
+
+
 class _Layer:
     def __init__(self, visit: LayerVisit, formats: Mapping[Entry, Format]) -> None:
         self._visit, self._formats = visit, formats
@@ -98,15 +109,17 @@ class _Layer:
     def calibrate(self) -> Iterator[tuple[Entry, Matrix]]:
         visit, source = self._visit, self._source
         yield from self._mixer().items()
+        block = visit.layer.feed_forward
         if routing := visit.route():
             most = _WORKING_BYTES[self._device.type] // _working_bytes(visit.experts[0])
             for held in in_batches(range(len(visit.experts)), most):
                 mlps = [visit.experts[number] for number in held]
-                matrices = self._mlps(mlps, [_tokens_of(number, routing) for number in held])
+                matrices = self._mlps(mlps, [_routed_to(n, routing, block) for n in held])
                 visit.run_experts(_Overlay(source, self._formats, matrices), held, routing)
                 yield from matrices.items()
         rows = torch.arange(len(self._residual), device=self._device)
-        matrices = self._mlps([visit.dense], [(rows, torch.ones_like(rows))]) if visit.dense else {}
+        everything = _Input(rows, torch.ones_like(rows), block.dense_norm or block.norm)
+        matrices = self._mlps([visit.dense], [everything]) if visit.dense else {}
         visit.finish(_Overlay(source, self._formats, matrices))
         yield from matrices.items()
 
@@ -126,27 +139,24 @@ class _Layer:
             matrices |= self._round([stack], sums.evidence()[None])
         return matrices
 
-    def _mlps(
-        self, mlps: Sequence[MlpEntries], tokens: Sequence[tuple[Tensor, Tensor]]
-    ) -> Matrices:
-        """`tokens` has each MLP's rows of the residual, and their router weights."""
+    def _mlps(self, mlps: Sequence[MlpEntries], tokens: Sequence[_Input]) -> Matrices:
         matrices: Matrices = {}
         if any(self._rounds(mlp[:2]) for mlp in mlps):
-            evidence = torch.stack([self._evidence(None, *routed) for routed in tokens])
+            evidence = torch.stack([self._evidence(None, routed) for routed in tokens])
             matrices |= self._round([mlp[:2] for mlp in mlps], evidence)
         if any(self._rounds(mlp[2:]) for mlp in mlps):
             evidence = torch.stack(
                 [
-                    self._evidence(self._weights(mlp[:2]), *routed)
+                    self._evidence(self._weights(mlp[:2]), routed)
                     for mlp, routed in zip(mlps, tokens, strict=True)
                 ]
             )
             matrices |= self._round([mlp[2:] for mlp in mlps], evidence)
         return matrices
 
-    def _evidence(self, gate_up: Tensor | None, rows: Tensor, shares: Tensor) -> Tensor:
+    def _evidence(self, gate_up: Tensor | None, tokens: _Input) -> Tensor:
         """The second moments of an MLP's input or, given `gate_up`, of its hidden units."""
-        block = self._visit.layer.feed_forward
+        rows, shares, norm, bias = tokens
         if gate_up is None:
             moments = Moments(self._residual.shape[1], RESIDUAL_DAMPING, self._device)
         else:
@@ -154,12 +164,12 @@ class _Layer:
         for start in range(0, len(rows), _ROWS_AT_A_TIME):
             some = slice(start, start + _ROWS_AT_A_TIME)
             x = self._residual[rows[some]]
-            inputs = normalize(x, block.norm)
+            inputs = normalize(x, norm)
             if gate_up is not None:
-                gate, up = (inputs @ gate_up.T).chunk(2, 1)
-                inputs = gated(block.activation, gate, up)
+                gate, up = functional.linear(inputs, gate_up, bias).chunk(2, 1)
+                inputs = gated(self._visit.layer.feed_forward.activation, gate, up)
             # An error counts against the size of the residual that it is added to.
-            weights = shares[some] / (x.square().mean(1) + block.norm.eps)
+            weights = shares[some] / (x.square().mean(1) + norm.eps)
             moments.add(inputs.mul_(weights.sqrt_()[:, None]))
         return moments.evidence()
 
@@ -208,9 +218,10 @@ class _Overlay:
         return self._matrices[entry] if entry in self._formats else self._source.matrix(entry)
 
 
-def _tokens_of(expert: int, routing: Routing) -> tuple[Tensor, Tensor]:
+def _routed_to(expert: int, routing: Routing, block: FeedForward) -> _Input:
     rows, picks = torch.where(routing.experts == expert)
-    return rows, routing.weights[rows, picks]
+    bias = block.biases.gate_up[expert].flatten() if block.biases else None
+    return _Input(rows, routing.weights[rows, picks].abs(), block.norm, bias)
 
 
 def _working_bytes(mlp: MlpEntries) -> int:

@@ -14,6 +14,7 @@ from localmla.formats.matrix import Matrix
 
 # The elements that compressed-tensors has.
 _TYPES = {"int4": "int", "int8": "int", "fp8": "float", "mxfp4": "float", "nvfp4": "float"}
+_ROUTERS_OF_STACKS = (".router.layer", ".router.proj", ".router")  # Granite, Gemma, gpt-oss
 _FP4_SCALES = {
     "mxfp4": {"strategy": "group", "scale_dtype": "torch.uint8"},
     "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
@@ -67,12 +68,12 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
     Where transformers would load wrong weights and go on, the config makes it stop.
     """
     elements = {format.element for format in formats.values() if format.quantized}
-    misread = _granite_is_misread(formats)
+    misread = _experts_are_misread(formats)
     if elements <= {"nf4"} and not misread:
         return nf4.quantization_config(formats) if elements else {}
     groups = [config_group(format, targets) for format, targets in _targets(formats).items()]
     storages = {group["format"] for group in groups} or {"pack-quantized"}
-    expert_formats = {format for entry, format in formats.items() if entry.role == "expert"}
+    expert_formats = _expert_formats(formats)
     # transformers unpacks all experts by the first group, leaves out their NVFP4 factors, and
     # checks the status only if there is a group. One that names no module makes it stop each time.
     if len(expert_formats) > 1 or Format.of_blocks("nvfp4") in expert_formats or not groups:
@@ -88,14 +89,19 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
     }
 
 
-def _granite_is_misread(formats: Mapping[Entry, Format]) -> bool:
-    """transformers knows Granite's experts only as stacks, and makes up random ones otherwise.
+def _experts_are_misread(formats: Mapping[Entry, Format]) -> bool:
+    """transformers knows some families' experts only as stacks, and makes up random ones otherwise.
 
     A packed embedding makes it fail before it gets there.
     """
-    granite = any(entry.name.endswith(".router.layer") for entry in formats)
+    stacked = any(entry.name.endswith(_ROUTERS_OF_STACKS) for entry in formats)
     embeddings = (format for entry, format in formats.items() if entry.role == "embedding")
-    return granite and not any(f.integer and _storage(f) == "pack-quantized" for f in embeddings)
+    return stacked and not any(f.integer and _storage(f) == "pack-quantized" for f in embeddings)
+
+
+def _expert_formats(formats: Mapping[Entry, Format]) -> set[Format]:
+    """Of those that transformers loads."""
+    return {f for e, f in formats.items() if e.role == "expert" and not e.name.startswith("mtp.")}
 
 
 def _targets(formats: Mapping[Entry, Format]) -> dict[Format, list[str]]:
@@ -114,7 +120,7 @@ def _targets(formats: Mapping[Entry, Format]) -> dict[Format, list[str]]:
             if format.element in _TYPES:
                 targets.setdefault(format, []).append(f"re:{target}$")
     # transformers reads all routed experts by the first group that mentions experts, even shared.
-    routed = {format for entry, format in formats.items() if entry.role == "expert"}
+    routed = _expert_formats(formats)
     return {f: targets[f] for f in sorted(targets, key=lambda f: (f not in routed, f))}
 
 

@@ -151,6 +151,7 @@ def _compare(
     device, kernels = backend.device, backend.kernels()
     ours, theirs = load_outer(model, device), load_outer(original, device)
     head, norm = theirs.head.expand(), theirs.final_norm
+    cap = original.architecture.logit_cap
     del theirs
     following = torch.tensor([token for passage in passages for token in _to_predict(passage)])
     scored = torch.where(following >= 0)[0]
@@ -158,7 +159,8 @@ def _compare(
     with reporter.task("Comparing", len(scored)) as advance:
         for rows in scored.split(_LOGIT_ROWS):
             measured = ours.logits(kernels, found[rows].to(device)).log_softmax(1)
-            true = (normalize(wanted[rows].to(device), norm) @ head.T).log_softmax(1)
+            true = normalize(wanted[rows].to(device), norm) @ head.T
+            true = (true.div_(cap).tanh_().mul_(cap) if cap else true).log_softmax(1)
             tokens = following[rows, None].to(device)
             losses = (-logs.gather(1, tokens)[:, 0] for logs in (measured, true))
             kl = (true.exp() * (true - measured)).sum(1).clamp_(min=0)

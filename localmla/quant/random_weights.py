@@ -78,7 +78,8 @@ class RandomWeights:
         return Matrix(codes, window(self._scales[scale], *grid), format, zeros, order)
 
     def vector(self, entry: Entry) -> Tensor:
-        return torch.full(entry.shape, 0.0 if entry.name.endswith("bias") else 1.0)
+        usual = 0.0 if entry.name.endswith(("bias", "A_log", "sinks")) else 1.0
+        return torch.full(entry.shape, usual - Inventory(self.architecture).gain_offset(entry))
 
     def _rows_of_blocks(self, format: Format, columns: int, size: float) -> Matrix:
         if (key := (format.element, columns, size)) not in self._block_rows:

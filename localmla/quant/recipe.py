@@ -1,6 +1,5 @@
 """Which format each tensor gets."""
 
-import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,7 +15,8 @@ RULE_SCHEMES = (*SCHEMES, "int8")
 ROLES = ("embedding", "head", "attention", "mlp", "expert")
 _DEFAULT_GROUPS = {"int4": 32, "int8": 64, "nf4": NF4.group}
 _BFLOAT16 = Format("bfloat16")
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+# A few rows that set how fast a recurrent state is written and forgotten, so their error adds up.
+_GATES = ("in_proj_a", "in_proj_b", "in_proj_ba")
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,13 @@ class Rule:
         tied = entry.role == "embedding" and architecture.tied_head
         if self.roles and entry.role not in self.roles and not (tied and "head" in self.roles):
             return False
-        if self.tensors and _short_name(entry) not in self.tensors:
+        name = _short_name(entry)
+        if (self.tensors or name in _GATES) and name not in self.tensors:
             return False
         if not self.layers:
             return True
-        match = _LAYER.match(entry.name)
-        if not match or (layer := int(match[1])) >= len(architecture.layers):
+        layer = Inventory(architecture).layer_of(entry)
+        if layer is None or layer >= len(architecture.layers):
             return False
         return layer in self.layers or layer - len(architecture.layers) in self.layers
 
@@ -79,6 +80,8 @@ class Recipe:
         if entry.role not in ROLES or columns % 32:
             return original
         rule = self._rule_for(architecture, entry) or self._usual_rule(architecture, entry)
+        if rule.scheme in ("int4", "nf4") and _is_draft_head(architecture, entry):
+            rule = Rule("int8")
         if rule.scheme == "none":
             return original
         if rule.scheme in ("w8a8", "fp8"):
@@ -115,8 +118,10 @@ class Recipe:
 
     def _usual_rule(self, architecture: Architecture, entry: Entry) -> Rule:
         scheme = self.scheme or DEFAULT_SCHEME
+        if scheme == "none" or _short_name(entry) in _GATES:
+            return Rule("none")
         # A token reads one row of an untied embedding, and other engines cannot open it packed.
-        if scheme == "none" or (entry.role == "embedding" and not architecture.tied_head):
+        if entry.role == "embedding" and not architecture.tied_head:
             return Rule("none")
         # Every token reads the whole head. At 8 bits, small groups are the most exact.
         if entry.role in ("embedding", "head"):
@@ -131,6 +136,16 @@ class Recipe:
 def recipe_format(architecture: Architecture, entry: Entry) -> Format:
     """The format that the default recipe gives an entry of a bf16 original."""
     return Recipe().format(architecture, entry)
+
+
+def _is_draft_head(architecture: Architecture, entry: Entry) -> bool:
+    """Whether it is an MTP layer's own matrix. At 4 bits its drafts are reported to be rejected.
+
+    The routed experts of DeepSeek's, which are gigabytes, count as any others.
+    """
+    if entry.role == "expert" and not architecture.mtp_apart:
+        return False
+    return (Inventory(architecture).layer_of(entry) or 0) >= len(architecture.layers)
 
 
 def _check_rule(rule: Rule, title: str, architecture: Architecture, matrices: list[Entry]) -> None:

@@ -8,13 +8,15 @@ from localmla.formats.format import WHOLE_ROW, Format
 # The first that fits a matrix's name says what kind it is.
 _KINDS = {
     "Routed experts": r"\.experts\.",
-    "Shared experts": r"\.shared_experts\.",
+    "Shared experts": r"\.shared_experts?\.",
     "Attention": r"\.self_attn\.|\.eh_proj$",
+    "Linear attention": r"\.linear_attn\.",
     "Embedding": r"\.embed_tokens$",
     "Head": r"head$",
-    "Routers": r"\.gate$|\.router\.",
+    "Routers": r"[._]gate$|\.router\b",
     "Dense MLPs": r"",
 }
+_MTP = "MTP layer"
 
 
 def describe(format: Format) -> str:
@@ -32,6 +34,7 @@ def describe(format: Format) -> str:
 def formats_by_kind(manifest: Manifest) -> dict[str, str]:
     found: dict[str, set[str]] = {}
     for name, format in manifest.formats.items():
-        kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))
+        kinds = (kind for kind, pattern in _KINDS.items() if re.search(pattern, name))
+        kind = _MTP if name.startswith("mtp.") else next(kinds)
         found.setdefault(kind, set()).add(describe(format))
-    return {kind: "; ".join(sorted(found[kind])) for kind in _KINDS if kind in found}
+    return {kind: "; ".join(sorted(found[kind])) for kind in (*_KINDS, _MTP) if kind in found}

@@ -86,7 +86,9 @@ class LayerVisit:
         arena = Arena(walk.footprint.layer_bytes[number], walk.backend.device)
         loader = Loader(walk.source, arena, arena, resident=0, offloaded=0)
         self.layer = loader.layer(number, walk.rope_tables)
-        self._mlp_outputs = torch.zeros_like(walk.residual)
+        # With post-norms, the dense MLP's outputs and the experts' are kept apart.
+        sums = (2,) if self.layer.post_norms else ()
+        self._mlp_outputs = walk.residual.new_zeros(*sums, *walk.residual.shape)
 
     def run_mixer(self, listen: Callable[[dict[str, Tensor]], None] | None = None) -> None:
         """For each chunk, `listen` gets what each of the mixer's matrices multiplies, by name."""
@@ -116,7 +118,12 @@ class LayerVisit:
         """Runs the MLP that every token takes, as `source` has it, and ends the layer."""
         if self.dense:
             self._run_mlps(source, [self.dense], range(1), None)
-        self.walk.residual += self._mlp_outputs
+        if self.layer.post_norms:
+            for rows, _ in self.walk.chunks:
+                parts = self._mlp_outputs[:, rows].contiguous()
+                self.layer.join_mlp(self.kernels, Residual(self.walk.residual[rows]), parts)
+        else:
+            self.walk.residual += self._mlp_outputs
         self._check_finite()
 
     def _check_finite(self) -> None:
@@ -132,13 +139,19 @@ class LayerVisit:
         nbytes = len(held) * mlp_layouts(every, source.format).slot_bytes
         arena, kernels = Arena(nbytes, self.walk.backend.device), self.walk.backend.kernels()
         mlps = load_mlps(source, every, held, arena, arena.device)
-        dense, experts = (None, mlps) if routing else (mlps, None)
-        block = dataclasses.replace(self.layer.feed_forward, dense=dense, experts=experts)
+        block = self.layer.feed_forward
+        if routing:
+            block = dataclasses.replace(block, dense=None, dense_gate=None, experts=mlps)
+        else:
+            block = dataclasses.replace(block, dense=mlps, experts=None, biases=None)
         layer = dataclasses.replace(self.layer, feed_forward=block)
         for rows, _ in self.walk.chunks:
-            residual = _DeferredResidual(self.walk.residual[rows], self._mlp_outputs[rows])
+            x = self.walk.residual[rows]
             picks = Routing(routing.experts[rows], routing.weights[rows]) if routing else None
-            layer.add_mlp(kernels, residual, picks)
+            if layer.post_norms:
+                self._mlp_outputs[:, rows] += layer.mlp_parts(kernels, x, picks)
+            else:
+                layer.add_mlp(kernels, _DeferredResidual(x, self._mlp_outputs[rows]), picks)
 
 
 class _DeferredResidual(Residual):

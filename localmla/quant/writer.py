@@ -38,27 +38,18 @@ class _Part(NamedTuple):
     shape: tuple[int, ...]
     fixed: bytes | None  # the content of one that describes the matrix, and has none of its rows
 
-    @property
-    def itemsize(self) -> int:
-        return DTYPES[self.dtype][1]
 
-
-class Shard:
-    def __init__(self, path: Path, formats: Mapping[Entry, Format], naming: Naming) -> None:
+class TensorFile:
+    def __init__(self, path: Path, tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> None:
+        """`tensors` has each one's type, as safetensors names it, and its shape."""
         self.path = path
-        self.entries = list(formats)
-        self._formats, self._naming = formats, naming
-        parts = [
-            (naming(entry.name + part.suffix, format), part)
-            for entry, format in formats.items()
-            for part in _parts(entry.shape, format)
-        ]
         self.tensors: dict[str, dict[str, Any]] = {}
         self.data_bytes = 0
         # The format allows no gaps, so the widest types come first, and all stay aligned.
-        for name, part in sorted(parts, key=lambda named: -named[1].itemsize):
-            span = [self.data_bytes, self.data_bytes + math.prod(part.shape) * part.itemsize]
-            self.tensors[name] = {"dtype": part.dtype, "shape": part.shape, "data_offsets": span}
+        for name in sorted(tensors, key=lambda name: -DTYPES[tensors[name][0]][1]):
+            dtype, shape = tensors[name]
+            span = [self.data_bytes, self.data_bytes + math.prod(shape) * DTYPES[dtype][1]]
+            self.tensors[name] = {"dtype": dtype, "shape": shape, "data_offsets": span}
             self.data_bytes = span[1]
         text = json.dumps({"__metadata__": {"format": "pt"}, **self.tensors}, separators=(",", ":"))
         padded = text.ljust(round_up(len(text), 8)).encode()
@@ -67,26 +58,50 @@ class Shard:
     def create(self) -> None:
         """What an earlier run has written stays."""
         self.path.touch()
-        self._write([(0, memoryview(self.header))])
+        self.write_runs([(0, memoryview(self.header))])
+
+    def span_of(self, name: str) -> tuple[int, int]:
+        """Where a tensor starts and ends in the file."""
+        first, end = self.tensors[name]["data_offsets"]
+        return len(self.header) + first, len(self.header) + end
+
+    def write_runs(self, runs: Iterable[tuple[int, memoryview]]) -> None:
+        with self.path.open("r+b") as file:
+            for offset, data in runs:
+                file.seek(offset)
+                file.write(data)
+                start_writeback(file.fileno(), offset, len(data))
+
+
+class Shard(TensorFile):
+    def __init__(self, path: Path, formats: Mapping[Entry, Format], naming: Naming) -> None:
+        self.entries = list(formats)
+        self._formats, self._naming = formats, naming
+        tensors = {
+            naming(entry.name + part.suffix, format): (part.dtype, part.shape)
+            for entry, format in formats.items()
+            for part in _parts(entry.shape, format, entry.role == "vector")
+        }
+        super().__init__(path, tensors)
 
     def write(self, entry: Entry, piece: Matrix, first_row: int = 0) -> None:
         """A whole matrix, or one of its pieces, of which only the last may be shorter."""
         height, tensors = len(piece.codes), tensors_of(entry, piece.to(torch.device("cpu")))
         runs = []
-        for part in _parts(entry.shape, self._formats[entry]):
+        for part in _parts(entry.shape, self._formats[entry], entry.role == "vector"):
             first, end = self._span(entry, part)
             data = memoryview(part.fixed or bytes_of(tensors[entry.name + part.suffix]))
             is_last = part.fixed or first_row + height == entry.shape[0]
             start = end - len(data) if is_last else first + first_row // height * len(data)
             assert first <= start <= end - len(data), entry.name
             runs.append((start, data))
-        self._write(runs)
+        self.write_runs(runs)
 
     def checksum(self, entry: Entry) -> int:
         """The CRC-32 of what the file holds of it."""
         checksum = 0
         with self.path.open("rb") as file:
-            for part in _parts(entry.shape, self._formats[entry]):
+            for part in _parts(entry.shape, self._formats[entry], entry.role == "vector"):
                 first, end = self._span(entry, part)
                 file.seek(first)
                 for start in range(first, end, _READ_BYTES):
@@ -94,17 +109,7 @@ class Shard:
         return checksum
 
     def _span(self, entry: Entry, part: _Part) -> tuple[int, int]:
-        """Where it starts and ends in the file."""
-        name = self._naming(entry.name + part.suffix, self._formats[entry])
-        first, end = self.tensors[name]["data_offsets"]
-        return len(self.header) + first, len(self.header) + end
-
-    def _write(self, runs: Iterable[tuple[int, memoryview]]) -> None:
-        with self.path.open("r+b") as file:
-            for offset, data in runs:
-                file.seek(offset)
-                file.write(data)
-                start_writeback(file.fileno(), offset, len(data))
+        return self.span_of(self._naming(entry.name + part.suffix, self._formats[entry]))
 
 
 def lay_out(
@@ -130,7 +135,7 @@ def lay_out(
     ] + [Shard(folder / f"{e.name}.safetensors", {e: formats[e]}, naming) for e in apart]
 
 
-def write_index(shards: Collection[Shard], folder: Path) -> None:
+def write_index(shards: Collection[TensorFile], folder: Path) -> None:
     index = {
         "metadata": {"total_size": sum(shard.data_bytes for shard in shards)},
         "weight_map": {name: shard.path.name for shard in shards for name in shard.tensors},
@@ -139,14 +144,14 @@ def write_index(shards: Collection[Shard], folder: Path) -> None:
 
 
 @functools.cache
-def _parts(shape: tuple[int, ...], format: Format) -> list[_Part]:
+def _parts(shape: tuple[int, ...], format: Format, is_vector: bool) -> list[_Part]:
     """Learnt from a blank matrix, whose memory is never written to."""
-    if len(shape) == 1:
+    if is_vector:
         blank = Matrix.plain(torch.empty(shape, dtype=getattr(torch, format.element)))
     else:
         layout = Layout(shape[0], shape[1], format)
         blank = Matrix.over(torch.empty(layout.nbytes, dtype=torch.uint8), layout)
-    nameless = Entry("", shape, "vector" if len(shape) == 1 else "mlp")
+    nameless = Entry("", shape, "vector" if is_vector else "mlp")
     return [
         _Part(
             suffix,

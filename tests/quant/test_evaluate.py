@@ -43,7 +43,9 @@ def evaluate(model, original, text, *flags):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("shape", ["v3", "granite", "glm-4.5-air"])
+@pytest.mark.parametrize(
+    "shape", ["v3", "granite", "glm-4.5-air", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"]
+)
 def test_a_walk_gives_the_logits_of_transformers(shape, device, tmp_path, monkeypatch):
     model = tiny.write_model(tmp_path, tiny.tiny(shape), torch.bfloat16)
     source, device = Checkpoint(tmp_path), torch.device(device)

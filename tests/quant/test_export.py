@@ -32,6 +32,8 @@ QUICK = [
     ("glm-4.5-air", "int4"),
     ("minimax-m2", "int4"),
     ("llama-3.1-8b", "int4"),
+    ("qwen3-coder-next", "fp8"),
+    ("gpt-oss-20b", "int4"),
 ]
 ALL = [(family, scheme) for family in FAMILIES for scheme in SCHEMES]
 
@@ -53,6 +55,8 @@ def test_transformers_computes_the_same(family, scheme, tmp_path):
     bulk = "expert" if checkpoint.architecture.mixture else "mlp"
     packed = {checkpoint.format(e).element for e in checkpoint.inventory if e.role == bulk}
     wanted = {"w8a8": "int8", "nf4": "int8", "none": "bfloat16"}.get(scheme, scheme[:4])
+    if family in ("gpt-oss-20b", "gemma-4-26b-a4b"):
+        wanted = "bfloat16"
     assert packed == {"int8" if (bulk, scheme) == ("mlp", "fp8") else wanted}
 
 

@@ -25,6 +25,12 @@ FAMILIES = (
     "minimax-m2",
     "llama-3.1-8b",
     "qwen3-8b",
+    "qwen3.6-35b-a3b",
+    "qwen3-coder-next",
+    "qwen3.8-27b",
+    "gpt-oss-20b",
+    "gemma-4-26b-a4b",
+    "gemma-4-31b",
 )
 SCHEMES = ("int4", "int4-g64", "int4-g128", "w8a8", "fp8", "nf4", "none")
 TOKENS = list(range(3, 250, 9))
@@ -34,6 +40,9 @@ def quantized(folder, family, scheme):
     config = tiny("v3", model_type="kimi_k2") if family == "kimi" else tiny(family)
     config.update(hidden_size=128, intermediate_size=256, num_hidden_layers=2)
     config.update({"moe_intermediate_size": 128} if "moe_intermediate_size" in config else {})
+    if "linear_key_head_dim" in config:
+        config.update(full_attention_interval=2, linear_key_head_dim=128, linear_value_head_dim=128)
+        config.update({"shared_expert_intermediate_size": 128} if "num_experts" in config else {})
     config.update({"v_head_dim": 32} if family == "minicpm3" else {})
     config.update({"rms_norm_eps": 0.5} if family == "granite" else {})  # large enough to count
     write_model(folder / "source", config, torch.bfloat16)

@@ -27,11 +27,24 @@ from localmla.quant.export.formats import (
     stored_name,
 )
 from localmla.quant.export.model import Origin, export_config, origins
+from localmla.quant.export.stacks import (
+    MXFP4,
+    Stacks,
+    mxfp4_config,
+    stack_format,
+    stacked_entries,
+    stacked_layers,
+)
 from localmla.quant.export.tokenizer import write_chat_files
 from localmla.quant.staging import new_folder
 from localmla.quant.summary import describe
 from localmla.quant.writer import Shard, lay_out, write_index
 from localmla.reporting import Reporter
+
+_EXPANDED = (
+    "transformers takes this family's experts only as floats, or gpt-oss's in MXFP4. They are "
+    "expanded to bf16, so the export is as large as an original in bf16."
+)
 
 
 def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None = None) -> None:
@@ -41,19 +54,26 @@ def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None 
     inventory = Inventory(parse_architecture(Settings(config, "config.json")))
     origin_of = origins(checkpoint.inventory, inventory)
     stored = {entry: checkpoint.format(origin.entry) for entry, origin in origin_of.items()}
-    formats = export_formats(stored)
+    in_stacks, stacks_are = stacked_entries(inventory), stack_format(inventory.architecture, stored)
+    formats = {
+        e: f for e, f in export_formats(stored, bool(in_stacks)).items() if e not in in_stacks
+    }
+    layers = stacked_layers(inventory.architecture)
     with new_folder(out, "config.json", reporter) as folder:
         shards = lay_out(folder, formats, (), stored_name)
-        check_space((folder, sum(shard.data_bytes for shard in shards)))
+        stacks = [Stacks(folder, inventory, layer, stacks_are) for layer in layers]
+        check_space((folder, sum(file.data_bytes for file in (*shards, *stacks))))
         write_chat_files(checkpoint.tokenizer_folder, folder)
         for notice in [*checkpoint.notices, *_notices(stored, formats)]:
             reporter.notice(notice)
+        if stacks_are != MXFP4 and any(stored[entry].quantized for entry in in_stacks):
+            reporter.notice(_EXPANDED)
         _fill(shards, formats, origin_of, checkpoint, reporter)
-        write_index(shards, folder)
+        _fill_stacks(stacks, in_stacks, checkpoint, reporter)
+        write_index([*shards, *stacks], folder)
         extras.copy_licences([source], folder)
-        extras.write_config(
-            {**config, EXPORT_MARK: EXPORT_VERSION}, quantization_config(formats), folder
-        )
+        quantization = mxfp4_config() if stacks_are == MXFP4 else quantization_config(formats)
+        extras.write_config({**config, EXPORT_MARK: EXPORT_VERSION}, quantization, folder)
 
 
 def _notices(stored: Mapping[Entry, Format], formats: Mapping[Entry, Format]) -> list[str]:
@@ -101,6 +121,16 @@ def _fill(
     ):
         for count in converter.map(write, formats, lambda entry: 2 * weights[entry]):
             advance(count)
+
+
+def _fill_stacks(
+    stacks: list[Stacks], entries: set[Entry], checkpoint: Checkpoint, reporter: Reporter
+) -> None:
+    if stacks:
+        weights = sum(math.prod(entry.shape) for entry in entries if entry.role == "expert")
+        with reporter.task("Exporting experts", weights) as advance:
+            for layer in stacks:
+                layer.fill(checkpoint.matrix, advance)
 
 
 def _put_floats(

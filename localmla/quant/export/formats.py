@@ -4,6 +4,7 @@ The bulk (routed experts, or the MLPs of a model with none) has one format, and 
 That is how Kimi K2.5 is published, so it is the layout that the engines support best.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,18 +15,20 @@ from localmla.quant.compressed import config_group
 _BFLOAT16 = Format("bfloat16")
 _FINEST = min(GROUP_SIZES)  # splits best over GPUs, whose shares of a row must be whole groups
 _INT8 = Format("int8", _FINEST)
+_SHARED = re.compile(r"\.shared_experts?\.")
+_FURTHER = (r"\.linear_attn\..*", r"\.shared_expert\..*", r"\.shared_expert_gate$")  # floats too
 _DENSE_MLP = r"re:.*\.mlp\.(gate|up|gate_up|down)_proj$"  # engines join gate and up
 
 
-def export_formats(stored: Mapping[Entry, Format]) -> dict[Entry, Format]:
+def export_formats(stored: Mapping[Entry, Format], as_floats: bool = False) -> dict[Entry, Format]:
     role = _bulk_role(stored)
     bulk = _bulk_format({entry: format for entry, format in stored.items() if entry.role == role})
     formats = {entry: _BFLOAT16 if f.quantized else f for entry, f in stored.items()}
-    if bulk is None:
+    if bulk is None or as_floats:
         return formats
     for entry in formats:
         # SGLang puts shared experts among routed ones in fp8, whatever the config says of them.
-        if entry.role == role or (bulk == FP8 and ".shared_experts." in entry.name):
+        if entry.role == role or (bulk == FP8 and _SHARED.search(entry.name)):
             formats[entry] = bulk
     return formats
 
@@ -77,6 +80,9 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
             "modules_to_not_convert": floats,
         }
     ignored = ["lm_head", r"re:.*\.self_attn\..*"]
+    ignored += (
+        f"re:.*{each}" for each in _FURTHER if any(re.search(each, e.name) for e in formats)
+    )
     target = _DENSE_MLP  # vLLM leaves MiniCPM3's q_a_proj no name to be ignored by
     if _bulk_role(formats) == "expert":
         ignored += [r"re:.*\.gate$", r"re:.*\.shared_experts\..*", _DENSE_MLP]

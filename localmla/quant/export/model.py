@@ -4,10 +4,11 @@ import math
 from typing import Any, NamedTuple, cast
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.config import as_family_reads, parse_architecture
+from localmla.checkpoint.config import MTP_KEYS, as_family_reads, parse_architecture
 from localmla.checkpoint.families import FAMILIES
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.multimodal import TEXT_TYPES
 from localmla.checkpoint.rope import rope_settings
 from localmla.checkpoint.settings import Settings
 
@@ -42,12 +43,11 @@ def export_config(config: Settings) -> dict[str, Any]:
         del values["rope_parameters"]
     if name == "granitemoe":
         name, values = "mixtral", _granite_as_mixtral(values, architecture)
-    if "num_nextn_predict_layers" in values:
-        values["num_nextn_predict_layers"] = 0
+    values |= {key: 0 for key in MTP_KEYS if key in values}
     return {
         **values,
         "architectures": [FAMILIES[name].model_class],
-        "model_type": name,
+        "model_type": TEXT_TYPES.get(name, name),
         "tie_word_embeddings": False,  # most of the engines' MoE classes know no tied head
         "dtype": "bfloat16",
         "torch_dtype": "bfloat16",

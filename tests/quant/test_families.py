@@ -1,0 +1,111 @@
+"""Qwen3.5, Qwen3-Next, gpt-oss and Gemma 4 through the commands that make and measure a model."""
+
+import pytest
+import torch
+import transformers
+
+from localmla.checkpoint.reader import Checkpoint
+from localmla.formats.format import Format
+from localmla.quant.recipe import Recipe, Rule
+from tests.support import tiny
+from tests.support.cli import localmla_here
+from tests.support.compare import divergence, typical_error
+from tests.support.exporting import TOKENS, exported, fp32_logits
+from tests.support.gguf_files import Contents, random_model
+from tests.support.gguf_shapes import write_random_gguf
+from tests.support.hub import REPOSITORY, Hub
+from tests.support.published import SHAPES
+from tests.support.sources import inventory_of, write_folder
+
+MIXTURES = ["qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"]
+TEXT = "".join(f"Line {n}: the ferry leaves at {n * 7 % 24}, for {n} minutes.\n" for n in range(30))
+
+
+def here(*arguments):
+    return localmla_here(*arguments, "--json").json()
+
+
+@pytest.mark.parametrize("shape", MIXTURES)
+def test_pull_calibrate_measure_plan_and_show(shape, tmp_path, monkeypatch):
+    config = tiny.tiny(shape, **{"final_logit_softcapping": 3.0} if "gemma" in shape else {})
+    reference = tiny.write_model(source := tmp_path / "source", config, torch.bfloat16)
+    tiny.write_tokenizer(source)
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    with Hub(source, tmp_path / "hf") as hub:
+        hub.serve_this_process(monkeypatch)
+        planned, plain = here("plan", REPOSITORY, "--device", "cpu"), here("pull", REPOSITORY)
+    assert here("plan", plain["name"], "--device", "cpu")["weight_bytes"] == planned["weight_bytes"]
+    here("quantize", source, "--out", tmp_path / "calibrated", "--calibration-data", text)
+    itself, rounded, calibrated = (
+        here("eval", model, "--against", source, "--text", text, "--device", "cpu")["kl_mean"]
+        for model in (source, plain["name"], tmp_path / "calibrated")
+    )
+    assert itself < rounded / 2 and calibrated < rounded
+    logits = fp32_logits(tmp_path / "calibrated")
+    assert divergence(logits, tiny.logits_of(reference, TOKENS)) < 0.1
+    shown = localmla_here("show", plain["name"]).out
+    assert "Routed experts" in shown and ("Linear attention" in shown) == ("qwen" in shape)
+    assert ("Dense MLPs" in shown) == ("gemma" in shape)
+
+
+@pytest.mark.parametrize("shape", ["qwen3.6-35b-a3b", "qwen3-coder-next", "qwen3.8-27b"])
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe("fp8"), Recipe("nf4", rules=(Rule("int4"),))])
+def test_gates_stay_floats_and_the_mtp_layer_keeps_8_bits(shape, recipe):
+    inventory = inventory_of(SHAPES[shape])
+    architecture = inventory.architecture
+    for name, entry in inventory.mixer(0).items():
+        is_large = name in ("in_proj_qkv", "in_proj_qkvz", "in_proj_z", "out_proj")
+        assert recipe.format(architecture, entry).quantized == is_large
+    bits = {recipe.format(architecture, e).bits for e in inventory.layer(len(architecture.layers))}
+    assert bits == {8, 16}
+
+
+def test_a_rule_that_names_a_gate_has_its_way():
+    inventory = inventory_of(SHAPES["qwen3.6-35b-a3b"])
+    recipe = Recipe(rules=(Rule("int8", tensors=("in_proj_a",)),))
+    recipe.check(inventory.architecture)
+    assert recipe.format(inventory.architecture, inventory.mixer(0)["in_proj_a"]).bits == 8
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss-20b", "gemma-4-26b-a4b"])
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe("int4", 128), Recipe("fp8"), Recipe("nf4")])
+def test_widths_that_128_does_not_divide_are_quantized(shape, recipe):
+    inventory = inventory_of(SHAPES[shape])
+    for entry in (*inventory.expert(0, 0), *(inventory.dense_mlp(0) or ())):
+        format = recipe.format(inventory.architecture, entry)
+        assert format.quantized and (format.band > 1 or entry.shape[1] % format.group == 0)
+
+
+def test_the_mtp_layer_is_written_and_left_out_of_an_export(tmp_path):
+    source = write_folder(tmp_path / "source", tiny.tiny(MIXTURES[0], mtp_num_hidden_layers=1))
+    tiny.write_tokenizer(source)
+    here("quantize", source, "--out", out := tmp_path / "model")
+    model = Checkpoint(out)
+    assert model.format(model.inventory.mtp_parts(3)["eh_proj"]) == Format("int8", 64)
+    assert "MTP layer" in localmla_here("show", out).out
+    assert not Checkpoint(exported(out)).mtp_layers
+
+
+@pytest.mark.parametrize("shape", [*MIXTURES, "qwen3.8-27b", "gemma-4-31b"])
+def test_a_gguf_file_becomes_a_folder_and_an_export_with_its_logits(shape, tmp_path):
+    bulk = "mxfp4" if "oss" in shape else "q4_0"
+    file = write_random_gguf(tiny.tiny(shape), tmp_path / "model.gguf", bulk)
+    lent = {k: v for k, v in random_model(width=64).metadata.items() if k.startswith("tokenizer.")}
+    Contents.read(file).changed(lent).write(file)
+    ours = fp32_logits(file)
+    result = localmla_here("quantize", file, "--out", tmp_path / "folder")
+    assert "again" not in result.err and "as floats" not in result.err
+    assert typical_error(fp32_logits(tmp_path / "folder"), ours) < 1e-3
+    out = exported(file)
+    back = Checkpoint(out)
+    last = (back.inventory.experts(0) or [back.inventory.dense_mlp(0)])[-1]
+    assert back.format(last.down).quantized == (shape != "gemma-4-26b-a4b")
+    assert typical_error(fp32_logits(out), ours) < 0.025
+    expand = (
+        {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if "oss" in shape else {}
+    )
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        out, output_loading_info=True, **expand
+    )
+    assert not any(report.values())
+    assert typical_error(tiny.logits_of(theirs, TOKENS), ours) < 0.05
