@@ -17,7 +17,7 @@ _HUGE_PAGE = 2 * MIB
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:
     """Bytes of any value. In RAM they lie on huge pages and cost nothing until first written."""
-    if device.type != "cpu" or nbytes < PAGE_BYTES:
+    if not _is_mapped(nbytes, device):
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     try:
         region = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -32,6 +32,16 @@ def allocate(nbytes: int, device: torch.device) -> Tensor:
     memory = torch.frombuffer(region, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE
     return memory[start : start + nbytes]
+
+
+def allocate_zeros(nbytes: int, device: torch.device) -> Tensor:
+    """In RAM these too cost nothing until first written, since a new mapping reads as zeros."""
+    memory = allocate(nbytes, device)
+    return memory if _is_mapped(nbytes, device) else memory.zero_()
+
+
+def _is_mapped(nbytes: int, device: torch.device) -> bool:
+    return device.type == "cpu" and nbytes >= PAGE_BYTES
 
 
 def threadless(tensor: Tensor) -> Any:

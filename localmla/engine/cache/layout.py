@@ -44,14 +44,18 @@ class CacheLayout:
 
     @cached_property
     def snapshots(self) -> int:
-        """How many snapshots are kept. A model with none can resume from any cached token."""
+        """How many always have room. A model with none can resume from any cached token."""
         has_state = any(isinstance(spec, StateSpec) for spec in self.specs)
-        return self._most_snapshots if has_state or self.windows else 0
+        return self._reserved_snapshots if has_state or self.windows else 0
 
     @property
     def state_slots(self) -> int:
-        """Each sequence has its committed state, and one more for each step in flight."""
-        running = self.max_sequences * (1 + _STEPS_IN_FLIGHT) + self.max_drafts
+        """Each sequence has its committed state, and one more for each step in flight.
+
+        A step with draft tokens has one more for each of those, and no step is queued beside it.
+        """
+        ahead = self.max_sequences * (_STEPS_IN_FLIGHT - 1)
+        running = 2 * self.max_sequences + max(ahead, self.max_drafts)
         return PADDING_STATE + 1 + running + self.snapshots
 
     @property
@@ -76,7 +80,7 @@ class CacheLayout:
         return 1 if self.shares_context else self.max_sequences
 
     @property
-    def _most_snapshots(self) -> int:
+    def _reserved_snapshots(self) -> int:
         """Two for each conversation's last turn, and a few for system prompts and long texts."""
         return 2 * self.max_sequences + 4
 
@@ -84,7 +88,7 @@ class CacheLayout:
         span = ceil_div(window, PAGE_TOKENS)
         in_flight = ceil_div(_STEPS_IN_FLIGHT * self.chunk + self.max_drafts, PAGE_TOKENS)
         # A running sequence's tokens start and end in the middle of a page.
-        return self.max_sequences * (span + 2) + in_flight + self._most_snapshots * span
+        return self.max_sequences * (span + 2) + in_flight + self._reserved_snapshots * span
 
 
 def pages_in_window(window: int, position: int) -> range:

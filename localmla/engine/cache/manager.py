@@ -42,11 +42,15 @@ class CacheManager:
         """With `lends_pages`, unused pages hold experts, so fewer are left idle."""
         self._disk = disk
         self._free_slots = list(reversed(range(layout.max_sequences)))
-        self.pages, self.states = Pool(layout.full_pages), Pool(layout.state_slots)
+        self.pages = Pool(layout.full_pages)
+        self.states = Pool(layout.state_slots, self._evict_snapshot)
         for _ in (INITIAL_STATE, PADDING_STATE):  # the lowest two, which are never released
             self.states.take()
-        self.windows = list(map(WindowGroup, layout.windows, layout.group_pages[1:]))
-        self.snapshots = Snapshots(layout.snapshots, self.states, self.windows)
+        self.windows = [
+            WindowGroup(window, Pool(pages, self._evict_snapshot))
+            for window, pages in zip(layout.windows, layout.group_pages[1:], strict=True)
+        ]
+        self.snapshots = Snapshots(layout.snapshots > 0, self.states, self.windows)
         most_idle = min(MOST_IDLE_PAGES, layout.full_pages // (4 if lends_pages else 1))
         self.tree = RadixTree(self.pages, most_idle, on_evict=self.snapshots.drop)
 
@@ -67,16 +71,16 @@ class CacheManager:
         if left < spared_pages:
             return None
         cached, copy_source = len(nodes) * PAGE_TOKENS, None
-        if match.tokens > cached and left and not self.snapshots.capacity:
+        if match.tokens > cached and left and not self.snapshots.are_needed:
             cached, copy_source = match.tokens, match.path[-1]
         for node in [*nodes, copy_source] if copy_source else nodes:
             self.tree.hold(node)
-        if nodes and self.snapshots.capacity:
+        if nodes and self.snapshots.are_needed:
             start = self.snapshots.use(nodes[-1])
         else:
             start = Snapshot(self.states.share(INITIAL_STATE), ((),) * len(self.windows))
         shared_pages = [self.pages.share(node.page) for node in nodes]
-        return BlockTable(
+        table = BlockTable(
             slot=self._free_slots.pop(),
             request=request,
             keys=keys,
@@ -93,6 +97,8 @@ class CacheManager:
             state=start.state,
             branch_points=self._branch_points(request, len(keys), match),
         )
+        self._keep_requested_snapshots(table)
+        return table
 
     def grow(self, table: BlockTable, end: int) -> bool:
         """Gives the table pages for the tokens before `end`. False if there are none left."""
@@ -104,7 +110,7 @@ class CacheManager:
 
     def chunk_end(self, table: BlockTable) -> int:
         """How far the next prefill chunk may go: state can be kept only where a step ends."""
-        if not self.snapshots.capacity:
+        if not self.snapshots.are_needed:
             return table.prefill_end
         periodic = (table.scheduled // SNAPSHOT_PERIOD + 1) * SNAPSHOT_PERIOD
         ends = (table.prefill_end, periodic, *table.branch_points)
@@ -128,7 +134,7 @@ class CacheManager:
         """The step that computed the tokens before `end` has ended, and they are all known."""
         table.uncommitted_states.remove(slots.write)
         self._advance(table, end, slots.write)
-        if self.snapshots.capacity and end % PAGE_TOKENS == 0:
+        if self.snapshots.are_needed and end % PAGE_TOKENS == 0:
             self._consider_snapshot(table)
         if self._disk:
             self._disk.note_progress(table)
@@ -164,7 +170,7 @@ class CacheManager:
 
         In a model that takes snapshots, this returns a blank one, which the caller fills at once.
         """
-        if not self.snapshots.capacity:
+        if not self.snapshots.are_needed:
             self._advance(table, end, self.states.share(table.state))
             return None
         for number, group in enumerate(self.windows):
@@ -189,7 +195,7 @@ class CacheManager:
     def _resumable(self, match: PrefixMatch) -> list[Node]:
         """The whole pages of the match after which a sequence can go on."""
         nodes = match.path[: match.tokens // PAGE_TOKENS]
-        while self.snapshots.capacity and nodes and nodes[-1] not in self.snapshots:
+        while self.snapshots.are_needed and nodes and nodes[-1] not in self.snapshots:
             nodes.pop()
         return nodes
 
@@ -199,13 +205,25 @@ class CacheManager:
         return frozenset(point - point % PAGE_TOKENS for point in points)
 
     def _consider_snapshot(self, table: BlockTable) -> None:
-        end = table.computed
+        end, branch_token = table.computed, table.request.branch_token
+        if branch_token in table.keys[max(table.prefill_end, end - PAGE_TOKENS) : end]:
+            table.decode_snapshots.clear()  # so the one before that token stays
         if end in table.branch_points:
             self.snapshots.take(table)
         elif end % SNAPSHOT_PERIOD == 0:
             self._take_passing_snapshot(table, table.periodic_snapshots, _PERIODIC_SNAPSHOTS)
         elif end >= table.prefill_end:  # for the next turn, or to resume after a preemption
             self._take_passing_snapshot(table, table.decode_snapshots, 1)
+        self._keep_requested_snapshots(table)
+
+    def _keep_requested_snapshots(self, table: BlockTable) -> None:
+        """Through a long tool loop nothing resumes from the start of the turn, until it ends."""
+        for point in table.request.branch_points:
+            if 0 < (pages := point // PAGE_TOKENS) <= len(table.nodes):
+                self.snapshots.touch(table.nodes[pages - 1])
+
+    def _evict_snapshot(self) -> None:
+        self.snapshots.evict()
 
     def _take_passing_snapshot(self, table: BlockTable, earlier: deque[Node], most: int) -> None:
         if len(earlier) == most:

@@ -21,10 +21,13 @@ class Snapshot(NamedTuple):
 
 
 class Snapshots:
-    """Each hangs on the radix node at whose end it was taken. Eviction is by least recent use."""
+    """Each hangs on the radix node at whose end it was taken.
 
-    def __init__(self, capacity: int, states: Pool, windows: Sequence[WindowGroup]) -> None:
-        self.capacity, self._states, self._windows = capacity, states, windows
+    They may fill all the state slots and window pages that the running sequences leave.
+    """
+
+    def __init__(self, are_needed: bool, states: Pool, windows: Sequence[WindowGroup]) -> None:
+        self.are_needed, self._states, self._windows = are_needed, states, windows
         self._by_node: dict[Node, Snapshot] = {}  # least recently used first
 
     def __contains__(self, node: Node) -> bool:
@@ -37,10 +40,8 @@ class Snapshots:
         """Takes a snapshot at the table's last page, which is full. False if that has one."""
         node = table.nodes[-1]
         if node in self._by_node:
-            self._touch(node)
+            self.touch(node)
             return False
-        if len(self._by_node) == self.capacity:
-            self.drop(next(iter(self._by_node)))
         window_pages = tuple(
             tuple(held.pages[number] for number in pages_in_window(group.window, table.computed))
             for group, held in zip(self._windows, table.windows, strict=True)
@@ -50,7 +51,7 @@ class Snapshots:
 
     def use(self, node: Node) -> Snapshot:
         """The node's snapshot, with new references that the caller releases."""
-        self._touch(node)
+        self.touch(node)
         return self._shared(self._by_node[node])
 
     def drop(self, node: Node) -> None:
@@ -58,8 +59,13 @@ class Snapshots:
             for pool, number in self._references(snapshot):
                 pool.release(number)
 
-    def _touch(self, node: Node) -> None:
-        self._by_node[node] = self._by_node.pop(node)
+    def evict(self) -> None:
+        self.drop(next(iter(self._by_node)))
+
+    def touch(self, node: Node) -> None:
+        """Makes the node's snapshot, if it has one, the last to be evicted."""
+        if snapshot := self._by_node.pop(node, None):
+            self._by_node[node] = snapshot
 
     def _shared(self, snapshot: Snapshot) -> Snapshot:
         for pool, number in self._references(snapshot):

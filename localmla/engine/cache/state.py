@@ -1,11 +1,13 @@
 """The tensors of one layer's recurrent state."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from localmla.checkpoint.cache_specs import StateSpec
+from localmla.platform.allocation import allocate_zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,5 +18,8 @@ class StateCache:
 
     @classmethod
     def create(cls, spec: StateSpec, slots: int, device: torch.device) -> "StateCache":
-        zeros = (torch.zeros(slots, *s, dtype=torch.float32, device=device) for s in spec.shapes)
-        return cls(tuple(zeros))
+        def table(shape: tuple[int, ...]) -> Tensor:
+            octets = allocate_zeros(slots * math.prod(shape) * torch.float32.itemsize, device)
+            return octets.view(torch.float32).view(slots, *shape)
+
+        return cls(tuple(map(table, spec.shapes)))

@@ -11,8 +11,8 @@ from localmla.engine.cache.pool import Pool
 class WindowGroup:
     """All layers with the same window share their page numbers."""
 
-    def __init__(self, window: int, pages: int) -> None:
-        self.window, self.pool = window, Pool(pages)
+    def __init__(self, window: int, pool: Pool) -> None:
+        self.window, self.pool = window, pool
 
     def resume(self, position: int, pages: Iterable[int]) -> WindowPages:
         """For a sequence that goes on at `position`, from the pages that end there."""

@@ -19,6 +19,8 @@ _PROCESS_BYTES, _CUDA_PROCESS_BYTES = 400 * MIB, 1792 * MIB  # of RAM, for Pytho
 _RING_BYTES = 256 * MIB
 _SHORTEST_CONTEXT = 2048
 _CRAMPED_CONTEXT = 8192  # for a model that is slow anyway, because it does not fit
+_FEWEST_SHARING = 2  # sequences, so that an agent's short request need not wait for its long one
+_SHARE_FOR_SEQUENCES = 16  # the states and windows of all but one may take 1/16 of the memory
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def make_plan(footprint: Footprint, budget: Budget, request: PlanRequest) -> Pla
         raise InputError(
             "This model has no layer for multi-token prediction. Choose --speculate lookup or auto."
         )
+    if request.shares_context:
+        request = _with_affordable_sequences(footprint, budget, request)
     plan = _Planner(footprint, budget, request, request.speculate == "mtp").plan()
     if request.speculate == "auto" and footprint.mtp:
         with contextlib.suppress(ResourceError):
@@ -55,6 +59,24 @@ def make_plan(footprint: Footprint, budget: Budget, request: PlanRequest) -> Pla
             if _essentials(with_mtp) == _essentials(plan):
                 return with_mtp
     return plan
+
+
+def _with_affordable_sequences(
+    footprint: Footprint, budget: Budget, request: PlanRequest
+) -> PlanRequest:
+    """Sequences that share a context still have states and windows of their own."""
+    architecture, sequences = footprint.architecture, request.max_sequences
+    context = request.context or architecture.max_context
+
+    def cache_bytes(count: int) -> int:
+        plan = Plan(context, count, CPU_CHUNK, request.cache_type, 0, shares_context=True)
+        plan = dataclasses.replace(plan, speculate=request.speculate)
+        return plan.cache_layout(architecture).nbytes(request.cache_type)
+
+    most_bytes = cache_bytes(1) + (budget.vram_bytes or budget.ram_bytes) // _SHARE_FOR_SEQUENCES
+    while sequences > _FEWEST_SHARING and cache_bytes(sequences) > most_bytes:
+        sequences //= 2
+    return dataclasses.replace(request, max_sequences=sequences)
 
 
 def _essentials(plan: Plan) -> tuple[int, ...]:
@@ -95,7 +117,7 @@ class _Planner:
         footprint = self.footprint
         room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes - self.mtp.dense
         most = min(room // 3, room - self._cache(self.contexts[-1], GPU_CHUNKS[0]))
-        chunk = next((c for c in GPU_CHUNKS if self._workspace(c) <= most), GPU_CHUNKS[-1])
+        chunk = next((c for c in GPU_CHUNKS if self._chunk_bytes(c) <= most), GPU_CHUNKS[-1])
         room -= self._workspace(chunk)
         # The context may not take the VRAM that holds the experts that a few tokens pick.
         pool = min(self.all_experts, 2 * footprint.routed_bytes(1) + _RING_BYTES, room // 2)
@@ -200,6 +222,12 @@ class _Planner:
         """With the rope tables."""
         layout = self._blank(context, chunk).cache_layout(self.architecture)
         return layout.nbytes(self.request.cache_type) + rope_bytes(self.architecture, context)
+
+    def _chunk_bytes(self, chunk: int) -> int:
+        """With the pages that window layers hold for its tokens."""
+        longest = self.contexts[0]
+        windows = self._cache(longest, chunk) - self._cache(longest, GPU_CHUNKS[-1])
+        return self._workspace(chunk) + windows
 
     def _workspace(self, chunk: int) -> int:
         return workspace_bytes(self.architecture, chunk, self._blank(0, chunk).sampled_rows)

@@ -73,7 +73,7 @@ class Transfers:
 
     def restore(self, live: LiveCache, table: BlockTable) -> Steps[None]:
         """Into the table's pages, as if it had computed them. Stop it if the table is freed."""
-        wanted, needs_snapshot = table.keys[: table.prefill_end - 1], live.snapshots.capacity > 0
+        wanted, needs_snapshot = table.keys[: table.prefill_end - 1], live.snapshots.are_needed
         lookup = self._readers.submit(
             self._store.find, self._model_key, wanted, table.computed, needs_snapshot
         )
