@@ -62,6 +62,7 @@ def _describe(chosen: "Plan", footprint: "Footprint") -> dict[str, Any]:
     return {
         "fits": not chosen.experts_on_disk(footprint),
         "context": chosen.context,
+        "cache_bytes": chosen.cache_layout(footprint.architecture).nbytes(chosen.cache_type),
         "vram_bytes": chosen.vram_bytes,
         "ram_bytes": chosen.ram_bytes,
         "gpu_layers": chosen.gpu_layers,
@@ -76,7 +77,7 @@ def _rows(document: dict[str, Any], footprint: "Footprint") -> list[tuple[str, s
     context, in_vram, on_disk = (
         document[k] for k in ("context", "experts_in_vram", "experts_on_disk")
     )
-    cache = show_memory(context * document["kv_bytes_per_token"])
+    cache = show_memory(document["cache_bytes"])
     shares = f"{in_vram:.0%} in VRAM, {1 - in_vram - on_disk:.0%} in RAM, {on_disk:.0%} on disk"
     mtp = show_memory(document["mtp_bytes"]) if document["mtp_bytes"] else "not loaded"
     speed = float(f"{document['estimated_decode_tps']:.2g}")

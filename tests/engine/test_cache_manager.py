@@ -146,6 +146,7 @@ def test_every_sequence_sees_only_its_own_tokens_whatever_happens(model, seed, m
     monkeypatch.setattr(CacheLayout, "windows", windows)
     chance = random.Random(seed)
     plan = plan_for(448, chance.randint(1, 4), chance.randint(8, 200), "lookup")
+    plan = dataclasses.replace(plan, is_lean=seed % 4 > 1)
     lost = {40 * number + chance.randrange(30) for number in range(1, 50)}
     runner = MakeBelieveRunner(MODELS[model], plan, runs_ahead=seed % 2 == 1, lost=lost)
     requests = []
@@ -155,7 +156,9 @@ def test_every_sequence_sees_only_its_own_tokens_whatever_happens(model, seed, m
             earlier = chance.choice(requests)
             prompt = [*earlier.prompt, *right_reply(earlier), 1][:340]
         points = [chance.randrange(len(prompt))]
-        requests.append(Request(prompt, chance.randint(1, 100), branch_points=points))
+        requests.append(
+            Request(prompt, chance.randint(1, 100), branch_points=points, branch_token=2)
+        )
     texts = [[*request.prompt, *right_reply(request)] for request in requests]
     engine = drafting_with(runner, Oracle(texts, 0.8)) if seed % 3 else Engine(runner)
     unsent, sequences = list(requests), []

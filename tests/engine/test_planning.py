@@ -63,8 +63,49 @@ def test_what_a_v2_lite_token_costs():
     assert bytes_per_token(V2_LITE.cache_specs, "fp8") < 0.51 * 31104
 
 
+@pytest.mark.parametrize(
+    ("vram", "served", "context", "sequences", "state_slots"),
+    [
+        (12, False, 131072, 1, 17),
+        (12, True, 131072, 4, 29),
+        (8, False, 32768, 1, 17),
+        (8, True, 32768, 2, 13),
+        (None, False, 262144, 1, 17),
+        (None, True, 262144, 8, 46),
+    ],
+)
+def test_recurrent_state_leaves_room_for_a_long_context(
+    vram, served, context, sequences, state_slots
+):
+    """On a computer with 32 GiB of RAM. The server would like 16 sequences on a GPU, or else 8."""
+    sizes, wanted = footprint("qwen3.6-35b-a3b"), (16 if vram else 8) if served else 1
+    request = PlanRequest(None, wanted, shares_context=served, speculate="auto")
+    plan = make_plan(sizes, Budget(vram and vram * GIB, 29 * GIB, 29 * GIB), request)
+    assert plan.context >= context and plan.max_sequences == sequences
+    assert plan.cache_layout(sizes.architecture).state_slots == state_slots
+    assert not plan.experts_on_disk(sizes) and plan.gpu_layers == (40 if vram else 0)
+
+
+def test_window_layers_do_not_grow_with_the_context():
+    sizes = footprint("gemma-4-26b-a4b")
+    plan = make_plan(
+        sizes, Budget(8 * GIB, 29 * GIB, 29 * GIB), PlanRequest(None, 16, shares_context=True)
+    )
+    short, long = (
+        dataclasses.replace(plan, context=context)
+        .cache_layout(sizes.architecture)
+        .nbytes("bfloat16")
+        for context in (32768, 65536)
+    )
+    assert (
+        plan.context >= 32768
+        and bytes_per_token(sizes.architecture.cache_specs, "bfloat16") == 20480
+    )
+    assert long - short == 32768 * 20480
+
+
 @given(
-    st.sampled_from(["v2-lite", "mixtral", "minicpm3"]),
+    st.sampled_from(["v2-lite", "mixtral", "minicpm3", "qwen3.6-35b-a3b", "gemma-4-26b-a4b"]),
     st.none() | st.integers(0, 300).map(lambda tenths: tenths * GIB // 10),
     st.integers(0, 400).map(lambda tenths: tenths * GIB // 10),
     st.none() | st.integers(1, 32768),

@@ -31,4 +31,4 @@ class Oracle:
 
 def drafting_with(runner, drafter):
     """An engine with an empty cache. The runner's plan must allow speculation."""
-    return Engine(runner, Speculator({"oracle": drafter}))
+    return Engine(runner, Speculator({"oracle": drafter}, runner.plan.used_drafts))

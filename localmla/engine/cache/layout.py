@@ -25,6 +25,7 @@ class CacheLayout:
     chunk: int  # tokens in a step
     shares_context: bool  # whether all sequences together hold one context, or each its own
     max_drafts: int  # draft tokens in a step
+    spare_snapshots: int
 
     @property
     def pages_per_sequence(self) -> int:
@@ -81,8 +82,8 @@ class CacheLayout:
 
     @property
     def _reserved_snapshots(self) -> int:
-        """Two for each conversation's last turn, and a few for system prompts and long texts."""
-        return 2 * self.max_sequences + 4
+        """Two for each conversation's last turn, and the spare ones."""
+        return 2 * self.max_sequences + self.spare_snapshots
 
     def _window_pages(self, window: int) -> int:
         span = ceil_div(window, PAGE_TOKENS)
@@ -97,5 +98,7 @@ def pages_in_window(window: int, position: int) -> range:
 
 
 def bytes_per_token(specs: tuple[CacheSpec, ...], cache_type: CacheType) -> int:
-    """What one token adds to the paged caches."""
-    return sum(spec.token_bytes(cache_type) for spec in specs if isinstance(spec, PagedSpec))
+    """What one more token adds to a long context. Windows count only if there is nothing else."""
+    paged = [spec for spec in specs if isinstance(spec, PagedSpec)]
+    growing = [spec for spec in paged if not spec.window] or paged
+    return sum(spec.token_bytes(cache_type) for spec in growing)

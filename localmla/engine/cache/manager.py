@@ -23,6 +23,7 @@ from localmla.sizes import ceil_div
 MOST_IDLE_PAGES = 32768 // PAGE_TOKENS
 SNAPSHOT_PERIOD = 4096  # tokens
 _PERIODIC_SNAPSHOTS = 2  # a sequence keeps its latest, so that a long one does not evict all others
+_DECODE_SNAPSHOTS = 2  # the next prompt may part from a reply a little before its last page
 
 
 class PrefixMatch(NamedTuple):
@@ -206,14 +207,15 @@ class CacheManager:
 
     def _consider_snapshot(self, table: BlockTable) -> None:
         end, branch_token = table.computed, table.request.branch_token
-        if branch_token in table.keys[max(table.prefill_end, end - PAGE_TOKENS) : end]:
-            table.decode_snapshots.clear()  # so the one before that token stays
+        replied = table.keys[max(table.prefill_end, end - PAGE_TOKENS) : end]
+        if table.decode_snapshots and branch_token in replied:
+            table.decode_snapshots.pop()  # so the one before that token is not dropped
         if end in table.branch_points:
             self.snapshots.take(table)
         elif end % SNAPSHOT_PERIOD == 0:
             self._take_passing_snapshot(table, table.periodic_snapshots, _PERIODIC_SNAPSHOTS)
         elif end >= table.prefill_end:  # for the next turn, or to resume after a preemption
-            self._take_passing_snapshot(table, table.decode_snapshots, 1)
+            self._take_passing_snapshot(table, table.decode_snapshots, _DECODE_SNAPSHOTS)
         self._keep_requested_snapshots(table)
 
     def _keep_requested_snapshots(self, table: BlockTable) -> None:

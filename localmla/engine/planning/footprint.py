@@ -55,7 +55,7 @@ class Footprint:
         def layer_size(layer: int) -> int:
             products = sum(size(*entries) for entries in inventory.mixer_products(layer))
             others = [entry for entry in inventory.mixer(layer).values() if entry.role == "vector"]
-            others += [*inventory.norms(layer), *inventory.router(layer)]
+            others += inventory.small_tensors(layer)
             dense = inventory.dense_mlp(layer)
             return products + sum(map(size, others)) + mlp_size([dense] if dense else [])
 

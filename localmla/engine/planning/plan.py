@@ -9,6 +9,8 @@ from localmla.engine.cache.layout import CacheLayout
 from localmla.engine.planning.footprint import Footprint
 
 MAX_VERIFIED_TOKENS = 8  # in a step with draft tokens, those and the sampled ones together
+_LEAN_DRAFTS = 3
+_SPARE_SNAPSHOTS = 4  # for system prompts, long texts and the start of a turn
 DISK_SLOTS = 8  # experts that are read from disk at a time
 # A desktop's rates in practice, in bytes per second. They serve only to estimate a speed.
 _VRAM_RATE, _RAM_RATE, _DISK_RATE = 250e9, 35e9, 1.5e9
@@ -32,6 +34,7 @@ class Plan:
     vram_bytes: int = 0
     ram_bytes: int = 0
     shares_context: bool = False  # whether all sequences together hold one context
+    is_lean: bool = False  # whether it holds no spare snapshots, and few states for drafts
     speculate: str = "off"
     uses_mtp: bool = False  # whether the MTP layer is loaded, on the device of the head
     offloads_mtp: bool = False  # whether that is a GPU, and the layer's experts are in RAM
@@ -52,6 +55,11 @@ class Plan:
         return 0 if self.speculate == "off" else MAX_VERIFIED_TOKENS - 1
 
     @property
+    def used_drafts(self) -> int:
+        """The most that a step is given: each needs a state of its own."""
+        return min(self.max_drafts, _LEAN_DRAFTS) if self.is_lean else self.max_drafts
+
+    @property
     def sampled_rows(self) -> int:
         """The most tokens that one step samples."""
         return max(self.max_sequences, 1 + self.max_drafts)
@@ -65,7 +73,8 @@ class Plan:
                 for spec in architecture.mtp_layer.mixer.caches
             )
         sizes = self.context, self.max_sequences, self.chunk
-        return CacheLayout(specs, *sizes, self.shares_context, self.max_drafts)
+        spare = 0 if self.is_lean else _SPARE_SNAPSHOTS
+        return CacheLayout(specs, *sizes, self.shares_context, self.used_drafts, spare)
 
     def experts_in_vram(self, footprint: Footprint) -> float:
         """The share of the experts that VRAM holds when the context is full."""

@@ -20,17 +20,19 @@ _RING_BYTES = 256 * MIB
 _SHORTEST_CONTEXT = 2048
 _CRAMPED_CONTEXT = 8192  # for a model that is slow anyway, because it does not fit
 _FEWEST_SHARING = 2  # sequences, so that an agent's short request need not wait for its long one
-_SHARE_FOR_SEQUENCES = 16  # the states and windows of all but one may take 1/16 of the memory
+_SHARE_FOR_SEQUENCES = 12  # the states and windows of all but one may take 1/12 of the memory
+_ROOMY_CONTEXT = 32768  # a coding agent needs so much, and more than it needs spare snapshots
 
 
 @dataclass(frozen=True)
 class PlanRequest:
     context: int | None = None  # None: the longest that leaves the experts room to work
-    max_sequences: int = 1
+    max_sequences: int = 1  # if they share the context, the plan may take fewer
     cache_type: CacheType = "bfloat16"
     experts_in_vram: float | None = None  # forces this share, for measuring
     shares_context: bool = False
     speculate: str = "off"
+    is_lean: bool = False
 
     @classmethod
     def of(cls, options: Options, footprint: Footprint) -> "PlanRequest":
@@ -43,15 +45,67 @@ class PlanRequest:
             options.speculate,
         )
 
+    def blank_plan(self, context: int, chunk: int) -> Plan:
+        """One that places no weights yet."""
+        return Plan(
+            context,
+            self.max_sequences,
+            chunk,
+            self.cache_type,
+            0,
+            shares_context=self.shares_context,
+            is_lean=self.is_lean,
+            speculate=self.speculate,
+        )
+
 
 def make_plan(footprint: Footprint, budget: Budget, request: PlanRequest) -> Plan:
-    """`auto` takes the MTP layer unless that shortens the context or slows down a plain step."""
+    """Recurrent state and windows are held for each sequence, snapshot and draft token.
+
+    So a model that has them may get fewer of each, where memory is short.
+    """
     if request.speculate == "mtp" and not footprint.mtp:
         raise InputError(
             "This model has no layer for multi-token prediction. Choose --speculate lookup or auto."
         )
+    architecture = footprint.architecture
+    longest = request.blank_plan(request.context or architecture.max_context, CPU_CHUNK)
+    if not dataclasses.replace(longest, max_sequences=1).cache_layout(architecture).snapshots:
+        return _plan(footprint, budget, request)
+    counts = [request.max_sequences] * 2
     if request.shares_context:
-        request = _with_affordable_sequences(footprint, budget, request)
+        affordable = _affordable_sequences(longest, footprint, budget)
+        counts = [affordable, min(affordable, _FEWEST_SHARING), 1]
+    *roomier, leanest = (
+        dataclasses.replace(request, max_sequences=count, is_lean=number > 0)
+        for number, count in enumerate(counts)
+    )
+    plans = []
+    for each in roomier:
+        with contextlib.suppress(ResourceError):
+            plans.append(_plan(footprint, budget, each))
+    plans.append(_plan(footprint, budget, leanest))
+    return max(plans, key=lambda plan: _comfort(plan, footprint))  # the first of equals
+
+
+def _affordable_sequences(plan: Plan, footprint: Footprint, budget: Budget) -> int:
+    def cache_bytes(sequences: int) -> int:
+        fewer = dataclasses.replace(plan, max_sequences=sequences)
+        return fewer.cache_layout(footprint.architecture).nbytes(plan.cache_type)
+
+    most_bytes = cache_bytes(1) + (budget.vram_bytes or budget.ram_bytes) // _SHARE_FOR_SEQUENCES
+    sequences = plan.max_sequences
+    while sequences > _FEWEST_SHARING and cache_bytes(sequences) > most_bytes:
+        sequences //= 2
+    return sequences
+
+
+def _comfort(plan: Plan, footprint: Footprint) -> tuple[float, ...]:
+    return plan.gpu_layers, -plan.experts_on_disk(footprint), min(plan.context, _ROOMY_CONTEXT)
+
+
+def _plan(footprint: Footprint, budget: Budget, request: PlanRequest) -> Plan:
+    """`auto` takes the MTP layer unless that shortens the context or slows down a plain step."""
     plan = _Planner(footprint, budget, request, request.speculate == "mtp").plan()
     if request.speculate == "auto" and footprint.mtp:
         with contextlib.suppress(ResourceError):
@@ -59,24 +113,6 @@ def make_plan(footprint: Footprint, budget: Budget, request: PlanRequest) -> Pla
             if _essentials(with_mtp) == _essentials(plan):
                 return with_mtp
     return plan
-
-
-def _with_affordable_sequences(
-    footprint: Footprint, budget: Budget, request: PlanRequest
-) -> PlanRequest:
-    """Sequences that share a context still have states and windows of their own."""
-    architecture, sequences = footprint.architecture, request.max_sequences
-    context = request.context or architecture.max_context
-
-    def cache_bytes(count: int) -> int:
-        plan = Plan(context, count, CPU_CHUNK, request.cache_type, 0, shares_context=True)
-        plan = dataclasses.replace(plan, speculate=request.speculate)
-        return plan.cache_layout(architecture).nbytes(request.cache_type)
-
-    most_bytes = cache_bytes(1) + (budget.vram_bytes or budget.ram_bytes) // _SHARE_FOR_SEQUENCES
-    while sequences > _FEWEST_SHARING and cache_bytes(sequences) > most_bytes:
-        sequences //= 2
-    return dataclasses.replace(request, max_sequences=sequences)
 
 
 def _essentials(plan: Plan) -> tuple[int, ...]:
@@ -206,17 +242,7 @@ class _Planner:
         return dataclasses.replace(plan, ram_experts=count, ram_bytes=used)
 
     def _blank(self, context: int, chunk: int) -> Plan:
-        request = self.request
-        return Plan(
-            context,
-            request.max_sequences,
-            chunk,
-            request.cache_type,
-            0,
-            shares_context=request.shares_context,
-            speculate=request.speculate,
-            uses_mtp=self.uses_mtp,
-        )
+        return dataclasses.replace(self.request.blank_plan(context, chunk), uses_mtp=self.uses_mtp)
 
     def _cache(self, context: int, chunk: int) -> int:
         """With the rope tables."""

@@ -28,7 +28,11 @@ class _Choice(NamedTuple):
 
 class Speculator:
     def __init__(
-        self, drafters: Mapping[str, Drafter], adapts: bool = False, keeps_repeatable: bool = False
+        self,
+        drafters: Mapping[str, Drafter],
+        max_drafts: int,
+        adapts: bool = False,
+        keeps_repeatable: bool = False,
     ) -> None:
         """If it `adapts`, it times steps and drafts only while that pays; otherwise always.
 
@@ -36,6 +40,7 @@ class Speculator:
         `keeps_repeatable`, a lone greedy or seeded reply goes by an assumed cost instead.
         """
         self._drafters, self._adapts, self._keeps_repeatable = drafters, adapts, keeps_repeatable
+        self._max_drafts = max_drafts
         self._costs, self._last_drafter = StepCosts(), ""
         self._last_step_s = 0.0
 
@@ -48,7 +53,8 @@ class Speculator:
             drafters["mtp"] = MtpDrafter(run_mtp)
         # With experts in RAM, a reply varies with their places anyway.
         keeps_repeatable = not is_draft_invariant and not plan.caches_experts
-        return cls(drafters, plan.speculate == "auto", keeps_repeatable) if drafters else None
+        adapts = plan.speculate == "auto"
+        return cls(drafters, plan.used_drafts, adapts, keeps_repeatable) if drafters else None
 
     def needs_tokens_of(self, step: Step) -> bool:
         """Whether the next step should wait for this one, to verify its drafts or to make some."""
@@ -93,7 +99,8 @@ class Speculator:
 
     def _choices(self, name: str, sequences: list[Sequence]) -> Iterator[_Choice]:
         """The likeliest draft token of all, then the two likeliest, and so on."""
-        drafter, most = self._drafters[name], MAX_VERIFIED_TOKENS - len(sequences)
+        drafter = self._drafters[name]
+        most = min(MAX_VERIFIED_TOKENS - len(sequences), self._max_drafts)
         offers = [
             (chance, sequence)
             for sequence in sequences

@@ -97,8 +97,13 @@ class Store:
                 self._delete(index, index.execute(_BRANCH, [entry.key]))
         return rows
 
-    def claim(self, pages: Sequence[Entry], snapshots: Sequence[Entry], chat: str) -> list[Entry]:
-        """Notes a use of a sequence's entries, and returns those that are still to be added."""
+    def claim(
+        self, pages: Sequence[Entry], snapshots: Sequence[Entry], chat: str, reach: int = 0
+    ) -> list[Entry]:
+        """Notes a use of a sequence's entries, and returns those that are still to be added.
+
+        A snapshot is not needed if there is one at most `reach` pages before it.
+        """
         if not self.settings.enabled:
             return []
         with transaction(self.folder, True) as index:
@@ -108,7 +113,13 @@ class Store:
                 return []
             used = _next_use(index)
             missing = list(itertools.dropwhile(lambda page: _use(index, page, chat, used), pages))
-            return missing + [entry for entry in snapshots if not _use(index, entry, chat, used)]
+            added: list[Entry] = []
+            for entry in snapshots:
+                near = pages[max(0, entry.depth - 1 - reach) : entry.depth]
+                earlier = (page.snapshot for page in reversed(near))
+                if not any(each in added or _use(index, each, chat, used) for each in earlier):
+                    added.append(entry)
+            return missing + added
 
     def add(self, entry: Entry, rows: memoryview, chat: str) -> bool:
         """After its parent. False if that has gone, or there is no room."""

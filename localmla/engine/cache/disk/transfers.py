@@ -20,6 +20,9 @@ from localmla.sizes import MIB
 
 TIMEOUT_S = 5.0  # for one read or write
 UNWRITTEN_BYTES = 32 * MIB  # of copies that wait for the disk, or one copy if that is larger
+# Large snapshots are saved further apart, to spare the disk: by a page for each so many bytes.
+SNAPSHOT_BYTES_PER_PAGE = 4 * MIB
+_LONGEST_REACH = 13  # pages, so that a restart computes under 1,024 tokens again
 _READERS = 2  # and as many pages are read ahead for a sequence
 
 T = TypeVar("T")
@@ -105,7 +108,8 @@ class Transfers:
             )
             if node in live.snapshots
         ]
-        claim = self._writer.submit(self._store.claim, pages, snapshots, chat)
+        reach = min(self._copier.snapshot_bytes(count) // SNAPSHOT_BYTES_PER_PAGE, _LONGEST_REACH)
+        claim = self._writer.submit(self._store.claim, pages, snapshots, chat, reach)
         missing = (yield from self._result(claim)) or []
         writes: deque[Future[bool]] = deque()
         for entry, data in self._copies(live, path, missing):

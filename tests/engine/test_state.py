@@ -1,0 +1,149 @@
+"""The families with recurrent state or windows, under all that the engine does to save work."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import random
+
+import pytest
+
+from localmla.chat.request import ChatMessage
+from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.cache.block_table import StateSlots
+from localmla.engine.cache.disk import transfers
+from localmla.engine.cache.disk.copier import Copier
+from localmla.engine.cache.disk.identity import Stamp
+from localmla.engine.cache.manager import CacheManager
+from localmla.engine.options import Options
+from localmla.engine.planning.footprint import Footprint
+from localmla.engine.runner.assembly import Weights, eager_runner, one_stage
+from localmla.engine.startup import load_runner, start_engine
+from localmla.reporting import Reporter
+from tests.engine.test_disk_store import shared_start
+from tests.support.chatting import VOCABULARY, WEATHER, answer, results_for
+from tests.support.dialects import GEMMA, HARMONY, dialect_of, processor_with
+from tests.support.mixing import mix_everything
+from tests.support.scripted import ScriptedRequest
+from tests.support.tiny import tiny, write_model
+
+QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @functools.cache
+    def write(shape):
+        write_model(folder := tmp_path_factory.mktemp("model"), tiny(shape, vocab_size=VOCABULARY))
+        return folder
+
+    return write
+
+
+def mix(folder, seeds, monkeypatch):
+    """On the C++ kernels: replayed, or else running ahead as a GPU does."""
+    source = Checkpoint(folder)
+    footprint = Footprint.of(source.architecture, source.format, bool(source.mtp_layers))
+
+    def new_runner(plan, runs_ahead):
+        plan = dataclasses.replace(plan, resident_experts=footprint.experts)
+        runner = load_runner(source, footprint, plan, Options(threads=1), Reporter())
+        if not runs_ahead:
+            return runner
+        decoder, mtp = runner.model.decoder, runner.mtp and runner.mtp._weights
+        stages = one_stage(decoder, runner.model.kernels)
+        return eager_runner(Weights(decoder, mtp), plan, stages, runs_ahead=True)
+
+    window = json.loads((folder / "config.json").read_text()).get("sliding_window")
+    mix_everything(new_runner, window, seeds, folder, monkeypatch, bool(source.mtp_layers))
+
+
+@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4])
+def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
+    mix(folder_of(shape), range(int(os.environ.get("LOCALMLA_TEST_SEEDS", 4))), monkeypatch)
+
+
+def draft_from_the_old_state(monkeypatch):
+    schedule = CacheManager.schedule_draft
+
+    def faulty(cache, table, end):
+        read, write = schedule(cache, table, end)
+        return StateSlots(table.state if end > table.scheduled else read, write)
+
+    monkeypatch.setattr(CacheManager, "schedule_draft", faulty)
+
+
+def restore_no_snapshot(monkeypatch):
+    monkeypatch.setattr(Copier, "write_snapshot", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "plant"),
+    [(QWEN, draft_from_the_old_state), (QWEN, restore_no_snapshot), (GPT_OSS, restore_no_snapshot)],
+)
+def test_a_planted_fault_is_found(shape, plant, folder_of, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match="a reply differs"):
+        mix(folder_of(shape), range(1), monkeypatch)
+
+
+def prose(chance, least, most):
+    words = chance.choices(["a", "cold", "wind", "blows", "over", "Oslo"], k=most)
+    return " ".join(words)[: chance.randint(least, most)].strip()
+
+
+def agent_requests(dialect, reply_to):
+    """Ten turns of up to five calls each. Now and then another chat asks something in between."""
+    chance = random.Random(0)
+    chat = [system := ChatMessage("system", prose(chance, 1200, 1200))]
+    for calls in (1, 5, 0, 2, 1, 0, 4, 1, 0, 1):
+        chat.append(ChatMessage("user", prose(chance, 20, 200)))
+        for _ in range(calls):
+            # As a model may write it, which is not quite as the template does.
+            call = dialect.call.replace("Oslo", prose(chance, 80, 160)).replace("2", " 2")
+            chat.append(reply_to(chat, dialect.thought.format(prose(chance, 150, 300)) + call))
+            chat += [r._replace(content=prose(chance, 20, 200)) for r in results_for(chat[-1])]
+        said = dialect.answer.format(prose(chance, 20, 200))
+        chat.append(reply_to(chat, dialect.thought.format(prose(chance, 150, 300)) + said))
+        if calls == 4:
+            reply_to([system, ChatMessage("user", "Name this chat.")], said)
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["running", "restarted"])
+@pytest.mark.parametrize("name", ["qwen", "qwen3.5", "qwen3.8", "gpt-oss", "gemma-4"])
+def test_an_agent_computes_little_of_its_prefix_again(
+    name, restarts, folder_of, tmp_path, monkeypatch, record_property
+):
+    """With no disk, or else with a restart before every request."""
+    dialect = dialect_of(name)
+    shape = {HARMONY.call: GPT_OSS, GEMMA.call: GEMMA_4}.get(dialect.call, QWEN)
+    folder, processor = folder_of(shape), processor_with(dialect, tmp_path)
+    monkeypatch.setattr(transfers, "SNAPSHOT_BYTES_PER_PAGE", 1)  # as if they were of full size
+    options, stamp = Options("cpu", 1, context=32768, speculate="off"), Stamp.of(folder)
+    computed, again = [], []
+
+    def start():
+        engine = start_engine(Checkpoint(folder), options, Reporter(), stamp if restarts else None)
+        return engines.enter_context(contextlib.closing(engine))
+
+    def reply_to(chat, said):
+        nonlocal engine
+        if restarts:
+            engines.close()
+            engine = start()
+        request = {"messages": chat, "tools": [WEATHER], "thinking": True}
+        reply = answer(processor, engine, script=said, **request)
+        prompt = processor.tokenize(ScriptedRequest(**request))
+        shared = max((shared_start(prompt, each) for each in computed), default=0)
+        again.append(shared - reply.done.cached_tokens)
+        computed.append(prompt + processor.encoder.encode_continuation(said)[:-1])
+        return reply.message
+
+    with contextlib.ExitStack() as engines:
+        engine = start()
+        assert engine.takes_snapshots
+        agent_requests(dialect, reply_to)
+    record_property("most tokens computed again", max(again))
+    print("AGAIN", name, restarts, max(again), len(again), len(computed[-1]))
+    assert len(computed[-1]) > 5000 and max(again) <= (1024 if restarts else 128)
