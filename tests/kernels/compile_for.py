@@ -3,7 +3,7 @@
 usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [SCHEME] [fp8-cache] [spill] [mtp]
     [biases] [attention] [LANES]
 
-With `attention`, the other kernels are left out.
+With `attention`, the matrix products, the experts and the sampler are left out.
 """
 
 import json
@@ -43,6 +43,7 @@ CARDS = {
     120: Device("RTX 5090", 120, 170, 99 * KIB),
 }
 CPU = torch.device("cpu")
+MIXER_MODULES = "attention", "bias", "delta", "kv_up", "post_norm", "prepare", "soft_cap"
 
 
 class AbsentDriver:
@@ -61,7 +62,7 @@ class AbsentDriver:
 
 class AttentionOnly(Device):
     def launch(self, kernel, *arguments, **options):
-        if kernel.fn.__module__.endswith(("attention", "bias", "prepare")):
+        if kernel.fn.__module__.endswith(MIXER_MODULES):
             super().launch(kernel, *arguments, **options)
 
 

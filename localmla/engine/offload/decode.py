@@ -101,9 +101,10 @@ class DecodeOffloader:
     def _forecast(self, layer: int, x: Tensor) -> None:
         """Asks a router one layer early, when the residual is already much the same."""
         block, router = self._layers[layer].feed_forward, self._layers[layer].router
+        norm = self._layers[layer].router_norm
         assert router and block.experts
         router = dataclasses.replace(router, usage=self._forecast_usage)
-        likely = route(self._device, x, block.norm, router, self._forecast_position)
+        likely = route(self._device, x, norm, router, self._forecast_position)
         operands = (
             likely.experts,
             block.experts.addresses,

@@ -1,9 +1,7 @@
 """The experts in RAM, as the CPU's kernels take them."""
 
-import dataclasses
-
 from localmla.engine.kernels.cpu.backend import CpuKernels
-from localmla.engine.kernels.weights import FeedForward, Norm
+from localmla.engine.kernels.weights import ExpertBiases, FeedForward, Norm
 from localmla.engine.model.decoder import Decoder
 
 
@@ -15,7 +13,8 @@ class HostExperts:
             if layer.router:
                 block = layer.feed_forward
                 norm = Norm(block.norm.weight.cpu(), block.norm.eps)
-                self.blocks[number] = dataclasses.replace(
-                    block, norm=norm, dense=None, experts=layer.offloaded
+                biases = ExpertBiases(*(b.cpu() for b in block.biases)) if block.biases else None
+                self.blocks[number] = FeedForward(
+                    norm, block.activation, block.scale, None, layer.offloaded, biases=biases
                 )
         self.moe_index = {layer: index for index, layer in enumerate(self.blocks)}

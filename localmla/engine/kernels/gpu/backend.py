@@ -1,17 +1,21 @@
 """The kernel interface, on Triton: picks the kernel that suits the number of tokens."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from localmla.engine.cache.pages import PagedCache
+from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import (
     decode_attention,
+    decode_delta,
     fused_moe,
     grouped_moe,
     prompt_attention,
+    prompt_delta,
     rowwise,
     sampler,
     tiles,
@@ -22,15 +26,19 @@ from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.kv_up import join_kv_up
+from localmla.engine.kernels.gpu.post_norm import add_normed
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
 from localmla.engine.kernels.gpu.router import route
+from localmla.engine.kernels.gpu.soft_cap import cap
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    DeltaHeads,
     FeedForward,
     GroupedHeads,
     LatentHeads,
     Mlps,
     Norm,
+    PostNorms,
     Router,
     Routing,
     SplitKvUp,
@@ -54,7 +62,7 @@ class GpuKernels:
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return rowwise.embed(self.device, table, tokens, scale)
 
-    def project(self, x: Tensor, matrix: Projection, norm: Norm) -> Tensor:
+    def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         if isinstance(matrix, Joined):
             return self._project_joined(x, matrix, norm)
         out = x.new_empty(len(x), matrix.layout.rows)
@@ -66,6 +74,12 @@ class GpuKernels:
 
     def add_bias(self, residual: Tensor, bias: Tensor, scale: float) -> None:
         add_bias(self.device, residual, bias, scale)
+
+    def add_normed(self, residual: Tensor, outputs: Sequence[Tensor], norms: PostNorms) -> None:
+        add_normed(self.device, residual, outputs, norms)
+
+    def cap(self, logits: Tensor, limit: float) -> None:
+        cap(self.device, logits, limit)
 
     def latent_attention(
         self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
@@ -95,16 +109,28 @@ class GpuKernels:
     ) -> Tensor:
         device, spec = self.device, heads.spec
         out = qkv.new_empty(len(qkv), spec.heads * spec.head_width)
-        queries = prepare_grouped(device, qkv, heads, cache, batch)
+        queries, gates = prepare_grouped(device, qkv, heads, cache, batch)
         decoded, prompts = _divide(batch)
         if decoded:
-            singles = queries[:decoded]
-            decode_attention.attend(device, singles, cache, batch, out, spec.scale, spec.window)
+            singles, softmax = queries[:decoded], (spec.scale, spec.window, heads.sinks)
+            decode_attention.attend(device, singles, cache, batch, out, *softmax, gates)
         for span in prompts:
             shape, rows = prompt_attention.Heads.grouped(spec), span.rows
-            prompt_attention.attend(
-                device, queries[rows], shape, spec.scale, None, cache, batch, span, out[rows]
-            )
+            operands = queries[rows], shape, spec.scale, None, cache, batch, span, out[rows]
+            span_gates = None if gates is None else gates[rows]
+            prompt_attention.attend(device, *operands, heads.sinks, span_gates)
+        return out
+
+    def gated_delta(
+        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        out = projected.new_empty(len(projected), heads.spec.value_heads * heads.spec.value_width)
+        operands = self.device, projected, heads, cache, batch, out
+        decoded, prompts = _divide(batch)
+        if decoded:
+            decode_delta.step(*operands, decoded)
+        for span in prompts:
+            prompt_delta.scan(*operands, span)
         return out
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
@@ -113,26 +139,44 @@ class GpuKernels:
     def add_feed_forward(
         self, residual: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
-        device, dense, experts, count = self.device, block.dense, block.experts, len(residual)
-        if fuses(block, count):
-            if dense or experts:
-                fused_moe.add_feed_forward(device, residual, block, routing)
-            return
-        grouped = experts if experts and routing and _worth_grouping(experts, routing) else None
-        formats = (f for mlps in (grouped, dense) if mlps for f in mlps.layouts.input_formats)
-        x = rowwise.to_operands(device, residual, block.norm, formats)
-        if grouped and routing:
-            grouped_moe.add_experts(device, residual, x, block, grouped, routing)
-        elif experts and routing:
-            only_experts = dataclasses.replace(block, dense=None)
-            fused_moe.add_feed_forward(device, residual, only_experts, routing)
-        if dense:
-            grouped_moe.add_dense(device, residual, x, block, dense)
+        if not fuses(block, len(residual)):
+            self._add_mlps(residual, residual, residual, block, routing)
+        elif block.dense or block.experts:
+            fused_moe.add_feed_forward(self.device, residual, residual, block, routing)
+
+    def feed_forward(self, x: Tensor, block: FeedForward, routing: Routing | None) -> Tensor:
+        if fuses(block, len(x)) and (block.dense or (block.experts and routing)):
+            parts = x.new_empty(2, *x.shape)
+            fused_moe.add_feed_forward(self.device, parts[1], x, block, routing, parts[0])
+        else:
+            parts = x.new_zeros(2, *x.shape)
+            self._add_mlps(parts[0], parts[1], x, block, routing)
+        return parts
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         return sampler.sample(self.device, logits, params, slots, state, self._arrivals)
 
-    def _project_joined(self, x: Tensor, joined: Joined, norm: Norm) -> Tensor:
+    def _add_mlps(
+        self, dense_out: Tensor, out: Tensor, x: Tensor, block: FeedForward, routing: Routing | None
+    ) -> None:
+        """On tensor cores, as far as that pays. Either target may be `x` itself."""
+        device, dense, experts = self.device, block.dense, block.experts
+        grouped = experts if experts and routing and _worth_grouping(experts, routing) else None
+        readers = (grouped,) if block.dense_norm else (grouped, dense)
+        formats = (f for mlps in readers if mlps for f in mlps.layouts.input_formats)
+        normed = dense_normed = rowwise.to_operands(device, x, block.norm, formats)
+        if dense and (norm := block.dense_norm):
+            dense_normed = rowwise.to_operands(device, x, norm, dense.layouts.input_formats)
+        gates = grouped_moe.dense_gates(device, x, block)
+        if grouped and routing:
+            grouped_moe.add_experts(device, out, normed, block, grouped, routing)
+        elif experts and routing:
+            only_experts = dataclasses.replace(block, dense=None)
+            fused_moe.add_feed_forward(device, out, x, only_experts, routing)
+        if dense:
+            grouped_moe.add_dense(device, dense_out, dense_normed, gates, block, dense)
+
+    def _project_joined(self, x: Tensor, joined: Joined, norm: Norm | None) -> Tensor:
         """A launch for each matrix, into its columns of the result."""
         device, out = self.device, x.new_empty(len(x), joined.rows)
         targets = zip(joined.matrices, out.split(joined.heights, 1), strict=True)

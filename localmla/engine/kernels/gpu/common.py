@@ -1,6 +1,7 @@
 """What all kernels share."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from localmla.checkpoint.architecture import SWIGLU_ALPHA, SWIGLU_LIMIT
+
 # Triton's interpreter runs no inline assembly, so each piece has a plain equivalent.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_UNALIGNED = ("tokens", "positions", "slots", "sampling")  # rows of one upload
+LOG2_E = tl.constexpr(math.log2(math.e))
+_LIMIT, _ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
+# Rows of one upload:
+_UNALIGNED = ("tokens", "positions", "slots", "state_reads", "state_writes", "sampling")
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -99,6 +105,17 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     else:
         x = tl.where(x < 0, 0.0, x)
     return x
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The input of an MLP's down matrix."""
+    if ACTIVATION == "clamped_swiglu":  # `tl.minimum` would lose a NaN
+        gate, up = tl.where(gate > _LIMIT, _LIMIT, gate), tl.where(up > _LIMIT, _LIMIT, up)
+        hidden = (tl.where(up < -_LIMIT, -_LIMIT, up) + 1) * gate * tl.sigmoid(gate * _ALPHA)
+    else:
+        hidden = activate(gate, ACTIVATION) * up
+    return hidden
 
 
 @triton.jit

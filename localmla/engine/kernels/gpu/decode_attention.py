@@ -13,12 +13,20 @@ from torch import Tensor
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.common import kernel, power_of_two, prefetch, release_next, wait
+from localmla.engine.kernels.gpu.common import (
+    LOG2_E,
+    kernel,
+    power_of_two,
+    prefetch,
+    release_next,
+    wait,
+)
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.paging import Paging, load_part, pages_of, row_of
 from localmla.sizes import ceil_div
 
 _MERGED_NUMBERS = 4096  # partial results that one program of `_merge_splits` takes
+_WIDEST_VALUE = 256  # with wider heads, shared memory holds fewer keys
 
 
 @triton.jit
@@ -112,6 +120,8 @@ def _merge_splits(
     partials: tl.tensor,
     log_sums: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     splits: tl.int32,
     WIDTH: tl.constexpr,
@@ -129,11 +139,20 @@ def _merge_splits(
     used = tl.arange(0, SPLITS)[:, None] * share + base <= position
     results = number * splits + tl.arange(0, SPLITS)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    if sinks is not None:
+        sink = tl.load(sinks + tl.program_id(1)) * LOG2_E
     wait(EARLY)
+    if gates is not None:
+        gate = tl.load(gates + number * WIDTH + columns, columns < WIDTH)
     logs = tl.load(log_sums + results, used, -1e30)
     values = tl.load(partials + results * WIDTH + columns, used & (columns < WIDTH), 0.0)
     weights = tl.exp2(logs - tl.max(logs, 0))
-    merged = tl.sum(values * weights, 0) / tl.sum(weights, 0)
+    merged, total = tl.sum(values * weights, 0), tl.sum(weights, 0)
+    if sinks is not None:
+        total += tl.exp2(sink - tl.max(logs, 0))
+    merged /= total
+    if gates is not None:
+        merged *= gate
     tl.store(out + number * WIDTH + columns, merged, columns < WIDTH)
 
 
@@ -145,10 +164,14 @@ def attend(
     out: Tensor,
     scale: float,
     window: int | None,
+    sinks: Tensor | None = None,
+    gates: Tensor | None = None,
 ) -> None:
     """Attends for the batch's first `len(queries)` rows. Outputs are as wide as a first part."""
     (count, heads, query_width), paging = queries.shape, Paging.of(cache)
     tile = tiles.decode_attention(device, heads // paging.heads, paging.first_block, paging.width)
+    if paging.second_block > _WIDEST_VALUE:
+        tile = tile._replace(queries=16, keys=32 if device.roomy else 16)
     blocks = paging.heads * ceil_div(heads // paging.heads, tile.queries)
     programs = device.multiprocessors * tile.programs_per_multiprocessor
     splits = min(256, max(1, programs // (blocks * power_of_two(count))))
@@ -180,6 +203,8 @@ def attend(
         partials,
         log_sums,
         batch.positions,
+        sinks,
+        gates,
         out,
         splits,
         WIDTH=paging.first,

@@ -16,7 +16,7 @@ from localmla.engine.kernels.gpu.chunks import (
     round_groups,
 )
 from localmla.engine.kernels.gpu.common import (
-    activate,
+    gated,
     kernel,
     prefetch,
     release_next,
@@ -49,6 +49,12 @@ def _address_of(
     The upper 16 bits of a pick count the last groups, which the CPU takes. See `mailbox.post`.
     """
     return tl.load(addresses + (pick & 0xFFFF), (pick >= 0) & (group < GROUPS - (pick >> 16)), 0)
+
+
+@triton.jit
+def _number_of(pick: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """A pick's expert, whichever half of the address table it is found in."""
+    return (pick & 0xFFFF) % EXPERTS
 
 
 @triton.jit
@@ -91,6 +97,22 @@ def _store_planes(
 
 
 @triton.jit
+def _dense_weight(
+    x: tl.tensor, norm: tl.tensor, eps: tl.tensor, dense_gate: tl.tensor, HIDDEN: tl.constexpr
+) -> tl.tensor:
+    """Each of the dense MLP's programs computes its gate anew, which is quicker than a launch."""
+    weight = 1.0
+    if dense_gate is not None:
+        columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
+        inside = columns < HIDDEN
+        values = tl.load(x + columns, inside, 0.0)
+        factors = tl.load(norm + columns, inside, 0.0) * tl.load(dense_gate + columns, inside, 0.0)
+        shrink = tl.rsqrt(tl.sum(values * values) / HIDDEN + eps)
+        weight = tl.sigmoid(tl.sum(values * factors) * shrink)
+    return weight
+
+
+@triton.jit
 def _open_group(
     address: tl.tensor,
     first: tl.tensor,
@@ -98,6 +120,8 @@ def _open_group(
     norm: tl.tensor,
     eps: tl.tensor,
     weight: tl.tensor,
+    biases: tl.tensor,
+    expert: tl.tensor,
     levels: tl.tensor,
     step: tl.tensor,
     MLP: tl.constexpr,
@@ -108,6 +132,9 @@ def _open_group(
     GATE: tl.constexpr = MLP.gate
     UP: tl.constexpr = MLP.up
     DOWN: tl.constexpr = MLP.down
+    if biases is not None:
+        biases += 2 * expert * DOWN.columns + first + tl.arange(0, 32)
+        gate_bias, up_bias = tl.load(biases), tl.load(biases + DOWN.columns)
     if UP is None:
         rows = first + tl.arange(0, 64) % 32 + tl.arange(0, 64) // 32 * DOWN.columns
         both = _multiply_token(address, rows, x, norm, eps, GATE, CHUNKS)
@@ -117,7 +144,9 @@ def _open_group(
         rows = first + tl.arange(0, 32)
         gate = _multiply_token(address, rows, x, norm, eps, GATE, CHUNKS)
         up = _multiply_token(address, rows, x, norm, eps, UP, CHUNKS)
-    rounded, group_step = round_groups((activate(gate, ACTIVATION) * up)[None, :], DOWN)
+    if biases is not None:
+        gate, up = gate + gate_bias, up + up_bias
+    rounded, group_step = round_groups(gated(gate, up, ACTIVATION)[None, :], DOWN)
     columns = tl.arange(0, 32)[None, :]
     if DOWN.block_bytes:
         tl.store(levels + columns, rounded.to(tl.uint8))
@@ -131,6 +160,9 @@ def _open_gates(
     x: tl.tensor,
     norm: tl.tensor,
     eps: float,
+    dense_norm: tl.tensor,
+    dense_gate: tl.tensor,
+    biases: tl.tensor,
     dense: tl.tensor,
     addresses: tl.tensor,
     experts: tl.tensor,
@@ -154,6 +186,10 @@ def _open_gates(
     x += token * HIDDEN
     if task == 0:
         prefetch(norm, HIDDEN * 4, EARLY)
+        if dense_norm is not None:
+            prefetch(dense_norm, HIDDEN * 4, EARLY)
+        if dense_gate is not None:
+            prefetch(dense_gate, HIDDEN * 4, EARLY)
         if TOP_K:
             prefetch(addresses, EXPERTS * 8, EARLY)
     if DENSE_GROUPS > 0 and task < DENSE_GROUPS:
@@ -163,9 +199,11 @@ def _open_gates(
     release_next(EARLY)
     if DENSE_GROUPS > 0 and task < DENSE_GROUPS:
         group = token * tl.num_programs(1) + task
+        gains = norm if dense_norm is None else dense_norm
         _open_group(
-            tl.load(dense), task * 32, x, norm, eps, 1.0, levels + group * ROOM, steps + group,
-            DENSE, ACTIVATION, CHUNKS,
+            tl.load(dense), task * 32, x, gains, eps,
+            _dense_weight(x, gains, eps, dense_gate, HIDDEN), None, 0,
+            levels + group * ROOM, steps + group, DENSE, ACTIVATION, CHUNKS,
         )  # fmt: skip
     if TOP_K > 0 and task >= DENSE_GROUPS:
         # All picks do the same rows at the same time, so two tokens with one expert share the read.
@@ -180,8 +218,8 @@ def _open_gates(
             if expert < EXPERTS:  # a higher one lies in RAM, and would cross PCIe twice
                 _prefetch_gates(address, band * 32, EXPERT, EARLY and PREFETCH)
             _open_group(
-                address, band * 32, x, norm, eps, weight, levels + group * ROOM, steps + group,
-                EXPERT, ACTIVATION, CHUNKS,
+                address, band * 32, x, norm, eps, weight, biases, _number_of(expert, EXPERTS),
+                levels + group * ROOM, steps + group, EXPERT, ACTIVATION, CHUNKS,
             )  # fmt: skip
 
 
@@ -239,10 +277,32 @@ def _sum_downs(
     return sums
 
 
+@triton.jit
+def _sum_biases(
+    biases: tl.tensor,
+    addresses: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    rows: tl.tensor,
+    W: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    """The weighted down biases of the picks whose first hidden columns are computed here."""
+    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))[:, None]
+    picks = tl.load(experts + ranks, ranks < TOP_K, -1)
+    held = _address_of(addresses, picks, 0, W.columns // 32) != 0
+    chosen = tl.load(biases + _number_of(picks, EXPERTS) * W.rows + rows, held, 0.0)
+    return tl.sum(chosen * tl.load(weights + ranks, held, 0.0), 0)
+
+
 @kernel
 def _add_downs(
-    residual: tl.tensor,
+    out: tl.tensor,
+    dense_out: tl.tensor,
     scale: float,
+    biases: tl.tensor,
+    weights: tl.tensor,
     dense: tl.tensor,
     addresses: tl.tensor,
     experts: tl.tensor,
@@ -258,6 +318,7 @@ def _add_downs(
     CHUNKS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """With `dense_out`, the dense MLP's result is stored there, and the experts' in `out`."""
     release_next(EARLY)
     token, first = tl.program_id(0), tl.program_id(1) * ROWS
     rows = first + tl.arange(0, ROWS)
@@ -266,6 +327,9 @@ def _add_downs(
     if TOP_K:
         experts += token * TOP_K
         _prefetch_downs(addresses, experts, first, EXPERT, EXPERTS, TOP_K, ROWS, EARLY)
+    if biases is not None:
+        weights += token * TOP_K
+        bias = _sum_biases(biases, addresses, experts, weights, rows, EXPERT, EXPERTS, TOP_K)
     wait(EARLY)
     group = token * ((DENSE.columns + TOP_K * EXPERT.columns) // 32)
     sums = tl.zeros((CHUNKS, ROWS), tl.float32)
@@ -273,36 +337,53 @@ def _add_downs(
     if DENSE.columns:
         sums += _sum_downs(dense, None, rows, levels, steps, DENSE, 1, ROOM, CHUNKS)
         levels, steps = levels + DENSE.columns // 32 * ROOM, steps + DENSE.columns // 32
+    if dense_out is not None:
+        of_dense, sums = sums, tl.zeros((CHUNKS, ROWS), tl.float32)
     if TOP_K:
         sums += _sum_downs(addresses, experts, rows, levels, steps, EXPERT, TOP_K, ROOM, CHUNKS)
-    tl.atomic_add(residual + token * HIDDEN + rows, tl.sum(sums, 0) * scale, sem="relaxed")
+    places, results = out + token * HIDDEN + rows, tl.sum(sums, 0)
+    if biases is not None:
+        results += bias
+    if dense_out is None:
+        tl.atomic_add(places, results * scale, sem="relaxed")
+    else:
+        tl.store(places, results * scale)
+        tl.store(dense_out + token * HIDDEN + rows, tl.sum(of_dense, 0) * scale)
 
 
 def add_feed_forward(
-    device: Device, residual: Tensor, block: FeedForward, routing: Routing | None
+    device: Device,
+    out: Tensor,
+    x: Tensor,
+    block: FeedForward,
+    routing: Routing | None,
+    dense_out: Tensor | None = None,
 ) -> None:
+    """`out += block(x)`, or with `dense_out`: `dense_out = dense(x)` and `out = experts(x)`."""
     dense = by_layout(block.dense)[0] if block.dense else _ABSENT
     layouts = by_layout(block.experts) if block.experts and routing else [_ABSENT]
     # Experts with different layouts take two launches for each, and the dense MLP joins the first.
-    # All read the residual before any adds to it.
+    # All read `x` before any adds to `out`, which may be the same.
     second_launches = []
     for routed in layouts:
-        second_launches.append(_launch_gates(device, residual, block, routing, dense, routed))
-        dense = _ABSENT
+        outs = out, dense_out
+        second_launches.append(_launch_gates(device, outs, x, block, routing, dense, routed))
+        dense, dense_out = _ABSENT, None
     for launch_downs in second_launches:
         launch_downs()
 
 
 def _launch_gates(
     device: Device,
-    residual: Tensor,
+    outs: tuple[Tensor, Tensor | None],
+    x: Tensor,
     block: FeedForward,
     routing: Routing | None,
     dense: tuple[Tensor | None, MlpPacking],
     routed: tuple[Tensor | None, MlpPacking],
 ) -> Callable[[], None]:
     """Returns the function that launches the down matrices on the result."""
-    count, hidden = residual.shape
+    count, hidden = x.shape
     (dense_table, dense_mlp), (expert_table, expert_mlp) = dense, routed
     dense_down, expert_down = dense_mlp.down, expert_mlp.down
     assert dense_down.codec and expert_down.codec
@@ -310,16 +391,22 @@ def _launch_gates(
     experts, weights = routing if routing and block.experts else (None, None)
     count_of_experts = len(block.experts.slots) if block.experts else 0
     top_k = 0 if experts is None else experts.shape[1]
+    first_biases, down_biases = block.biases if block.biases and top_k else (None, None)
+    dense_norm = block.dense_norm or block.norm
+    assert dense_norm.eps == block.norm.eps
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
-    levels = residual.new_empty(count, groups, room, dtype=torch.uint8)
-    steps = residual.new_empty(count, groups)
+    levels = x.new_empty(count, groups, room, dtype=torch.uint8)
+    steps = x.new_empty(count, groups)
     tile = tiles.GATES
     device.launch(
         _open_gates,
         (count, groups),
-        residual,
+        x,
         block.norm.weight,
         block.norm.eps,
+        None if dense_norm is block.norm else dense_norm.weight,
+        block.dense_gate,
+        first_biases,
         dense_table,
         expert_table,
         experts,
@@ -342,8 +429,10 @@ def _launch_gates(
         device.launch,
         _add_downs,
         (count, ceil_div(hidden, tile.rows)),
-        residual,
+        *outs,
         block.scale,
+        down_biases,
+        None if down_biases is None else weights,
         dense_table,
         expert_table,
         experts,

@@ -14,7 +14,7 @@ from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.blocks import expand_blocks
 from localmla.engine.kernels.gpu.common import (
     INTERPRETED,
-    activate,
+    gated,
     kernel,
     power_of_two,
     release_next,
@@ -144,11 +144,14 @@ def _gemm(
     addresses: tl.tensor,
     picks: tl.tensor,
     counts: tl.tensor,
+    biases: tl.tensor,
+    token_gates: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
     scale: float,
     X_STRIDE: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
     W: tl.constexpr,
     EXPERTS: tl.constexpr,
     PICKS_PER_INPUT: tl.constexpr,
@@ -201,14 +204,18 @@ def _gemm(
             step = tl.load(steps + tokens * tl.cdiv(W.columns, DEPTH) + start // DEPTH)
             values = _load_columns(inputs, depths, W.columns)
             sums += _multiply_bytes(matrix, rows, start, values, W) * step
+    if biases is not None:
+        sums += tl.load(biases + expert * BIAS_STRIDE + rows)[:, None]
+    if token_gates is not None:
+        sums *= tl.sigmoid(tl.load(token_gates + tokens))
     if STACKED:
         gate, up = tl.split(tl.permute(tl.reshape(sums, (ROWS // 16, 2, 8, TOKENS)), (0, 2, 3, 1)))
-        sums = tl.reshape(activate(gate, ACTIVATION) * up, (COLUMNS, TOKENS))
+        sums = tl.reshape(gated(gate, up, ACTIVATION), (COLUMNS, TOKENS))
     columns = first_column + tl.arange(0, COLUMNS)[:, None]
     results = out + targets.to(tl.int64)[None, :] * OUT_STRIDE + columns
     inside = present[None, :] & (columns < OUTPUTS)
     if ACTIVATION is not None and not STACKED:
-        sums *= activate(tl.load(results, inside).to(tl.float32), ACTIVATION)
+        sums = gated(tl.load(results, inside).to(tl.float32), sums, ACTIVATION)
     if ADD:
         sums = tl.load(results, inside) + sums * scale
     tl.store(results, sums, inside)
@@ -223,14 +230,18 @@ def gemm(
     activation: Activation | None = None,
     groups: Groups | None = None,
     expected: int | None = None,
+    biases: Tensor | None = None,
+    token_gates: Tensor | None = None,
 ) -> None:
     """`weights` may be a table of MLPs' addresses, with the packing of one matrix.
 
-    With `activation`, the result is `activation(gate) * up`. Either the matrix is gate and up
+    With `activation`, the result is `gated(gate, up)`. Either the matrix is gate and up
     stacked, or it is the up matrix and `out` holds the gate's output.
 
     With `groups`, `out` has a row for each pick, and the operand one for each token or for each
     pick. Tiles suit the `expected` tokens.
+
+    `biases`, `[experts, rows]`, join the product. The sigmoids of `token_gates` multiply it.
     """
     if isinstance(weights, Matrix):
         parts, addresses, packing = parts_of(weights), None, packing_of(weights.layout)
@@ -254,11 +265,14 @@ def gemm(
         parts,
         addresses,
         *(groups[:2] if groups else (None, None)),
+        biases,
+        token_gates,
         out,
         count,
         add_scale or 1.0,
         X_STRIDE=x.stride(0),
         OUT_STRIDE=out.stride(0),
+        BIAS_STRIDE=0 if biases is None else biases.stride(0),
         W=packing,
         EXPERTS=experts,
         PICKS_PER_INPUT=len(out) // len(x),

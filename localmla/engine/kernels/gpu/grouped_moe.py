@@ -8,9 +8,11 @@ from torch import Tensor
 from localmla.engine.kernels.gpu.common import begin, kernel
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import Groups, gemm
+from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.packed import MlpPacking, by_layout
-from localmla.engine.kernels.gpu.rowwise import Operands, operand_type, to_operand
+from localmla.engine.kernels.gpu.rowwise import Operand, Operands, operand_type, to_operand
 from localmla.engine.kernels.weights import FeedForward, Mlps, Routing
+from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
 
 _BLOCK = tl.constexpr(512)
@@ -66,12 +68,27 @@ def _add_picks(
     tl.store(residual + token * HIDDEN + columns, sums, inside)
 
 
+def dense_gates(device: Device, x: Tensor, block: FeedForward) -> Tensor | None:
+    """The logit of each token's gate on the dense MLP, if that has one."""
+    if block.dense_gate is None:
+        return None
+    logits = x.new_empty(len(x), 1)
+    gemv(device, x, Matrix.plain(block.dense_gate[None]), block.dense_norm or block.norm, logits)
+    return logits
+
+
 def add_dense(
-    device: Device, residual: Tensor, x: Operands, block: FeedForward, mlps: Mlps
+    device: Device,
+    residual: Tensor,
+    x: Operands,
+    gates: Tensor | None,
+    block: FeedForward,
+    mlps: Mlps,
 ) -> None:
     """`x` is the normalised input, for the MLP's `input_formats`."""
     [(addresses, packing)] = by_layout(mlps)
-    _run_mlps(device, x, block, addresses, packing, residual, block.scale, None)
+    hidden = _hidden(device, x, block, addresses, packing, None, None)
+    gemm(device, hidden, (addresses, packing.down), residual, block.scale, token_gates=gates)
 
 
 def add_experts(
@@ -85,32 +102,36 @@ def add_experts(
         Groups(picks, counts, routing.experts),
         (count, ceil_div(width, 2 * _BLOCK.value)),
     )
+    first_biases, down_biases = block.biases or (None, None)
     for addresses, packing in by_layout(mlps):
         device.launch(
             _group_picks, (experts,), routing.experts, addresses, picks, counts, count, top_k
         )
-        _run_mlps(device, x, block, addresses, packing, outputs, None, groups)
+        hidden = _hidden(device, x, block, addresses, packing, groups, first_biases)
+        gemm(device, hidden, (addresses, packing.down), outputs, groups=groups, biases=down_biases)
         device.launch(
             _add_picks, grid, residual, outputs, *routing, addresses, block.scale, width, top_k
         )
 
 
-def _run_mlps(
+def _hidden(
     device: Device,
     x: Operands,
     block: FeedForward,
     addresses: Tensor,
     packing: MlpPacking,
-    out: Tensor,
-    add_scale: float | None,
     groups: Groups | None,
-) -> None:
+    biases: Tensor | None,
+) -> Operand:
+    """The input of the down matrices: a row for each token, or with `groups` for each pick."""
     gate, up, down = packing.gate, packing.up, packing.down
-    hidden = out.new_empty(len(out), down.columns, dtype=torch.bfloat16)
+    operand = x[operand_type(device, gate.format)]
+    count = groups.experts.numel() if groups else len(operand.values)
+    hidden = operand.values.new_empty(count, down.columns, dtype=torch.bfloat16)
     if up:
-        gemm(device, x[operand_type(device, gate.format)], (addresses, gate), hidden, groups=groups)
-    last = up or gate
-    operand = x[operand_type(device, last.format)]
-    gemm(device, operand, (addresses, last), hidden, activation=block.activation, groups=groups)
-    operand = to_operand(device, hidden, None, down.format)
-    gemm(device, operand, (addresses, down), out, add_scale, groups=groups)
+        gemm(device, operand, (addresses, gate), hidden, groups=groups, biases=biases)
+        operand = x[operand_type(device, up.format)]
+        biases = None if biases is None else biases[:, 1]
+    last = addresses, up or gate
+    gemm(device, operand, last, hidden, None, block.activation, groups, biases=biases)
+    return to_operand(device, hidden, None, down.format)

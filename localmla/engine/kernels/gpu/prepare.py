@@ -77,6 +77,7 @@ def _prepare_grouped(
     bias: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
     eps: float,
     rope_table: tl.tensor,
     positions: tl.tensor,
@@ -86,7 +87,9 @@ def _prepare_grouped(
     block_table: tl.tensor,
     table_width: tl.int32,
     queries: tl.tensor,
+    gates: tl.tensor,
     HEADS: tl.constexpr,
+    KEYS_AS_VALUES: tl.constexpr,
     ROPE_WIDTH: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     NORM_ALL_HEADS: tl.constexpr,
@@ -98,6 +101,10 @@ def _prepare_grouped(
     A norm's weights are folded into cos and sin, and its divisor is applied after the rotation.
     """
     GROUP: tl.constexpr = HEADS // C.heads
+    # In heads of a row of `qkv`: from one query to the next, to the first key, to the first value.
+    PITCH: tl.constexpr = 1 if gates is None else 2
+    KEYS: tl.constexpr = HEADS * PITCH
+    VALUES: tl.constexpr = KEYS if KEYS_AS_VALUES else KEYS + C.heads
     release_next(EARLY)
     token, head = tl.program_id(0), tl.program_id(1)
     members = tl.arange(0, triton.next_power_of_2(GROUP + 1))[:, None]
@@ -116,16 +123,21 @@ def _prepare_grouped(
             gains += tl.where(is_query, head * GROUP + members, head) * C.first
         cos *= tl.load(gains + columns, inside, 0.0)
         sin *= tl.load(gains + partners, inside, 0.0)
+    if value_norm is not None:
+        value_gains = tl.load(value_norm + columns, inside, 0.0)
     wait(EARLY)
-    qkv += token * (HEADS + 2 * C.heads) * C.first
-    offsets = tl.where(is_query, head * GROUP + members, HEADS + head) * C.first
+    qkv += token * (VALUES + C.heads) * C.first
+    offsets = tl.where(is_query, (head * GROUP + members) * PITCH, KEYS + head) * C.first
     starts = qkv + offsets
-    value = tl.load(qkv + (HEADS + C.heads + head) * C.first + columns, inside, 0.0)
+    value = tl.load(qkv + (VALUES + head) * C.first + columns, inside, 0.0)
     x = _rotated(starts, (cos, sin, partners), C.first)
     if bias is not None:
-        value += tl.load(bias + (HEADS + C.heads + head) * C.first + columns, inside, 0.0)
+        value += tl.load(bias + (VALUES + head) * C.first + columns, inside, 0.0)
         x += _rotated(bias + offsets, (cos, sin, partners), C.first)
+    if value_norm is not None:
+        value *= value_gains * tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / C.first + eps)
     if NORM_ALL_HEADS:
+        tl.static_assert(gates is None)
         of_queries = _mean_square(qkv, bias, 0, HEADS * C.first)
         of_keys = _mean_square(qkv, bias, HEADS * C.first, C.heads * C.first)
         x *= tl.rsqrt(tl.where(is_query, of_queries, of_keys) + eps)
@@ -136,6 +148,12 @@ def _prepare_grouped(
         x *= tl.rsqrt(tl.sum(plain * plain, 1, keep_dims=True) / C.first + eps)
     places = queries + (token * HEADS + head * GROUP + members) * C.first + columns
     tl.store(places, x, is_query & inside)
+    if gates is not None:
+        gate = tl.load(starts + C.first + columns, is_query & inside, 0.0)
+        if bias is not None:
+            gate += tl.load(bias + offsets + C.first + columns, is_query & inside, 0.0)
+        places = gates + (token * HEADS + head * GROUP + members) * C.first + columns
+        tl.store(places, tl.sigmoid(gate), is_query & inside)
     store_part(
         cache, cache_scales, row + members * 0, (members == GROUP) & (position >= 0), x, C, 0
     )
@@ -145,29 +163,38 @@ def _prepare_grouped(
 
 def prepare_grouped(
     device: Device, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
-) -> Tensor:
-    """Caches the keys and values, and returns the queries: `[tokens, heads, head width]`."""
-    spec, query_norm, key_norm = heads.spec, heads.query_norm, heads.key_norm
+) -> tuple[Tensor, Tensor | None]:
+    """Caches the keys and values. Returns the queries, and the sigmoids of any output gates.
+
+    Both are `[tokens, heads, head width]`.
+    """
+    spec, norms = heads.spec, (heads.query_norm, heads.key_norm, heads.value_norm)
+    [eps] = {norm.eps for norm in norms if norm} or {0.0}
     queries = qkv.new_empty(len(qkv), spec.heads, spec.head_width, dtype=torch.bfloat16)
-    norms = (query_norm.weight, key_norm.weight, key_norm.eps) if query_norm and key_norm else None
+    gates = torch.empty_like(queries, dtype=torch.float16) if spec.output_gate else None
+    paging = Paging.of(cache)
     device.launch(
         _prepare_grouped,
         (len(qkv), spec.kv_heads),
         qkv,
         heads.bias,
-        *(norms or (None, None, 0.0)),
+        *(norm.weight if norm else None for norm in norms),
+        eps,
         heads.rope_table,
         batch.positions,
         batch.slots,
         *pages_of(cache, batch),
         queries,
+        gates,
         HEADS=spec.heads,
+        KEYS_AS_VALUES=spec.keys_as_values,
         ROPE_WIDTH=spec.rope.width,
         INTERLEAVED=spec.rope.interleaved,
         NORM_ALL_HEADS=spec.qk_norm == "all heads",
-        C=Paging.of(cache),
+        C=paging,
+        num_warps=max(4, paging.first_block // 32),
     )
-    return queries
+    return queries, gates
 
 
 @triton.jit

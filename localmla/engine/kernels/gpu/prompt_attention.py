@@ -16,7 +16,7 @@ from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
+from localmla.engine.kernels.gpu.common import LOG2_E, begin, kernel, power_of_two
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.paging import gather
@@ -24,6 +24,8 @@ from localmla.engine.kernels.gpu.rowwise import Operand
 from localmla.engine.planning import footprint
 from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
+
+_WIDEST_SLICE = 256  # of a head's values: the sums of more would not fit a program's registers
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,13 @@ class Heads:
     values: int
     rope_stride: int
     window: int | None
+    slices: int = 1  # programs that share a head's values. Each of them computes all the scores
 
     @classmethod
     def grouped(cls, spec: GroupedAttention) -> "Heads":
         width = spec.head_width
-        return cls(spec.heads, spec.kv_heads, width, 0, 0, width, 0, spec.window)
+        slices = 2 if width > _WIDEST_SLICE else 1
+        return cls(spec.heads, spec.kv_heads, width, 0, 0, width, 0, spec.window, slices)
 
     @classmethod
     def latent(cls, spec: LatentAttention) -> "Heads":
@@ -64,6 +68,11 @@ def _load(starts: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     else:
         values = tl.load(starts[:, None] + columns, columns < WIDTH, 0.0)
     return values
+
+
+@triton.jit
+def _slice_start(H: tl.constexpr) -> tl.tensor:
+    return tl.program_id(2) * (H.values // H.slices) if H.slices > 1 else 0
 
 
 @triton.jit
@@ -98,7 +107,7 @@ def _attend_keys(
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         fade, weights = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
         top, total = new_top, total * fade + tl.sum(weights, 1)
-        values = _load(rows + H.key + H.rest, H.values)
+        values = _load(rows + H.key + H.rest + _slice_start(H), H.values // H.slices)
         sums = tl.dot(weights.to(tl.bfloat16), values, sums * fade[:, None])
     return top, total, sums
 
@@ -108,6 +117,8 @@ def _attend_block(
     queries: tl.tensor,
     key_rows: tl.tensor,
     ropes: tl.tensor,
+    sinks: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     count: tl.int32,
@@ -115,13 +126,18 @@ def _attend_block(
     lead: tl.int32,
     resume: tl.int32,
     scale: float,
+    is_last: tl.int32,
     H: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Query `i` sees the block's keys up to `lead + i`."""
-    VALUES: tl.constexpr = triton.next_power_of_2(H.values) if H.values > 16 else 16
+    """Query `i` sees the block's keys up to `lead + i`.
+
+    A sink stands for a block before the first, whose values are 0. Gates act after the last.
+    """
+    SLICE: tl.constexpr = H.values // H.slices
+    VALUES: tl.constexpr = triton.next_power_of_2(SLICE) if SLICE > 16 else 16
     begin(EARLY)
     head = tl.program_id(0)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES  # rows with most keys start first
@@ -154,15 +170,23 @@ def _attend_block(
     top, total, sums = state
 
     columns = tl.arange(0, VALUES)[None, :]
-    places = out + numbers[:, None] * H.values + columns
-    inside = (rows < count)[:, None] & (columns < H.values)
+    places = out + _slice_start(H) + numbers[:, None] * H.values + columns
+    inside = (rows < count)[:, None] & (columns < SLICE)
+    if H.slices > 1:
+        log_sums += tl.program_id(2) * count * H.heads
     before = tl.load(log_sums + numbers, (rows < count) & (resume != 0), -float("inf"))
+    if sinks is not None:
+        before = tl.where(resume != 0, before, tl.load(sinks + head) * LOG2_E)
     new_top = tl.maximum(top, before)
     fade, kept = tl.exp2(top - new_top), tl.exp2(before - new_top)
     total = total * fade + kept
     share = tl.where(total == 0, 0.0, 1 / total)
     earlier = tl.load(places, inside & (resume != 0), 0.0)
-    tl.store(places, sums * (fade * share)[:, None] + earlier * (kept * share)[:, None], inside)
+    sums = sums * (fade * share)[:, None] + earlier * (kept * share)[:, None]
+    if gates is not None:
+        gates += _slice_start(H) + numbers[:, None] * H.values + columns
+        sums *= tl.load(gates, inside & (is_last != 0), 1.0)
+    tl.store(places, sums, inside)
     tl.debug_barrier()  # all threads have read the sums that are replaced now
     tl.store(log_sums + numbers, new_top + tl.log2(total), rows < count)
 
@@ -177,13 +201,17 @@ def attend(
     batch: Batch,
     span: Span,
     out: Tensor,
+    sinks: Tensor | None = None,
+    gates: Tensor | None = None,
 ) -> None:
-    """`queries` and `out` hold only the span's rows. `kv_up` expands MLA's cached latents."""
+    """`queries`, `gates` and `out` hold only the span's rows. `kv_up` expands MLA's latents."""
     key_width = heads.key + heads.rest + heads.values
     tile = tiles.prompt_attention(device, queries.shape[2], power_of_two(heads.values))
+    if heads.slices > 1:
+        tile = tiles.AttentionTile(*((128, 32, 8, 2) if device.roomy else (64, 16, 4, 2)))
     block = footprint.KEY_BLOCK_BYTES // (2 * (heads.key_heads * key_width + heads.rope_stride))
     block = max(1, block // tile.keys) * tile.keys
-    log_sums = out.new_empty(span.size, heads.heads)
+    log_sums = out.new_empty(heads.slices, span.size, heads.heads)
     low = max(0, span.start + 1 - heads.window) if heads.window else 0
     for first in range(low, span.end, block):
         keys = range(first, min(first + block, span.end))
@@ -194,10 +222,12 @@ def attend(
             gemm(device, Operand(latents), kv_up, key_rows, expected=block)
         device.launch(
             _attend_block,
-            (heads.heads, ceil_div(span.size, tile.queries)),
+            (heads.heads, ceil_div(span.size, tile.queries), heads.slices),
             queries,
             key_rows,
             ropes,
+            sinks,
+            gates,
             out,
             log_sums,
             span.size,
@@ -205,6 +235,7 @@ def attend(
             span.start - first,
             int(first > low),
             scale * math.log2(math.e),
+            int(keys.stop == span.end),
             H=heads,
             QUERIES=tile.queries,
             KEYS=tile.keys,

@@ -93,6 +93,8 @@ def _in_best_groups(merits: tl.tensor, M: tl.constexpr) -> Any:
 def _pick_experts(
     logits: tl.tensor,
     bias: tl.tensor,
+    logit_bias: tl.tensor,
+    expert_scales: tl.tensor,
     positions: tl.tensor,
     usage: tl.tensor,
     experts: tl.tensor,
@@ -105,8 +107,14 @@ def _pick_experts(
     eligible = numbers < M.experts
     real = tl.load(positions + token) >= 0
     offsets = 0.0 if bias is None else tl.load(bias + numbers, eligible, 0.0)
+    if logit_bias is not None:
+        shifts = tl.load(logit_bias + numbers, eligible, 0.0)
+    if expert_scales is not None:
+        factors = tl.load(expert_scales + numbers, eligible, 0.0)
     wait(EARLY)
     raw = tl.load(logits + token * M.experts + numbers, eligible, -float("inf"))
+    if logit_bias is not None:
+        raw += shifts
     if M.sigmoid:
         scores = tl.sigmoid(raw)
     else:
@@ -118,6 +126,8 @@ def _pick_experts(
     picked = ranks >= 0
     if M.normalize:
         scores /= tl.sum(tl.where(picked, scores, 0.0)) + 1e-20
+    if expert_scales is not None:
+        scores *= factors
     tl.store(experts + token * M.top_k + ranks, tl.where(real, numbers, -1), picked)
     tl.store(weights + token * M.top_k + ranks, scores * M.scale, picked)
     tl.atomic_add(usage + numbers, 1, picked & real, sem="relaxed")
@@ -134,6 +144,6 @@ def route(device: Device, x: Tensor, norm: Norm, router: Router, positions: Tens
         device.launch(_router_logits, grid, *operands, logits, count, hidden, mixture.experts)
     shape = count, mixture.top_k
     routing = Routing(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape))
-    state = router.bias, positions, router.usage
+    state = router.bias, router.logit_bias, router.expert_scales, positions, router.usage
     device.launch(_pick_experts, (count,), logits, *state, *routing, mixture, num_warps=1)
     return routing

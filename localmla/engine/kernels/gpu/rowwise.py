@@ -116,7 +116,9 @@ def to_operand(device: Device, x: Tensor, norm: Norm | None, format: Format) -> 
     return out
 
 
-def to_operands(device: Device, x: Tensor, norm: Norm, formats: Iterable[Format]) -> Operands:
+def to_operands(
+    device: Device, x: Tensor, norm: Norm | None, formats: Iterable[Format]
+) -> Operands:
     """`norm(x)`, once in each type that these formats need."""
     operands: Operands = {}
     for format in formats:

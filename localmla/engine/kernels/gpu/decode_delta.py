@@ -1,0 +1,146 @@
+"""The delta rule for single tokens: convolution, recurrence and gated norm in one launch.
+
+A program keeps one head's state in registers, and takes it through all of a sequence's rows. So a
+draft token needs no launch of its own, and the state is on its way before the projection has ended.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.engine.cache.state import StateCache
+from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.gpu.common import activate, kernel, power_of_two, release_next, wait
+from localmla.engine.kernels.gpu.delta_heads import LENGTH_EPS, gates_of, query_start, shape_of
+from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.weights import DeltaHeads
+
+
+@triton.jit
+def _apart(parts: tl.tensor) -> Any:
+    """The four rows of a tile."""
+    even, odd = tl.split(tl.reshape(tl.trans(parts), (parts.shape[1], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@kernel
+def _step_delta(
+    x: tl.tensor,
+    taps: tl.tensor,
+    decays: tl.tensor,
+    step_biases: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    state_reads: tl.tensor,
+    state_writes: tl.tensor,
+    pasts: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    count: tl.int32,
+    D: tl.constexpr,
+    PAST: tl.tuple,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """PAST numbers the inputs that the convolution keeps, oldest first."""
+    release_next(EARLY)
+    head, row = tl.program_id(0), tl.program_id(1)
+    columns = tl.arange(0, D.block)
+    out += head * D.value_width + columns
+    if tl.load(positions + row) < 0:
+        wait(EARLY)
+        tl.store(out + row * (D.heads * D.value_width), 0.0, columns < D.value_width)
+        return
+    rows = tl.arange(0, ROWS)
+    rows = tl.where(tl.load(slots + rows, rows < count, -1) == tl.load(slots + row), rows, count)
+    if tl.min(rows) < row:  # the program of the sequence's first row takes this one too
+        return
+
+    # The head's query, key, value and z are the rows of one tile.
+    parts, query_at = tl.arange(0, 4)[:, None], query_start(head, D)
+    value_at = D.values_at + head * D.value_width + parts % 2 * (D.heads * D.value_width)
+    channels = tl.where(parts < 2, query_at + parts * D.keys_at, value_at) + columns
+    inside = columns < tl.where(parts < 2, D.key_width, D.value_width)
+    convolved = inside & (parts < 3)
+    # Several value heads compute the same query and key, and one of them keeps their past.
+    keeps_keys = (head % D.sharers == 0) & (head < D.key_heads * D.sharers)
+    kept = convolved & ((parts == 2) | keeps_keys)
+    cells = (head * D.key_width + columns[:, None]) * D.value_width + columns
+    in_state = (columns[:, None] < D.key_width) & (columns < D.value_width)
+    STATE: tl.constexpr = D.heads * D.key_width * D.value_width
+
+    read = tl.load(state_reads + row).to(tl.int64)
+    state = tl.load(states + read * STATE + cells, in_state, 0.0)
+    pasts += channels
+    past = [tl.load(pasts + (read * len(PAST) + i) * D.channels, convolved, 0.0) for i in PAST]
+    past_taps = [tl.load(taps + i * D.channels + channels, convolved, 0.0) for i in PAST]
+    last_tap = tl.load(
+        taps + len(PAST) * D.channels + channels, convolved, 1.0
+    )  # z passes as it is
+    gains = tl.load(norm + columns, columns < D.value_width, 0.0)
+    decay, step_bias = tl.load(decays + head), tl.load(step_biases + head)
+    wait(EARLY)
+    while row < count:
+        inputs = tl.load(x + row * D.stride + channels, inside, 0.0)
+        beta, g = gates_of(x + row * D.stride, head, decay, step_bias, D)
+        following = tl.min(tl.where(rows > row, rows, count))
+        write = tl.load(state_writes + row)
+        ends_span = tl.load(state_writes + following, following < count, -1) != write
+        mixed = inputs * last_tap
+        for i in tl.static_range(len(PAST)):
+            mixed += past[i] * past_taps[i]
+        past = [inputs if i == len(PAST) - 1 else past[i + 1] for i in PAST]
+        mixed = activate(mixed, "silu")
+        shrink = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + LENGTH_EPS)
+        query, key, value, gate = _apart(tl.where(parts < 2, mixed * shrink, mixed))
+
+        state *= tl.exp(g)
+        state += key[:, None] * (beta * (value - tl.sum(state * key[:, None], 0)))
+        if ends_span:
+            tl.store(states + write.to(tl.int64) * STATE + cells, state, in_state)
+            for i in tl.static_range(len(PAST)):
+                tl.store(pasts + (write.to(tl.int64) * len(PAST) + i) * D.channels, past[i], kept)
+        result = tl.sum(state * query[:, None], 0) * D.key_width**-0.5
+        result *= tl.rsqrt(tl.sum(result * result) / D.value_width + eps) * gains * gate
+        tl.store(out + row * (D.heads * D.value_width), result, columns < D.value_width)
+        row = following
+
+
+def step(
+    device: Device,
+    x: Tensor,
+    heads: DeltaHeads,
+    cache: StateCache,
+    batch: Batch,
+    out: Tensor,
+    count: int,
+) -> None:
+    """Takes the batch's first `count` rows."""
+    shape = shape_of(heads.spec, x.stride(0))
+    device.launch(
+        _step_delta,
+        (shape.heads, count),
+        x,
+        heads.taps,
+        heads.decay,
+        heads.step_bias,
+        heads.norm.weight,
+        heads.norm.eps,
+        batch.positions,
+        batch.slots,
+        batch.state_reads,
+        batch.state_writes,
+        *cache.tensors,
+        out,
+        count,
+        D=shape,
+        PAST=tuple(map(tl.constexpr, range(shape.taps - 1))),
+        ROWS=power_of_two(count, 32),
+        num_warps=8,
+    )

@@ -1,0 +1,243 @@
+"""The delta rule for a chunk of a prompt, on tensor cores, in runs of 64 tokens.
+
+Within a run that starts from the state `S`, let `G` be the running sum of `g`, and `F[i, j]` be
+`exp(G[i] - G[j])` for `j <= i`. What its tokens write, and then read, is
+
+    U = (I + beta * F * K @ K.T, below the diagonal)^-1 @ (beta * (V - exp(G) * K @ S))
+    O = exp(G) * Q @ S + (F * Q @ K.T) @ U
+
+All runs' two square matrices are made at once. Only the products with `S` go run by run. Operands
+are fp16, whose range suits vectors of unit length, and the state is summed in float32.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from localmla.engine.cache.state import StateCache
+from localmla.engine.kernels.batch import Batch, Span
+from localmla.engine.kernels.gpu.common import activate, begin, kernel
+from localmla.engine.kernels.gpu.delta_heads import LENGTH_EPS, gates_of, query_start, shape_of
+from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.weights import DeltaHeads
+from localmla.sizes import ceil_div
+
+_LEVELS = tl.constexpr(6)
+_RUN = tl.constexpr(1 << _LEVELS.value)
+_TOKENS = tl.constexpr(16)  # of one program of the convolution or the norm
+_SCANNED_COLUMNS = 32  # of a head's values, in one program: 32 heads then fill a large card
+
+
+@kernel
+def _convolve(
+    x: tl.tensor,
+    taps: tl.tensor,
+    state_reads: tl.tensor,
+    state_writes: tl.tensor,
+    pasts: tl.tensor,
+    qkv: tl.tensor,
+    first: tl.int32,
+    count: tl.int32,
+    D: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program takes one head of queries, keys or values."""
+    begin(EARLY)
+    part, tokens = tl.program_id(0), tl.program_id(1) * _TOKENS + tl.arange(0, _TOKENS)[:, None]
+    is_value, columns = part >= 2 * D.key_heads, tl.arange(0, D.block)[None, :]
+    start = tl.where(
+        is_value, D.values_at + (part - 2 * D.key_heads) * D.value_width, part * D.key_width
+    )
+    channels, inside = start + columns, columns < tl.where(is_value, D.value_width, D.key_width)
+    PAST: tl.constexpr = D.taps - 1
+    x += (first + tokens) * D.stride + channels
+    wanted = inside & (tokens < count)
+    # Loaded as a single row, the taps would draw the inputs into their layout.
+    taps = tl.broadcast_to(taps + PAST * D.channels + channels, wanted.shape)
+    mixed = tl.zeros(wanted.shape, tl.float32)
+    for lag in tl.static_range(PAST + 1):
+        inputs = tl.load(x - lag * D.stride, wanted & (tokens >= lag), 0.0)
+        mixed += inputs * tl.load(taps - lag * D.channels, inside, 0.0)
+    if tl.program_id(1) == 0:
+        pasts += tokens * D.channels + channels
+        ends = pasts + (tl.load(state_reads + first).to(tl.int64) + 1) * PAST * D.channels
+        for lag in tl.static_range(1, PAST + 1):
+            inputs = tl.load(ends - lag * D.channels, inside & (tokens < lag), 0.0)
+            mixed += inputs * tl.load(taps - lag * D.channels, inside, 0.0)
+        kept = inside & (tokens < PAST)
+        targets = pasts + tl.load(state_writes + first).to(tl.int64) * PAST * D.channels
+        tl.store(targets, tl.load(x + (count - PAST) * D.stride, kept), kept)
+    mixed = activate(mixed, "silu")
+    shrink = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + LENGTH_EPS)
+    tl.store(qkv + tokens * D.channels + channels, mixed * tl.where(is_value, 1.0, shrink), wanted)
+
+
+@triton.jit
+def _load_run(
+    starts: tl.tensor, run: tl.tensor, count: tl.tensor, inside: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    """`[tokens, columns]` of the convolution's result, with zeros as padding."""
+    tokens = run * _RUN + tl.arange(0, _RUN)[:, None]
+    return tl.load(starts[None, :] + tokens * D.channels, (tokens < count) & inside[None, :], 0.0)
+
+
+@triton.jit
+def _invert(lower: tl.tensor) -> tl.tensor:
+    """`(I + lower)^-1`, from diagonal blocks that double in size.
+
+    A series in powers of `lower` would take as many products, but its terms can grow huge.
+    """
+    i, j = tl.arange(0, _RUN)[:, None], tl.arange(0, _RUN)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+    for level in tl.static_range(1, _LEVELS):
+        corners = tl.where((i ^ j) >> level == 1, lower, 0.0).to(tl.float16)
+        blocks = inverse.to(tl.float16)
+        inverse -= tl.dot(tl.dot(blocks, corners).to(tl.float16), blocks)
+    return inverse
+
+
+@kernel
+def _solve_runs(
+    x: tl.tensor,
+    qkv: tl.tensor,
+    decays: tl.tensor,
+    step_biases: tl.tensor,
+    writing: tl.tensor,
+    reading: tl.tensor,
+    log_decays: tl.tensor,
+    first: tl.int32,
+    count: tl.int32,
+    D: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """`writing` gets the inverse times beta, `reading` gets `F * Q @ K.T`, and `log_decays` G."""
+    begin(EARLY)
+    head, run = tl.program_id(0), tl.program_id(1)
+    places, columns = tl.arange(0, _RUN), tl.arange(0, D.block)
+    tokens = run * _RUN + places
+    rows = x + (first + tl.minimum(tokens, count - 1)) * D.stride
+    beta, g = gates_of(rows, head, tl.load(decays + head), tl.load(step_biases + head), D)
+    sums = tl.cumsum(tl.where(tokens < count, g, 0.0))
+    tl.store(log_decays + (run * D.heads + head) * _RUN + places, sums)
+    starts = qkv + query_start(head, D) + columns
+    queries = _load_run(starts, run, count, columns < D.key_width, D)
+    keys = _load_run(starts + D.keys_at, run, count, columns < D.key_width, D)
+    i, j = places[:, None], places[None, :]
+    fade = tl.exp(tl.where(j <= i, sums[:, None] - sums[None, :], -float("inf")))
+    cells = ((run * D.heads + head) * _RUN + i) * _RUN + j
+    tl.store(reading + cells, tl.dot(queries, tl.trans(keys)) * fade)
+    lower = tl.where(j < i, tl.dot(keys, tl.trans(keys)) * fade * beta[:, None], 0.0)
+    tl.store(writing + cells, _invert(lower) * beta[None, :])
+
+
+@kernel
+def _scan_runs(
+    qkv: tl.tensor,
+    writing: tl.tensor,
+    reading: tl.tensor,
+    log_decays: tl.tensor,
+    state_reads: tl.tensor,
+    state_writes: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    first: tl.int32,
+    count: tl.int32,
+    D: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Takes some of a head's value columns through all runs.
+
+    Every product is transposed, so that what comes from memory is its right operand.
+    """
+    begin(EARLY)
+    head, values = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    places, columns = tl.arange(0, _RUN), tl.arange(0, D.block)
+    STATE: tl.constexpr = D.heads * D.key_width * D.value_width
+    states += (head * D.key_width + columns[None, :]) * D.value_width + values[:, None]
+    in_state = (columns[None, :] < D.key_width) & (values[:, None] < D.value_width)
+    state = tl.load(states + tl.load(state_reads + first).to(tl.int64) * STATE, in_state, 0.0)
+    query_starts = qkv + query_start(head, D) + columns
+    value_starts = qkv + D.values_at + head * D.value_width + values
+    for run in range(tl.cdiv(count, _RUN)):
+        queries = _load_run(query_starts, run, count, columns < D.key_width, D)
+        keys = _load_run(query_starts + D.keys_at, run, count, columns < D.key_width, D)
+        targets = tl.trans(_load_run(value_starts, run, count, values < D.value_width, D))
+        number = (run * D.heads + head) * _RUN
+        cells = (number + places[None, :]) * _RUN + places[:, None]
+        sums = tl.load(log_decays + number + places[None, :])
+        total = tl.load(log_decays + number + _RUN - 1)
+        before, fade = state.to(tl.float16), tl.exp(sums)
+        misses = targets.to(tl.float32) - tl.dot(before, tl.trans(keys)) * fade
+        updates = tl.dot(misses.to(tl.float16), tl.load(writing + cells))
+        state = tl.dot((updates * tl.exp(total - sums)).to(tl.float16), keys, state * tl.exp(total))
+        results = tl.dot(before, tl.trans(queries)) * fade
+        results = tl.dot(updates.to(tl.float16), tl.load(reading + cells), results)
+        tokens = run * _RUN + places[None, :]
+        outputs = out + ((first + tokens) * D.heads + head) * D.value_width + values[:, None]
+        tl.store(outputs, results, (tokens < count) & (values[:, None] < D.value_width))
+    tl.store(states + tl.load(state_writes + first).to(tl.int64) * STATE, state, in_state)
+
+
+@kernel
+def _norm_and_gate(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    out: tl.tensor,
+    first: tl.int32,
+    count: tl.int32,
+    D: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    begin(EARLY)
+    head, tokens = tl.program_id(0), tl.program_id(1) * _TOKENS + tl.arange(0, _TOKENS)[:, None]
+    columns = tl.arange(0, D.block)[None, :]
+    inside, rows = (tokens < count) & (columns < D.value_width), first + tokens
+    places = out + (rows * D.heads + head) * D.value_width + columns
+    results = tl.load(places, inside, 0.0) * D.key_width**-0.5
+    gates = tl.load(x + rows * D.stride + D.channels + head * D.value_width + columns, inside, 0.0)
+    results *= tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / D.value_width + eps)
+    gains = tl.load(norm + columns, columns < D.value_width)
+    tl.store(places, results * gains * activate(gates, "silu"), inside)
+
+
+def scan(
+    device: Device,
+    x: Tensor,
+    heads: DeltaHeads,
+    cache: StateCache,
+    batch: Batch,
+    out: Tensor,
+    span: Span,
+) -> None:
+    """Takes the span's rows of `x` and `out`."""
+    assert heads.spec.taps <= min(span.size, _TOKENS.value)
+    shape, (pasts, states) = shape_of(heads.spec, x.stride(0)), cache.tensors
+    slots, rows = (batch.state_reads, batch.state_writes), (span.row, span.size, shape)
+    run = _RUN.value
+    runs, tiles = ceil_div(span.size, run), ceil_div(span.size, _TOKENS.value)
+    qkv = x.new_empty(span.size, shape.channels, dtype=torch.float16)
+    squares = (qkv.new_empty(runs, shape.heads, run, run) for _ in range(2))
+    solved = *squares, x.new_empty(runs, shape.heads, run)
+    parts = 2 * shape.key_heads + shape.heads
+    device.launch(_convolve, (parts, tiles), x, heads.taps, *slots, pasts, qkv, *rows)
+    gating = heads.decay, heads.step_bias
+    device.launch(_solve_runs, (shape.heads, runs), x, qkv, *gating, *solved, *rows)
+    columns = min(_SCANNED_COLUMNS, shape.block)
+    device.launch(
+        _scan_runs,
+        (ceil_div(shape.value_width, columns), shape.heads),
+        qkv,
+        *solved,
+        *slots,
+        states,
+        out,
+        *rows,
+        COLUMNS=columns,
+        num_warps=8,
+        num_stages=3 if device.roomy else 2,
+    )
+    norm = heads.norm.weight, heads.norm.eps
+    device.launch(_norm_and_gate, (shape.heads, tiles), x, *norm, out, *rows)
