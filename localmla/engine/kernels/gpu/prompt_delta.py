@@ -60,13 +60,13 @@ def _convolve(
         inputs = tl.load(x - lag * D.stride, wanted & (tokens >= lag), 0.0)
         mixed += inputs * tl.load(taps - lag * D.channels, inside, 0.0)
     if tl.program_id(1) == 0:
-        pasts += tokens * D.channels + channels
-        ends = pasts + (tl.load(state_reads + first).to(tl.int64) + 1) * PAST * D.channels
+        rows = pasts + tokens * D.channels + channels
+        ends = rows + (tl.load(state_reads + first).to(tl.int64) + 1) * PAST * D.channels
         for lag in tl.static_range(1, PAST + 1):
             inputs = tl.load(ends - lag * D.channels, inside & (tokens < lag), 0.0)
             mixed += inputs * tl.load(taps - lag * D.channels, inside, 0.0)
         kept = inside & (tokens < PAST)
-        targets = pasts + tl.load(state_writes + first).to(tl.int64) * PAST * D.channels
+        targets = rows + tl.load(state_writes + first).to(tl.int64) * PAST * D.channels
         tl.store(targets, tl.load(x + (count - PAST) * D.stride, kept), kept)
     mixed = activate(mixed, "silu")
     shrink = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + LENGTH_EPS)
