@@ -13,7 +13,7 @@ from typing import Any
 
 from localmla.chat import history
 from localmla.chat.capabilities import Capabilities, probe, probe_efforts
-from localmla.chat.efforts import EFFORT_VARIABLE, EFFORTS, nearest_effort
+from localmla.chat.efforts import EFFORT_VARIABLE, EFFORTS, nearest_effort, reasons_at
 from localmla.chat.guard import Guard
 from localmla.chat.markups import choose_markup
 from localmla.chat.markups.base import Fields
@@ -95,9 +95,10 @@ class PromptRenderer:
 
     def _effort(self, request: GenerationRequest) -> str | None:
         """A model that cannot stop reasoning does the least, unless a level is asked for."""
-        if request.thinks is False and (request.effort is None or "none" in self.efforts):
-            return "none"
-        return request.effort
+        if request.thinks is not False:
+            return request.effort
+        is_overruled = reasons_at(request.effort) and "none" in self.efforts
+        return "none" if is_overruled or request.effort is None else request.effort
 
     def _definition(self, tool: Tool) -> Fields:
         function = self._guard.value({"name": tool.name, "description": tool.description})

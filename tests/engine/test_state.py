@@ -8,6 +8,7 @@ import os
 import random
 
 import pytest
+import torch
 
 from localmla.chat.request import ChatMessage
 from localmla.checkpoint.reader import Checkpoint
@@ -18,14 +19,19 @@ from localmla.engine.cache.disk.identity import Stamp
 from localmla.engine.cache.manager import CacheManager
 from localmla.engine.options import Options
 from localmla.engine.planning.footprint import Footprint
+from localmla.engine.request import Request, Sampling
 from localmla.engine.runner.assembly import Weights, eager_runner, one_stage
 from localmla.engine.startup import load_runner, start_engine
 from localmla.reporting import Reporter
+from tests.engine.test_disk_cache import answer as cached_and_scored
 from tests.engine.test_disk_store import shared_start
 from tests.support.chatting import VOCABULARY, WEATHER, answer, results_for
 from tests.support.dialects import GEMMA, HARMONY, dialect_of, processor_with
+from tests.support.engines import TEXT
 from tests.support.mixing import mix_everything
+from tests.support.mtp import Predicting
 from tests.support.scripted import ScriptedRequest
+from tests.support.shapes import random_model
 from tests.support.tiny import tiny, write_model
 
 QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
@@ -35,7 +41,11 @@ QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
 def folder_of(tmp_path_factory):
     @functools.cache
     def write(shape):
-        write_model(folder := tmp_path_factory.mktemp("model"), tiny(shape, vocab_size=VOCABULARY))
+        folder = tmp_path_factory.mktemp("model")
+        if shape == QWEN:
+            torch.manual_seed(0)
+            return Predicting(shape, vocab_size=VOCABULARY).write(folder)
+        write_model(folder, tiny(shape, vocab_size=VOCABULARY))
         return folder
 
     return write
@@ -62,6 +72,19 @@ def mix(folder, seeds, monkeypatch):
 @pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4])
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
     mix(folder_of(shape), range(int(os.environ.get("LOCALMLA_TEST_SEEDS", 4))), monkeypatch)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("shape", [QWEN, GPT_OSS])
+def test_a_snapshot_in_memory_or_on_disk_gives_the_very_same_reply(shape, device, folder_of):
+    source = Checkpoint(folder_of(shape)) if device == "cpu" else random_model(shape, 4)
+    options = Options(device, 1, context=32768, speculate="off", keeps_history=False)
+    request, runs = Request(TEXT[:300], 8, Sampling(1.0, seed=1), logprobs=0), []
+    for count in (2, 1):
+        engine = start_engine(source, options, Reporter(), Stamp.of(folder_of(shape)))
+        with contextlib.closing(engine):
+            runs += [cached_and_scored(engine, request) for _ in range(count)]
+    assert runs == [(cached, runs[0][1]) for cached in (0, 256, 256)]
 
 
 def draft_from_the_old_state(monkeypatch):
@@ -145,5 +168,4 @@ def test_an_agent_computes_little_of_its_prefix_again(
         assert engine.takes_snapshots
         agent_requests(dialect, reply_to)
     record_property("most tokens computed again", max(again))
-    print("AGAIN", name, restarts, max(again), len(again), len(computed[-1]))
     assert len(computed[-1]) > 5000 and max(again) <= (1024 if restarts else 128)

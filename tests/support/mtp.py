@@ -18,10 +18,14 @@ class Predicting(nn.Module):
 
     def __init__(self, shape, **changes):
         super().__init__()
-        self.config = tiny(shape, num_nextn_predict_layers=1, **changes)
+        self.is_qwen = shape.startswith("qwen")
+        key = "mtp_num_hidden_layers" if self.is_qwen else "num_nextn_predict_layers"
+        self.config = tiny(shape, **{key: 1}, **changes)
         single = {**self.config, "num_hidden_layers": 1, "first_k_dense_replace": 0}
         if shape == "glm-4.7-flash":
             single["mlp_layer_types"] = ["sparse"]
+        if self.is_qwen:
+            single["layer_types"] = ["full_attention"]
         with tempfile.TemporaryDirectory() as scratch:
             self.main = write_model(Path(scratch, "main"), self.config)
             self.extra = write_model(Path(scratch, "extra"), single)
@@ -72,17 +76,33 @@ class Predicting(nn.Module):
             extra = load_file(Path(scratch, "model.safetensors"))
         self.main.save_pretrained(folder)
         tensors = load_file(folder / "model.safetensors")
-        prefix = f"model.layers.{self.config['num_hidden_layers']}."
-        for name, tensor in extra.items():
-            if name.startswith("model.layers.0."):
-                tensors[prefix + name.removeprefix("model.layers.0.")] = tensor
-        tensors[prefix + "shared_head.norm.weight"] = extra["model.norm.weight"]
-        for name in ("enorm", "hnorm", "eh_proj"):
-            tensors[f"{prefix}{name}.weight"] = getattr(self, name).weight.detach()
+        tensors |= self._as_qwen(extra) if self.is_qwen else self._as_deepseek(extra)
         save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
         write_json(folder / "config.json", self.config)
         (folder / "generation_config.json").unlink()
         return folder
+
+    def _as_deepseek(self, extra):
+        prefix = f"model.layers.{self.config['num_hidden_layers']}."
+        tensors = {prefix + name: tensor for name, tensor in _first_layer(extra)}
+        tensors[prefix + "shared_head.norm.weight"] = extra["model.norm.weight"]
+        for name in ("enorm", "hnorm", "eh_proj"):
+            tensors[f"{prefix}{name}.weight"] = getattr(self, name).weight.detach()
+        return tensors
+
+    def _as_qwen(self, extra):
+        """Its norms are stored without their 1."""
+        return {f"mtp.layers.0.{name}": tensor for name, tensor in _first_layer(extra)} | {
+            "mtp.norm.weight": self.extra.model.norm.weight.detach(),
+            "mtp.pre_fc_norm_embedding.weight": self.enorm.weight.detach() - 1,
+            "mtp.pre_fc_norm_hidden.weight": self.hnorm.weight.detach() - 1,
+            "mtp.fc.weight": self.eh_proj.weight.detach(),
+        }
+
+
+def _first_layer(tensors):
+    parts = ((name.partition(".layers.0.")[2], tensor) for name, tensor in tensors.items())
+    return [(name, tensor) for name, tensor in parts if name]
 
 
 def sentences(chance, count):
