@@ -18,13 +18,13 @@ from localmla.engine.planning.planner import CUDA_CONTEXT_BYTES
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.errors import ResourceError
-from localmla.quant.random_weights import RandomWeights
 from localmla.reporting import Reporter
 from localmla.sizes import GIB
 from tests.support.cli import localmla
 from tests.support.compare import typical_error
 from tests.support.drafting import Oracle, drafting_with
 from tests.support.engines import CountingGrammar
+from tests.support.lifelike import LifelikeWeights
 from tests.support.published import cut
 from tests.support.shapes import SCHEMES, random_model
 
@@ -43,56 +43,89 @@ def replies(engine, requests):
     return sequences
 
 
-@pytest.mark.parametrize("shape", ["v2-lite", "qwen3-30b-a3b"])
-def test_graphs_and_batches_agree_with_the_cpu_and_nothing_compiles_later(shape):
+@contextlib.contextmanager
+def compiling_nothing():
     import triton
 
+    compiled = []
+    triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
+    try:
+        yield
+    finally:
+        triton.knobs.runtime.jit_cache_hook = None
+    assert not compiled
+
+
+def best_logprobs(engine, request):
+    sequence = engine.submit(request)
+    tokens = [event for event in engine.events(sequence) if isinstance(event, Token)]
+    return torch.tensor([token.logprobs.top[0][1] for token in tokens]), sequence
+
+
+@pytest.mark.parametrize("shape", ["v2-lite", "qwen3-30b-a3b"])
+def test_graphs_and_batches_agree_with_the_cpu_and_nothing_compiles_later(shape):
     source = random_model(shape, 3)
     with started(source, "cpu", context=256) as engine:
         expected = engine.logits(TOKENS[:140])
-    with started(source, context=5000, max_sequences=6) as engine:
-        compiled = []
-        triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
-        try:
-            assert typical_error(engine.logits(TOKENS[:140]), expected) < 0.02
-            assert typical_error(engine.logits(TOKENS[:140], 1), expected) < 0.02
-            scored = Request(TOKENS[:30], 111, forced_tokens=TOKENS[30:140], keep_logits=True)
-            sampling = Sampling(0.9, 50, 0.9, 0.01, 1.2, seed=1)
-            lengths = (1, 3, 8, 9, 77, 4500, 600, 2, 17, 1029)
-            others = [Request(TOKENS[n : 2 * n], 5 + n % 60, sampling) for n in lengths]
+    with started(source, context=5000, max_sequences=6) as engine, compiling_nothing():
+        assert typical_error(engine.logits(TOKENS[:140]), expected) < 0.02
+        assert typical_error(engine.logits(TOKENS[:140], 1), expected) < 0.02
+        scored = Request(TOKENS[:30], 111, forced_tokens=TOKENS[30:140], keep_logits=True)
+        sampling = Sampling(0.9, 50, 0.9, 0.01, 1.2, seed=1)
+        lengths = (1, 3, 8, 9, 77, 4500, 600, 2, 17, 1029)
+        others = [Request(TOKENS[n : 2 * n], 5 + n % 60, sampling) for n in lengths]
+        batched = torch.cat(replies(engine, [scored, *others])[0].logits)
+        assert typical_error(batched, expected) < 0.02
+
+
+FAMILIES = {  # by shape: its scheme, and changes to its config
+    "qwen3.6-35b-a3b": ("int4", {}),
+    "gpt-oss-20b": ("fp4", {"num_local_experts": 12}),
+    "gemma-4-26b-a4b": ("int4", {"sliding_window": 100}),
+}
+
+
+@pytest.mark.parametrize("shape", FAMILIES)
+def test_a_family_in_graphs_and_batches_with_drafts_and_spilled(shape):
+    """Past its windows, against the CPU. One test has it all, so that it compiles only once."""
+    scheme, changes = FAMILIES[shape]
+    source = LifelikeWeights.like(random_model(shape, 3, scheme, vocab_size=30000, **changes))
+    with started(source, "cpu", context=256, threads=2) as engine:
+        expected = engine.logits(TOKENS[:200])
+    scored = Request(TOKENS[:150], 51, forced_tokens=TOKENS[150:200], keep_logits=True)
+    drafted = Request(TOKENS[:150], 50, forced_tokens=TOKENS[150:200], logprobs=1)
+    others = [Request(TOKENS[n : 2 * n], 5 + n % 30) for n in (3, 9, 77)]
+    best = expected[149:199].log_softmax(1).amax(1)
+    for placement in ({}, {"experts_in_vram": 0.3, "pcie_share": 0.4}):
+        options = {"context": 256, "max_sequences": 3, "speculate": "lookup", "threads": 2}
+        with started(source, **options, **placement) as engine, compiling_nothing():
+            assert engine.runner.model.kernels.name.startswith("Triton")
+            assert typical_error(engine.logits(TOKENS[:200]), expected) < 0.02
+            alone = engine.logits(TOKENS[:200], 170)
+            assert typical_error(alone[170:], expected[170:]) < 0.02
             batched = torch.cat(replies(engine, [scored, *others])[0].logits)
-            assert typical_error(batched, expected) < 0.02
-        finally:
-            triton.knobs.runtime.jit_cache_hook = None
-        assert not compiled
+            assert typical_error(batched[150:], expected[150:]) < 0.02
+            oracle = drafting_with(engine.runner, Oracle([TOKENS[:200]], 0.8))
+            found, sequence = best_logprobs(oracle, drafted)
+            assert sequence.accepted_tokens > 15 and (found - best).abs().median() < 0.05
 
 
-@pytest.mark.parametrize("experts_in_vram", [None, 0.5])
-def test_drafts_agree_with_plain_steps_and_nothing_compiles_later(experts_in_vram):
-    import triton
-
-    plain = random_model("glm-4.7-flash", 3)
-    source = RandomWeights(plain.architecture, plain.format, with_mtp=True)
+@pytest.mark.parametrize(
+    ("shape", "experts_in_vram"),
+    [("glm-4.7-flash", None), ("glm-4.7-flash", 0.5), ("qwen3.6-35b-a3b", None)],
+)
+def test_drafts_agree_with_plain_steps_and_nothing_compiles_later(shape, experts_in_vram):
+    source = LifelikeWeights.like(random_model(shape, 3, vocab_size=30000), with_mtp=True)
     request = Request(TOKENS[:50], 150, forced_tokens=TOKENS[50:200], logprobs=1)
-
-    def best(engine):
-        sequence = engine.submit(request)
-        tokens = [event for event in engine.events(sequence) if isinstance(event, Token)]
-        return torch.tensor([token.logprobs.top[0][1] for token in tokens]), sequence
-
     with started(source, context=256, speculate="off") as engine:
-        expected, _ = best(engine)
-    with started(source, context=256, speculate="mtp", experts_in_vram=experts_in_vram) as engine:
-        compiled = []
-        triton.knobs.runtime.jit_cache_hook = lambda **details: compiled.append(details["repr"])
-        try:
-            found, sequence = best(engine)
-            assert sequence.drafted_tokens > 100 and (found - expected).abs().median() < 0.05
-            found, sequence = best(drafting_with(engine.runner, Oracle([TOKENS[:200]], 0.8)))
-            assert sequence.accepted_tokens > 70 and (found - expected).abs().median() < 0.05
-        finally:
-            triton.knobs.runtime.jit_cache_hook = None
-        assert not compiled
+        expected, _ = best_logprobs(engine, request)
+    options = {"context": 256, "speculate": "mtp", "experts_in_vram": experts_in_vram}
+    with started(source, **options) as engine, compiling_nothing():
+        found, sequence = best_logprobs(engine, request)
+        assert sequence.drafted_tokens > 100 and (found - expected).abs().median() < 0.05
+        oracle = drafting_with(engine.runner, Oracle([TOKENS[:200]], 0.8))
+        found, sequence = best_logprobs(oracle, request)
+        assert sequence.accepted_tokens > 70 and (found - expected).abs().median() < 0.05
 
 
 def test_a_reply_feeds_on_its_own_tokens_and_repeats_with_its_seed():

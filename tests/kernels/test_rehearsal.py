@@ -29,8 +29,17 @@ def variant(argument):
     return tuple(map(variant, argument)) if isinstance(argument, tuple) else repr(argument)
 
 
-@pytest.mark.parametrize(("lanes", "spills"), [(1, True), (3, False)])
-def test_prompts_drafts_and_mtp_need_no_new_kernel(lanes, spills, monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "speculate", "lanes", "spills"),
+    [
+        ("glm-4.7-flash", "mtp", 1, True),
+        ("glm-4.7-flash", "mtp", 3, False),
+        ("qwen3.6-35b-a3b", "mtp", 5, False),
+        ("gpt-oss-20b", "lookup", 2, False),
+        ("gemma-4-26b-a4b", "lookup", 2, False),
+    ],
+)
+def test_prompts_drafts_and_mtp_need_no_new_kernel(shape, speculate, lanes, spills, monkeypatch):
     launched = set()
 
     def note(card, kernel, grid, *arguments, **options):
@@ -45,14 +54,15 @@ def test_prompts_drafts_and_mtp_need_no_new_kernel(lanes, spills, monkeypatch):
     monkeypatch.setattr(
         startup, "triton_kernels", lambda: GpuKernels(Device("", 90, 132, 227 * KIB), CPU)
     )
-    architecture = inventory_of(tiny("glm-4.7-flash", hidden_size=256)).architecture
-    source = RandomWeights(architecture, with_mtp=True)
-    sizes = Footprint.of(architecture, source.format, with_mtp=True)
-    settings = {"speculate": "mtp", "uses_mtp": True, "offloads_mtp": spills}
-    plan = Plan(512, lanes, 256, "bfloat16", sizes.experts, gpu_layers=3, **settings)
+    architecture = inventory_of(tiny(shape, hidden_size=256)).architecture
+    with_mtp, layers = speculate == "mtp", len(architecture.layers)
+    source = RandomWeights(architecture, with_mtp=with_mtp)
+    sizes = Footprint.of(architecture, source.format, with_mtp=with_mtp)
+    settings = {"speculate": speculate, "uses_mtp": with_mtp, "offloads_mtp": spills}
+    plan = Plan(512, lanes, 256, "bfloat16", sizes.experts, gpu_layers=layers, **settings)
     runner = startup.load_runner(source, sizes, plan, Options(threads=1), Reporter())
     engine = Engine(runner, Speculator.for_plan(plan, runner.draft, False))
     rehearsed = set(launched)
     replies = answers(engine, *[Request(TEXT[size : 2 * size + 90], 20) for size in (190, 37, 5)])
-    assert launched == rehearsed and len(rehearsed) > 50
+    assert launched == rehearsed and len(rehearsed) > 40
     assert all(events[-1].accepted_tokens for events in replies)

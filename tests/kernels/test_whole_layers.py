@@ -7,8 +7,9 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.doctor.lockstep import operation_errors
 from tests.support.backends import triton_backend
 from tests.support.granite import write_layer
+from tests.support.lifelike import LifelikeWeights
 from tests.support.published import SHAPES
-from tests.support.shapes import SCHEMES, random_model
+from tests.support.shapes import GGUF_MIXES, SCHEMES, random_model
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +32,15 @@ def test_a_real_granite_layer_on_real_activations(backend, granite_layer):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "scheme"), [*((s, "int4") for s in SHAPES), *(("v2-lite", s) for s in SCHEMES)]
+    ("shape", "scheme"),
+    [
+        *((shape, "int4") for shape in SHAPES),
+        *(("v2-lite", scheme) for scheme in [*SCHEMES, *GGUF_MIXES]),
+        *((shape, "q4_k_m") for shape in ("qwen3.6-35b-a3b", "gemma-4-26b-a4b")),
+        ("gpt-oss-20b", "fp4"),
+    ],
 )
 def test_published_shapes_at_full_width(shape, scheme):
-    source = random_model(shape, scheme=scheme, vocab_size=5003)
+    source = LifelikeWeights.like(random_model(shape, scheme=scheme, vocab_size=5003))
     errors = operation_errors(source, triton_backend().kernels, list(range(258)), 255)
     assert len(errors) >= 6 and max(errors.values()) < (0.04 if scheme == "fp8" else 0.02), errors
