@@ -15,7 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import localmla
-from localmla.engine.kernels.cpu.backend import instruction_sets
+from localmla.checkpoint.reader import Checkpoint
+from localmla.doctor.lockstep import operation_errors
+from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
 from localmla.errors import LocalmlaError
 from tests.faults.support import EVERY_FORMAT, add_tokenizer, flip, mutated, seeded, worked
 from tests.support.cli import localmla_here
@@ -35,6 +37,17 @@ _SIZES = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"),
     *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"),
 )
+# Families whose layers differ, with the settings that their kernels take on trust.
+_DELTA = (
+    *("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"),
+    *("linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size"),
+)
+_HYBRIDS = {
+    "qwen3.6-35b-a3b": _DELTA,
+    "qwen3-coder-next": _DELTA,
+    "gpt-oss-20b": ("num_local_experts", "num_attention_heads", "intermediate_size"),
+    "gemma-4-26b-a4b": ("global_head_dim", "num_global_key_value_heads", "num_experts"),
+}
 # With another size, these may be a sound matrix in another of the config's schemes.
 _SHAPES_TELL_THE_SCHEME = ("weight_scale", "weight_packed", "scale", "scales", "qweight", "absmax")
 
@@ -126,10 +139,11 @@ def test_other_finite_weights_run_and_change_the_result(random, tmp_path):
     [path] = any_model(tmp_path / "model", random).glob("*.safetensors")
     before = first_logits(path.parent)
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    tensors["model.norm.weight"] *= -2
+    offset = int(Checkpoint(path.parent).architecture.centred_norms)  # which loading adds
+    tensors["model.norm.weight"] = -(tensors["model.norm.weight"] + offset) - offset
     save_file(tensors, path)
     assert not refused(path.parent, random)
-    assert error(first_logits(path.parent), -2 * before) < 0.02
+    assert error(first_logits(path.parent), -before) < 0.02
 
 
 @seeded(20)
@@ -148,6 +162,8 @@ def test_sizes_that_fill_no_vector(random, tmp_path):
     config |= {key: random.choice(sizes) for key in _SIZES if config.get(key)}
     config |= {key: random.choice([2, 6, 34]) for key in ("head_dim", "qk_rope_head_dim")}
     config["partial_rotary_factor"] = 1.0  # half of such a head would be an odd number
+    for key in ("rope_parameters", "rotary_dim"):
+        config.pop(key, None)
     if "long_factor" in (config.get("rope_scaling") or {}):
         del config["rope_scaling"]
     folder = write_folder(tmp_path / "model", config)
@@ -157,6 +173,48 @@ def test_sizes_that_fill_no_vector(random, tmp_path):
         "quantize", folder, "--out", tmp_path / "out", "--scheme", scheme, "--json"
     ).json()
     exercise(tmp_path / "out", random)
+
+
+def hybrid(shape, **changes):
+    """With a layer of each kind, and windows that a short prompt leaves behind."""
+    config = micro(shape, num_hidden_layers=2)
+    if "full_attention_interval" in config:
+        return config | {"full_attention_interval": 2} | changes
+    kinds = ["sliding_attention", "full_attention"]
+    return config | {"layer_types": kinds, "sliding_window": 5} | changes
+
+
+@seeded(2)
+@pytest.mark.parametrize("shape", _HYBRIDS)
+def test_hybrids_of_sizes_that_fill_no_vector(shape, random, tmp_path):
+    config, sizes = hybrid(shape), [1, 7, 16, 31, 33, 48]
+    widths = (*_SIZES[:3], *_DELTA[:2], "shared_expert_intermediate_size")
+    key_heads = random.randint(1, 3)
+    odd = {key: random.choice(sizes) for key in widths} | {
+        "hidden_size": random.choice(sizes[1:]),
+        "head_dim": random.choice([8, 24, 40]),
+        "global_head_dim": random.choice([8, 56]),
+        "linear_conv_kernel_dim": random.choice([2, 3, 8]),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": key_heads * random.randint(1, 3),
+    }
+    folder = write_folder(tmp_path, config | {key: odd[key] for key in odd.keys() & config.keys()})
+    exercise(folder, random)
+    kernels = CpuKernels(2, random.choice(instruction_sets()))
+    errors = operation_errors(Checkpoint(folder), kernels, [1, 2, 3, 4, 5, 6, 7] * 2, 12)
+    assert max(errors.values()) < 0.01, errors
+
+
+@pytest.mark.parametrize("shape", _HYBRIDS)
+def test_a_hybrids_sizes_must_be_those_of_its_tensors(shape, tmp_path):
+    config = hybrid(shape)
+    folder = write_folder(tmp_path, config)
+    assert first_logits(folder).isfinite().all()
+    for key in _HYBRIDS[shape]:
+        for size in (0, config[key] + 1, config[key] * 2, 2**31):
+            (folder / "config.json").write_text(json.dumps(config | {key: size}))
+            with pytest.raises(LocalmlaError):
+                first_logits(folder)
 
 
 @seeded(6)
