@@ -8,10 +8,13 @@ from localmla.checkpoint.cache_specs import CacheSpec
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.rope import LongRope, Rope
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
-# gpt-oss's: with the gate at most the limit, and up within it on both sides, the result is
-# (up + 1) * gate * sigmoid(alpha * gate). The other activations give activation(gate) * up.
-SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
+# The first four give activation(gate) * up. `reference.gated` spells out the others.
+Activation = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu", "softcapped_swiglu", "relu_squared"
+]
+UNGATED: Activation = "relu_squared"  # its MLPs have no gate matrix
+SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702  # of the clamped one
+GATE_CAP, UP_CAP = 4.0, 25.0  # of the softcapped one
 
 
 @dataclass(frozen=True)

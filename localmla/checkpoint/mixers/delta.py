@@ -4,11 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from localmla.checkpoint.cache_specs import StateSpec
-from localmla.checkpoint.mixers.spec import MAX_HEADS, MixerSpec, Shape
+from localmla.checkpoint.mixers.spec import MAX_HEADS, MAX_STATE_WIDTH, MAX_TAPS, MixerSpec, Shape
 from localmla.checkpoint.settings import Settings
-
-MAX_STATE_WIDTH = 128  # a GPU keeps a head's memory in registers
-MAX_TAPS = 8
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from localmla.checkpoint.rope import Rope
 Shape = tuple[int, ...]
 
 MAX_HEADS = MAX_HEAD_WIDTH = 1024
+MAX_STATE_WIDTH = 128  # a GPU keeps a recurrent head's memory in registers
+MAX_TAPS = 8  # of a convolution
 
 
 class MixerSpec(ABC):

@@ -17,10 +17,14 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MambaHeads,
+    MessageGates,
     Norm,
     PostNorms,
+    RelativeHeads,
     Router,
     Routing,
+    ShortConvolution,
 )
 from localmla.formats.format import WHOLE_ROW, Format
 from localmla.formats.matrix import Matrix, Projection
@@ -29,7 +33,7 @@ NOT_FINITE = -2  # sampled in place of a token when a logit is NaN or infinite
 BANNED = -1e30  # the logit of a token that is not allowed
 ROUNDING_GROUP = 32  # activations that share a scale when rounded to int8
 ROUNDING_BLOCK = 128  # the same for tensor cores: an outlier coarsens only its own block
-UNIT_EPS = 1e-6  # under the root of the length that divides the delta rule's queries and keys
+UNIT_EPS = 1e-6  # keeps a division by a length finite, wherever the config has no say
 
 
 def tensor_core_type(format: Format, capability: int) -> str | None:
@@ -52,6 +56,9 @@ class Kernels(Protocol):
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         """`scale * table[tokens]`, in float32."""
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        """`norm(x)`, as a new tensor."""
 
     def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         """`norm(x) @ matrix.T`, in float32."""
@@ -88,6 +95,44 @@ class Kernels(Protocol):
         self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
     ) -> Tensor:
         """From `[q | k | v | z | b | a]` to `[tokens, values]`: convolve, recur, norm and gate."""
+
+    def mamba(
+        self, projected: Tensor, heads: MambaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        """From `[z | x | B | C | dt]` to `[tokens, values]`: convolve, recur, gate and norm."""
+
+    def relative_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        heads: RelativeHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        """Shorten queries and keys, norm the values, cache, attend and gate.
+
+        `queries` follows `spec.parts`.
+        """
+
+    def convolve(
+        self,
+        x: Tensor,
+        convolution: ShortConvolution,
+        history: Tensor,
+        batch: Batch,
+        onto: Tensor | None,
+    ) -> Tensor:
+        """`onto + convolution(x)`, as a new tensor.
+
+        `history` is recurrent state, `[state slots, taps - 1, channels]`: inputs, oldest first.
+        """
+
+    def mix_sums(self, sums: Sequence[Tensor], queries: Tensor) -> Tensor:
+        """`[queries, tokens, hidden]`: each query attends to the normed sums of a token."""
+
+    def gate_messages(self, x: Tensor, messages: Tensor, gates: MessageGates) -> Tensor:
+        """`[gates, tokens, hidden]`, like `messages`. So is `x`, or it has one plane for all."""
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         """Pick each token's experts, and count the picks in `router.usage`."""

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from localmla.checkpoint.architecture import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from localmla.checkpoint.architecture import (
+    GATE_CAP,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    UP_CAP,
+    Activation,
+)
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.rope import Rope
@@ -30,11 +36,15 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MambaHeads,
+    MessageGates,
     Mlps,
     Norm,
     PostNorms,
+    RelativeHeads,
     Router,
     Routing,
+    ShortConvolution,
 )
 from localmla.formats.matrix import Joined, Matrix, Projection
 
@@ -61,8 +71,11 @@ class ReferenceKernels:
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return table[tokens].expand() * scale
 
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return normalize(x, norm)
+
     def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
-        return self._multiply(normalize(x, norm) if norm else x.float(), matrix)
+        return self._multiply(normalize(x.float(), norm), matrix)
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         residual += scale * self._multiply(x.float(), matrix)
@@ -118,8 +131,9 @@ class ReferenceKernels:
                 part.repeat_interleave(spec.heads // spec.kv_heads, 1)
                 for part in _load(cache, batch, span, spec.window)
             )
+            sinks = None if heads.sinks is None else heads.sinks[:, None, None]
             outputs.append(
-                _attend(queries[span.rows], keys, values, spec.scale, spec.window, heads.sinks)
+                _attend(queries[span.rows], keys, values, spec.scale, spec.window, sinks)
             )
         mixed = torch.cat(outputs)
         return mixed * gates.flatten(1).sigmoid() if spec.output_gate else mixed
@@ -127,26 +141,96 @@ class ReferenceKernels:
     def gated_delta(
         self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
     ) -> Tensor:
-        spec, (histories, memories) = heads.spec, cache.tensors
+        spec, (history, memories) = heads.spec, cache.tensors
         qkv, z, b, a = projected.split([spec.channels, *spec.parts[3:]], 1)
-        strengths, keeps = (
-            b.sigmoid(),
-            (heads.decay * functional.softplus(a + heads.step_bias)).exp(),
+        convolved = (_lagged(qkv, history, batch) * heads.taps).sum(1)
+        q, k, v = functional.silu(convolved).split(spec.parts[:3], 1)
+        q, k = _unit_heads(q, spec) * spec.key_width**-0.5, _unit_heads(k, spec)
+        v, strengths = v.unflatten(1, (spec.value_heads, 1, -1)), b.sigmoid()[..., None, None]
+        keeps = (heads.decay * functional.softplus(a + heads.step_bias)).exp()[..., None, None]
+
+        def advance(memory: Tensor, row: int) -> Tensor:
+            memory = memory * keeps[row]
+            error = v[row] - k[row, :, None] @ memory
+            return memory + k[row, :, :, None] * (strengths[row] * error)
+
+        outputs = _recall(q, advance, memories, batch)
+        return normalize(outputs, heads.norm).flatten(1) * functional.silu(z)
+
+    def mamba(
+        self, projected: Tensor, heads: MambaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        spec, (history, memories) = heads.spec, cache.tensors
+        z, xbc, dt = projected.split([spec.parts[0], spec.channels, spec.heads], 1)
+        convolved = (_lagged(xbc, history, batch) * heads.taps).sum(1) + heads.tap_bias
+        x, b, c = functional.silu(convolved).split(spec.parts[1:4], 1)
+        x, sharing = x.unflatten(1, (spec.heads, -1)), spec.heads // spec.groups
+        b, c = (m.unflatten(1, (spec.groups, -1)).repeat_interleave(sharing, 1) for m in (b, c))
+        steps = functional.softplus(dt + heads.step_bias)[..., None]
+        keeps, written = (heads.decay[:, None] * steps).exp(), steps * x
+
+        def advance(memory: Tensor, row: int) -> Tensor:
+            return memory * keeps[row, :, None] + b[row, :, :, None] * written[row, :, None]
+
+        y = _recall(c, advance, memories, batch) + heads.skip[:, None] * x
+        by_group = (y.flatten(1) * functional.silu(z)).unflatten(1, (spec.groups, -1))
+        return _standardized(by_group, heads.norm.eps).flatten(1) * heads.norm.weight
+
+    def relative_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        heads: RelativeHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        spec = heads.spec
+        q, gates, r, sinks = (
+            p.unflatten(1, (spec.heads, -1)) for p in queries.split(spec.parts, 1)
         )
+        gain = 1 + spec.log_gain * ((batch.positions + 1) / spec.log_floor).clamp(min=1).log()
+        q = _shortened(q * heads.query_gains, spec.longest_key) * gain[:, None, None]
+        r = _shortened(r * heads.relative_gains, spec.longest_relative) * gain[:, None, None]
+        k, v = (part.unflatten(1, (spec.kv_heads, -1)) for part in (keys, values))
+        _store(cache, batch, (_shortened(k, spec.longest_key), normalize(v, heads.value_norm)))
         outputs = []
         for span in batch.spans:
-            read, write = int(batch.state_reads[span.row]), int(batch.state_writes[span.row])
-            inputs = torch.cat((histories[read], qkv[span.rows]))
-            taps = (tap * inputs[lag : lag + span.size] for lag, tap in enumerate(heads.taps))
-            q, k, v = functional.silu(functools.reduce(torch.add, taps)).split(spec.parts[:3], 1)
-            q, k = _unit_heads(q, spec) * spec.key_width**-0.5, _unit_heads(k, spec)
-            v = v.unflatten(1, (spec.value_heads, -1))
-            output, memory = _delta_rule(
-                q, k, v, strengths[span.rows], keeps[span.rows], memories[read]
+            k, v = (
+                part.repeat_interleave(spec.heads // spec.kv_heads, 1)
+                for part in _load(cache, batch, span, spec.window)
             )
-            histories[write], memories[write] = inputs[span.size :], memory
-            outputs.append(output)
-        return normalize(torch.cat(outputs), heads.norm).flatten(1) * functional.silu(z)
+            by_distance = functional.pad(r[span.rows] @ heads.distances.T, (0, 1)).transpose(0, 1)
+            places = _distances(span.size, k).clamp(0, spec.extent).expand(spec.heads, -1, -1)
+            extras = sinks[span.rows].transpose(0, 1), by_distance.gather(2, places)
+            outputs.append(_attend(q[span.rows], k, v, spec.scale, spec.window, *extras))
+        return torch.cat(outputs) * gates.flatten(1).sigmoid()
+
+    def convolve(
+        self,
+        x: Tensor,
+        convolution: ShortConvolution,
+        history: Tensor,
+        batch: Batch,
+        onto: Tensor | None,
+    ) -> Tensor:
+        taps, heads, channels = convolution.taps, convolution.heads, history.shape[2]
+        if heads:
+            own = x[:, channels:].unflatten(1, (heads, -1))
+            taps = taps + own.mT.repeat_interleave(channels // heads, 2)
+        y = (_lagged(x[:, :channels], history, batch) * taps).sum(1)
+        return y if onto is None else onto + y
+
+    def mix_sums(self, sums: Sequence[Tensor], queries: Tensor) -> Tensor:
+        normed = _standardized(torch.stack(tuple(sums)), UNIT_EPS)
+        scores = torch.einsum("qh,sth->qts", queries, normed) * queries.shape[1] ** -0.5
+        return torch.einsum("qts,sth->qth", scores.softmax(-1), normed).contiguous()
+
+    def gate_messages(self, x: Tensor, messages: Tensor, gates: MessageGates) -> Tensor:
+        x = x.expand_as(messages)
+        both = torch.cat([_standardized(part, gates.eps) for part in (x, messages)], -1)
+        forgotten, taken = (both @ gates.down.mT @ gates.up.mT).tanh().chunk(2, -1)
+        return (1 - forgotten) * x + taken * messages
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         mixture = router.mixture
@@ -219,7 +303,9 @@ class ReferenceKernels:
         both = self._multiply(x, gate_up)
         if biases:
             both += biases.gate_up[number].flatten()
-        result = self._multiply(gated(block.activation, *both.chunk(2, -1)), down)
+        result = self._multiply(
+            gated(block.activation, both[:, : mlps.width], both[:, -mlps.width :]), down
+        )
         return result + biases.down[number] if biases else result
 
     def _multiply(self, x: Tensor, matrix: Projection) -> Tensor:
@@ -236,11 +322,17 @@ class ReferenceKernels:
 
 
 def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    """The input of an MLP's down matrix."""
-    if activation != "clamped_swiglu":
-        return _ACTIVATIONS[activation](gate) * up
-    gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
-    return (up + 1) * gate * (SWIGLU_ALPHA * gate).sigmoid()
+    """The input of an MLP's down matrix. In one with no gate, `gate` is not looked at."""
+    match activation:
+        case "clamped_swiglu":
+            gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+            return (up + 1) * gate * (SWIGLU_ALPHA * gate).sigmoid()
+        case "softcapped_swiglu":
+            capped_up = UP_CAP * (up / UP_CAP).tanh()
+            return GATE_CAP * (gate / GATE_CAP).tanh() * gate.sigmoid() * capped_up
+        case "relu_squared":
+            return up.relu().square()
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def _rounded(x: Tensor, group: int, integer: bool) -> Tensor:
@@ -273,8 +365,17 @@ def sampling_weights(logits: Tensor, slot: SamplerState, *params: float) -> Tens
     return weights * (weights >= max(float(ranked[-1]), min_p))
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    return _standardized(x, norm.eps) * norm.weight if norm else x
+
+
+def _standardized(x: Tensor, eps: float) -> Tensor:
+    """An RMS norm with no weights."""
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def _shortened(x: Tensor, longest: float) -> Tensor:
+    return x * (longest / (x.square().sum(-1, keepdim=True).sqrt() + UNIT_EPS)).clamp(max=1)
 
 
 def _normalize_heads(x: Tensor, norm: Norm | None) -> Tensor:
@@ -319,16 +420,31 @@ def _load(cache: PagedCache, batch: Batch, span: Span, window: int | None) -> li
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
+    bias: Tensor | float = 0.0,
 ) -> Tensor:
-    """The queries are those of the last positions. Axes: token or key, head, feature."""
-    positions = torch.arange(len(k), device=k.device)
-    distance = positions[-len(q) :, None] - positions
+    """The queries are those of the last positions. Axes: token or key, head, feature.
+
+    `sinks` and `bias` have the axes of the scores: head, token, key.
+    """
+    distance = _distances(len(q), k)
     hidden = (distance < 0) | (distance >= (window or len(k)))
-    scores = (torch.einsum("thf,khf->htk", q, k) * scale).masked_fill(hidden, -torch.inf)
+    scores = torch.einsum("thf,khf->htk", q, k).mul_(scale).add_(bias)
+    scores.masked_fill_(hidden, -torch.inf)
     if sinks is not None:
-        scores = torch.cat((scores, sinks[:, None, None].expand(-1, len(q), 1)), -1)
+        scores = torch.cat((scores, sinks.expand(-1, len(q), 1)), -1)
     return torch.einsum("htk,khf->thf", scores.softmax(-1)[..., : len(k)], v).flatten(1)
+
+
+def _distances(tokens: int, keys: Tensor) -> Tensor:
+    """`[tokens, keys]`: how far each key lies behind each of the last tokens."""
+    positions = torch.arange(len(keys), device=keys.device)
+    return positions[-tokens:, None] - positions
 
 
 def _unit_heads(x: Tensor, spec: GatedDelta) -> Tensor:
@@ -339,14 +455,25 @@ def _unit_heads(x: Tensor, spec: GatedDelta) -> Tensor:
     return x.repeat(1, sharing, 1) if spec.tiled_values else x.repeat_interleave(sharing, 1)
 
 
-def _delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, strengths: Tensor, keeps: Tensor, memory: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each token's output, and the memory, `[heads, key, value]`, that the last one leaves."""
+def _lagged(x: Tensor, history: Tensor, batch: Batch) -> Tensor:
+    """`[tokens, taps, channels]`: the inputs that end in each token's. It keeps the last ones."""
+    windows = []
+    for span in batch.spans:
+        inputs = torch.cat((history[int(batch.state_reads[span.row])], x[span.rows]))
+        history[int(batch.state_writes[span.row])] = inputs[span.size :]
+        windows.append(inputs.unfold(0, history.shape[1] + 1, 1).mT)
+    return torch.cat(windows)
+
+
+def _recall(
+    queries: Tensor, advance: Callable[[Tensor, int], Tensor], memories: Tensor, batch: Batch
+) -> Tensor:
+    """What each row's queries read from a memory, `[heads, key, value]`, once it has written."""
     outputs = []
-    for query, key, value, strength, keep in zip(q, k, v, strengths, keeps, strict=True):
-        memory = memory * keep[:, None, None]
-        error = value[:, None] - key[:, None] @ memory
-        memory += key[:, :, None] * (strength[:, None, None] * error)
-        outputs.append((query[:, None] @ memory)[:, 0])
-    return torch.stack(outputs), memory
+    for span in batch.spans:
+        memory = memories[int(batch.state_reads[span.row])]
+        for row in range(span.row, span.rows.stop):
+            memory = advance(memory, row)
+            outputs.append((queries[row, :, None] @ memory)[:, 0])
+        memories[int(batch.state_writes[span.row])] = memory
+    return torch.stack(outputs)

@@ -11,7 +11,9 @@ from localmla.checkpoint.architecture import Activation, Mixture
 from localmla.checkpoint.layouts import MlpLayouts
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.formats.matrix import Joined, Matrix, Projection
 
 
@@ -68,8 +70,53 @@ class DeltaHeads:
 
 
 @dataclass(frozen=True, eq=False)
+class MambaHeads:
+    """All in float32."""
+
+    spec: Mamba
+    taps: Tensor  # [taps, channels]: the last multiplies the token's own input
+    tap_bias: Tensor  # [channels]
+    decay: Tensor  # [heads], below 0. With step = softplus(dt + step_bias), exp(decay * step) stays
+    step_bias: Tensor  # [heads]
+    skip: Tensor  # [heads]: so much of x joins the output
+    norm: Norm  # as wide as all heads, but taken over each group's. The gate comes before it
+
+
+@dataclass(frozen=True, eq=False)
+class RelativeHeads:
+    """All in float32."""
+
+    spec: RelativeAttention
+    query_gains: Tensor  # [heads, head width], before the query is shortened
+    relative_gains: Tensor  # [heads, relative width], likewise
+    distances: Tensor  # [extent, relative width]
+    value_norm: Norm  # as wide as one head
+
+
+@dataclass(frozen=True, eq=False)
+class ShortConvolution:
+    """A causal convolution of each channel by itself.
+
+    With `heads`, a token's channels are followed by `[heads, taps]` numbers. Each adds to the tap
+    in its place, for that token's output and the channels of that head.
+    """
+
+    taps: Tensor  # float32 [taps, channels]: the last multiplies the token's own input
+    heads: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class MessageGates:
+    """Several gates, each of which blends an input with a message. All in float32."""
+
+    down: Tensor  # [gates, rank, 2 * hidden], of the two side by side, each through a norm
+    up: Tensor  # [gates, 2 * hidden, rank]: how much of the input is forgotten, then the message's
+    eps: float  # of those norms, which have no weights
+
+
+@dataclass(frozen=True, eq=False)
 class Mlps:
-    """Gated MLPs of one shape, each a single run of bytes that can be moved as a whole."""
+    """MLPs of one shape, each a single run of bytes that can be moved as a whole."""
 
     layouts: MlpLayouts
     memory: Tensor  # uint8 [those held here, the bytes of a slot]
@@ -105,7 +152,7 @@ class Mlps:
         return self.memory[slot]
 
     def matrices(self, number: int) -> tuple[Projection, Matrix]:
-        """Views of an MLP that is held here: gate and up, then down."""
+        """Views of an MLP that is held here: gate and up (or up alone), then down."""
         memory, layout = self.bytes_of(number), self.layouts[number]
         places = zip((*layout.gate_up, layout.down), layout.offsets, strict=False)
         *gate_up, down = (Matrix.over(memory[start:], part) for part, start in places)
@@ -141,7 +188,7 @@ class ExpertBiases(NamedTuple):
 class FeedForward:
     """`scale * (dense(x) + sum of weight * expert(x))`, where `x` is the normalised input."""
 
-    norm: Norm
+    norm: Norm | None  # None for experts in a latent space, which take their input as it is
     activation: Activation
     scale: float
     dense: Mlps | None
