@@ -1,5 +1,6 @@
 """A model's shape and maths as data. Layers read these fields and never a family's name."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 from localmla.checkpoint.cache_specs import CacheSpec
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.rope import LongRope, Rope
+from localmla.checkpoint.summing import Summing
 
 # The first four give activation(gate) * up. `reference.gated` spells out the others.
 Activation = Literal[
@@ -33,6 +35,7 @@ class Mixture:
     affine: bool = False  # the router's product has a bias, and so has each of an expert's three
     # The router has a norm of its own, and a scale for each expert's weight.
     learned_scales: bool = False
+    latent: int | None = None  # the width of the experts' input and output, if they are projected
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class MlpSpec:
     dense_width: int  # of the MLP that every token runs: beside a mixture, the shared experts
     mixture: Mixture | None = None
     dense_gate: bool = False  # the sigmoid of one more product multiplies the dense MLP's result
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.dense_width or self.mixture)
 
 
 @dataclass(frozen=True)
@@ -54,19 +61,27 @@ class LayerSpec:
     # Each result passes a norm before it is added, and a learned number multiplies the residual at
     # the layer's end. Beside a mixture, the dense MLP has norms of its own before and after it.
     post_norms: bool = False
+    summing: Summing | None = None  # in place of a plain residual
 
 
 @dataclass(frozen=True)
-class MlpNames:
-    """How a family spells its feed-forward tensors on disk."""
+class Names:
+    """How a family spells its tensors on disk."""
 
     block: str = "mlp"
     router: str = "gate"
     gate_up_down: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     router_bias: str = "gate.e_score_correction_bias"
     shared: str | None = "shared_experts"  # None if `block` is that MLP, with the mixture beside it
-    # In stacks of experts, the gate's and the up rows take turns, and floats are transposed.
-    interleaved: bool = False
+    interleaved: bool = False  # in stacks of experts, the gate's and the up rows take turns
+    transposed: bool = False  # stacks of floats are `[experts, inputs, outputs]`
+    mixer: str | None = None  # the module of every mixer, in place of each one's own
+    norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+    split_layers: bool = False  # each mixer and each MLP is numbered as a layer of its own
+    # Where the MTP layer lies apart: its projection, the two norms before it, and its last norm.
+    mtp: tuple[str, ...] = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 
 @dataclass(frozen=True)
@@ -81,12 +96,13 @@ class Architecture:
     max_context: int
     norm_eps: float  # of the norms outside the layers
     tied_head: bool
-    names: MlpNames
+    names: Names
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     centred_norms: bool = False  # a norm's gain is 1 + its weight
     mtp_apart: bool = False  # the MTP layer's tensors lie under `mtp.`, and not among the layers
+    padded_vocabulary: int | None = None  # the rows of the published tables, whose last are unused
 
     @property
     def mtp_layer(self) -> LayerSpec:
@@ -104,6 +120,22 @@ class Architecture:
     @cached_property
     def moe_layers(self) -> tuple[int, ...]:
         return tuple(number for number, layer in enumerate(self.layers) if layer.mlp.mixture)
+
+    @cached_property
+    def moe_visits(self) -> tuple[int, ...]:
+        """The numbers of the MoE layers, in the order that a token passes them."""
+        return tuple(number for number in self.visits if self.layers[number].mlp.mixture)
+
+    @cached_property
+    def stored_numbers(self) -> tuple[int, ...]:
+        """Each layer's number on disk, which is its mixer's, and then the first that is free."""
+        halves = (1 + (self.names.split_layers and layer.mlp.exists) for layer in self.layers)
+        return tuple(itertools.accumulate(halves, initial=0))
+
+    @property
+    def expert_input(self) -> int:
+        """The width of what a routed expert reads, and of its result."""
+        return (self.mixture and self.mixture.latent) or self.hidden
 
     @cached_property
     def mixture(self) -> Mixture | None:

@@ -2,13 +2,19 @@
 
 import math
 
-from localmla.checkpoint.architecture import Activation, Architecture, LayerSpec, Mixture, MlpSpec
+from localmla.checkpoint.architecture import (
+    UNGATED,
+    Activation,
+    Architecture,
+    LayerSpec,
+    Mixture,
+    MlpSpec,
+)
 from localmla.checkpoint.families import FAMILIES, Family
 from localmla.checkpoint.multimodal import TEXT_TYPES, TOWERS, text_config
 from localmla.checkpoint.quantization import parse_quantization
 from localmla.checkpoint.settings import Settings
 
-MAX_LAYERS = 256
 MAX_EXPERTS = 1024
 MAX_VOCABULARY = 2**20
 MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
@@ -51,24 +57,28 @@ def parse_architecture(config: Settings) -> Architecture:
     config = as_family_reads(config, family)
     _refuse_unsupported(config, family)
     hidden = config.whole("hidden_size")
-    count = config.whole("num_hidden_layers", most=MAX_LAYERS)
-    norm_eps = config.number("rms_norm_eps", 1e-6)
+    count = family.count(config)
+    norm_eps = config.number(family.key(config, "rms_norm_eps"), 1e-6)
     residual_scale = config.number("residual_multiplier", 1.0)
     if "scale_depth" in config:
         residual_scale = config.number("scale_depth") / math.sqrt(count)
-    parts = zip(family.mixers(config, count), _mlps(config, family, count), strict=True)
+    sums = family.summing(config, count) if family.summing else [None] * count
+    parts = zip(family.mixers(config, count), _mlps(config, family, count), sums, strict=True)
     layers = tuple(
-        LayerSpec(mixer, mlp, norm_eps, residual_scale, family.post_norms) for mixer, mlp in parts
+        LayerSpec(mixer, mlp, norm_eps, residual_scale, family.post_norms, summing)
+        for mixer, mlp, summing in parts
     )
     stretched = (rope.stretched_context for layer in layers for rope in layer.mixer.ropes)
     width_ratio = hidden / config.whole("dim_model_base", hidden)
+    padded = config.whole("vocab_size", most=MAX_VOCABULARY)
+    vocabulary = config.whole("unpadded_vocab_size", padded, most=padded)
     return Architecture(
         family=name,
-        vocabulary=config.whole("vocab_size", most=MAX_VOCABULARY),
+        vocabulary=vocabulary,
         hidden=hidden,
         layers=layers,
         visits=tuple(family.visits(config, count)),
-        max_context=max([config.whole("max_position_embeddings"), *stretched]),
+        max_context=max([config.whole(family.key(config, "max_position_embeddings")), *stretched]),
         norm_eps=norm_eps,
         tied_head=config.flag("tie_word_embeddings"),
         names=family.names,
@@ -77,6 +87,7 @@ def parse_architecture(config: Settings) -> Architecture:
         logit_cap=config.number("final_logit_softcapping", 0, zero=True) or None,
         centred_norms=family.centred_norms,
         mtp_apart=family.mtp_apart,
+        padded_vocabulary=padded if padded > vocabulary else None,
     )
 
 
@@ -123,23 +134,35 @@ def _refuse_unsupported(config: Settings, family: Family) -> None:
 
 
 def _mlps(config: Settings, family: Family, layers: int) -> list[MlpSpec]:
-    activation = _ACTIVATIONS[config.choice(family.key("hidden_act"), tuple(_ACTIVATIONS), "silu")]
+    activation, mixture = _activation(config, family), _mixture(config, family)
+    if family.mlp_kinds:
+        kinds = family.mlp_kinds(config, layers)
+    else:
+        kinds = _mlp_kinds(config, layers) if mixture else ["dense"] * layers
+    specs = {"none": MlpSpec(activation, 0)}
+    if "dense" in kinds:
+        specs["dense"] = MlpSpec(activation, config.whole("intermediate_size"))
+    if "sparse" in kinds:
+        if not mixture:
+            config.refuse("n_routed_experts", "a number of experts")
+        shared = config.whole("n_shared_experts", 0, least=0, most=MAX_EXPERTS)
+        specs["sparse"] = family.moe(config, MlpSpec(activation, shared * mixture.width, mixture))
+    return [specs[kind] for kind in kinds]
 
-    def dense() -> MlpSpec:
-        return MlpSpec(activation, config.whole("intermediate_size"))
 
-    if not (mixture := _mixture(config, family)):
-        return [dense()] * layers
-    shared = config.whole("n_shared_experts", 0, least=0, most=MAX_EXPERTS)
-    moe = family.moe(config, MlpSpec(activation, shared * mixture.width, mixture))
-    return [moe if has_experts else dense() for has_experts in _have_experts(config, layers)]
+def _activation(config: Settings, family: Family) -> Activation:
+    if not family.gated:
+        config.choice("mlp_hidden_act", ("relu2",), "relu2")
+        return UNGATED
+    key = family.key(config, "hidden_act")
+    return _ACTIVATIONS[config.choice(key, tuple(_ACTIVATIONS), "silu")]
 
 
 def _mixture(config: Settings, family: Family) -> Mixture | None:
     keys = ("n_routed_experts", "num_experts", "num_local_experts")
     count_key = next((key for key in keys if key in config), None)
     if count_key is None and family.needs_experts:
-        config.refuse("num_local_experts", "a number of experts")
+        config.refuse(family.key(config, "num_local_experts"), "a number of experts")
     if count_key is None or not family.has_experts:
         return None
     experts = config.whole(count_key, most=MAX_EXPERTS)
@@ -151,7 +174,9 @@ def _mixture(config: Settings, family: Family) -> Mixture | None:
     if experts % groups or (method == "noaux_tc" and groups == experts > 1):
         config.refuse("n_group", f"a number that splits {experts} experts into equal groups")
     kept_groups = config.whole("topk_group", most=groups) if groups > 1 else 1
-    top_k = config.whole(family.key("num_experts_per_tok"), most=experts // groups * kept_groups)
+    top_k = config.whole(
+        family.key(config, "num_experts_per_tok"), most=experts // groups * kept_groups
+    )
     normalize = config.flag("norm_topk_prob")
     scaled = family.scales_normalized_weights
     if not scaled:  # DeepSeek-V2 normalises or scales, never both
@@ -166,19 +191,18 @@ def _mixture(config: Settings, family: Family) -> Mixture | None:
         groups=groups,
         kept_groups=kept_groups,
         normalize=normalize,
-        scale=config.number("routed_scaling_factor", 1.0) if scaled else 1.0,
+        scale=config.number(family.key(config, "routed_scaling_factor"), 1.0) if scaled else 1.0,
     )
 
 
-def _have_experts(config: Settings, layers: int) -> list[bool]:
+def _mlp_kinds(config: Settings, layers: int) -> list[str]:
     if "mlp_layer_types" in config:
-        kinds = config.choices("mlp_layer_types", ("dense", "sparse"), layers)
-        return [kind == "sparse" for kind in kinds]
+        return config.choices("mlp_layer_types", ("dense", "sparse"), layers)
     first = config.whole("first_k_dense_replace", 0, least=0)
     frequency = config.whole("moe_layer_freq", 1)
     step = config.whole("decoder_sparse_step", 1)
     dense = config.items("mlp_only_layers")
     return [
-        i >= first and i % frequency == 0 and (i + 1) % step == 0 and i not in dense
+        "dense" if i < first or i % frequency or (i + 1) % step or i in dense else "sparse"
         for i in range(layers)
     ]

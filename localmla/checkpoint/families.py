@@ -4,39 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from localmla.checkpoint.architecture import SWIGLU_ALPHA, SWIGLU_LIMIT, MlpNames, MlpSpec
+from localmla.checkpoint import mlp_rules, split_layers
+from localmla.checkpoint.architecture import MlpSpec, Names
 from localmla.checkpoint.mixers.gqa import GroupedParser
 from localmla.checkpoint.mixers.layer_types import HybridParser, two_head_shapes
 from localmla.checkpoint.mixers.mla import LatentParser
+from localmla.checkpoint.mixers.relative import parse_relative
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.summing import Summing, looped_visits, parse_summing
+
+MAX_LAYERS = 256
 
 
 def _each_once(config: Settings, layers: int) -> Sequence[int]:
     return range(layers)
 
 
-def _as_parsed(config: Settings, moe: MlpSpec) -> MlpSpec:
-    return moe
-
-
-def _with_gated_shared_expert(config: Settings, moe: MlpSpec) -> MlpSpec:
-    width = config.whole("shared_expert_intermediate_size")
-    return replace(moe, dense_width=width, dense_gate=True)
-
-
-def _clamped_and_affine(config: Settings, moe: MlpSpec) -> MlpSpec:
-    for key, value in (("swiglu_limit", SWIGLU_LIMIT), ("swiglu_alpha", SWIGLU_ALPHA)):
-        if config.number(key, value) != value:
-            config.refuse(key, str(value))
-    assert moe.mixture
-    return MlpSpec("clamped_swiglu", 0, replace(moe.mixture, affine=True))
-
-
-def _beside_a_dense_mlp(config: Settings, moe: MlpSpec) -> MlpSpec:
-    assert moe.mixture
-    mixture = replace(moe.mixture, learned_scales=True) if config.flag("enable_moe_block") else None
-    return MlpSpec(moe.activation, config.whole("intermediate_size"), mixture)
+def _stated_count(config: Settings) -> int:
+    return config.whole("num_hidden_layers", most=MAX_LAYERS)
 
 
 @dataclass(frozen=True)
@@ -50,9 +36,16 @@ class Family:
     has_experts: bool = True
     needs_experts: bool = False
     scales_normalized_weights: bool = True
-    names: MlpNames = field(default_factory=MlpNames)
+    names: Names = field(default_factory=Names)
     visits: Callable[[Settings, int], Sequence[int]] = _each_once
-    moe: Callable[[Settings, MlpSpec], MlpSpec] = _as_parsed  # adds what only this family has
+    moe: Callable[[Settings, MlpSpec], MlpSpec] = (
+        mlp_rules.as_parsed
+    )  # adds what only this family has
+    count: Callable[[Settings], int] = _stated_count  # of its layers
+    # Each layer's "dense", "sparse" or "none", if the usual keys do not say.
+    mlp_kinds: Callable[[Settings, int], Sequence[str]] | None = None
+    summing: Callable[[Settings, int], Sequence[Summing]] | None = None
+    gated: bool = True  # whether its MLPs are
     supported_keys: tuple[str, ...] = ()  # that other families are refused for
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own keys, by the usual ones
     post_norms: bool = False
@@ -60,8 +53,9 @@ class Family:
     mtp_apart: bool = False
     scales_embedding: bool = False  # by the root of its width
 
-    def key(self, usual: str) -> str:
-        return self.spellings.get(usual, usual)
+    def key(self, config: Settings, usual: str) -> str:
+        own = self.spellings.get(usual, usual)
+        return usual if usual in config and own not in config else own
 
 
 _SIGMOID_ROUTER = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
@@ -95,8 +89,8 @@ _QWEN3_5_MOE = replace(
     model_class="Qwen3_5MoeForCausalLM",
     defaults={**_QWEN3_5.defaults, "norm_topk_prob": True},
     has_experts=True,
-    names=MlpNames(shared="shared_expert"),
-    moe=_with_gated_shared_expert,
+    names=Names(shared="shared_expert"),
+    moe=mlp_rules.with_gated_shared_expert,
     supported_keys=("shared_expert_intermediate_size",),
 )
 _GEMMA4 = Family(
@@ -119,8 +113,10 @@ _GEMMA4 = Family(
         "tie_word_embeddings": True,
     },
     special_keys=("sliding_window",),
-    names=MlpNames(router="router.proj", shared=None),
-    moe=_beside_a_dense_mlp,
+    names=Names(
+        router="router.proj", shared=None, norms=("input_layernorm", "pre_feedforward_layernorm")
+    ),
+    moe=mlp_rules.beside_a_dense_mlp,
     supported_keys=("final_logit_softcapping", "per_layer_config"),
     spellings={"hidden_act": "hidden_activation", "num_experts_per_tok": "top_k_experts"},
     post_norms=True,
@@ -145,9 +141,53 @@ _GPT_OSS = Family(
     },
     special_keys=("sliding_window",),
     needs_experts=True,
-    names=MlpNames(router="router", interleaved=True),
-    moe=_clamped_and_affine,
+    names=Names(router="router", interleaved=True, transposed=True),
+    moe=mlp_rules.clamped_and_affine,
     supported_keys=("swiglu_limit",),
+)
+_INKLING = Family(
+    "Inkling2LoopForCausalLM",
+    parse_relative,
+    {
+        **_SIGMOID_ROUTER,
+        "final_logit_softcapping": 30.0,
+        "num_experts_per_tok": 8,
+        "max_position_embeddings": 2**20,
+        "route_scale": 8.0,
+        "unpadded_vocab_size": 200058,
+    },
+    special_keys=("unpadded_vocab_size",),
+    needs_experts=True,
+    names=Names(router_bias="gate.bias", interleaved=True, norms=("attn_norm", "mlp_norm")),
+    visits=looped_visits,
+    moe=mlp_rules.softcapped,
+    summing=parse_summing,
+    supported_keys=("final_logit_softcapping",),
+    spellings={
+        "max_position_embeddings": "model_max_length",
+        "routed_scaling_factor": "route_scale",
+        "num_local_experts": "n_routed_experts",
+    },
+)
+_NEMOTRON = Family(
+    "NemotronHForCausalLM",
+    split_layers.paired_mixers,
+    {**_SIGMOID_ROUTER, "head_dim": 128, "layer_norm_epsilon": 1e-5},
+    names=Names(
+        block="mixer",
+        mixer="mixer",
+        norms=("norm", "norm"),
+        embedding="model.embeddings",
+        final_norm="model.norm_f",
+        split_layers=True,
+        mtp=("layers.0.eh_proj", "layers.0.enorm", "layers.0.hnorm", "layers.1.final_layernorm"),
+    ),
+    moe=mlp_rules.perhaps_latent,
+    count=split_layers.count_pairs,
+    mlp_kinds=split_layers.paired_mlp_kinds,
+    gated=False,
+    spellings={"rms_norm_eps": "layer_norm_epsilon"},
+    mtp_apart=True,
 )
 
 FAMILIES = {
@@ -177,8 +217,9 @@ FAMILIES = {
             "logits_scaling",
             "residual_multiplier",
         ),
-        names=MlpNames("block_sparse_moe", "router.layer"),
+        names=Names("block_sparse_moe", "router.layer"),
     ),
+    "inkling2_loop": _INKLING,
     "llama": Family("LlamaForCausalLM", GroupedParser(biased="qkv and output"), has_experts=False),
     "minicpm3": Family(
         "MiniCPM3ForCausalLM",
@@ -199,15 +240,16 @@ FAMILIES = {
         GroupedParser(qk_norm="all heads", partial_rope=True),
         {**_SIGMOID_ROUTER, "rope_theta": 5e6, "head_dim": 128},
         special_keys=("rotary_dim",),
-        names=MlpNames("block_sparse_moe", "gate", _MIXTRAL_MLP, "e_score_correction_bias"),
+        names=Names("block_sparse_moe", "gate", _MIXTRAL_MLP, "e_score_correction_bias"),
     ),
     "mixtral": Family(
         "MixtralForCausalLM",
         GroupedParser(),
         {"norm_topk_prob": True, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
         special_keys=("sliding_window",),
-        names=MlpNames("block_sparse_moe", "gate", _MIXTRAL_MLP),
+        names=Names("block_sparse_moe", "gate", _MIXTRAL_MLP),
     ),
+    "nemotron_h": _NEMOTRON,
     "qwen3": Family(
         "Qwen3ForCausalLM",
         _QWEN3_ATTENTION,

@@ -1,5 +1,6 @@
 """Finds each entry among the tensors of a folder in Hugging Face's layout."""
 
+import functools
 import itertools
 import math
 import re
@@ -8,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.packings import awq, compressed_tensors, fp4, fp8, gptq, nf4
-from localmla.checkpoint.packings.found import Found, Packed, plain, settle
+from localmla.checkpoint.packings.found import Found, Packed, plain, settle, spans_of
 from localmla.checkpoint.packings.recast import recast
 from localmla.checkpoint.packings.table import Shape, Table
 from localmla.checkpoint.quantization import Quantization
 from localmla.checkpoint.shards import Stored
+from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 
 # Rotary tables, and the scales that other engines round activations and the cache with.
@@ -25,9 +29,13 @@ _UNUSED = re.compile(
 )
 # Names that the stacks of all experts go by: gate and up together, then down.
 _STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
+_RENAMED = {  # Inkling's stacks
+    ".experts.w13_weight": ".experts.gate_up_proj",
+    ".experts.w2_weight": ".experts.down_proj",
+}
 _STACK_PARTS = (
     *("", "_packed", "_blocks", "_zero_point", "_g_idx"),
-    *("_scale", "_scale_inv", "_scales", "_scale_2", "_global_scale"),
+    *("_scale", "_scale_inv", "_scales", "_scale_2", "_global_scale", "_amax"),
 )
 _PACKINGS: dict[tuple[str, ...], Callable[[Table, str, Shape, Quantization], Packed]] = {
     ("weight_packed", "weight_scale"): compressed_tensors.find,
@@ -56,7 +64,8 @@ class Folder:
         last, most = layers, layers + 1 if inventory.architecture.mtp_apart else math.inf
         while last < most and self._has(inventory.mtp_parts(last)["eh_proj"].name):
             last += 1
-        found = {entry: self._find(entry) for entry in inventory.outer()}
+        found = {entry: self._find_outer(entry) for entry in inventory.outer()}
+        found.update(self._message_queries())
         each = _at_once if self.quantization.reordered else map
         for layer in range(last):
             found.update(self._stacked_experts(layer))
@@ -80,6 +89,39 @@ class Folder:
         if packed := self._packed(entry.name, entry.shape):
             return settle(entry, packed)
         return plain(self.table.claim(f"{entry.name}.weight", entry.shape))
+
+    def _find_outer(self, entry: Entry) -> Found:
+        """Without the rows that only pad the vocabulary."""
+        padded, stored = (
+            self.inventory.architecture.padded_vocabulary,
+            self.table.get(f"{entry.name}.weight"),
+        )
+        if not (padded and stored and stored.shape[:1] == (padded,)):
+            return self._find(entry)
+        whole = self._find(entry._replace(shape=(padded, *entry.shape[1:])))
+        return whole._replace(read=lambda: whole.read()[: entry.shape[0]])
+
+    def _message_queries(self) -> Iterator[tuple[Entry, Found]]:
+        """As published, two tensors hold all layers': one q's and the MLP's, one k's and v's."""
+        summed = map(self.inventory.summing, range(len(self.inventory.architecture.layers)))
+        entries = [each["message_queries"] for each in summed if "message_queries" in each]
+        if not entries or entries[0].name in self.table:
+            return
+        shape = 2 * len(entries), entries[0].shape[1]
+        outer, inner = (
+            self.table.claim(f"model.middle_cycle_cross_pass_{name}", shape)
+            for name in ("queries", "kv_queries")
+        )
+
+        def read(number: int) -> Matrix:
+            q_mlp, k_v = (part.read(...)[2 * number :][:2].float() for part in (outer, inner))
+            return Matrix.plain(torch.cat((q_mlp[:1], k_v, q_mlp[1:])))
+
+        for number, entry in enumerate(entries):
+            yield (
+                entry,
+                Found(Format("float32"), functools.partial(read, number), spans_of(outer, inner)),
+            )
 
     def _packed(self, name: str, shape: Shape) -> Packed | None:
         """Goes by the matrix's tensors, not by the config: a model may leave some as floats."""
@@ -111,9 +153,13 @@ class Folder:
         weight = stack if stack.endswith("_proj") else f"{stack}.weight"
         parts = [part for part in _STACK_PARTS if weight + part in self.table]
         self.table.pop(f"{weight}_shape", None)
-        transposed = self.inventory.architecture.names.interleaved and "_blocks" not in parts
+        transposed = self.inventory.architecture.names.transposed and "_blocks" not in parts
         if transposed and any(parts):
             raise self.table.mismatch(f"{stack} is quantized, but not in MXFP4's blocks")
+        if denominator := self.table.pop(f"{weight}_{fp4.DENOMINATOR}", None):
+            self.table.update(
+                {f"{stack}.{n}.weight_{fp4.DENOMINATOR}": denominator for n in range(count)}
+            )
         for part in parts:
             shape, dtype = self.table[weight + part][:2]
             stored = self.table.claim(weight + part, (count, *shape[1:]), (dtype,))
@@ -178,9 +224,11 @@ def _at_once(read: Callable[[Any], Any], items: list[Any]) -> list[Any]:
 
 
 def on_disk(name: str, inventory: Inventory) -> str:
-    """A tensor's name on disk, given that or the name that transformers has in memory."""
+    """A tensor's name in the inventory, given its name on disk or in transformers' memory."""
     names = inventory.architecture.names
-    name = name.replace(".mlp.", f".{names.block}.")
+    for published, usual in _RENAMED.items():
+        name = name.replace(published, usual)
+    name = re.sub(r"^backbone\.", "model.", name).replace(".mlp.", f".{names.block}.")
     return name.replace(".router.weight", f".{names.router}.weight")
 
 
@@ -207,9 +255,11 @@ def _stored_rows(stored: Stored, rows: slice) -> Stored:
 
 def _packed_rows(packed: Packed, rows: slice) -> Packed:
     """The gate's or the up rows of a fused matrix. The cut may fall inside a band of scales."""
-    format = packed.format._replace(band=math.gcd(packed.format.band, rows.stop - rows.start))
+    band = 1 if rows.step else math.gcd(packed.format.band, rows.stop - rows.start)
+    format = packed.format._replace(band=band)
 
     def read() -> Matrix:
-        return recast(packed.read(), format)[rows]
+        both = recast(packed.read(), format)
+        return both[torch.arange(both.rows)[rows] if rows.step else rows]
 
     return packed._replace(format=format, read=read)

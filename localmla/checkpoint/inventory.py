@@ -1,20 +1,16 @@
 """The tensors that an architecture implies: their names, shapes and roles."""
 
+import bisect
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.architecture import UNGATED, Architecture
 
 Role = Literal["embedding", "head", "attention", "mlp", "expert", "router", "vector"]
 
-# By the short names of an MTP layer's own tensors: their modules, where it lies apart.
-_MTP_APART = {
-    "eh_proj": "mtp.fc",
-    "enorm": "mtp.pre_fc_norm_embedding",
-    "hnorm": "mtp.pre_fc_norm_hidden",
-    "shared_head.norm": "mtp.norm",
-}
+_MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 
 
 class Entry(NamedTuple):
@@ -25,23 +21,47 @@ class Entry(NamedTuple):
     role: Role
 
 
-class MlpEntries(NamedTuple):
-    gate: Entry
-    up: Entry
-    down: Entry
+class MlpEntries(tuple[Entry, ...]):
+    """The gate, unless the MLP has none, then up and down."""
+
+    def __new__(cls, *entries: Entry) -> "MlpEntries":
+        return super().__new__(cls, entries)
+
+    @property
+    def gate_up(self) -> tuple[Entry, ...]:
+        """Those that read the MLP's input."""
+        return self[:-1]
+
+    @property
+    def gate(self) -> Entry:
+        return self[-3]
+
+    @property
+    def up(self) -> Entry:
+        return self[-2]
+
+    @property
+    def down(self) -> Entry:
+        return self[-1]
 
 
 class Inventory:
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
         table = (architecture.vocabulary, architecture.hidden)
-        self.embedding = Entry("model.embed_tokens", table, "embedding")
+        self.embedding = Entry(architecture.names.embedding, table, "embedding")
         self.head = self.embedding if architecture.tied_head else Entry("lm_head", table, "head")
-        self.final_norm = Entry("model.norm.weight", (architecture.hidden,), "vector")
+        self.final_norm = self._norm(architecture.names.final_norm)
+        self.outer_summing: list[Entry] = []  # the embedding's norm, and the query of the last sums
+        if architecture.layers[0].summing:
+            query = Entry("model.attn_res.output_query", (architecture.hidden,), "vector")
+            self.outer_summing = [self._norm("model.embed_norm"), query]
 
     def outer(self) -> list[Entry]:
         """Everything outside the layers."""
-        return list(dict.fromkeys([self.embedding, self.final_norm, self.head]))
+        return list(
+            dict.fromkeys([self.embedding, self.final_norm, self.head, *self.outer_summing])
+        )
 
     def __iter__(self) -> Iterator[Entry]:
         yield from self.outer()
@@ -60,15 +80,19 @@ class Inventory:
             yield from self.mtp_parts(layer).values()
 
     def prefix(self, layer: int) -> str:
-        past = layer - len(self.architecture.layers)
-        apart = past >= 0 and self.architecture.mtp_apart
-        return f"mtp.layers.{past}" if apart else f"model.layers.{layer}"
+        """Of the layer's tensors, or with `Names.split_layers` of its mixer's."""
+        return self._prefix(layer, 0)
+
+    def mlp_prefix(self, layer: int) -> str:
+        return self._prefix(layer, self.architecture.names.split_layers)
 
     def layer_of(self, entry: Entry) -> int | None:
         """None for an entry outside the layers."""
         if entry.name.startswith("mtp."):
             return len(self.architecture.layers)
         found = re.match(r"model\.layers\.(\d+)\.", entry.name)
+        if found and self.architecture.names.split_layers:
+            return bisect.bisect(self.architecture.stored_numbers, int(found[1])) - 1
         return int(found[1]) if found else None
 
     def gain_offset(self, entry: Entry) -> float:
@@ -79,9 +103,10 @@ class Inventory:
 
     def mtp_parts(self, layer: int) -> dict[str, Entry]:
         """What an MTP layer has beyond an ordinary one, by short names."""
-        hidden, modules = self.architecture.hidden, _MTP_APART
-        if not self.architecture.mtp_apart:
-            modules = {short: f"{self.prefix(layer)}.{short}" for short in modules}
+        hidden, paths = self.architecture.hidden, [f"{self.prefix(layer)}.{p}" for p in _MTP_PARTS]
+        if self.architecture.mtp_apart:
+            paths = [f"mtp.{module}" for module in self.architecture.names.mtp]
+        modules = dict(zip(_MTP_PARTS, paths, strict=True))
         parts = {short: self._norm(module) for short, module in modules.items()}
         return parts | {"eh_proj": Entry(modules["eh_proj"], (hidden, 2 * hidden), "attention")}
 
@@ -94,11 +119,19 @@ class Inventory:
         }
 
     def norms(self, layer: int) -> list[Entry]:
-        """The one before the mixer, and the one before the MLP."""
-        second = (
-            "pre_feedforward" if self.architecture.layer(layer).post_norms else "post_attention"
+        """The one before the mixer, and the one before the MLP if there is one."""
+        before_mlp = self._norm(f"{self.mlp_prefix(layer)}.{self.architecture.names.norms[1]}")
+        return [
+            self.mixer_norms(layer)[0],
+            *[before_mlp] * self.architecture.layer(layer).mlp.exists,
+        ]
+
+    def mixer_norms(self, layer: int) -> list[Entry]:
+        """One for each input that the mixer takes apart from the others."""
+        names = (
+            self.architecture.layer(layer).mixer.input_norms or self.architecture.names.norms[:1]
         )
-        return [self._norm(f"{self.prefix(layer)}.{name}_layernorm") for name in ("input", second)]
+        return [self._norm(f"{self.prefix(layer)}.{name}") for name in names]
 
     def extra_norms(self, layer: int) -> dict[str, Entry]:
         """What `LayerSpec.post_norms` adds, by module."""
@@ -112,15 +145,19 @@ class Inventory:
         return {name: self._norm(f"{prefix}.{name}") for name in names} | {"layer_scalar": scalar}
 
     def small_tensors(self, layer: int) -> list[Entry]:
-        """All of a layer that is neither its mixer's nor a matrix of an MLP."""
+        """All of a layer that is neither its mixer's nor one of an MLP's own matrices."""
         return [*self.norms(layer), *self._beyond_norms(layer)]
 
     def mixer(self, layer: int) -> dict[str, Entry]:
         """The mixer's entries, by the names that it declares, such as `o_proj`."""
         spec = self.architecture.layer(layer).mixer
-        prefix = f"{self.prefix(layer)}.{spec.module}"
+        prefix = f"{self.prefix(layer)}.{self.architecture.names.mixer or spec.module}"
         return {
-            name: Entry(f"{prefix}.{name}", shape, "attention" if len(shape) == 2 else "vector")
+            name: Entry(
+                f"{prefix}.{name}",
+                shape,
+                "attention" if len(shape) == 2 and "." not in name else "vector",
+            )
             for name, shape in spec.tensors(self.architecture.hidden).items()
         }
 
@@ -139,7 +176,7 @@ class Inventory:
         """The MLP that every token runs: a dense layer's only one, or the shared experts."""
         mlp = self.architecture.layer(layer).mlp
         names = self.architecture.names
-        prefix = f"{self.prefix(layer)}.{names.block}"
+        prefix = f"{self.mlp_prefix(layer)}.{names.block}"
         if mlp.mixture and names.shared:
             prefix += f".{names.shared}"
         return self._mlp(prefix, mlp.dense_width, "mlp") if mlp.dense_width else None
@@ -194,23 +231,68 @@ class Inventory:
 
     def block(self, layer: int) -> str:
         """The module that holds the router and the experts."""
-        names = self.architecture.names
-        return f"{self.prefix(layer)}.{names.block}" if names.shared else self.prefix(layer)
+        names, prefix = self.architecture.names, self.mlp_prefix(layer)
+        return f"{prefix}.{names.block}" if names.shared else prefix
+
+    def latent(self, layer: int) -> list[Entry]:
+        """If the experts work in a latent space: the projections into it, and back."""
+        mixture, hidden = self.architecture.layer(layer).mlp.mixture, self.architecture.hidden
+        if not (mixture and mixture.latent):
+            return []
+        shapes = {"fc1": (mixture.latent, hidden), "fc2": (hidden, mixture.latent)}
+        return [Entry(f"{self.block(layer)}.{n}_latent_proj", s, "mlp") for n, s in shapes.items()]
+
+    def summing(self, layer: int) -> dict[str, Entry]:
+        """What `LayerSpec.summing` adds. `message_queries` has those of q, k, v and the MLP."""
+        spec, hidden, prefix = (
+            self.architecture.layer(layer),
+            self.architecture.hidden,
+            self.prefix(layer),
+        )
+        if not (summing := spec.summing):
+            return {}
+        tensors: dict[str, tuple[str, tuple[int, ...]]] = {
+            "mlp_query": (f"model.attn_res.mlp_queries.{layer}", (hidden,)),
+            "attn_sconv": (f"{prefix}.attn_sconv.weight", (hidden, 1, summing.taps)),
+            "mlp_sconv": (f"{prefix}.mlp_sconv.weight", (hidden, 1, summing.taps)),
+        }
+        if not summing.reads_embedding:
+            shape = (planes, hidden) if (planes := len(spec.mixer.input_norms)) > 1 else (hidden,)
+            tensors["attn_query"] = f"model.attn_res.attn_queries.{layer - 1}", shape
+        if rank := summing.gate_rank:
+            tensors["message_queries"] = f"{prefix}.message_queries", (4, hidden)
+            sides = {"down": (rank, 2 * hidden), "forget": (hidden, rank), "gain": (hidden, rank)}
+            for gate, part in itertools.product(("attn", "k", "v", "mlp"), sides):
+                key = f"controllers.{gate}.{part}_weight"
+                tensors[key] = f"{prefix}.{key}", sides[part]
+        return {key: Entry(name, shape, "vector") for key, (name, shape) in tensors.items()}
+
+    def _prefix(self, layer: int, half: int) -> str:
+        architecture = self.architecture
+        if (past := layer - len(architecture.layers)) < 0:
+            return f"model.layers.{architecture.stored_numbers[layer] + half}"
+        if architecture.mtp_apart:
+            return f"mtp.layers.{past * (1 + architecture.names.split_layers) + half}"
+        return f"model.layers.{layer}"
 
     def _beyond_norms(self, layer: int) -> Iterator[Entry]:
         yield from self.router(layer)
         yield from filter(None, [self.dense_gate(layer)])
         yield from self.expert_biases(layer)
         yield from self.extra_norms(layer).values()
+        yield from self.mixer_norms(layer)[1:]
+        yield from self.summing(layer).values()
+        yield from self.latent(layer)
 
     def _norm(self, module: str) -> Entry:
         return Entry(f"{module}.weight", (self.architecture.hidden,), "vector")
 
     def _mlp(self, prefix: str, width: int, role: Role) -> MlpEntries:
         gate, up, down = self.architecture.names.gate_up_down
-        hidden = self.architecture.hidden
+        architecture = self.architecture
+        hidden = architecture.expert_input if role == "expert" else architecture.hidden
+        inputs = (up,) if architecture.layers[0].mlp.activation == UNGATED else (gate, up)
         return MlpEntries(
-            Entry(f"{prefix}.{gate}", (width, hidden), role),
-            Entry(f"{prefix}.{up}", (width, hidden), role),
+            *(Entry(f"{prefix}.{name}", (width, hidden), role) for name in inputs),
             Entry(f"{prefix}.{down}", (hidden, width), role),
         )

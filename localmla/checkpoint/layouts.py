@@ -40,7 +40,7 @@ def presorted(entry: Entry, format_of: FormatOf) -> Layout:
 
 
 class MlpLayout(NamedTuple):
-    """A gated MLP as one run of bytes: the gate, the up and the down matrix."""
+    """An MLP as one run of bytes: the gate if it has one, the up and the down matrix."""
 
     gate_up: tuple[Layout, ...]  # the two stacked, or one layout for each
     down: Layout
@@ -82,7 +82,7 @@ def mlp_layouts(every: Sequence[MlpEntries], format_of: FormatOf) -> MlpLayouts:
     formats = [tuple(map(format_of, entries)) for entries in every]
     examples = dict(zip(formats, every, strict=True))
     layout_of = {
-        key: MlpLayout(joined(entries[:2], format_of), presorted(entries.down, format_of))
+        key: MlpLayout(joined(entries.gate_up, format_of), presorted(entries.down, format_of))
         for key, entries in examples.items()
     }
     distinct = sorted(set(layout_of.values()))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.adapter_config import AdapterConfig
+from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.folder import BY_TURNS, on_disk
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.multimodal import in_a_tower, unprefixed
@@ -78,9 +79,10 @@ def _open_adapter(folder: Path) -> Table:
 def _config_after(config: Settings, table: Table) -> Settings:
     """An adapter may add tokens, and trains a tied embedding and head apart."""
     values, tensors = dict(config.values), {unprefixed(name): table[name] for name in table}
-    if any(name.startswith(("model.embed_tokens.", "lm_head.")) for name in tensors):
+    embedding_name = parse_architecture(config).names.embedding
+    if any(name.startswith((f"{embedding_name}.", "lm_head.")) for name in tensors):
         values["tie_word_embeddings"] = False
-    if embedding := tensors.get("model.embed_tokens.weight"):
+    if embedding := tensors.get(f"{embedding_name}.weight"):
         values["vocab_size"] = math.prod(embedding.shape[:1])
     return Settings(values, config.origin)
 
@@ -141,14 +143,18 @@ class _Adapter:
             self.inventory.block(n): n for n in range(len(self.inventory.architecture.layers))
         }
         # Every version of PEFT has the axes of gpt-oss's stacks right.
-        interleaved = self.inventory.architecture.names.interleaved
-        transposed = self.config.transposed_stacks and not interleaved
+        names = self.inventory.architecture.names
+        transposed = self.config.transposed_stacks and not names.transposed
         for module in self._modules():
             owner = module.replace(".base_layer", "")
             block, _, kind = self._entry_name(owner).rpartition(".")
             experts = self.inventory.experts(layers[block]) if block in layers else []
             if not experts or kind not in ("experts", "input_linear", "output_linear"):
                 continue
+            if len(experts[0].gate_up) == 1:
+                raise ModelError(
+                    f"{owner} is a stack of experts with no gate. Merge it with PEFT first."
+                )
             width, hidden = experts[0].gate.shape
             turn = -1 if transposed else 1
             a_shape, b_shape = (self.table.shape(f"{module}.lora_{x}.weight") for x in "AB")
@@ -159,7 +165,7 @@ class _Adapter:
             rank = a.shape[0] // len(experts)
             scale = self.config.scale(f"{owner}.{parameter}", rank)
             stack = _Stack(a, b, rank, transposed)
-            halves = BY_TURNS if interleaved else (slice(width), slice(width, None))
+            halves = BY_TURNS if names.interleaved else (slice(width), slice(width, None))
             for number, expert in enumerate(experts):
                 parts = dict(zip(expert[:2], halves, strict=True))
                 for entry, rows in ({expert.down: slice(None)} if down else parts).items():

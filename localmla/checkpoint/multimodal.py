@@ -11,6 +11,7 @@ T = TypeVar("T")
 # By the outer config's `model_type`: the modules that text does not need.
 TOWERS = {
     "gemma4": ("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."),
+    "inkling2_loop": ("visual.", "vision_tower.", "mtp."),  # its drafter is of another kind
     "kimi_k25": ("vision_tower.", "mm_projector."),
     "qwen3_5": ("visual.",),
     "qwen3_5_moe": ("visual.",),
@@ -22,6 +23,9 @@ _TEXT_PREFIXES = {
     "language_model.": "",  # as published
     "model.language_model.": "model.",  # as transformers has them in memory
     "model.mtp.": "mtp.",
+    "model.llm.embed.": "model.embed_tokens.",  # these three are Inkling's
+    "model.llm.unembed.": "lm_head.",
+    "model.llm.": "model.",
 }
 # These describe the whole checkpoint, so the outer config's value wins.
 _OUTER_KEYS = ("quantization_config", "tie_word_embeddings")

@@ -66,6 +66,8 @@ class Rope:
         return 4 * self.width * context
 
 
+NO_ROPE = Rope(2, 1e4, False, Proportional(0))  # so that kernels need no case for it
+
 _ORIGINAL = "original_max_position_embeddings"
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 # A key that is not listed for its type is refused, since it may change the angles.

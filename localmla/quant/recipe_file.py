@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from localmla.checkpoint.config import MAX_LAYERS
+from localmla.checkpoint.families import MAX_LAYERS
 from localmla.errors import InputError
 from localmla.formats.format import GROUP_SIZES
 from localmla.quant.recipe import DEFAULT_SCHEME, ROLES, RULE_SCHEMES, SCHEMES, Recipe, Rule

@@ -17,6 +17,7 @@ from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.model.decoder import Decoder
+from localmla.engine.model.layer import ApartLayer
 from localmla.engine.model.loading import Loader
 from localmla.engine.model.matrices import load_mlps
 from localmla.engine.model.mixers.mixer import Cache
@@ -87,17 +88,17 @@ class LayerVisit:
         loader = Loader(walk.source, arena, arena, resident=0, offloaded=0)
         self.layer = loader.layer(number, walk.rope_tables)
         # With post-norms, the dense MLP's outputs and the experts' are kept apart.
-        sums = (2,) if self.layer.post_norms else ()
+        self._caches = [walk.new_cache(cache) for cache in self.layer.spec.mixer.caches]
+        sums = (2,) if isinstance(self.layer, ApartLayer) else ()
         self._mlp_outputs = walk.residual.new_zeros(*sums, *walk.residual.shape)
 
     def run_mixer(self, listen: Callable[[dict[str, Tensor]], None] | None = None) -> None:
         """For each chunk, `listen` gets what each of the mixer's matrices multiplies, by name."""
         walk, layer, spec = self.walk, self.layer, self.layer.spec.mixer
-        caches = [walk.new_cache(cache) for cache in spec.caches]
         for rows, batch in walk.chunks:
             residual = Residual(walk.residual[rows])
             inputs = layer.mixer.matrix_inputs(self.kernels, residual.read()) if listen else {}
-            inputs[spec.output] = layer.add_mixer(self.kernels, residual, caches, batch)
+            inputs[spec.output] = layer.add_mixer(self.kernels, residual, self._caches, batch)
             if listen:
                 listen(inputs)
         self._check_finite()
@@ -118,10 +119,12 @@ class LayerVisit:
         """Runs the MLP that every token takes, as `source` has it, and ends the layer."""
         if self.dense:
             self._run_mlps(source, [self.dense], range(1), None)
-        if self.layer.post_norms:
-            for rows, _ in self.walk.chunks:
+        if isinstance(self.layer, ApartLayer):
+            for rows, batch in self.walk.chunks:
                 parts = self._mlp_outputs[:, rows].contiguous()
-                self.layer.join_mlp(self.kernels, Residual(self.walk.residual[rows]), parts)
+                self.layer.join_mlp(
+                    self.kernels, Residual(self.walk.residual[rows]), parts, self._caches, batch
+                )
         else:
             self.walk.residual += self._mlp_outputs
         self._check_finite()
@@ -148,7 +151,7 @@ class LayerVisit:
         for rows, _ in self.walk.chunks:
             x = self.walk.residual[rows]
             picks = Routing(routing.experts[rows], routing.weights[rows]) if routing else None
-            if layer.post_norms:
+            if isinstance(layer, ApartLayer):
                 self._mlp_outputs[:, rows] += layer.mlp_parts(kernels, x, picks)
             else:
                 layer.add_mlp(kernels, _DeferredResidual(x, self._mlp_outputs[rows]), picks)

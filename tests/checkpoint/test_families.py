@@ -98,6 +98,17 @@ VARIANTS = {
     "dense gemma 4 with values of its own, and biases": tiny(
         "gemma-4-31b", attention_k_eq_v=False, attention_bias=True, sliding_window=70
     ),
+    "inkling": tiny("inkling-2-mini", num_hidden_layers=8),
+    "inkling with blocks of one layer, and other heads in its windows": tiny(
+        "inkling-2-mini",
+        swa_num_attention_heads=2,
+        swa_num_key_value_heads=1,
+        sliding_window_size=70,
+    ),
+    "nemotron": tiny("nemotron-3-nano"),
+    "nemotron with latent experts and a dense MLP": tiny(
+        "nemotron-3-super", hybrid_override_pattern="M-*EME", num_hidden_layers=6
+    ),
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.reference import ReferenceKernels
 from localmla.engine.kernels.weights import Routing
-from localmla.engine.model.decoder import _add_offloaded_mlp
+from localmla.engine.model.decoder import add_mlps
 from localmla.engine.model.loading import Loader
 from localmla.engine.model.residual import Residual
 from localmla.engine.offload.host import HostExperts
@@ -46,8 +46,10 @@ def check_first_layer(gpu, decoder, whole, offloader, tokens):
     x = torch.randn(tokens, 64, device=gpu.torch_device) * 0.1
     picks = x.new_tensor([[0, 2 + token % 2, 4] for token in range(tokens)], dtype=torch.int32)
     routing, actual, expected = Routing(picks, x.new_ones(tokens, 3) / 2), x.clone(), x.clone()
-    _add_offloaded_mlp(actual, gpu, decoder.layers[0], 0, routing, offloader)
-    whole.layers[0].add_mlp(ReferenceKernels(rounds=True), Residual(expected), routing)
+    add_mlps(gpu, decoder.visits[0], Residual(actual), routing, offloader, [], None)
+    add_mlps(
+        ReferenceKernels(rounds=True), whole.visits[0], Residual(expected), routing, None, [], None
+    )
     assert worst_row_error(actual, expected) < 0.03
 
 

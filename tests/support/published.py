@@ -85,6 +85,27 @@ def _gemma(heads: int, kv_heads: int, full_kv_heads: int) -> dict[str, Any]:
     }
 
 
+def _loop(start: int, end: int, rank: int) -> dict[str, Any]:
+    sizes = {"core_start": start, "core_end": end, "num_passes": 3, "gate_rank": rank}
+    return {**sizes, "is_varloop": False}
+
+
+def _nemotron(mamba_heads: int, experts: int, top_k: int, width: int) -> dict[str, Any]:
+    return {
+        **_grouped(32, 2, 128),
+        "mamba_num_heads": mamba_heads,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 128,
+        "n_groups": 8,
+        "conv_kernel": 4,
+        "layer_norm_epsilon": 1e-5,
+        "n_routed_experts": experts,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": width,
+        "moe_shared_expert_intermediate_size": 2 * width,
+    }
+
+
 _QWEN3_5_ROPE = {
     "rope_parameters": {
         "rope_type": "default",
@@ -232,14 +253,70 @@ SHAPES: dict[str, dict[str, Any]] = {
         **_body("gemma4_text", 60, 5376, 21504, 262144, 262144),
         **_gemma(32, 16, 4),
     },
+    "inkling-2-mini": {
+        **_body("inkling2_loop_text", 24, 2304, 1152, 201024, 1048576),
+        **_grouped(24, 8, 128),
+        **{f"swa_{key}": size for key, size in _grouped(24, 8, 128).items()},
+        "unpadded_vocab_size": 200058,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 8,
+        "route_scale": 8.0,
+        "d_rel": 16,
+        "rel_extent": 1024,
+        "sliding_window_size": 1024,
+        "sconv_kernel_size": 4,
+        "log_scaling_n_floor": 8192,
+        "log_scaling_alpha": 0.1,
+        "qk_l2_clip_threshold": 512**0.5,
+        "rel_l2_clip_threshold": 8.0,
+        "mlp_gate_softcap": 4.0,
+        "mlp_up_softcap": 25.0,
+        "final_logit_softcapping": 30.0,
+        "n_layers_per_attn_res_block": 6,
+        "loop_config": _loop(6, 18, 64),
+    },
+    "nemotron-3-nano": {
+        **_body("nemotron_h", 52, 2688, 1856, 131072, 262144),
+        **_nemotron(64, 128, 6, 1856),
+        "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+        "routed_scaling_factor": 2.5,
+    },
+    "nemotron-3-super": {
+        **_body("nemotron_h", 88, 4096, 2688, 131072, 262144),
+        **_nemotron(128, 512, 22, 2688),
+        "hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*EMEMEMEME",
+        "routed_scaling_factor": 5.0,
+        "moe_latent_size": 1024,
+    },
 }
 
 
 def cut(shape: str, layers: int) -> dict[str, Any]:
     """The first layers, of which at most one is dense, and at least one attends."""
-    config = {**SHAPES[shape], "num_hidden_layers": layers}
+    config = with_layers(SHAPES[shape], layers)
     if "first_k_dense_replace" in config:
         config["first_k_dense_replace"] = 1
+    return config
+
+
+def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """A shorter model that keeps each kind of layer, as far as so few can. A loop needs two."""
+    if layers == config["num_hidden_layers"]:
+        return dict(config)
+    config = {**config, "num_hidden_layers": layers}
     if "full_attention_interval" in config:
         config["full_attention_interval"] = min(config["full_attention_interval"], layers)
+    if config["model_type"] == "nemotron_h":
+        pairs = ["*E", "M" if layers > 2 else "ME", *["ME"] * layers][:layers]
+        config["hybrid_override_pattern"] = pattern = "".join(reversed(pairs))
+        config["num_hidden_layers"] = len(pattern)
+        config.pop("layers_block_type", None)
+    if "loop_config" in config:
+        config["num_hidden_layers"] = layers = max(layers, 2)
+        block = max(1, layers // 4)
+        kinds = ["hybrid_sliding" if (n + 1) % max(2, block) else "hybrid" for n in range(layers)]
+        config.update(n_layers_per_attn_res_block=block, layer_types=kinds)
+        end = min(3, layers) * block
+        config["loop_config"] = _loop(block, end, config["loop_config"]["gate_rank"])
+        config.pop("local_layer_ids", None)
     return config

@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support.published import SHAPES
+from tests.support.published import SHAPES, with_layers
 
 CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 TEMPLATE = (
@@ -36,12 +36,33 @@ _SMALL = {
     "linear_value_head_dim": 32,
     "global_head_dim": 64,
     "num_global_key_value_heads": 1,
+    "unpadded_vocab_size": 261,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 32,
+    "sliding_window_size": 9,
+    "rel_extent": 40,
+    "log_scaling_n_floor": 16,
+    "qk_l2_clip_threshold": 5.5,  # about half of the vectors are longer
+    "rel_l2_clip_threshold": 4.0,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "moe_shared_expert_intermediate_size": 64,
+    "moe_latent_size": 32,
 }
 
 
 def shrunk(config, **changes):
     """A published config with small sizes. Its rope, scales and router stay as they are."""
     small = {**config, **{key: size for key, size in _SMALL.items() if config.get(key)}}
+    if config["model_type"] == "nemotron_h" or "loop_config" in config:
+        layers = changes.pop("num_hidden_layers", _SMALL["num_hidden_layers"])
+        small = with_layers({**small, "num_hidden_layers": 0}, layers)
+    if "loop_config" in config:
+        small.update(vocab_size=264, intermediate_size=32)
+        small["loop_config"]["gate_rank"] = 16
     small["num_key_value_heads"] = 4 if "kv_lora_rank" in config else 2
     for key in ("n_routed_experts", "num_experts", "num_local_experts"):
         if config.get(key):
@@ -101,6 +122,8 @@ def _random_tensor(name, noise, family):
         return noise + 1
     if name.endswith("gate_up_proj_bias"):  # so that some values are clamped
         return noise * 4
+    if name.endswith((".query", "norm.scale")):  # Inkling's, which would vanish as a matrix's
+        return noise * 0.2 + 1 if name.endswith("scale") else noise
     if noise.ndim > 1:
         return noise * noise.shape[-1] ** -0.5
     centred = family.startswith(("qwen3_5", "qwen3_next")) and ".linear_attn." not in name

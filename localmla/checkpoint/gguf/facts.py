@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from localmla.checkpoint.config import MAX_LAYERS
+from localmla.checkpoint.families import MAX_LAYERS
 from localmla.checkpoint.gguf.header import TensorInfo
 from localmla.checkpoint.settings import Settings
 

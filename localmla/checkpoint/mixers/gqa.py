@@ -7,6 +7,7 @@ from typing import Literal
 from localmla.checkpoint.cache_specs import PagedSpec
 from localmla.checkpoint.mixers.spec import MAX_HEAD_WIDTH, MAX_HEADS, MixerSpec, Shape
 from localmla.checkpoint.rope import (
+    NO_ROPE,
     Rope,
     parse_proportional_rope,
     parse_rope,
@@ -88,6 +89,7 @@ class GroupedParser:
 
     qk_norm: QkNorm | None = None  # unless the config's `use_qk_norm` is false
     biased: Literal["qkv", "qkv and output"] | None = None  # what `attention_bias` means
+    has_rope: bool = True
     partial_rope: bool = False
     proportional_rope: bool = False
     multi_axis_rope: bool = False  # positions for images, whose axes all agree in text
@@ -123,6 +125,8 @@ class GroupedParser:
         )
 
     def _rope(self, config: Settings, head_width: int) -> Rope:
+        if not self.has_rope:
+            return NO_ROPE
         if self.proportional_rope and (rope := parse_proportional_rope(config, head_width)):
             return rope
         ignored = ("mrope_section", "mrope_interleaved") if self.multi_axis_rope else ()

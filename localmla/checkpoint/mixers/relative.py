@@ -74,6 +74,10 @@ class RelativeAttention(MixerSpec):
         return "wq_du", "gate_attn", "wr_du", "attn_sink_proj"
 
     @property
+    def input_norms(self) -> tuple[str, ...]:
+        return ("attn_norm",) if self.window else ("q_input_norm", "k_input_norm", "v_input_norm")
+
+    @property
     def caches(self) -> tuple[PagedSpec, StateSpec]:
         """The state is what four convolutions last read: keys, values, and the layer's outputs."""
         widths = self.kv_width, self.kv_width, self.hidden, self.hidden
@@ -82,7 +86,10 @@ class RelativeAttention(MixerSpec):
 
     @property
     def workspace_bytes_per_token(self) -> int:
-        return 6 * sum(self.parts) + 8 * self.parts[0] + 24 * self.kv_width
+        planes = 24  # the block sums of two passes, their mixes, and what gates make of those
+        return (
+            6 * sum(self.parts) + 8 * self.parts[0] + 24 * self.kv_width + 4 * planes * self.hidden
+        )
 
 
 def parse_relative(config: Settings, layers: int) -> list[RelativeAttention]:
@@ -101,6 +108,11 @@ def parse_relative(config: Settings, layers: int) -> list[RelativeAttention]:
     return [windowed if layer in local else full for layer in range(layers)]
 
 
+def taps_of(config: Settings) -> int:
+    key = "sconv_kernel_size" if "sconv_kernel_size" in config else "conv_kernel_size"
+    return config.whole(key, 4, least=2, most=MAX_TAPS)
+
+
 def _attention(config: Settings, prefix: str) -> RelativeAttention:
     """The keys of layers with a window have a prefix."""
     heads = config.whole(f"{prefix}num_attention_heads", 24, most=MAX_HEADS)
@@ -108,7 +120,6 @@ def _attention(config: Settings, prefix: str) -> RelativeAttention:
     if heads % kv_heads:
         config.refuse(f"{prefix}num_key_value_heads", f"a divisor of the {heads} heads")
     extent = config.whole("sliding_window_size" if prefix else "rel_extent", 1024, most=MAX_EXTENT)
-    taps = "sconv_kernel_size" if "sconv_kernel_size" in config else "conv_kernel_size"
     return RelativeAttention(
         hidden=config.whole("hidden_size"),
         heads=heads,
@@ -117,7 +128,7 @@ def _attention(config: Settings, prefix: str) -> RelativeAttention:
         relative_width=config.whole("d_rel", 16, most=MAX_RELATIVE_WIDTH),
         extent=extent,
         window=extent if prefix else None,
-        taps=config.whole(taps, 4, least=2, most=MAX_TAPS),
+        taps=taps_of(config),
         longest_key=config.number("qk_l2_clip_threshold", 512**0.5),
         longest_relative=config.number("rel_l2_clip_threshold", 8.0),
         log_gain=0.0 if prefix else config.number("log_scaling_alpha", 0.1, zero=True),

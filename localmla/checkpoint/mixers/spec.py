@@ -34,6 +34,11 @@ class MixerSpec(ABC):
         """What one visit to the layer remembers of a sequence."""
 
     @property
+    def input_norms(self) -> tuple[str, ...]:
+        """The modules of the norms before it, if it names them and not its family."""
+        return ()
+
+    @property
     def ropes(self) -> tuple[Rope, ...]:
         return ()
 

@@ -21,6 +21,7 @@ from localmla.formats.matrix import Matrix
 
 GROUPS = {"mxfp4": 32, "nvfp4": 16}  # the weights that share a scale
 _FACTOR, _DIVISOR = "weight_scale_2", "weight_global_scale"  # ModelOpt's, and compressed-tensors'
+_LARGEST, DENOMINATOR = "weight_amax", "outer_scale_denominator"  # Inkling's factor is their ratio
 _E4M3_NAN = 0x7F  # the bytes above it have a sign, which ggml's scales lack
 
 
@@ -32,10 +33,11 @@ class Parts(NamedTuple):
     scales: Stored
     factor: Stored | None = None
     divides: bool = False
+    denominator: Stored | None = None  # of the factor
 
     def found(self, entry: Entry, rows: slice = slice(None)) -> Found:
         format, columns = Format.of_blocks(self.element), entry.shape[1]
-        spans = spans_of(self.codes, self.scales, self.factor)
+        spans = spans_of(self.codes, self.scales, self.factor, self.denominator)
         found = Found(format, lambda: self._read(entry, rows), spans, kept=True)
         found = settle_blocks(entry, found)
         if found.format.quantized and columns % format.group:
@@ -56,6 +58,8 @@ class Parts(NamedTuple):
                 raise damaged(entry.name, "has a NaN or negative scale")
             scales = functional.pad(scales, (0, torch.float32.itemsize))
             factor = self.factor.read(...).double()
+            if self.denominator:
+                factor = factor / self.denominator.read(...).double()
             row_factors(scales).copy_(1 / factor if self.divides else factor)
         return Matrix(nibbles.in_halves(codes, group).view(torch.int32), scales, format)
 
@@ -73,6 +77,10 @@ def claim(table: Table, name: str, shape: Shape) -> Parts:
     scales_name = table.scales_of(name) or f"{name}.weight_scale"
     divides = codes_name.endswith("_packed")
     factor_name = f"{name}.{_DIVISOR if divides else _FACTOR}"
+    denominator = None
+    if f"{name}.{_LARGEST}" in table:
+        factor_name = f"{name}.{_LARGEST}"
+        denominator = table.claim(f"{name}.weight_{DENOMINATOR}", (1,))
     element = "nvfp4" if table.dtype(scales_name) == E4M3 or factor_name in table else "mxfp4"
     group = GROUPS[element]
     if columns % group:
@@ -85,7 +93,7 @@ def claim(table: Table, name: str, shape: Shape) -> Parts:
     if element == "mxfp4":
         return Parts(element, codes, scales)
     factor = table.claim(factor_name, table.shape(factor_name) and (1,), (*FLOATS, "float64"))
-    return Parts(element, codes, scales, factor, divides)
+    return Parts(element, codes, scales, factor, divides, denominator)
 
 
 def _codes_name(table: Table, name: str) -> str:

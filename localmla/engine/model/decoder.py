@@ -12,9 +12,9 @@ from localmla.checkpoint.architecture import Architecture
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Norm, Routing
-from localmla.engine.model.layer import Layer
+from localmla.engine.model.layer import ApartLayer, Layer
 from localmla.engine.model.mixers.mixer import Cache
-from localmla.engine.model.residual import Residual
+from localmla.engine.model.residual import BlockSums, Residual
 from localmla.engine.model.rope import RopeTables
 from localmla.formats.matrix import Matrix
 
@@ -37,6 +37,13 @@ class Visit(NamedTuple):
     caches: slice  # of the flat list that `Architecture.cache_specs` describes
 
 
+class OuterSumming(NamedTuple):
+    """What a model whose residual is a list of block sums has outside its layers."""
+
+    embedding_norm: Norm
+    query: Tensor  # [1, hidden], of the last sums
+
+
 @dataclass(frozen=True)
 class Decoder:
     architecture: Architecture
@@ -45,6 +52,7 @@ class Decoder:
     final_norm: Norm  # with the logits' scale folded in
     head: Matrix
     rope_tables: RopeTables
+    summing: OuterSumming | None = None
 
     @cached_property
     def visits(self) -> tuple[Visit, ...]:
@@ -63,34 +71,46 @@ class Decoder:
     @property
     def distinct_visits(self) -> list[int]:
         """The first visit to each kind of layer. Between them they launch every kernel."""
+        if self.summing:  # what a layer launches then depends on the visits before it
+            return list(range(len(self.visits)))
         numbered = reversed(list(enumerate(self.visits)))
         return sorted({visit.layer.kind: index for index, visit in numbered}.values())
 
     def embed(self, kernels: Kernels, tokens: Tensor) -> Tensor:
-        """The residual stream before the first layer, `[tokens, hidden]`."""
         return kernels.embed(self.embedding, tokens, self.architecture.embedding_scale)
+
+    def start(self, kernels: Kernels, tokens: Tensor) -> Residual:
+        """The residual stream before the first layer."""
+        x = self.embed(kernels, tokens)
+        if self.summing:
+            return BlockSums(kernels.normalize(x, self.summing.embedding_norm))
+        return Residual(x)
+
+    def end(self, kernels: Kernels, residual: Residual) -> Tensor:
+        """What `logits` takes, `[tokens, hidden]`."""
+        if self.summing and isinstance(residual, BlockSums):
+            return kernels.mix_sums(residual.sums, self.summing.query)[0]
+        return residual.read()
 
     def run_layers(
         self,
         kernels: Kernels,
-        x: Tensor,
+        residual: Residual,
         batch: Batch,
         caches: Sequence[Cache],
         visits: Iterable[int],
         on_routing: Callable[[Routing, Batch], Routing],
         offloader: Offloader | None,
     ) -> None:
-        """Takes the residual stream `x` through some of `self.visits`, in place."""
-        residual = Residual(x)
+        """Takes the residual stream through some of `self.visits`, in place."""
         for index in visits:
-            number, layer, cache_range = self.visits[index]
-            layer.add_mixer(kernels, residual, caches[cache_range], batch)
+            visit = self.visits[index]
+            layer = visit.layer
+            layer.add_mixer(kernels, residual, caches[visit.caches], batch)
             if routing := layer.route(kernels, residual, batch):
                 routing = on_routing(routing, batch)
-            if offloader and routing:
-                residual.add(_add_offloaded_mlp, kernels, layer, number, routing, offloader)
-            else:
-                layer.add_mlp(kernels, residual, routing)
+            if layer.spec.mlp.exists:
+                add_mlps(kernels, visit, residual, routing, offloader, caches[visit.caches], batch)
 
     def logits(self, kernels: Kernels, x: Tensor) -> Tensor:
         logits = kernels.project(x, self.head, self.final_norm)
@@ -99,14 +119,26 @@ class Decoder:
         return logits
 
 
-def _add_offloaded_mlp(
-    x: Tensor, kernels: Kernels, layer: Layer, number: int, routing: Routing, offloader: Offloader
+def add_mlps(
+    kernels: Kernels,
+    visit: Visit,
+    residual: Residual,
+    routing: Routing | None,
+    offloader: Offloader | None,
+    caches: Sequence[Cache],
+    batch: Batch,
 ) -> None:
-    own = offloader.start(number, x, routing)
-    if layer.post_norms:
-        parts = layer.mlp_parts(kernels, x, own)
-        offloader.finish(number, parts[1])
-        layer.join_mlp(kernels, Residual(x), parts)
+    """The second half of a visit, with the experts that `offloader` serves."""
+    number, layer, _ = visit
+    x, offloader = layer.expert_input(kernels, residual), offloader if routing else None
+    if offloader and routing:
+        routing = offloader.start(number, x, routing)
+    if isinstance(layer, ApartLayer):
+        parts = layer.mlp_parts(kernels, x, routing)
+        if offloader:
+            offloader.finish(number, parts[1])
+        layer.join_mlp(kernels, residual, parts, caches, batch)
     else:
-        kernels.add_feed_forward(x, layer.feed_forward, own)
-        offloader.finish(number, x)
+        layer.add_mlp(kernels, residual, routing)
+        if offloader:
+            offloader.finish(number, x)

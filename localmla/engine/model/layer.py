@@ -1,8 +1,8 @@
 """One layer: a token mixer, then an MLP. Inference, calibration and `eval` all run this code."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,66 +13,130 @@ from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import FeedForward, Mlps, Norm, PostNorms, Router, Routing
 from localmla.engine.model.mixers.mixer import Cache, Mixer
 from localmla.engine.model.residual import Residual
-
-
-class LayerPostNorms(NamedTuple):
-    mixer: PostNorms
-    mlp: PostNorms
+from localmla.formats.matrix import Matrix
 
 
 @dataclass(frozen=True)
 class Layer:
+    """Its kernels add each result straight to the residual."""
+
     spec: LayerSpec
     mixer: Mixer
     router: Router | None
     feed_forward: FeedForward
     offloaded: Mlps | None  # the experts in RAM, when the rest of the layer is on a GPU
     kind: Hashable  # layers of one kind launch the same kernels
-    router_norm: Norm
-    post_norms: LayerPostNorms | None
+    router_norm: Norm | None
 
     @property
     def device(self) -> torch.device:
         return self.mixer.output.codes.device
 
+    def mixer_input(self, kernels: Kernels, residual: Residual) -> Tensor:
+        return residual.read()
+
     def add_mixer(
         self, kernels: Kernels, residual: Residual, caches: Sequence[Cache], batch: Batch
     ) -> Tensor:
         """Returns the input of the mixer's output matrix, which calibration needs."""
-        mixer, scale = self.mixer, self.spec.residual_scale
-        mixed = mixer(kernels, residual.read(), caches, batch)
-        if self.post_norms:
-            output = kernels.project(mixed, mixer.output, None)
-            if mixer.output_bias is not None:
-                kernels.add_bias(output, mixer.output_bias, 1.0)
-            residual.add(kernels.add_normed, [output], self.post_norms.mixer)
-        else:
-            residual.add(_add_output, kernels, mixer, mixed, scale)
+        mixed = self.mixer(kernels, self.mixer_input(kernels, residual), caches, batch)
+        self._join_mixer(kernels, residual, mixed, caches, batch)
         return mixed
 
     def route(self, kernels: Kernels, residual: Residual, batch: Batch) -> Routing | None:
         if not self.router:
             return None
+        assert self.router_norm
         return kernels.route(residual.read(), self.router_norm, self.router, batch)
+
+    def expert_input(self, kernels: Kernels, residual: Residual) -> Tensor:
+        """What `feed_forward` reads, and so do experts that are held elsewhere."""
+        return residual.read()
 
     def add_mlp(self, kernels: Kernels, residual: Residual, routing: Routing | None) -> None:
         """Adds the MLPs that `feed_forward` holds, and leaves out experts that are elsewhere."""
-        if self.post_norms:
-            self.join_mlp(kernels, residual, self.mlp_parts(kernels, residual.read(), routing))
-        else:
-            residual.add(kernels.add_feed_forward, self.feed_forward, routing)
+        residual.add(kernels.add_feed_forward, self.feed_forward, routing)
+
+    def _join_mixer(
+        self,
+        kernels: Kernels,
+        residual: Residual,
+        mixed: Tensor,
+        caches: Sequence[Cache],
+        batch: Batch,
+    ) -> None:
+        mixer, scale = self.mixer, self.spec.residual_scale
+        residual.add(kernels.add_projection, mixed, mixer.output, scale)
+        if mixer.output_bias is not None:
+            residual.add(kernels.add_bias, mixer.output_bias, scale)
+
+
+@dataclass(frozen=True)
+class ApartLayer(Layer, ABC):
+    """Its MLPs' results wait apart until those from elsewhere have come. It needs no `add_mlp`."""
 
     def mlp_parts(self, kernels: Kernels, x: Tensor, routing: Routing | None) -> Tensor:
-        """With post-norms, the results wait apart until the experts from elsewhere have joined."""
         return kernels.feed_forward(x, self.feed_forward, routing)
 
-    def join_mlp(self, kernels: Kernels, residual: Residual, parts: Tensor) -> None:
-        assert self.post_norms
+    @abstractmethod
+    def join_mlp(
+        self,
+        kernels: Kernels,
+        residual: Residual,
+        parts: Tensor,
+        caches: Sequence[Cache],
+        batch: Batch,
+    ) -> None: ...
+
+
+@dataclass(frozen=True)
+class PostNormLayer(ApartLayer):
+    after_mixer: PostNorms
+    after_mlp: PostNorms
+
+    def join_mlp(
+        self,
+        kernels: Kernels,
+        residual: Residual,
+        parts: Tensor,
+        caches: Sequence[Cache],
+        batch: Batch,
+    ) -> None:
         outputs = parts.unbind() if self.router else [parts[0]]
-        residual.add(kernels.add_normed, outputs, self.post_norms.mlp)
+        residual.add(kernels.add_normed, outputs, self.after_mlp)
+
+    def _join_mixer(
+        self,
+        kernels: Kernels,
+        residual: Residual,
+        mixed: Tensor,
+        caches: Sequence[Cache],
+        batch: Batch,
+    ) -> None:
+        output = kernels.project(mixed, self.mixer.output, None)
+        if self.mixer.output_bias is not None:
+            kernels.add_bias(output, self.mixer.output_bias, 1.0)
+        residual.add(kernels.add_normed, [output], self.after_mixer)
 
 
-def _add_output(x: Tensor, kernels: Kernels, mixer: Mixer, mixed: Tensor, scale: float) -> None:
-    kernels.add_projection(x, mixed, mixer.output, scale)
-    if mixer.output_bias is not None:
-        kernels.add_bias(x, mixer.output_bias, scale)
+@dataclass(frozen=True)
+class LatentLayer(ApartLayer):
+    """`feed_forward` has only the routed experts, which work between two projections."""
+
+    shared: FeedForward
+    to_latent: Matrix
+    from_latent: Matrix
+
+    def expert_input(self, kernels: Kernels, residual: Residual) -> Tensor:
+        return kernels.project(residual.read(), self.to_latent, self.shared.norm)
+
+    def join_mlp(
+        self,
+        kernels: Kernels,
+        residual: Residual,
+        parts: Tensor,
+        caches: Sequence[Cache],
+        batch: Batch,
+    ) -> None:
+        residual.add(kernels.add_feed_forward, self.shared, None)
+        residual.add(kernels.add_projection, parts[1], self.from_latent, 1.0)

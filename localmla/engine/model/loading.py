@@ -14,12 +14,13 @@ from localmla.checkpoint.layouts import mlp_layouts
 from localmla.checkpoint.reader import WeightSource
 from localmla.checkpoint.rope import Rope
 from localmla.engine.kernels.weights import ExpertBiases, FeedForward, Mlps, Norm, PostNorms, Router
-from localmla.engine.model.decoder import Decoder
-from localmla.engine.model.layer import Layer, LayerPostNorms
+from localmla.engine.model.decoder import Decoder, OuterSumming
+from localmla.engine.model.layer import LatentLayer, Layer, PostNormLayer
 from localmla.engine.model.matrices import load_joined, load_matrix, load_mlps, load_presorted
 from localmla.engine.model.mixers.table import MIXERS
 from localmla.engine.model.mtp import MtpLayer
 from localmla.engine.model.rope import RopeTables
+from localmla.engine.model.summed_layer import SummedLayer, sublayers
 from localmla.formats.matrix import Matrix, Projection
 from localmla.platform.allocation import Arena
 
@@ -67,7 +68,13 @@ class Loader:
         head = embedding if architecture.tied_head else self._matrix(inventory.head)
         scaled = self._vector(inventory.final_norm) * architecture.logit_scale
         final_norm = Norm(scaled, architecture.norm_eps)
-        return Decoder(architecture, embedding, (), final_norm, head, RopeTables(0))
+        summing = None
+        if inventory.outer_summing:
+            norm, query = inventory.outer_summing
+            summing = OuterSumming(
+                self._norm(norm, architecture.norm_eps), self._vector(query)[None]
+            )
+        return Decoder(architecture, embedding, (), final_norm, head, RopeTables(0), summing)
 
     def layer(self, number: int, rope_tables: RopeTables) -> Layer:
         if self.front and number < self.front[1]:
@@ -79,7 +86,7 @@ class Loader:
         mixer = MIXERS[type(spec.mixer)](spec.mixer, _MixerWeights(self, number, rope_tables))
         router = self._router(number, mixture) if mixture else None
         block = self._feed_forward(number, experts)
-        return Layer(
+        layer = Layer(
             spec=spec,
             mixer=mixer,
             router=router,
@@ -87,8 +94,8 @@ class Loader:
             offloaded=self._mlps(experts, offloaded, self.ram) if offloaded else None,
             kind=self._kind(number),
             router_norm=self._router_norm(number) or block.norm,
-            post_norms=self._post_norms(number) if spec.post_norms else None,
         )
+        return self._with_its_joins(layer, number)
 
     def mtp_layer(self, decoder: Decoder) -> MtpLayer:
         """The first of the source's MTP layers, which shares the decoder's rope tables."""
@@ -102,11 +109,28 @@ class Loader:
             final_norm=self._norm(parts["shared_head.norm"], eps),
         )
 
+    def _with_its_joins(self, layer: Layer, number: int) -> Layer:
+        """As the subclass that its spec asks for, if any."""
+        spec, fields = layer.spec, dict(vars(layer))
+        if spec.post_norms:
+            after_mixer, after_mlp = self._post_norms(number)
+            return PostNormLayer(**fields, after_mixer=after_mixer, after_mlp=after_mlp)
+        if spec.summing:
+            tensors = {key: self._vector(e) for key, e in self.inventory.summing(number).items()}
+            mixer, mlp = sublayers(tensors, spec.norm_eps)
+            return SummedLayer(**fields, summing=spec.summing, around_mixer=mixer, around_mlp=mlp)
+        if entries := self.inventory.latent(number):
+            fields["feed_forward"] = dataclasses.replace(layer.feed_forward, norm=None, dense=None)
+            shared = dataclasses.replace(layer.feed_forward, experts=None)
+            into, back = map(self._matrix, entries)
+            return LatentLayer(**fields, shared=shared, to_latent=into, from_latent=back)
+        return layer
+
     def _kind(self, number: int) -> Hashable:
         """A layer's spec and its matrices' formats decide which kernels it launches."""
         inventory, format_of = self.inventory, self.source.format
         entries = [*inventory.mixer(number).values(), *inventory.router(number)]
-        entries += inventory.dense_mlp(number) or ()
+        entries += *(inventory.dense_mlp(number) or ()), *inventory.latent(number)
         formats = tuple(format_of(entry) for entry in entries if entry.role != "vector")
         experts = mlp_layouts(inventory.experts(number), format_of).distinct
         return self.architecture.layer(number), formats, experts
@@ -115,7 +139,7 @@ class Loader:
         spec, inventory = self.architecture.layer(number), self.inventory
         dense, gate = inventory.dense_mlp(number), inventory.dense_gate(number)
         held = range(len(experts))[: self.resident]
-        norm = self._norm(inventory.norms(number)[1], spec.norm_eps)
+        norm = self._norm(inventory.norms(number)[1], spec.norm_eps) if spec.mlp.exists else None
         for_experts = inventory.extra_norms(number).get("pre_feedforward_layernorm_2")
         return FeedForward(
             self._norm(for_experts, spec.norm_eps) if for_experts else norm,
@@ -150,7 +174,7 @@ class Loader:
         gains = self._vector(scale) * self.architecture.hidden**-0.5
         return Norm(gains, self.architecture.layer(number).norm_eps)
 
-    def _post_norms(self, number: int) -> LayerPostNorms:
+    def _post_norms(self, number: int) -> tuple[PostNorms, PostNorms]:
         spec, entries = self.architecture.layer(number), self.inventory.extra_norms(number)
 
         def norm(name: str) -> Norm:
@@ -159,7 +183,7 @@ class Loader:
         parts = [f"feedforward_layernorm_{part}" for part in (1, 2) if spec.mlp.mixture]
         scale = float(self.source.vector(entries["layer_scalar"]))
         after_mlp = PostNorms(norm("feedforward_layernorm"), tuple(map(norm, parts)), scale)
-        return LayerPostNorms(PostNorms(norm("attention_layernorm")), after_mlp)
+        return PostNorms(norm("attention_layernorm")), after_mlp
 
     def _mlps(self, every: list[MlpEntries], held: range, arena: Arena) -> Mlps:
         return load_mlps(self.source, every, held, arena, self.main.device)
@@ -186,8 +210,11 @@ class _MixerWeights:
         self._entries = loader.inventory.mixer(number)
         self._eps = loader.architecture.layer(number).norm_eps
 
-    def input_norm(self) -> Norm:
-        return self._loader._norm(self._loader.inventory.norms(self._number)[0], self._eps)
+    def input_norm(self, part: int = 0) -> Norm:
+        return self._loader._norm(self._loader.inventory.mixer_norms(self._number)[part], self._eps)
+
+    def weightless_norm(self, width: int) -> Norm:
+        return Norm(self._loader._floats(torch.ones(width)), self._eps)
 
     def matrix(self, name: str) -> Matrix:
         return self._loader._matrix(self._entries[name])

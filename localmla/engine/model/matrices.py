@@ -55,9 +55,9 @@ def load_mlps(
 
 def fill_mlp(source: WeightSource, mlps: Mlps, number: int, entries: MlpEntries) -> None:
     gate_up, down = mlps.matrices(number)
-    _fill(source, gate_up, entries[:2])
-    if (order := _fill(source, down, entries[2:])) is not None:
-        for first in (0, mlps.width):
+    _fill(source, gate_up, entries.gate_up)
+    if (order := _fill(source, down, [entries.down])) is not None:
+        for first in range(0, gate_up.rows, mlps.width):
             sort_rows(gate_up, first, order)
 
 

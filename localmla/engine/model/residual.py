@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
+import torch
 from torch import Tensor
 
 P = ParamSpec("P")
@@ -26,3 +27,27 @@ class Residual:
         So `kernel` is given a tensor that holds the sublayer's input, and adds the output to it.
         """
         kernel(self.x, *args, **kwargs)
+
+    def to(self, device: torch.device) -> "Residual":
+        return Residual(self.x.to(device))
+
+
+class BlockSums(Residual):
+    """The embedding, and a sum for each block of layers. `x` is the mix that an MLP reads."""
+
+    def __init__(self, embedding: Tensor) -> None:
+        super().__init__(embedding)
+        self.sums = [embedding]
+        self.previous: list[Tensor] = []  # the loop's sums, as the pass before this one left them
+
+    def open(self, block: int) -> None:
+        """Coming back to a block starts another pass, from the sums before that block."""
+        if len(self.sums) > block:
+            self.sums, self.previous = self.sums[:block], self.sums[block:]
+
+    def to(self, device: torch.device) -> "BlockSums":
+        moved = BlockSums(self.x.to(device))
+        moved.sums, moved.previous = (
+            [s.to(device) for s in both] for both in (self.sums, self.previous)
+        )
+        return moved

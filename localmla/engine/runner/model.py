@@ -69,16 +69,18 @@ class Model:
             picks.append(routing.experts)
             return routing
 
-        x, caches = self.decoder.embed(self.kernels, tokens), self.storage.caches
+        residual, caches = self.decoder.start(self.kernels, tokens), self.storage.caches
         for kernels, device, visits in stages or self.stages:
             is_elsewhere, there = device != self.device, batch
             if is_elsewhere:
-                x = x.to(device)
+                residual = residual.to(device)
                 there = batch.to(device)
-            self.decoder.run_layers(kernels, x, there, caches, visits, note_routing, offloader)
+            self.decoder.run_layers(
+                kernels, residual, there, caches, visits, note_routing, offloader
+            )
             if is_elsewhere:
-                x = x.to(self.device)
-        return Activations(batch, x, picks)
+                residual = residual.to(self.device)
+        return Activations(batch, self.decoder.end(self.kernels, residual), picks)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.decoder.logits(self.kernels, hidden)

@@ -13,6 +13,7 @@ from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Norm
 from localmla.engine.model.decoder import Decoder, Offloader
 from localmla.engine.model.mtp import MtpLayer
+from localmla.engine.model.residual import Residual
 from localmla.engine.planning.plan import MAX_VERIFIED_TOKENS, Plan
 from localmla.platform.allocation import threadless
 
@@ -57,7 +58,9 @@ class MtpHead:
         decoder, kernels = self._decoder, self._kernels
         x = self._input(following, self._hidden.index_select(0, _places(batch, 0)))
         offloader = self._offloader if offloads else None
-        decoder.run_layers(kernels, x, batch, self._caches, [0], lambda picks, _: picks, offloader)
+        decoder.run_layers(
+            kernels, Residual(x), batch, self._caches, [0], lambda picks, _: picks, offloader
+        )
         self._keep(_places(batch, 1), _normalized(x, decoder.final_norm))
         return decoder.logits(kernels, x)
 

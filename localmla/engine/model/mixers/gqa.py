@@ -9,7 +9,7 @@ from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import normalize
-from localmla.engine.kernels.weights import GroupedHeads, Norm
+from localmla.engine.kernels.weights import GroupedHeads
 from localmla.engine.model.mixers.mixer import Cache, MixerWeights
 
 
@@ -25,7 +25,7 @@ class GroupedMixer:
             key_norm=weights.norm("k_norm.weight") if spec.qk_norm else None,
             bias=weights.vector(*biases) if spec.qkv_bias else None,
             sinks=weights.vector("sinks") if spec.sinks else None,
-            value_norm=_weightless(self.norm, spec.head_width) if spec.value_norm else None,
+            value_norm=weights.weightless_norm(spec.head_width) if spec.value_norm else None,
         )
         self.output = weights.matrix("o_proj")
         self.output_bias = weights.vector("o_proj.bias") if spec.output_bias else None
@@ -40,7 +40,3 @@ class GroupedMixer:
 
     def matrix_inputs(self, kernels: Kernels, x: Tensor) -> dict[str, Tensor]:
         return dict.fromkeys(self.heads.spec.inputs, normalize(x, self.norm))
-
-
-def _weightless(like: Norm, width: int) -> Norm:
-    return Norm(like.weight.new_ones(width), like.eps)

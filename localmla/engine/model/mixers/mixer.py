@@ -34,7 +34,10 @@ class Mixer(Protocol):
 class MixerWeights(Protocol):
     """Loads one layer's tensors onto its device, by the names that the mixer's spec declares."""
 
-    def input_norm(self) -> Norm: ...
+    def input_norm(self, part: int = 0) -> Norm:
+        """`part` counts the spec's `input_norms`."""
+
+    def weightless_norm(self, width: int) -> Norm: ...
 
     def matrix(self, name: str) -> Matrix: ...
 

@@ -5,15 +5,21 @@ from typing import Any
 
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.engine.model.mixers.delta import DeltaMixer
 from localmla.engine.model.mixers.gqa import GroupedMixer
+from localmla.engine.model.mixers.mamba import MambaMixer
 from localmla.engine.model.mixers.mixer import Mixer, MixerWeights
 from localmla.engine.model.mixers.mla import LatentMixer
+from localmla.engine.model.mixers.relative import RelativeMixer
 
 MIXERS: dict[type[MixerSpec], Callable[[Any, MixerWeights], Mixer]] = {
     GatedDelta: DeltaMixer,
     GroupedAttention: GroupedMixer,
     LatentAttention: LatentMixer,
+    Mamba: MambaMixer,
+    RelativeAttention: RelativeMixer,
 }
