@@ -13,7 +13,7 @@ from tests.checkpoint.test_gguf_metadata import fixture, same_weights, weights_i
 from tests.support.cli import localmla_here
 from tests.support.compare import error
 from tests.support.gguf_cases import CASES, FIXTURES
-from tests.support.gguf_files import Contents, Raw, random_model
+from tests.support.gguf_files import Contents, Raw, byte_tokenizer
 from tests.support.sources import entries_of, weights_of, write_folder
 
 STRAY = Raw.of(torch.ones(4))
@@ -68,8 +68,7 @@ def ollamas_gemma(sound):
     ],
 )
 def test_ollamas_files_are_the_same_models(name, rewritten, rule, apps):
-    lent = {k: v for k, v in random_model(width=64).metadata.items() if k.startswith("tokenizer.")}
-    blob = apps.ollama("theirs/1b", rewritten(fixture(name).changed(lent)))
+    blob = apps.ollama("theirs/1b", rewritten(fixture(name).changed(byte_tokenizer())))
     assert read_architecture(blob) == read_architecture(FIXTURES / f"{name}.gguf")
     assert same_weights(weights_in(blob), weights_in(FIXTURES / f"{name}.gguf"))
     assert GgufVocabulary(open_gguf(blob).header.metadata).rule is PRE_TOKENIZERS[rule]

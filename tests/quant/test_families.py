@@ -1,5 +1,7 @@
 """Qwen3.5, Qwen3-Next, gpt-oss and Gemma 4 through the commands that make and measure a model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -11,7 +13,7 @@ from tests.support import tiny
 from tests.support.cli import localmla_here
 from tests.support.compare import divergence, typical_error
 from tests.support.exporting import TOKENS, exported, fp32_logits
-from tests.support.gguf_files import Contents, random_model
+from tests.support.gguf_files import Contents, byte_tokenizer
 from tests.support.gguf_shapes import write_random_gguf
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.published import SHAPES
@@ -23,6 +25,12 @@ TEXT = "".join(f"Line {n}: the ferry leaves at {n * 7 % 24}, for {n} minutes.\n"
 
 def here(*arguments):
     return localmla_here(*arguments, "--json").json()
+
+
+def random_file(shape, folder):
+    bulk = "mxfp4" if "oss" in shape else "q4_0"
+    file = write_random_gguf(tiny.tiny(shape), folder / "model.gguf", bulk)
+    return Contents.read(file).changed(byte_tokenizer()).write(file)
 
 
 @pytest.mark.parametrize("shape", MIXTURES)
@@ -88,11 +96,7 @@ def test_the_mtp_layer_is_written_and_left_out_of_an_export(tmp_path):
 
 @pytest.mark.parametrize("shape", [*MIXTURES, "qwen3.8-27b", "gemma-4-31b"])
 def test_a_gguf_file_becomes_a_folder_and_an_export_with_its_logits(shape, tmp_path):
-    bulk = "mxfp4" if "oss" in shape else "q4_0"
-    file = write_random_gguf(tiny.tiny(shape), tmp_path / "model.gguf", bulk)
-    lent = {k: v for k, v in random_model(width=64).metadata.items() if k.startswith("tokenizer.")}
-    Contents.read(file).changed(lent).write(file)
-    ours = fp32_logits(file)
+    ours = fp32_logits(file := random_file(shape, tmp_path))
     result = localmla_here("quantize", file, "--out", tmp_path / "folder")
     assert "again" not in result.err and "as floats" not in result.err
     assert typical_error(fp32_logits(tmp_path / "folder"), ours) < 1e-3
@@ -109,3 +113,14 @@ def test_a_gguf_file_becomes_a_folder_and_an_export_with_its_logits(shape, tmp_p
     )
     assert not any(report.values())
     assert typical_error(tiny.logits_of(theirs, TOKENS), ours) < 0.05
+
+
+def test_gpt_oss_as_it_is_published_keeps_its_mxfp4(tmp_path, monkeypatch):
+    published = exported(random_file("gpt-oss-20b", tmp_path))
+    with Hub(published, tmp_path / "hf") as hub:
+        hub.serve_this_process(monkeypatch)
+        planned, pulled = here("plan", REPOSITORY, "--device", "cpu"), here("pull", REPOSITORY)
+    assert pulled["scheme"] == "mxfp4" and here("pull", REPOSITORY) == pulled
+    for name in (REPOSITORY, pulled["name"]):
+        assert here("plan", name, "--device", "cpu")["weight_bytes"] == planned["weight_bytes"]
+    assert typical_error(fp32_logits(Path(pulled["path"])), fp32_logits(published)) < 0.02

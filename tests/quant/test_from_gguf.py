@@ -12,7 +12,7 @@ from localmla.checkpoint.reader import Checkpoint
 from tests.support.cli import localmla_here
 from tests.support.compare import error, typical_error
 from tests.support.exporting import exported
-from tests.support.gguf_files import Contents, Raw, random_model
+from tests.support.gguf_files import Contents, Raw, byte_tokenizer, random_model
 from tests.support.sources import FIXTURES
 from tests.support.tiny import change_json, logits_of
 
@@ -90,8 +90,7 @@ def test_an_unknown_tokenizer_is_refused_before_any_work(command, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3-moe-nvfp4", "deepseek-v2"])
 def test_transformers_runs_the_export(name, tmp_path):
     """These files have no vocabulary, and borrow one."""
-    lent = {k: v for k, v in random_model(width=64).metadata.items() if k.startswith("tokenizer.")}
-    contents = Contents.read(FIXTURES.parent / f"gguf/{name}.gguf").changed(lent)
+    contents = Contents.read(FIXTURES.parent / f"gguf/{name}.gguf").changed(byte_tokenizer())
     file = contents.write(tmp_path / "model.gguf")
     out, ours = exported(file), Encoder(file)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)

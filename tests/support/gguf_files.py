@@ -117,7 +117,7 @@ def random_model(element_of=lambda name: "q8_0", latent=False, width=256):
         tensors[f"{name}.weight"] = random_tensor(name, shape, element)
     kind = "deepseek2" if latent else "qwen3moe"
     metadata = {"general.architecture": kind, **{f"{kind}.{k}": v for k, v in sizes.items()}}
-    return Contents(metadata | _tokenizer(), tensors)
+    return Contents(metadata | byte_tokenizer(), tensors)
 
 
 def random_tensor(name, shape, element):
@@ -129,7 +129,7 @@ def random_tensor(name, shape, element):
     return Raw.of(1 + noise / 5 if len(shape) == 1 else noise * size, element)
 
 
-def _tokenizer():
+def byte_tokenizer():
     """As `tiny.write_tokenizer` makes it."""
     keys = {
         "model": "gpt2",

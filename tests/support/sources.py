@@ -130,8 +130,9 @@ def digest(weights):
     return hashlib.sha256((weights.half() + 0).contiguous().numpy()).hexdigest()[:16]
 
 
+# The later families have their files in `tests/fixtures/gguf`.
 GGUF_MODELS = {
-    **{shape: micro(shape) for shape in SHAPES},
+    **{shape: micro(shape) for shape in SHAPES if (FIXTURES / f"{shape}.gguf").exists()},
     "v2-lite": micro("v2-lite", num_hidden_layers=2, first_k_dense_replace=1),
     "glm-4.7-flash": micro("glm-4.7-flash", num_nextn_predict_layers=1),
     "glm-4.5-air": micro("glm-4.5-air", num_nextn_predict_layers=1, use_qk_norm=True),
