@@ -23,6 +23,7 @@ _TURN_ENDS = (
     "<|tool_response>",
     "<|call|>",
     "<|return|>",
+    "<|content_model_end_sampling|>",
 )
 
 

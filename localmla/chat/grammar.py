@@ -90,7 +90,8 @@ class Grammars:
         choices = [markup.call_block_rule(rules, tools)] if tools else []
         if schema is not None:
             value = JsonRules(rules, keeps_order=True).rule(shaped(schema).value.shapes)
-            choices.append(f"{markup.text_header_rule(rules, False)} {_LEADER} {value} {_TRAILER}")
+            header, end = markup.text_header_rule(rules, False), rules.literal(markup.block_end)
+            choices.append(f"{header} {_LEADER} {value} {_TRAILER} {end}?")
         elif not must_call:
             choices.append(markup.text_header_rule(rules, True))
         start = rules.literal(markup.block_start)

@@ -73,7 +73,9 @@ class PromptRenderer:
         messages = self.markup.template_messages(messages)
         variables = {**self._variables(request), "tools": tools if tools and can.tools else None}
         if not request.is_continued:
-            return history.valid_unicode(self._template.render(messages, **variables))
+            return self.markup.opened(
+                history.valid_unicode(self._template.render(messages, **variables))
+            )
         messages[-1]["content"] += (mark := uuid.uuid4().hex)
         text = self._template.render(messages, **variables, add_generation_prompt=False)
         if mark not in text:

@@ -146,26 +146,32 @@ class ReplyParser:
         self._release()
 
     def _read_blocks(self, markup: BlockMarkup) -> Reading[None]:
-        scan, outline = self._scan, self._outline
-        takes_calls, earlier = outline.calls != "text", None
-        kind: BlockKind = "text"
-        if outline.start != "text":
-            kind = yield from markup.read_header(scan, takes_calls)
+        outline, earlier = self._outline, None
+        kind = "text" if outline.start == "text" else (yield from self._read_header(markup))
         while True:
-            scan.settle()
             self.in_reasoning = kind == "reasoning"
             sink = self._think if self.in_reasoning else self._say
             if kind == "call":
                 yield from self._read_calls(markup)
             elif kind == earlier:
                 sink("\n\n")
-            if kind == "text" and outline.schema is not None:
-                yield from scan.through((), sink)
-            goes_on = yield from markup.read_body(scan, sink)
+            is_json = kind == "text" and outline.schema is not None
+            goes_on = yield from markup.read_body(self._scan, sink, is_last=is_json)
             self.in_reasoning = False
             if not goes_on:
                 return
-            earlier, kind = kind, (yield from markup.read_header(scan, takes_calls))
+            earlier, kind = kind, (yield from self._read_header(markup))
+
+    def _read_header(self, markup: BlockMarkup) -> Reading[BlockKind]:
+        """A block without one is text."""
+        self._scan.settle()
+        try:
+            kind = yield from markup.read_header(self._scan, self._outline.calls != "text")
+        except BrokenMarkupError:
+            self._say(self._scan.settle())
+            return "text"
+        self._scan.settle()
+        return kind
 
     def _read_thought_and_answer(self, markup: Markup | None) -> Reading[None]:
         scan = self._scan

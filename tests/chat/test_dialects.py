@@ -1,4 +1,4 @@
-"""Qwen3.5's tags, Harmony and Gemma 4's markup, on small templates and on the published ones."""
+"""Qwen3.5's tags, Harmony, Gemma 4 and Inkling, on small templates and on the published ones."""
 
 import json
 
@@ -15,7 +15,7 @@ from tests.chat.test_grammar import PLAN, SCHEMA
 from tests.chat.test_prompt import CALLED, SYSTEM, TOOLS
 from tests.support.chatting import CALLS, USER, Reply, answer, prompt_of, results_for
 from tests.support.constrained import admits, wilful
-from tests.support.dialects import GEMMA, HARMONY, NAMES, dialect_of, processor_with
+from tests.support.dialects import GEMMA, HARMONY, INKLING, NAMES, dialect_of, processor_with
 
 NEXT_BLOCK = "<|end|><|start|>assistant"
 
@@ -123,6 +123,30 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(name, shown, leve
         assert shown.format(level) in as_variable
     assert shown.format("low") in prompt_of(processor, USER, thinking=False)
     assert processor.has_effort_dial and processor.has_thinking_switch == (name == "qwen")
+
+
+@pytest.mark.parametrize(
+    ("name", "shown", "levels"),
+    [
+        ("inkling", "Effort: {}", "none minimal max none"),
+        ("inkling-2", "level: {}<", "0 0.1 0.99 0"),
+    ],
+)
+def test_the_efforts_of_inkling(name, shown, levels, tmp_path):
+    processor = processor_with(dialect_of(name), tmp_path)
+    asked = [{"effort": each} for each in ("none", "minimal", "xhigh")]
+    asked.append({"effort": "high", "thinking": False})
+    for fields, level in zip(asked, levels.split(), strict=True):
+        assert shown.format(level) in prompt_of(processor, USER, **fields)
+
+
+def test_inkling_makes_several_calls_after_its_text_with_or_without_their_names(tmp_path):
+    clock = '<|content_invoke_tool_json|>{"name":"clock.now","args":{}}'
+    blocks = "<|content_text|>Wait.", clock, INKLING.call
+    said = "<|end_message|><|message_model|>".join(blocks)
+    reply = reply_to(processor_with(INKLING, tmp_path), said, tools=TOOLS)
+    assert reply[:3] == ("", "Wait.", CALLS[::-1])
+    assert Reply.of(read(INKLING, "No header.", 1)).text == "No header."
 
 
 def test_the_efforts_of_qwen_3_8(tmp_path):

@@ -73,6 +73,19 @@ _GEMMA = (
 {%- if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model
 {{ '<|channel>thought\\n<channel|>' if not enable_thinking }}{% endif %}"""
 )
+_INKLING = """
+{%- set level = reasoning_effort | default('high') %}
+{%- if level not in ('none', 'minimal', 'low', 'medium', 'high', 'max') %}
+{{ raise_exception('No such effort.') }}{% endif %}Effort: {{ level }}
+{%- for tool in tools or [] %} {{ tool | tojson }}{% endfor %}
+{%- for m in messages %}
+{%- set start = '<|message_' ~ m.role | replace('assistant', 'model') ~ '|>' %}
+{%- if m.reasoning_content
+%}<|message_model|><|content_thinking|>{{ m.reasoning_content }}<|end_message|>{% endif %}
+{%- if m.content %}{{ start }}<|content_text|>{{ m.content }}<|end_message|>{% endif %}
+{%- for call in m.tool_calls %}{{ start ~ call.function.name }}<|content_invoke_tool_json|>
+{{- {'name': call.function.name, 'args': dict(call.function.arguments)} | tojson }}<|end_message|>
+{%- endfor %}{{ '<|content_model_end_sampling|>' if m.role == 'assistant' }}{% endfor %}"""
 
 
 class Dialect(NamedTuple):
@@ -106,7 +119,21 @@ GEMMA = Dialect(
     '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|><|tool_response>',
     "{}<turn|>",
 )
-_OWN = {"qwen": QWEN, "harmony": HARMONY, "gemma": GEMMA}
+_BLOCK_END, _REPLY_END = "<|end_message|>", "<|content_model_end_sampling|>"
+INKLING = Dialect(
+    _INKLING,
+    [
+        *(f"<|message_{role}|>" for role in ("system", "user", "model", "tool")),
+        *(f"<|content_{kind}|>" for kind in ("text", "thinking", "invoke_tool_json", "xml")),
+        *(_BLOCK_END, _REPLY_END),
+    ],
+    "<|content_thinking|>{}<|end_message|><|message_model|>",
+    'weather<|content_invoke_tool_json|>{"name":"weather","args":{"city": "Oslo", "days": 2}}'
+    + _BLOCK_END
+    + _REPLY_END,
+    "<|content_text|>{}" + _BLOCK_END + _REPLY_END,
+)
+_OWN = {"qwen": QWEN, "harmony": HARMONY, "gemma": GEMMA, "inkling": INKLING}
 _LLAMA_CPP, _MODEL_FILES = "LOCALMLA_TEST_LLAMA_CPP", "LOCALMLA_TEST_MODEL_FILES"
 _PUBLISHED = {
     "qwen3.5": (QWEN, _LLAMA_CPP, "models/templates/Qwen3.5-4B.jinja"),
@@ -114,6 +141,8 @@ _PUBLISHED = {
     "nemotron": (QWEN, _LLAMA_CPP, "models/templates/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16.jinja"),
     "gpt-oss": (HARMONY, _LLAMA_CPP, "models/templates/openai-gpt-oss-120b.jinja"),
     "gemma-4": (GEMMA, _LLAMA_CPP, "models/templates/google-gemma-4-31B-it.jinja"),
+    "inkling-1": (INKLING, _LLAMA_CPP, "models/templates/thinkingmachines-Inkling.jinja"),
+    "inkling-2": (INKLING, _LLAMA_CPP, "models/templates/thinkingmachines-Inkling-2-Small.jinja"),
 }
 NAMES = [*_OWN, *_PUBLISHED]
 

@@ -7,6 +7,7 @@ from localmla.chat.markups.gemma import Gemma
 from localmla.chat.markups.glm import Glm
 from localmla.chat.markups.granite import Granite
 from localmla.chat.markups.harmony import Harmony
+from localmla.chat.markups.inkling import Inkling
 from localmla.chat.markups.kimi import Kimi
 from localmla.chat.markups.minicpm3 import MiniCpm3
 from localmla.chat.markups.minimax import MiniMax
@@ -18,6 +19,7 @@ from localmla.chat.markups.taught import Taught
 # Where one's signs include another's, it comes first.
 _KNOWN = (
     Harmony,
+    Inkling,
     Gemma,
     DeepSeekR1,
     DeepSeekV31,

@@ -81,6 +81,10 @@ class Markup(ABC):
     def template_messages(self, messages: list[Fields]) -> list[Fields]:
         return messages
 
+    def opened(self, prompt: str) -> str:
+        """With whatever every reply would have to start with."""
+        return prompt
+
     def write(self, calls: Sequence[Call], first_number: int = 0) -> str:
         written = (
             self.write_arguments(call.arguments).join(self.frame(call.name, str(number)))

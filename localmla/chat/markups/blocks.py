@@ -31,10 +31,13 @@ class BlockMarkup(Markup):
     def call_block_rule(self, rules: Rules, tools: Mapping[str, Sequence[Object]]) -> str:
         """From after `block_start`."""
 
-    def read_body(self, scan: Scanner, sink: Sink) -> Reading[bool]:
+    def opened(self, prompt: str) -> str:
+        return prompt.removesuffix(self.block_start) + self.block_start
+
+    def read_body(self, scan: Scanner, sink: Sink, is_last: bool) -> Reading[bool]:
         """To past the next block's start, if any. An end that other text follows is text."""
         while (yield from scan.through((self.block_end,), sink)):
-            if (yield from scan.take(self.block_start)):
+            if not is_last and (yield from scan.take(self.block_start)):
                 return True
             if not (yield from scan.is_over()):
                 sink(self.block_end)

@@ -17,7 +17,7 @@ from localmla.chat.markups.base import (
 )
 from localmla.chat.markups.blocks import BlockKind, BlockMarkup
 from localmla.chat.request import Schema
-from localmla.chat.scanner import Reading, Scanner
+from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner
 from localmla.chat.template import Verbatim
 
 _CHANNEL, _CONSTRAIN, _MESSAGE = "<|channel|>", "<|constrain|>", "<|message|>"
@@ -46,7 +46,7 @@ class Harmony(BlockMarkup):
 
     def read_header(self, scan: Scanner, takes_calls: bool) -> Reading[BlockKind]:
         if not (yield from scan.peek(_CHANNEL, " to=")):
-            return "text"
+            raise BrokenMarkupError
         parts: list[str] = []
         ends = (_MESSAGE, self.opener) if takes_calls else (_MESSAGE,)
         if (yield from scan.through(ends, parts.append)) == self.opener:

@@ -48,8 +48,10 @@ class ListMarkup(ObjectMarkup):
             yield from read_object(scan, calls, ())
 
 
-def read_object(scan: Scanner, calls: CallSink, ends: tuple[str, ...]) -> Reading[None]:
-    """Arguments are passed on as they come if the name came first, and else at the end."""
+def read_object(
+    scan: Scanner, calls: CallSink, ends: tuple[str, ...], keys: Sequence[str] = _ARGUMENTS
+) -> Reading[None]:
+    """Arguments, under one of `keys`, are passed on as they come if the name came first."""
     yield from scan.expect("{")
     fields: dict[str, str] = {}
     started = False
@@ -57,7 +59,7 @@ def read_object(scan: Scanner, calls: CallSink, ends: tuple[str, ...]) -> Readin
         key = _parsed((yield from _field(scan, ends)))
         yield from scan.expect(":")
         yield from scan.spaces()
-        if key in _ARGUMENTS and "name" in fields and not started and (yield from scan.peek("{")):
+        if key in keys and "name" in fields and not started and (yield from scan.peek("{")):
             calls.start_call(_name(fields))
             yield from scan.value(calls.add_arguments, ends, ('"',))
             scan.settle()
@@ -69,7 +71,7 @@ def read_object(scan: Scanner, calls: CallSink, ends: tuple[str, ...]) -> Readin
     if not started:
         if not after:
             raise BrokenMarkupError
-        name, arguments = _name(fields), _arguments(fields)
+        name, arguments = _name(fields), _arguments(fields, keys)
         calls.start_call(name)
         calls.add_arguments(arguments)
     scan.settle()
@@ -100,8 +102,8 @@ def _name(fields: dict[str, str]) -> str:
     return str(name)
 
 
-def _arguments(fields: dict[str, str]) -> str:
-    text = next((fields[key] for key in _ARGUMENTS if key in fields), "null")
+def _arguments(fields: dict[str, str], keys: Sequence[str]) -> str:
+    text = next((fields[key] for key in keys if key in fields), "null")
     if (value := _parsed(text)) is None:
         return "{}"
     if isinstance(value, str):  # as the model may have seen them in OpenAI's format
