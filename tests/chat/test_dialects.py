@@ -223,6 +223,13 @@ def test_gemma_reads_and_admits_whatever_it_writes(gemma, arguments, size):
     assert admits(gemma, said, tools=[Tool("f")], tool_choice="required")
 
 
+@pytest.mark.parametrize("name", ["gemma", "gemma-4"])
+def test_gemma_ends_its_turn_when_the_user_speaks_after_a_result(name, tmp_path):
+    processor = processor_with(dialect_of(name), tmp_path)
+    text = prompt_of(processor, USER, CALLED, *results_for(CALLED), USER, tools=TOOLS)
+    assert "<tool_response|><turn|>\n<|turn>user" in text
+
+
 def test_gemma_writes_null_as_python_does_and_a_cut_call_stays_cut():
     pieces = read(GEMMA, '<|tool_call>call:f{a:None,b:<|"|>unfini', 1000)
     arguments = "".join(piece.text for piece in pieces if isinstance(piece, Arguments))

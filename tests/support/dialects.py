@@ -69,7 +69,7 @@ _GEMMA = (
 {%- for call in m.tool_calls %}<|tool_call>call:{{ call.function.name ~ '{' }}
 {%- for key, value in call.function.arguments | dictsort %}{{ ',' if not loop.first }}{{ key }}:
 {{- '<|"|>' ~ value ~ '<|"|>' if value is string else value }}{% endfor %}}<tool_call|>{% endfor %}
-{{- m.content ~ '<turn|>\\n' if m.content }}{% endif %}{% endfor %}
+{{- m.content ~ '<turn|>\\n' if m.content or not m.tool_calls }}{% endif %}{% endfor %}
 {%- if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model
 {{ '<|channel>thought\\n<channel|>' if not enable_thinking }}{% endif %}"""
 )

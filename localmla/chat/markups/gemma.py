@@ -39,8 +39,18 @@ class Gemma(Markup):
         return arguments_object(arguments)
 
     def template_messages(self, messages: list[Fields]) -> list[Fields]:
-        """The template would put text after the calls' results, and end the model's turn there."""
-        return [with_text_as_reasoning(m) if m.get("tool_calls") else m for m in messages]
+        """The template would put a message's text after its calls' results, and end the turn there.
+
+        Without text it leaves the turn open, even if the user speaks next.
+        """
+        arranged: list[Fields] = []
+        for message in messages:
+            follows_result = arranged and arranged[-1]["role"] == "tool"
+            if follows_result and message["role"] in ("user", "system"):
+                arranged.append({"role": "assistant", "content": ""})
+            has_calls = message.get("tool_calls")
+            arranged.append(with_text_as_reasoning(message) if has_calls else message)
+        return arranged
 
     def write_arguments(self, arguments: str) -> str:
         return _written(arguments_object(arguments))
