@@ -214,13 +214,20 @@ def test_the_facts_that_are_written_down(shape):
     assert shapes[f"model.layers.3.{facts.a_tensor[0]}"] == facts.a_tensor[1]
 
 
+def installed_bytes(architecture, mtp_layers):
+    """gpt-oss keeps its MXFP4, which has a quarter of a bit less than int4."""
+    experts = sum(math.prod(e.shape) for e in Inventory(architecture) if e.role == "expert")
+    saved = experts // 32 if architecture.family == "gpt_oss" else 0
+    return Recipe().installed_bytes(architecture, mtp_layers) - saved
+
+
 def test_the_catalogues_sizes_follow_from_the_shapes():
     listings = {listing.repository: listing for listing in catalogue().values()}
     listed = [shape for shape, facts in FACTS.items() if facts.repository in listings]
     assert len(listed) >= 10
     for shape in listed:
-        mtp_layers = int(shape in ("v3", "glm-4.7-flash", "glm-4.5-air"))
-        size = Recipe().installed_bytes(architecture_of(shape), mtp_layers)
+        with_mtp = ("v3", "glm-4.7-flash", "glm-4.5-air", "qwen3.6-35b-a3b", "qwen3.8-27b")
+        size = installed_bytes(architecture_of(shape), int(shape in with_mtp))
         assert listings[FACTS[shape].repository].installed_gb == pytest.approx(size / 1e9, rel=0.02)
 
 
@@ -292,7 +299,7 @@ def test_the_catalogues_sizes():
     for listing in catalogue().values():
         if (folder := MODELS / listing.repository.replace("/", "--")).is_dir():
             extra = claimed_mtp_layers(read_config(folder))
-            size = Recipe().installed_bytes(read_architecture(folder), extra)
+            size = installed_bytes(read_architecture(folder), extra)
             assert listing.installed_gb == pytest.approx(size / 1e9, rel=0.005)
             checked += 1
     assert checked >= 12
