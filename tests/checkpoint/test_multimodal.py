@@ -64,6 +64,10 @@ def test_float32_logits(prefix, tmp_path):
         ("qwen3.6-35b-a3b", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
         ("qwen3.8-27b", {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
         ("gemma-4-26b-a4b", {"num_hidden_layers": 1, "position_embedding_size": 4}),
+        (
+            "inkling-2-mini",
+            {**VISION, "num_hidden_layers": 1, "text_hidden_size": 64, "projection_hidden_dim": 16},
+        ),
     ],
 )
 def test_a_whole_model_as_transformers_saves_it(shape, vision, tmp_path):

@@ -44,7 +44,7 @@ with_files = pytest.mark.skipif(
 
 class Facts(NamedTuple):
     repository: str
-    parameters: int  # without an MTP layer, and with a tied head counted once
+    parameters: int  # without an MTP layer or padding, and with a tied head counted once
     context: int
     cache_bytes_per_token: int  # in bf16
     a_tensor: tuple[str, tuple[int, ...]]  # of layer 3, by a name that is peculiar to the family
@@ -137,6 +137,21 @@ FACTS = {
         *(30_697_345_340, 262_144, (50 * 16 * 512 + 10 * 4 * 1024) * 2),
         ("layer_scalar", (1,)),
     ),
+    "inkling-2-mini": Facts(
+        "thinkingmachines/Inkling-2-Mini",
+        *(26_065_933_824, 1_048_576, 48 * 8 * 256 * 2),
+        ("attn.rel_logits_proj.proj", (16, 1024)),
+    ),
+    "nemotron-3-nano": Facts(
+        "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        *(31_577_940_288, 262_144, 6 * 2 * 256 * 2),
+        ("mixer.shared_experts.up_proj", (3712, 2688)),
+    ),
+    "nemotron-3-super": Facts(
+        "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
+        *(120_668_707_840, 262_144, 8 * 2 * 256 * 2),
+        ("mixer.fc1_latent_proj", (1024, 4096)),
+    ),
 }
 # The folders whose config runs, each with its shape in `tests/support/published.py` if it has one.
 SUPPORTED = {
@@ -162,6 +177,10 @@ SUPPORTED = {
     "openai--gpt-oss-20b": "gpt-oss-20b",
     "google--gemma-4-26B-A4B-it": "gemma-4-26b-a4b",
     "nvidia--Gemma-4-26B-A4B-NVFP4": "gemma-4-26b-a4b",
+    "thinkingmachines--Inkling-2-Mini": "inkling-2-mini",
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron-3-nano",
+    "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4": "nemotron-3-nano",
+    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8": "nemotron-3-super",
 }
 PACKINGS = {
     "Qwen--Qwen3-30B-A3B-FP8": ("fp8", 8, 128),
@@ -176,6 +195,8 @@ WITH_NO_TEMPLATE = {
     "moonshotai--Kimi-K2.5",
     "nvidia--Qwen3.6-35B-A3B-NVFP4",
     "nvidia--Gemma-4-26B-A4B-NVFP4",
+    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
+    "thinkingmachines--Inkling-2-Mini",
 }
 USER = {"role": "user", "content": 'Is 1 < 2 & "é" 日本語?'}
 CHATS = [
@@ -235,7 +256,7 @@ def test_the_catalogues_sizes_follow_from_the_shapes():
 @pytest.mark.parametrize("model", SUPPORTED)
 def test_a_tiny_model_with_the_real_settings(model, tmp_path):
     config, architecture = read_config(MODELS / model).values, read_architecture(MODELS / model)
-    assert len(architecture.layers) == config["num_hidden_layers"]
+    assert architecture.stored_numbers[-1] == config["num_hidden_layers"]
     # transformers goes by model_type alone, which MiniMax's AWQ copy borrows from Mixtral.
     model_type = TEXT_TYPES.get(architecture.family, architecture.family)
     reference = write_model(tmp_path, shrunk({**config, "model_type": model_type}))
@@ -249,7 +270,7 @@ def test_the_benchmarks_shapes_are_the_real_ones(model):
     ours, real = architecture_of(SUPPORTED[model]), read_architecture(MODELS / model)
     assert list(Inventory(ours)) == list(Inventory(real)) and ours.mixture == real.mixture
     assert [(r.width, r.theta) for r in ours.ropes] == [(r.width, r.theta) for r in real.ropes]
-    assert ours.cache_specs == real.cache_specs
+    assert ours.cache_specs == real.cache_specs and ours.visits == real.visits
 
 
 @with_files

@@ -1,4 +1,4 @@
-"""The Qwen hybrids, gpt-oss and Gemma 4, in the layouts and packings that they are published in."""
+"""The families of 2026, in the layouts and packings that they are published in."""
 
 import json
 import math
@@ -71,6 +71,18 @@ def test_the_totals_of_qwen3_next_in_fp8():
     assert sum(math.prod(entry.shape) for entry in entries) + scales == 81_329_784_384
 
 
+def test_the_totals_of_nemotron():
+    """Those of Nemotron 3 Nano's index, and of the MTP layer that 3.5 Lightning adds to it."""
+    inventory = Inventory(architecture_of("nemotron-3-nano"))
+    mtp = list(inventory.layer(len(inventory.architecture.layers)))
+    assert (len(list(inventory)), len(mtp)) == (6243, 270)
+    assert sum(math.prod(entry.shape) for entry in mtp) == 1_335_325_952
+    named = {"mtp.layers.0.eh_proj", "mtp.layers.0.mixer.q_proj", "mtp.layers.1.mixer.gate"}
+    assert named | {"mtp.layers.1.final_layernorm.weight"} < {entry.name for entry in mtp}
+    for layer in range(len(inventory.architecture.layers) + 1):
+        assert {inventory.layer_of(entry) for entry in inventory.layer(layer)} == {layer}
+
+
 def block_fp8(name, weights):
     if not re.search(r"(_proj|qkvz)\.weight$", name):
         return None
@@ -92,7 +104,7 @@ def mxfp4(name, weights):
 
 
 def modelopt(name, weights):
-    """As NVIDIA mixes them: experts one by one in NVFP4, and Qwen's attention in fp8."""
+    """As NVIDIA mixes them: experts one by one in NVFP4, and mixers in fp8."""
     module = name.removesuffix(".weight")
     if re.search(r"experts\.(gate_up|down)_proj$", name):
         stack, kind = name.rsplit(".", 1)
@@ -103,15 +115,42 @@ def modelopt(name, weights):
                 expanded.append(values)
                 tensors |= packed
         return torch.cat(expanded).view(weights.shape), tensors
-    if re.search(r"(experts\.\d+|shared_expert)\.\w+_proj$|lm_head", module):
+    if re.search(r"(experts\.\d+|shared_experts?)\.\w+_proj$|lm_head", module):
         return _nvfp4(module, weights.shape)
-    if not re.search(r"attn\.(in_proj_qkv|in_proj_z|out_proj|[qkvo]_proj)$", module):
+    if not re.search(
+        r"(attn|mixer)\.(in_proj|in_proj_qkv|in_proj_z|out_proj|[qkvo]_proj)$", module
+    ):
         return None
     codes, scale = (weights * 100).to(E4M3), torch.rand(()) / 200 + 0.007
     tensors = {name: codes, f"{name}_scale": scale, f"{module}.input_scale": torch.ones(())}
     if module.endswith(("k_proj", "v_proj")):
         tensors[f"{module}.{module[-6]}_scale"] = torch.ones(())
     return codes.float() * scale, tensors
+
+
+def inkling(name, weights):
+    """Its first layers' experts are in NVFP4, and the last ones' in MXFP8."""
+    if not name.endswith(("w13_weight", "w2_weight")):
+        return None
+    experts, rows, columns = weights.shape
+    if ".layers.2." in name:
+        codes, powers = (
+            (weights * 64).to(E4M3),
+            torch.randint(-7, -4, (experts, rows, columns // 32)),
+        )
+        expanded = codes.float() * powers.float().exp2().repeat_interleave(32, 2)
+        return expanded, {name: codes, f"{name}_scale": (powers + 127).byte()}
+    expanded, tensors = zip(*(_nvfp4("", (rows, columns)) for _ in range(experts)), strict=True)
+
+    def stack(part):
+        return torch.stack([each[f".weight{part}"] for each in tensors])
+
+    return torch.stack(expanded), {
+        name: stack(""),
+        f"{name}_scale": stack("_scale"),
+        f"{name}_amax": stack("_scale_2") * 2688,
+        f"{name}_outer_scale_denominator": torch.tensor([2688.0]),
+    }
 
 
 def _nvfp4(module, shape):
@@ -133,6 +172,24 @@ FORMS = {
     "qwen3-next in block fp8": (
         tiny("qwen3-coder-next", linear_key_head_dim=128, linear_value_head_dim=64),
         *(block_fp8, FP8, "fp8"),
+    ),
+    "qwen3-next with heads that part fp8's blocks": (
+        tiny("qwen3-coder-next"),
+        block_fp8,
+        FP8,
+        "fp8",
+    ),
+    "inkling in NVFP4 and MXFP8": (
+        tiny("inkling-2-mini", intermediate_size=64),
+        inkling,
+        NVFP4,
+        "nvfp4",
+    ),
+    "nemotron from ModelOpt": (
+        tiny("nemotron-3-nano", moe_intermediate_size=64),
+        modelopt,
+        NVFP4,
+        "nvfp4",
     ),
     "qwen3.6 from ModelOpt": (
         tiny("qwen3.6-35b-a3b", moe_intermediate_size=64),
@@ -161,7 +218,7 @@ def test_a_packed_model_has_the_logits_of_its_expanded_weights(form, tmp_path):
     save_file({name: tensor.clone() for name, tensor in packed.items()}, path)
     change_json(tmp_path / "config.json", quantization_config=quantization)
     checkpoint = Checkpoint(tmp_path)
-    assert checkpoint.format(checkpoint.inventory.expert(1, 2).up).element == element
+    assert checkpoint.format(checkpoint.inventory.expert(0, 2).up).element == element
     assert error(reference_engine(checkpoint).logits(TOKENS), expected) < 1e-4
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 from localmla.checkpoint.cache_specs import PagedSpec, StateSpec
 from localmla.checkpoint.mixers.spec import MAX_HEADS, MAX_TAPS, MixerSpec, Shape
 from localmla.checkpoint.settings import Settings
+from localmla.sizes import round_up
 
 MAX_RELATIVE_HEAD_WIDTH = 256
 MAX_RELATIVE_WIDTH = 64
@@ -86,9 +87,14 @@ class RelativeAttention(MixerSpec):
 
     @property
     def workspace_bytes_per_token(self) -> int:
+        biases = 2 * self.heads * round_up(self.extent, 128)  # a GPU's, for each distance
         planes = 24  # the block sums of two passes, their mixes, and what gates make of those
         return (
-            6 * sum(self.parts) + 8 * self.parts[0] + 24 * self.kv_width + 4 * planes * self.hidden
+            6 * sum(self.parts)
+            + 8 * self.parts[0]
+            + 24 * self.kv_width
+            + 4 * planes * self.hidden
+            + biases
         )
 
 

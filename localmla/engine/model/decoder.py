@@ -20,18 +20,22 @@ from localmla.formats.matrix import Matrix
 
 
 class Offloader(Protocol):
-    """Serves the experts that a layer's device lacks, while that device runs the others."""
+    """Serves the experts that a layer's device lacks, while that device runs the others.
 
-    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing | None:
+    `visit` is a place in `Decoder.visits`.
+    """
+
+    def start(self, visit: int, x: Tensor, routing: Routing) -> Routing | None:
         """Returns the routing for the device's own kernels, or None if it serves every pick."""
 
-    def finish(self, layer: int, residual: Tensor) -> None:
+    def finish(self, visit: int, residual: Tensor) -> None:
         """Adds its experts' results to `residual`, which need not be the `x` that they read."""
 
 
 class Visit(NamedTuple):
     """One pass through a layer."""
 
+    place: int  # in `Decoder.visits`
     number: int  # the layer's
     layer: Layer
     caches: slice  # of the flat list that `Architecture.cache_specs` describes
@@ -57,10 +61,10 @@ class Decoder:
     @cached_property
     def visits(self) -> tuple[Visit, ...]:
         visits, first = [], 0
-        for number in self.architecture.visits:
+        for place, number in enumerate(self.architecture.visits):
             layer = self.layers[number]
-            visits.append(Visit(number, layer, slice(first, first + len(layer.spec.mixer.caches))))
-            first = visits[-1].caches.stop
+            caches = slice(first, first := first + len(layer.spec.mixer.caches))
+            visits.append(Visit(place, number, layer, caches))
         return tuple(visits)
 
     @property
@@ -129,16 +133,16 @@ def add_mlps(
     batch: Batch,
 ) -> None:
     """The second half of a visit, with the experts that `offloader` serves."""
-    number, layer, _ = visit
+    layer = visit.layer
     x, offloader = layer.expert_input(kernels, residual), offloader if routing else None
     if offloader and routing:
-        routing = offloader.start(number, x, routing)
+        routing = offloader.start(visit.place, x, routing)
     if isinstance(layer, ApartLayer):
         parts = layer.mlp_parts(kernels, x, routing)
         if offloader:
-            offloader.finish(number, parts[1])
+            offloader.finish(visit.place, parts[1])
         layer.join_mlp(kernels, residual, parts, caches, batch)
     else:
         layer.add_mlp(kernels, residual, routing)
         if offloader:
-            offloader.finish(number, x)
+            offloader.finish(visit.place, x)

@@ -69,14 +69,28 @@ def sort_rows(projection: Projection, first: int, order: Tensor) -> None:
     if band == 1:
         rows.copy_(rows[order])
         return
-    bands = order[::band] // band
-    if not torch.equal(order // band, bands.repeat_interleave(band)[: len(order)]):
+    if not _keeps_bands(order, band):
         raise ModelError(
-            "This model has scales for blocks of rows that must be taken apart. Quantize it again "
+            "This model mixes scales for blocks of rows with reordered columns. Quantize it again "
             "with `localmla quantize --scheme int4`."
         )
     assert rows.scales is not None
-    rows.copy_(Matrix(rows.codes[order], rows.scales[bands], rows.format))
+    rows.copy_(Matrix(rows.codes[order], rows.scales[order[::band] // band], rows.format))
+
+
+def with_sorted_rows(projection: Projection, first: int, order: Tensor) -> Projection:
+    """Like `sort_rows`, but rows that shared scales may part, and then each get their own."""
+    matrix, _ = projection.locate(first)
+    if not _keeps_bands(order, matrix.format.band):
+        parts = projection.matrices if isinstance(projection, Joined) else (projection,)
+        projection = Joined.of([part.in_bands(1) if part is matrix else part for part in parts])
+    sort_rows(projection, first, order)
+    return projection
+
+
+def _keeps_bands(order: Tensor, band: int) -> bool:
+    bands = order // band
+    return torch.equal(bands, bands[::band].repeat_interleave(band)[: len(order)])
 
 
 def _blank(layout: Layout, arena: Arena) -> Matrix:

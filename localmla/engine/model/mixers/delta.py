@@ -11,7 +11,7 @@ from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.reference import normalize
 from localmla.engine.kernels.weights import DeltaHeads
-from localmla.engine.model.matrices import sort_rows
+from localmla.engine.model.matrices import with_sorted_rows
 from localmla.engine.model.mixers.mixer import Cache, MixerWeights
 
 
@@ -23,9 +23,11 @@ class DeltaMixer:
         self.inputs = weights.joined(*spec.inputs)
         qkvz, ba = spec.parts[:4], spec.parts[4:]
         if spec.fused_qkvz:
-            sort_rows(self.inputs, 0, _part_by_part(qkvz, spec.key_heads))
+            self.inputs = with_sorted_rows(self.inputs, 0, _part_by_part(qkvz, spec.key_heads))
         if spec.fused_ba:
-            sort_rows(self.inputs, sum(qkvz), _part_by_part(ba, spec.key_heads))
+            self.inputs = with_sorted_rows(
+                self.inputs, sum(qkvz), _part_by_part(ba, spec.key_heads)
+            )
         self.heads = DeltaHeads(
             spec,
             taps=weights.vector("conv1d.weight")[:, 0].T.contiguous(),
