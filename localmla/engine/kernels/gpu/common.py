@@ -95,6 +95,11 @@ def along_first_axis(pointers: tl.tensor, RUN: tl.constexpr = 1) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
-from localmla.engine.kernels.gpu.common import activate, kernel, power_of_two, release_next, wait
+from localmla.engine.kernels.gpu.common import activate, kernel, release_next, wait
 from localmla.engine.kernels.gpu.delta_heads import LENGTH_EPS, gates_of, query_start, shape_of
 from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.gpu.sequences import following, look_ahead, rows_of_sequence
 from localmla.engine.kernels.weights import DeltaHeads
 
 
@@ -48,7 +49,6 @@ def _step_delta(
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """PAST numbers the inputs that the convolution keeps, oldest first."""
     release_next(EARLY)
     head, row = tl.program_id(0), tl.program_id(1)
     columns = tl.arange(0, D.block)
@@ -57,8 +57,7 @@ def _step_delta(
         wait(EARLY)
         tl.store(out + row * (D.heads * D.value_width), 0.0, columns < D.value_width)
         return
-    rows = tl.arange(0, ROWS)
-    rows = tl.where(tl.load(slots + rows, rows < count, -1) == tl.load(slots + row), rows, count)
+    rows = rows_of_sequence(slots, row, count, ROWS)
     if tl.min(rows) < row:  # the program of the sequence's first row takes this one too
         return
 
@@ -80,18 +79,15 @@ def _step_delta(
     pasts += channels
     past = [tl.load(pasts + (read * len(PAST) + i) * D.channels, convolved, 0.0) for i in PAST]
     past_taps = [tl.load(taps + i * D.channels + channels, convolved, 0.0) for i in PAST]
-    last_tap = tl.load(
-        taps + len(PAST) * D.channels + channels, convolved, 1.0
-    )  # z passes as it is
+    # z is not convolved: its last tap is 1, and its others are 0.
+    last_tap = tl.load(taps + len(PAST) * D.channels + channels, convolved, 1.0)
     gains = tl.load(norm + columns, columns < D.value_width, 0.0)
     decay, step_bias = tl.load(decays + head), tl.load(step_biases + head)
     wait(EARLY)
     while row < count:
         inputs = tl.load(x + row * D.stride + channels, inside, 0.0)
         beta, g = gates_of(x + row * D.stride, head, decay, step_bias, D)
-        following = tl.min(tl.where(rows > row, rows, count))
-        write = tl.load(state_writes + row)
-        ends_span = tl.load(state_writes + following, following < count, -1) != write
+        next_row, write, ends_span = look_ahead(rows, row, count, state_writes)
         mixed = inputs * last_tap
         for i in tl.static_range(len(PAST)):
             mixed += past[i] * past_taps[i]
@@ -103,13 +99,13 @@ def _step_delta(
         state *= tl.exp(g)
         state += key[:, None] * (beta * (value - tl.sum(state * key[:, None], 0)))
         if ends_span:
-            tl.store(states + write.to(tl.int64) * STATE + cells, state, in_state)
+            tl.store(states + write * STATE + cells, state, in_state)
             for i in tl.static_range(len(PAST)):
-                tl.store(pasts + (write.to(tl.int64) * len(PAST) + i) * D.channels, past[i], kept)
+                tl.store(pasts + (write * len(PAST) + i) * D.channels, past[i], kept)
         result = tl.sum(state * query[:, None], 0) * D.key_width**-0.5
         result *= tl.rsqrt(tl.sum(result * result) / D.value_width + eps) * gains * gate
         tl.store(out + row * (D.heads * D.value_width), result, columns < D.value_width)
-        row = following
+        row = next_row
 
 
 def step(
@@ -140,7 +136,6 @@ def step(
         out,
         count,
         D=shape,
-        PAST=tuple(map(tl.constexpr, range(shape.taps - 1))),
-        ROWS=power_of_two(count, 32),
+        **following(count, shape.taps),
         num_warps=8,
     )

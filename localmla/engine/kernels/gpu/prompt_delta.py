@@ -20,6 +20,7 @@ from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu.common import activate, begin, kernel
 from localmla.engine.kernels.gpu.delta_heads import LENGTH_EPS, gates_of, query_start, shape_of
 from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.gpu.sequences import convolve_span
 from localmla.engine.kernels.weights import DeltaHeads
 from localmla.sizes import ceil_div
 
@@ -50,27 +51,15 @@ def _convolve(
         is_value, D.values_at + (part - 2 * D.key_heads) * D.value_width, part * D.key_width
     )
     channels, inside = start + columns, columns < tl.where(is_value, D.value_width, D.key_width)
-    PAST: tl.constexpr = D.taps - 1
-    x += (first + tokens) * D.stride + channels
-    wanted = inside & (tokens < count)
-    # Loaded as a single row, the taps would draw the inputs into their layout.
-    taps = tl.broadcast_to(taps + PAST * D.channels + channels, wanted.shape)
-    mixed = tl.zeros(wanted.shape, tl.float32)
-    for lag in tl.static_range(PAST + 1):
-        inputs = tl.load(x - lag * D.stride, wanted & (tokens >= lag), 0.0)
-        mixed += inputs * tl.load(taps - lag * D.channels, inside, 0.0)
-    if tl.program_id(1) == 0:
-        rows = pasts + tokens * D.channels + channels
-        ends = rows + (tl.load(state_reads + first).to(tl.int64) + 1) * PAST * D.channels
-        for lag in tl.static_range(1, PAST + 1):
-            inputs = tl.load(ends - lag * D.channels, inside & (tokens < lag), 0.0)
-            mixed += inputs * tl.load(taps - lag * D.channels, inside, 0.0)
-        kept = inside & (tokens < PAST)
-        targets = rows + tl.load(state_writes + first).to(tl.int64) * PAST * D.channels
-        tl.store(targets, tl.load(x + (count - PAST) * D.stride, kept), kept)
+    mixed = convolve_span(
+        x + (first + tokens) * D.stride + channels, taps + channels, None, pasts + channels,
+        state_reads + first, state_writes + first, tokens, inside, count,
+        D.stride, D.channels, D.taps,
+    )  # fmt: skip
     mixed = activate(mixed, "silu")
     shrink = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + LENGTH_EPS)
-    tl.store(qkv + tokens * D.channels + channels, mixed * tl.where(is_value, 1.0, shrink), wanted)
+    mixed *= tl.where(is_value, 1.0, shrink)
+    tl.store(qkv + tokens * D.channels + channels, mixed, inside & (tokens < count))
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine.kernels.gpu.common import begin, kernel
+from localmla.engine.kernels.gpu.common import begin, kernel, tanh
 from localmla.engine.kernels.gpu.device import Device
 from localmla.sizes import ceil_div
 
@@ -16,8 +16,9 @@ def _cap(logits: tl.tensor, limit: float, WIDTH: tl.constexpr, EARLY: tl.constex
     columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     places, inside = logits + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     x = tl.load(places, inside, 0.0)
-    tanh = 2 * tl.sigmoid(2 * x / limit) - 1
-    tl.store(places, tl.where(tl.abs(x) < float("inf"), limit * tanh, float("nan")), inside)
+    tl.store(
+        places, tl.where(tl.abs(x) < float("inf"), tanh(x / limit) * limit, float("nan")), inside
+    )
 
 
 def cap(device: Device, logits: Tensor, limit: float) -> None:
