@@ -8,6 +8,7 @@ from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.settings import Settings
 
 MAX_HALVES = 256
+_LISTS = ("layer_types", "layers_block_type")
 _LETTERS = {
     **dict.fromkeys(("mamba", "linear_attention"), "M"),
     **dict.fromkeys(("attention", "full_attention"), "*"),
@@ -32,7 +33,7 @@ def paired_mlp_kinds(config: Settings, layers: int) -> list[str]:
 
 def _pairs(config: Settings) -> list[str]:
     """Each mixer's letter, and that of the MLP after it, if there is one."""
-    key = "layers_block_type" if "layers_block_type" in config else "hybrid_override_pattern"
+    key = next((key for key in _LISTS if key in config), "hybrid_override_pattern")
     pattern = config.values.get(key)
     if isinstance(pattern, list):
         pattern = "".join(_LETTERS.get(str(kind), "?") for kind in pattern)

@@ -153,7 +153,7 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     config, asked = their_config(SHAPES[shape]), set()
     model_class = getattr(transformers, FAMILIES[parse(shape).family].model_class)
     parts = re.split(r"\n(?=class |def )", inspect.getsource(sys.modules[model_class.__module__]))
-    towers = r"class \w+(Vision|Audio|Multimodal|Clippable|Conditional|(3_5|Moe|4)Model)"
+    towers = r"class \w+(Vision|Audio|Multimodal|Clippable|Conditional|(3_5|Moe|4|Loop)Model)"
     code = "".join(part for part in parts if not re.match(towers, part))
     theirs = set(re.findall(r'(?:config\.|getattr\((?:self\.)?config, ")([a-z]\w*)', code))
     contains = Settings.__contains__
@@ -161,8 +161,13 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     in_groups = {"topk_method": "noaux_tc", "n_group": 2, "topk_group": 2}
     architecture = parse_architecture(Settings({**config.to_dict(), **in_groups}, "config.json"))
     for_training = {"attention_dropout", "initializer_range", "pad_token_id"}
-    for_training |= {"router_aux_loss_coef", "router_jitter_noise"}
+    for_training |= {"router_aux_loss_coef", "router_jitter_noise", "rescale_prenorm_residual"}
+    for_training |= {"time_step_min", "time_step_max", "time_step_floor"}
+    for_speed = {"chunk_size", "use_mamba_kernels", "num_logits_to_keep", "use_cache"}
     aliases = {"num_experts", "num_local_experts"}  # only the first that a config has is read
+    if "loop_config" in SHAPES[shape]:  # which, like `sconv_kernel_size`, outranks these
+        aliases |= {"loop_layer_index_start", "loop_layer_index_end", "loop_num_passes"}
+        aliases |= {"loop_gate_rank", "conv_kernel_size", "total_num_hidden_layers"}
     if "kv_lora_rank" in theirs:  # MLA's config derives these from others
         aliases |= {"head_dim", "num_key_value_heads"}
     unused = {"get_text_config", "kv_sharing_modes", "standardize"}  # methods, and a key of vision
@@ -174,15 +179,16 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     refused = {"mlp_bias", "use_bidirectional_attention", "hidden_size_per_layer_input"}
     refused |= {"num_kv_shared_layers", "use_double_wide_mlp", "vocab_size_per_layer_input"}
     assert len(theirs) > 10
-    assert theirs - asked - for_training - aliases - unused - refused == set()
+    assert not sorted(theirs - asked - for_training - for_speed - aliases - unused - refused)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_an_omitted_key_has_the_default_of_transformers(shape):
     """Or else it is refused, or it changes a tensor's shape, which is refused at load."""
+    short = {**SHAPES[shape], "num_hidden_layers": 18 if "loop_config" in SHAPES[shape] else 4}
     spelt_out, compared = their_config(SHAPES[shape]).to_dict(), 0
     for key in spelt_out.keys() - {"model_type", "num_hidden_layers"}:
-        rest = {k: v for k, v in {**SHAPES[shape], "num_hidden_layers": 4}.items() if k != key}
+        rest = {k: v for k, v in short.items() if k != key}
         try:
             ours = parse_architecture(Settings(rest, "config.json"))
         except ModelError:

@@ -72,7 +72,7 @@ def test_float32_logits(prefix, tmp_path):
 )
 def test_a_whole_model_as_transformers_saves_it(shape, vision, tmp_path):
     """With its own config too, which gives Gemma's head shapes layer by layer."""
-    text = tiny(shape)
+    text = tiny(shape, pad_token_id=0)
     family = text["model_type"].removesuffix("_text")
     towers = {"vision_config": {"hidden_size": 16, "intermediate_size": 16, **vision}}
     config = transformers.AutoConfig.for_model(family, text_config=text, **towers)

@@ -46,7 +46,7 @@ class Facts(NamedTuple):
     repository: str
     parameters: int  # without an MTP layer or padding, and with a tied head counted once
     context: int
-    cache_bytes_per_token: int  # in bf16
+    cache_bytes_per_token: int  # in bf16, without the layers that have a window
     a_tensor: tuple[str, tuple[int, ...]]  # of layer 3, by a name that is peculiar to the family
 
 
@@ -124,22 +124,22 @@ FACTS = {
     ),
     "gpt-oss-20b": Facts(
         "openai/gpt-oss-20b",
-        *(20_914_757_184, 131_072, 24 * 8 * 128 * 2),
+        *(20_914_757_184, 131_072, 12 * 8 * 128 * 2),
         ("self_attn.sinks", (64,)),
     ),
     "gemma-4-26b-a4b": Facts(
         "google/gemma-4-26B-A4B-it",
-        *(25_233_141_790, 262_144, (25 * 8 * 512 + 5 * 2 * 1024) * 2),
+        *(25_233_141_790, 262_144, 5 * 2 * 1024 * 2),
         ("router.per_expert_scale", (128,)),
     ),
     "gemma-4-31b": Facts(
         "google/gemma-4-31B-it",
-        *(30_697_345_340, 262_144, (50 * 16 * 512 + 10 * 4 * 1024) * 2),
+        *(30_697_345_340, 262_144, 10 * 4 * 1024 * 2),
         ("layer_scalar", (1,)),
     ),
     "inkling-2-mini": Facts(
         "thinkingmachines/Inkling-2-Mini",
-        *(26_065_933_824, 1_048_576, 48 * 8 * 256 * 2),
+        *(26_065_933_824, 1_048_576, 8 * 8 * 256 * 2),
         ("attn.rel_logits_proj.proj", (16, 1024)),
     ),
     "nemotron-3-nano": Facts(

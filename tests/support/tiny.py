@@ -29,7 +29,6 @@ _SMALL = {
     "num_experts_per_tok": 3,
     "top_k_experts": 3,
     "shared_expert_intermediate_size": 64,
-    "full_attention_interval": 3,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
@@ -57,7 +56,7 @@ _SMALL = {
 def shrunk(config, **changes):
     """A published config with small sizes. Its rope, scales and router stay as they are."""
     small = {**config, **{key: size for key, size in _SMALL.items() if config.get(key)}}
-    if config["model_type"] == "nemotron_h" or "loop_config" in config:
+    if config.keys() & {"full_attention_interval", "mamba_num_heads", "loop_config"}:
         layers = changes.pop("num_hidden_layers", _SMALL["num_hidden_layers"])
         small = with_layers({**small, "num_hidden_layers": 0}, layers)
     if "loop_config" in config:
