@@ -11,7 +11,7 @@ from torch import Tensor
 
 from localmla.checkpoint.adapter_config import AdapterConfig
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.folder import BY_TURNS, on_disk
+from localmla.checkpoint.folder import on_disk
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.multimodal import in_a_tower, unprefixed
 from localmla.checkpoint.packings.found import Found, as_floats, plain
@@ -21,6 +21,7 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
 from localmla.checkpoint.shards import DamagedError, Stored, open_file
 from localmla.checkpoint.sources import ADAPTER_WEIGHTS
+from localmla.checkpoint.stacks import BY_TURNS
 from localmla.errors import ModelError
 from localmla.formats.format import Float, Format
 from localmla.formats.matrix import Matrix
