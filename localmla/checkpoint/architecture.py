@@ -10,7 +10,7 @@ from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.rope import LongRope, Rope
 from localmla.checkpoint.summing import Summing
 
-# The first four give activation(gate) * up. `gated`, in the reference kernels, spells out the others.
+# The first four give activation(gate) * up. The reference kernels spell out the others.
 Activation = Literal[
     "silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu", "softcapped_swiglu", "relu_squared"
 ]

@@ -171,7 +171,9 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     if "kv_lora_rank" in theirs:  # MLA's config derives these from others
         aliases |= {"head_dim", "num_key_value_heads"}
     unused = {"get_text_config", "kv_sharing_modes", "standardize"}  # methods, and a key of vision
-    if all(layer.mlp.mixture for layer in architecture.layers):
+    if architecture.names.split_layers:  # the list of their types gives their number
+        unused.add("num_hidden_layers")
+    if all(layer.mlp.mixture or not layer.mlp.exists for layer in architecture.layers):
         unused.add("intermediate_size")
     if not architecture.mixture:
         unused |= {"enable_moe_block", "moe_intermediate_size", "top_k_experts"}

@@ -66,9 +66,9 @@ def parse_mamba(config: Settings) -> Mamba:
     if not config.flag("use_conv_bias", True):
         config.refuse("use_conv_bias", "true")
     # transformers saves infinity as an object, since JSON has no such number.
-    unlimited = [], [0, float("inf")], [0, {"__float__": "Infinity"}]
+    unlimited = [0, float("inf")], [0, {"__float__": "Infinity"}]
     for key in ("time_step_limit", "mamba_dt_limit"):
-        if config.items(key) not in unlimited:
+        if key in config and config.items(key) not in unlimited:
             config.refuse(key, "steps with no limit")
     heads = config.whole("mamba_num_heads", most=MAX_HEADS)
     groups = config.whole("n_groups", 8)

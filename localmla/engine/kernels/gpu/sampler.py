@@ -1,4 +1,4 @@
-"""Sampling with no sort, by the rules of `sampling_weights` in `kernels/reference.py`.
+"""Sampling with no sort, by the rules of `sampling_weights` in `kernels/reference/`.
 
 Top-k and top-p each come down to a least weight, whose bits are found five at a time. The params
 are read on the device, and a step that a row does not need ends at once. In every kernel each

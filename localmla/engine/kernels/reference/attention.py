@@ -95,7 +95,7 @@ class AttentionKernels:
             places = _distances(span.size, k).clamp(0, spec.extent).expand(spec.heads, -1, -1)
             extras = sinks[span.rows].transpose(0, 1), by_distance.gather(2, places)
             outputs.append(_attend(q[span.rows], k, v, spec.scale, spec.window, *extras))
-        return torch.cat(outputs) * gates.flatten(1).sigmoid()
+        return torch.cat(outputs).mul(gates.flatten(1).sigmoid())
 
 
 def _shortened(x: Tensor, longest: float) -> Tensor:
