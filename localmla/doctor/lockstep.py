@@ -23,6 +23,7 @@ from localmla.engine.kernels.weights import (
     PostNorms,
     Router,
     Routing,
+    ShortConvolution,
 )
 from localmla.engine.model.loading import Loader
 from localmla.engine.model.mixers.mixer import Cache
@@ -75,7 +76,7 @@ class Lockstep:
         self._compare("cap", logits, expected)
 
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
-        """Any other kernel is a mixer's: it returns a tensor, and writes only to its caches."""
+        """Any other kernel returns a tensor, and writes only to its caches."""
         kernel, reference = getattr(self._kernels, name), getattr(ReferenceKernels(), name)
 
         def checked(*arguments: Any) -> Tensor:
@@ -88,6 +89,20 @@ class Lockstep:
             return self._compare(name, actual, expected)
 
         return checked
+
+    def convolve(
+        self,
+        x: Tensor,
+        convolution: ShortConvolution,
+        history: Tensor,
+        batch: Batch,
+        onto: Tensor | None,
+    ) -> Tensor:
+        twin = history.clone()
+        expected = ReferenceKernels().convolve(x, convolution, twin, batch, onto)
+        actual = self._kernels.convolve(x, convolution, history, batch, onto)
+        self._compare("convolve", history, twin)
+        return self._compare("convolve", actual, expected)
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         spare = dataclasses.replace(router, usage=router.usage.clone())

@@ -1,5 +1,6 @@
 """Random weights and batches for kernels to work on."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -89,3 +90,13 @@ def batch(runs, block_table):
         rows, dtype=torch.int32, device=block_table.device
     ).T.contiguous()
     return Batch(tuple(spans), positions, slots, slots, slots, (block_table,))
+
+
+def state_batch(spans, device):
+    """A span is `(sequence, tokens, the slot that it reads, the slot that it writes)`."""
+    assert [span[1] for span in spans] == sorted(span[1] for span in spans)
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    rows = [slots for _, count, *slots in spans for _ in range(count)]
+    reads, writes = table.new_tensor(rows).T.contiguous()
+    plain = batch([(sequence, 50, count) for sequence, count, *_ in spans], table)
+    return dataclasses.replace(plain, state_reads=reads, state_writes=writes)

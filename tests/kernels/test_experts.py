@@ -161,6 +161,16 @@ def test_experts_with_biases_and_a_clamp(backend, tokens, format):
     check_feed_forward(backend, tokens, 160, None, experts, 2, "clamped_swiglu", biases=biases)
 
 
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_experts_with_soft_caps(backend, tokens):
+    """Inputs of this size reach both caps."""
+    experts, kind = ([True] * 2, 64, INT8), "softcapped_swiglu"
+    block, routing, x = block_and_inputs(backend.device, tokens, 128, None, experts, 2, kind)
+    block.norm.weight.mul_(20)
+    actual = backend.kernels.feed_forward(x, block, routing)[1]
+    assert error(actual, backend.reference(tokens).feed_forward(x, block, routing)[1]) < 0.015
+
+
 def check_two_parts(backend, tokens, hidden, dense, experts, top_k):
     own = parts.norm(hidden, backend.device)
     block, routing, x = block_and_inputs(

@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 
 import pytest
 import torch
@@ -29,7 +28,7 @@ PUBLISHED = {
 
 
 class Rig:
-    """A span is `(sequence, tokens, the slot that it reads, the slot that it writes)`."""
+    """Spans are as in `parts.state_batch`."""
 
     def __init__(self, backend, spec):
         self.backend, self.spec, self.device = backend, spec, backend.device
@@ -50,12 +49,7 @@ class Rig:
         return self.noise(count, sum(self.spec.parts) + 3)[:, :-3]
 
     def batch(self, *spans):
-        assert [span[1] for span in spans] == sorted(span[1] for span in spans)
-        table = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
-        batch = parts.batch([(sequence, 50, count) for sequence, count, *_ in spans], table)
-        rows = [slots for _, count, *slots in spans for _ in range(count)]
-        reads, writes = table.new_tensor(rows).T.contiguous()
-        return dataclasses.replace(batch, state_reads=reads, state_writes=writes)
+        return parts.state_batch(spans, self.device)
 
     def run(self, x, batch):
         return self.backend.kernels.gated_delta(x, self.heads, self.cache, batch)

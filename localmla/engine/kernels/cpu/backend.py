@@ -20,10 +20,13 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MessageGates,
     Norm,
     PostNorms,
+    RelativeHeads,
     Router,
     Routing,
+    ShortConvolution,
 )
 from localmla.engine.request import SAMPLING_PARAMS
 from localmla.errors import InputError, ResourceError
@@ -79,6 +82,11 @@ class CpuKernels:
         self._call("embed", self._view(table), address(tokens, torch.int32), scale, rows(out))
         return out
 
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        out, width = self._new(*x.shape), len(norm.weight)
+        self._call("normalize", rows(x, width), width, self._view(norm), rows(out))
+        return out
+
     def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         if isinstance(matrix, Joined):
             out = self._new(len(x), matrix.rows)
@@ -99,9 +107,9 @@ class CpuKernels:
     def add_normed(self, residual: Tensor, outputs: Sequence[Tensor], norms: PostNorms) -> None:
         width = residual.shape[1]
         assert all(len(norm.weight) == width for norm in (norms.total, *norms.parts))
-        assert all(output.shape == residual.shape for output in outputs)
         assert len(norms.parts) in (0, len(outputs))
-        self._call("add_normed", rows(residual), list(map(rows, outputs)), width, views.view(norms))
+        parts = views.planes(outputs, *residual.shape)
+        self._call("add_normed", rows(residual), parts, width, views.view(norms))
 
     def cap(self, logits: Tensor, limit: float) -> None:
         self._call("cap", rows(logits), logits.shape[1], limit)
@@ -133,6 +141,53 @@ class CpuKernels:
         out = self._new(len(projected), spec.value_heads * spec.value_width)
         state = self._view(heads), views.states(cache, heads), views.state_batch(batch)
         self._call("gated_delta", rows(projected, sum(spec.parts)), *state, rows(out))
+        return out
+
+    def relative_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        heads: RelativeHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        spec, count = heads.spec, len(queries)
+        out = self._new(count, spec.parts[0])
+        inputs = rows(queries, sum(spec.parts)), *views.planes((keys, values), count, spec.kv_width)
+        state = self._view(heads), self._view(cache), views.batch(batch, cache)
+        self._call("relative_attention", *inputs, *state, rows(out))
+        return out
+
+    def convolve(
+        self,
+        x: Tensor,
+        convolution: ShortConvolution,
+        history: Tensor,
+        batch: Batch,
+        onto: Tensor | None,
+    ) -> Tensor:
+        taps, channels = convolution.taps.shape
+        out = self._new(len(x), channels)
+        inputs = rows(x, channels + convolution.heads * taps), self._view(convolution)
+        state = views.floats(history, len(history), taps - 1, channels), views.state_batch(batch)
+        [start] = [native.Rows(0, 0, 0)] if onto is None else views.planes([onto], *out.shape)
+        self._call("convolve", *inputs, *state, start, rows(out))
+        return out
+
+    def mix_sums(self, sums: Sequence[Tensor], queries: Tensor) -> Tensor:
+        count, width = sums[0].shape
+        out = self._new(len(queries), count, width)
+        inputs = views.planes(sums, count, width), rows(queries, width), width
+        self._call("mix_sums", *inputs, views.planes(out.unbind(), count, width))
+        return out
+
+    def gate_messages(self, x: Tensor, messages: Tensor, gates: MessageGates) -> Tensor:
+        out, shape = self._new(*messages.shape), (x.shape[1], gates.up.shape[1] // 2)
+        inputs, given, outs = (views.planes(t.unbind(), *shape) for t in (x, messages, out))
+        inputs *= len(given) // len(inputs)
+        for arguments in zip(inputs, given, self._view(gates), outs, strict=True):
+            self._call("gate_message", *arguments)
         return out
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:

@@ -1,6 +1,7 @@
 """Tensors and weights as the C++ code sees them: addresses, checked here and trusted there."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,11 +18,14 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MessageGates,
     Mlps,
     Norm,
     PostNorms,
+    RelativeHeads,
     Router,
     Routing,
+    ShortConvolution,
     SplitKvUp,
 )
 from localmla.formats.codecs.ggml import codebook
@@ -48,6 +52,18 @@ def rows(x: Tensor, width: int | None = None) -> Any:
     (count, columns), (stride, step) = x.shape, x.stride()
     assert x.is_cpu and x.dtype == torch.float32 and width in (None, columns) and step == 1
     return native.Rows(x.data_ptr(), count, stride)
+
+
+def table(tensor: Tensor, height: int, width: int) -> Any:
+    """Rows with no gaps, so that their stride tells their width."""
+    return native.Rows(floats(tensor, height, width), height, width)
+
+
+def planes(tensors: Iterable[Tensor], count: int, width: int) -> list[Any]:
+    """Each has `count` rows."""
+    tensors = list(tensors)
+    assert tensors and all(len(tensor) == count for tensor in tensors)
+    return [rows(tensor, width) for tensor in tensors]
 
 
 def routing(picks: Routing | None) -> Any:
@@ -132,9 +148,49 @@ def _delta_heads(heads: DeltaHeads) -> Any:
     spec = heads.spec
     assert spec.value_heads % spec.key_heads == 0 and len(heads.norm.weight) == spec.value_width
     shape = spec.key_heads, spec.value_heads, spec.key_width, spec.value_width
-    taps = native.Rows(floats(heads.taps, spec.taps, spec.channels), spec.taps, spec.channels)
+    taps = table(heads.taps, spec.taps, spec.channels)
     vectors = (floats(vector, spec.value_heads) for vector in (heads.decay, heads.step_bias))
     return native.DeltaHeads(*shape, spec.tiled_values, taps, *vectors, view(heads.norm))
+
+
+@view.register
+def _relative_heads(heads: RelativeHeads) -> Any:
+    spec = heads.spec
+    assert len(heads.value_norm.weight) == spec.head_width
+    return native.RelativeHeads(
+        spec.heads,
+        spec.window or _NO_WINDOW,
+        spec.scale,
+        spec.longest_key,
+        spec.longest_relative,
+        spec.log_gain,
+        spec.log_floor,
+        floats(heads.query_gains, spec.heads, spec.head_width),
+        floats(heads.relative_gains, spec.heads, spec.relative_width),
+        table(heads.distances, spec.extent, spec.relative_width),
+        view(heads.value_norm),
+    )
+
+
+@view.register
+def _convolution(convolution: ShortConvolution) -> Any:
+    taps, heads = convolution.taps, convolution.heads
+    assert not heads or taps.shape[1] % heads == 0
+    return native.ShortConvolution(table(taps, *taps.shape), heads)
+
+
+@view.register
+def _message_gates(gates: MessageGates) -> Any:
+    """A list, of one for each gate."""
+    count, rank, width = gates.down.shape
+    assert gates.up.shape == (count, width, rank)
+    pairs = zip(gates.down.unbind(), gates.up.unbind(), strict=True)
+    return [native.MessageGate(*map(_float_matrix, pair), gates.eps) for pair in pairs]
+
+
+def _float_matrix(weights: Tensor) -> Any:
+    layout = Layout(len(weights), weights.shape[1], Format("float32"))
+    return _placed(layout, address(weights, torch.float32), 0, 0, 0)
 
 
 @view.register
@@ -175,10 +231,7 @@ def _mlps(mlps: Mlps | None, hidden: int, biases: ExpertBiases | None) -> Any:
 
 @view.register
 def _feed_forward(block: FeedForward) -> Any:
-    hidden, gate = len(block.norm.weight), None
-    if block.dense_gate is not None:
-        layout = Layout(1, hidden, Format("float32"))
-        gate = _placed(layout, floats(block.dense_gate, hidden), 0, 0, 0)
+    hidden, gate = len(block.norm.weight), block.dense_gate
     return native.FeedForward(
         view(block.norm),
         native.Activation[block.activation],
@@ -186,7 +239,7 @@ def _feed_forward(block: FeedForward) -> Any:
         _mlps(block.dense, hidden, None),
         _mlps(block.experts, hidden, block.biases),
         view(block.dense_norm or block.norm),
-        gate,
+        None if gate is None else _float_matrix(gate.view(1, hidden)),
     )
 
 

@@ -1,8 +1,6 @@
 #include "attention.h"
 
 #include <algorithm>
-#include <climits>
-#include <cmath>
 
 #include "cache.h"
 #include "gates.h"
@@ -11,27 +9,8 @@
 namespace localmla {
 namespace {
 
-constexpr int QUERIES_PER_TASK = 128;
-constexpr int FEWEST_KEYS_PER_SPLIT = 128;
 // Expanding a key costs about as much as the absorbed form wastes on so many queries.
 constexpr int FEWEST_TO_EXPAND = 96;
-
-struct Span {
-  const int32_t* pages;
-  int start;  // the first token's position
-};
-
-// Calls `task(span, share)`, where `share(rows)` gives the span's share of any rows of the batch.
-template <class Task>
-void for_spans(const Batch& batch, const Task& task) {
-  int row = 0;
-  for (const int count : batch.span_sizes) {
-    const int32_t* pages = batch.block_table + batch.slots[row] * batch.table_width;
-    task(Span{pages, batch.positions[row]},
-         [&](Rows rows) { return Rows{rows[row], count, rows.stride}; });
-    row += count;
-  }
-}
 
 // Rotates and scales `rope.width` channels.
 void rotate(const float* x, const Rope& rope, int position, float scale, float* out) {
@@ -43,98 +22,6 @@ void rotate(const float* x, const Rope& rope, int position, float scale, float* 
     out[i * step] = a * cos[i] - b * sin[i];
     out[i * step + gap] = b * cos[i] + a * sin[i];
   }
-}
-
-// Queries and outputs are [key heads, tokens, group, features].
-struct Shape {
-  int key_heads, tokens, group;
-  int queries_per_task;
-
-  int queries() const { return key_heads * tokens * group; }
-  int head_of(int query) const { return query / (tokens * group) * group + query % group; }
-};
-
-// Folds the results over each range of keys into those of the first. A sink is one more range.
-void merge_splits(Machine& machine, float* outputs, const float* log_sums, int splits, Shape shape,
-                  int width, const float* sinks) {
-  const int queries = shape.queries();
-  machine.for_each(queries, [&](int query) {
-    const float sink = sinks ? sinks[shape.head_of(query)] : -INFINITY;
-    float top = sink;
-    for (int i = 0; i < splits; ++i) top = std::max(top, log_sums[i * queries + query]);
-    float total = sinks ? std::exp(sink - top) : 0;
-    for (int i = 0; i < splits; ++i) total += std::exp(log_sums[i * queries + query] - top);
-    auto weight = [&](int i) { return std::exp(log_sums[i * queries + query] - top) / total; };
-    float* out = outputs + size_t(query) * width;
-    const float first_weight = weight(0);
-    for (int i = 0; i < width; ++i) out[i] *= first_weight;
-    for (int i = 1; i < splits; ++i) {
-      machine.leaves.add_scaled(out + size_t(i) * queries * width, width, weight(i), out);
-    }
-  });
-}
-
-// Cuts `whole`, the task of all heads and queries, into tasks for the threads, and runs them.
-float* attend(Machine& machine, Scratch& scratch, const AttentionTask& whole, Shape shape,
-              int start, const float* sinks = nullptr) {
-  const int per_head = shape.tokens * shape.group, queries = shape.queries();
-  const int tiles = ceil_div(per_head, shape.queries_per_task), unsplit = shape.key_heads * tiles;
-  const int keys = smaller(start + shape.tokens, whole.window);
-  const int splits =
-      std::clamp(keys / FEWEST_KEYS_PER_SPLIT, 1, ceil_div(2 * machine.pool.threads(), unsplit));
-  float* outputs = scratch.take<float>(size_t(splits) * queries * whole.value_width);
-  float* log_sums = scratch.take<float>(splits * queries);
-  int32_t* positions = scratch.take<int32_t>(per_head);
-  for (int i = 0; i < per_head; ++i) positions[i] = start + i / shape.group;
-
-  machine.pool.run(unsplit * splits, [&](int index) {
-    const int head = index % shape.key_heads, split = index / unsplit;
-    const int tile = tiles - 1 - index % unsplit / shape.key_heads;  // the longest first
-    const int first = tile * shape.queries_per_task;
-    const size_t query = head * per_head + first, result = split * queries + query;
-    AttentionTask task = whole;
-    if (const int rows = whole.expansion.rows / shape.key_heads) {
-      const int rank = whole.transposed_keys.rows / shape.key_heads;
-      task.expansion = whole.expansion.slice(head * rows, rows);
-      task.transposed_keys = whole.transposed_keys.slice(head * rank, rank);
-    } else {
-      task.head = head;
-    }
-    task.queries += query * task.key_width;
-    task.positions = positions + first;
-    task.count = smaller(shape.queries_per_task, per_head - first);
-    task.outputs = outputs + result * task.value_width;
-    task.log_sums = log_sums + result;
-    const int low = larger(0, task.positions[0] - task.window + 1);
-    const int high = task.positions[task.count - 1] + 1, share = ceil_div(high - low, splits);
-    task.first_key = low + split * share;
-    task.end_key = smaller(high, task.first_key + share);
-    machine.leaves.attend(task);
-  });
-  if (splits > 1 || sinks)
-    merge_splits(machine, outputs, log_sums, splits, shape, whole.value_width, sinks);
-  return outputs;
-}
-
-void copy_by_token(Machine& machine, const float* outputs, Shape shape, int value_width, Rows out) {
-  const size_t run = shape.group * value_width;
-  machine.for_each(shape.tokens, [&](int token) {
-    for (int head = 0; head < shape.key_heads; ++head) {
-      std::copy_n(outputs + (head * shape.tokens + token) * run, run, out[token] + head * run);
-    }
-  });
-}
-
-AttentionTask keys_of(const Cache& cache, Span span, int key_width, int value_offset,
-                      int value_width) {
-  AttentionTask task{};
-  task.cache = cache;
-  task.pages = span.pages;
-  task.key_width = key_width;
-  task.value_offset = value_offset;
-  task.value_width = value_width;
-  task.window = INT_MAX;
-  return task;
 }
 
 void attend_expanded(Machine& machine, Rows queries, const LatentHeads& heads, const Cache& cache,
@@ -281,7 +168,8 @@ void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const C
   task.window = heads.window;
   task.queries = prepared;
   const Shape shape{cache.heads, out.count, group, QUERIES_PER_TASK};
-  const float* outputs = attend(machine, scratch, task, shape, span.start, heads.sinks);
+  const float* outputs =
+      attend(machine, scratch, task, shape, span.start, {heads.sinks, out.count, 0});
   copy_by_token(machine, outputs, shape, width, out);
   if (heads.output_gate) gate_outputs(machine, qkv, heads, width, out);
 }

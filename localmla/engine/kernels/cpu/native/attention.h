@@ -3,16 +3,9 @@
 
 #include <optional>
 
-#include "machine.h"
+#include "attention_tasks.h"
 
 namespace localmla {
-
-struct Batch {
-  std::vector<int> span_sizes;  // a span is consecutive tokens of one sequence
-  const int32_t *positions, *slots;
-  const int32_t* block_table;
-  int table_width;
-};
 
 struct Rope {
   const float* table;  // [positions, cos and sin, width / 2]
@@ -37,7 +30,7 @@ struct GroupedHeads {
   bool norms_span_all_heads;  // or else each head is normed alone
   const float* bias;          // of queries, keys and values; null if there is none
   Norm value_norm;
-  const float* sinks;   // for each head, one more logit that has no value; or null
+  float* sinks;         // for each head, one more logit that has no value; or null
   bool output_gate;     // each query is followed by a gate for its result
   bool keys_as_values;  // the input has no values of its own
 };

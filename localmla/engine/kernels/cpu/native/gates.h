@@ -5,21 +5,26 @@
 
 namespace localmla {
 
-enum class Activation { silu, gelu, gelu_tanh, relu, clamped_swiglu, sigmoid };
+enum class Activation { silu, gelu, gelu_tanh, relu, clamped_swiglu, softcapped_swiglu, sigmoid };
+
+constexpr float UNIT_EPS = 1e-6f;  // keeps a division by a length finite
 
 constexpr int LINE_FLOATS = 16;  // in a line of the cache
 // One head's part of successive rows lies too far apart for the processor to fetch it ahead.
 constexpr int TOKENS_AHEAD = 4;
 
-// Some channels of a span through a causal convolution, and then SiLU.
+// Some channels of a span through a causal convolution.
 struct ConvolutionTask {
   int width;
   Rows inputs;
   Rows taps;    // the last is that of the current token
   Rows before;  // the inputs before the span, one fewer than the taps
   Rows after;   // gets the same for the next span
-  Rows outputs;
-  float length;  // if it is not 0, each output row is scaled to this length
+  Rows outputs{};
+  Rows starts{};       // if it has data, the convolution is added to it
+  Rows tap_changes{};  // if it has data, a token's number for each tap adds to it in all channels
+  bool silu = false;
+  float length = 0;  // if it is not 0, each row is scaled to this length, after its SiLU
 };
 
 // One head's state `S`, `[key, value]`, through a span. For each token:

@@ -22,8 +22,12 @@ struct AttentionTask {
   int value_offset, value_width;
   int window;  // a query sees at most so many keys
   int first_key, end_key;
+  // A query's relative vector, times the row for a key's distance if there is one, adds to their
+  // score. The rows are as wide as their stride.
+  Rows distances;
 
   const float* queries;      // [count, key_width], scaled
+  const float* relatives;    // [count, the width of `distances`]
   const int32_t* positions;  // [count], ascending
   int count;
   float* outputs;   // [count, value_width]
@@ -43,6 +47,7 @@ struct Leaves {
   void (*multiply_transposed)(const Matrix& matrix, Rows x, Rows out);
   // A row's weights as floats, with the columns in their stored order.
   void (*expand)(const Matrix& matrix, int row, float* out);
+  float (*dot)(const float* a, const float* b, int count);
   void (*normalize)(const float* x, int count, Norm norm, float* out);
   // out = activation(x) * up. `out` may be either of them.
   void (*activate)(Activation activation, const float* x, const float* up, int count, float* out);

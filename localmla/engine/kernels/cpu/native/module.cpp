@@ -7,9 +7,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "block_sums.h"
+#include "convolution.h"
 #include "linear.h"
 #include "mailbox.h"
 #include "recurrent.h"
+#include "relative_attention.h"
 #include "router.h"
 #include "rowwise.h"
 #include "sampler.h"
@@ -69,7 +72,8 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
-      .value("clamped_swiglu", Activation::clamped_swiglu);
+      .value("clamped_swiglu", Activation::clamped_swiglu)
+      .value("softcapped_swiglu", Activation::softcapped_swiglu);
 
   nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
   nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
@@ -87,6 +91,10 @@ NB_MODULE(_native, module) {
            "transposed_keys"_a.none());
   nb::class_<GroupedHeads>(module, "GroupedHeads")
       .def(nb::init<int, int, Rope, float, Norm, Norm, bool, Address, Norm, Address, bool, bool>());
+  nb::class_<RelativeHeads>(module, "RelativeHeads")
+      .def(nb::init<int, int, float, float, float, float, int, Address, Address, Rows, Norm>());
+  nb::class_<ShortConvolution>(module, "ShortConvolution").def(nb::init<Rows, int>());
+  nb::class_<MessageGate>(module, "MessageGate").def(nb::init<Matrix, Matrix, float>());
   nb::class_<StateBatch>(module, "StateBatch").def(nb::init<std::vector<int>, Address, Address>());
   nb::class_<StateCache>(module, "StateCache").def(nb::init<Address, Address>());
   nb::class_<DeltaHeads>(module, "DeltaHeads")
@@ -111,6 +119,7 @@ NB_MODULE(_native, module) {
   machine.def(nb::init<int, const std::string&>());
   machine.def_rw("token_by_token", &Machine::token_by_token);
   define(machine, "embed", embed);
+  define(machine, "normalize", normalize);
   define(machine, "project", project);
   define(machine, "add_projection", add_projection);
   define(machine, "add_bias", add_bias);
@@ -119,6 +128,10 @@ NB_MODULE(_native, module) {
   define(machine, "latent_attention", latent_attention);
   define(machine, "grouped_attention", grouped_attention);
   define(machine, "gated_delta", gated_delta);
+  define(machine, "relative_attention", relative_attention);
+  define(machine, "convolve", convolve);
+  define(machine, "mix_sums", mix_sums);
+  define(machine, "gate_message", gate_message);
   define(machine, "route", route);
   define(machine, "add_feed_forward", add_feed_forward);
   define(machine, "feed_forward", feed_forward);

@@ -8,24 +8,6 @@
 namespace localmla {
 namespace {
 
-struct Span {
-  int row, count;
-  size_t read, write;
-
-  // The span's share of rows of the batch, from some column on.
-  Rows of(Rows rows, int column = 0) const { return {rows[row] + column, count, rows.stride}; }
-};
-
-std::vector<Span> spans_of(const StateBatch& batch) {
-  std::vector<Span> spans;
-  int row = 0;
-  for (const int count : batch.span_sizes) {
-    spans.push_back({row, count, size_t(batch.reads[row]), size_t(batch.writes[row])});
-    row += count;
-  }
-  return spans;
-}
-
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 // One call of `gated_delta`. A thread takes its heads through all spans in order, so that a span
@@ -38,7 +20,7 @@ class DeltaRule {
         projected_(projected),
         heads_(heads),
         cache_(cache),
-        spans_(spans_of(batch)),
+        spans_(batch.spans()),
         keys_(heads.key_heads * heads.key_width),
         values_(heads.value_heads * heads.value_width),
         channels_(2 * keys_ + values_),
@@ -53,7 +35,7 @@ class DeltaRule {
   }
 
   void recur(int first_head, int count, Rows out) const {
-    for (const Span& span : spans_) {
+    for (const StateSpan& span : spans_) {
       for (int head = first_head, last = first_head + count - 1; head <= last; ++head)
         recur(span, head, smaller(head + 1, last), span.of(out, head * heads_.value_width));
     }
@@ -67,24 +49,22 @@ class DeltaRule {
     return {convolved_ + size_t(channel) * projected_.count, projected_.count, width};
   }
 
-  Rows history(size_t slot, int channel) const {
-    const int rows = heads_.taps.count - 1;
-    return {cache_.histories + slot * rows * channels_ + channel, rows, channels_};
-  }
-
   float* memory(size_t slot, int head) const {
     return cache_.memories + (slot * values_ + head * heads_.value_width) * heads_.key_width;
   }
 
   void convolve(int channel, int width, float length) const {
-    const Rows taps{heads_.taps.data + channel, heads_.taps.count, heads_.taps.stride};
-    for (const Span& span : spans_) {
-      leaves_.convolve({width, span.of(projected_, channel), taps, history(span.read, channel),
-                        history(span.write, channel), span.of(convolved(channel, width)), length});
+    for (const StateSpan& span : spans_) {
+      ConvolutionTask task =
+          span.convolution(projected_, heads_.taps, cache_.histories, channel, width);
+      task.outputs = span.of(convolved(channel, width));
+      task.silu = true;
+      task.length = length;
+      leaves_.convolve(task);
     }
   }
 
-  void recur(const Span& span, int head, int next_head, Rows out) const {
+  void recur(const StateSpan& span, int head, int next_head, Rows out) const {
     const int key_width = heads_.key_width, width = heads_.value_width;
     const int sharing = heads_.value_heads / heads_.key_heads;
     const int query = (heads_.tiled_values ? head % heads_.key_heads : head / sharing) * key_width;
@@ -117,7 +97,7 @@ class DeltaRule {
   const Rows projected_;
   const DeltaHeads& heads_;
   const StateCache cache_;
-  const std::vector<Span> spans_;
+  const std::vector<StateSpan> spans_;
   const int keys_, values_, channels_;  // the columns of all heads
   Scratch scratch_;
   float* const convolved_;

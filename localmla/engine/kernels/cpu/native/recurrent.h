@@ -2,14 +2,9 @@
 #pragma once
 
 #include "machine.h"
+#include "state_spans.h"
 
 namespace localmla {
-
-// A span starts from the slot that its first row reads, which an earlier span may have written.
-struct StateBatch {
-  std::vector<int> span_sizes;
-  const int32_t *reads, *writes;
-};
 
 struct StateCache {
   float* histories;  // [slots, taps - 1, channels]: the convolution's last inputs

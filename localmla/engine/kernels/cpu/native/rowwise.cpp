@@ -4,6 +4,11 @@
 
 namespace localmla {
 
+void normalize(Machine& machine, Rows x, int width, Norm norm, Rows out) {
+  machine.for_each(x.count,
+                   [&](int token) { machine.leaves.normalize(x[token], width, norm, out[token]); });
+}
+
 void add_normed(Machine& machine, Rows residual, const std::vector<Rows>& outputs, int width,
                 const PostNorms& norms) {
   const Leaves& leaves = machine.leaves;

@@ -11,6 +11,8 @@ struct PostNorms {
   float scale;
 };
 
+void normalize(Machine& machine, Rows x, int width, Norm norm, Rows out);
+
 // `residual = scale * (residual + total(y))`, where `y` is the sum of the outputs, each normed.
 void add_normed(Machine& machine, Rows residual, const std::vector<Rows>& outputs, int width,
                 const PostNorms& norms);

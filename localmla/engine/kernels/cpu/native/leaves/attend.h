@@ -95,10 +95,16 @@ class LoneQuery {
   void add(const AttentionTask& task, Rows keys, int first_key) {
     alignas(64) float scores[PAGE_TOKENS];
     Floats tops = splat(top_), totals{};
+    const bool biased =
+        task.distances.count &&
+        task.positions[index_] - (first_key + keys.count - 1) < task.distances.count;
+    if (biased) write_biases(task, first_key, keys.count, scores);
     for (int key = 0; key < keys.count; key += LANES) {
       const Words distances = Words(task.positions[index_] - first_key - key - LANE);
       const auto seen = key + LANE < keys.count && distances < unsigned(task.window);
-      const Floats score = seen ? dots(keys[key], keys.stride, task.key_width) : splat(HIDDEN);
+      Floats score = dots(keys[key], keys.stride, task.key_width);
+      if (biased) score += load<Floats>(scores + key);
+      score = seen ? score : splat(HIDDEN);
       store(scores + key, score);
       tops = highest(tops, score);
     }
@@ -124,6 +130,15 @@ class LoneQuery {
   }
 
  private:
+  void write_biases(const AttentionTask& task, int first_key, int count, float* out) const {
+    const int width = task.distances.stride;
+    for (int key = 0; key < round_up(count, LANES); ++key) {
+      const unsigned distance = task.positions[index_] - first_key - key;
+      const bool near = distance < unsigned(task.distances.count);
+      out[key] = near ? dot(task.relatives + index_ * width, task.distances[distance], width) : 0;
+    }
+  }
+
   // Takes as many keys at a time as a vector has lanes.
   SHARED_INLINE Floats dots(const float* keys, ptrdiff_t stride, int width) const {
     Floats sums[LANES] = {};
@@ -163,10 +178,14 @@ class QueryTile {
     count_ = smaller(SIZE, task.count - first);
     queries_ = {scratch.take<float>(task.key_width * SIZE), task.key_width, SIZE};
     sums_ = {scratch.zeros<float>(task.value_width * SIZE), task.value_width, SIZE};
+    const int relative_width = task.distances.stride;
+    relatives_ = {scratch.take<float>(relative_width * SIZE), relative_width, SIZE};
     for (int lane = 0; lane < SIZE; ++lane) {
       const int index = first + smaller(lane, count_ - 1);
       const float* query = task.queries + index * task.key_width;
       for (int i = 0; i < task.key_width; ++i) queries_[i][lane] = query[i];
+      for (int i = 0; i < relative_width; ++i)
+        relatives_[i][lane] = task.relatives[index * relative_width + i];
       positions_[lane] = task.positions[index];
       tops_[lane] = LOWEST_TOP;
       totals_[lane] = 0;
@@ -179,6 +198,7 @@ class QueryTile {
     alignas(64) float memory[PAGE_TOKENS * SIZE];
     const Rows scores{memory, keys.count, SIZE};
     multiply_floats([&](int key) { return keys[key]; }, 1, queries_, scores, SIZE, false);
+    if (task.distances.count) add_biases(task.distances, first_key, scores);
     for (int lane = 0; lane < SIZE; lane += LANES) {
       const Words distances = load<Words>(positions_ + lane) - first_key;
       Floats top = load<Floats>(tops_ + lane);
@@ -215,8 +235,26 @@ class QueryTile {
   }
 
  private:
+  // One product gives each query's bias at all the distances that occur here. Positions rise by at
+  // most 1 from lane to lane.
+  void add_biases(Rows distances, int first_key, Rows scores) const {
+    const int nearest = larger(0, positions_[0] - (first_key + scores.count - 1));
+    const int end = smaller(distances.count, positions_[SIZE - 1] - first_key + 1);
+    if (end <= nearest) return;
+    alignas(64) float memory[(PAGE_TOKENS + SIZE) * SIZE];
+    const Rows biases{memory, end - nearest, SIZE};
+    multiply_floats([&](int i) { return distances[nearest + i]; }, 1, relatives_, biases, SIZE,
+                    false);
+    for (int lane = 0; lane < count_; ++lane) {
+      const int furthest = positions_[lane] - first_key;
+      const int keys = smaller(scores.count, furthest + 1);
+      for (int key = larger(0, furthest + 1 - end); key < keys; ++key)
+        scores[key][lane] += biases[furthest - key - nearest][lane];
+    }
+  }
+
   int first_, count_;
-  Rows queries_, sums_;
+  Rows queries_, relatives_, sums_;
   int32_t positions_[SIZE];
   float tops_[SIZE], totals_[SIZE];
 };

@@ -7,9 +7,17 @@ namespace localmla::GATING_LEAVES {
 namespace {
 
 // As in Python.
-constexpr float UNIT_EPS = 1e-6f, SWIGLU_LIMIT = 7, SWIGLU_ALPHA = 1.702f;
+constexpr float SWIGLU_LIMIT = 7, SWIGLU_ALPHA = 1.702f, GATE_CAP = 4, UP_CAP = 25;
 
 SHARED_INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
+// `limit * tanh(x / limit)`. Near 0 a series keeps the small digits, which the difference loses.
+SHARED_INLINE Floats capped(Floats x, float limit) {
+  const Floats y = x * (1 / limit), square = y * y;
+  const Floats near =
+      x * (1 + square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315))));
+  return square < 0.04f ? near : limit - 2 * limit / (1 + exponential(2 * y));
+}
 
 SHARED_INLINE Floats gated(Activation activation, Floats x, Floats up) {
   switch (activation) {
@@ -27,9 +35,25 @@ SHARED_INLINE Floats gated(Activation activation, Floats x, Floats up) {
       up = up > SWIGLU_LIMIT ? splat(SWIGLU_LIMIT) : up;
       up = (up < -SWIGLU_LIMIT ? splat(-SWIGLU_LIMIT) : up) + 1;
       break;
+    case Activation::softcapped_swiglu:
+      x = capped(x, GATE_CAP) / (1 + exponential(-x));
+      up = capped(up, UP_CAP);
+      break;
     case Activation::sigmoid: x = 1 / (1 + exponential(-x)); break;
   }
   return x * up;
+}
+
+SHARED_INLINE void apply_silu(float* x, int count, float length) {
+  Floats squares{};
+  for (int i = 0; i < count; i += LANES) {
+    const Floats y = silu(load_floats(x + i, count - i));
+    store(x + i, y, count - i);
+    squares += y * y;
+  }
+  if (!length) return;
+  const float factor = length / __builtin_sqrtf(sum_of(squares) + UNIT_EPS);
+  for (int i = 0; i < count; ++i) x[i] *= factor;
 }
 
 }  // namespace
@@ -44,8 +68,7 @@ void activate(Activation activation, const float* x, const float* up, int count,
 void cap(float* x, int count, float limit) {
   for (int i = 0; i < count; i += LANES) {
     const Floats logits = load_floats(x + i, count - i), zero_or_nan = logits * 0;
-    const Floats tangents = 1 - 2 / (1 + exponential(logits * (2 / limit)));
-    store(x + i, limit * tangents + zero_or_nan, count - i);
+    store(x + i, capped(logits, limit) + zero_or_nan, count - i);
   }
 }
 
@@ -57,24 +80,21 @@ void convolve(const ConvolutionTask& task) {
     const float* soon = inputs[smaller(token + TOKENS_AHEAD, inputs.count - 1)];
     for (int i = 0; i < width; i += LINE_FLOATS) fetch(soon + i);
     float* __restrict out = task.outputs[token];
-    __builtin_memset(out, 0, width * sizeof(float));
+    if (task.starts.data) {
+      __builtin_memcpy(out, task.starts[token], width * sizeof(float));
+    } else {
+      __builtin_memset(out, 0, width * sizeof(float));
+    }
     for (int tap = 0; tap < taps.count; ++tap) {
       const float *x = input(token + tap - before.count), *weights = taps[tap];
+      const float change = task.tap_changes.data ? task.tap_changes[token][tap] : 0;
       for (int i = 0; i < width; i += LANES) {
         const int left = width - i;
-        const Floats product = load_floats(x + i, left) * load_floats(weights + i, left);
+        const Floats product = load_floats(x + i, left) * (load_floats(weights + i, left) + change);
         store(out + i, load_floats(out + i, left) + product, left);
       }
     }
-    Floats squares{};
-    for (int i = 0; i < width; i += LANES) {
-      const Floats y = silu(load_floats(out + i, width - i));
-      store(out + i, y, width - i);
-      squares += y * y;
-    }
-    if (!task.length) continue;
-    const float factor = task.length / __builtin_sqrtf(sum_of(squares) + UNIT_EPS);
-    for (int i = 0; i < width; ++i) out[i] *= factor;
+    if (task.silu) apply_silu(out, width, task.length);
   }
   for (int row = 0; row < before.count; ++row) {
     const float* x = input(inputs.count + row - before.count);

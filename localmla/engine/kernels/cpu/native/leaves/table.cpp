@@ -13,6 +13,7 @@ const Leaves LEAVES = {
     multiply,
     multiply_transposed,
     expand,
+    dot,
     normalize,
     GATING_LEAVES::activate,
     GATING_LEAVES::cap,
