@@ -77,14 +77,23 @@ _POST_NORMS = _WINDOWED | {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 3.0,  # low enough to change these logits
 }
-# The first three call every operation. The others add variants of them.
+_LOOPED = _BODY | {
+    "model_type": "inkling2_loop_text",
+    "num_key_value_heads": 2,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "layer_types": ["hybrid_sliding", "hybrid"],
+    "sliding_window_size": 32,
+    "rel_extent": 48,
+    "n_routed_experts": 8,
+    "unpadded_vocab_size": 509,
+    "n_layers_per_attn_res_block": 1,
+    "loop_config": {"core_start": 1, "core_end": 2, "num_passes": 2},
+}
+# Between them, these call every operation.
+_KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED]
 _CASES = [
-    (_LATENT, "int4"),
-    (_RECURRENT, "int4"),
-    (_POST_NORMS, "int4"),
-    (_SINKS, "int4"),
-    (_GROUPED, "int4"),
-    (_PARTIAL_ROPE, "int4"),
+    *((config, "int4") for config in (*_KINDS, _SINKS, _GROUPED, _PARTIAL_ROPE)),
     *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4", "GGUF")),
 ]
 _GGUF_TYPES = {"embedding": "q2_k", "head": "q6_k", "attention": "q4_k", "mlp": "iq3_xxs"}

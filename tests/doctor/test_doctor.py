@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from localmla.doctor import devices, kernels
+from localmla.doctor.lockstep import operation_errors
 from localmla.doctor.report import Report
 from localmla.engine.kernels.cpu.backend import CpuKernels, instruction_sets
 from localmla.engine.kernels.interface import Kernels
@@ -27,9 +28,19 @@ ON_CPU = "doctor", "--device", "cpu", "--threads", 1
 def quick(monkeypatch):
     monkeypatch.setattr(devices, "PROBE_BYTES", 8 * MIB)
     monkeypatch.setattr(devices, "_UPLOAD_BYTES", MIB)
-    monkeypatch.setattr(kernels, "_CASES", kernels._CASES[:3])
+    monkeypatch.setattr(kernels, "_CASES", kernels._CASES[: len(kernels._KINDS)])
     monkeypatch.setattr(kernels, "_PROMPT_TOKENS", 9)
     monkeypatch.setattr(kernels, "_DECODED_TOKENS", 1)
+
+
+_CALLED = {}
+
+
+def operations_of(case):
+    family = case[0]["model_type"]
+    if family not in _CALLED:
+        _CALLED[family] = set(operation_errors(kernels._model(*case), CpuKernels(1), [0, 1, 2], 2))
+    return _CALLED[family]
 
 
 def findings(result):
@@ -76,6 +87,8 @@ def test_this_gpu_is_sound():
 
 @pytest.mark.parametrize("operation", sorted(OPERATIONS))
 def test_a_spoilt_kernel_is_found_and_no_other_is_blamed(quick, monkeypatch, operation):
+    case = next(case for case in kernels._CASES if operation in operations_of(case))
+    monkeypatch.setattr(kernels, "_CASES", [case])
     spoil(monkeypatch, operation)
     differences = kernels.check_kernels(CpuKernels(1), Reporter())
     assert {each.operation for each in differences if each.is_wrong} == {operation}
@@ -105,7 +118,7 @@ def test_a_wrong_kernel_fails_the_command_with_a_way_round_it(quick, monkeypatch
     best, *others = instruction_sets()
     spoil(monkeypatch, "latent_attention", only_on=f"({best},")
     result = localmla_here(*ON_CPU)
-    assert result.status == 1 and "12 of 13 match" in result.out
+    assert result.status == 1 and f"{len(OPERATIONS) - 1} of {len(OPERATIONS)} match" in result.out
     assert "wrong results: latent_attention in int4, off by 5." in result.out
     assert not others or f"LOCALMLA_INSTRUCTION_SET={others[0]}, which passes" in result.out
 

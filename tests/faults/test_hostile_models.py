@@ -32,6 +32,7 @@ from tests.support.sources import (
     micro,
     write_folder,
 )
+from tests.support.tiny import tiny
 
 _SIZES = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"),
@@ -47,6 +48,7 @@ _HYBRIDS = {
     "qwen3-coder-next": _DELTA,
     "gpt-oss-20b": ("num_local_experts", "num_attention_heads", "intermediate_size"),
     "gemma-4-26b-a4b": ("global_head_dim", "num_global_key_value_heads", "num_experts"),
+    "inkling-2-mini": ("d_rel", "rel_extent", "sconv_kernel_size", "swa_num_key_value_heads"),
 }
 # With another size, these may be a sound matrix in another of the config's schemes.
 _SHAPES_TELL_THE_SCHEME = ("weight_scale", "weight_packed", "scale", "scales", "qweight", "absmax")
@@ -175,19 +177,10 @@ def test_sizes_that_fill_no_vector(random, tmp_path):
     exercise(tmp_path / "out", random)
 
 
-def hybrid(shape, **changes):
-    """With a layer of each kind, and windows that a short prompt leaves behind."""
-    config = micro(shape, num_hidden_layers=2)
-    if "full_attention_interval" in config:
-        return config | {"full_attention_interval": 2} | changes
-    kinds = ["sliding_attention", "full_attention"]
-    return config | {"layer_types": kinds, "sliding_window": 5} | changes
-
-
 @seeded(2)
 @pytest.mark.parametrize("shape", _HYBRIDS)
 def test_hybrids_of_sizes_that_fill_no_vector(shape, random, tmp_path):
-    config, sizes = hybrid(shape), [1, 7, 16, 31, 33, 48]
+    config, sizes = tiny(shape), [1, 7, 16, 31, 33, 48]
     widths = (*_SIZES[:3], *_DELTA[:2], "shared_expert_intermediate_size")
     key_heads = random.randint(1, 3)
     odd = {key: random.choice(sizes) for key in widths} | {
@@ -195,6 +188,11 @@ def test_hybrids_of_sizes_that_fill_no_vector(shape, random, tmp_path):
         "head_dim": random.choice([8, 24, 40]),
         "global_head_dim": random.choice([8, 56]),
         "linear_conv_kernel_dim": random.choice([2, 3, 8]),
+        "swa_head_dim": random.choice(sizes),
+        "d_rel": random.choice(sizes),
+        "rel_extent": random.choice(sizes),
+        "sliding_window_size": random.choice(sizes),
+        "sconv_kernel_size": random.choice([2, 3, 8]),
         "linear_num_key_heads": key_heads,
         "linear_num_value_heads": key_heads * random.randint(1, 3),
     }
@@ -207,7 +205,7 @@ def test_hybrids_of_sizes_that_fill_no_vector(shape, random, tmp_path):
 
 @pytest.mark.parametrize("shape", _HYBRIDS)
 def test_a_hybrids_sizes_must_be_those_of_its_tensors(shape, tmp_path):
-    config = hybrid(shape)
+    config = tiny(shape)
     folder = write_folder(tmp_path, config)
     assert first_logits(folder).isfinite().all()
     for key in _HYBRIDS[shape]:
