@@ -90,8 +90,18 @@ _LOOPED = _BODY | {
     "n_layers_per_attn_res_block": 1,
     "loop_config": {"core_start": 1, "core_end": 2, "num_passes": 2},
 }
+_STATE_SPACE = _GROUPED | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "ME*E",
+    "attention_bias": False,
+    "mamba_num_heads": 4,
+    "n_groups": 2,
+    "n_routed_experts": 8,
+    "moe_shared_expert_intermediate_size": 256,
+}
 # Between them, these call every operation.
-_KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED]
+_KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED, _STATE_SPACE]
 _CASES = [
     *((config, "int4") for config in (*_KINDS, _SINKS, _GROUPED, _PARTIAL_ROPE)),
     *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4", "GGUF")),

@@ -43,12 +43,14 @@ _DELTA = (
     *("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"),
     *("linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size"),
 )
+_MAMBA = "mamba_head_dim", "ssm_state_size", "moe_latent_size"
 _HYBRIDS = {
     "qwen3.6-35b-a3b": _DELTA,
     "qwen3-coder-next": _DELTA,
     "gpt-oss-20b": ("num_local_experts", "num_attention_heads", "intermediate_size"),
     "gemma-4-26b-a4b": ("global_head_dim", "num_global_key_value_heads", "num_experts"),
     "inkling-2-mini": ("d_rel", "rel_extent", "sconv_kernel_size", "swa_num_key_value_heads"),
+    "nemotron-3-super": (*_MAMBA, "mamba_num_heads", "n_groups", "conv_kernel"),
 }
 # With another size, these may be a sound matrix in another of the config's schemes.
 _SHAPES_TELL_THE_SCHEME = ("weight_scale", "weight_packed", "scale", "scales", "qweight", "absmax")
@@ -181,7 +183,7 @@ def test_sizes_that_fill_no_vector(random, tmp_path):
 @pytest.mark.parametrize("shape", _HYBRIDS)
 def test_hybrids_of_sizes_that_fill_no_vector(shape, random, tmp_path):
     config, sizes = tiny(shape), [1, 7, 16, 31, 33, 48]
-    widths = (*_SIZES[:3], *_DELTA[:2], "shared_expert_intermediate_size")
+    widths = (*_SIZES[:3], *_DELTA[:2], *_MAMBA, "shared_expert_intermediate_size")
     key_heads = random.randint(1, 3)
     odd = {key: random.choice(sizes) for key in widths} | {
         "hidden_size": random.choice(sizes[1:]),
@@ -193,6 +195,9 @@ def test_hybrids_of_sizes_that_fill_no_vector(shape, random, tmp_path):
         "rel_extent": random.choice(sizes),
         "sliding_window_size": random.choice(sizes),
         "sconv_kernel_size": random.choice([2, 3, 8]),
+        "conv_kernel": random.choice([2, 3, 8]),
+        "n_groups": key_heads,
+        "mamba_num_heads": key_heads * random.randint(1, 3),
         "linear_num_key_heads": key_heads,
         "linear_num_value_heads": key_heads * random.randint(1, 3),
     }

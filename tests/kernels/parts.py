@@ -57,7 +57,7 @@ def norm(width, device):
     return Norm(torch.rand(width, device=device) + 0.5, 1e-2)
 
 
-def mlps(held, hidden, width, formats, device):
+def mlps(held, hidden, width, formats, device, gated=True):
     """`held` says for each MLP whether it is here.
 
     `formats` is one for all, or a list of `(gate, up, down)` that the MLPs take by turns.
@@ -66,8 +66,9 @@ def mlps(held, hidden, width, formats, device):
     shapes = (width, hidden), (width, hidden), (hidden, width)
     every, format_of = [], {}
     for number in range(len(held)):
-        every.append(MlpEntries(*(Entry(f"{number}.{i}", shapes[i], "mlp") for i in range(3))))
-        format_of.update(zip(every[-1], formats[number % len(formats)], strict=True))
+        entries = [Entry(f"{number}.{i}", shapes[i], "mlp") for i in range(3)]
+        every.append(MlpEntries(*entries[not gated :]))
+        format_of.update(zip(entries, formats[number % len(formats)], strict=True))
     layouts = mlp_layouts(every, format_of.get)
     memory = torch.empty(sum(held), layouts.slot_bytes, dtype=torch.uint8, device=device)
     slots = tuple(sum(held[:i]) if here else None for i, here in enumerate(held))

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from localmla.checkpoint.architecture import Mixture
+from localmla.checkpoint.architecture import UNGATED, Mixture
 from localmla.engine.kernels.batch import PADDING
 from localmla.engine.kernels.weights import ExpertBiases, FeedForward, Router, Routing
 from localmla.formats.format import FP8, NF4, W8A8, Format
@@ -77,12 +77,13 @@ def test_a_nan_picks_real_experts(backend, mixture):
 
 
 def block_and_inputs(device, tokens, hidden, dense, experts, top_k=3, activation="silu", **fields):
+    gated = activation != UNGATED
     block = FeedForward(
         parts.norm(hidden, device),
         activation,
         0.6,
-        parts.mlps([True], hidden, *dense, device) if dense else None,
-        parts.mlps(experts[0], hidden, *experts[1:], device) if experts else None,
+        parts.mlps([True], hidden, *dense, device, gated) if dense else None,
+        parts.mlps(experts[0], hidden, *experts[1:], device, gated) if experts else None,
         **fields,
     )
     routing = None
@@ -208,6 +209,23 @@ def test_other_families_at_full_width(backend, tokens):
         gpt_oss = None, (held, 2880, MXFP4), 2, "clamped_swiglu"
         check_feed_forward(backend, tokens, 2880, *gpt_oss, biases=biases)
         check_two_parts(backend, tokens, 2816, (2112, INT8), (held, 704, INT4), 2)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dense", "experts"), [(1, INT4, INT4), (3, BF16, GPTQ), (9, INT8, MXFP4)]
+)
+def test_mlps_without_a_gate(backend, tokens, dense, experts):
+    held = [True, False, True]
+    check_feed_forward(backend, tokens, 128, (128, dense), (held, 64, experts), 2, UNGATED)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_latent_experts_take_their_input_as_it_is(backend, tokens):
+    experts = [True, False, True], 96, INT4
+    block, routing, x = block_and_inputs(backend.device, tokens, 64, None, experts, 2, UNGATED)
+    block = dataclasses.replace(block, norm=None)
+    expected = backend.reference(tokens).feed_forward(x, block, routing)
+    assert error(backend.kernels.feed_forward(x, block, routing), expected) < 0.015
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 16, 150, 700])

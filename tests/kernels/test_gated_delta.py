@@ -30,16 +30,22 @@ PUBLISHED = {
 class Rig:
     """Spans are as in `parts.state_batch`."""
 
+    operation = "gated_delta"
+
     def __init__(self, backend, spec):
         self.backend, self.spec, self.device = backend, spec, backend.device
-        # From a memory of hundreds of tokens to one of a few.
-        decay = -torch.logspace(-2.5, 0, spec.value_heads, device=self.device)
-        taps, step_bias = self.noise(spec.taps, spec.channels) / 2, self.noise(spec.value_heads)
-        norm = parts.norm(spec.value_width, self.device)
-        self.heads = DeltaHeads(spec, taps, decay, step_bias, norm)
+        self.heads = self.random_heads(spec, self.noise(spec.taps, spec.channels) / 2)
         self.cache = StateCache.create(spec.caches[0], SLOTS, self.device)
         for tensor in self.cache.tensors:
             tensor[INITIAL_STATE + 1 :].normal_()
+
+    def random_heads(self, spec, taps):
+        count, norm = spec.value_heads, parts.norm(spec.value_width, self.device)
+        return DeltaHeads(spec, taps, self.decays(count), self.noise(count), norm)
+
+    def decays(self, count):
+        """From a memory of hundreds of tokens to one of a few."""
+        return -torch.logspace(-2.5, 0, count, device=self.device)
 
     def noise(self, *shape):
         return torch.randn(shape, device=self.device)
@@ -52,7 +58,7 @@ class Rig:
         return parts.state_batch(spans, self.device)
 
     def run(self, x, batch):
-        return self.backend.kernels.gated_delta(x, self.heads, self.cache, batch)
+        return getattr(self.backend.kernels, self.operation)(x, self.heads, self.cache, batch)
 
     def check(self, *spans, x=None):
         """The outputs and the written slots are the reference's, and nothing else changes."""
@@ -61,7 +67,7 @@ class Rig:
         for tensor in self.cache.tensors:
             tensor[written] = torch.nan
         twin, given = copy.deepcopy(self.cache), x.clone()
-        expected = ReferenceKernels().gated_delta(x, self.heads, twin, batch)
+        expected = getattr(ReferenceKernels(), self.operation)(x, self.heads, twin, batch)
         on_tensor_cores = self.backend.triton and spans[-1][1] > 8
         tolerance = 0.01 if on_tensor_cores else 1e-4
         assert worst_row_error(self.run(x, batch), expected) < tolerance
@@ -103,7 +109,11 @@ def test_gates_at_their_ends(backend, tokens):
 
 @pytest.mark.parametrize("spec", [RAGGED, WHOLE_VECTORS], ids=["ragged", "whole vectors"])
 def test_draft_tokens_get_the_bits_that_they_would_get_alone(backend, spec):
-    rig, spans = Rig(backend, spec), [(0, 1, 2, 5), (0, 1, 5, 3), (0, 1, 3, 4)]
+    check_drafts(Rig(backend, spec))
+
+
+def check_drafts(rig):
+    spans = [(0, 1, 2, 5), (0, 1, 5, 3), (0, 1, 3, 4)]
     x, before = rig.inputs(3), copy.deepcopy(rig.cache)
     together, states = rig.run(x, rig.batch(*spans)), rig.cache.tensors
     rig.cache = before

@@ -20,6 +20,7 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MambaHeads,
     MessageGates,
     Norm,
     PostNorms,
@@ -143,6 +144,14 @@ class CpuKernels:
         self._call("gated_delta", rows(projected, sum(spec.parts)), *state, rows(out))
         return out
 
+    def mamba(
+        self, projected: Tensor, heads: MambaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        out = self._new(len(projected), heads.spec.parts[0])
+        state = self._view(heads), views.states(cache, heads), views.state_batch(batch)
+        self._call("mamba", rows(projected, sum(heads.spec.parts)), *state, rows(out))
+        return out
+
     def relative_attention(
         self,
         queries: Tensor,
@@ -206,12 +215,12 @@ class CpuKernels:
         self, out: Tensor, x: Tensor, block: FeedForward, routing: Routing | None
     ) -> None:
         """`out += block(x)`."""
-        both = (rows(tensor, len(block.norm.weight)) for tensor in (out, x))
+        both = (rows(tensor, views.input_width(block)) for tensor in (out, x))
         self._call("add_feed_forward", *both, views.view(block), views.routing(routing))
 
     def feed_forward(self, x: Tensor, block: FeedForward, routing: Routing | None) -> Tensor:
-        parts, width = self._new(2, *x.shape), len(block.norm.weight)
-        operands = *map(rows, parts.unbind()), rows(x, width), width
+        parts, width = self._new(2, *x.shape), views.input_width(block)
+        operands = *map(rows, parts.unbind()), rows(x, width), x.shape[1]
         self._call("feed_forward", *operands, views.view(block), views.routing(routing))
         return parts
 

@@ -18,6 +18,7 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MambaHeads,
     MessageGates,
     Mlps,
     Norm,
@@ -84,7 +85,7 @@ def state_batch(batch: Batch) -> Any:
     return native.StateBatch([span.size for span in batch.spans], *slots)
 
 
-def states(cache: StateCache, heads: DeltaHeads) -> Any:
+def states(cache: StateCache, heads: DeltaHeads | MambaHeads) -> Any:
     [spec] = heads.spec.caches
     parts = zip(cache.tensors, spec.shapes, strict=True)
     return native.StateCache(*(floats(tensor, len(tensor), *shape) for tensor, shape in parts))
@@ -154,6 +155,22 @@ def _delta_heads(heads: DeltaHeads) -> Any:
 
 
 @view.register
+def _mamba_heads(heads: MambaHeads) -> Any:
+    spec = heads.spec
+    assert spec.heads % spec.groups == 0 and len(heads.norm.weight) == spec.parts[0]
+    return native.MambaHeads(
+        spec.heads,
+        spec.groups,
+        spec.head_width,
+        spec.state_width,
+        table(heads.taps, spec.taps, spec.channels),
+        floats(heads.tap_bias, spec.channels),
+        *(floats(vector, spec.heads) for vector in (heads.decay, heads.step_bias, heads.skip)),
+        view(heads.norm),
+    )
+
+
+@view.register
 def _relative_heads(heads: RelativeHeads) -> Any:
     spec = heads.spec
     assert len(heads.value_norm.weight) == spec.head_width
@@ -218,6 +235,12 @@ def _router(router: Router) -> Any:
     )
 
 
+def input_width(block: FeedForward) -> int | None:
+    """None if no MLP is held here."""
+    mlps = block.dense or block.experts
+    return mlps.layouts.distinct[0].down.rows if mlps else None
+
+
 def _mlps(mlps: Mlps | None, hidden: int, biases: ExpertBiases | None) -> Any:
     if not mlps:
         return None
@@ -231,7 +254,7 @@ def _mlps(mlps: Mlps | None, hidden: int, biases: ExpertBiases | None) -> Any:
 
 @view.register
 def _feed_forward(block: FeedForward) -> Any:
-    hidden, gate = len(block.norm.weight), block.dense_gate
+    hidden, gate = input_width(block) or 0, block.dense_gate
     return native.FeedForward(
         view(block.norm),
         native.Activation[block.activation],
@@ -250,8 +273,10 @@ def _mlp_layouts(layouts: tuple[MlpLayout, ...]) -> list[Any]:
     for layout in layouts:
         places = zip((*layout.gate_up, layout.down), layout.offsets, strict=False)
         *gate_up, down = (_placed(m, *(start + at for at in m.offsets[:4])) for m, start in places)
-        if len(gate_up) == 1:
-            width = layout.down.columns
+        width = layout.down.columns
+        if len(gate_up) == 1 and layout.gate_up[0].rows == width:  # no gate
+            gate_up.insert(0, gate_up[0].slice(0, 0))
+        elif len(gate_up) == 1:
             gate_up = [gate_up[0].slice(first, width) for first in (0, width)]
         views.append(native.MlpLayout(*gate_up, down))
     return views

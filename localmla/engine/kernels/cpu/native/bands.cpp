@@ -10,7 +10,7 @@ namespace {
 int first_row(const Job& job, Stage stage) { return stage == Stage::gates ? job.first_gate : 0; }
 
 size_t row_bytes(const Job& job, Stage stage) {
-  return stage == Stage::gates ? job.gate.row_bytes() + job.up.row_bytes() : job.down.row_bytes();
+  return stage == Stage::gates ? gate_up_bytes(job.gate, job.up) : job.down.row_bytes();
 }
 
 // The parts of the prefetched rows that the jobs need.

@@ -5,6 +5,11 @@
 
 namespace localmla {
 
+// Of a gate's row with its up row. In an MLP with no gate, that matrix has no rows.
+inline size_t gate_up_bytes(const Matrix& gate, const Matrix& up) {
+  return (gate.rows ? gate.row_bytes() : 0) + up.row_bytes();
+}
+
 // One MLP, with the tokens that it serves.
 struct Job {
   int64_t address;

@@ -144,13 +144,14 @@ void open_gates(const Machine& machine, const Job& job, Activation activation, i
   const Rows gate{scratch.take<float>(job.count() * count), job.count(), count};
   const Rows up{scratch.take<float>(job.count() * count), job.count(), count};
   const std::vector<void*>& up_inputs = job.up_inputs.empty() ? job.gate_inputs : job.up_inputs;
-  machine.multiply(job.gate.slice(first, count), job.gate_inputs.data(), gate);
+  if (job.gate.rows) machine.multiply(job.gate.slice(first, count), job.gate_inputs.data(), gate);
   machine.multiply(job.up.slice(first, count), up_inputs.data(), up);
   if (job.gate_up_bias) {
     add_to_each(leaves, job.gate_up_bias + first, count, gate);
     add_to_each(leaves, job.gate_up_bias + job.down.columns + first, count, up);
   }
-  leaves.activate(activation, gate.data, up.data, job.count() * count, gate.data);
+  leaves.activate(activation, job.gate.rows ? gate.data : up.data, up.data, job.count() * count,
+                  gate.data);
   for (int i = 0; i < job.count(); ++i) {
     leaves.prepare(job.down.element, gate[i], first, count, job.hidden[i]);
   }

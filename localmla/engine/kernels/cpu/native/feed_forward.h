@@ -1,4 +1,4 @@
-// Gated MLPs: a layer's dense one and its routed experts, in one pass over the threads.
+// MLPs: a layer's dense one and its routed experts, in one pass over the threads.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@ namespace localmla {
 
 // An MLP's matrices, whose pointers are offsets from the MLP's address.
 struct MlpLayout {
-  Matrix gate, up, down;
+  Matrix gate, up, down;  // where there is no gate, it is like `up`, but with no rows
 };
 
 // MLPs of one shape.

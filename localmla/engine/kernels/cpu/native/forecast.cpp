@@ -24,7 +24,7 @@ void add_runs(const Mlps& experts, const WarmBand& band, std::vector<Fetcher::Ru
     add_runs(placed(matrix, band.address), band.first, band.count, runs);
   };
   if (band.stage == Stage::down) return add(layout.down);
-  add(layout.gate);
+  if (layout.gate.rows) add(layout.gate);
   add(layout.up);
 }
 
@@ -65,7 +65,7 @@ void Forecast::share_out(const Mlps& experts, Stage stage, size_t bytes_each) {
   const auto& [gate, up, down] = experts.layouts[0];  // near enough for the sizes of any other
   const int height = height_of(down, stage), threads = pool_.threads();
   const size_t step_bytes =
-      BAND_STEP * (stage == Stage::gates ? gate.row_bytes() + up.row_bytes() : down.row_bytes());
+      BAND_STEP * (stage == Stage::gates ? gate_up_bytes(gate, up) : down.row_bytes());
   const int most = threads * int((bytes_each + step_bytes / 2) / step_bytes);
   struct Step {
     int64_t address;

@@ -5,7 +5,16 @@
 
 namespace localmla {
 
-enum class Activation { silu, gelu, gelu_tanh, relu, clamped_swiglu, softcapped_swiglu, sigmoid };
+enum class Activation {
+  silu,
+  gelu,
+  gelu_tanh,
+  relu,
+  clamped_swiglu,
+  softcapped_swiglu,
+  relu_squared,
+  sigmoid
+};
 
 constexpr float UNIT_EPS = 1e-6f;  // keeps a division by a length finite
 
@@ -28,15 +37,16 @@ struct ConvolutionTask {
 };
 
 // One head's state `S`, `[key, value]`, through a span. For each token:
-// `S = decay * S`, then `S += key * rate * (value - key @ S)`, and the output is `query @ S`.
+// `S = decay * S`, then `S += key * rate * value`, and the output is `query @ S`.
 struct RecurrenceTask {
   int key_width, value_width;
   const float* before;
   float* after;
   const float* upcoming;  // a state to fetch meanwhile
-  Rows queries, keys, values;
-  const float *decays, *rates;
-  Rows outputs;
+  Rows queries{}, keys{}, values{};
+  float *decays = nullptr, *rates = nullptr;
+  Rows outputs{};
+  bool corrects = false;  // the delta rule, which takes `key @ S` off the value first
 };
 
 }  // namespace localmla

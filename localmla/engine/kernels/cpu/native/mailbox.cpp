@@ -10,7 +10,7 @@ namespace {
 // Fetches what one thread reads before the others can start, while the GPU is still attending.
 void warm_up(const FeedForward& layer) {
   if (!layer.experts) return;
-  for (int i = 0; i < layer.experts->hidden_size(); i += 16)
+  for (int i = 0; layer.norm.weight && i < layer.experts->hidden_size(); i += 16)
     __builtin_prefetch(layer.norm.weight + i);
   for (int i = 0; i < layer.experts->count; i += 8)
     __builtin_prefetch(layer.experts->addresses + i);

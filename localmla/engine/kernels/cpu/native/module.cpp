@@ -73,7 +73,8 @@ NB_MODULE(_native, module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
       .value("clamped_swiglu", Activation::clamped_swiglu)
-      .value("softcapped_swiglu", Activation::softcapped_swiglu);
+      .value("softcapped_swiglu", Activation::softcapped_swiglu)
+      .value("relu_squared", Activation::relu_squared);
 
   nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
   nb::class_<Norm>(module, "Norm").def(nb::init<Address, float>());
@@ -99,6 +100,8 @@ NB_MODULE(_native, module) {
   nb::class_<StateCache>(module, "StateCache").def(nb::init<Address, Address>());
   nb::class_<DeltaHeads>(module, "DeltaHeads")
       .def(nb::init<int, int, int, int, bool, Rows, Address, Address, Norm>());
+  nb::class_<MambaHeads>(module, "MambaHeads")
+      .def(nb::init<int, int, int, int, Rows, Address, Address, Address, Address, Norm>());
   nb::class_<PostNorms>(module, "PostNorms").def(nb::init<Norm, std::vector<Norm>, float>());
   nb::class_<Router>(module, "Router")
       .def(nb::init<Matrix, Address, Address, Address, Address, bool, int, int, bool, float>());
@@ -128,6 +131,7 @@ NB_MODULE(_native, module) {
   define(machine, "latent_attention", latent_attention);
   define(machine, "grouped_attention", grouped_attention);
   define(machine, "gated_delta", gated_delta);
+  define(machine, "mamba", mamba);
   define(machine, "relative_attention", relative_attention);
   define(machine, "convolve", convolve);
   define(machine, "mix_sums", mix_sums);

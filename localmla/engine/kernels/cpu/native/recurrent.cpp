@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "gates.h"
 #include "scratch.h"
 
 namespace localmla {
@@ -10,107 +9,154 @@ namespace {
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
-// One call of `gated_delta`. A thread takes its heads through all spans in order, so that a span
-// that continues another waits for nobody.
-class DeltaRule {
+// A batch's inputs through the convolution and SiLU, with each head's rows together. A thread takes
+// its heads through all spans in order, so that a span that continues another waits for nobody.
+class Convolved {
  public:
-  DeltaRule(const Leaves& leaves, Rows projected, const DeltaHeads& heads, StateCache cache,
-            const StateBatch& batch)
-      : leaves_(leaves),
-        projected_(projected),
-        heads_(heads),
-        cache_(cache),
-        spans_(batch.spans()),
-        keys_(heads.key_heads * heads.key_width),
-        values_(heads.value_heads * heads.value_width),
-        channels_(2 * keys_ + values_),
-        convolved_(scratch_.take<float>(size_t(projected.count) * channels_)) {}
+  Convolved(Rows inputs, Rows taps, float* bias, StateCache cache, const StateBatch& batch)
+      : spans(batch.spans()),
+        inputs_(inputs),
+        taps_(taps),
+        bias_(bias),
+        histories_(cache.histories),
+        outputs_(scratch_.take<float>(inputs.count * taps.stride)) {}
 
-  // `head` counts through the queries, the keys and the values.
-  void convolve(int head) const {
-    const int value_head = head - 2 * heads_.key_heads;
-    if (value_head >= 0) return convolve(value_channel(value_head), heads_.value_width, 0);
-    const float length = head < heads_.key_heads ? 1 / std::sqrt(float(heads_.key_width)) : 1;
-    convolve(head * heads_.key_width, heads_.key_width, length);
-  }
-
-  void recur(int first_head, int count, Rows out) const {
-    for (const StateSpan& span : spans_) {
-      for (int head = first_head, last = first_head + count - 1; head <= last; ++head)
-        recur(span, head, smaller(head + 1, last), span.of(out, head * heads_.value_width));
-    }
-  }
-
- private:
-  int value_channel(int head) const { return 2 * keys_ + head * heads_.value_width; }
-
-  // Each head's rows lie together.
-  Rows convolved(int channel, int width) const {
-    return {convolved_ + size_t(channel) * projected_.count, projected_.count, width};
-  }
-
-  float* memory(size_t slot, int head) const {
-    return cache_.memories + (slot * values_ + head * heads_.value_width) * heads_.key_width;
-  }
-
-  void convolve(int channel, int width, float length) const {
-    for (const StateSpan& span : spans_) {
-      ConvolutionTask task =
-          span.convolution(projected_, heads_.taps, cache_.histories, channel, width);
-      task.outputs = span.of(convolved(channel, width));
+  // Rows are scaled to `length`, unless it is 0.
+  void make_head(const Leaves& leaves, int channel, int width, float length = 0) const {
+    for (const StateSpan& span : spans) {
+      ConvolutionTask task = span.convolution(inputs_, taps_, histories_, channel, width);
+      task.outputs = head(span, channel, width);
+      if (bias_) task.starts = {bias_ + channel, span.count, 0};
       task.silu = true;
       task.length = length;
-      leaves_.convolve(task);
+      leaves.convolve(task);
     }
   }
 
-  void recur(const StateSpan& span, int head, int next_head, Rows out) const {
-    const int key_width = heads_.key_width, width = heads_.value_width;
-    const int sharing = heads_.value_heads / heads_.key_heads;
-    const int query = (heads_.tiled_values ? head % heads_.key_heads : head / sharing) * key_width;
-    Scratch scratch;
-    float *decays = scratch.take<float>(span.count), *rates = scratch.take<float>(span.count);
-    const Rows scalars = span.of(projected_, channels_ + values_ + head);
-    for (int token = 0; token < span.count; ++token) {
-      const float b = scalars[token][0], a = scalars[token][heads_.value_heads];
-      rates[token] = 1 / (1 + std::exp(-b));
-      decays[token] = std::exp(heads_.decay[head] * softplus(a + heads_.step_bias[head]));
-    }
-    const Rows outputs{scratch.take<float>(size_t(span.count) * width), span.count, width};
-    leaves_.recur({key_width, width, memory(span.read, head), memory(span.write, head),
-                   memory(span.read, next_head), span.of(convolved(query, key_width)),
-                   span.of(convolved(keys_ + query, key_width)),
-                   span.of(convolved(value_channel(head), width)), decays, rates, outputs});
-    const Rows gates = span.of(projected_, channels_ + head * width);
-    for (int token = 0; token < span.count; ++token) {
-      const int soon = smaller(token + TOKENS_AHEAD, span.count - 1);
-      for (int i = 0; i < width; i += LINE_FLOATS) {
-        __builtin_prefetch(gates[soon] + i);
-        __builtin_prefetch(out[soon] + i);
-      }
-      leaves_.normalize(outputs[token], width, heads_.norm, outputs[token]);
-      leaves_.activate(Activation::silu, gates[token], outputs[token], width, out[token]);
-    }
+  Rows head(const StateSpan& span, int channel, int width) const {
+    return span.of({outputs_ + size_t(channel) * inputs_.count, inputs_.count, width});
   }
 
-  const Leaves& leaves_;
-  const Rows projected_;
-  const DeltaHeads& heads_;
-  const StateCache cache_;
-  const std::vector<StateSpan> spans_;
-  const int keys_, values_, channels_;  // the columns of all heads
+  const std::vector<StateSpan> spans;
+
+ private:
+  const Rows inputs_, taps_;
+  float *const bias_, *const histories_;
   Scratch scratch_;
-  float* const convolved_;
+  float* const outputs_;
 };
+
+// Calls `run(span, head, task)` on all threads, each head's spans in order. The task has its state,
+// and room for its decays, rates and outputs.
+template <class Run>
+void for_memories(Machine& machine, const std::vector<StateSpan>& spans, float* memories, int heads,
+                  int key_width, int value_width, const Run& run) {
+  auto memory = [&](size_t slot, int head) {
+    return memories + (slot * heads + head) * key_width * value_width;
+  };
+  machine.split(heads, 1, heads, [&](int first, int count) {
+    for (const StateSpan& span : spans) {
+      for (int head = first, last = first + count - 1; head <= last; ++head) {
+        Scratch scratch;
+        RecurrenceTask task{key_width, value_width, memory(span.read, head),
+                            memory(span.write, head), memory(span.read, smaller(head + 1, last))};
+        task.decays = scratch.take<float>(span.count);
+        task.rates = scratch.take<float>(span.count);
+        task.outputs = {scratch.take<float>(size_t(span.count) * value_width), span.count,
+                        value_width};
+        run(span, head, task);
+      }
+    }
+  });
+}
+
+// `out = silu(gates) * output` for each token's output, once `finish(token)` has had it.
+template <class Finish>
+void gate_outputs(const Leaves& leaves, const RecurrenceTask& task, Rows gates, Rows out,
+                  const Finish& finish) {
+  for (int token = 0; token < out.count; ++token) {
+    const int soon = smaller(token + TOKENS_AHEAD, out.count - 1);
+    for (int i = 0; i < task.value_width; i += LINE_FLOATS) {
+      __builtin_prefetch(gates[soon] + i);
+      __builtin_prefetch(out[soon] + i);
+    }
+    finish(token);
+    leaves.activate(Activation::silu, gates[token], task.outputs[token], task.value_width,
+                    out[token]);
+  }
+}
 
 }  // namespace
 
 void gated_delta(Machine& machine, Rows projected, const DeltaHeads& heads, StateCache cache,
                  const StateBatch& batch, Rows out) {
-  const DeltaRule rule(machine.leaves, projected, heads, cache, batch);
-  machine.for_each(2 * heads.key_heads + heads.value_heads, [&](int head) { rule.convolve(head); });
-  machine.split(heads.value_heads, 1, heads.value_heads,
-                [&](int first, int count) { rule.recur(first, count, out); });
+  const Leaves& leaves = machine.leaves;
+  const int key_width = heads.key_width, width = heads.value_width;
+  const int first_key = heads.key_heads * key_width, first_value = 2 * first_key;
+  const int first_z = heads.taps.stride, first_b = first_z + heads.value_heads * width;
+  const Convolved convolved(projected, heads.taps, nullptr, cache, batch);
+  machine.for_each(2 * heads.key_heads + heads.value_heads, [&](int head) {
+    if (const int value_head = head - 2 * heads.key_heads; value_head >= 0)
+      return convolved.make_head(leaves, first_value + value_head * width, width);
+    const float length = head < heads.key_heads ? 1 / std::sqrt(float(key_width)) : 1;
+    convolved.make_head(leaves, head * key_width, key_width, length);
+  });
+  auto run = [&](const StateSpan& span, int head, RecurrenceTask& task) {
+    const int sharing = heads.value_heads / heads.key_heads;
+    const int query = (heads.tiled_values ? head % heads.key_heads : head / sharing) * key_width;
+    task.queries = convolved.head(span, query, key_width);
+    task.keys = convolved.head(span, first_key + query, key_width);
+    task.values = convolved.head(span, first_value + head * width, width);
+    task.corrects = true;
+    const Rows scalars = span.of(projected, first_b + head);
+    for (int token = 0; token < span.count; ++token) {
+      const float b = scalars[token][0], a = scalars[token][heads.value_heads];
+      task.rates[token] = 1 / (1 + std::exp(-b));
+      task.decays[token] = std::exp(heads.decay[head] * softplus(a + heads.step_bias[head]));
+    }
+    leaves.recur(task);
+    const Rows gates = span.of(projected, first_z + head * width);
+    gate_outputs(leaves, task, gates, span.of(out, head * width), [&](int token) {
+      leaves.normalize(task.outputs[token], width, heads.norm, task.outputs[token]);
+    });
+  };
+  for_memories(machine, convolved.spans, cache.memories, heads.value_heads, key_width, width, run);
+}
+
+void mamba(Machine& machine, Rows projected, const MambaHeads& heads, StateCache cache,
+           const StateBatch& batch, Rows out) {
+  const Leaves& leaves = machine.leaves;
+  const int key_width = heads.state_width, width = heads.head_width, values = heads.heads * width;
+  const int sharing = heads.heads / heads.groups, keys = heads.groups * key_width;
+  const Rows inputs{projected.data + values, projected.count, projected.stride};
+  const Convolved convolved(inputs, heads.taps, heads.tap_bias, cache, batch);
+  machine.for_each(heads.heads + 2 * heads.groups, [&](int head) {
+    if (head < heads.heads) return convolved.make_head(leaves, head * width, width);
+    convolved.make_head(leaves, values + (head - heads.heads) * key_width, key_width);
+  });
+  auto run = [&](const StateSpan& span, int head, RecurrenceTask& task) {
+    const int key = values + head / sharing * key_width;
+    task.queries = convolved.head(span, keys + key, key_width);
+    task.keys = convolved.head(span, key, key_width);
+    task.values = convolved.head(span, head * width, width);
+    const Rows steps = span.of(inputs, heads.taps.stride + head);
+    for (int token = 0; token < span.count; ++token) {
+      task.rates[token] = softplus(*steps[token] + heads.step_bias[head]);
+      task.decays[token] = std::exp(heads.decay[head] * task.rates[token]);
+    }
+    leaves.recur(task);
+    const Rows gates = span.of(projected, head * width);
+    gate_outputs(leaves, task, gates, span.of(out, head * width), [&](int token) {
+      leaves.add_scaled(task.values[token], width, heads.skip[head], task.outputs[token]);
+    });
+  };
+  for_memories(machine, convolved.spans, cache.memories, heads.heads, key_width, width, run);
+  machine.for_each(out.count, [&](int token) {
+    for (int first = 0; first < values; first += sharing * width) {
+      const Norm norm{heads.norm.weight + first, heads.norm.eps};
+      leaves.normalize(out[token] + first, sharing * width, norm, out[token] + first);
+    }
+  });
 }
 
 }  // namespace localmla

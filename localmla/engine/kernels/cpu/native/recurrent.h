@@ -1,4 +1,4 @@
-// Layers that keep a state of fixed size: the gated delta rule.
+// Layers that keep a state of fixed size: the gated delta rule, and Mamba-2.
 #pragma once
 
 #include "machine.h"
@@ -22,5 +22,17 @@ struct DeltaHeads {
 // A row of `projected` is `[q | k | v | z | b | a]`.
 void gated_delta(Machine& machine, Rows projected, const DeltaHeads& heads, StateCache cache,
                  const StateBatch& batch, Rows out);
+
+struct MambaHeads {
+  int heads, groups, head_width, state_width;
+  Rows taps;
+  float* tap_bias;
+  const float *decay, *step_bias, *skip;
+  Norm norm;  // as wide as all heads, but taken over each group's
+};
+
+// A row of `projected` is `[z | x | B | C | dt]`.
+void mamba(Machine& machine, Rows projected, const MambaHeads& heads, StateCache cache,
+           const StateBatch& batch, Rows out);
 
 }  // namespace localmla

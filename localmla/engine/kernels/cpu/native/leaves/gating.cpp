@@ -39,6 +39,7 @@ SHARED_INLINE Floats gated(Activation activation, Floats x, Floats up) {
       x = capped(x, GATE_CAP) / (1 + exponential(-x));
       up = capped(up, UP_CAP);
       break;
+    case Activation::relu_squared: x = up = up < 0 ? Floats{} : up; break;
     case Activation::sigmoid: x = 1 / (1 + exponential(-x)); break;
   }
   return x * up;
@@ -104,9 +105,7 @@ void convolve(const ConvolutionTask& task) {
 
 void recur(const RecurrenceTask& task) {
   if (task.outputs.count == 1 && writes_whole_lines(task)) return recur_once(task);
-  Scratch scratch;
-  Strip strip(task, scratch);
-  for (int first = 0; first < task.value_width; first += Strip::WIDTH) strip.run(first);
+  task.corrects ? recur_in_strips<true>(task) : recur_in_strips<false>(task);
 }
 
 }  // namespace localmla::GATING_LEAVES

@@ -14,9 +14,12 @@ namespace {
 
 // A state's columns are independent, so a strip of them goes through all the tokens while it stays
 // in the first-level cache.
+template <bool CORRECTS>
 class Strip {
  public:
-  static constexpr int VECTORS = LANES == 4 ? 4 : 2, WIDTH = VECTORS * LANES;
+  // Enough for four sums to be under way at once.
+  static constexpr int VECTORS = LANES == 4 || (LANES == 8 && !CORRECTS) ? 4 : 2;
+  static constexpr int WIDTH = VECTORS * LANES;
 
   Strip(const RecurrenceTask& task, Scratch& scratch)
       : task_(task), rows_(scratch.take<Row>(task.key_width)) {}
@@ -27,8 +30,10 @@ class Strip {
     for (int token = 0; token <= last; ++token) {
       const float decay = task_.decays[token];
       Row change = load_row(task_.values[token] + first, count), output;
-      for (int v = 0; v < VECTORS; ++v)
-        change.vectors[v] = task_.rates[token] * (change.vectors[v] - decay * recalled.vectors[v]);
+      for (int v = 0; v < VECTORS; ++v) {
+        if (CORRECTS) change.vectors[v] -= decay * recalled.vectors[v];
+        change.vectors[v] *= task_.rates[token];
+      }
       advance(token, task_.keys[smaller(token + 1, last)], change, output, recalled);
       store_row(task_.outputs[token] + first, output, count);
     }
@@ -61,7 +66,7 @@ class Strip {
       const Row row = load_row(from, count);
       for (int v = 0; v < VECTORS; ++v) {
         rows[i].vectors[v] = row.vectors[v];
-        recalled.vectors[v] += key[i] * row.vectors[v];
+        if (CORRECTS) recalled.vectors[v] += key[i] * row.vectors[v];
       }
     }
     return recalled;
@@ -82,7 +87,7 @@ class Strip {
         const Floats state = decay * rows[i].vectors[v] + k * change.vectors[v];
         rows[i].vectors[v] = state;
         output.vectors[v] += q * state;
-        recalled.vectors[v] += next * state;
+        if (CORRECTS) recalled.vectors[v] += next * state;
       }
     }
   }
@@ -95,6 +100,13 @@ class Strip {
   const RecurrenceTask& task_;
   Row* const rows_;
 };
+
+template <bool CORRECTS>
+void recur_in_strips(const RecurrenceTask& task) {
+  Scratch scratch;
+  Strip<CORRECTS> strip(task, scratch);
+  for (int first = 0; first < task.value_width; first += strip.WIDTH) strip.run(first);
+}
 
 // What is only written is not read into the cache first. `to` is aligned to a vector.
 SHARED_INLINE void store_past_cache(float* to, Floats vector) {
@@ -110,7 +122,7 @@ SHARED_INLINE void store_past_cache(float* to, Floats vector) {
 }
 
 // A lone token waits for memory, which is fastest in long runs. So it takes the state row by row,
-// twice, while the next head's arrives. On Zen 3 strips take twice as long. Rows are whole lines.
+// while the next head's arrives. On Zen 3 strips take twice as long. Rows are whole lines.
 void recur_once(const RecurrenceTask& task) {
   const int height = task.key_width, width = task.value_width;
   const float *key = task.keys[0], *query = task.queries[0], decay = task.decays[0];
@@ -121,7 +133,7 @@ void recur_once(const RecurrenceTask& task) {
   auto fetch_rows = [&](int count) {
     for (int j = 0; j < count * width; j += LINE_FLOATS, upcoming += LINE_FLOATS) fetch(upcoming);
   };
-  for (int i = 0; i < height; ++i) {
+  for (int i = 0; task.corrects && i < height; ++i) {
     const float k = key[i], *row = before + size_t(i) * width;
     fetch_rows(i % 4 == 0);  // this pass takes a quarter of the time
     for (int j = 0; j < width; j += LANES)
@@ -131,7 +143,7 @@ void recur_once(const RecurrenceTask& task) {
     change[j] = task.rates[0] * (task.values[0][j] - decay * change[j]);
   for (int i = 0; i < height; ++i, before += width, after += width) {
     const float k = key[i], q = query[i];
-    fetch_rows(i % 4 != 0);
+    fetch_rows(i % 4 != 0 || !task.corrects);
     for (int j = 0; j < width; j += LANES) {
       const Floats state = decay * load<Floats>(before + j) + k * load<Floats>(change + j);
       store_past_cache(after + j, state);
