@@ -145,7 +145,8 @@ class Lockstep:
         """By the relative norm of the difference. A NaN makes it infinite."""
         if expected.isfinite().all() or not self._has_failed:
             error = (actual.double() - expected.double()).norm() / expected.double().norm()
-            self._note(name, float(error.nan_to_num(torch.inf)))
+            same = torch.equal(actual, expected)  # all zeros would make it 0 / 0
+            self._note(name, 0.0 if same else float(error.nan_to_num(torch.inf)))
         return actual
 
     @property

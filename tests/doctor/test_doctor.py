@@ -48,7 +48,7 @@ def findings(result):
 
 
 def spoil(monkeypatch, operation, only_on=""):
-    """Its result is 5% too large. The sampler takes the next token."""
+    """Its result is 5% too large. The sampler takes a token far from the right one."""
     sound = getattr(CpuKernels, operation)
 
     def spoilt(self, first, *rest):
@@ -65,7 +65,7 @@ def spoil(monkeypatch, operation, only_on=""):
             return None
         if operation == "route":
             return result._replace(weights=result.weights * 1.05)
-        return result + 1 if operation == "sample" else result * 1.05
+        return (result + 250) % 500 if operation == "sample" else result * 1.05
 
     monkeypatch.setattr(CpuKernels, operation, spoilt)
 
