@@ -4,8 +4,6 @@ import importlib.util
 import os
 import sys
 
-import torch
-
 _NAME = "localmla.engine.kernels.cpu._native"
 
 
@@ -19,11 +17,8 @@ def _allocate_apart():
     """The sanitizer knows the bounds of what malloc gives, and not those of a mapping's pieces."""
     from localmla.platform import allocation as memory
 
-    def allocate(nbytes, device):
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
-
-    memory.allocate = allocate
-    memory.Arena.take = lambda arena, nbytes: allocate(nbytes, arena.device)
+    memory._is_mapped = lambda nbytes, device: False
+    memory.Arena.take = lambda arena, nbytes: memory.allocate(nbytes, arena.device)
 
 
 _load_extension()

@@ -172,6 +172,21 @@ def test_experts_with_soft_caps(backend, tokens):
     assert error(actual, backend.reference(tokens).feed_forward(x, block, routing)[1]) < 0.015
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_expert_that_is_shared_with_a_gpu_leaves_it_the_last_bias(backend, groups):
+    """The GPU takes so many groups of 32 hidden columns."""
+    if backend.triton:
+        pytest.skip("this is the CPU's side of the mailbox")
+    biases, experts = expert_biases(2, 64, 96, "cpu"), ([True] * 2, 96, BF16)
+    block, _, x = block_and_inputs("cpu", 1, 64, None, experts, 1, "clamped_swiglu", biases=biases)
+    whole, actual = Routing(torch.ones(1, 1).int(), torch.ones(1, 1)), torch.zeros_like(x)
+    shared = whole._replace(experts=whole.experts + (groups << 16))
+    backend.kernels.add_feed_forward_of(actual, x, block, shared)
+    biases.down.zero_()
+    block.experts.matrices(1)[1].codes[:, : 32 * groups] = 0
+    assert error(actual, backend.reference(1).feed_forward(x, block, whole)[1]) < 1e-4
+
+
 def check_two_parts(backend, tokens, hidden, dense, experts, top_k):
     own = parts.norm(hidden, backend.device)
     block, routing, x = block_and_inputs(

@@ -1,4 +1,4 @@
-// Draws the next token, by the rules of `sampling_weights` in `kernels/reference.py`.
+// Draws the next token, by the rules of `sampling_weights` in `kernels/reference/sampling.py`.
 #pragma once
 
 #include "machine.h"
