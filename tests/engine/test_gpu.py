@@ -82,6 +82,10 @@ FAMILIES = {  # by shape: its scheme, and changes to its config
     "qwen3.6-35b-a3b": ("int4", {}),
     "gpt-oss-20b": ("fp4", {"num_local_experts": 12}),
     "gemma-4-26b-a4b": ("int4", {"sliding_window": 100}),
+    "inkling-2-mini": (
+        "fp4",
+        {"n_routed_experts": 32, "sliding_window_size": 100, "unpadded_vocab_size": 30000},
+    ),
 }
 
 
@@ -95,7 +99,7 @@ def test_a_family_in_graphs_and_batches_with_drafts_and_spilled(shape):
     scored = Request(TOKENS[:150], 51, forced_tokens=TOKENS[150:200], keep_logits=True)
     drafted = Request(TOKENS[:150], 50, forced_tokens=TOKENS[150:200], logprobs=1)
     others = [Request(TOKENS[n : 2 * n], 5 + n % 30) for n in (3, 9, 77)]
-    best = expected[149:199].log_softmax(1).amax(1)
+    wanted = expected[149:199].log_softmax(1)[range(50), TOKENS[150:200]]
     for placement in ({}, {"experts_in_vram": 0.3, "pcie_share": 0.4}):
         options = {"context": 256, "max_sequences": 3, "speculate": "lookup", "threads": 2}
         with started(source, **options, **placement) as engine, compiling_nothing():
@@ -106,8 +110,10 @@ def test_a_family_in_graphs_and_batches_with_drafts_and_spilled(shape):
             batched = torch.cat(replies(engine, [scored, *others])[0].logits)
             assert typical_error(batched[150:], expected[150:]) < 0.02
             oracle = drafting_with(engine.runner, Oracle([TOKENS[:200]], 0.8))
-            found, sequence = best_logprobs(oracle, drafted)
-            assert sequence.accepted_tokens > 15 and (found - best).abs().median() < 0.05
+            events = list(oracle.events(sequence := oracle.submit(drafted)))
+            found = torch.tensor([e.logprobs.logprob for e in events if isinstance(e, Token)])
+            assert sequence.accepted_tokens > 15
+            assert (found - wanted).abs().median() < 0.03 * expected.std()
 
 
 @pytest.mark.parametrize(

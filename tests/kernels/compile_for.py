@@ -43,7 +43,7 @@ CARDS = {
     120: Device("RTX 5090", 120, 170, 99 * KIB),
 }
 CPU = torch.device("cpu")
-MIXER_MODULES = "attention", "bias", "delta", "kv_up", "post_norm", "prepare", "soft_cap"
+LEFT_OUT = "gemm", "gemv", "mailbox", "moe", "paging", "router", "rowwise", "sampler"
 
 
 class AbsentDriver:
@@ -62,7 +62,7 @@ class AbsentDriver:
 
 class AttentionOnly(Device):
     def launch(self, kernel, *arguments, **options):
-        if kernel.fn.__module__.endswith(MIXER_MODULES):
+        if not kernel.fn.__module__.endswith(LEFT_OUT):
             super().launch(kernel, *arguments, **options)
 
 

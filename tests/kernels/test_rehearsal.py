@@ -37,6 +37,7 @@ def variant(argument):
         ("qwen3.6-35b-a3b", "mtp", 5, False),
         ("gpt-oss-20b", "lookup", 2, False),
         ("gemma-4-26b-a4b", "lookup", 2, False),
+        ("inkling-2-mini", "lookup", 2, False),
     ],
 )
 def test_prompts_drafts_and_mtp_need_no_new_kernel(shape, speculate, lanes, spills, monkeypatch):

@@ -17,8 +17,12 @@ class LifelikeWeights(RandomWeights):
         noise = torch.randn(entry.shape, generator=generator)
         if entry.name.endswith("A_log"):  # from a memory of hundreds of tokens to one of a few
             return torch.linspace(-5, 0, len(noise))
-        if entry.name.endswith("conv1d.weight"):
+        if entry.name.endswith(("conv1d.weight", "sconv.weight", "static_w", "logits_proj.proj")):
             return noise / 2
+        if entry.name.endswith(("_weight", "weight_proj")):  # small matrices that stay in float32
+            return noise * entry.shape[1] ** -0.5
+        if "quer" in entry.name:
+            return noise
         if entry.name.endswith("sinks"):
             return noise + 4
         values = super().vector(entry)

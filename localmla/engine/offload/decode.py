@@ -1,7 +1,6 @@
 """Serves decode's misses from inside a CUDA graph: by the CPU through a mailbox, or across PCIe."""
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from localmla.engine.kernels.gpu.router import route
 from localmla.engine.kernels.interface import ROUNDING_GROUP
 from localmla.engine.kernels.weights import FeedForward, Routing
 from localmla.engine.model.decoder import Decoder
+from localmla.engine.model.layer import Layer
 from localmla.engine.offload.balance import Balance
 from localmla.engine.offload.host import HostExperts
 from localmla.engine.offload.mailbox import Mailbox
@@ -42,9 +42,9 @@ class DecodeOffloader:
         balance: Balance,
     ) -> None:
         self.mailbox, self.balance = mailbox, balance
-        self._layers, self._moe_index = decoder.layers, host.moe_index
+        self._turns = host.turns
+        self._layers = [decoder.layers[visit.number] for visit in host.visits]  # for each turn
         self._device, self._cuda = device, cuda
-        self._next_moe_layer = dict(itertools.pairwise(host.moe_index))
         self._last_totals = Totals()
         mixture = decoder.architecture.mixture
         assert mixture
@@ -54,12 +54,13 @@ class DecodeOffloader:
 
     def announce(self, tokens: int) -> None:
         """Before each step: wakes the mailbox's server, and queues the step's tickets."""
-        ticket = self.mailbox.expect(tokens, range(len(self._moe_index)))
+        ticket = self.mailbox.expect(tokens, range(len(self._turns)))
         share = round(self.balance.pcie_share * kernels.WHOLE_SHARE)
         self._cuda.write(self.mailbox.orders, [ticket, share])
 
-    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing:
-        block, box = self._layers[layer].feed_forward, self.mailbox
+    def start(self, visit: int, x: Tensor, routing: Routing) -> Routing:
+        turn = self._turns[visit]
+        block, box = self._layers[turn].feed_forward, self.mailbox
         assert block.experts
         for_gpu = Routing(torch.empty_like(routing.experts), routing.weights)
         self._device.launch(
@@ -74,17 +75,17 @@ class DecodeOffloader:
             box.posted,
             box.clock,
             box.orders,
-            self._moe_index[layer],
+            turn,
             HIDDEN=x.shape[1],
             **_sizes(block, routing),
             num_warps=8,
         )
-        if len(x) == 1 and layer in self._next_moe_layer:
-            self._forecast(self._next_moe_layer[layer], x)
+        if len(x) == 1 and turn + 1 < len(self._layers):
+            self._forecast(self._layers[turn + 1], x)
         return for_gpu
 
-    def finish(self, layer: int, residual: Tensor) -> None:
-        self.mailbox.collect(residual, self._moe_index[layer])
+    def finish(self, visit: int, residual: Tensor) -> None:
+        self.mailbox.collect(residual, self._turns[visit])
 
     def totals(self) -> Totals:
         """The GPU's times lag by one `rebalance`."""
@@ -98,13 +99,12 @@ class DecodeOffloader:
         self.balance.note_pcie(now.pcie_s - before.pcie_s, now.pcie_picks - before.pcie_picks)
         self.mailbox.clock_on_host.copy_(self.mailbox.clock, non_blocking=True)
 
-    def _forecast(self, layer: int, x: Tensor) -> None:
+    def _forecast(self, layer: Layer, x: Tensor) -> None:
         """Asks a router one layer early, when the residual is already much the same."""
-        block, router = self._layers[layer].feed_forward, self._layers[layer].router
-        norm = self._layers[layer].router_norm
-        assert router and block.experts
+        block, router = layer.feed_forward, layer.router
+        assert router and layer.router_norm and block.experts
         router = dataclasses.replace(router, usage=self._forecast_usage)
-        likely = route(self._device, x, norm, router, self._forecast_position)
+        likely = route(self._device, x, layer.router_norm, router, self._forecast_position)
         operands = (
             likely.experts,
             block.experts.addresses,

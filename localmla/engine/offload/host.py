@@ -6,6 +6,8 @@ from localmla.engine.model.decoder import Decoder
 
 
 class HostExperts:
+    """A step's visits to MoE layers are numbered in order, as its *turns*."""
+
     def __init__(self, decoder: Decoder, kernels: CpuKernels) -> None:
         self.kernels = kernels
         self.blocks: dict[int, FeedForward] = {}  # by layer, with only the experts in RAM
@@ -17,4 +19,8 @@ class HostExperts:
                 self.blocks[number] = FeedForward(
                     norm, block.activation, block.scale, None, layer.offloaded, biases=biases
                 )
-        self.moe_index = {layer: index for index, layer in enumerate(self.blocks)}
+        # A looped model visits a layer several times in a step, each with picks of its own.
+        self.visits = [visit for visit in decoder.visits if visit.layer.router]
+        self.turns = {visit.place: turn for turn, visit in enumerate(self.visits)}
+        moe_layers = {layer: index for index, layer in enumerate(self.blocks)}
+        self.moe_indices = [moe_layers[visit.number] for visit in self.visits]  # for each turn

@@ -53,14 +53,14 @@ class Mailbox:
             views.routing(self.routing),
             views.address(self.forecast),
         )
-        blocks = [views.view(block) for block in host.blocks.values()]
+        blocks = [views.view(host.blocks[visit.number]) for visit in host.visits]
         self._server = views.native.MailboxServer(host.kernels.machine, box, blocks)
 
-    def expect(self, tokens: int, moe_layers: range) -> int:
-        """Wakes the server for a message from each of these layers. Returns the first ticket."""
+    def expect(self, tokens: int, turns: range) -> int:
+        """Wakes the server for a message in each of these turns. Returns the first ticket."""
         ticket = self._next_ticket
-        self._server.expect(ticket, tokens, moe_layers.start, len(moe_layers))
-        self._next_ticket = (ticket + len(moe_layers) + 2**31) % 2**32 - 2**31
+        self._server.expect(ticket, tokens, turns.start, len(turns))
+        self._next_ticket = (ticket + len(turns) + 2**31) % 2**32 - 2**31
         return ticket
 
     def collect(self, residual: Tensor, ticket: int) -> None:

@@ -82,7 +82,7 @@ class OffloadManager:
     def after_step(self, picks: np.ndarray, in_vram: np.ndarray) -> None:
         """`in_vram` is as that step found it. Raises `StepLostError` if the CPU did not answer."""
         self._check_answers()
-        counts = count_picks(picks, in_vram.shape[1])
+        counts = count_picks(picks, in_vram.shape, self.host.moe_indices)
         self._uses += counts
         self._hits += int(counts[in_vram].sum())
         self.pool.policy.observe(counts, len(picks))

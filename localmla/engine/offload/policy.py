@@ -1,5 +1,6 @@
 """Which experts deserve a slot in VRAM. It touches no device, so it can replay a trace."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,10 +49,10 @@ class Policy:
         return swaps
 
 
-def count_picks(routed: np.ndarray, experts: int) -> np.ndarray:
-    """`[tokens, layers, top_k]` experts to `[layers, experts]` counts."""
-    layers = routed.shape[1]
-    numbers = routed + experts * np.arange(layers)[:, None]
+def count_picks(routed: np.ndarray, shape: Sequence[int], visited: Sequence[int]) -> np.ndarray:
+    """`[tokens, visits, top_k]` experts to `[layers, experts]` counts. Visits have these layers."""
+    layers, experts = shape
+    numbers = routed + experts * np.asarray(visited)[:, None]
     return np.bincount(numbers[routed >= 0], minlength=layers * experts).reshape(layers, experts)
 
 
@@ -68,7 +69,7 @@ def replay(trace: np.ndarray, experts: int, share: float) -> tuple[float, float]
                     outside[occupants[slot]] = True
                     uploads += 1
                 occupants[slot], outside[expert] = expert, False
-        picks = count_picks(routed[None], experts)
+        picks = count_picks(routed[None], policy.counts.shape, range(len(routed)))
         hits += int(picks.ravel()[~outside].sum())
         policy.observe(picks, 1)
     return hits / trace.size, uploads / len(trace)

@@ -50,14 +50,18 @@ class PrefillOffloader:
     ) -> None:
         self.mailbox, self.balance = mailbox, Balance(pool.slot_bytes)
         self.pcie_s, self.streamed_experts = 0.0, 0  # so far
-        self._layers, self._moe_index, self._pool = decoder.layers, host.moe_index, pool
+        self._turns, self._pool = host.turns, pool
+        # For each turn: its row in the pool's tables, its MLPs, and whether their RAM is pinned.
+        self._indices = host.moe_indices
+        self._blocks = [decoder.layers[visit.number].feed_forward for visit in host.visits]
+        self._in_ram = [pool.in_ram[index] for index in self._indices]
+        self._is_pinned = pool.addresses[self._indices, -1] != 0
         self._device, self._cuda = device, cuda
-        self._is_pinned = pool.addresses[:, -1] != 0  # for each MoE layer
         stager = None if self._is_pinned.all() else host.kernels
         self._ring = Ring(ring_slots, pool.slot_bytes, pool.experts, cuda, stager)
         self._unsent: deque[Wave] = deque()
-        self._wave_counts = [0] * len(self._moe_index)  # in this step, for each MoE layer
-        self._sent_ahead = _NO_EXPERTS  # of the next MoE layer
+        self._wave_counts = [0] * len(self._turns)  # in this step, for each turn
+        self._sent_ahead = _NO_EXPERTS  # of the next turn
         self._cpu_s = self._cpu_work = 0.0  # the server's time before its last task, and that task
         self._is_warming_up = False
 
@@ -70,39 +74,40 @@ class PrefillOffloader:
         finally:
             self._is_warming_up = False
 
-    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing | None:
-        index, missing = self._moe_index[layer], ~self._pool.in_vram
+    def start(self, visit: int, x: Tensor, routing: Routing) -> Routing | None:
+        turn, missing = self._turns[visit], ~self._pool.in_vram[self._indices]
         self._routing = routing
         # Whether the experts in VRAM run along with the first wave, which saves launches.
         self._joins_resident = len(x) > MOST_FOR_GEMV
         self._ticket: int | None = None
         is_shared = len(x) <= self.mailbox.max_tokens
-        if index == 0:
+        if turn == 0:
             self._reset()
         if self._is_warming_up:
-            self._unsent.append(Wave(self._pool.in_ram[index], _NO_EXPERTS, True))
-            self._wave_counts[index] = 1
+            self._unsent.append(Wave(self._in_ram[turn], _NO_EXPERTS, True))
+            self._wave_counts[turn] = 1
             self._ticket = self.mailbox.last_answered if is_shared else None
-        elif is_shared and missing[index].any():
-            streamed = self._share_with_cpu(index, x, routing, missing[index])
-            self._queue(index, streamed)
+        elif is_shared and missing[turn].any():
+            streamed = self._share_with_cpu(turn, x, routing, missing[turn])
+            self._queue(turn, streamed)
             sent = len(self._sent_ahead) + len(streamed)
-            self._sent_ahead = self._likeliest(index + 1, missing, sent)
-            self._queue(index + 1, self._sent_ahead)
-        elif not is_shared and index == 0:
+            self._sent_ahead = self._likeliest(turn + 1, missing, sent)
+            self._queue(turn + 1, self._sent_ahead)
+        elif not is_shared and turn == 0:
             for later, absent in enumerate(missing):
                 self._queue(later, np.flatnonzero(absent))
         self._fill_ring()
-        if not self._wave_counts[index]:
+        if not self._wave_counts[turn]:
             return routing
-        norm, layouts = self._layers[layer].feed_forward.norm, self._pool.in_ram[index].layouts
+        norm, layouts = self._blocks[turn].norm, self._in_ram[turn].layouts
         self._x = rowwise.to_operands(self._device, x, norm, layouts.input_formats)
         return None if self._joins_resident and not self._is_warming_up else routing
 
-    def finish(self, layer: int, residual: Tensor) -> None:
-        index, block = self._moe_index[layer], self._layers[layer].feed_forward
-        for _ in range(self._wave_counts[index]):
-            experts = dataclasses.replace(self._pool.in_ram[index], addresses=self._ring.take())
+    def finish(self, visit: int, residual: Tensor) -> None:
+        turn = self._turns[visit]
+        block = self._blocks[turn]
+        for _ in range(self._wave_counts[turn]):
+            experts = dataclasses.replace(self._in_ram[turn], addresses=self._ring.take())
             grouped_moe.add_experts(self._device, residual, self._x, block, experts, self._routing)
             self._ring.release()
             self._fill_ring()
@@ -120,29 +125,29 @@ class PrefillOffloader:
         self._ring.drop_waves()
         self._unsent.clear()
         self._sent_ahead = _NO_EXPERTS
-        self._wave_counts = [0] * len(self._moe_index)
+        self._wave_counts = [0] * len(self._turns)
 
-    def _queue(self, index: int, experts: np.ndarray) -> None:
+    def _queue(self, turn: int, experts: np.ndarray) -> None:
         pool, size = self._pool, self._ring.wave_size
         for first in range(0, len(experts), size):
-            joins = self._joins_resident and not self._wave_counts[index]
-            resident = pool.addresses[index, : pool.experts] if joins else None
+            joins = self._joins_resident and not self._wave_counts[turn]
+            resident = pool.addresses[self._indices[turn], : pool.experts] if joins else None
             wave = experts[first : first + size]
-            self._unsent.append(Wave(pool.in_ram[index], wave, self._is_pinned[index], resident))
-            self._wave_counts[index] += 1
+            self._unsent.append(Wave(self._in_ram[turn], wave, self._is_pinned[turn], resident))
+            self._wave_counts[turn] += 1
         self.streamed_experts += len(experts)
 
-    def _likeliest(self, index: int, missing: np.ndarray, streamed_before: int) -> np.ndarray:
+    def _likeliest(self, turn: int, missing: np.ndarray, streamed_before: int) -> np.ndarray:
         """The experts that keep the bus busy until this layer's router has chosen."""
         if (
-            index == len(missing)
-            or not self._is_pinned[index]
+            turn == len(missing)
+            or not self._is_pinned[turn]
             or self._routing.experts.numel() < _TOKENS_TO_SEND_AHEAD * missing.shape[1]
             or streamed_before * self.balance.pcie_s < _LAUNCHES_S
         ):
             return _NO_EXPERTS
-        absent = np.flatnonzero(missing[index])
-        ranks = np.argsort(-self._pool.policy.counts[index, absent], kind="stable")
+        absent = np.flatnonzero(missing[turn])
+        ranks = np.argsort(-self._pool.policy.counts[self._indices[turn], absent], kind="stable")
         return np.sort(absent[ranks[: min(self._ring.wave_size, streamed_before // 2)]])
 
     def _fill_ring(self) -> None:
@@ -150,7 +155,7 @@ class PrefillOffloader:
             self._ring.send(self._unsent.popleft())
 
     def _share_with_cpu(
-        self, index: int, x: Tensor, routing: Routing, missing: np.ndarray
+        self, turn: int, x: Tensor, routing: Routing, missing: np.ndarray
     ) -> np.ndarray:
         """Sets the CPU to work on the experts with the fewest tokens, and returns the others."""
         box, count = self.mailbox, len(x)
@@ -170,6 +175,6 @@ class PrefillOffloader:
             kept = np.full(len(missing), -1, np.int32)
             kept[on_cpu] = on_cpu
             picks[:] = kept[picks]
-            self._ticket = box.expect(count, range(index, index + 1))
+            self._ticket = box.expect(count, range(turn, turn + 1))
             box.posted.numpy()[:] = self._ticket
         return streamed

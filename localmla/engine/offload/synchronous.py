@@ -16,18 +16,19 @@ class SynchronousOffloader:
     def __init__(self, host: HostExperts, disk: DiskExperts | None = None) -> None:
         self._host, self._disk = host, disk
 
-    def start(self, layer: int, x: Tensor, routing: Routing) -> Routing:
+    def start(self, visit: int, x: Tensor, routing: Routing) -> Routing:
+        self._layer = self._host.visits[self._host.turns[visit]].number
         self._routing = Routing(routing.experts.cpu(), routing.weights.cpu())
         if self._disk:
-            self._disk.start(layer, self._routing.experts)
+            self._disk.start(self._layer, self._routing.experts)
         self._x = x.to("cpu", copy=True)
         return routing
 
-    def finish(self, layer: int, residual: Tensor) -> None:
+    def finish(self, visit: int, residual: Tensor) -> None:
         """A GPU's experts are queued by now, and run meanwhile."""
         out, block, kernels = (
             torch.zeros_like(self._x),
-            self._host.blocks[layer],
+            self._host.blocks[self._layer],
             self._host.kernels,
         )
         kernels.add_feed_forward_of(out, self._x, block, self._routing)

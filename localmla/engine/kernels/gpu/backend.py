@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import (
+    block_sums,
     decode_attention,
     decode_delta,
     fused_moe,
@@ -23,12 +26,15 @@ from localmla.engine.kernels.gpu import (
 from localmla.engine.kernels.gpu.bias import add_bias
 from localmla.engine.kernels.gpu.common import power_of_two
 from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.gpu.extras import Extras
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.kv_up import join_kv_up
 from localmla.engine.kernels.gpu.post_norm import add_normed
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
+from localmla.engine.kernels.gpu.prepare_relative import prepare_relative
 from localmla.engine.kernels.gpu.router import route
+from localmla.engine.kernels.gpu.short_convolution import convolve
 from localmla.engine.kernels.gpu.soft_cap import cap
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
@@ -36,11 +42,14 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MessageGates,
     Mlps,
     Norm,
     PostNorms,
+    RelativeHeads,
     Router,
     Routing,
+    ShortConvolution,
     SplitKvUp,
 )
 from localmla.engine.options import MAX_SEQUENCES
@@ -61,6 +70,9 @@ class GpuKernels:
 
     def embed(self, table: Matrix, tokens: Tensor, scale: float) -> Tensor:
         return rowwise.embed(self.device, table, tokens, scale)
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.normalize(self.device, x, norm)
 
     def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         if isinstance(matrix, Joined):
@@ -107,19 +119,21 @@ class GpuKernels:
     def grouped_attention(
         self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        device, spec = self.device, heads.spec
-        out = qkv.new_empty(len(qkv), spec.heads * spec.head_width)
-        queries, gates = prepare_grouped(device, qkv, heads, cache, batch)
-        decoded, prompts = _divide(batch)
-        if decoded:
-            singles, softmax = queries[:decoded], (spec.scale, spec.window, heads.sinks)
-            decode_attention.attend(device, singles, cache, batch, out, *softmax, gates)
-        for span in prompts:
-            shape, rows = prompt_attention.Heads.grouped(spec), span.rows
-            operands = queries[rows], shape, spec.scale, None, cache, batch, span, out[rows]
-            span_gates = None if gates is None else gates[rows]
-            prompt_attention.attend(device, *operands, heads.sinks, span_gates)
-        return out
+        queries, gates = prepare_grouped(self.device, qkv, heads, cache, batch)
+        return self._attend(queries, heads.spec, Extras(heads.sinks, gates), cache, batch)
+
+    def relative_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        heads: RelativeHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        prepared = prepare_relative(self.device, queries, keys, values, heads, cache, batch)
+        extras = Extras(queries[:, -heads.spec.heads :], prepared.gates, prepared.biases)
+        return self._attend(prepared.queries, heads.spec, extras, cache, batch)
 
     def gated_delta(
         self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
@@ -132,6 +146,22 @@ class GpuKernels:
         for span in prompts:
             prompt_delta.scan(*operands, span)
         return out
+
+    def convolve(
+        self,
+        x: Tensor,
+        convolution: ShortConvolution,
+        history: Tensor,
+        batch: Batch,
+        onto: Tensor | None,
+    ) -> Tensor:
+        return convolve(self.device, x, convolution, history, batch, onto, *_divide(batch))
+
+    def mix_sums(self, sums: Sequence[Tensor], queries: Tensor) -> Tensor:
+        return block_sums.mix_sums(self.device, sums, queries)
+
+    def gate_messages(self, x: Tensor, messages: Tensor, gates: MessageGates) -> Tensor:
+        return block_sums.gate_messages(self.device, x, messages, gates)
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         return route(self.device, x, norm, router, batch.positions)
@@ -155,6 +185,27 @@ class GpuKernels:
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         return sampler.sample(self.device, logits, params, slots, state, self._arrivals)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        spec: GroupedAttention | RelativeAttention,
+        extras: Extras,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        device, out = self.device, queries.new_empty(queries.shape, dtype=torch.float32).flatten(1)
+        decoded, prompts = _divide(batch)
+        if decoded:
+            singles = queries[:decoded]
+            decode_attention.attend(
+                device, singles, cache, batch, out, spec.scale, spec.window, extras
+            )
+        for span in prompts:
+            shape, rows = prompt_attention.Heads.grouped(spec), span.rows
+            operands = queries[rows], shape, spec.scale, None, cache, batch, span, out[rows]
+            prompt_attention.attend(device, *operands, extras.of_rows(rows))
+        return out
 
     def _add_mlps(
         self, dense_out: Tensor, out: Tensor, x: Tensor, block: FeedForward, routing: Routing | None

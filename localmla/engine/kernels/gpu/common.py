@@ -9,14 +9,15 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from localmla.checkpoint.architecture import SWIGLU_ALPHA, SWIGLU_LIMIT
+from localmla.checkpoint.architecture import GATE_CAP, SWIGLU_ALPHA, SWIGLU_LIMIT, UP_CAP
 
 # Triton's interpreter runs no inline assembly, so each piece has a plain equivalent.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _LIMIT, _ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
-# Rows of one upload:
-_UNALIGNED = ("tokens", "positions", "slots", "state_reads", "state_writes", "sampling")
+_GATE_CAP, _UP_CAP = tl.constexpr(GATE_CAP), tl.constexpr(UP_CAP)
+# Rows of one upload, and columns of a projection:
+_UNALIGNED = "tokens", "positions", "slots", "state_reads", "state_writes", "sampling", "sinks"
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -118,6 +119,10 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
     if ACTIVATION == "clamped_swiglu":  # `tl.minimum` would lose a NaN
         gate, up = tl.where(gate > _LIMIT, _LIMIT, gate), tl.where(up > _LIMIT, _LIMIT, up)
         hidden = (tl.where(up < -_LIMIT, -_LIMIT, up) + 1) * gate * tl.sigmoid(gate * _ALPHA)
+    elif ACTIVATION == "softcapped_swiglu":
+        hidden = (
+            tanh(gate / _GATE_CAP) * _GATE_CAP * tl.sigmoid(gate) * tanh(up / _UP_CAP) * _UP_CAP
+        )
     else:
         hidden = activate(gate, ACTIVATION) * up
     return hidden

@@ -22,6 +22,7 @@ from localmla.engine.kernels.gpu.common import (
     wait,
 )
 from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.gpu.extras import NO_EXTRAS, Extras
 from localmla.engine.kernels.gpu.paging import Paging, load_part, pages_of, row_of
 from localmla.sizes import ceil_div
 
@@ -51,9 +52,11 @@ def _attend_split(
     cache_scales: tl.tensor,
     block_table: tl.tensor,
     table_width: tl.int32,
+    biases: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
     scale: float,
+    RING: tl.constexpr,
     HEADS: tl.constexpr,
     LATENT: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -103,6 +106,11 @@ def _attend_split(
         scores = tl.dot(query, tl.trans(first)) * first_scale
         if LATENT:
             scores += tl.dot(rope_query, tl.trans(second)) * second_scale
+        if biases is not None:
+            places = tl.multiple_of(first_key % RING, KEYS) + tl.arange(0, KEYS)
+            near = real[:, None] & (first_key + KEYS > position - RING)
+            bias = tl.load(biases + numbers[:, None] * RING + places, near, 0.0)
+            scores += tl.where(keys[None, :] > position - RING, bias, 0.0)
         scores = tl.where(seen[None, :], scores * scale, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         fade, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
@@ -124,6 +132,7 @@ def _merge_splits(
     gates: tl.tensor,
     out: tl.tensor,
     splits: tl.int32,
+    SINK_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
@@ -140,7 +149,8 @@ def _merge_splits(
     results = number * splits + tl.arange(0, SPLITS)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     if sinks is not None:
-        sink = tl.load(sinks + tl.program_id(1)) * LOG2_E
+        wait(EARLY and SINK_STRIDE > 0)  # a token's own sinks are no weights
+        sink = tl.load(sinks + token * SINK_STRIDE + tl.program_id(1))
     wait(EARLY)
     if gates is not None:
         gate = tl.load(gates + number * WIDTH + columns, columns < WIDTH)
@@ -149,7 +159,7 @@ def _merge_splits(
     weights = tl.exp2(logs - tl.max(logs, 0))
     merged, total = tl.sum(values * weights, 0), tl.sum(weights, 0)
     if sinks is not None:
-        total += tl.exp2(sink - tl.max(logs, 0))
+        total += tl.exp2(sink * LOG2_E - tl.max(logs, 0))
     merged /= total
     if gates is not None:
         merged *= gate
@@ -164,8 +174,7 @@ def attend(
     out: Tensor,
     scale: float,
     window: int | None,
-    sinks: Tensor | None = None,
-    gates: Tensor | None = None,
+    extras: Extras = NO_EXTRAS,
 ) -> None:
     """Attends for the batch's first `len(queries)` rows. Outputs are as wide as a first part."""
     (count, heads, query_width), paging = queries.shape, Paging.of(cache)
@@ -184,9 +193,11 @@ def attend(
         batch.positions,
         batch.slots,
         *pages_of(cache, batch),
+        extras.biases,
         partials,
         log_sums,
         scale * math.log2(math.e),
+        RING=extras.ring,
         HEADS=heads,
         LATENT=query_width == paging.width,
         WINDOW=window,
@@ -203,10 +214,11 @@ def attend(
         partials,
         log_sums,
         batch.positions,
-        sinks,
-        gates,
+        extras.sinks,
+        extras.gates,
         out,
         splits,
+        SINK_STRIDE=extras.sink_stride,
         WIDTH=paging.first,
         WINDOW=window,
         KEYS=tile.keys,

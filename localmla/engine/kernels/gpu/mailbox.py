@@ -97,7 +97,7 @@ def post(
     posted: tl.tensor,
     clock: tl.tensor,
     orders: tl.tensor,
-    moe_index: tl.int32,
+    turn: tl.int32,
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -123,7 +123,7 @@ def post(
     tl.store(gpu_experts + picks, for_gpu, ranks < TOP_K)
     tl.store(posted_experts + picks, left, ranks < TOP_K)
     tl.store(posted_weights + picks, tl.load(weights + picks, ranks < TOP_K), ranks < TOP_K)
-    _publish(posted + token, tl.load(orders) + moe_index)
+    _publish(posted + token, tl.load(orders) + turn)
     tl.atomic_add(
         clock + _PICKS, tl.sum(taken).to(tl.int64) * _WHOLE_SHARE // GROUPS, sem="relaxed"
     )
@@ -173,11 +173,11 @@ def await_answer(
     answered: tl.tensor,
     timed_out: tl.tensor,
     orders: tl.tensor,
-    moe_index: tl.int32,
+    turn: tl.int32,
     EARLY: tl.constexpr,
 ) -> None:
     wait(EARLY)
-    _await(answered, timed_out, tl.load(orders) + moe_index, _now_ns())
+    _await(answered, timed_out, tl.load(orders) + turn, _now_ns())
 
 
 @kernel
@@ -188,12 +188,12 @@ def collect(
     timed_out: tl.tensor,
     clock: tl.tensor,
     orders: tl.tensor,
-    moe_index: tl.int32,
+    turn: tl.int32,
     HIDDEN: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     begin(EARLY)
-    ticket, start_ns = tl.load(orders) + moe_index, _now_ns()
+    ticket, start_ns = tl.load(orders) + turn, _now_ns()
     if tl.program_id(0) == 0:
         across = tl.atomic_xchg(clock + _PICKS, 0, sem="relaxed")
         spent_ns = start_ns - tl.load(clock + _START_NS)

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
+from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.common import LOG2_E, begin, kernel, power_of_two
 from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.gpu.extras import NO_EXTRAS, Extras
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.paging import gather
 from localmla.engine.kernels.gpu.rowwise import Operand
@@ -46,7 +48,7 @@ class Heads:
     slices: int = 1  # programs that share a head's values. Each of them computes all the scores
 
     @classmethod
-    def grouped(cls, spec: GroupedAttention) -> "Heads":
+    def grouped(cls, spec: GroupedAttention | RelativeAttention) -> "Heads":
         width = spec.head_width
         slices = 2 if width > _WIDEST_SLICE else 1
         return cls(spec.heads, spec.kv_heads, width, 0, 0, width, 0, spec.window, slices)
@@ -88,7 +90,11 @@ def _attend_keys(
     H: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
+    biases: tl.tensor = None,
+    origin: tl.tensor = 0,
+    RING: tl.constexpr = 0,
 ) -> Any:
+    """`biases` point to each query's ring, and `origin` is the block's first position."""
     top, total, sums = state
     for first in range(start, end, KEYS):
         keys = first + tl.arange(0, KEYS)
@@ -99,6 +105,10 @@ def _attend_keys(
             scores = tl.dot(query[1], tl.trans(_load(rows + H.key, H.rest)), scores)
         if H.rope:
             scores = tl.dot(query[2], tl.trans(_load(ropes + read * H.rope_stride, H.rope)), scores)
+        if biases is not None:
+            places = tl.multiple_of((origin + first) % RING, KEYS) + tl.arange(0, KEYS)
+            bias = tl.load(biases[:, None] + places)
+            scores += tl.where(keys[None, :] > last_seen[:, None] - RING, bias, 0.0)
         if MASKED:
             seen = keys[None, :] <= tl.minimum(last_seen, end - 1)[:, None]
             if H.window is not None:
@@ -119,6 +129,7 @@ def _attend_block(
     ropes: tl.tensor,
     sinks: tl.tensor,
     gates: tl.tensor,
+    biases: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     count: tl.int32,
@@ -127,6 +138,9 @@ def _attend_block(
     resume: tl.int32,
     scale: float,
     is_last: tl.int32,
+    origin: tl.int32,
+    SINK_STRIDE: tl.constexpr,
+    RING: tl.constexpr,
     H: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -157,16 +171,19 @@ def _attend_block(
         tl.zeros((QUERIES, VALUES), tl.float32),
     )
     if H.window is None:
-        edge = tl.maximum(tl.minimum(lead + first + 1, key_count), 0) // KEYS * KEYS
+        edge = tl.maximum(tl.minimum(lead + first + 1 - RING, key_count), 0) // KEYS * KEYS
         state = _attend_keys(
             state, query, key_rows, ropes, lead + rows, 0, edge, scale, H, KEYS, False
         )
     else:
         edge = tl.maximum(lead + first + 1 - H.window, 0)
+    if biases is not None:
+        edge, biases = edge // KEYS * KEYS, biases + numbers * RING
     end = tl.minimum(lead + first + QUERIES, key_count)
     state = _attend_keys(
-        state, query, key_rows, ropes, lead + rows, edge, end, scale, H, KEYS, True
-    )
+        state, query, key_rows, ropes, lead + rows, edge, end, scale, H, KEYS, True,
+        biases, origin, RING,
+    )  # fmt: skip
     top, total, sums = state
 
     columns = tl.arange(0, VALUES)[None, :]
@@ -176,7 +193,8 @@ def _attend_block(
         log_sums += tl.program_id(2) * count * H.heads
     before = tl.load(log_sums + numbers, (rows < count) & (resume != 0), -float("inf"))
     if sinks is not None:
-        before = tl.where(resume != 0, before, tl.load(sinks + head) * LOG2_E)
+        sink = tl.load(sinks + tl.minimum(rows, count - 1) * SINK_STRIDE + head)
+        before = tl.where(resume != 0, before, sink * LOG2_E)
     new_top = tl.maximum(top, before)
     fade, kept = tl.exp2(top - new_top), tl.exp2(before - new_top)
     total = total * fade + kept
@@ -201,10 +219,9 @@ def attend(
     batch: Batch,
     span: Span,
     out: Tensor,
-    sinks: Tensor | None = None,
-    gates: Tensor | None = None,
+    extras: Extras = NO_EXTRAS,
 ) -> None:
-    """`queries`, `gates` and `out` hold only the span's rows. `kv_up` expands MLA's latents."""
+    """`queries`, `extras` and `out` hold only the span's rows. `kv_up` expands MLA's latents."""
     key_width = heads.key + heads.rest + heads.values
     tile = tiles.prompt_attention(device, queries.shape[2], power_of_two(heads.values))
     if heads.slices > 1:
@@ -213,6 +230,8 @@ def attend(
     block = max(1, block // tile.keys) * tile.keys
     log_sums = out.new_empty(heads.slices, span.size, heads.heads)
     low = max(0, span.start + 1 - heads.window) if heads.window else 0
+    if extras.ring:  # so that no tile of keys wraps round the ring. The page is the same
+        low -= low % tile.keys
     for first in range(low, span.end, block):
         keys = range(first, min(first + block, span.end))
         key_rows, ropes = gather(device, cache, batch, span.slot, keys), None
@@ -226,8 +245,7 @@ def attend(
             queries,
             key_rows,
             ropes,
-            sinks,
-            gates,
+            *extras,
             out,
             log_sums,
             span.size,
@@ -236,6 +254,9 @@ def attend(
             int(first > low),
             scale * math.log2(math.e),
             int(keys.stop == span.end),
+            first,
+            SINK_STRIDE=extras.sink_stride,
+            RING=extras.ring,
             H=heads,
             QUERIES=tile.queries,
             KEYS=tile.keys,

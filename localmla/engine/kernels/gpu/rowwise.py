@@ -110,9 +110,20 @@ def to_operand(device: Device, x: Tensor, norm: Norm | None, format: Format) -> 
     if dtype != torch.bfloat16:
         steps = x.new_empty(count, blocks, dtype=torch.float32)
     out = Operand(x.new_empty(count, width, dtype=dtype), steps)
-    norming = (norm.weight, norm.eps) if norm else (None, 0.0)
-    sizes, warps = (x.stride(0), width, power_of_two(blocks)), 4 if width <= 4096 else 16
+    _convert(device, x, norm, out)
+    return out
+
+
+def _convert(device: Device, x: Tensor, norm: Norm | None, out: Operand) -> None:
+    (count, width), norming = x.shape, (norm.weight, norm.eps) if norm else (None, 0.0)
+    sizes = x.stride(0), width, power_of_two(ceil_div(width, ROUNDING_BLOCK))
+    warps = 4 if width <= 4096 else 16
     device.launch(_to_operand, (count,), x, *norming, *out, *sizes, num_warps=warps)
+
+
+def normalize(device: Device, x: Tensor, norm: Norm) -> Tensor:
+    out = x.new_empty(x.shape)
+    _convert(device, x, norm, Operand(out))
     return out
 
 
