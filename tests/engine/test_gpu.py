@@ -86,6 +86,8 @@ FAMILIES = {  # by shape: its scheme, and changes to its config
         "fp4",
         {"n_routed_experts": 32, "sliding_window_size": 100, "unpadded_vocab_size": 30000},
     ),
+    "nemotron-3-nano": ("int4", {}),
+    "nemotron-3-super": ("int4", {"n_routed_experts": 64}),
 }
 
 

@@ -33,6 +33,8 @@ FAMILIES = {
     "gpt-oss-20b": {"intermediate_size": 64},
     "gemma-4-26b-a4b": {"moe_intermediate_size": 64},
     "inkling-2-mini": {"intermediate_size": 64, "num_hidden_layers": 2},
+    "nemotron-3-nano": {"moe_intermediate_size": 64},
+    "nemotron-3-super": {"moe_intermediate_size": 64},
 }
 
 
@@ -82,7 +84,7 @@ def test_every_offloader_gives_what_the_whole_layer_does(shape):
         assert offload.prefill.streamed_experts and offload.prefill.mailbox.served()[1]
         offload.decode.announce(1)
         check_visits(gpu, offload.decoder, whole, offload.decode, 1)
-        assert offload.decode.totals().cpu_picks % 1  # one was shared
+        assert offload.decode.mailbox.routing.experts[0].max() >> 16  # a pick was shared
 
 
 def test_each_visit_of_a_loop_counts_for_its_layer():

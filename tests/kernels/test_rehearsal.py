@@ -38,6 +38,7 @@ def variant(argument):
         ("gpt-oss-20b", "lookup", 2, False),
         ("gemma-4-26b-a4b", "lookup", 2, False),
         ("inkling-2-mini", "lookup", 2, False),
+        ("nemotron-3-super", "mtp", 2, False),
     ],
 )
 def test_prompts_drafts_and_mtp_need_no_new_kernel(shape, speculate, lanes, spills, monkeypatch):

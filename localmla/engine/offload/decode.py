@@ -48,6 +48,7 @@ class DecodeOffloader:
         self._last_totals = Totals()
         mixture = decoder.architecture.mixture
         assert mixture
+        self._forecasts = not mixture.latent  # a router cannot read a latent input
         # A forecast runs a router, whose picks must not be counted or taken for padding.
         self._forecast_usage = torch.zeros(mixture.experts, dtype=torch.int64, device=cuda.device)
         self._forecast_position = torch.zeros(1, dtype=torch.int32, device=cuda.device)
@@ -80,7 +81,7 @@ class DecodeOffloader:
             **_sizes(block, routing),
             num_warps=8,
         )
-        if len(x) == 1 and turn + 1 < len(self._layers):
+        if len(x) == 1 and self._forecasts and turn + 1 < len(self._layers):
             self._forecast(self._layers[turn + 1], x)
         return for_gpu
 

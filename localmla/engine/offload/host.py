@@ -14,7 +14,7 @@ class HostExperts:
         for number, layer in enumerate(decoder.layers):
             if layer.router:
                 block = layer.feed_forward
-                norm = Norm(block.norm.weight.cpu(), block.norm.eps)
+                norm = Norm(block.norm.weight.cpu(), block.norm.eps) if block.norm else None
                 biases = ExpertBiases(*(b.cpu() for b in block.biases)) if block.biases else None
                 self.blocks[number] = FeedForward(
                     norm, block.activation, block.scale, None, layer.offloaded, biases=biases

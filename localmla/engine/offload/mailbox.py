@@ -31,8 +31,8 @@ class Mailbox:
         self.max_tokens, self._device = max_tokens, device
         self._host = host  # it owns the memory that the server reads
         pinned, top_k = cuda.pinned_zeros, architecture.mixture.top_k
-        self.inputs = pinned(max_tokens, architecture.hidden, dtype=torch.float32)
-        self.outputs = pinned(max_tokens, architecture.hidden, dtype=torch.float32)
+        self.inputs = pinned(max_tokens, architecture.expert_input, dtype=torch.float32)
+        self.outputs = pinned(max_tokens, architecture.expert_input, dtype=torch.float32)
         self.routing = Routing(
             pinned(max_tokens, top_k, dtype=torch.int32),
             pinned(max_tokens, top_k, dtype=torch.float32),

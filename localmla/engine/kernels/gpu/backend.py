@@ -14,11 +14,11 @@ from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu import (
     block_sums,
     decode_attention,
-    decode_delta,
+    decode_recurrence,
     fused_moe,
     grouped_moe,
     prompt_attention,
-    prompt_delta,
+    prompt_recurrence,
     rowwise,
     sampler,
     tiles,
@@ -27,6 +27,7 @@ from localmla.engine.kernels.gpu.bias import add_bias
 from localmla.engine.kernels.gpu.common import power_of_two
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.extras import Extras
+from localmla.engine.kernels.gpu.gated_norm import norm_and_gate
 from localmla.engine.kernels.gpu.gemm import gemm
 from localmla.engine.kernels.gpu.gemv import gemv
 from localmla.engine.kernels.gpu.kv_up import join_kv_up
@@ -42,6 +43,7 @@ from localmla.engine.kernels.weights import (
     FeedForward,
     GroupedHeads,
     LatentHeads,
+    MambaHeads,
     MessageGates,
     Mlps,
     Norm,
@@ -138,14 +140,12 @@ class GpuKernels:
     def gated_delta(
         self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
     ) -> Tensor:
-        out = projected.new_empty(len(projected), heads.spec.value_heads * heads.spec.value_width)
-        operands = self.device, projected, heads, cache, batch, out
-        decoded, prompts = _divide(batch)
-        if decoded:
-            decode_delta.step(*operands, decoded)
-        for span in prompts:
-            prompt_delta.scan(*operands, span)
-        return out
+        return self._recur(projected, heads, cache, batch)
+
+    def mamba(
+        self, projected: Tensor, heads: MambaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        return self._recur(projected, heads, cache, batch)
 
     def convolve(
         self,
@@ -205,6 +205,19 @@ class GpuKernels:
             shape, rows = prompt_attention.Heads.grouped(spec), span.rows
             operands = queries[rows], shape, spec.scale, None, cache, batch, span, out[rows]
             prompt_attention.attend(device, *operands, extras.of_rows(rows))
+        return out
+
+    def _recur(
+        self, x: Tensor, heads: DeltaHeads | MambaHeads, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        _, count, _, width = cache.tensors[1].shape
+        out, (decoded, prompts) = x.new_empty(len(x), count * width), _divide(batch)
+        if decoded:
+            decode_recurrence.step(self.device, x, heads, cache, batch, out, decoded)
+        for span in prompts:
+            prompt_recurrence.scan(self.device, x, heads, cache, batch, out, span)
+        if (finished := decoded if isinstance(heads, DeltaHeads) else 0) < len(x):
+            norm_and_gate(self.device, x, heads, out, finished)
         return out
 
     def _add_mlps(

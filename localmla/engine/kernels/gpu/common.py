@@ -123,6 +123,8 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
         hidden = (
             tanh(gate / _GATE_CAP) * _GATE_CAP * tl.sigmoid(gate) * tanh(up / _UP_CAP) * _UP_CAP
         )
+    elif ACTIVATION == "relu_squared":  # there is no gate
+        hidden = tl.where(up < 0, 0.0, up * up)
     else:
         hidden = activate(gate, ACTIVATION) * up
     return hidden

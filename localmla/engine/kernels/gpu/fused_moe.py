@@ -64,9 +64,9 @@ def _prefetch_gates(
     GATE: tl.constexpr = MLP.gate
     UP: tl.constexpr = MLP.up
     prefetch_rows(matrix_at(address, GATE), first, 32, GATE, EARLY)
-    if UP is None:
+    if GATE.rows > MLP.down.columns:
         prefetch_rows(matrix_at(address, GATE), GATE.rows // 2 + first, 32, GATE, EARLY)
-    else:
+    elif UP is not None:
         prefetch_rows(matrix_at(address, UP), first, 32, UP, EARLY)
 
 
@@ -135,7 +135,7 @@ def _open_group(
     if biases is not None:
         biases += 2 * expert * DOWN.columns + first + tl.arange(0, 32)
         gate_bias, up_bias = tl.load(biases), tl.load(biases + DOWN.columns)
-    if UP is None:
+    if GATE.rows > DOWN.columns:
         rows = first + tl.arange(0, 64) % 32 + tl.arange(0, 64) // 32 * DOWN.columns
         both = _multiply_token(address, rows, x, norm, eps, GATE, CHUNKS)
         both, is_up = tl.reshape(both, (2, 32)), tl.arange(0, 2)[:, None] == 1
@@ -143,7 +143,7 @@ def _open_group(
     else:
         rows = first + tl.arange(0, 32)
         gate = _multiply_token(address, rows, x, norm, eps, GATE, CHUNKS)
-        up = _multiply_token(address, rows, x, norm, eps, UP, CHUNKS)
+        up = gate if UP is None else _multiply_token(address, rows, x, norm, eps, UP, CHUNKS)
     if biases is not None:
         gate, up = gate + gate_bias, up + up_bias
     rounded, group_step = round_groups(gated(gate, up, ACTIVATION)[None, :], DOWN)
@@ -185,7 +185,8 @@ def _open_gates(
     token, task = tl.program_id(0), tl.program_id(1)
     x += token * HIDDEN
     if task == 0:
-        prefetch(norm, HIDDEN * 4, EARLY)
+        if norm is not None:
+            prefetch(norm, HIDDEN * 4, EARLY)
         if dense_norm is not None:
             prefetch(dense_norm, HIDDEN * 4, EARLY)
         if dense_gate is not None:
@@ -392,8 +393,8 @@ def _launch_gates(
     count_of_experts = len(block.experts.slots) if block.experts else 0
     top_k = 0 if experts is None else experts.shape[1]
     first_biases, down_biases = block.biases if block.biases and top_k else (None, None)
-    dense_norm = block.dense_norm or block.norm
-    assert dense_norm.eps == block.norm.eps
+    gains, eps = (block.norm.weight, block.norm.eps) if block.norm else (None, 0.0)
+    assert not block.dense_norm or block.dense_norm.eps == eps
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
     levels = x.new_empty(count, groups, room, dtype=torch.uint8)
     steps = x.new_empty(count, groups)
@@ -402,9 +403,9 @@ def _launch_gates(
         _open_gates,
         (count, groups),
         x,
-        block.norm.weight,
-        block.norm.eps,
-        None if dense_norm is block.norm else dense_norm.weight,
+        gains,
+        eps,
+        block.dense_norm.weight if block.dense_norm else None,
         block.dense_gate,
         first_biases,
         dense_table,

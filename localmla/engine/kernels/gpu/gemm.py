@@ -236,7 +236,7 @@ def gemm(
     """`weights` may be a table of MLPs' addresses, with the packing of one matrix.
 
     With `activation`, the result is `gated(gate, up)`. Either the matrix is gate and up
-    stacked, or it is the up matrix and `out` holds the gate's output.
+    stacked, or it is the up matrix and `out` holds the output of any gate.
 
     With `groups`, `out` has a row for each pick, and the operand one for each token or for each
     pick. Tiles suit the `expected` tokens.

@@ -86,7 +86,10 @@ def packing_of(layout: Layout, at: int = 0) -> Packing:
 
 @dataclass(frozen=True, eq=False)
 class MlpPacking:
-    """An `MlpLayout` as compile-time constants. Without `up`, `gate` is the two stacked."""
+    """An `MlpLayout` as compile-time constants.
+
+    Without `up`, `gate` is the two stacked, or the up matrix of an MLP that has no gate.
+    """
 
     gate: Packing
     up: Packing | None

@@ -1,13 +1,14 @@
-"""The delta rule for a chunk of a prompt, on tensor cores, in runs of 64 tokens.
+"""Recurrent mixers for a chunk of a prompt, on tensor cores, in runs of 64 tokens.
 
 Within a run that starts from the state `S`, let `G` be the running sum of `g`, and `F[i, j]` be
-`exp(G[i] - G[j])` for `j <= i`. What its tokens write, and then read, is
+`exp(G[i] - G[j])` for `j <= i`. What its tokens write, and then read, is by the delta rule
 
     U = (I + beta * F * K @ K.T, below the diagonal)^-1 @ (beta * (V - exp(G) * K @ S))
     O = exp(G) * Q @ S + (F * Q @ K.T) @ U
 
-All runs' two square matrices are made at once. Only the products with `S` go run by run. Operands
-are fp16, whose range suits vectors of unit length, and the state is summed in float32.
+and in Mamba `U` is just `beta * V`. All runs' square matrices are made at once. Only the products
+with `S` go run by run, and the state is summed in float32. Operands have 11 bits: as fp16 for
+the delta rule, whose unit keys keep the state in range, and as tf32 for Mamba.
 """
 
 import torch
@@ -18,15 +19,21 @@ from torch import Tensor
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.gpu.common import activate, begin, kernel
-from localmla.engine.kernels.gpu.delta_heads import LENGTH_EPS, gates_of, query_start, shape_of
 from localmla.engine.kernels.gpu.device import Device
+from localmla.engine.kernels.gpu.recurrent_heads import (
+    LENGTH_EPS,
+    biases_and_skips,
+    gates_of,
+    key_start,
+    shape_of,
+)
 from localmla.engine.kernels.gpu.sequences import convolve_span
-from localmla.engine.kernels.weights import DeltaHeads
+from localmla.engine.kernels.weights import DeltaHeads, MambaHeads
 from localmla.sizes import ceil_div
 
 _LEVELS = tl.constexpr(6)
 _RUN = tl.constexpr(1 << _LEVELS.value)
-_TOKENS = tl.constexpr(16)  # of one program of the convolution or the norm
+_TOKENS = tl.constexpr(16)  # of one program of the convolution
 _SCANNED_COLUMNS = 32  # of a head's values, in one program: 32 heads then fill a large card
 
 
@@ -34,6 +41,7 @@ _SCANNED_COLUMNS = 32  # of a head's values, in one program: 32 heads then fill 
 def _convolve(
     x: tl.tensor,
     taps: tl.tensor,
+    tap_biases: tl.tensor,
     state_reads: tl.tensor,
     state_writes: tl.tensor,
     pasts: tl.tensor,
@@ -44,21 +52,28 @@ def _convolve(
     EARLY: tl.constexpr,
 ) -> None:
     """A program takes one head of queries, keys or values."""
+    # Queries and keys lie side by side, and are treated alike.
+    PAIRS_AT: tl.constexpr = D.queries_at if D.erases else D.keys_at
     begin(EARLY)
     part, tokens = tl.program_id(0), tl.program_id(1) * _TOKENS + tl.arange(0, _TOKENS)[:, None]
     is_value, columns = part >= 2 * D.key_heads, tl.arange(0, D.block)[None, :]
     start = tl.where(
-        is_value, D.values_at + (part - 2 * D.key_heads) * D.value_width, part * D.key_width
+        is_value,
+        D.values_at + (part - 2 * D.key_heads) * D.value_width,
+        PAIRS_AT + part * D.key_width,
     )
     channels, inside = start + columns, columns < tl.where(is_value, D.value_width, D.key_width)
     mixed = convolve_span(
-        x + (first + tokens) * D.stride + channels, taps + channels, None, pasts + channels,
-        state_reads + first, state_writes + first, tokens, inside, count,
+        x + (first + tokens) * D.stride + D.channels_at + channels, taps + channels, None,
+        pasts + channels, state_reads + first, state_writes + first, tokens, inside, count,
         D.stride, D.channels, D.taps,
     )  # fmt: skip
+    if tap_biases is not None:
+        mixed += tl.load(tap_biases + channels, inside & (tokens < count), 0.0)
     mixed = activate(mixed, "silu")
-    shrink = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + LENGTH_EPS)
-    mixed *= tl.where(is_value, 1.0, shrink)
+    if D.erases:
+        shrink = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + LENGTH_EPS)
+        mixed *= tl.where(is_value, 1.0, shrink)
     tl.store(qkv + tokens * D.channels + channels, mixed, inside & (tokens < count))
 
 
@@ -100,7 +115,7 @@ def _solve_runs(
     D: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """`writing` gets the inverse times beta, `reading` gets `F * Q @ K.T`, and `log_decays` G."""
+    """`writing` gets beta, times any inverse. `reading` gets `F * Q @ K.T`, and `log_decays` G."""
     begin(EARLY)
     head, run = tl.program_id(0), tl.program_id(1)
     places, columns = tl.arange(0, _RUN), tl.arange(0, D.block)
@@ -109,15 +124,18 @@ def _solve_runs(
     beta, g = gates_of(rows, head, tl.load(decays + head), tl.load(step_biases + head), D)
     sums = tl.cumsum(tl.where(tokens < count, g, 0.0))
     tl.store(log_decays + (run * D.heads + head) * _RUN + places, sums)
-    starts = qkv + query_start(head, D) + columns
-    queries = _load_run(starts, run, count, columns < D.key_width, D)
+    starts = qkv + key_start(head, D) + columns
+    queries = _load_run(starts + D.queries_at, run, count, columns < D.key_width, D)
     keys = _load_run(starts + D.keys_at, run, count, columns < D.key_width, D)
     i, j = places[:, None], places[None, :]
     fade = tl.exp(tl.where(j <= i, sums[:, None] - sums[None, :], -float("inf")))
     cells = ((run * D.heads + head) * _RUN + i) * _RUN + j
     tl.store(reading + cells, tl.dot(queries, tl.trans(keys)) * fade)
-    lower = tl.where(j < i, tl.dot(keys, tl.trans(keys)) * fade * beta[:, None], 0.0)
-    tl.store(writing + cells, _invert(lower) * beta[None, :])
+    if D.erases:
+        lower = tl.where(j < i, tl.dot(keys, tl.trans(keys)) * fade * beta[:, None], 0.0)
+        tl.store(writing + cells, _invert(lower) * beta[None, :])
+    else:
+        tl.store(writing + (run * D.heads + head) * _RUN + places, beta)
 
 
 @kernel
@@ -126,6 +144,7 @@ def _scan_runs(
     writing: tl.tensor,
     reading: tl.tensor,
     log_decays: tl.tensor,
+    skips: tl.tensor,
     state_reads: tl.tensor,
     state_writes: tl.tensor,
     states: tl.tensor,
@@ -140,6 +159,7 @@ def _scan_runs(
 
     Every product is transposed, so that what comes from memory is its right operand.
     """
+    OPERAND: tl.constexpr = reading.dtype.element_ty
     begin(EARLY)
     head, values = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     places, columns = tl.arange(0, _RUN), tl.arange(0, D.block)
@@ -147,71 +167,56 @@ def _scan_runs(
     states += (head * D.key_width + columns[None, :]) * D.value_width + values[:, None]
     in_state = (columns[None, :] < D.key_width) & (values[:, None] < D.value_width)
     state = tl.load(states + tl.load(state_reads + first).to(tl.int64) * STATE, in_state, 0.0)
-    query_starts = qkv + query_start(head, D) + columns
+    starts = qkv + key_start(head, D) + columns
     value_starts = qkv + D.values_at + head * D.value_width + values
     for run in range(tl.cdiv(count, _RUN)):
-        queries = _load_run(query_starts, run, count, columns < D.key_width, D)
-        keys = _load_run(query_starts + D.keys_at, run, count, columns < D.key_width, D)
+        queries = _load_run(starts + D.queries_at, run, count, columns < D.key_width, D)
+        keys = _load_run(starts + D.keys_at, run, count, columns < D.key_width, D)
+        queries, keys = queries.to(OPERAND), keys.to(OPERAND)
         targets = tl.trans(_load_run(value_starts, run, count, values < D.value_width, D))
         number = (run * D.heads + head) * _RUN
         cells = (number + places[None, :]) * _RUN + places[:, None]
         sums = tl.load(log_decays + number + places[None, :])
         total = tl.load(log_decays + number + _RUN - 1)
-        before, fade = state.to(tl.float16), tl.exp(sums)
-        misses = targets.to(tl.float32) - tl.dot(before, tl.trans(keys)) * fade
-        updates = tl.dot(misses.to(tl.float16), tl.load(writing + cells))
-        state = tl.dot((updates * tl.exp(total - sums)).to(tl.float16), keys, state * tl.exp(total))
+        before, fade = state.to(OPERAND), tl.exp(sums)
+        if D.erases:
+            misses = targets.to(tl.float32) - tl.dot(before, tl.trans(keys)) * fade
+            updates = tl.dot(misses.to(OPERAND), tl.load(writing + cells))
+        else:
+            updates = targets.to(tl.float32) * tl.load(writing + number + places[None, :])
+        state = tl.dot((updates * tl.exp(total - sums)).to(OPERAND), keys, state * tl.exp(total))
         results = tl.dot(before, tl.trans(queries)) * fade
-        results = tl.dot(updates.to(tl.float16), tl.load(reading + cells), results)
+        results = tl.dot(updates.to(OPERAND), tl.load(reading + cells), results)
+        if skips is not None:
+            results += targets.to(tl.float32) * tl.load(skips + head)
         tokens = run * _RUN + places[None, :]
         outputs = out + ((first + tokens) * D.heads + head) * D.value_width + values[:, None]
         tl.store(outputs, results, (tokens < count) & (values[:, None] < D.value_width))
     tl.store(states + tl.load(state_writes + first).to(tl.int64) * STATE, state, in_state)
 
 
-@kernel
-def _norm_and_gate(
-    x: tl.tensor,
-    norm: tl.tensor,
-    eps: float,
-    out: tl.tensor,
-    first: tl.int32,
-    count: tl.int32,
-    D: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    begin(EARLY)
-    head, tokens = tl.program_id(0), tl.program_id(1) * _TOKENS + tl.arange(0, _TOKENS)[:, None]
-    columns = tl.arange(0, D.block)[None, :]
-    inside, rows = (tokens < count) & (columns < D.value_width), first + tokens
-    places = out + (rows * D.heads + head) * D.value_width + columns
-    results = tl.load(places, inside, 0.0) * D.key_width**-0.5
-    gates = tl.load(x + rows * D.stride + D.channels + head * D.value_width + columns, inside, 0.0)
-    results *= tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / D.value_width + eps)
-    gains = tl.load(norm + columns, columns < D.value_width)
-    tl.store(places, results * gains * activate(gates, "silu"), inside)
-
-
 def scan(
     device: Device,
     x: Tensor,
-    heads: DeltaHeads,
+    heads: DeltaHeads | MambaHeads,
     cache: StateCache,
     batch: Batch,
     out: Tensor,
     span: Span,
 ) -> None:
-    """Takes the span's rows of `x` and `out`."""
+    """Takes the span's rows of `x` and `out`. The results have yet to pass the gate and norm."""
     assert heads.spec.taps <= min(span.size, _TOKENS.value)
     shape, (pasts, states) = shape_of(heads.spec, x.stride(0)), cache.tensors
     slots, rows = (batch.state_reads, batch.state_writes), (span.row, span.size, shape)
     run = _RUN.value
     runs, tiles = ceil_div(span.size, run), ceil_div(span.size, _TOKENS.value)
+    biases, skips = biases_and_skips(heads)
     qkv = x.new_empty(span.size, shape.channels, dtype=torch.float16)
-    squares = (qkv.new_empty(runs, shape.heads, run, run) for _ in range(2))
-    solved = *squares, x.new_empty(runs, shape.heads, run)
+    reading = (qkv if shape.erases else x).new_empty(runs, shape.heads, run, run)
+    log_decays = x.new_empty(runs, shape.heads, run)
+    solved = torch.empty_like(reading if shape.erases else log_decays), reading, log_decays
     parts = 2 * shape.key_heads + shape.heads
-    device.launch(_convolve, (parts, tiles), x, heads.taps, *slots, pasts, qkv, *rows)
+    device.launch(_convolve, (parts, tiles), x, heads.taps, biases, *slots, pasts, qkv, *rows)
     gating = heads.decay, heads.step_bias
     device.launch(_solve_runs, (shape.heads, runs), x, qkv, *gating, *solved, *rows)
     columns = min(_SCANNED_COLUMNS, shape.block)
@@ -220,6 +225,7 @@ def scan(
         (ceil_div(shape.value_width, columns), shape.heads),
         qkv,
         *solved,
+        skips,
         *slots,
         states,
         out,
@@ -228,5 +234,3 @@ def scan(
         num_warps=8,
         num_stages=3 if device.roomy else 2,
     )
-    norm = heads.norm.weight, heads.norm.eps
-    device.launch(_norm_and_gate, (shape.heads, tiles), x, *norm, out, *rows)
