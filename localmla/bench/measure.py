@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from localmla.engine.cache.layout import bytes_per_token
+from localmla.engine.cache.layout import decode_bytes
 from localmla.engine.engine import Engine
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.planning.footprint import Footprint
@@ -98,9 +98,8 @@ def measure(
     del offload
     engine.close()
     bandwidth = read_bandwidth(device, kernels if isinstance(kernels, CpuKernels) else None)
-    cached = (workload.depth + workload.tokens // 2) * bytes_per_token(
-        engine.architecture.cache_specs, engine.plan.cache_type
-    )
+    depth = workload.depth + workload.tokens // 2
+    cached = decode_bytes(engine.architecture.cache_specs, engine.plan.cache_type, depth)
     token_bytes = int(footprint.step_bytes(workload.batch) / workload.batch + cached)
     return Measurement(
         kernels=kernels.name,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
 from localmla.engine import startup
-from localmla.engine.cache.layout import bytes_per_token
+from localmla.engine.cache.layout import bytes_per_token, decode_bytes
 from localmla.engine.planning.budget import Budget
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.planner import PlanRequest, make_plan
@@ -84,6 +84,16 @@ def test_recurrent_state_leaves_room_for_a_long_context(
     assert plan.context >= context and plan.max_sequences == sequences
     assert plan.cache_layout(sizes.architecture).state_slots == state_slots
     assert not plan.experts_on_disk(sizes) and plan.gpu_layers == (40 if vram else 0)
+
+
+def test_a_token_reads_only_its_windows_and_moves_its_state_twice():
+    gemma, qwen = (
+        footprint(s).architecture.cache_specs for s in ("gemma-4-26b-a4b", "qwen3.6-35b-a3b")
+    )
+    assert decode_bytes(gemma, "bfloat16", 5000) == 5000 * 20480 + 1024 * 25 * 8 * 512 * 2
+    assert decode_bytes(qwen, "bfloat16", 10) == 10 * 20480 + 2 * 30 * 4 * (
+        32 * 128 * 128 + 3 * 8192
+    )
 
 
 def test_window_layers_do_not_grow_with_the_context():

@@ -102,3 +102,13 @@ def bytes_per_token(specs: tuple[CacheSpec, ...], cache_type: CacheType) -> int:
     paged = [spec for spec in specs if isinstance(spec, PagedSpec)]
     growing = [spec for spec in paged if not spec.window] or paged
     return sum(spec.token_bytes(cache_type) for spec in growing)
+
+
+def decode_bytes(specs: tuple[CacheSpec, ...], cache_type: CacheType, depth: int) -> int:
+    """What the token after `depth` others moves: the rows that it sees, and each state twice."""
+    return sum(
+        2 * spec.nbytes
+        if isinstance(spec, StateSpec)
+        else spec.token_bytes(cache_type) * min(depth, spec.window or depth)
+        for spec in specs
+    )
