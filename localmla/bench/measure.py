@@ -90,7 +90,7 @@ def measure(
         ram_share = float(
             decode_tps * on_cpu / read_bandwidth(torch.device("cpu"), offload.host.kernels)
         )
-        tokens = picks / footprint.moe_layers / mixture.top_k
+        tokens = picks / len(engine.architecture.moe_visits) / mixture.top_k
         for name in ("gpu_s", "cpu_s", "pcie_s"):
             busy_s[f"experts_{name}"] = float(getattr(after, name) - getattr(before, name)) / tokens
     kernels, device = engine.runner.model.kernels, engine.runner.model.device
@@ -121,7 +121,7 @@ def random_trace(footprint: Footprint) -> np.ndarray:
     mixture = footprint.architecture.mixture
     assert mixture
     merits = np.random.default_rng(0).random(
-        (_TRACED_TOKENS, footprint.moe_layers, mixture.experts)
+        (_TRACED_TOKENS, len(footprint.architecture.moe_visits), mixture.experts)
     )
     return merits.argsort()[..., : mixture.top_k].astype(np.int32)
 

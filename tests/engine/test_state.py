@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import random
 
 import pytest
 import torch
 
+from localmla.bench.measure import random_trace
 from localmla.chat.request import ChatMessage
 from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.cache.block_table import StateSlots
@@ -27,7 +27,7 @@ from tests.engine.test_disk_cache import answer as cached_and_scored
 from tests.engine.test_disk_store import shared_start
 from tests.support.chatting import VOCABULARY, WEATHER, answer, results_for
 from tests.support.dialects import GEMMA, HARMONY, dialect_of, processor_with
-from tests.support.engines import TEXT
+from tests.support.engines import TEXT, answers
 from tests.support.mixing import mix_everything
 from tests.support.mtp import Predicting
 from tests.support.scripted import ScriptedRequest
@@ -35,6 +35,7 @@ from tests.support.shapes import random_model
 from tests.support.tiny import tiny, write_model
 
 QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
+INKLING = "inkling-2-mini"
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +66,11 @@ def mix(folder, seeds, monkeypatch):
         stages = one_stage(decoder, runner.model.kernels)
         return eager_runner(Weights(decoder, mtp), plan, stages, runs_ahead=True)
 
-    window = json.loads((folder / "config.json").read_text()).get("sliding_window")
+    window = max(getattr(spec, "window", None) or 0 for spec in source.architecture.cache_specs)
     mix_everything(new_runner, window, seeds, folder, monkeypatch, bool(source.mtp_layers))
 
 
-@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4])
+@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING])
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
     mix(folder_of(shape), range(int(os.environ.get("LOCALMLA_TEST_SEEDS", 4))), monkeypatch)
 
@@ -85,6 +86,19 @@ def test_a_snapshot_in_memory_or_on_disk_gives_the_very_same_reply(shape, device
         with contextlib.closing(engine):
             runs += [cached_and_scored(engine, request) for _ in range(count)]
     assert runs == [(cached, runs[0][1]) for cached in (0, 256, 256)]
+
+
+def test_a_loop_reads_its_layers_and_is_traced_for_each_pass(folder_of):
+    source = Checkpoint(folder_of(INKLING))
+    sizes = Footprint.of(source.architecture, source.format)
+    trace = random_trace(sizes)
+    engine = start_engine(source, Options("cpu", 1, context=64), Reporter(), trace=trace)
+    with contextlib.closing(engine):
+        [events] = answers(engine, Request(TEXT[:5], 3, keep_routing=True))
+    picks = [token for event in events for token in event.routed_experts or []]
+    assert picks == trace[:7].tolist() and len(picks[0]) == 7
+    assert sizes.routed_bytes(1) == pytest.approx(7 * 3 * sizes.one_expert_bytes)
+    assert sizes.visited_bytes(3) == sizes.layer_bytes[0] + 3 * sum(sizes.layer_bytes[1:])
 
 
 def draft_from_the_old_state(monkeypatch):

@@ -13,8 +13,8 @@ MAX_TRACE_BYTES = 256 * MIB
 
 
 def read_trace(path: Path, architecture: Architecture) -> np.ndarray:
-    """int32 `[tokens, MoE layers, top_k]`."""
-    mixture, layers = architecture.mixture, len(architecture.moe_layers)
+    """int32 `[tokens, visits to MoE layers, top_k]`."""
+    mixture, layers = architecture.mixture, len(architecture.moe_visits)
     if not mixture or not layers:
         raise InputError("This model has no experts. Leave out --routing.")
     if path.stat().st_size > MAX_TRACE_BYTES:

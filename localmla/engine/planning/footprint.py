@@ -115,10 +115,16 @@ class Footprint:
         """The experts that a step of so many tokens must read, if they are routed evenly."""
         mixture = self.architecture.mixture
         touched = 1 - (1 - mixture.top_k / mixture.experts) ** tokens if mixture else 0
-        return touched * self.expert_bytes(self.experts)
+        sizes = dict(zip(self.architecture.moe_layers, self.expert_sizes, strict=True))
+        return touched * self.experts * sum(sizes[n] for n in self.architecture.moe_visits)
+
+    def visited_bytes(self, layers: int) -> int:
+        """What a step reads of the first so many layers, without experts. A loop reads again."""
+        return sum(self.layer_bytes[n] for n in self.architecture.visits if n < layers)
 
     def step_bytes(self, tokens: int) -> float:
-        return self.dense_bytes - self.lookup_bytes + self.routed_bytes(tokens)
+        dense = self.outer_bytes - self.lookup_bytes + self.visited_bytes(len(self.layer_bytes))
+        return dense + self.routed_bytes(tokens)
 
 
 def _is_exact(inventory: Inventory, format_of: FormatOf) -> bool:

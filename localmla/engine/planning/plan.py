@@ -89,9 +89,9 @@ class Plan:
 
     def estimated_tps(self, footprint: Footprint) -> float:
         """Decode on a typical desktop, with even routing."""
-        routed, on_gpu = footprint.routed_bytes(1), sum(footprint.layer_bytes[: self.gpu_layers])
+        routed, on_gpu = footprint.routed_bytes(1), footprint.visited_bytes(self.gpu_layers)
         if self.gpu_layers == len(footprint.layer_bytes):
-            on_gpu = footprint.dense_bytes - footprint.lookup_bytes
+            on_gpu += footprint.outer_bytes - footprint.lookup_bytes
         vram = on_gpu + routed * self.experts_in_vram(footprint)
         disk = routed * self.experts_on_disk(footprint)
         ram = footprint.step_bytes(1) - vram

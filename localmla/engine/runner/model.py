@@ -26,7 +26,7 @@ class Stage(NamedTuple):
 class Activations(NamedTuple):
     batch: Batch
     hidden: Tensor  # float32 [tokens, hidden], after the last layer
-    picks: list[Tensor]  # int32 [tokens, top_k], for each MoE layer
+    picks: list[Tensor]  # int32 [tokens, top_k], for each visit to an MoE layer
 
 
 class Model:

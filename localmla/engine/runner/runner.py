@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # it imports Triton, which a computer with no GPU may lack
 class StepOutput(NamedTuple):
     tokens: list[int]  # for the entries that sample, in order
     scores: dict[int, Tensor]  # by an entry's number: logits or packed logprobs, if it wants them
-    picks: np.ndarray | None  # int32 [rows, MoE layers, top_k], if anyone wants them
+    picks: np.ndarray | None  # int32 [rows, MoE visits, top_k], if anyone wants them
 
 
 PendingOutput = Callable[[], StepOutput]  # waits until the step has run
