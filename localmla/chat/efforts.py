@@ -7,6 +7,8 @@ from localmla.spelling import suggestion
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 EFFORT_VARIABLE = "reasoning_effort"  # as templates know it
+# Nemotron's have a switch for a lesser effort instead. With each name, the levels that set it.
+EFFORT_FLAGS = {"low_effort": ("low",), "medium_effort": ("low", "medium")}
 _WITHOUT_REASONING = ("none", "minimal")
 
 

@@ -71,7 +71,7 @@ class ChatProcessor:
 
     @property
     def has_effort_dial(self) -> bool:
-        return bool(self._renderer.efforts)
+        return self._renderer.has_effort_dial
 
     def warm_up(self) -> None:
         """Has llguidance read the vocabulary now: while it does, no other thread can run."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from localmla.chat import history
 from localmla.chat.capabilities import Capabilities, probe, probe_efforts
-from localmla.chat.efforts import EFFORT_VARIABLE, EFFORTS, nearest_effort, reasons_at
+from localmla.chat.efforts import EFFORT_FLAGS, EFFORT_VARIABLE, EFFORTS, nearest_effort, reasons_at
 from localmla.chat.guard import Guard
 from localmla.chat.markups import choose_markup
 from localmla.chat.markups.base import Fields
@@ -41,6 +41,10 @@ class PromptRenderer:
         if EFFORT_VARIABLE not in self._template.source:
             return ()
         return probe_efforts(self._template)
+
+    @property
+    def has_effort_dial(self) -> bool:
+        return bool(self.efforts) or any(flag in self._template.source for flag in EFFORT_FLAGS)
 
     def render(self, request: GenerationRequest) -> str:
         """The text is guarded: `Encoder.encode` takes it.
@@ -92,6 +96,8 @@ class PromptRenderer:
             effort := given.get(EFFORT_VARIABLE, self._effort(request))
         ) in EFFORTS and self.efforts:
             given[EFFORT_VARIABLE] = nearest_effort(effort, self.efforts)
+        flags = {flag: True for flag, levels in EFFORT_FLAGS.items() if effort in levels}
+        given = flags | given
         guarded: Fields = self._guard.value(given)
         return guarded
 

@@ -13,7 +13,7 @@ from localmla.chat.request import Call, ChatMessage, Tool
 from localmla.chat.updates import Arguments, Reasoning, Text
 from tests.chat.test_grammar import PLAN, SCHEMA
 from tests.chat.test_prompt import CALLED, SYSTEM, TOOLS
-from tests.support.chatting import CALLS, USER, Reply, answer, prompt_of, results_for
+from tests.support.chatting import CALLS, USER, Reply, answer, processor_for, prompt_of, results_for
 from tests.support.constrained import admits, wilful
 from tests.support.dialects import GEMMA, HARMONY, INKLING, NAMES, dialect_of, processor_with
 
@@ -147,6 +147,15 @@ def test_inkling_makes_several_calls_after_its_text_with_or_without_their_names(
     reply = reply_to(processor_with(INKLING, tmp_path), said, tools=TOOLS)
     assert reply[:3] == ("", "Wait.", CALLS[::-1])
     assert Reply.of(read(INKLING, "No header.", 1)).text == "No header."
+
+
+def test_nemotron_has_a_switch_for_a_lesser_effort(tmp_path):
+    processor = processor_for(
+        tmp_path, "{{ 'Briefly: ' if medium_effort }}{{ messages[0].content }}"
+    )
+    prompts = [prompt_of(processor, USER, effort=each) for each in ("low", "medium", "high", None)]
+    assert [text.startswith("Briefly") for text in prompts] == [True, True, False, False]
+    assert processor.has_effort_dial
 
 
 def test_the_efforts_of_qwen_3_8(tmp_path):

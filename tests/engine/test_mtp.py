@@ -35,7 +35,9 @@ from tests.support.tiny import write_json, write_tokenizer
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("shape", ["v3", "glm-4.7-flash", "glm-4.5-air", "qwen3.6-35b-a3b"])
+@pytest.mark.parametrize(
+    "shape", ["v3", "glm-4.7-flash", "glm-4.5-air", "qwen3.6-35b-a3b", "nemotron-3-super"]
+)
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_drafts_are_those_of_the_torch_version(shape, on_gpu, tmp_path, monkeypatch):
     """After a prompt in chunks, and after rejected drafts. A GPU has the layer's experts in RAM."""

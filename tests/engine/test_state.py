@@ -36,6 +36,7 @@ from tests.support.tiny import tiny, write_model
 
 QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
 INKLING = "inkling-2-mini"
+NEMOTRON = "nemotron-3-super"
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,7 @@ def folder_of(tmp_path_factory):
     @functools.cache
     def write(shape):
         folder = tmp_path_factory.mktemp("model")
-        if shape == QWEN:
+        if shape in (QWEN, NEMOTRON):
             torch.manual_seed(0)
             return Predicting(shape, vocab_size=VOCABULARY).write(folder)
         write_model(folder, tiny(shape, vocab_size=VOCABULARY))
@@ -70,7 +71,7 @@ def mix(folder, seeds, monkeypatch):
     mix_everything(new_runner, window, seeds, folder, monkeypatch, bool(source.mtp_layers))
 
 
-@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING])
+@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON])
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
     mix(folder_of(shape), range(int(os.environ.get("LOCALMLA_TEST_SEEDS", 4))), monkeypatch)
 

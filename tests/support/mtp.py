@@ -24,23 +24,32 @@ class Predicting(nn.Module):
         single = {**self.config, "num_hidden_layers": 1, "first_k_dense_replace": 0}
         if shape == "glm-4.7-flash":
             single["mlp_layer_types"] = ["sparse"]
+        if shape.startswith("nemotron"):
+            single |= {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
         if self.is_qwen:
             single["layer_types"] = ["full_attention"]
         with tempfile.TemporaryDirectory() as scratch:
             self.main = write_model(Path(scratch, "main"), self.config)
             self.extra = write_model(Path(scratch, "extra"), single)
-        hidden, eps = self.config["hidden_size"], self.main.config.rms_norm_eps
+        hidden, eps = (
+            self.config["hidden_size"],
+            self.config.get("layer_norm_epsilon") or self.main.config.rms_norm_eps,
+        )
         self.enorm, self.hnorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(hidden, eps)
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
-        for norm in (self.enorm, self.hnorm, self.extra.model.norm):
+        for norm in (self.enorm, self.hnorm, self._last_norm):
             nn.init.normal_(norm.weight, 1, 0.3)
+
+    @property
+    def _last_norm(self):
+        return getattr(self.extra.model, "norm_f", None) or self.extra.model.norm
 
     def states(self, tokens):
         """After the final norm."""
         return self.main.model(tokens).last_hidden_state
 
     def next_states(self, states, following):
-        embedded = self.main.model.embed_tokens(following)
+        embedded = self.main.get_input_embeddings()(following)
         mixed = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(states)], -1))
         return self.extra.model(inputs_embeds=mixed).last_hidden_state
 
@@ -76,7 +85,10 @@ class Predicting(nn.Module):
             extra = load_file(Path(scratch, "model.safetensors"))
         self.main.save_pretrained(folder)
         tensors = load_file(folder / "model.safetensors")
-        tensors |= self._as_qwen(extra) if self.is_qwen else self._as_deepseek(extra)
+        if self.config["model_type"] == "nemotron_h":
+            tensors |= self._as_nemotron(extra)
+        else:
+            tensors |= self._as_qwen(extra) if self.is_qwen else self._as_deepseek(extra)
         save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
         write_json(folder / "config.json", self.config)
         (folder / "generation_config.json").unlink()
@@ -88,6 +100,15 @@ class Predicting(nn.Module):
         tensors[prefix + "shared_head.norm.weight"] = extra["model.norm.weight"]
         for name in ("enorm", "hnorm", "eh_proj"):
             tensors[f"{prefix}{name}.weight"] = getattr(self, name).weight.detach()
+        return tensors
+
+    def _as_nemotron(self, extra):
+        """Its attention and its experts are numbered as two layers."""
+        parts = ((name.partition(".layers.")[2], tensor) for name, tensor in extra.items())
+        tensors = {f"mtp.layers.{name}": tensor for name, tensor in parts if name}
+        tensors["mtp.layers.1.final_layernorm.weight"] = self._last_norm.weight.detach()
+        for name in ("enorm", "hnorm", "eh_proj"):
+            tensors[f"mtp.layers.0.{name}.weight"] = getattr(self, name).weight.detach()
         return tensors
 
     def _as_qwen(self, extra):
