@@ -339,7 +339,9 @@ def test_run_uses_it_and_short_prompts_and_python_do_not(tiny_original):
 
 def test_format_1_is_still_read_and_holds_what_the_kernels_compute(home, monkeypatch):
     """If only the rows differ, raise `FORMAT_VERSION`."""
-    monkeypatch.setattr(Stamp, "of", lambda folder: Stamp(folder, [("fixture", 1, 2, 3, 4)]))
+    monkeypatch.setattr(
+        Stamp, "of", lambda folder, base=None: Stamp(folder, [("fixture", 1, 2, 3, 4)])
+    )
     _, computed = once(MLA)
     shutil.rmtree(home)
     shutil.copytree(FIXTURES / "prefixes-1", home)
