@@ -153,12 +153,12 @@ def agent_requests(dialect, reply_to):
 def test_an_agent_computes_little_of_its_prefix_again(
     name, restarts, folder_of, tmp_path, monkeypatch, record_property
 ):
-    """With no disk, or else with a restart before every request."""
+    """With no disk, or else with a restart before every request. Drafts take state slots too."""
     dialect = dialect_of(name)
     shape = {HARMONY.call: GPT_OSS, GEMMA.call: GEMMA_4}.get(dialect.call, QWEN)
     folder, processor = folder_of(shape), processor_with(dialect, tmp_path)
     monkeypatch.setattr(transfers, "SNAPSHOT_BYTES_PER_PAGE", 1)  # as if they were of full size
-    options, stamp = Options("cpu", 1, context=32768, speculate="off"), Stamp.of(folder)
+    options, stamp = Options("cpu", 1, context=32768, speculate="lookup"), Stamp.of(folder)
     computed, again = [], []
 
     def start():
