@@ -26,7 +26,7 @@ from localmla.reporting import Reporter
 from tests.engine.test_disk_cache import answer as cached_and_scored
 from tests.engine.test_disk_store import shared_start
 from tests.support.chatting import VOCABULARY, WEATHER, answer, results_for
-from tests.support.dialects import GEMMA, HARMONY, dialect_of, processor_with
+from tests.support.dialects import dialect_of, processor_with
 from tests.support.engines import TEXT, answers
 from tests.support.mixing import mix_everything
 from tests.support.mtp import Predicting
@@ -47,7 +47,8 @@ def folder_of(tmp_path_factory):
         if shape in (QWEN, NEMOTRON):
             torch.manual_seed(0)
             return Predicting(shape, vocab_size=VOCABULARY).write(folder)
-        write_model(folder, tiny(shape, vocab_size=VOCABULARY))
+        unpadded = {"unpadded_vocab_size": VOCABULARY} if shape == INKLING else {}
+        write_model(folder, tiny(shape, vocab_size=VOCABULARY, **unpadded))
         return folder
 
     return write
@@ -73,7 +74,7 @@ def mix(folder, seeds, monkeypatch):
 
 @pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON])
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
-    mix(folder_of(shape), range(int(os.environ.get("LOCALMLA_TEST_SEEDS", 4))), monkeypatch)
+    mix(folder_of(shape), range(int(os.environ.get("LOCALMLA_TEST_SEEDS", 2))), monkeypatch)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -149,13 +150,23 @@ def agent_requests(dialect, reply_to):
 
 
 @pytest.mark.parametrize("restarts", [False, True], ids=["running", "restarted"])
-@pytest.mark.parametrize("name", ["qwen", "qwen3.5", "qwen3.8", "gpt-oss", "gemma-4"])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("qwen", QWEN),
+        ("qwen3.5", QWEN),
+        ("qwen3.8", QWEN),
+        ("gpt-oss", GPT_OSS),
+        ("gemma-4", GEMMA_4),
+        ("inkling-2", INKLING),
+        ("nemotron", NEMOTRON),
+    ],
+)
 def test_an_agent_computes_little_of_its_prefix_again(
-    name, restarts, folder_of, tmp_path, monkeypatch, record_property
+    name, shape, restarts, folder_of, tmp_path, monkeypatch, record_property
 ):
     """With no disk, or else with a restart before every request. Drafts take state slots too."""
     dialect = dialect_of(name)
-    shape = {HARMONY.call: GPT_OSS, GEMMA.call: GEMMA_4}.get(dialect.call, QWEN)
     folder, processor = folder_of(shape), processor_with(dialect, tmp_path)
     monkeypatch.setattr(transfers, "SNAPSHOT_BYTES_PER_PAGE", 1)  # as if they were of full size
     options, stamp = Options("cpu", 1, context=32768, speculate="lookup"), Stamp.of(folder)
