@@ -1,14 +1,20 @@
 """Every family's maths, against transformers."""
 
+import random
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import localmla
 from localmla.checkpoint.reader import Checkpoint
-from tests.support.compare import error
+from localmla.engine.options import Options
+from localmla.engine.startup import start_engine
+from localmla.reporting import Reporter
+from tests.support.compare import error, worst_row_error
 from tests.support.parity import TOKENS, check_parity
-from tests.support.published import SHAPES
+from tests.support.published import SHAPES, cut
 from tests.support.tiny import change_json, logits_of, tiny, write_model
 
 LONG_ROPE = {
@@ -159,3 +165,23 @@ def test_half_precision_folders_load_as_they_are(dtype, bound, tmp_path):
         assert model._engine.runner.model.decoder.head.codes.dtype == dtype
         logits = model.logits(torch.tensor(TOKENS))
     assert logits.dtype == torch.float32 and error(logits, expected) < bound
+
+
+@pytest.mark.parametrize(
+    ("shape", "length"),
+    [
+        ("qwen3.6-35b-a3b", 300),
+        ("gpt-oss-20b", 300),
+        ("gemma-4-26b-a4b", 1100),
+        ("inkling-2-mini", 1100),
+        ("nemotron-3-nano", 300),
+    ],
+)
+def test_the_published_heads_past_the_published_window(shape, length, tmp_path):
+    small, config = tiny(shape), cut(shape, 2)
+    outside_mixers = "vocab|hidden_size|intermediate|expert|token_id"
+    config |= {key: size for key, size in small.items() if re.search(outside_mixers, key)}
+    tokens = random.Random(0).choices(range(261), k=length)
+    expected = logits_of(write_model(tmp_path, config), tokens)
+    engine = start_engine(Checkpoint(tmp_path), Options("cpu", 1, context=2048), Reporter())
+    assert worst_row_error(engine.logits(tokens, prompt_tokens=length - 20), expected) < 1e-4
