@@ -398,7 +398,7 @@ def _launch_gates(
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
     levels = x.new_empty(count, groups, room, dtype=torch.uint8)
     steps = x.new_empty(count, groups)
-    tile = tiles.GATES
+    tile = tiles.gates((expert_mlp if top_k else dense_mlp).gate)
     device.launch(
         _open_gates,
         (count, groups),
@@ -425,7 +425,7 @@ def _launch_gates(
         CHUNKS=tile.chunks,
         num_warps=tile.warps,
     )
-    tile = tiles.downs(count)
+    tile = tiles.downs(expert_down if top_k else dense_down, count)
     return functools.partial(
         device.launch,
         _add_downs,

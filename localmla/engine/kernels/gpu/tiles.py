@@ -39,7 +39,9 @@ class AttentionTile(NamedTuple):
     programs_per_multiprocessor: int = 1
 
 
-GATES = RowTile(64, 32, 8)  # the gate and up rows of one rounding group
+def gates(packing: Packing) -> RowTile:
+    """The gate and up rows of one rounding group. A ggml type's chunk takes twice the registers."""
+    return RowTile(64, 16 if packing.block_bytes else 32, 8)
 
 
 def prefetches(packing: Packing, rows: int) -> bool:
@@ -54,7 +56,9 @@ def gemv(device: Device, packing: Packing, outputs: int, tokens: int) -> RowTile
     return RowTile(min(16, power_of_two(rows)), chunks, 8)
 
 
-def downs(tokens: int) -> RowTile:
+def downs(packing: Packing, tokens: int) -> RowTile:
+    if packing.block_bytes:
+        return RowTile(4 if tokens <= 2 and packing.bits < 8 else 8, 128, 4)
     return RowTile(8, 256, 8) if tokens <= 2 else RowTile(8, 128, 4)
 
 
@@ -66,6 +70,10 @@ def gemm(device: Device, packing: Packing, tokens: int, routed: bool, rounded: b
         return GemmTile(128, 128, ROUNDING_BLOCK, 8, 3)
     if packing.bits > 16:
         return GemmTile(16 if tokens <= 16 else 64, 64, 64, 4, 2)
+    if packing.block_bytes and tokens <= 128 and routed:  # each load of a codec takes shared memory
+        return GemmTile(16 if tokens <= 16 else 64, 128, 64, 4, 3)
+    if packing.block_bytes and tokens <= 16:
+        return GemmTile(16, 32, 128, 4, 4)
     if tokens <= 16 and routed:
         return GemmTile(16, 64, 256, 4, 3)
     if tokens <= 16:
