@@ -151,7 +151,7 @@ def _mlps(config: Settings, family: Family, layers: int) -> list[MlpSpec]:
 
 
 def _activation(config: Settings, family: Family) -> Activation:
-    if not family.gated:
+    if not family.gated_mlps:
         config.choice("mlp_hidden_act", ("relu2",), "relu2")
         return UNGATED
     key = family.key(config, "hidden_act")

@@ -1,4 +1,4 @@
-"""The supported families: each one's mixer, and what its config leaves unsaid."""
+"""The supported families: the readers of each one's layers, and what its config leaves unsaid."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,18 +34,16 @@ class Family:
     # leave such keys behind, with their effect already folded into the weights.
     special_keys: tuple[str, ...] = ()
     has_experts: bool = True
-    needs_experts: bool = False
+    needs_experts: bool = False  # it has no dense form
     scales_normalized_weights: bool = True
     names: Names = field(default_factory=Names)
     visits: Callable[[Settings, int], Sequence[int]] = _each_once
-    moe: Callable[[Settings, MlpSpec], MlpSpec] = (
-        mlp_rules.as_parsed
-    )  # adds what only this family has
+    moe: Callable[[Settings, MlpSpec], MlpSpec] = mlp_rules.as_parsed
     count: Callable[[Settings], int] = _stated_count  # of its layers
     # Each layer's "dense", "sparse" or "none", if the usual keys do not say.
     mlp_kinds: Callable[[Settings, int], Sequence[str]] | None = None
     summing: Callable[[Settings, int], Sequence[Summing]] | None = None
-    gated: bool = True  # whether its MLPs are
+    gated_mlps: bool = True
     supported_keys: tuple[str, ...] = ()  # that other families are refused for
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own keys, by the usual ones
     post_norms: bool = False
@@ -185,7 +183,7 @@ _NEMOTRON = Family(
     moe=mlp_rules.perhaps_latent,
     count=split_layers.count_pairs,
     mlp_kinds=split_layers.paired_mlp_kinds,
-    gated=False,
+    gated_mlps=False,
     spellings={"rms_norm_eps": "layer_norm_epsilon"},
     mtp_apart=True,
 )

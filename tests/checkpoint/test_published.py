@@ -318,7 +318,8 @@ def test_the_inventory_is_the_real_list_of_tensors(model):
 def test_the_catalogues_sizes():
     checked = 0
     for listing in catalogue().values():
-        if (folder := MODELS / listing.repository.replace("/", "--")).is_dir():
+        folder = MODELS / listing.repository.replace("/", "--")
+        if (folder / "config.json").is_file():
             extra = claimed_mtp_layers(read_config(folder))
             size = installed_bytes(read_architecture(folder), extra)
             assert listing.installed_gb == pytest.approx(size / 1e9, rel=0.005)
