@@ -74,7 +74,7 @@ def mix(folder, seeds, monkeypatch):
 
 @pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON])
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
-    mix(folder_of(shape), range(int(os.environ.get("LOCALMLA_TEST_SEEDS", 2))), monkeypatch)
+    mix(folder_of(shape), range(3 * int(os.environ.get("LOCALMLA_TEST_ROUNDS", 1))), monkeypatch)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -134,13 +134,13 @@ INKLING = Dialect(
     "<|content_text|>{}" + _BLOCK_END + _REPLY_END,
 )
 _OWN = {"qwen": QWEN, "harmony": HARMONY, "gemma": GEMMA, "inkling": INKLING}
-_LLAMA_CPP, _MODEL_FILES = "LOCALMLA_TEST_LLAMA_CPP", "LOCALMLA_TEST_MODEL_FILES"
+_LLAMA_CPP, _MODELS = "LOCALMLA_TEST_LLAMA_CPP", "LOCALMLA_TEST_MODELS"
 _PUBLISHED = {
-    "qwen3.5": (QWEN, _LLAMA_CPP, "models/templates/Qwen3.5-4B.jinja"),
-    "qwen3.8": (QWEN, _MODEL_FILES, "Qwen--Qwen3.8-Flash-Next/chat_template.jinja"),
-    "nemotron": (QWEN, _LLAMA_CPP, "models/templates/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16.jinja"),
-    "gpt-oss": (HARMONY, _LLAMA_CPP, "models/templates/openai-gpt-oss-120b.jinja"),
-    "gemma-4": (GEMMA, _LLAMA_CPP, "models/templates/google-gemma-4-31B-it.jinja"),
+    "qwen3.5": (QWEN, _MODELS, "Qwen--Qwen3.5-35B-A3B/chat_template.jinja"),
+    "qwen3.8": (QWEN, _MODELS, "Qwen--Qwen3.8-Flash-Next/chat_template.jinja"),
+    "nemotron": (QWEN, _MODELS, "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16/chat_template.jinja"),
+    "gpt-oss": (HARMONY, _MODELS, "openai--gpt-oss-20b/chat_template.jinja"),
+    "gemma-4": (GEMMA, _MODELS, "google--gemma-4-26B-A4B-it/chat_template.jinja"),
     "inkling-1": (INKLING, _LLAMA_CPP, "models/templates/thinkingmachines-Inkling.jinja"),
     "inkling-2": (INKLING, _LLAMA_CPP, "models/templates/thinkingmachines-Inkling-2-Small.jinja"),
 }
