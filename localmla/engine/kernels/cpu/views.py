@@ -254,7 +254,7 @@ def _mlps(mlps: Mlps | None, hidden: int, biases: ExpertBiases | None) -> Any:
 
 @view.register
 def _feed_forward(block: FeedForward) -> Any:
-    hidden, gate = input_width(block) or 0, block.dense_gate
+    hidden, gate = input_width(block) or 0, block.dense_gate if block.dense else None
     return native.FeedForward(
         view(block.norm),
         native.Activation[block.activation],
