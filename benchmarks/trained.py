@@ -24,11 +24,12 @@ from localmla.engine.startup import start_engine
 from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
 from tests.support.compare import divergence
-from tests.support.published import SHAPES
+from tests.support.published import SHAPES, cut
 from tests.support.tiny import logits_of, write_json, write_tokenizer
 
 FAMILIES = "qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"
-DENSE = "qwen3.8-27b", "gemma-4-31b"
+FAMILIES += "inkling-2-mini", "nemotron-3-nano"
+OTHERS = "qwen3.8-27b", "gemma-4-31b", "nemotron-3-super"
 # Heads keep their published widths, and windows their lengths, so the kernels are the real ones.
 SIZES = {
     "vocab_size": 261,
@@ -36,7 +37,14 @@ SIZES = {
     "intermediate_size": 256,
     "moe_intermediate_size": 128,
     "shared_expert_intermediate_size": 128,
-    "num_hidden_layers": 4,
+    "unpadded_vocab_size": 261,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "mamba_num_heads": 8,
+    "n_groups": 2,
+    "moe_shared_expert_intermediate_size": 256,
+    "moe_latent_size": 128,
+    "n_routed_experts": 8,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "num_global_key_value_heads": 1,
@@ -47,7 +55,7 @@ SIZES = {
     "num_experts_per_tok": 2,
     "top_k_experts": 2,
 }
-STEP_TOKENS, LEARNING_RATE, WARM_UP_STEPS = 8192, 2e-3, 10
+LAYERS, STEP_TOKENS, LEARNING_RATE, WARM_UP_STEPS = 4, 8192, 2e-3, 10
 # Placements round their activations differently, so each may exceed the least KL by this much.
 SLACK_FACTOR, SLACK = 1.25, 2e-3
 
@@ -55,7 +63,7 @@ SLACK_FACTOR, SLACK = 1.25, 2e-3
 def small_config(shape: str) -> dict:
     sizes = {key: size for key, size in SIZES.items() if key in SHAPES[shape]}
     return {
-        **SHAPES[shape],
+        **cut(shape, LAYERS),
         **sizes,
         "pad_token_id": None,
         "bos_token_id": 256,
@@ -149,7 +157,7 @@ def measure(shape: str, text: Tensor, options: argparse.Namespace, scratch: Path
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("shapes", nargs="*", help=f"of {', '.join((*FAMILIES, *DENSE))}")
+    parser.add_argument("shapes", nargs="*", help=f"of {', '.join((*FAMILIES, *OTHERS))}")
     parser.add_argument("--seconds", type=float, default=60, help="of training, for each")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--step-tokens", type=int, default=STEP_TOKENS)

@@ -17,7 +17,7 @@ from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, MlpEntries
 from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.engine.kernels.reference import gated, normalize
-from localmla.engine.kernels.weights import FeedForward, Norm, Routing
+from localmla.engine.kernels.weights import Norm, Routing
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
@@ -80,6 +80,8 @@ def calibrate(
 
 def token_budget(architecture: Architecture) -> int:
     mixture, most = architecture.mixture, _RESIDUAL_BYTES // (4 * architecture.hidden)
+    if architecture.layers[0].summing:
+        most //= 3  # up to eight sums of each token are held, so this takes under 3 GiB
     for_experts = _TOKENS_AN_EXPERT * mixture.experts // mixture.top_k if mixture else 0
     return min(max(_FEWEST_TOKENS, for_experts), most, 4 * _FEWEST_TOKENS)
 
@@ -94,9 +96,10 @@ def _improves(entry: Entry, stored: Format, wanted: Format) -> bool:
 class _Input(NamedTuple):
     """What one MLP reads."""
 
-    rows: Tensor  # of the residual
+    x: Tensor  # of every token
+    rows: Tensor  # of the tokens that it gets
     shares: Tensor  # their router weights
-    norm: Norm
+    norm: Norm | None
     bias: Tensor | None = None  # of its gate and up
 
 
@@ -109,16 +112,16 @@ class _Layer:
     def calibrate(self) -> Iterator[tuple[Entry, Matrix]]:
         visit, source = self._visit, self._source
         yield from self._mixer().items()
-        block = visit.layer.feed_forward
         if routing := visit.route():
             most = _WORKING_BYTES[self._device.type] // _working_bytes(visit.experts[0])
             for held in in_batches(range(len(visit.experts)), most):
                 mlps = [visit.experts[number] for number in held]
-                matrices = self._mlps(mlps, [_routed_to(n, routing, block) for n in held])
+                matrices = self._mlps(mlps, [_routed_to(n, routing, visit) for n in held])
                 visit.run_experts(_Overlay(source, self._formats, matrices), held, routing)
                 yield from matrices.items()
         rows = torch.arange(len(self._residual), device=self._device)
-        everything = _Input(rows, torch.ones_like(rows), block.dense_norm or block.norm)
+        norm = visit.dense_block.dense_norm or visit.dense_block.norm
+        everything = _Input(self._residual, rows, torch.ones_like(rows), norm)
         matrices = self._mlps([visit.dense], [everything]) if visit.dense else {}
         visit.finish(_Overlay(source, self._formats, matrices))
         yield from matrices.items()
@@ -141,35 +144,39 @@ class _Layer:
 
     def _mlps(self, mlps: Sequence[MlpEntries], tokens: Sequence[_Input]) -> Matrices:
         matrices: Matrices = {}
-        if any(self._rounds(mlp[:2]) for mlp in mlps):
-            evidence = torch.stack([self._evidence(None, routed) for routed in tokens])
-            matrices |= self._round([mlp[:2] for mlp in mlps], evidence)
-        if any(self._rounds(mlp[2:]) for mlp in mlps):
+        if any(self._rounds(mlp.gate_up) for mlp in mlps):
             evidence = torch.stack(
                 [
-                    self._evidence(self._weights(mlp[:2]), routed)
+                    self._evidence(routed, mlp.up.shape[1])
                     for mlp, routed in zip(mlps, tokens, strict=True)
                 ]
             )
-            matrices |= self._round([mlp[2:] for mlp in mlps], evidence)
+            matrices |= self._round([mlp.gate_up for mlp in mlps], evidence)
+        if any(self._rounds([mlp.down]) for mlp in mlps):
+            evidence = torch.stack(
+                [
+                    self._evidence(routed, mlp.down.shape[1], self._weights(mlp.gate_up))
+                    for mlp, routed in zip(mlps, tokens, strict=True)
+                ]
+            )
+            matrices |= self._round([[mlp.down] for mlp in mlps], evidence)
         return matrices
 
-    def _evidence(self, gate_up: Tensor | None, tokens: _Input) -> Tensor:
+    def _evidence(self, tokens: _Input, width: int, gate_up: Tensor | None = None) -> Tensor:
         """The second moments of an MLP's input or, given `gate_up`, of its hidden units."""
-        rows, shares, norm, bias = tokens
-        if gate_up is None:
-            moments = Moments(self._residual.shape[1], RESIDUAL_DAMPING, self._device)
-        else:
-            moments = Moments(len(gate_up) // 2, HIDDEN_DAMPING, self._device)
-        for start in range(0, len(rows), _ROWS_AT_A_TIME):
-            some = slice(start, start + _ROWS_AT_A_TIME)
-            x = self._residual[rows[some]]
-            inputs = normalize(x, norm)
+        spec, damping = (
+            self._visit.layer.spec,
+            RESIDUAL_DAMPING if gate_up is None else HIDDEN_DAMPING,
+        )
+        moments = Moments(width, damping, self._device)
+        for start in range(0, len(tokens.rows), _ROWS_AT_A_TIME):
+            rows, shares = (part[start:][:_ROWS_AT_A_TIME] for part in (tokens.rows, tokens.shares))
+            inputs = normalize(tokens.x[rows], tokens.norm) if tokens.norm else tokens.x[rows]
             if gate_up is not None:
-                gate, up = functional.linear(inputs, gate_up, bias).chunk(2, 1)
-                inputs = gated(self._visit.layer.feed_forward.activation, gate, up)
+                both = functional.linear(inputs, gate_up, tokens.bias)
+                inputs = gated(spec.mlp.activation, both[:, :width], both[:, -width:])
             # An error counts against the size of the residual that it is added to.
-            weights = shares[some] / (x.square().mean(1) + norm.eps)
+            weights = shares / (self._residual[rows].square().mean(1) + spec.norm_eps)
             moments.add(inputs.mul_(weights.sqrt_()[:, None]))
         return moments.evidence()
 
@@ -218,12 +225,13 @@ class _Overlay:
         return self._matrices[entry] if entry in self._formats else self._source.matrix(entry)
 
 
-def _routed_to(expert: int, routing: Routing, block: FeedForward) -> _Input:
+def _routed_to(expert: int, routing: Routing, visit: LayerVisit) -> _Input:
+    block = visit.layer.feed_forward
     rows, picks = torch.where(routing.experts == expert)
     bias = block.biases.gate_up[expert].flatten() if block.biases else None
-    return _Input(rows, routing.weights[rows, picks].abs(), block.norm, bias)
+    return _Input(visit.expert_inputs, rows, routing.weights[rows, picks].abs(), block.norm, bias)
 
 
 def _working_bytes(mlp: MlpEntries) -> int:
     """Four copies each of the largest Hessian, and of gate and up, in float32."""
-    return 4 * 4 * (max(mlp.gate.shape) ** 2 + 2 * math.prod(mlp.gate.shape))
+    return 4 * 4 * (max(mlp.up.shape) ** 2 + 2 * math.prod(mlp.up.shape))

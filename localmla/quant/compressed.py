@@ -14,7 +14,8 @@ from localmla.formats.matrix import Matrix
 
 # The elements that compressed-tensors has.
 _TYPES = {"int4": "int", "int8": "int", "fp8": "float", "mxfp4": "float", "nvfp4": "float"}
-_ROUTERS_OF_STACKS = (".router.layer", ".router.proj", ".router")  # Granite, Gemma, gpt-oss
+# By these, Granite, Gemma, gpt-oss and Inkling are known.
+_MARKS_OF_STACKS = (".router.layer", ".router.proj", ".router", ".attn.wq_du")
 _FP4_SCALES = {
     "mxfp4": {"strategy": "group", "scale_dtype": "torch.uint8"},
     "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
@@ -94,7 +95,7 @@ def _experts_are_misread(formats: Mapping[Entry, Format]) -> bool:
 
     A packed embedding makes it fail before it gets there.
     """
-    stacked = any(entry.name.endswith(_ROUTERS_OF_STACKS) for entry in formats)
+    stacked = any(entry.name.endswith(_MARKS_OF_STACKS) for entry in formats)
     embeddings = (format for entry, format in formats.items() if entry.role == "embedding")
     return stacked and not any(f.integer and _storage(f) == "pack-quantized" for f in embeddings)
 

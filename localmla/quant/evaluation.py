@@ -135,7 +135,7 @@ def _last_residual(
         for number in source.architecture.visits:
             walk.run_layer(number)
             advance(1)
-    return walk.residual.cpu()
+    return walk.hidden().cpu()
 
 
 def _compare(

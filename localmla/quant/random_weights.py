@@ -79,6 +79,8 @@ class RandomWeights:
 
     def vector(self, entry: Entry) -> Tensor:
         usual = 0.0 if entry.name.endswith(("bias", "A_log", "sinks")) else 1.0
+        if len(entry.shape) == 2 and not entry.name.endswith(".scale"):  # a small matrix
+            usual /= entry.shape[1]
         return torch.full(entry.shape, usual - Inventory(self.architecture).gain_offset(entry))
 
     def _rows_of_blocks(self, format: Format, columns: int, size: float) -> Matrix:

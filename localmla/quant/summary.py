@@ -9,9 +9,11 @@ from localmla.formats.format import WHOLE_ROW, Format
 _KINDS = {
     "Routed experts": r"\.experts\.",
     "Shared experts": r"\.shared_experts?\.",
-    "Attention": r"\.self_attn\.|\.eh_proj$",
+    "Attention": r"\.(self_)?attn\.|\.mixer\.[qkvo]_proj$|\.eh_proj$",
     "Linear attention": r"\.linear_attn\.",
-    "Embedding": r"\.embed_tokens$",
+    "Mamba-2": r"\.mixer\.(in|out)_proj$",
+    "Latent projections": r"_latent_proj$",
+    "Embedding": r"\.(embed_tokens|embeddings)$",
     "Head": r"head$",
     "Routers": r"[._]gate$|\.router\b",
     "Dense MLPs": r"",

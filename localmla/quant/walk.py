@@ -1,8 +1,8 @@
 """Runs passages through a model of which only one layer is in memory at a time."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Concatenate, NamedTuple, ParamSpec
 
 import torch
@@ -15,9 +15,9 @@ from localmla.checkpoint.reader import WeightSource
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch, Span
-from localmla.engine.kernels.weights import Routing
+from localmla.engine.kernels.weights import FeedForward, Mlps, Routing
 from localmla.engine.model.decoder import Decoder
-from localmla.engine.model.layer import ApartLayer
+from localmla.engine.model.layer import ApartLayer, LatentLayer
 from localmla.engine.model.loading import Loader
 from localmla.engine.model.matrices import load_mlps
 from localmla.engine.model.mixers.mixer import Cache
@@ -46,7 +46,11 @@ class Chunk(NamedTuple):
 
 
 class Walk:
-    """Holds every token's residual. Its rows follow `passages`, which are sorted by length."""
+    """Holds every token's residual. Its rows follow `passages`, which are sorted by length.
+
+    Each chunk has a stream. A plain one is a view of `residual`. Of block sums, `residual` holds
+    the mix that the MLP reads.
+    """
 
     def __init__(self, source: WeightSource, passages: Sequence[Passage], backend: Backend) -> None:
         self.source, self.backend = source, backend
@@ -57,7 +61,10 @@ class Walk:
         tokens = [token for passage in self.passages for token in passage]
         ids = torch.tensor(tokens, dtype=torch.int32, device=backend.device)
         outer, kernels = load_outer(source, backend.device), backend.kernels()
-        self.residual = torch.cat([outer.embed(kernels, ids[rows]) for rows, _ in self.chunks])
+        self.streams = [outer.start(kernels, ids[rows]) for rows, _ in self.chunks]
+        self.residual = torch.cat([stream.read() for stream in self.streams])
+        if not outer.summing:
+            self.streams = [Residual(self.residual[rows]) for rows, _ in self.chunks]
 
     def run_layer(self, number: int) -> None:
         visit = LayerVisit(self, number)
@@ -67,6 +74,17 @@ class Walk:
             for held in in_batches(experts, _EXPERT_BYTES // self.footprint.one_expert_bytes):
                 visit.run_experts(self.source, held, routing)
         visit.finish(self.source)
+
+    def hidden(self) -> Tensor:
+        """What the head takes, after the last layer."""
+        if not self.source.architecture.layers[0].summing:
+            return self.residual
+        outer, kernels = load_outer(self.source, self.backend.device), self.backend.kernels()
+        return torch.cat([outer.end(kernels, stream) for stream in self.streams])
+
+    def each_chunk(self) -> Iterator[tuple[slice, Batch, Residual]]:
+        for (rows, batch), stream in zip(self.chunks, self.streams, strict=True):
+            yield rows, batch, stream
 
     def new_cache(self, spec: CacheSpec) -> Cache:
         """Large enough for any one chunk."""
@@ -87,44 +105,62 @@ class LayerVisit:
         arena = Arena(walk.footprint.layer_bytes[number], walk.backend.device)
         loader = Loader(walk.source, arena, arena, resident=0, offloaded=0)
         self.layer = loader.layer(number, walk.rope_tables)
-        # With post-norms, the dense MLP's outputs and the experts' are kept apart.
         self._caches = [walk.new_cache(cache) for cache in self.layer.spec.mixer.caches]
-        sums = (2,) if isinstance(self.layer, ApartLayer) else ()
-        self._mlp_outputs = walk.residual.new_zeros(*sums, *walk.residual.shape)
+        self.expert_inputs = walk.residual  # or their projection, once the mixer has run
+        planes = (2,) if isinstance(self.layer, ApartLayer) else ()  # the dense MLP's, the experts'
+        width = walk.source.architecture.expert_input if self._is_latent else walk.residual.shape[1]
+        self._mlp_outputs = walk.residual.new_zeros(*planes, len(walk.residual), width)
+
+    @property
+    def _is_latent(self) -> bool:
+        return isinstance(self.layer, LatentLayer)
+
+    @property
+    def dense_block(self) -> FeedForward:
+        """The one that holds the MLP which every token takes."""
+        return self.layer.shared if isinstance(self.layer, LatentLayer) else self.layer.feed_forward
 
     def run_mixer(self, listen: Callable[[dict[str, Tensor]], None] | None = None) -> None:
         """For each chunk, `listen` gets what each of the mixer's matrices multiplies, by name."""
-        walk, layer, spec = self.walk, self.layer, self.layer.spec.mixer
-        for rows, batch in walk.chunks:
-            residual = Residual(walk.residual[rows])
-            inputs = layer.mixer.matrix_inputs(self.kernels, residual.read()) if listen else {}
-            inputs[spec.output] = layer.add_mixer(self.kernels, residual, self._caches, batch)
+        walk, layer, kernels = self.walk, self.layer, self.kernels
+        for rows, batch, stream in walk.each_chunk():
+            inputs = {}
+            if listen:
+                inputs = layer.mixer.matrix_inputs(kernels, layer.mixer_input(kernels, stream))
+            inputs[layer.spec.mixer.output] = layer.add_mixer(kernels, stream, self._caches, batch)
+            if layer.spec.summing:
+                walk.residual[rows] = stream.read()
             if listen:
                 listen(inputs)
         self._check_finite()
+        if self._is_latent:
+            self.expert_inputs = torch.cat([layer.expert_input(kernels, s) for s in walk.streams])
 
     def route(self) -> Routing | None:
         if not self.layer.router:
             return None
-        parts = [
-            self.layer.route(self.kernels, Residual(self.walk.residual[rows]), batch)
-            for rows, batch in self.walk.chunks
-        ]
+        parts = [self.layer.route(self.kernels, s, batch) for _, batch, s in self.walk.each_chunk()]
         return Routing(*map(torch.cat, zip(*parts, strict=True)))
 
     def run_experts(self, source: WeightSource, held: range, routing: Routing) -> None:
-        self._run_mlps(source, self.experts, held, routing)
+        experts = self._load(source, self.experts, held)
+        block = replace(self.layer.feed_forward, dense=None, dense_gate=None, experts=experts)
+        self._run_mlps(block, routing)
 
     def finish(self, source: WeightSource) -> None:
         """Runs the MLP that every token takes, as `source` has it, and ends the layer."""
+        layer, kernels = self.layer, self.walk.backend.kernels()
         if self.dense:
-            self._run_mlps(source, [self.dense], range(1), None)
-        if isinstance(self.layer, ApartLayer):
-            for rows, batch in self.walk.chunks:
+            dense = self._load(source, [self.dense], range(1))
+            block = replace(self.dense_block, dense=dense, experts=None, biases=None)
+            if isinstance(layer, LatentLayer):  # which runs it as it joins the experts
+                layer = replace(layer, shared=block)
+            else:
+                self._run_mlps(block, None)
+        if isinstance(layer, ApartLayer):
+            for rows, batch, stream in self.walk.each_chunk():
                 parts = self._mlp_outputs[:, rows].contiguous()
-                self.layer.join_mlp(
-                    self.kernels, Residual(self.walk.residual[rows]), parts, self._caches, batch
-                )
+                layer.join_mlp(kernels, stream, parts, self._caches, batch)
         else:
             self.walk.residual += self._mlp_outputs
         self._check_finite()
@@ -136,20 +172,15 @@ class LayerVisit:
                 "Download the model again."
             )
 
-    def _run_mlps(
-        self, source: WeightSource, every: list[MlpEntries], held: range, routing: Routing | None
-    ) -> None:
+    def _load(self, source: WeightSource, every: list[MlpEntries], held: range) -> Mlps:
         nbytes = len(held) * mlp_layouts(every, source.format).slot_bytes
-        arena, kernels = Arena(nbytes, self.walk.backend.device), self.walk.backend.kernels()
-        mlps = load_mlps(source, every, held, arena, arena.device)
-        block = self.layer.feed_forward
-        if routing:
-            block = dataclasses.replace(block, dense=None, dense_gate=None, experts=mlps)
-        else:
-            block = dataclasses.replace(block, dense=mlps, experts=None, biases=None)
-        layer = dataclasses.replace(self.layer, feed_forward=block)
+        arena = Arena(nbytes, self.walk.backend.device)
+        return load_mlps(source, every, held, arena, arena.device)
+
+    def _run_mlps(self, block: FeedForward, routing: Routing | None) -> None:
+        layer, kernels = replace(self.layer, feed_forward=block), self.walk.backend.kernels()
         for rows, _ in self.walk.chunks:
-            x = self.walk.residual[rows]
+            x = self.expert_inputs[rows]
             picks = Routing(routing.experts[rows], routing.weights[rows]) if routing else None
             if isinstance(layer, ApartLayer):
                 self._mlp_outputs[:, rows] += layer.mlp_parts(kernels, x, picks)

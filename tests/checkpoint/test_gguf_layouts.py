@@ -1,4 +1,4 @@
-"""Qwen3.5, Qwen3-Next, gpt-oss and Gemma 4: what the converter changes, and Ollama's own files."""
+"""What the converter changes in families with state, sinks or post-norms, and Ollama's files."""
 
 import pytest
 import torch
@@ -12,21 +12,22 @@ from localmla.errors import ModelError
 from tests.checkpoint.test_gguf_metadata import fixture, same_weights, weights_in
 from tests.support.cli import localmla_here
 from tests.support.compare import error
-from tests.support.gguf_cases import CASES, FIXTURES
+from tests.support.gguf_cases import CASES, FIXTURES, original_weights
 from tests.support.gguf_files import Contents, Raw, byte_tokenizer
-from tests.support.sources import entries_of, weights_of, write_folder
+from tests.support.sources import entries_of, write_folder
 
 STRAY = Raw.of(torch.ones(4))
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen3-next", "gemma-4-moe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "qwen3.5-moe", "qwen3-next", "gemma-4-moe", "inkling", "nemotron-latent"]
+)
 def test_converting_undoes_what_the_converter_did(name):
     checkpoint = Checkpoint(FIXTURES / f"{name}.gguf", to_convert=True)
     for entry in entries_of(CASES[name].config):
-        original = weights_of(entry).float()
-        if entry.name.endswith("A_log"):
-            original += torch.linspace(-6, -1, len(original))
-        bound = 0.001 if entry.role == "vector" else 0.01  # the rest went through Q8_0
+        original = original_weights(entry)
+        is_exact = entry.role == "vector" and not entry.name.endswith("weight_proj")
+        bound = 0.001 if is_exact else 0.01  # the rest went through Q8_0
         assert error(checkpoint.matrix(entry).expand(), original) < bound, entry
 
 
@@ -59,12 +60,22 @@ def ollamas_gemma(sound):
     return sound.changed({"tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"}, tensors)
 
 
+def ollamas_nemotron(sound):
+    tensors = {
+        name.replace("latent_down", "latent_in").replace("latent_up", "latent_out"): tensor
+        for name, tensor in sound.tensors.items()
+    }
+    changes = {"nemotron_h_moe.moe_latent_size": None}
+    return Contents(sound.metadata, tensors).changed(changes, {"mtp.layers.0.enorm.weight": STRAY})
+
+
 @pytest.mark.parametrize(
     ("name", "rewritten", "rule"),
     [
         ("qwen3.5-moe", ollamas_qwen, "gpt-2"),
         ("gpt-oss", ollamas_gpt_oss, "gpt-4o"),
         ("gemma-4-moe", ollamas_gemma, "gemma4"),
+        ("nemotron-latent", ollamas_nemotron, "gpt-2"),
     ],
 )
 def test_ollamas_files_are_the_same_models(name, rewritten, rule, apps):
@@ -85,13 +96,23 @@ def test_early_files_of_qwen3_next_group_the_rows_by_key_head(tmp_path):
     assert same_weights(weights_in(path, to_convert=True), whole)
 
 
+def test_rows_that_pad_inklings_vocabulary_are_left_out(tmp_path):
+    padded = fixture("inkling").changed({"inkling2_loop.vocab_size_unpadded": 21})
+    whole = {entry.name: w for entry, w in weights_in(FIXTURES / "inkling.gguf").items()}
+    cropped = {e.name: w for e, w in weights_in(padded.write(tmp_path / "model.gguf")).items()}
+    for name in ("model.embed_tokens", "lm_head"):
+        assert torch.equal(cropped[name], whole[name][:21])
+
+
 def test_gpt_oss_does_not_round_yarn_unless_its_file_says_so(tmp_path):
     silent = fixture("gpt-oss").changed({"gpt-oss.rope.scaling.yarn_truncate": None})
     paths = FIXTURES / "gpt-oss.gguf", silent.write(tmp_path / "early.gguf")
     assert [read_architecture(path).ropes[0].scaling.truncate for path in paths] == [True, False]
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-next", "gemma-4-moe", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5-moe", "qwen3-next", "gemma-4-moe", "gpt-oss", "inkling", "nemotron"]
+)
 def test_the_original_serves_as_a_base(name, tmp_path):
     base, file = write_folder(tmp_path, CASES[name].config), FIXTURES / f"{name}.gguf"
     assert Checkpoint(file, base=base).architecture == Checkpoint(file).architecture

@@ -20,6 +20,8 @@ from tests.support.gguf_cases import CASES, FIXTURES, TOKENS, exact_digest
 from tests.support.gguf_files import Raw, random_model
 
 HYBRIDS = ("qwen3.5", "qwen3-next")
+# These pass on more of the activations' rounding: by norms of 16 channels, and by seven visits.
+BOUNDS = {"qwen3.5-moe": 0.05, "qwen3-next": 0.05, "inkling": 0.15}
 TYPES = json.loads((FIXTURES / "blocks.json").read_text())
 
 
@@ -41,12 +43,12 @@ def test_logits(name):
     checkpoint = Checkpoint(FIXTURES / f"{name}.gguf")
     expected = torch.from_numpy(np.load(FIXTURES / f"{name}.npy"))
     assert worst_row_error(engine_of(Expanded(checkpoint)).logits(TOKENS), expected) < 1e-4
-    # The delta rule's norms of 16 channels pass on more of the activations' rounding.
-    engine, bound = engine_of(checkpoint), 0.05 if name.startswith(HYBRIDS) else 0.03
+    engine, bound = engine_of(checkpoint), BOUNDS.get(name, 0.03)
     assert typical_error(engine.logits(TOKENS), expected) < bound
     assert typical_error(engine.logits(TOKENS, prompt_tokens=1), expected) < bound
     assert (
-        len(checkpoint.mtp_layers) == name.startswith(("glm", *HYBRIDS)) and not checkpoint.notices
+        len(checkpoint.mtp_layers) == name.startswith(("glm", "nemotron-latent", *HYBRIDS))
+        and not checkpoint.notices
     )
 
 

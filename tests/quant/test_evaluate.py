@@ -44,10 +44,20 @@ def evaluate(model, original, text, *flags):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "shape", ["v3", "granite", "glm-4.5-air", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"]
+    "shape",
+    [
+        "v3",
+        "granite",
+        "glm-4.5-air",
+        "qwen3-coder-next",
+        "gpt-oss-20b",
+        "gemma-4-26b-a4b",
+        "inkling-2-mini",
+        "nemotron-3-super",
+    ],
 )
 def test_a_walk_gives_the_logits_of_transformers(shape, device, tmp_path, monkeypatch):
-    model = tiny.write_model(tmp_path, tiny.tiny(shape), torch.bfloat16)
+    model = tiny.write_model(tmp_path, tiny.steady(shape), torch.bfloat16)
     source, device = Checkpoint(tmp_path), torch.device(device)
     monkeypatch.setitem(walk._CHUNK_TOKENS, device.type, 256)
     monkeypatch.setattr(walk, "_EXPERT_BYTES", 80_000)
@@ -57,9 +67,9 @@ def test_a_walk_gives_the_logits_of_transformers(shape, device, tmp_path, monkey
     def logits(backend):
         own = walk.Walk(source, passages, backend)
         assert len(own.chunks) == 4
-        for number in range(len(source.architecture.layers)):
+        for number in source.architecture.visits:
             own.run_layer(number)
-        return walk.load_outer(source, device).logits(backend.kernels(), own.residual)
+        return walk.load_outer(source, device).logits(backend.kernels(), own.hidden())
 
     assert worst_row_error(logits(exact_backend(device)), expected) < 1e-3
     assert typical_error(logits(real_backend(source, device)), expected) < 0.03

@@ -55,7 +55,7 @@ def test_transformers_computes_the_same(family, scheme, tmp_path):
     bulk = "expert" if checkpoint.architecture.mixture else "mlp"
     packed = {checkpoint.format(e).element for e in checkpoint.inventory if e.role == bulk}
     wanted = {"w8a8": "int8", "nf4": "int8", "none": "bfloat16"}.get(scheme, scheme[:4])
-    if family in ("gpt-oss-20b", "gemma-4-26b-a4b"):
+    if family in ("gpt-oss-20b", "gemma-4-26b-a4b", "inkling-2-mini"):
         wanted = "bfloat16"
     assert packed == {"int8" if (bulk, scheme) == ("mlp", "fp8") else wanted}
 

@@ -31,6 +31,8 @@ FAMILIES = (
     "gpt-oss-20b",
     "gemma-4-26b-a4b",
     "gemma-4-31b",
+    "inkling-2-mini",
+    "nemotron-3-nano",
 )
 SCHEMES = ("int4", "int4-g64", "int4-g128", "w8a8", "fp8", "nf4", "none")
 TOKENS = list(range(3, 250, 9))
@@ -38,7 +40,9 @@ TOKENS = list(range(3, 250, 9))
 
 def quantized(folder, family, scheme):
     config = tiny("v3", model_type="kimi_k2") if family == "kimi" else tiny(family)
-    config.update(hidden_size=128, intermediate_size=256, num_hidden_layers=2)
+    config.update(hidden_size=128, intermediate_size=256)
+    if "inkling" not in family and "nemotron" not in family:  # whose layers are listed
+        config.update(num_hidden_layers=2)
     config.update({"moe_intermediate_size": 128} if "moe_intermediate_size" in config else {})
     if "linear_key_head_dim" in config:
         config.update(full_attention_interval=2, linear_key_head_dim=128, linear_value_head_dim=128)

@@ -2,11 +2,14 @@
 
 import hashlib
 import random
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.published import SHAPES
-from tests.support.sources import micro
+import torch
+
+from tests.support.published import SHAPES, with_layers
+from tests.support.sources import micro, weights_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/gguf"
 VOCABULARY = 24
@@ -23,6 +26,16 @@ class Case(NamedTuple):
 def exact_digest(weights):
     """Of a float32 array. Zero has no sign."""
     return hashlib.sha256((weights + 0).tobytes()).hexdigest()
+
+
+def original_weights(entry):
+    """What the converter was given. Memories are short and long, and small matrices centred."""
+    weights = weights_of(entry)
+    if entry.name.endswith("A_log"):
+        weights += torch.linspace(-6, -1, len(weights))
+    elif re.search("controllers|quer|sconv|rel_logits", entry.name):
+        weights = (weights - 1) * (5 if "quer" in entry.name else 5 * weights.shape[-1] ** -0.5)
+    return weights
 
 
 def small(shape, **changes):
@@ -53,6 +66,18 @@ def _gemma(shape, **changes):
     types = ["sliding_attention", "full_attention"]
     config = small(shape, sliding_window=9, layer_types=types, **changes)
     return {key: value for key, value in config.items() if key not in ("rope_theta", "dtype")}
+
+
+def _inkling():
+    """Three passes over two blocks. About half of the queries and keys are shortened."""
+    limits = {"qk_l2_clip_threshold": 3.0, "rel_l2_clip_threshold": 2.0, "log_scaling_n_floor": 16}
+    heads = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
+    return with_layers(small("inkling-2-mini", **limits, **heads, final_logit_softcapping=3.0), 3)
+
+
+def _nemotron(shape, pattern):
+    config = small(shape, **_SIGMOID, n_group=1, n_shared_experts=1, rms_norm_eps=1e-5)
+    return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
 
 
 _SIGMOID = {"scoring_func": "sigmoid", "norm_topk_prob": True}
@@ -94,6 +119,12 @@ CASES = {
         packing="MXFP4",
     ),
     "granite": Case(small("granite", attention_multiplier=0.6)),
+    "inkling": Case(_inkling()),
+    "nemotron": Case(_nemotron("nemotron-3-nano", "MM*EME")),
+    "nemotron-latent": Case(
+        _nemotron("nemotron-3-super", "M*E")
+        | {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E"}
+    ),
     "llama-3.1": Case(small("llama-3.1-8b", attention_bias=True), (*_Q8, "--fuse-qkv")),
     "llama-factors": Case(
         small("llama-3.1-8b", tie_word_embeddings=True)

@@ -1,17 +1,30 @@
 """A GGUF file of random weights in the shape of a config, for both localmla and llama.cpp.
 
-It covers Qwen3.5, Qwen3-Next, gpt-oss and Gemma 4. It has no vocabulary and no MTP layer.
+It covers the shapes of `benchmarks/random_gguf.py`. It has no vocabulary and no MTP layer.
 """
 
 import functools
 import math
+from dataclasses import replace
 
 import gguf
 import numpy as np
 
+from localmla.checkpoint.architecture import GATE_CAP, UP_CAP
 from localmla.checkpoint.gguf.families import GGUF_FAMILIES
+from localmla.checkpoint.gguf.names import (
+    MLP,
+    Named,
+    blocks_of,
+    mixer_names,
+    other_names,
+    outer_names,
+)
+from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.mixers.delta import GatedDelta
-from localmla.checkpoint.rope import Proportional, Yarn
+from localmla.checkpoint.mixers.mamba import Mamba
+from localmla.checkpoint.mixers.relative import RelativeAttention
+from localmla.checkpoint.rope import NO_ROPE, Proportional, Yarn
 from localmla.formats.blocks import BLOCKS
 from localmla.formats.codecs.ggml import random_blocks
 from tests.support.gguf_files import NUMBERS
@@ -25,18 +38,22 @@ _FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1"}  # where 256 does not divide a row
 
 def write_random_gguf(config, path, bulk="q4_k", others="q8_0"):
     """`bulk` is the type of the routed experts, or of the MLPs in a model with none."""
-    architecture = inventory_of(config).architecture
-    name = next(n for n, row in GGUF_FAMILIES.items() if architecture.family in row.families)
+    # With no tokenizer, llama.cpp takes no padded vocabulary.
+    config = {**config, "vocab_size": config.get("unpadded_vocab_size", config["vocab_size"])}
+    architecture = _as_converted(inventory_of(config).architecture)
+    *_, name = (n for n, row in GGUF_FAMILIES.items() if architecture.family in row.families)
     writer, random = gguf.GGUFWriter(path, name), np.random.default_rng(0)
     writer.add_tokenizer_model("none")
     for key, value in _metadata(architecture).items():
         kinds = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
         add = (kinds | {str: writer.add_string, list: writer.add_array})[type(value)]
         add(f"{name}.{key}", value)
-    is_bulk = "_exps." if architecture.mixture else ".ffn_"
+    bulk_role = "expert" if architecture.mixture else "mlp"
     tensors = {
-        tensor: (shape, _element(tensor, shape, bulk if is_bulk in tensor else others))
-        for tensor, shape in _shapes(architecture, GGUF_FAMILIES[name].mlp_norm).items()
+        tensor: (shape, _element(role, shape, bulk if role == bulk_role else others))
+        for tensor, (shape, role) in _tensors(
+            Inventory(architecture), GGUF_FAMILIES[name].mlp_norm
+        ).items()
     }
     for tensor, (shape, element) in tensors.items():
         kind = gguf.GGMLQuantizationType(NUMBERS[element])
@@ -53,8 +70,18 @@ def write_random_gguf(config, path, bulk="q4_k", others="q8_0"):
     return path
 
 
-def _element(name, shape, wanted):
-    if len(shape) == 1 or name.endswith(".bias") or "_inp" in name or "conv1d" in name:
+def _as_converted(architecture):
+    layers = [
+        replace(layer, mixer=replace(layer.mixer, fused_qkvz=False))
+        if isinstance(layer.mixer, GatedDelta)
+        else layer
+        for layer in architecture.layers
+    ]
+    return replace(architecture, layers=tuple(layers))
+
+
+def _element(role, shape, wanted):
+    if role in ("vector", "router"):
         return "float32"
     return _FALLBACKS.get(wanted, "q8_0") if shape[-1] % BLOCKS[wanted].weights else wanted
 
@@ -74,7 +101,8 @@ def _values(architecture, name, shape, element, random):
         return -np.exp(noise - 2)
     if name.endswith(".bias") or "sinks" in name:
         return noise / 10
-    return 1 + noise / 10 if len(shape) == 1 and "shexp" not in name else noise * np.float32(size)
+    is_gain = len(shape) == 1 or any(word in name for word in ("norm", "clip", "ssm_d"))
+    return 1 + noise / 10 if is_gain else noise * np.float32(size)
 
 
 @functools.lru_cache(maxsize=16)
@@ -84,11 +112,12 @@ def _blocks(element, size):
 
 
 def _metadata(architecture):
-    mixers = [layer.mixer for layer in architecture.layers]
-    full, mlp = architecture.mtp_layer.mixer, architecture.layers[0].mlp
+    mixers, mlp = [layer.mixer for layer in architecture.layers], architecture.layers[-1].mlp
+    attending = [mixer for mixer in mixers if hasattr(mixer, "kv_heads") and not mixer.window]
+    full, windows = attending[-1], [getattr(mixer, "window", None) for mixer in mixers]
     keys = {
         "vocab_size": architecture.vocabulary,
-        "block_count": len(mixers),
+        "block_count": architecture.stored_numbers[-1],
         "context_length": architecture.max_context,
         "embedding_length": architecture.hidden,
         "feed_forward_length": mlp.dense_width or mlp.mixture.width,
@@ -96,100 +125,116 @@ def _metadata(architecture):
         "attention.head_count_kv": [getattr(m, "kv_heads", full.kv_heads) for m in mixers],
         "attention.layer_norm_rms_epsilon": architecture.norm_eps,
         **_head_keys(full, ""),
+        **_mixture_keys(mlp),
     }
-    if mixture := mlp.mixture:
-        keys |= {"expert_count": mixture.experts, "expert_used_count": mixture.top_k}
-        keys |= {"expert_feed_forward_length": mixture.width}
-        keys |= {"expert_shared_feed_forward_length": mlp.dense_width} if mlp.dense_gate else {}
-    if isinstance(yarn := full.rope.scaling, Yarn):
-        keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": yarn.factor}
-        keys |= {"rope.scaling.original_context_length": yarn.original_context}
-    if isinstance(first := mixers[0], GatedDelta):
-        return keys | _delta_keys(first, mixers, full.rope.width // 2)
-    keys |= {"attention.sliding_window": first.window}
-    keys |= {"attention.sliding_window_pattern": [bool(mixer.window) for mixer in mixers]}
+    if any(windows):
+        keys |= {"attention.sliding_window_pattern": list(map(bool, windows))}
+        keys |= {"attention.sliding_window": windows[0], **_head_keys(mixers[0], "_swa")}
     if architecture.logit_cap:
-        keys |= {"final_logit_softcapping": architecture.logit_cap, **_head_keys(first, "_swa")}
+        keys |= {"final_logit_softcapping": architecture.logit_cap}
+    if architecture.layers[0].post_norms:
         keys |= {"embedding_length_per_layer_input": 0}
-    return keys
+    own = {GatedDelta: _delta_keys, Mamba: _mamba_keys, RelativeAttention: _inkling_keys}
+    return keys | (own[type(mixers[0])](architecture, full) if type(mixers[0]) in own else {})
 
 
 def _head_keys(spec, suffix):
     keys = dict.fromkeys(("attention.key_length", "attention.value_length"), spec.head_width)
-    keys |= {"rope.dimension_count": spec.rope.width, "rope.freq_base": spec.rope.theta}
+    for rope in (rope for rope in spec.ropes if rope != NO_ROPE):
+        keys |= {"rope.dimension_count": rope.width, "rope.freq_base": rope.theta}
+        if isinstance(yarn := rope.scaling, Yarn) and not suffix:
+            keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": yarn.factor}
+            keys |= {"rope.scaling.original_context_length": yarn.original_context}
     return {key + suffix: value for key, value in keys.items()}
 
 
-def _delta_keys(spec, mixers, pairs):
+def _mixture_keys(mlp):
+    if not (mixture := mlp.mixture):
+        return {}
     return {
-        "attention.recurrent_layers": [isinstance(mixer, GatedDelta) for mixer in mixers],
+        "expert_count": mixture.experts,
+        "expert_used_count": mixture.top_k,
+        "expert_feed_forward_length": mixture.width,
+        "expert_shared_feed_forward_length": mlp.dense_width,
+        "expert_weights_norm": mixture.normalize,
+        "expert_weights_scale": mixture.scale,
+        "moe_latent_size": mixture.latent or 0,
+    }
+
+
+def _state_keys(taps, state_width, groups, heads, head_width):
+    keys = {"conv_kernel": taps, "state_size": state_width, "group_count": groups}
+    keys |= {"time_step_rank": heads, "inner_size": heads * head_width}
+    return {f"ssm.{key}": value for key, value in keys.items()}
+
+
+def _delta_keys(architecture, full):
+    spec, pairs = architecture.layers[0].mixer, full.rope.width // 2
+    return {
+        "attention.recurrent_layers": [layer.mixer == spec for layer in architecture.layers],
         "rope.dimension_sections": [(pairs + 2 - axis) // 3 for axis in range(3)] + [0],
-        "ssm.conv_kernel": spec.taps,
-        "ssm.state_size": spec.key_width,
-        "ssm.group_count": spec.key_heads,
-        "ssm.time_step_rank": spec.value_heads,
-        "ssm.inner_size": spec.value_heads * spec.value_width,
+        **_state_keys(
+            spec.taps, spec.key_width, spec.key_heads, spec.value_heads, spec.value_width
+        ),
     }
 
 
-def _shapes(architecture, mlp_norm):
-    hidden, rope = architecture.hidden, architecture.mtp_layer.mixer.rope
-    table = architecture.vocabulary, hidden
-    shapes = {"token_embd.weight": table, "output_norm.weight": (hidden,)}
-    shapes |= {} if architecture.tied_head else {"output.weight": table}
-    if isinstance(rope.scaling, Proportional):
-        shapes["rope_freqs.weight"] = (rope.width // 2,)
-    for number, layer in enumerate(architecture.layers):
-        mixer = _delta if isinstance(layer.mixer, GatedDelta) else _attention
-        own = {f"{norm}.weight": (hidden,) for norm in ("attn_norm", mlp_norm, *_post_norms(layer))}
-        own |= {"layer_output_scale.weight": (1,)} if layer.post_norms else {}
-        own |= mixer(layer.mixer, hidden) | _mlp(layer.mlp, hidden)
-        shapes |= {f"blk.{number}.{name}": shape for name, shape in own.items()}
-    return shapes
-
-
-def _post_norms(layer):
-    parts = ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2") if layer.mlp.mixture else ()
-    return ("post_attention_norm", "post_ffw_norm", *parts) if layer.post_norms else ()
-
-
-def _delta(spec, hidden):
-    heads, values = spec.value_heads, spec.parts[2]
-    gates = {"ssm_beta.weight": (heads, hidden), "ssm_alpha.weight": (heads, hidden)}
+def _mamba_keys(architecture, full):
+    spec, halves = architecture.layers[0].mixer, []  # each one's heads of keys, and MLP's width
+    for layer in architecture.layers:
+        halves.append((full.kv_heads * (layer.mixer == full), 0))
+        halves += [(0, architecture.mixture.width)] * layer.mlp.exists
+    kv_heads, widths = map(list, zip(*halves, strict=True))
     return {
-        "attn_qkv.weight": (spec.channels, hidden),
-        "attn_gate.weight": (values, hidden),
-        **({"ssm_ba.weight": (2 * heads, hidden)} if spec.fused_ba else gates),
-        "ssm_conv1d.weight": (spec.channels, spec.taps),
-        "ssm_a": (heads,),
-        "ssm_dt.bias": (heads,),
-        "ssm_norm.weight": (spec.value_width,),
-        "ssm_out.weight": (hidden, values),
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_epsilon": architecture.norm_eps,
+        "feed_forward_length": widths,
+        **_state_keys(spec.taps, spec.state_width, spec.groups, spec.heads, spec.head_width),
     }
 
 
-def _attention(spec, hidden):
-    shapes = {}
-    for name, shape in spec.tensors(hidden).items():
-        module, _, tensor = name.partition(".")
-        module = module.replace("o_proj", "output").removesuffix("_proj")
-        shapes[f"attn_{module}.{tensor or 'weight'}"] = shape
-    return shapes
+def _inkling_keys(architecture, full):
+    sums = [layer.summing for layer in architecture.layers]
+    core = [number for number, summing in enumerate(sums) if summing.gate_rank]
+    return {
+        "vocab_size_unpadded": architecture.vocabulary,
+        "activation.situ_beta": GATE_CAP,
+        "activation.situ_linear_beta": UP_CAP,
+        "attention.log_scale_alpha": full.log_gain,
+        "attention.log_scale_floor": full.log_floor,
+        "attention.qk_clip": full.longest_key,
+        "attention.relative_clip": full.longest_relative,
+        "attention.relative_extent": full.extent,
+        "attention.relative_length": full.relative_width,
+        "attn_res.block_size": sum(summing.block == 1 for summing in sums),
+        "loop.start": core[0],
+        "loop.end": core[-1] + 1,
+        "loop.count": architecture.visits.count(core[0]),
+        "loop.gate_rank": sums[core[0]].gate_rank,
+        "rope.dimension_count": 0,
+        "shortconv.l_cache": full.taps,
+    }
 
 
-def _mlp(spec, hidden):
-    def matrices(suffix, width, *stack):
-        sides = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-        return {f"ffn_{name}{suffix}.weight": (*stack, *shape) for name, shape in sides.items()}
-
-    shapes = matrices("_shexp" * spec.dense_gate, spec.dense_width) if spec.dense_width else {}
-    shapes |= {"ffn_gate_inp_shexp.weight": (hidden,)} if spec.dense_gate else {}
-    if not (mixture := spec.mixture):
-        return shapes
-    routed = {"ffn_gate_inp.weight": (mixture.experts, hidden)}
-    routed |= matrices("_exps", mixture.width, mixture.experts)
-    if mixture.affine:
-        routed |= {name.replace(".weight", ".bias"): shape[:-1] for name, shape in routed.items()}
-    if mixture.learned_scales:
-        routed |= {"ffn_gate_inp.scale": (hidden,), "ffn_down_exps.scale": (mixture.experts,)}
-    return shapes | routed
+def _tensors(inventory, mlp_norm):
+    """Each one's shape, and the role of what it holds."""
+    architecture, named = inventory.architecture, outer_names(inventory)
+    for number in range(len(architecture.layers)):
+        named += [
+            *mixer_names(inventory, number).values(),
+            *other_names(inventory, number, mlp_norm),
+        ]
+        if experts := inventory.experts(number):
+            stacks = dict(zip(reversed(MLP), reversed(experts[0]), strict=False))
+            if architecture.layers[0].summing:  # llama.cpp takes Inkling's only fused
+                rows, columns = stacks.pop("ffn_gate").shape
+                stacks["ffn_gate_up"] = stacks.pop("ffn_up")._replace(shape=(2 * rows, columns))
+            block = blocks_of(inventory, number)[1]
+            named += (
+                Named(entry, f"{block}.{name}_exps.weight", (len(experts), *entry.shape))
+                for name, entry in stacks.items()
+            )
+    tensors = {each.name: (each.shape, each.entry.role) for each in named}
+    for rope in (rope for rope in architecture.ropes if isinstance(rope.scaling, Proportional)):
+        tensors["rope_freqs.weight"] = (rope.width // 2,), "vector"
+    return tensors

@@ -11,13 +11,13 @@ import torch
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.config import MTP_KEYS, parse_architecture
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.settings import Settings
 from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import quantization_config, tensors_of
 from localmla.quant.rounding import quantize
-from tests.support.published import SHAPES
+from tests.support.published import SHAPES, with_layers
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/sources"
 SHARDS = 8
@@ -53,6 +53,15 @@ _SIZES = {
     "linear_value_head_dim": 16,
     "global_head_dim": 32,
     "num_global_key_value_heads": 1,
+    "swa_head_dim": 16,
+    "d_rel": 4,
+    "rel_extent": 20,
+    "sliding_window_size": 9,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "moe_shared_expert_intermediate_size": 64,
 }
 
 
@@ -63,6 +72,15 @@ def micro(shape, **changes):
     config.update(num_hidden_layers=1, num_nextn_predict_layers=0)
     if "kv_lora_rank" in config:
         config.update(num_key_value_heads=2, v_head_dim=16)
+    if "loop_config" in config or "hybrid_override_pattern" in config:
+        layers = changes.pop("num_hidden_layers", 1)
+        config = with_layers({**config, "num_hidden_layers": 0}, layers)
+    if "loop_config" in config:
+        config.update(swa_num_attention_heads=2, swa_num_key_value_heads=1)
+        config["unpadded_vocab_size"] = changes.get("vocab_size", config["vocab_size"])
+        config["loop_config"]["gate_rank"] = 4
+    if "moe_latent_size" in config:
+        config["moe_latent_size"] = 64
     return {**config, **changes}
 
 
@@ -74,10 +92,9 @@ def entries_of(config):
     inventory = inventory_of(config)
     entries = list(inventory)
     layer = len(inventory.architecture.layers)
-    if config.get("num_nextn_predict_layers"):
-        entries += [*inventory.layer(layer), *inventory.mtp_tables(layer)]
-    elif config.get("mtp_num_hidden_layers"):
+    if any(map(config.get, MTP_KEYS)):
         entries += inventory.layer(layer)
+        entries += [] if inventory.architecture.mtp_apart else inventory.mtp_tables(layer)
     return entries
 
 

@@ -89,6 +89,14 @@ def tiny(shape, **changes):
     return shrunk(SHAPES[shape], **changes)
 
 
+def steady(shape, **changes):
+    """For comparing roundings, which loops and the flips of a scaled router's picks amplify."""
+    config = tiny(shape, **changes, **{"num_hidden_layers": 2} if "inkling" in shape else {})
+    if config.get("route_scale", config.get("routed_scaling_factor", 1)) >= 5:
+        config["num_experts_per_tok"] = config["n_routed_experts"]
+    return config
+
+
 def write_model(folder, config, dtype=torch.float32, **saving):
     """Returns the reference model, in float32."""
     settings = json.loads(json.dumps(config))

@@ -11,6 +11,7 @@ from localmla.checkpoint.gguf.header import Header
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.multimodal import text_config
+from localmla.checkpoint.rope import NO_ROPE
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
 
@@ -36,7 +37,8 @@ def _difference(config: Settings, family: GgufFamily, facts: Facts) -> str | Non
     expected: dict[str, float] = {}
     for mixer in (layer.mixer for layer in architecture.layers):  # the last that attends counts
         if isinstance(mixer, GroupedAttention | LatentAttention):
-            expected = {"attention.head_count": mixer.heads, "rope.freq_base": mixer.rope.theta}
+            expected = {"attention.head_count": mixer.heads}
+            expected |= {} if mixer.rope == NO_ROPE else {"rope.freq_base": mixer.rope.theta}
     if architecture.mixture:
         expected["expert_used_count"] = architecture.mixture.top_k
     for key, value in expected.items():

@@ -22,6 +22,8 @@ _COMPANIONS = {
     "mmproj": "a projector for images or sound (mmproj)",
     "projector": "a projector for images or sound (mmproj)",
 }
+_DENSE_WIDTH = "feed_forward_length"
+_FIRST_NORMS = ("blk.0.attn_norm.weight", "blk.0.attn_q_inp_norm.weight")
 # Keys that ask for maths that localmla does not have, unless they are 0.
 _UNSUPPORTED = {
     "attention.clamp_kqv": "queries, keys and values that are not clipped",
@@ -71,7 +73,7 @@ def facts_of(header: Header) -> Facts:
         facts.refuse("attention.causal", "a model whose tokens see only earlier ones")
     if not all(facts.items("attention.rope_pattern")):
         facts.refuse("attention.rope_pattern", "rope in every layer")
-    if not {"token_embd.weight", "blk.0.attn_norm.weight"} <= facts.tensors.keys():
+    if "token_embd.weight" not in facts.tensors or facts.tensors.keys().isdisjoint(_FIRST_NORMS):
         raise ModelError(
             f"{facts.origin} is no whole model: it lacks the embedding or the first layer, as a "
             "vocabulary or a file of draft layers does. Name the model's own GGUF file."
@@ -90,20 +92,18 @@ def gguf_config(header: Header, factors: Factors | None = None) -> Settings:
     if factors is None:
         factors = {name: [1.0] * t.shape[0] for name, t in _factor_tensors(header).items()}
     has_mtp = f"blk.{facts.layers}.nextn.eh_proj.weight" in header.tensors
-    is_apart = FAMILIES[family.families[0]].mtp_apart
-    mtp_key = "mtp_num_hidden_layers" if is_apart else "num_nextn_predict_layers"
     # A model in which every layer has experts may give no width for a dense MLP.
-    only_experts = "expert_feed_forward_length" in facts and not facts.count("feed_forward_length")
+    only_experts = "expert_feed_forward_length" in facts and not any(facts.items(_DENSE_WIDTH))
     config = {
         "model_type": family.families[0],
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": facts.whole("embedding_length"),
-        "intermediate_size": facts.whole("expert_" * only_experts + "feed_forward_length"),
+        "intermediate_size": facts.size("expert_" * only_experts + _DENSE_WIDTH),
         "num_hidden_layers": facts.layers,
-        **({mtp_key: facts.count("nextn_predict_layers")} if has_mtp else {}),
-        "num_attention_heads": facts.whole("attention.head_count"),
+        **({family.mtp_key: facts.count("nextn_predict_layers")} if has_mtp else {}),
+        "num_attention_heads": facts.size("attention.head_count"),
         "max_position_embeddings": facts.whole("context_length"),
-        "rms_norm_eps": facts.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": facts.norm_eps,
         **family.rope(facts, factors),
         "tie_word_embeddings": "output.weight" not in header.tensors,
         **family.config(facts),

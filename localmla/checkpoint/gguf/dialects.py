@@ -18,6 +18,10 @@ _ENDINGS = {
         ".attn_sinks": ".attn_sinks.weight",
         ".ffn_norm.weight": ".post_attention_norm.weight",
     },
+    "nemotron_h_moe": {
+        ".ffn_latent_in.weight": ".ffn_latent_down.weight",
+        ".ffn_latent_out.weight": ".ffn_latent_up.weight",
+    },
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _DELTA),
 }
 # Towers for images and sound, and an MTP layer that was copied in with no conversion.

@@ -30,6 +30,11 @@ class Facts(Settings):
         """To llama.cpp, a factor of 0 is none."""
         return self.number(key, 0, zero=True) or default
 
+    def size(self, key: str, default: int | None = None) -> int:
+        """Some files list it by layer, with 0 for the layers that lack that part."""
+        used = list(filter(None, self.items(key)))
+        return self.with_values({key: used} if used else {}).whole(key, default)
+
     def by_layer(self, key: str) -> list[Any]:
         """Without the MTP layers. It is empty if the key is missing."""
         values, layers = self.items(key), min(self.layers, MAX_LAYERS + 1)
@@ -45,8 +50,14 @@ class Facts(Settings):
         return self.whole("block_count") - self.count("nextn_predict_layers")
 
     @property
+    def norm_eps(self) -> float:
+        """Nemotron's files give it as that of a LayerNorm."""
+        usual, other = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+        return self.number(other if other in self and usual not in self else usual)
+
+    @property
     def head_width(self) -> int:
-        usual = self.whole("embedding_length") // self.whole("attention.head_count")
+        usual = self.whole("embedding_length") // self.size("attention.head_count")
         return self.whole("attention.key_length", usual)
 
 

@@ -1,21 +1,17 @@
-"""llama.cpp's architectures: how each one's metadata becomes the config of one of our families.
-
-What a file leaves unsaid is taken as llama.cpp takes it, unless the maker's model is known.
-"""
+"""llama.cpp's architectures, each with the families that it stands for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from localmla.checkpoint.gguf import keys
 from localmla.checkpoint.gguf.facts import Config, Facts
-from localmla.checkpoint.gguf.rope import Factors, one_rope, rope_by_layer_type, unrounded_yarn
-from localmla.checkpoint.mixers.gqa import FULL, WINDOW
-
-_SOFTMAX, _SIGMOID = 1, 2
-_KV_HEADS, _WINDOWS = "attention.head_count_kv", "attention.sliding_window_pattern"
-_HEAD_SIZES = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-_GLM_VOCABULARY = 154880
-# Files from before late 2025 omit the groups. These are DeepSeek's, by layers and experts.
-_PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
+from localmla.checkpoint.gguf.rope import (
+    Factors,
+    no_rope,
+    one_rope,
+    rope_by_layer_type,
+    unrounded_yarn,
+)
 
 
 @dataclass(frozen=True)
@@ -25,232 +21,40 @@ class GgufFamily:
     paired_rope: bool = False  # whether the converter reorders the rows of queries and keys
     mlp_norm: str = "ffn_norm"
     rope: Callable[[Facts, Factors], Config] = one_rope
+    mtp_key: str = "num_nextn_predict_layers"
     tiled_values: bool = False  # see `GatedDelta`
     supported_keys: tuple[str, ...] = ()  # that other architectures are refused for
 
 
-def _grouped(facts: Facts, partial_rope: bool = False) -> Config:
-    width = facts.head_width
-    if facts.whole("attention.value_length", width) != width:
-        facts.refuse("attention.value_length", f"{width}, as for the keys")
-    rotated = facts.whole("rope.dimension_count", width, most=width)
-    if rotated != width and not partial_rope:
-        facts.refuse("rope.dimension_count", f"{width}, a whole head, in this architecture")
-    return {
-        "num_key_value_heads": facts.whole(
-            "attention.head_count_kv", facts.whole("attention.head_count")
-        ),
-        "head_dim": width,
-        "attention_bias": facts.has("attn_q.bias", "attn_qkv.bias"),
-        **({"partial_rotary_factor": rotated / width} if partial_rope else {}),
-    }
-
-
-def _latent(facts: Facts) -> Config:
-    """Where a file holds `kv_b_proj` in halves, the plain keys give the widths of the cache."""
-    heads, rotated = facts.whole("attention.head_count"), facts.whole("rope.dimension_count")
-    values = facts.whole("attention.value_length", facts.whole("embedding_length") // heads)
-    has_low_rank = facts.has("attn_q_a.weight")
-    return {
-        "num_key_value_heads": heads,
-        "q_lora_rank": facts.whole("attention.q_lora_rank") if has_low_rank else None,
-        "kv_lora_rank": facts.whole("attention.kv_lora_rank"),
-        "qk_nope_head_dim": (facts.count("attention.key_length_mla") or facts.head_width) - rotated,
-        "qk_rope_head_dim": rotated,
-        "v_head_dim": facts.count("attention.value_length_mla") or values,
-    }
-
-
-def _experts(facts: Facts, count_key: str) -> Config:
-    return {
-        count_key: facts.whole("expert_count"),
-        "num_experts_per_tok": facts.whole("expert_used_count"),
-    }
-
-
-def _is_sigmoid(facts: Facts, usually: bool) -> bool:
-    usual = _SIGMOID if usually else _SOFTMAX
-    if (gating := facts.count("expert_gating_func") or usual) not in (_SOFTMAX, _SIGMOID):
-        facts.refuse("expert_gating_func", f"{_SOFTMAX} (softmax) or {_SIGMOID} (sigmoid)")
-    return gating == _SIGMOID
-
-
-def _deepseek_experts(facts: Facts) -> Config:
-    """A router with a bias is a sigmoid's, which the first files of GLM-4.7-Flash do not say."""
-    if not (experts := facts.count("expert_count")):
-        return {}
-    is_biased = facts.has("exp_probs_b.bias")
-    groups = facts.count("expert_group_count"), facts.count("expert_group_used_count")
-    if not groups[0]:
-        groups = _PUBLISHED_GROUPS.get((facts.layers, experts), (1, 1))
-    unbiased = "group_limited_greedy" if groups[0] > 1 else "greedy"
-    return {
-        **_experts(facts, "n_routed_experts"),
-        "moe_intermediate_size": facts.whole("expert_feed_forward_length"),
-        "n_shared_experts": facts.count("expert_shared_count"),
-        "first_k_dense_replace": facts.count("leading_dense_block_count"),
-        "scoring_func": "sigmoid" if _is_sigmoid(facts, usually=is_biased) else "softmax",
-        "topk_method": "noaux_tc" if is_biased else unbiased,
-        "n_group": groups[0],
-        "topk_group": max(1, groups[1]),
-        "norm_topk_prob": facts.flag("expert_weights_norm"),
-        "routed_scaling_factor": facts.factor("expert_weights_scale"),
-    }
-
-
-def _deepseek2(facts: Facts) -> Config:
-    config, tokenizer = _latent(facts) | _deepseek_experts(facts), "tokenizer.ggml.pre"
-    if facts.values.get(tokenizer) == "glm4" or facts.count("vocab_size") == _GLM_VOCABULARY:
-        family = "glm4_moe_lite"
-    elif facts.values.get(tokenizer) == "kimi-k2":
-        family = "kimi_k2"
-    elif config.get("norm_topk_prob") or config.get("scoring_func") == "sigmoid":
-        family = "deepseek_v3"
-    else:
-        family = "deepseek_v2"
-    return {"model_type": family, **config}
-
-
-def _glm4_moe(facts: Facts) -> Config:
-    config = _grouped(facts, partial_rope=True) | _deepseek_experts(facts)
-    return config | {"use_qk_norm": facts.has("attn_q_norm.weight")}
-
-
-def _granite_moe(facts: Facts) -> Config:
-    return {
-        **_grouped(facts),
-        **_experts(facts, "num_local_experts"),
-        "attention_multiplier": facts.factor("attention.scale", facts.head_width**-0.5),
-        "embedding_multiplier": facts.factor("embedding_scale"),
-        "residual_multiplier": facts.factor("residual_scale"),
-        "logits_scaling": facts.number("logit_scale"),
-    }
-
-
-def _llama(facts: Facts) -> Config:
-    if not facts.count("expert_count"):
-        return _grouped(facts)
-    window = facts.count("attention.sliding_window") or None
-    experts = _experts(facts, "num_local_experts")
-    return {"model_type": "mixtral", **_grouped(facts), **experts, "sliding_window": window}
-
-
-def _minicpm3(facts: Facts) -> Config:
-    """No file holds the three scales. llama.cpp has those of the one published model."""
-    return _latent(facts) | {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256}
-
-
-def _minimax_m2(facts: Facts) -> Config:
-    config = _grouped(facts, partial_rope=True) | _experts(facts, "num_local_experts")
-    return config | {
-        "rotary_dim": facts.whole("rope.dimension_count", facts.head_width),
-        "scoring_func": "sigmoid" if _is_sigmoid(facts, usually=True) else "softmax",
-    }
-
-
-def _qwen3_moe(facts: Facts) -> Config:
-    usual_width = facts.whole("feed_forward_length") // facts.whole("expert_used_count")
-    return {
-        **_grouped(facts),
-        **_experts(facts, "num_experts"),
-        "moe_intermediate_size": facts.count("expert_feed_forward_length") or usual_width,
-        "norm_topk_prob": True,
-    }
-
-
-def _layer_types(facts: Facts, key: str, marked: str) -> Config:
-    """From a flag for each layer. Some files give the length of the pattern instead, or nothing."""
-    flags = facts.by_layer(key)
-    if flags and type(flags[0]) is int and flags[0] > 1:
-        flags = [(layer + 1) % flags[0] for layer in range(len(flags))]
-    return {"layer_types": [marked if flag else FULL for flag in flags]} if flags else {}
-
-
-def _hybrid(facts: Facts) -> Config:
-    """Ollama's files count the heads of keys by layer, with 0 where there is no attention."""
-    kv_heads = next(filter(None, facts.items(_KV_HEADS)), None)
-    if 0 in (counts := facts.items(_KV_HEADS)):
-        facts = facts.with_values({"attention.recurrent_layers": [not count for count in counts]})
-    value_heads = facts.whole("ssm.time_step_rank")
-    return {
-        **_grouped(facts.with_values({_KV_HEADS: kv_heads}), partial_rope=True),
-        **_layer_types(facts, "attention.recurrent_layers", "linear_attention"),
-        "full_attention_interval": facts.whole("full_attention_interval", 4),
-        "linear_conv_kernel_dim": facts.whole("ssm.conv_kernel"),
-        "linear_key_head_dim": facts.whole("ssm.state_size"),
-        "linear_num_key_heads": facts.whole("ssm.group_count"),
-        "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": facts.whole("ssm.inner_size") // value_heads,
-    }
-
-
-def _hybrid_moe(facts: Facts) -> Config:
-    shared = facts.count("expert_shared_feed_forward_length")
-    return {
-        **_hybrid(facts),
-        **_experts(facts, "num_experts"),
-        "moe_intermediate_size": facts.whole("expert_feed_forward_length"),
-        "shared_expert_intermediate_size": shared or facts.whole("feed_forward_length"),
-        "norm_topk_prob": True,
-    }
-
-
-def _gpt_oss(facts: Facts) -> Config:
-    width = facts.count("expert_feed_forward_length") or facts.whole("feed_forward_length")
-    return {
-        **_grouped(facts),
-        **_experts(facts, "num_local_experts"),
-        **_layer_types(facts, _WINDOWS, WINDOW),
-        "intermediate_size": width,
-        "sliding_window": facts.whole("attention.sliding_window"),
-    }
-
-
-def _gemma4(facts: Facts) -> Config:
-    """The plain keys are about the layers with no window."""
-    if not (types := _layer_types(facts, _WINDOWS, WINDOW)) or types["layer_types"][-1] != FULL:
-        facts.refuse(_WINDOWS, "a flag for each layer, and no window in the last")
-    kv_heads = dict(zip(types["layer_types"], facts.by_layer(_KV_HEADS), strict=False))
-    full = facts.with_values({_KV_HEADS: kv_heads.get(FULL)})
-    own = {key: facts.values.get(f"{key}_swa") for key in _HEAD_SIZES}
-    config = _grouped(full.with_values({**own, _KV_HEADS: kv_heads.get(WINDOW)}))
-    last = f"blk.{facts.layers - 1}"
-    has_values = any(f"{last}.attn_{name}.weight" in facts.tensors for name in ("v", "qkv"))
-    config |= {
-        **types,
-        "attention_k_eq_v": not has_values,
-        "final_logit_softcapping": facts.factor("final_logit_softcapping", 30.0),
-        "global_head_dim": _grouped(full)["head_dim"],
-        "hidden_size_per_layer_input": 0,
-        "num_global_key_value_heads": _grouped(full)["num_key_value_heads"],
-        "sliding_window": facts.whole("attention.sliding_window"),
-    }
-    if not facts.count("expert_count"):
-        return config
-    return config | {
-        "enable_moe_block": True,
-        "moe_intermediate_size": facts.whole("expert_feed_forward_length"),
-        "num_experts": facts.whole("expert_count"),
-        "top_k_experts": facts.whole("expert_used_count"),
-    }
-
-
 _POST = "post_attention_norm"
+_CAPPED = ("final_logit_softcapping",)
+_QWEN3_NEXT = GgufFamily(
+    ("qwen3_next",), keys.hybrid_moe, mlp_norm=_POST, mtp_key="mtp_num_hidden_layers"
+)
+_QWEN3_5 = replace(_QWEN3_NEXT, families=("qwen3_5",), config=keys.hybrid, tiled_values=True)
+_NEMOTRON = GgufFamily(
+    ("nemotron_h",), keys.nemotron, paired_rope=True, mlp_norm=_POST, rope=no_rope
+)
 # By `general.architecture`. A config with no `model_type` is of the row's first family.
 GGUF_FAMILIES = {
-    "deepseek2": GgufFamily(("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), _deepseek2),
-    "gemma4": GgufFamily(
-        ("gemma4",), _gemma4, rope=rope_by_layer_type, supported_keys=("final_logit_softcapping",)
+    "deepseek2": GgufFamily(
+        ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), keys.deepseek2
     ),
-    "glm4moe": GgufFamily(("glm4_moe",), _glm4_moe, mlp_norm=_POST),
-    "gpt-oss": GgufFamily(("gpt_oss",), _gpt_oss, mlp_norm=_POST, rope=unrounded_yarn),
-    "granitemoe": GgufFamily(("granitemoe",), _granite_moe, paired_rope=True),
-    "llama": GgufFamily(("llama", "mixtral"), _llama, paired_rope=True),
-    "minicpm3": GgufFamily(("minicpm3",), _minicpm3),
-    "minimax-m2": GgufFamily(("minimax_m2",), _minimax_m2),
-    "qwen3": GgufFamily(("qwen3",), _grouped),
-    "qwen35": GgufFamily(("qwen3_5",), _hybrid, mlp_norm=_POST, tiled_values=True),
-    "qwen35moe": GgufFamily(("qwen3_5_moe",), _hybrid_moe, mlp_norm=_POST, tiled_values=True),
-    "qwen3moe": GgufFamily(("qwen3_moe",), _qwen3_moe),
-    "qwen3next": GgufFamily(("qwen3_next",), _hybrid_moe, mlp_norm=_POST),
+    "gemma4": GgufFamily(("gemma4",), keys.gemma4, rope=rope_by_layer_type, supported_keys=_CAPPED),
+    "glm4moe": GgufFamily(("glm4_moe",), keys.glm4_moe, mlp_norm=_POST),
+    "gpt-oss": GgufFamily(("gpt_oss",), keys.gpt_oss, mlp_norm=_POST, rope=unrounded_yarn),
+    "granitemoe": GgufFamily(("granitemoe",), keys.granite_moe, paired_rope=True),
+    "inkling2_loop": GgufFamily(
+        ("inkling2_loop",), keys.inkling, rope=no_rope, supported_keys=_CAPPED
+    ),
+    "llama": GgufFamily(("llama", "mixtral"), keys.llama, paired_rope=True),
+    "minicpm3": GgufFamily(("minicpm3",), keys.minicpm3),
+    "minimax-m2": GgufFamily(("minimax_m2",), keys.minimax_m2),
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h_moe": _NEMOTRON,
+    "qwen3": GgufFamily(("qwen3",), keys.grouped),
+    "qwen35": _QWEN3_5,
+    "qwen35moe": replace(_QWEN3_NEXT, families=("qwen3_5_moe",), tiled_values=True),
+    "qwen3moe": GgufFamily(("qwen3_moe",), keys.qwen3_moe),
+    "qwen3next": _QWEN3_NEXT,
 }

@@ -26,6 +26,10 @@ def one_rope(facts: Facts, factors: Factors) -> Config:
     return {"rope_theta": theta, "rope_scaling": _scaling(facts, factors)}
 
 
+def no_rope(facts: Facts, factors: Factors) -> Config:
+    return {}
+
+
 def unrounded_yarn(facts: Facts, factors: Factors) -> Config:
     """gpt-oss's, of which earlier files do not say that it is so."""
     key = "rope.scaling.yarn_truncate"

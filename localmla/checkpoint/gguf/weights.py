@@ -48,6 +48,12 @@ class GgufWeights:
         return Found(format, read, spans, kept=format.quantized, floats_because=because)
 
     def _matrix(self, entry: Entry, place: Place) -> Matrix:
+        if place.form in ("transposed", "taps by lag"):
+            turned = entry._replace(shape=entry.shape[::-1])
+            weights = self._matrix(turned, place._replace(form="plain")).codes.T
+            return Matrix.plain(
+                (weights if place.form == "transposed" else weights.flip(0)).contiguous()
+            )
         format = place.format(entry)
         rows = self._octets(place.span).view(math.prod(entry.shape[:-1]), -1)
         factor = float(self._octets(place.factor).view(torch.float32)) if place.factor else 1.0
@@ -56,7 +62,7 @@ class GgufWeights:
         if format.quantized:
             return _quantized(entry, _unpaired(rows, place.paired_width), format, factor)
         weights = _floats(entry, rows, place.element, format, factor).view(entry.shape)
-        if place.is_decay:
+        if place.form == "decay":
             weights = _log_of_negated(entry, weights)
         elif place.offset:
             weights = weights - place.offset

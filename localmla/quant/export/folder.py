@@ -34,6 +34,7 @@ from localmla.quant.export.stacks import (
     stack_format,
     stacked_entries,
     stacked_layers,
+    write_message_queries,
 )
 from localmla.quant.export.tokenizer import write_chat_files
 from localmla.quant.staging import new_folder
@@ -70,7 +71,8 @@ def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None 
             reporter.notice(_EXPANDED)
         _fill(shards, formats, origin_of, checkpoint, reporter)
         _fill_stacks(stacks, in_stacks, checkpoint, reporter)
-        write_index([*shards, *stacks], folder)
+        queries = write_message_queries(folder, inventory, checkpoint.matrix)
+        write_index([*shards, *stacks, *queries], folder)
         extras.copy_licences([source], folder)
         quantization = mxfp4_config() if stacks_are == MXFP4 else quantization_config(formats)
         extras.write_config({**config, EXPORT_MARK: EXPORT_VERSION}, quantization, folder)

@@ -16,7 +16,11 @@ _BFLOAT16 = Format("bfloat16")
 _FINEST = min(GROUP_SIZES)  # splits best over GPUs, whose shares of a row must be whole groups
 _INT8 = Format("int8", _FINEST)
 _SHARED = re.compile(r"\.shared_experts?\.")
-_FURTHER = (r"\.linear_attn\..*", r"\.shared_expert\..*", r"\.shared_expert_gate$")  # floats too
+# What only some families have, and stays in floats.
+_FURTHER = (
+    *(r"\.linear_attn\..*", r"\.shared_expert\..*", r"\.shared_expert_gate$"),
+    r"\.mixer\.(in|out|[qkvo]|fc[12]_latent)_proj$",
+)
 _DENSE_MLP = r"re:.*\.mlp\.(gate|up|gate_up|down)_proj$"  # engines join gate and up
 
 
@@ -83,9 +87,12 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
     ignored += (
         f"re:.*{each}" for each in _FURTHER if any(re.search(each, e.name) for e in formats)
     )
-    target = _DENSE_MLP  # vLLM leaves MiniCPM3's q_a_proj no name to be ignored by
+    dense = _DENSE_MLP
+    if any(".mixer." in entry.name for entry in formats):
+        dense = dense.replace("mlp", "mixer")
+    target = dense  # vLLM leaves MiniCPM3's q_a_proj no name to be ignored by
     if _bulk_role(formats) == "expert":
-        ignored += [r"re:.*\.gate$", r"re:.*\.shared_experts\..*", _DENSE_MLP]
+        ignored += [r"re:.*\.gate$", r"re:.*\.shared_experts\..*", dense]
         target = "Linear"
     group = config_group(bulk, [target])
     return {

@@ -43,6 +43,8 @@ def export_config(config: Settings) -> dict[str, Any]:
         del values["rope_parameters"]
     if name == "granitemoe":
         name, values = "mixtral", _granite_as_mixtral(values, architecture)
+    if architecture.padded_vocabulary:
+        values["vocab_size"] = architecture.vocabulary
     values |= {key: 0 for key in MTP_KEYS if key in values}
     return {
         **values,
@@ -79,6 +81,7 @@ def origins(source: Inventory, export: Inventory) -> dict[Entry, Origin]:
         export.final_norm: Origin(source.final_norm),
         export.head: Origin(source.head, old.logit_scale / new.logit_scale),
     }
+    found |= {entry: Origin(entry) for entry in export.outer_summing}
     query_gain = 1.0
     if old.family == "granitemoe":
         query_gain = _attention_of(old).scale / _attention_of(new).scale

@@ -17,25 +17,28 @@ from localmla.quant.convert import check_finite
 from localmla.quant.writer import TensorFile
 
 MXFP4, BFLOAT16 = Format.of_blocks("mxfp4"), Format("bfloat16")
-_STACKED = ("gemma4", "gpt_oss")
-_STACKS = ("gate_up_proj", "down_proj")
+# By family: the stack of the gates and ups, and that of the downs.
+_STACKS = {
+    **dict.fromkeys(("gemma4", "gpt_oss"), ("gate_up_proj", "down_proj")),
+    "inkling2_loop": ("w13_weight", "w2_weight"),
+}
 _GROUP = fp4.GROUPS["mxfp4"]
 
 
 def stacked_entries(inventory: Inventory) -> set[Entry]:
     layers = stacked_layers(inventory.architecture)
     matrices = {entry for n in layers for expert in inventory.experts(n) for entry in expert}
-    return matrices.union(*map(inventory.expert_biases, layers))
+    return matrices.union(*map(inventory.expert_biases, layers), _message_queries(inventory))
 
 
 def stacked_layers(architecture: Architecture) -> tuple[int, ...]:
-    return architecture.moe_layers if architecture.family in _STACKED else ()
+    return architecture.moe_layers if architecture.family in _STACKS else ()
 
 
 def stack_format(architecture: Architecture, stored: Mapping[Entry, Format]) -> Format:
     """gpt-oss's MXFP4 is the one quantized layout of stacks that transformers reads."""
     formats = {format for entry, format in stored.items() if entry.role == "expert"}
-    return MXFP4 if architecture.names.interleaved and formats == {MXFP4} else BFLOAT16
+    return MXFP4 if architecture.family == "gpt_oss" and formats == {MXFP4} else BFLOAT16
 
 
 def mxfp4_config() -> dict[str, Any]:
@@ -43,13 +46,37 @@ def mxfp4_config() -> dict[str, Any]:
     return {"quant_method": "mxfp4", "modules_to_not_convert": [*floats, "lm_head"]}
 
 
+def write_message_queries(
+    folder: Path, inventory: Inventory, read: Callable[[Entry], Matrix]
+) -> list[TensorFile]:
+    """Inkling's, as two stacks over the layers: those of q and the MLP, and those of k and v."""
+    if not (entries := _message_queries(inventory)):
+        return []
+    queries = torch.stack([read(entry).codes.float() for entry in entries])
+    stacks = {
+        f"model.middle_cycle_cross_pass_{name}": queries[:, rows].flatten(0, 1)
+        for name, rows in {"queries": [0, 3], "kv_queries": [1, 2]}.items()
+    }
+    declared = {name: ("F32", tuple(stack.shape)) for name, stack in stacks.items()}
+    (file := TensorFile(folder / "model-queries.safetensors", declared)).create()
+    file.write_runs((file.span_of(name)[0], memoryview(bytes_of(s))) for name, s in stacks.items())
+    return [file]
+
+
+def _message_queries(inventory: Inventory) -> list[Entry]:
+    summed = map(inventory.summing, range(len(inventory.architecture.layers)))
+    return [each["message_queries"] for each in summed if "message_queries" in each]
+
+
 class Stacks(TensorFile):
     """One layer's."""
 
     def __init__(self, folder: Path, inventory: Inventory, layer: int, format: Format) -> None:
         self._experts, self._biases = inventory.experts(layer), inventory.expert_biases(layer)
-        self._format, self._interleaved = format, inventory.architecture.names.interleaved
-        self._names = [f"{inventory.block(layer)}.experts.{stack}" for stack in _STACKS]
+        names, stacks = inventory.architecture.names, _STACKS[inventory.architecture.family]
+        self._format, self._interleaved = format, names.interleaved
+        self._transposed = names.transposed and format != MXFP4
+        self._names = [f"{inventory.block(layer)}.experts.{stack}" for stack in stacks]
         path = folder / f"model-experts-{layer:05}.safetensors"
         super().__init__(path, dict(self._declared()))
 
@@ -61,7 +88,7 @@ class Stacks(TensorFile):
                 yield f"{name}_blocks", ("U8", (count, rows, columns // _GROUP, _GROUP // 2))
                 yield f"{name}_scales", ("U8", (count, rows, columns // _GROUP))
             else:
-                sides = (columns, rows) if self._interleaved else (rows, columns)
+                sides = (columns, rows) if self._transposed else (rows, columns)
                 yield name, ("BF16", (count, *sides))
             if self._biases:
                 yield f"{name}_bias", ("BF16", (count, rows))
@@ -73,8 +100,7 @@ class Stacks(TensorFile):
             both = {part: self._joined(gate[part], up[part]) for part in gate}
             for name, parts in zip(self._names, (both, down), strict=True):
                 for part, tensor in parts.items():
-                    is_transposed = self._interleaved and self._format != MXFP4
-                    self._put(name + part, tensor.T if is_transposed else tensor, number)
+                    self._put(name + part, tensor.T if self._transposed else tensor, number)
             advance(sum(rows * columns for _, (rows, columns), _ in expert))
         if self._biases:
             gates, ups, downs = (read(entry).codes.bfloat16() for entry in self._biases)
