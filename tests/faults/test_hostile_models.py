@@ -143,8 +143,9 @@ def test_other_finite_weights_run_and_change_the_result(random, tmp_path):
     [path] = any_model(tmp_path / "model", random).glob("*.safetensors")
     before = first_logits(path.parent)
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    offset = int(Checkpoint(path.parent).architecture.centred_norms)  # which loading adds
-    tensors["model.norm.weight"] = -(tensors["model.norm.weight"] + offset) - offset
+    inventory = Checkpoint(path.parent).inventory
+    name, offset = inventory.final_norm.name, inventory.gain_offset(inventory.final_norm)
+    tensors[name] = -(tensors[name] + offset) - offset
     save_file(tensors, path)
     assert not refused(path.parent, random)
     assert error(first_logits(path.parent), -before) < 0.02
@@ -168,6 +169,8 @@ def test_sizes_that_fill_no_vector(random, tmp_path):
     config["partial_rotary_factor"] = 1.0  # half of such a head would be an odd number
     for key in ("rope_parameters", "rotary_dim"):
         config.pop(key, None)
+    if "unpadded_vocab_size" in config:
+        config["unpadded_vocab_size"] = config["vocab_size"]
     if "long_factor" in (config.get("rope_scaling") or {}):
         del config["rope_scaling"]
     folder = write_folder(tmp_path / "model", config)
