@@ -235,6 +235,7 @@ def _tensors(inventory, mlp_norm):
                 for name, entry in stacks.items()
             )
     tensors = {each.name: (each.shape, each.entry.role) for each in named}
-    for rope in (rope for rope in architecture.ropes if isinstance(rope.scaling, Proportional)):
-        tensors["rope_freqs.weight"] = (rope.width // 2,), "vector"
+    for rope in architecture.ropes:
+        if isinstance(rope.scaling, Proportional) and rope != NO_ROPE:
+            tensors["rope_freqs.weight"] = (rope.width // 2,), "vector"
     return tensors
