@@ -15,9 +15,18 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import DTYPES, Span, Stored
 from localmla.errors import ModelError
 from tests.checkpoint.test_published import MODELS, architecture_of, summary_of, with_files
+from tests.support.cli import localmla_here
 from tests.support.compare import error
+from tests.support.hub import REPOSITORY, Hub
 from tests.support.parity import TOKENS, reference_engine
-from tests.support.tiny import change_json, logits_of, tiny, write_json, write_model
+from tests.support.tiny import (
+    change_json,
+    logits_of,
+    tiny,
+    write_json,
+    write_model,
+    write_tokenizer,
+)
 
 E4M3 = torch.float8_e4m3fn
 
@@ -203,23 +212,42 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_packed_model_has_the_logits_of_its_expanded_weights(form, tmp_path):
-    config, pack, quantization, element = FORMS[form]
-    write_model(tmp_path, config)
-    expanded, packed, path = {}, {}, tmp_path / "model.safetensors"
+def write_packed(folder, form):
+    """Returns the logits that transformers gives on the expanded weights."""
+    config, pack, quantization, _ = FORMS[form]
+    write_model(folder, config)
+    expanded, packed, path = {}, {}, folder / "model.safetensors"
     for name, weights in load_file(path).items():
         expanded[name], tensors = pack(name, weights) or (weights, {name: weights})
         packed |= tensors
     save_file({name: tensor.clone().contiguous() for name, tensor in expanded.items()}, path)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = logits_of(theirs, TOKENS)
     path.unlink()
     save_file({name: tensor.clone() for name, tensor in packed.items()}, path)
-    change_json(tmp_path / "config.json", quantization_config=quantization)
+    change_json(folder / "config.json", quantization_config=quantization)
+    return expected
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_packed_model_has_the_logits_of_its_expanded_weights(form, tmp_path):
+    expected, element = write_packed(tmp_path, form), FORMS[form][-1]
     checkpoint = Checkpoint(tmp_path)
     assert checkpoint.format(checkpoint.inventory.expert(0, 2).up).element == element
     assert error(reference_engine(checkpoint).logits(TOKENS), expected) < 1e-4
+
+
+def test_a_pull_of_inkling_keeps_its_experts(tmp_path, home, monkeypatch):
+    """Its factors and its messages' queries each come from two tensors."""
+    write_packed(folder := tmp_path / "inkling", "inkling in NVFP4 and MXFP8")
+    write_tokenizer(folder)
+    with Hub(folder, tmp_path / "hf") as hub:
+        hub.serve_this_process(monkeypatch)
+        localmla_here("pull", REPOSITORY, "--json").json()
+    [installed] = (path.parent for path in home.glob("models/*/*/localmla.json"))
+    before, after = Checkpoint(folder), Checkpoint(installed)
+    for entry in (entry for entry in before.inventory if entry.role in ("expert", "vector")):
+        assert torch.equal(after.matrix(entry).expand(), before.matrix(entry).expand()), entry.name
 
 
 def test_transposed_stacks_in_another_packing_are_refused(tmp_path):

@@ -38,7 +38,8 @@ class RecurrentKernels:
             return memory + k[row, :, :, None] * (strengths[row] * error)
 
         outputs = _recall(q, advance, memories, batch)
-        return normalize(outputs, heads.norm).flatten(1).mul(functional.silu(z))
+        mixed: Tensor = normalize(outputs, heads.norm).flatten(1) * functional.silu(z)
+        return mixed
 
     def mamba(
         self, projected: Tensor, heads: MambaHeads, cache: StateCache, batch: Batch
@@ -57,7 +58,8 @@ class RecurrentKernels:
 
         y = _recall(c, advance, memories, batch) + heads.skip[:, None] * x
         by_group = (y.flatten(1) * functional.silu(z)).unflatten(1, (spec.groups, -1))
-        return standardized(by_group, heads.norm.eps).flatten(1).mul(heads.norm.weight)
+        mixed: Tensor = standardized(by_group, heads.norm.eps).flatten(1) * heads.norm.weight
+        return mixed
 
     def convolve(
         self,
