@@ -72,7 +72,8 @@ def _has_scales_by_head(format: Format, width: int) -> bool:
 
 def _by_heads(found: Found, heads: Tensor) -> Matrix:
     def moved(rows: Tensor) -> Tensor:
-        return rows.reshape(len(rows), len(heads), -1)[:, heads].flatten(1)
+        by_head: Tensor = rows.reshape(len(rows), len(heads), -1)[:, heads]
+        return by_head.flatten(1)
 
     matrix = found.read()
     scales = None if matrix.scales is None else moved(matrix.scales)
