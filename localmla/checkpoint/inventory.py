@@ -14,7 +14,10 @@ _MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 
 
 class Entry(NamedTuple):
-    """A matrix is named by its module (`...q_proj`), a vector by its tensor (`...norm.weight`)."""
+    """A matrix is named by its module (`...q_proj`), a vector by its tensor (`...norm.weight`).
+
+    A "vector" is any tensor that always stays in floats, whatever its shape.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -59,9 +62,7 @@ class Inventory:
 
     def outer(self) -> list[Entry]:
         """Everything outside the layers."""
-        return list(
-            dict.fromkeys([self.embedding, self.final_norm, self.head, *self.outer_summing])
-        )
+        return [*dict.fromkeys([self.embedding, self.final_norm, self.head]), *self.outer_summing]
 
     def __iter__(self) -> Iterator[Entry]:
         yield from self.outer()
@@ -120,18 +121,15 @@ class Inventory:
 
     def norms(self, layer: int) -> list[Entry]:
         """The one before the mixer, and the one before the MLP if there is one."""
-        before_mlp = self._norm(f"{self.mlp_prefix(layer)}.{self.architecture.names.norms[1]}")
-        return [
-            self.mixer_norms(layer)[0],
-            *[before_mlp] * self.architecture.layer(layer).mlp.exists,
-        ]
+        norms = self.mixer_norms(layer)[:1]
+        if self.architecture.layer(layer).mlp.exists:
+            norms.append(self._norm(f"{self.mlp_prefix(layer)}.{self.architecture.names.norms[1]}"))
+        return norms
 
     def mixer_norms(self, layer: int) -> list[Entry]:
         """One for each input that the mixer takes apart from the others."""
-        names = (
-            self.architecture.layer(layer).mixer.input_norms or self.architecture.names.norms[:1]
-        )
-        return [self._norm(f"{self.prefix(layer)}.{name}") for name in names]
+        own, usual = self.architecture.layer(layer).mixer.input_norms, self.architecture.names.norms
+        return [self._norm(f"{self.prefix(layer)}.{name}") for name in own or usual[:1]]
 
     def extra_norms(self, layer: int) -> dict[str, Entry]:
         """What `LayerSpec.post_norms` adds, by module."""
@@ -152,14 +150,11 @@ class Inventory:
         """The mixer's entries, by the names that it declares, such as `o_proj`."""
         spec = self.architecture.layer(layer).mixer
         prefix = f"{self.prefix(layer)}.{self.architecture.names.mixer or spec.module}"
-        return {
-            name: Entry(
-                f"{prefix}.{name}",
-                shape,
-                "attention" if len(shape) == 2 and "." not in name else "vector",
-            )
-            for name, shape in spec.tensors(self.architecture.hidden).items()
-        }
+        entries = {}
+        for name, shape in spec.tensors(self.architecture.hidden).items():
+            is_matrix = len(shape) == 2 and "." not in name
+            entries[name] = Entry(f"{prefix}.{name}", shape, "attention" if is_matrix else "vector")
+        return entries
 
     def mixer_inputs(self, layer: int) -> list[Entry]:
         """The matrices that multiply the layer's input."""
@@ -244,11 +239,8 @@ class Inventory:
 
     def summing(self, layer: int) -> dict[str, Entry]:
         """What `LayerSpec.summing` adds. `message_queries` has those of q, k, v and the MLP."""
-        spec, hidden, prefix = (
-            self.architecture.layer(layer),
-            self.architecture.hidden,
-            self.prefix(layer),
-        )
+        spec, hidden = self.architecture.layer(layer), self.architecture.hidden
+        prefix = self.prefix(layer)
         if not (summing := spec.summing):
             return {}
         tensors: dict[str, tuple[str, tuple[int, ...]]] = {
@@ -288,8 +280,8 @@ class Inventory:
         return Entry(f"{module}.weight", (self.architecture.hidden,), "vector")
 
     def _mlp(self, prefix: str, width: int, role: Role) -> MlpEntries:
-        gate, up, down = self.architecture.names.gate_up_down
         architecture = self.architecture
+        gate, up, down = architecture.names.gate_up_down
         hidden = architecture.expert_input if role == "expert" else architecture.hidden
         inputs = (up,) if architecture.layers[0].mlp.activation == UNGATED else (gate, up)
         return MlpEntries(
