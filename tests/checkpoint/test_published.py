@@ -236,9 +236,9 @@ def test_the_facts_that_are_written_down(shape):
 
 
 def installed_bytes(architecture, mtp_layers):
-    """gpt-oss keeps its MXFP4, which has a quarter of a bit less than int4."""
+    """Beside int4, gpt-oss's MXFP4 has a quarter of a bit less, and a sixth of Inkling's 4 more."""
     experts = sum(math.prod(e.shape) for e in Inventory(architecture) if e.role == "expert")
-    saved = experts // 32 if architecture.family == "gpt_oss" else 0
+    saved = {"gpt_oss": experts // 32, "inkling2_loop": -experts // 12}.get(architecture.family, 0)
     return Recipe().installed_bytes(architecture, mtp_layers) - saved
 
 
