@@ -9,7 +9,7 @@ from localmla.chat.request import ChatMessage, GenerationRequest
 @dataclass(frozen=True)
 class Presets:
     system: str = ""
-    messages: tuple[ChatMessage, ...] = ()  # that lead every conversation
+    messages: tuple[ChatMessage, ...] = field(default=(), hash=False)  # lead every conversation
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
     sampling: Mapping[str, float] = field(default_factory=dict, hash=False)

@@ -1,13 +1,13 @@
 """What the shell offers after Tab. It must be quick, and never complain."""
 
 import contextlib
+import shlex
 from collections.abc import Callable, Iterable
 
 from localmla.errors import LocalmlaError
-from localmla.store.apps.survey import survey
 from localmla.store.catalogue import catalogue
 from localmla.store.home import Slot
-from localmla.store.names import held_models
+from localmla.store.names import offered_models
 
 _ZSH_FIRST_TAB = "if [[ $funcstack[1] == _localmla ]]; then _localmla_completion; fi\n"
 
@@ -20,10 +20,9 @@ def installed_models() -> list[str]:
 
 
 def models_at_hand() -> list[str]:
-    """Also those that other apps hold."""
+    """Also those that other apps hold, if the shell would take their names as plain words."""
     try:
-        held = held_models().items()
-        usable = [name for name, one in held if (facts := survey(one)) and not facts.problem]
+        usable = [name for name in offered_models() if shlex.quote(name) == name]
     except (LocalmlaError, OSError):
         usable = []
     return [*installed_models(), *usable]

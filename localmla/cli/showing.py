@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.gguf.base import base_config
+from localmla.checkpoint.gguf.config import read_gguf_config
 from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.manifest import Manifest
-from localmla.checkpoint.sources import read_architecture
 from localmla.cli.common import InstalledModel, Json, print_json
 from localmla.errors import ModelError
 from localmla.files import folder_bytes
@@ -74,16 +76,19 @@ def describe(name: str, model: Runnable) -> dict[str, Any]:
     source = held.hub_name.partition(":")[0] if held else ""
     manifest = manifest_of(folder) if folder else Manifest(0, "", source or None, None, {})
     document = _from_manifest(name, folder or model.path, manifest)
-    document |= _of_gguf(model.path, document) if model.path.is_file() else _of_snapshot(model.path)
+    document |= _of_gguf(model, document) if model.path.is_file() else _of_snapshot(model.path)
     if held:
-        presets = {key: value for key, value in dataclasses.asdict(held.presets).items() if value}
+        messages = [{"role": one.role, "content": one.content} for one in held.presets.messages]
+        stated = dataclasses.asdict(held.presets) | {"messages": messages}
+        presets = {key: value for key, value in stated.items() if value}
         document |= {"holder": held.app.title, "presets": presets, "unused": list(held.unused)}
     return document
 
 
-def _of_gguf(path: Path, known: dict[str, Any]) -> dict[str, Any]:
-    file, origin = open_gguf(path), Origin(path)
-    header, architecture = file.header, read_architecture(path)
+def _of_gguf(model: Runnable, known: dict[str, Any]) -> dict[str, Any]:
+    file, origin = open_gguf(model.path), Origin(model.path)
+    header = file.header
+    config = base_config(model.base, header) if model.base else read_gguf_config(file)
     sizes = bytes_by_type(header)
     weights, nbytes = sum(math.prod(t.shape) for t in header.tensors.values()), sum(sizes.values())
     return {
@@ -96,7 +101,7 @@ def _of_gguf(path: Path, known: dict[str, Any]) -> dict[str, Any]:
         "files": [str(part) for part in file.parts],
         "architecture": header.metadata.text("general.architecture"),
         "parameters": weights,
-        "max_context": architecture.max_context,
+        "max_context": parse_architecture(config).max_context,
     }
 
 

@@ -17,7 +17,7 @@ from localmla.store.catalogue import listing_with_alias
 from localmla.store.gguf_tags import stem_of
 from localmla.store.home import Slot
 from localmla.store.install import installed
-from localmla.store.names import held_models, held_named, name_of, parse_name, resolve
+from localmla.store.names import held_named, name_of, offered_models, parse_name, resolve
 from localmla.store.runnable import Runnable, without_links
 
 
@@ -106,9 +106,8 @@ class Names:
         """The default comes first, since many clients pick the first. Other apps' come last."""
         listed = self._own()
         taken = {name.lower() for name in listed}
-        for name, held in held_models().items():
-            is_free = name.lower() not in taken and not self._alias_for(name)
-            if is_free and (facts := survey(held)) and not facts.problem:
+        for name, held in offered_models().items():
+            if name.lower() not in taken and not self._alias_for(name):
                 with contextlib.suppress(LocalmlaError, OSError):
                     listed[name] = Model.at(name, Runnable.at(held))
         return listed

@@ -12,16 +12,18 @@ from localmla.checkpoint.manifest import Manifest
 from localmla.checkpoint.shards import open_tensors
 from localmla.checkpoint.sources import read_architecture
 from localmla.errors import InputError, ModelError
-from localmla.files import check_space, written_bytes
+from localmla.files import check_space, sha256, written_bytes
 from localmla.quant.recipe import SCHEMES
 from localmla.quant.staging import check_unused, journal_of, partial_of
 from localmla.reporting import Reporter
 from localmla.sizes import show_file_size
 from localmla.spelling import choose
 from localmla.store.bases import base_folder
+from localmla.store.gguf_install import base_files
 from localmla.store.home import Slot
 from localmla.store.making import Approve, Cost, Order, make
 from localmla.store.names import SPELT_OUT, Model, local_name, resolve, resolve_source
+from localmla.store.origin import Origin
 from localmla.store.owned import SOURCE, finish_removal
 from localmla.store.runnable import Runnable, model_path
 from localmla.store.shared import manifest_of
@@ -112,9 +114,18 @@ def pull(order: Order, name: Slot | None, reporter: Reporter, approve: Approve) 
 
 def _named_exactly(source: Slot, order: Order) -> Slot | None:
     if source.names_gguf and (found := source.find()) and found.gguf:
-        has_base = "config.json" in manifest_of(found.folder).sha256 if order.base else True
-        return found if has_base else None
+        return found if not order.base or _has_base(manifest_of(found.folder), order.base) else None
     return source if source.scheme and source.installed else None
+
+
+def _has_base(manifest: Manifest, name: str) -> bool:
+    """Another base may have the same config, and another template."""
+    if isinstance(base := resolve_source(name), Slot):
+        if base.on_hub:
+            return base.root == Slot(manifest.base or "").root
+        base = folder_of(base) or base.folder
+    files = base_files(Origin(base)) if base.is_dir() else []
+    return bool(files) and all(manifest.sha256.get(f) == sha256(base / f) for f in files)
 
 
 def quantize_into(order: Order, out: Path, reporter: Reporter, approve: Approve) -> None:

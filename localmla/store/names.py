@@ -12,6 +12,7 @@ from localmla.quant.recipe import SCHEMES
 from localmla.store.addresses import is_address, without_address
 from localmla.store.apps.held import Held, is_of_ggufs
 from localmla.store.apps.holdings import Holdings, is_qualified, spellings
+from localmla.store.apps.survey import survey
 from localmla.store.catalogue import REPOSITORY, SHORT_NAME, listing_named, listing_with_alias
 from localmla.store.gguf_tags import SUFFIX, stem_of
 from localmla.store.home import LOCAL, SCHEME_NAME, Slot, known_names
@@ -75,6 +76,15 @@ def held_models() -> dict[str, Held]:
     """Each under a name that means it and no other: the app's own, where that is so."""
     holdings = Holdings()
     return {name: model for model in holdings.models if (name := name_of(model, holdings))}
+
+
+def offered_models() -> dict[str, Held]:
+    """Those that can run. A folder's name may hold escape codes, or bytes that are no text."""
+    return {
+        name: model
+        for name, model in held_models().items()
+        if name.isprintable() and (facts := survey(model)) and not facts.problem
+    }
 
 
 def name_of(model: Held, holdings: Holdings | None = None) -> str | None:

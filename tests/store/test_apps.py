@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import localmla
 from localmla.checkpoint.shards import OpenFile
 from localmla.cli.completion import any_model
+from localmla.server.names import Names
 from localmla.store.apps import reading
 from localmla.store.home import Slot
 from localmla.store.names import held_models, resolve
@@ -191,6 +192,20 @@ def test_a_name_that_is_not_text_stays_text(apps):
     apps.lm_studio(os.fsdecode(b"pub/caf\xe9/x-Q8_0.gguf"), model())
     shown = localmla_here("list")
     assert shown.status == 0 and "\x1b" not in shown.out and len(held()) == 2
+
+
+def test_the_shell_and_the_port_are_offered_only_names_that_they_can_take(apps):
+    for folder in ("plain", "two words", "$(id)", "a\x1b[2Jb", os.fsdecode(b"caf\xe9")):
+        apps.lm_studio(f"pub/{folder}/x-Q8_0.gguf", model())
+    assert [name for name in any_model() if "@" in name] == ["plain@q8_0"]
+    assert Names(None, []).listed().keys() == {"plain@q8_0", "two words@q8_0", "$(id)@q8_0"}
+
+
+def test_a_model_with_leading_messages_is_shown_and_serves_as_the_only_one(apps):
+    messages = [{"role": "user", "content": "Ahoy"}, {"role": "assistant", "content": "Arr"}]
+    apps.ollama("pirate/latest", model(), messages=messages)
+    assert localmla_here("show", "pirate", "--json").json()["presets"] == {"messages": messages}
+    assert Names(None, [("captain", "pirate")]).find("").name == "pirate:latest"
 
 
 def test_a_folder_that_cannot_be_read_is_passed_over(apps, monkeypatch):

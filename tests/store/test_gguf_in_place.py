@@ -7,8 +7,9 @@ import pytest
 import localmla
 from localmla.engine.events import Token
 from tests.store.support import NAME, answer, listed, prompt_tokens, pull, tree
-from tests.support.apps import model, write
+from tests.support.apps import model, put, write
 from tests.support.cli import localmla_here
+from tests.support.gguf_files import Contents
 from tests.support.hub import Files
 from tests.support.sources import FIXTURES, GGUF_MODELS, write_folder
 from tests.support.tiny import change_json, write_tokenizer
@@ -123,3 +124,34 @@ def test_settings_for_a_file_cover_each_of_its_parts(tmp_path, home):
     last = first.with_name("tiny-00002-of-00002.gguf")
     assert localmla_here("plan", last, "--json").json()["context"] == 192
     assert localmla_here("plan", NAME, "--json").json()["context"] != 192
+
+
+def test_a_base_mends_missing_metadata_in_what_pull_installs(base, tmp_path):
+    contents = Contents.read(FIXTURES / "granite.gguf").changed({"granitemoe.context_length": None})
+    file = write(contents, tmp_path / "model-Q4_0.gguf")
+    assert "context_length" in answer(file).refusal()
+    change_json(base / "config.json", max_position_embeddings=192)
+    name = pull(file, "--base", base).json()["name"]
+    assert localmla_here("show", name, "--json").json()["max_context"] == 192
+
+
+def test_a_second_pull_does_not_pass_over_another_base(base, hub, tmp_path):
+    other = shutil.copytree(base, tmp_path / "other")
+    change_json(other / "tokenizer_config.json", chat_template="{{ '!' * 9 }}")
+    put(tmp_path / "ggufs/model-Q4_0.gguf", (FIXTURES / "granite.gguf").read_bytes())
+    for name, folder in {"a/base": base, "a/other": other, "a/gguf": tmp_path / "ggufs"}.items():
+        hub.repositories[name] = Files(folder)
+    installed = pull("a/gguf:Q4_0", "--base", "a/base").json()
+    for same in ("a/base", base):
+        assert pull("a/gguf:Q4_0", "--base", same).json() == installed
+    for another in ("a/other", other):
+        assert "installed already" in pull("a/gguf:Q4_0", "--base", another).refusal()
+
+
+def test_a_model_that_is_named_for_its_importance_matrix_counts_in_a_folder(tmp_path):
+    folder = write(model(3), tmp_path / "ggufs/a-imatrix-Q8_0.gguf").parent
+    write(model(general__type="imatrix"), folder / "a.imatrix.gguf")
+    put(folder / "mmproj-F16.gguf", "Cut short.")
+    assert prompt_tokens(folder) == 3
+    write(model(4), folder / "b-Q8_0.gguf")
+    assert "several GGUF models" in answer(folder).refusal()

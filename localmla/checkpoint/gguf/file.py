@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from localmla.checkpoint.gguf.dialects import standardized
-from localmla.checkpoint.gguf.header import MAGIC, Header, read_header
+from localmla.checkpoint.gguf.header import MAGIC, Header, read_header, read_leading_metadata
 from localmla.checkpoint.shards import DamagedError, OpenFile, refuse_lfs_pointer
 from localmla.errors import InputError, ModelError
 
@@ -96,7 +96,7 @@ def _part_number(header: Header) -> tuple[int, int]:
 
 def _only_model(folder: Path) -> Path:
     files = gguf_files(folder)
-    models = [path for path in files if not _NOT_MODELS.search(path.name)] or files
+    models = [path for path in files if not _is_companion(path)] or files
     firsts = {part_names(path.name)[0]: path for path in reversed(models)}
     if not firsts:
         raise ModelError(f"{folder} holds no GGUF file. Name a model's file or folder.")
@@ -104,6 +104,18 @@ def _only_model(folder: Path) -> Path:
         names = ", ".join(sorted(firsts))
         raise InputError(f"{folder} holds several GGUF models. Name one of its files: {names}.")
     return firsts.popitem()[1]
+
+
+def _is_companion(path: Path) -> bool:
+    """A model may be named for the importance matrix that made it, so its header decides."""
+    if not _NOT_MODELS.search(path.name):
+        return False
+    try:
+        metadata = read_leading_metadata(OpenFile(path).fill, path.stat().st_size, str(path))
+    except ModelError:
+        return True
+    is_projector = metadata.values.get("general.architecture") == "clip"
+    return is_projector or metadata.values.get("general.type", "model") != "model"
 
 
 def _signature(path: Path) -> tuple[int, ...]:
