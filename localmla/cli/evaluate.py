@@ -14,7 +14,7 @@ from localmla.quant.corpus import read_documents
 from localmla.store import install
 from localmla.store.bases import base_folder
 from localmla.store.home import Slot
-from localmla.store.names import resolve_source
+from localmla.store.names import held_source, resolve_source
 from localmla.store.runnable import Runnable, manifest_folder
 from localmla.tui.terminal import Terminal, write_table
 
@@ -49,7 +49,8 @@ def evaluate(
 
     from localmla.quant.evaluation import evaluate_model
 
-    reference = measured if original == measured.path else Runnable.at(original)
+    is_same = original == measured.path
+    reference = measured if is_same else Runnable.at(held_source(against) or original)
     models = measured.open(terminal), reference.open(terminal)
     quality = evaluate_model(*models, text, options.device, terminal)
     result = {

@@ -122,9 +122,16 @@ def _resolve(model: Model, holdings: Holdings | None) -> Resolved:
             f"{text[:200]} is no address of a model. Give that of a repository, or of a GGUF file "
             "on its main branch."
         )
-    if slot and ("/" in slot.repository or slot.root.is_dir()):
+    is_lost_file = slot and typed == text and _is_lost_file(slot, path)
+    if slot and ("/" in slot.repository or slot.root.is_dir()) and not is_lost_file:
         return slot
     raise _unknown(text, holdings or Holdings())
+
+
+def _is_lost_file(slot: Slot, path: Path) -> bool:
+    """`models/typo.gguf` has the form of a repository's name, but `models` is a folder here."""
+    is_gguf = not slot.scheme and slot.repository.lower().endswith(SUFFIX)
+    return is_gguf and not slot.root.is_dir() and path.parent.is_dir()
 
 
 def _telling_name(model: Held, holdings: Holdings) -> str:

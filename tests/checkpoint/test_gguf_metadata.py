@@ -40,8 +40,9 @@ def test_lists_are_read_as_written(tmp_path_factory, lists):
     path = Contents(lists, {}).write(tmp_path_factory.mktemp("lists") / "blob")
     metadata = open_gguf(path).header.metadata
     for key, items in lists.items():
-        read = metadata.strings if items and isinstance(items[0], str) else metadata.array
-        assert read(key) == items and metadata.values.get(key) == (None if key == "long" else items)
+        is_text = items and isinstance(items[0], str)
+        read = [s.decode() for s in metadata.byte_strings(key)] if is_text else metadata.array(key)
+        assert read == items and metadata.values.get(key) == (None if key == "long" else items)
 
 
 def test_the_header_needs_neither_torch_nor_numpy():

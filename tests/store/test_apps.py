@@ -321,3 +321,17 @@ def test_pull_makes_a_copy_of_our_own_and_says_what_it_leaves(apps):
     assert result.json()["name"] == "local/qwen3-30b:q8_0" and "system prompt" in result.err
     assert prompt_tokens("local/qwen3-30b") == 7 and rm("local/qwen3-30b").json()
     assert apps.state() == before and not listed("installed")
+
+
+@pytest.mark.parametrize("layer", [{"system": "Be brief."}, {"params": '{"temperature": 1}'}])
+def test_a_layer_of_settings_that_was_cut_short_is_not_taken_for_none(apps, layer):
+    weights = apps.ollama("pirate/latest", model(), **layer)
+    next(blob for blob in weights.parent.iterdir() if blob != weights).write_text("")
+    assert "ollama pull pirate:latest" in answer("pirate").refusal()
+
+
+def test_eval_tells_that_the_original_is_another_apps(apps, tmp_path):
+    apps.ollama("original/latest", model(element="bfloat16"))
+    file, text = write(model(), tmp_path / "tiny.gguf"), put(tmp_path / "text.txt", "Ahoy! " * 9)
+    result = localmla_here("eval", file, "--against", "original", "--text", text, "--device", "cpu")
+    assert result.status == 0 and "Using original:latest from Ollama" in result.err

@@ -155,3 +155,12 @@ def test_a_model_that_is_named_for_its_importance_matrix_counts_in_a_folder(tmp_
     assert prompt_tokens(folder) == 3
     write(model(4), folder / "b-Q8_0.gguf")
     assert "several GGUF models" in answer(folder).refusal()
+
+
+def test_a_mistyped_file_in_a_folder_here_is_not_looked_for_on_the_hub(hub, tmp_path, monkeypatch):
+    write(model(3), tmp_path / "models/tiny.gguf")
+    monkeypatch.chdir(tmp_path)
+    assert "There is no file models/tiyn.gguf" in answer("models/tiyn.gguf").refusal()
+    assert not hub.requests
+    hub.repositories["models/far.gguf"] = Files(tmp_path / "models")
+    assert prompt_tokens("hf.co/models/far.gguf") == prompt_tokens("models/far.gguf") == 3

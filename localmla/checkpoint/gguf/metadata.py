@@ -56,11 +56,8 @@ class Metadata(Settings):
         return value
 
     def byte_strings(self, key: str) -> list[bytes]:
-        """Like `strings` and `array`, it is empty if the key is missing."""
+        """Like `array`, it is empty if the key is missing."""
         return self._list(key, of_strings=True)
-
-    def strings(self, key: str) -> list[str]:
-        return [decoded(string) for string in self.byte_strings(key)]
 
     def array(self, key: str) -> list[Any]:
         """A list of numbers."""

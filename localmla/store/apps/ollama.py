@@ -36,6 +36,7 @@ _MOVED = re.compile(
 _MANIFEST = re.compile(r"(\w[\w.:-]*)/(\w[\w-]*)/(\w[\w.-]*)/(\w[\w.-]*)", re.ASCII)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _LAYER = "application/vnd.ollama.image."
+_NEEDED = ("model", "system", "params", "messages")
 _REGISTRY, _LIBRARY, _HUBS = "registry.ollama.ai", "library", ("hf.co", "huggingface.co")
 
 
@@ -64,7 +65,7 @@ def _model(root: Path, manifest: Path, name: re.Match[str]) -> Held | None:
             return None
         kind, blob = text_in(layer, "mediaType").removeprefix(_LAYER), _blob(root, digest)
         layers.setdefault(kind, []).append(blob)
-        is_whole &= kind != "model" or _has_arrived(blob, layer)
+        is_whole &= kind not in _NEEDED or _has_arrived(blob, layer)
     if not (weights := layers.pop("model", [])):
         if "tensor" not in layers:
             return None
