@@ -1,9 +1,10 @@
 """Compiles what a model would launch on a card that is not here, and prints what each kernel needs.
 
-usage: python -m tests.kernels.compile_for CAPABILITY SHAPE [SCHEME] [fp8-cache] [spill] [mtp]
-    [biases] [attention] [LANES]
+usage: python -m tests.kernels.compile_for CAPABILITY SHAPE,... [SCHEME] [fp8-cache] [spill] [mtp]
+    [biases] [attention] [one-step] [LANES]
 
-With `attention`, the matrix products, the experts and the sampler are left out.
+With `attention`, the matrix products, the experts and the sampler are left out. With `one-step`,
+there is only a lone token beside a prompt, and not every size of step.
 """
 
 import json
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.settings import Settings
+from localmla.engine.kernels.batch import Span
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.gpu.backend import GpuKernels
 from localmla.engine.kernels.gpu.device import Device
@@ -28,6 +30,7 @@ from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import Plan
 from localmla.engine.runner.assembly import Weights, gpu_parts
 from localmla.engine.runner.warm_up import launch_every_kernel
+from localmla.formats.matrix import Matrix
 from localmla.platform.allocation import Arena
 from localmla.reporting import Reporter
 from localmla.sizes import KIB
@@ -76,6 +79,10 @@ class Blank:
     def vector(self, entry):
         return torch.zeros(entry.shape)
 
+    def matrix(self, entry):
+        """Only a shared expert's gate is asked for."""
+        return Matrix.plain(self.vector(entry))
+
 
 class BlankLoader(Loader):
     def _mlps(self, every, held, arena):
@@ -114,16 +121,21 @@ def launch_blank_model(card, shape, extras):
     host = HostExperts(decoder, CpuKernels(1)) if "spill" in extras else None
     kernels, options = GpuKernels(card, CPU), Options(keeps_history=False)
     eager, offload = gpu_parts(weights, plan, kernels, FakeCuda(), host, options, Reporter())
-    launch_every_kernel(eager, plan, offload, runs=False)
+    if "one-step" in extras:
+        spans = Span(0, 1, plan.padding_slot, 0), Span(1, 63, plan.padding_slot, 0)
+        eager.model.logits(eager.run_layers(eager.inputs.upload([], 64), spans, None).hidden)
+    else:
+        launch_every_kernel(eager, plan, offload, runs=False)
 
 
-def compile_all(capability, shape, *extras):
+def compile_all(capability, shapes, *extras):
     card = CARDS[int(capability)]
     if "attention" in extras:
         card = AttentionOnly(card.name, card.capability, card.multiprocessors, card.shared_bytes)
     triton.runtime.driver.set_active(AbsentDriver(card.capability))
     with card.compile_only(os.cpu_count()) as kernels:
-        launch_blank_model(card, shape, extras)
+        for shape in shapes.split(","):
+            launch_blank_model(card, shape, extras)
     return card, kernels
 
 

@@ -24,7 +24,7 @@ SOURCES = (Path(localmla.__file__).parent / "engine/kernels/gpu").glob("*.py")
 EVERY_KERNEL = {
     name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
 }
-# Each card's models launch every kernel between them, save those in RARE.
+# Each card's models launch every kernel between them, save those in RARE and OF_FAMILIES.
 # GLM and Qwen3 have the widest tiles, which matter most on a desktop card.
 MODELS = {
     80: ["v2-lite nf4 spill", "granite"],
@@ -41,6 +41,13 @@ MODELS = {
 }
 # For act-order GPTQ, an output projection's bias, and MLA from a GGUF file.
 RARE = {"_sort_columns", "_add_bias", "_join_kv_up"}
+# These have mixers or norms of their own, whose kernels are named below.
+FAMILIES = "qwen3.6-35b-a3b,gpt-oss-20b,gemma-4-26b-a4b,inkling-2-mini,nemotron-3-nano"
+OF_FAMILIES = {
+    *("_step_states", "_convolve", "_solve_runs", "_scan_runs", "_norm_and_gate"),
+    *("_add_normed", "_cap", "_prepare_relative", "_convolve_rows", "_convolve_prompt"),
+    *("_mix_sums", "_lower_messages", "_blend_messages"),
+}
 # A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.
 LATER_EXTRAS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]
 DESKTOP_CARDS = (86, 89, 120)
@@ -49,6 +56,8 @@ CASES = [(triton.__version__, capability) for capability in MODELS] + [
     for version in sorted(pinned_versions("triton") - {triton.__version__})
     for capability in DESKTOP_CARDS
 ]
+# They take 40 s on each, so CI has only a desktop card with the oldest Triton.
+FAMILY_CASES = [min(case for case in CASES if case[1] in DESKTOP_CARDS)] if LATER_EXTRAS else CASES
 
 
 def search_path_for(triton_version):
@@ -65,20 +74,29 @@ def search_path_for(triton_version):
     return os.pathsep.join(map(str, filter(None, folders)))
 
 
+def kernels_that_fit(triton_version, capability, model, cache):
+    """The names of all that the model launches."""
+    variables = environment(TRITON_CACHE_DIR=str(cache), PYTHONPATH=search_path_for(triton_version))
+    program = [sys.executable, "-m", "tests.kernels.compile_for", str(capability), *model]
+    report = json.loads(subprocess.check_output(program, env=variables))
+    assert report["triton"] == triton_version
+    assert not [k for k in report["kernels"] if k["shared_bytes"] > report["limit"]], model
+    return {kernel["name"] for kernel in report["kernels"]}
+
+
 @pytest.mark.parametrize(("triton_version", "capability"), CASES)
 def test_all_kernels_fit(triton_version, capability, tmp_path):
     compiled = set()
-    variables = environment(
-        TRITON_CACHE_DIR=str(tmp_path), PYTHONPATH=search_path_for(triton_version)
-    )
     first, *later = map(str.split, MODELS[capability])
     for model in [first, *(model + LATER_EXTRAS for model in later)]:
-        program = [sys.executable, "-m", "tests.kernels.compile_for", str(capability), *model]
-        report = json.loads(subprocess.check_output(program, env=variables))
-        assert report["triton"] == triton_version
-        assert not [k for k in report["kernels"] if k["shared_bytes"] > report["limit"]], model
-        compiled |= {kernel["name"] for kernel in report["kernels"]}
-    assert EVERY_KERNEL - compiled == (set() if capability == 90 else RARE)
+        compiled |= kernels_that_fit(triton_version, capability, model, tmp_path)
+    assert EVERY_KERNEL - compiled == OF_FAMILIES | (set() if capability == 90 else RARE)
+
+
+@pytest.mark.parametrize(("triton_version", "capability"), FAMILY_CASES)
+def test_each_familys_own_kernels_fit(triton_version, capability, tmp_path):
+    models = [FAMILIES, *(LATER_EXTRAS and [*LATER_EXTRAS, "one-step"])]
+    assert kernels_that_fit(triton_version, capability, models, tmp_path) >= OF_FAMILIES
 
 
 @pytest.mark.parametrize("triton_version", sorted({triton.__version__, *pinned_versions("triton")}))
