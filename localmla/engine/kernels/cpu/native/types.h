@@ -79,6 +79,13 @@ struct SummedGroup {
   float sum, half_sums[2];  // of the rounded activations: the levels times the step
 };
 
+// Its levels take turns: two of the first half, then two of the second. See `leaves/pairing.h`.
+struct PairedGroup : SummedGroup {
+  int16_t level_sums[2];  // of each half
+  uint16_t starts[2];     // what cancels the weights' offset in each half's sum of products
+  bool large;             // whether levels of 6 bits could overflow that sum
+};
+
 struct Rows {
   float* data;
   int count;

@@ -8,6 +8,32 @@
 namespace localmla {
 namespace {
 
+// Unpacks and transposes each panel, and calls `multiply(panel, tokens, first token, outputs,
+// rows)` for a few tokens at a time.
+template <class Unpacked, class Multiply>
+SHARED_INLINE void for_panels(const BlockRows& rows,
+                              void (*unpack)(const BlockRows&, int, int, Unpacked*), Rows out,
+                              const Multiply& multiply) {
+  constexpr int TOKENS = LANES == 16 ? 6 : 4;  // as many as the registers hold
+  const size_t row_bytes = rows.chunks * sizeof(Unpacked);
+  Scratch scratch;
+  auto* band = scratch.take<Unpacked>(PANEL_ROWS * rows.chunks);
+  auto* panel = scratch.take<PanelColumn>(panel_columns(row_bytes));
+  for (int first = 0; first < rows.count; first += PANEL_ROWS) {
+    const int count = smaller(PANEL_ROWS, rows.count - first);
+    unpack(rows, first, count, band);
+    pack_panel(reinterpret_cast<uint8_t*>(band), count, row_bytes, panel);
+    in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
+      multiply(panel, tokens, token, Rows{out[token] + first, tokens.value, out.stride}, count);
+    });
+  }
+}
+
+SHARED_INLINE void store_panel_row(float* out, const Floats (&sums)[PANEL_VECTORS], int rows) {
+  store(out, sums[0], rows);
+  if (rows > LANES) store(out + LANES, sums[1], rows - LANES);
+}
+
 // `panel` is rows of UnpackedChunks on their side. Their numbers are at most LARGEST.
 template <int SPAN, int LARGEST, int TOKENS>
 [[gnu::noinline]] void multiply_block_panel(const PanelColumn* panel, size_t groups,
@@ -47,30 +73,18 @@ template <int SPAN, int LARGEST, int TOKENS>
     }
   }
 #pragma GCC unroll 6
-  for (int t = 0; t < TOKENS; ++t) {
-    store(out[t], sums[t][0], rows);
-    if (rows > LANES) store(out[t] + LANES, sums[t][1], rows - LANES);
-  }
+  for (int t = 0; t < TOKENS; ++t) store_panel_row(out[t], sums[t], rows);
 }
 
 template <int SPAN, int LARGEST>
 [[gnu::noinline]] void multiply_unpacked(const BlockRows& rows, UnpackRows<SPAN> unpack,
                                          const void* const* operands, Rows out) {
-  constexpr int TOKENS = LANES == 16 ? 6 : 4;  // as many as the registers hold
-  const size_t row_bytes = rows.chunks * sizeof(UnpackedChunk<SPAN>);
-  Scratch scratch;
-  auto* band = scratch.take<UnpackedChunk<SPAN>>(PANEL_ROWS * rows.chunks);
-  auto* panel = scratch.take<PanelColumn>(panel_columns(row_bytes));
-  for (int first = 0; first < rows.count; first += PANEL_ROWS) {
-    const int count = smaller(PANEL_ROWS, rows.count - first);
-    unpack(rows, first, count, band);
-    pack_panel(reinterpret_cast<uint8_t*>(band), count, row_bytes, panel);
-    in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
-      multiply_block_panel<SPAN, LARGEST, tokens.value>(
-          panel, rows.columns / ROUNDING_GROUP, operands + token,
-          {out[token] + first, tokens.value, out.stride}, count);
-    });
-  }
+  const size_t groups = rows.columns / ROUNDING_GROUP;
+  for_panels(rows, unpack, out,
+             [&](const PanelColumn* panel, auto tokens, int token, Rows to, int count) {
+               multiply_block_panel<SPAN, LARGEST, tokens.value>(panel, groups, operands + token,
+                                                                 to, count);
+             });
 }
 
 template <class C>

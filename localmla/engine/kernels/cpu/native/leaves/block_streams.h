@@ -3,6 +3,7 @@
 
 #include "../leaves.h"
 #include "block_rows.h"
+#include "pairing.h"
 
 namespace localmla {
 namespace {
@@ -15,6 +16,7 @@ struct ChunkOperand {
 
 // For each chunk, the operands of all tokens. Where weights have an offset, a sum is what that
 // takes from its span's product. Zeros fill up the last chunk.
+template <class Group>
 [[gnu::noinline]] const ChunkOperand* chunk_operands(const void* const* operands, int tokens,
                                                      int columns, int span, int offset,
                                                      Scratch& scratch) {
@@ -23,11 +25,15 @@ struct ChunkOperand {
   auto* chunks = scratch.zeros<ChunkOperand>(tokens * ceil_div(columns, CHUNK_COLUMNS));
   for (int t = 0; t < tokens; ++t) {
     for (int g = 0; g < columns / ROUNDING_GROUP; ++g) {
-      const SummedGroup& group = static_cast<const SummedGroup*>(operands[t])[g];
+      const Group& group = static_cast<const Group*>(operands[t])[g];
       ChunkOperand& to = chunks[g / GROUPS * tokens + t];
       const int place = g % GROUPS;
-      __builtin_memcpy(reinterpret_cast<int8_t*>(to.levels) + place * ROUNDING_GROUP, group.levels,
-                       ROUNDING_GROUP);
+      if constexpr (std::is_same_v<Group, PairedGroup>) {
+        to.levels[place] = unpaired(load<Words>(group.levels));
+      } else {
+        auto* levels = reinterpret_cast<int8_t*>(to.levels) + place * ROUNDING_GROUP;
+        __builtin_memcpy(levels, group.levels, ROUNDING_GROUP);
+      }
       float *steps = reinterpret_cast<float*>(to.steps), *sums = reinterpret_cast<float*>(to.sums);
       if (span == ROUNDING_GROUP) {
         steps[place] = group.step, sums[place] = factor * group.sum;
@@ -152,7 +158,9 @@ template <class C, bool SEVERAL>
 template <class C>
 void multiply_blocks_few(const BlockRows& rows, const void* const* operands, Rows out) {
   Scratch scratch;
-  const auto* x = chunk_operands(operands, out.count, rows.columns, C::SPAN, C::OFFSET, scratch);
+  using Group = std::conditional_t<is_paired(C::ELEMENT), PairedGroup, SummedGroup>;
+  const auto* x =
+      chunk_operands<Group>(operands, out.count, rows.columns, C::SPAN, C::OFFSET, scratch);
   out.count == 1 ? stream_blocks<C, false>(rows, x, out) : stream_blocks<C, true>(rows, x, out);
 }
 

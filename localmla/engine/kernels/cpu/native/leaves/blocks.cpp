@@ -7,6 +7,7 @@
 #include "codecs/ggml/k_quants.h"
 #include "codecs/ggml/tables.h"
 #include "codecs/ggml/uniform.h"
+#include "paired_panels.h"
 
 namespace localmla::BLOCK_LEAVES {
 namespace {
@@ -41,6 +42,15 @@ void expand_row(const BlockRows& row, float factor, float* out) {
   expand_unpacked<C::SPAN>(row, unpack_rows<C>, C::OFFSET, factor, out);
 }
 
+template <class C>
+void multiply_many(const BlockRows& rows, const void* const* operands, Rows out) {
+  if constexpr (is_paired(C::ELEMENT)) {
+    multiply_paired_many<C>(rows, operands, out);
+  } else {
+    multiply_blocks_many<C>(rows, operands, out);
+  }
+}
+
 struct BlockType {
   using Multiply = void (*)(const BlockRows& rows, const void* const* operands, Rows out);
   Multiply few, many;
@@ -48,7 +58,7 @@ struct BlockType {
 };
 
 template <class C>
-constexpr BlockType TYPE_OF = {multiply_blocks_few<C>, multiply_blocks_many<C>, expand_row<C>};
+constexpr BlockType TYPE_OF = {multiply_blocks_few<C>, multiply_many<C>, expand_row<C>};
 
 BlockType type_of(Element element) {
 #define BLOCK_CASE(name, ...) \

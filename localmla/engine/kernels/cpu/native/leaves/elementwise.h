@@ -1,6 +1,7 @@
 // Loops over one row: norms and rounding.
 #pragma once
 
+#include "pairing.h"
 #include "widening.h"
 
 namespace localmla {
@@ -75,6 +76,14 @@ void round_group(const float* x, bool split_columns, RoundedGroup& group) {
 void prepare(Element element, const float* x, int first, int count, void* operand) {
   if (operand_of(element) == Operand::floats) {
     __builtin_memcpy(static_cast<float*>(operand) + first, x, count * sizeof(float));
+    return;
+  }
+  if (is_paired(element)) {
+    PairedGroup* group = static_cast<PairedGroup*>(operand) + first / ROUNDING_GROUP;
+    for (int i = 0; i < count; i += ROUNDING_GROUP, ++group) {
+      round_group(x + i, *group);
+      pair_up(*group);
+    }
     return;
   }
   if (has_blocks(element)) {

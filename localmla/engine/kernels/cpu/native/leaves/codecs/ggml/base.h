@@ -34,8 +34,10 @@ constexpr int MINIMUMS = 0;
 //
 // `unpack` gives a number up to LARGEST for each column from `column` on. `scales_of` serves eight
 // spans of SPAN columns, from number `first` on. A weight is `(number - OFFSET) * scale + minimum`.
-template <Element ELEMENT, int SPAN_COLUMNS, int LARGEST_NUMBER, int NUMBER_OF_ZERO>
+// With `paired_groups`, it also has `EightFloats unit()`, of which its scales are small multiples.
+template <Element NAME, int SPAN_COLUMNS, int LARGEST_NUMBER, int NUMBER_OF_ZERO>
 struct Unpacks : Chunk {
+  static constexpr Element ELEMENT = NAME;
   static constexpr int SPAN = SPAN_COLUMNS, LARGEST = LARGEST_NUMBER, OFFSET = NUMBER_OF_ZERO;
   static constexpr int BLOCK = traits_of(ELEMENT).block;
   static constexpr int CODE_BYTES = traits_of(ELEMENT).chunk_code_bytes;

@@ -66,8 +66,9 @@ struct BlockCodec<Element::iq2_xxs> : SignedGrid<Element::iq2_xxs, 32, 64> {
   }
   SHARED_INLINE Bits minus_signs(int column) const { return bits_at(&signs, column); }
 
+  SHARED_INLINE EightFloats unit() const { return half_at(scales) * 0.125f; }
   SHARED_INLINE Scales scales_of(int) const {
-    return {half_at(scales) * 0.125f * odd(alternate_words<1>(codes) >> 28)};
+    return {unit() * odd(alternate_words<1>(codes) >> 28)};
   }
 };
 
@@ -89,8 +90,9 @@ struct BlockCodec<Element::iq2_xs> : SignedGrid<Element::iq2_xs, 16, 64> {
   }
   SHARED_INLINE Bits minus_signs(int column) const { return bits_at(&signs, column); }
 
+  SHARED_INLINE EightFloats unit() const { return half_at(scales) * 0.125f; }
   SHARED_INLINE Scales scales_of(int first) const {
-    return {half_at(scales) * 0.125f * odd(eight_fields<4>(scales + 2 + first / 2))};
+    return {unit() * odd(eight_fields<4>(scales + 2 + first / 2))};
   }
 };
 
@@ -101,8 +103,9 @@ struct BlockCodec<Element::iq2_s> : SignedGrid<Element::iq2_s, 16, 64> {
   SHARED_INLINE Bytes unpack(int column) const { return places.entries(codebook, column); }
   SHARED_INLINE Bits minus_signs(int column) const { return bits_at(codes + 32, column); }
 
+  SHARED_INLINE EightFloats unit() const { return half_at(scales) * 0.125f; }
   SHARED_INLINE Scales scales_of(int first) const {
-    return {half_at(scales) * 0.125f * odd(eight_fields<4>(scales + 10 + first / 2))};
+    return {unit() * odd(eight_fields<4>(scales + 10 + first / 2))};
   }
 };
 
@@ -115,8 +118,9 @@ struct BlockCodec<Element::iq3_xxs> : SignedGrid<Element::iq3_xxs, 32, 32, 2> {
   }
   SHARED_INLINE Bits minus_signs(int column) const { return bits_at(&signs, column); }
 
+  SHARED_INLINE EightFloats unit() const { return half_at(scales) * 0.25f; }
   SHARED_INLINE Scales scales_of(int) const {
-    return {half_at(scales) * 0.25f * odd(load<EightWords>(codes + 64) >> 28)};
+    return {unit() * odd(load<EightWords>(codes + 64) >> 28)};
   }
 };
 
@@ -127,9 +131,8 @@ struct BlockCodec<Element::iq3_s> : SignedGrid<Element::iq3_s, 32, 16> {
   SHARED_INLINE Bytes unpack(int column) const { return places.entries(codebook, column); }
   SHARED_INLINE Bits minus_signs(int column) const { return bits_at(codes + 72, column); }
 
-  SHARED_INLINE Scales scales_of(int) const {
-    return {half_at(scales) * odd(eight_fields<4>(scales + 2))};
-  }
+  SHARED_INLINE EightFloats unit() const { return half_at(scales); }
+  SHARED_INLINE Scales scales_of(int) const { return {unit() * odd(eight_fields<4>(scales + 2))}; }
 };
 
 // The grid has -1, 0 and 1. Each 32 columns have a short: the high bits of four places, the scale,
@@ -162,12 +165,16 @@ struct BlockCodec<Element::iq1_m> : Grid<Element::iq1_m, 16, 18, 9> {
     return Bytes(Words(places.entries(codebook, column) + 1) << 3 | raised);
   }
 
-  SHARED_INLINE Scales scales_of(int first) const {
+  SHARED_INLINE EightFloats unit() const {
     const uint64_t shorts = load<uint64_t>(scales);
     const uint16_t half = (shorts >> 12 & 0xf) | (shorts >> 24 & 0xf0) | (shorts >> 36 & 0xf00) |
                           (shorts >> 48 & 0xf000);
+    return from_eight_halves(half + EightHalves{}) * 0.125f;
+  }
+
+  SHARED_INLINE Scales scales_of(int first) const {
     const EightWords own = eight_times(scales + first / 2) >> (EIGHT % 4 * 3 + EIGHT / 4 * 16);
-    return {from_eight_halves(half + EightHalves{}) * 0.125f * odd(own & 7)};
+    return {unit() * odd(own & 7)};
   }
 };
 

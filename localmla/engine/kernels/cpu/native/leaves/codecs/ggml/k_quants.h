@@ -10,10 +10,10 @@ template <>
 struct BlockCodec<Element::q2_k> : Unpacks<Element::q2_k, 16, 3, MINIMUMS> {
   SHARED_INLINE Bytes unpack(int column) const { return bit_field<2, 32>(codes, column); }
 
+  SHARED_INLINE EightFloats unit() const { return half_at(scales + 16); }
   SHARED_INLINE Scales scales_of(int first) const {
     const EightWords both = eight_of<uint8_t>(scales + first);
-    return {half_at(scales + 16) * to_floats(both & 15),
-            -(half_at(scales + 18) * to_floats(both >> 4))};
+    return {unit() * to_floats(both & 15), -(half_at(scales + 18) * to_floats(both >> 4))};
   }
 };
 
@@ -23,10 +23,11 @@ struct BlockCodec<Element::q3_k> : Unpacks<Element::q3_k, 16, 7, 4> {
     return bit_field<2, 32>(codes + 32, column) | bit_field<1, 32, 2>(codes, column);
   }
 
+  SHARED_INLINE EightFloats unit() const { return half_at(scales + 12); }
   SHARED_INLINE Scales scales_of(int first) const {
     const EightWords low = eight_of<uint8_t>(scales) >> first / 2 & 15;
     const EightWords high = eight_times(scales + 8) >> (EIGHT % 4 * 8 + (EIGHT + first) / 4 * 2);
-    return {half_at(scales + 12) * to_floats((low | (high & 3) << 4) - 32)};
+    return {unit() * to_floats((low | (high & 3) << 4) - 32)};
   }
 };
 
@@ -68,8 +69,9 @@ struct BlockCodec<Element::q6_k> : Unpacks<Element::q6_k, 16, 63, 32> {
     return bit_field<4, 64>(codes, column) | bit_field<2, 32, 4>(codes + 128, column);
   }
 
+  SHARED_INLINE EightFloats unit() const { return half_at(scales + 16); }
   SHARED_INLINE Scales scales_of(int first) const {
-    return {half_at(scales + 16) * to_floats(eight_of<int8_t>(scales + first))};
+    return {unit() * to_floats(eight_of<int8_t>(scales + first))};
   }
 };
 
