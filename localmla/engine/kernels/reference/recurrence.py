@@ -35,7 +35,7 @@ class RecurrentKernels:
         def advance(memory: Tensor, row: int) -> Tensor:
             memory = memory * keeps[row]
             error = v[row] - k[row, :, None] @ memory
-            return memory + k[row, :, :, None] * (strengths[row] * error)
+            return torch.addcmul(memory, k[row, :, :, None], strengths[row] * error)
 
         outputs = _recall(q, advance, memories, batch)
         mixed: Tensor = normalize(outputs, heads.norm).flatten(1) * functional.silu(z)
@@ -54,7 +54,8 @@ class RecurrentKernels:
         keeps, written = (heads.decay[:, None] * steps).exp(), steps * x
 
         def advance(memory: Tensor, row: int) -> Tensor:
-            return memory * keeps[row, :, None] + b[row, :, :, None] * written[row, :, None]
+            kept = memory * keeps[row, :, None]
+            return torch.addcmul(kept, b[row, :, :, None], written[row, :, None])
 
         y = _recall(c, advance, memories, batch) + heads.skip[:, None] * x
         by_group = (y.flatten(1) * functional.silu(z)).unflatten(1, (spec.groups, -1))
