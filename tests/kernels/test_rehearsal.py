@@ -1,5 +1,7 @@
 """After start-up, no step launches a variant of a kernel that would have to be compiled."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -35,13 +37,17 @@ def variant(argument):
         ("glm-4.7-flash", "mtp", 1, True),
         ("glm-4.7-flash", "mtp", 3, False),
         ("qwen3.6-35b-a3b", "mtp", 5, False),
-        ("gpt-oss-20b", "lookup", 2, False),
+        ("gpt-oss-20b", "lookup", 2, True),
         ("gemma-4-26b-a4b", "lookup", 2, False),
+        ("gemma-4-26b-a4b", "lookup", 1, True),
         ("inkling-2-mini", "lookup", 2, False),
+        ("inkling-2-mini", "lookup", 1, True),
+        ("nemotron-3-super", "lookup", 1, True),
         ("nemotron-3-super", "mtp", 2, False),
     ],
 )
 def test_prompts_drafts_and_mtp_need_no_new_kernel(shape, speculate, lanes, spills, monkeypatch):
+    """What `spills` is the MTP layer's experts if it has that layer, and otherwise all experts."""
     launched = set()
 
     def note(card, kernel, grid, *arguments, **options):
@@ -60,11 +66,18 @@ def test_prompts_drafts_and_mtp_need_no_new_kernel(shape, speculate, lanes, spil
     with_mtp, layers = speculate == "mtp", len(architecture.layers)
     source = RandomWeights(architecture, with_mtp=with_mtp)
     sizes = Footprint.of(architecture, source.format, with_mtp=with_mtp)
-    settings = {"speculate": speculate, "uses_mtp": with_mtp, "offloads_mtp": spills}
+    settings = {"speculate": speculate, "uses_mtp": with_mtp, "offloads_mtp": spills and with_mtp}
     plan = Plan(512, lanes, 256, "bfloat16", sizes.experts, gpu_layers=layers, **settings)
-    runner = startup.load_runner(source, sizes, plan, Options(threads=1), Reporter())
+    if spills and not with_mtp:
+        plan = dataclasses.replace(
+            plan, resident_experts=0, ram_experts=sizes.experts, ring_slots=4
+        )
+    runner = startup.load_runner(
+        source, sizes, plan, Options(threads=1, pcie_share=1.0), Reporter()
+    )
     engine = Engine(runner, Speculator.for_plan(plan, runner.draft, False))
     rehearsed = set(launched)
     replies = answers(engine, *[Request(TEXT[size : 2 * size + 90], 20) for size in (190, 37, 5)])
+    engine.close()
     assert launched == rehearsed and len(rehearsed) > 40
     assert all(events[-1].accepted_tokens for events in replies)
