@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from localmla.checkpoint.mixers.delta import GatedDelta
+from localmla.checkpoint.mixers.spec import MAX_STATE_WIDTH
 from localmla.engine.cache.layout import INITIAL_STATE, PADDING_STATE
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import PADDING
@@ -23,7 +24,7 @@ ODD = {
 PUBLISHED = {
     "qwen3.6": GatedDelta(16, 32, 128, 128, 4),
     "qwen3.8-27b in GGUF": GatedDelta(16, 48, 128, 128, 4, tiled_values=True),
-    "the widest": GatedDelta(1, 3, 256, 256, 4),
+    "the widest": GatedDelta(1, 3, MAX_STATE_WIDTH, MAX_STATE_WIDTH, 4),
 }
 
 

@@ -149,8 +149,12 @@ def workspace_bytes(architecture: Architecture, chunk: int, sampled_rows: int) -
     mixer = max(layer.mixer.workspace_bytes_per_token for layer in layers)
     mlp = max(_mlp_workspace_per_token(layer.mlp, hidden) for layer in layers)
     logits = (48 * sampled_rows + 12 * LOGIT_ROWS) * architecture.vocabulary
+    streams = 20 * hidden
+    if blocks := [layer.summing.block for layer in layers if layer.summing]:
+        # Two passes' sums, and three planes each of a mixer's input, its messages and their blend.
+        streams += 4 * hidden * (2 * max(blocks) + 9)
     # The mixer and the MLP both count: blocks that one frees do not always fit the other's tensors.
-    return chunk * (mixer + mlp + 20 * hidden) + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB
+    return chunk * (mixer + mlp + streams) + 2 * KEY_BLOCK_BYTES + logits + 64 * MIB
 
 
 def _mlp_workspace_per_token(mlp: MlpSpec, hidden: int) -> int:

@@ -120,9 +120,8 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
         gate, up = tl.where(gate > _LIMIT, _LIMIT, gate), tl.where(up > _LIMIT, _LIMIT, up)
         hidden = (tl.where(up < -_LIMIT, -_LIMIT, up) + 1) * gate * tl.sigmoid(gate * _ALPHA)
     elif ACTIVATION == "softcapped_swiglu":
-        hidden = (
-            tanh(gate / _GATE_CAP) * _GATE_CAP * tl.sigmoid(gate) * tanh(up / _UP_CAP) * _UP_CAP
-        )
+        capped_up = tanh(up / _UP_CAP) * _UP_CAP
+        hidden = tanh(gate / _GATE_CAP) * _GATE_CAP * tl.sigmoid(gate) * capped_up
     elif ACTIVATION == "relu_squared":  # there is no gate
         hidden = tl.where(up < 0, 0.0, up * up)
     else:
