@@ -105,15 +105,21 @@ class Decoder:
         visits: Iterable[int],
         on_routing: Callable[[Routing, Batch], Routing],
         offloader: Offloader | None,
+        is_read: bool = True,
     ) -> None:
-        """Takes the residual stream through some of `self.visits`, in place."""
+        """Takes the residual stream through some of `self.visits`, in place.
+
+        Unless it `is_read` after the last layer, that one's MLPs are left out.
+        """
         for index in visits:
             visit = self.visits[index]
             layer = visit.layer
             layer.add_mixer(kernels, residual, caches[visit.caches], batch)
             if routing := layer.route(kernels, residual, batch):
                 routing = on_routing(routing, batch)
-            if layer.spec.mlp.exists:
+            # An ApartLayer's MLPs may write to its caches.
+            is_needed = is_read or visit is not self.visits[-1] or isinstance(layer, ApartLayer)
+            if layer.spec.mlp.exists and is_needed:
                 add_mlps(kernels, visit, residual, routing, offloader, caches[visit.caches], batch)
 
     def logits(self, kernels: Kernels, x: Tensor) -> Tensor:

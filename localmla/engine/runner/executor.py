@@ -56,16 +56,17 @@ class EagerExecutor:
     def forward(self, step: Step) -> Forward:
         spans = spans_of(step.entries)
         rows = self.inputs.upload(step.entries, spans[-1].rows.stop)
-        return self.with_sampling(step, rows, self.run_layers(rows, spans, self.offloader))
+        activations = self.run_layers(rows, spans, self.offloader, not self._only_caches(step))
+        return self.with_sampling(step, rows, activations)
 
     def draft(self, entries: list[ScheduledTokens]) -> Tensor:
         return self.run_mtp(self.inputs.upload(entries, len(entries)), spans_of(entries))
 
     def run_layers(
-        self, rows: Rows, spans: tuple[Span, ...], offloader: Offloader | None
+        self, rows: Rows, spans: tuple[Span, ...], offloader: Offloader | None, is_read: bool = True
     ) -> Activations:
         tokens = self.sampler.inputs(rows.tokens, rows.slots)
-        return self.model.forward(tokens, self.model.batch(rows, spans), offloader)
+        return self.model.forward(tokens, self.model.batch(rows, spans), offloader, is_read=is_read)
 
     def run_mtp(self, rows: Rows, spans: tuple[Span, ...], offloads: bool = True) -> Tensor:
         assert self.mtp
@@ -75,6 +76,15 @@ class EagerExecutor:
     def with_sampling(self, step: Step, rows: Rows, activations: Activations) -> Forward:
         return Forward(
             activations, functools.partial(self._sample, step.entries, rows, activations)
+        )
+
+    def _only_caches(self, step: Step) -> bool:
+        """Whether the step just fills the cache, on the CPU, where one layer's MLPs take long."""
+        if self.model.device.type != "cpu" or self.offloader or self.mtp:
+            return False
+        return not any(
+            entry.params or entry.wants_logprobs or entry.sequence.request.keep_logits
+            for entry in step.entries
         )
 
     def _sample(

@@ -57,8 +57,12 @@ class Model:
         batch: Batch,
         offloader: Offloader | None,
         stages: Sequence[Stage] | None = None,
+        is_read: bool = True,
     ) -> Activations:
-        """Through all of the model's stages, unless others are given."""
+        """Through all of the model's stages, unless others are given.
+
+        Unless it `is_read`, the result's hidden state may be unfinished.
+        """
         picks: list[Tensor] = []
 
         def note_routing(routing: Routing, batch: Batch) -> Routing:
@@ -76,7 +80,7 @@ class Model:
                 residual = residual.to(device)
                 there = batch.to(device)
             self.decoder.run_layers(
-                kernels, residual, there, caches, visits, note_routing, offloader
+                kernels, residual, there, caches, visits, note_routing, offloader, is_read
             )
             if is_elsewhere:
                 residual = residual.to(self.device)
