@@ -16,6 +16,7 @@ from localmla.checkpoint.settings import Settings
 from localmla.engine.options import Options
 from localmla.reporting import Reporter
 from localmla.sizes import MIB
+from localmla.store.runnable import Runnable
 from localmla.worker import Worker
 from tests.support.chatting import CONTEXT, USER, answer, processor_for
 from tests.support.tiny import TEMPLATE
@@ -64,7 +65,9 @@ def test_four_long_counts_at_once_take_little_memory_and_give_it_back(tiny_origi
     text = (SOURCE * 30)[:400_000]
 
     async def scene():
-        worker = await Worker.start(tiny_original, Options("cpu", 1, context=256), Reporter())
+        worker = await Worker.start(
+            Runnable(tiny_original), Options("cpu", 1, context=256), Reporter()
+        )
         child = psutil.Process(worker.pid)
         frame = await worker.count_tokens(GenerationRequest(messages=[ChatMessage("user")]))
         sizes = [child.memory_info().rss]

@@ -15,6 +15,7 @@ from localmla.engine.cache.disk.store import Store
 from localmla.engine.options import Options
 from localmla.engine.request import Sampling
 from localmla.reporting import Reporter
+from localmla.store.runnable import Runnable
 from localmla.worker import Worker
 from tests.support.chatting import USER, answer, processor_for, stand_in_engine
 from tests.support.cli import localmla_here
@@ -115,7 +116,9 @@ def test_lifting_the_limit_of_a_running_reply_lets_its_loop_be_cut(processor):
 
 def test_a_loop_does_not_fill_the_disk_cache(tiny_original):
     async def scene():
-        worker = await Worker.start(tiny_original, Options("cpu", 1, context=8192), Reporter())
+        worker = await Worker.start(
+            Runnable(tiny_original), Options("cpu", 1, context=8192), Reporter()
+        )
         updates = [
             each
             async for each in worker.generate(GenerationRequest(prompt="b", logit_bias={A: 100}))

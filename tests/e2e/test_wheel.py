@@ -112,8 +112,10 @@ def test_newer_instructions_are_reached_only_through_a_table_of_leaves(wheel):
         if BEYOND_BASELINE.search(run("objdump", "-d", "--no-show-raw-insn", *objects).stdout):
             wide.add(target.stem)
             # The linker could hand any other symbol to code that runs on every processor.
-            exported = run("nm", "--extern-only", "--defined-only", "--demangle", *objects).stdout
-            names = {line.split(maxsplit=2)[2] for line in exported.splitlines()}
-            assert names - {"DW.ref.__gxx_personality_v0"} == {f"localmla::{target.stem}"}
+            exported = run("nm", "-A", "--extern-only", "--defined-only", "--demangle", *objects)
+            names = {line.split(maxsplit=2)[2] for line in exported.stdout.splitlines()}
+            own = rf"localmla::{target.stem}_(blocks|gating)::"  # namespaces of these leaves alone
+            others = {name for name in names if not re.match(own, name)}
+            assert others - {"DW.ref.__gxx_personality_v0"} == {f"localmla::{target.stem}"}
             assert ".init_array" not in run("objdump", "-h", *objects).stdout
     assert wide == WIDE_LEAVES

@@ -125,10 +125,40 @@ class Markup(ABC):
         return f"{GAP} {values.rule(shapes)} {tail}"
 
 
-def with_text_as_reasoning(message: Fields) -> Fields:
-    """For templates that have no place for what the model says before a call."""
-    parts = message.get("reasoning_content"), message["content"]
-    return {**message, "reasoning_content": "\n\n".join(filter(None, parts)), "content": ""}
+def without_text_beside_calls(messages: list[Fields]) -> list[Fields]:
+    """For templates that have no place for what the model says before a call.
+
+    While its turn lasts, that text is reasoning. Templates drop the reasoning of a finished turn,
+    so there the text leads the turn's answer.
+    """
+    arranged: list[Fields] = []
+    callers: list[Fields] = []  # the messages with calls in the present turn
+    for message in map(dict, messages):
+        if message.get("tool_calls"):
+            callers.append(message)
+        elif message["role"] != "tool":
+            remarks = _paragraphs(*map(_take_text, callers))
+            callers.clear()
+            if message["role"] == "assistant":
+                message["content"] = _paragraphs(remarks, message["content"])
+            elif remarks:
+                arranged.append({"role": "assistant", "content": remarks})
+        arranged.append(message)
+    for caller in callers:
+        caller["reasoning_content"] = _paragraphs(
+            caller.get("reasoning_content"), _take_text(caller)
+        )
+    return arranged
+
+
+def _take_text(message: Fields) -> str:
+    text: str = message["content"]
+    message["content"] = ""
+    return text
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def is_name(text: object) -> bool:

@@ -16,7 +16,7 @@ from localmla.chat.markups.base import (
     Markup,
     arguments_object,
     read_name,
-    with_text_as_reasoning,
+    without_text_beside_calls,
 )
 from localmla.chat.markups.pairs import literal_json, quoted
 from localmla.chat.scanner import BrokenMarkupError, Reading, Scanner, Sink
@@ -44,12 +44,11 @@ class Gemma(Markup):
         Without text it leaves the turn open, even if the user speaks next.
         """
         arranged: list[Fields] = []
-        for message in messages:
+        for message in without_text_beside_calls(messages):
             follows_result = arranged and arranged[-1]["role"] == "tool"
             if follows_result and message["role"] in ("user", "system"):
                 arranged.append({"role": "assistant", "content": ""})
-            has_calls = message.get("tool_calls")
-            arranged.append(with_text_as_reasoning(message) if has_calls else message)
+            arranged.append(message)
         return arranged
 
     def write_arguments(self, arguments: str) -> str:

@@ -1,6 +1,5 @@
 """Harmony, of gpt-oss: a header names its block's channel, and for a call the tool that gets it."""
 
-import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from localmla.chat.markups.base import (
     Fields,
     read_json_call,
     read_name,
-    with_text_as_reasoning,
+    without_text_beside_calls,
 )
 from localmla.chat.markups.blocks import BlockKind, BlockMarkup
 from localmla.chat.request import Schema
@@ -42,7 +41,7 @@ class Harmony(BlockMarkup):
 
     def template_messages(self, messages: list[Fields]) -> list[Fields]:
         """The template shows only a message's first call, and names every result after it."""
-        return list(_one_call_at_a_time(messages))
+        return list(_one_call_at_a_time(without_text_beside_calls(messages)))
 
     def read_header(self, scan: Scanner, takes_calls: bool) -> Reading[BlockKind]:
         if not (yield from scan.peek(_CHANNEL, " to=")):
@@ -88,16 +87,19 @@ def _printable(schema: Any) -> Any:
 
 
 def _one_call_at_a_time(messages: list[Fields]) -> Iterator[Fields]:
-    later_calls: list[Fields] = []
-    for message, before in zip(messages, itertools.chain([{}], messages), strict=False):
+    later_calls: list[Fields] = []  # as messages. Each waits for the result of the one before it
+    for message, after in zip(messages, [*messages[1:], {}], strict=True):
         if message["role"] == "tool":
-            if before.get("role") == "tool" and later_calls:
-                yield {"role": "assistant", "tool_calls": [later_calls.pop(0)]}
             # The template would quote a result as JSON, which the format itself does not.
             yield {**message, "content": Verbatim(message["content"])}
         elif calls := message.get("tool_calls"):
-            first, *later_calls = calls
-            fields = {**with_text_as_reasoning(message), "tool_calls": [first]}
-            yield {**fields, "thinking": fields["reasoning_content"]}
+            later_calls = [{"role": "assistant", "tool_calls": [call]} for call in calls[1:]]
+            thinking = message.get("reasoning_content", "")
+            yield {**message, "tool_calls": calls[:1], "thinking": thinking}
         else:
             yield message
+        if after.get("role") != "tool":  # these calls have no results
+            yield from later_calls
+            later_calls = []
+        elif message["role"] == "tool" and later_calls:
+            yield later_calls.pop(0)

@@ -1,6 +1,8 @@
 """The owner of the cache: it matches, allocates, commits, frees, saves and restores."""
 
+import weakref
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
@@ -44,11 +46,13 @@ class CacheManager:
         self._disk = disk
         self._free_slots = list(reversed(range(layout.max_sequences)))
         self.pages = Pool(layout.full_pages)
-        self.states = Pool(layout.state_slots, self._evict_snapshot)
+        # A cycle through the pools would keep the disk cache's tensors until a garbage collection.
+        evict = partial(CacheManager._evict_snapshot, weakref.proxy(self))
+        self.states = Pool(layout.state_slots, evict)
         for _ in (INITIAL_STATE, PADDING_STATE):  # the lowest two, which are never released
             self.states.take()
         self.windows = [
-            WindowGroup(window, Pool(pages, self._evict_snapshot))
+            WindowGroup(window, Pool(pages, evict))
             for window, pages in zip(layout.windows, layout.group_pages[1:], strict=True)
         ]
         self.snapshots = Snapshots(layout.snapshots > 0, self.states, self.windows)
