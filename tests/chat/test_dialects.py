@@ -243,3 +243,11 @@ def test_gemma_writes_null_as_python_does_and_a_cut_call_stays_cut():
     pieces = read(GEMMA, '<|tool_call>call:f{a:None,b:<|"|>unfini', 1000)
     arguments = "".join(piece.text for piece in pieces if isinstance(piece, Arguments))
     assert arguments == '{"a": null, "b": "unfini'
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_a_finished_turn_keeps_its_calls_and_the_text_before_them(processor, is_answered):
+    called = CALLED._replace(content="I will look.")
+    rest = [*results_for(called), ChatMessage("assistant", "It is cold.")] if is_answered else []
+    text = prompt_of(processor, USER, called, *rest, USER, tools=TOOLS, thinking=True)
+    assert "I will look." in text and in_order(text, "Oslo", "clock.now", USER.content)
