@@ -13,7 +13,9 @@ from localmla.engine.runner.input_batch import Rows
 from localmla.engine.runner.model import Activations
 from localmla.engine.scheduler.step import ScheduledTokens, Step
 
-_MOST_RECORDINGS = 4  # one for each size of step; each holds every layer's activations
+# There is a recording for each size of step, and each holds every layer's activations. So many stay
+# whatever their sizes, and more while they have so few rows: those of all steps of 1 to 8 tokens.
+_KEPT_RECORDINGS, _KEPT_ROWS = 4, 36
 # torch functions that neither read nor write a tensor's numbers. `__get__` is any property.
 _HARMLESS = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride"}
 _HARMLESS |= {"element_size", "empty", "empty_like", "new_empty"}
@@ -43,7 +45,7 @@ class CpuReplayExecutor:
         size = len(entries := step.entries)
         recorded = self._recorded.pop(size) if size in self._recorded else self._record(size)
         self._recorded[size] = recorded
-        if len(self._recorded) > _MOST_RECORDINGS:
+        while len(self._recorded) > _KEPT_RECORDINGS and sum(self._recorded) > _KEPT_ROWS:
             del self._recorded[next(iter(self._recorded))]
         self._eager.io.write(recorded.packed_rows, self._eager.inputs.pack(entries, size))
         recorded.recording.replay()
