@@ -13,6 +13,7 @@ from localmla.engine.cache.layout import CacheLayout
 from localmla.engine.engine import Engine
 from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request, Sampling
+from localmla.engine.speculation.costs import StepCosts
 from localmla.engine.speculation.drafters import LookupDrafter, MtpDrafter
 from localmla.engine.speculation.speculator import Speculator
 from localmla.engine.startup import disk_cache
@@ -31,11 +32,13 @@ def mix_everything(new_runner, window, seeds, scratch, monkeypatch, uses_mtp=Fal
     """
     alone = new_runner(Plan(CONTEXT, 1, 512, "float32", 0), False)
     cases = {seed: _random_requests(random.Random(seed), alone) for seed in seeds}
+    rivals = _rivals(alone)
     monkeypatch.setattr(manager, "SNAPSHOT_PERIOD", 128)
     monkeypatch.setattr(disk, "SHORTEST_TOKENS", 64)
     # A cache that is small enough for preemption would otherwise keep its windows whole.
     monkeypatch.setattr(CacheLayout, "windows", (window,) if window else ())
     monkeypatch.setattr(Stamp, "is_current", True)
+    monkeypatch.setattr(StepCosts, "relative", _steady_costs)
     seen = collections.Counter()
     for seed, case in cases.items():
         chance, stamp = random.Random(seed), Stamp(scratch, [("weights", seed, 0, 0, 0)])
@@ -50,12 +53,21 @@ def mix_everything(new_runner, window, seeds, scratch, monkeypatch, uses_mtp=Fal
                 sequences = _run(engine, [request for request, _ in requests], chance)
                 for sequence, (_, expected) in zip(sequences, requests, strict=True):
                     _check(list(engine.events(sequence)), expected, seen)
+                if life:
+                    replies = answers(engine, *(request for request, _ in rivals))
+                    for events, (_, expected) in zip(replies, rivals, strict=True):
+                        _check(events, expected, seen)
             finally:
                 engine.close()
             seen["preemptions"] += engine.load().preemptions
             seen["from the disk"] += sequences[0].cached_tokens
             seen["from memory"] += 0 if life else sum(s.cached_tokens for s in sequences)
     assert set(+seen) == _FEATURES, seen
+
+
+def _steady_costs(self, sequences, drafter, most):
+    """Measured costs would let the clock decide the drafts, and with them who is preempted."""
+    return [1 + 0.1 * drafts for drafts in range(most + 1)]
 
 
 def _random_requests(chance, alone):
@@ -71,6 +83,12 @@ def _random_requests(chance, alone):
         request = Request(prompt, chance.randint(5, 55), sampling, logprobs=1, branch_points=points)
         done.append((request, answers(Engine(alone), request)[0]))
     return done
+
+
+def _rivals(alone):
+    """Both prompts fit in the cache and both replies do not, so one is sure to be preempted."""
+    requests = [Request(TEXT[first : first + 120], 30, logprobs=1) for first in (1, 2)]
+    return [(request, answers(Engine(alone), request)[0]) for request in requests]
 
 
 def _random_plan(chance, uses_mtp):
