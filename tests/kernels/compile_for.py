@@ -39,6 +39,7 @@ from tests.support.shapes import GGUF_MIXES, SCHEMES, as_in_gguf, formats
 
 CPU = torch.device("cpu")
 LEFT_OUT = "gemm", "gemv", "mailbox", "moe", "paging", "router", "rowwise", "sampler"
+LEFT_OUT += "fused_moe.gates", "fused_moe.downs"
 
 
 class AttentionOnly(Device):

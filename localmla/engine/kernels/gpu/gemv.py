@@ -1,5 +1,8 @@
 """A matrix times a few tokens. Norm, rounding and residual are folded in."""
 
+from typing import Any
+
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -11,6 +14,31 @@ from localmla.engine.kernels.gpu.packed import packing_of, parts_of, prefetch_ro
 from localmla.engine.kernels.weights import Norm
 from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
+
+
+@triton.jit
+def multiply_band(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    matrix: tl.tuple,
+    skipped: tl.tensor,
+    first: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    W: tl.constexpr,
+    TILE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> Any:
+    """One program's outputs from `first` on, and each token's results for them.
+
+    Of the `OUTPUTS`, number 0 is the matrix's row `skipped`.
+    """
+    outputs = first + tl.arange(0, TILE.rows)
+    if TILE.prefetches:
+        prefetch_rows(matrix, skipped + first, tl.minimum(TILE.rows, OUTPUTS - first), W, EARLY)
+    rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
+    return outputs, multiply_rows(matrix, rows, x, norm, eps, W, TILE, EARLY, X_STRIDE)
 
 
 @kernel
@@ -31,15 +59,12 @@ def _gemv(
     EARLY: tl.constexpr,
 ) -> None:
     release_next(EARLY)
-    ROWS: tl.constexpr = TILE.rows
-    token, first, head = tl.program_id(0) * TILE.tokens, tl.program_id(1) * ROWS, tl.program_id(2)
-    skipped = (head + 1) * (W.rows // HEADS) - OUTPUTS
-    outputs = first + tl.arange(0, ROWS)
-    if TILE.prefetches:
-        prefetch_rows(matrix, skipped + first, tl.minimum(ROWS, OUTPUTS - first), W, EARLY)
-    rows = skipped + tl.minimum(outputs, OUTPUTS - 1)
+    token, head = tl.program_id(0) * TILE.tokens, tl.program_id(2)
+    skipped, first = (head + 1) * (W.rows // HEADS) - OUTPUTS, tl.program_id(1) * TILE.rows
     x += token * X_STRIDE + head * W.columns
-    results = multiply_rows(matrix, rows, x, norm, eps, W, TILE, EARLY, X_STRIDE)
+    outputs, results = multiply_band(
+        x, norm, eps, matrix, skipped, first, OUTPUTS, W, TILE, X_STRIDE, EARLY
+    )
     for t in tl.static_range(len(results)):
         places = out + ((token + t) * HEADS + head) * OUTPUTS + outputs
         if OUT_STRIDE > HEADS * OUTPUTS:  # `out` is some columns of a wider tensor

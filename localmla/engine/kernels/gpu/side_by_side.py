@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from localmla.engine.kernels.gpu import tiles
-from localmla.engine.kernels.gpu.chunks import multiply_rows
 from localmla.engine.kernels.gpu.common import kernel, power_of_two, release_next
 from localmla.engine.kernels.gpu.device import Device
-from localmla.engine.kernels.gpu.packed import Packing, packing_of, parts_of, prefetch_rows
+from localmla.engine.kernels.gpu.gemv import multiply_band
+from localmla.engine.kernels.gpu.packed import Packing, packing_of, parts_of
 from localmla.engine.kernels.weights import Norm
 from localmla.formats.matrix import Matrix
 from localmla.sizes import ceil_div
@@ -74,11 +74,9 @@ def _multiply_share(
     W: tl.constexpr = S.packing
     TILE: tl.constexpr = S.tile
     token, first = tl.program_id(0) * TILE.tokens, (tl.program_id(1) - S.first) * TILE.rows
-    if TILE.prefetches:
-        prefetch_rows(matrix, first, tl.minimum(TILE.rows, W.rows - first), W, EARLY)
-    outputs = first + tl.arange(0, TILE.rows)
-    rows, x = tl.minimum(outputs, W.rows - 1), x + token * S.x_stride
-    results = multiply_rows(matrix, rows, x, norm, eps, W, TILE, EARLY, S.x_stride)
+    outputs, results = multiply_band(
+        x + token * S.x_stride, norm, eps, matrix, 0, first, W.rows, W, TILE, S.x_stride, EARLY
+    )
     for t in tl.static_range(len(results)):
         tl.store(out + (token + t) * S.out_stride + outputs, results[t], outputs < W.rows)
 
