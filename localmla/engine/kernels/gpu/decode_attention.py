@@ -44,6 +44,72 @@ def _share_keys(
     return low, base, tl.maximum(tl.cdiv(position + 1 - base, splits * KEYS), 1) * KEYS
 
 
+@triton.jit
+def _load_query(starts: tl.tensor, real: tl.tensor, LATENT: tl.constexpr, C: tl.constexpr) -> Any:
+    """A latent query has a second part, which is rotated."""
+    columns = tl.arange(0, C.first_block)[None, :]
+    query = (tl.load(starts + columns, real[:, None] & (columns < C.first), 0.0),)
+    if LATENT:
+        turned = tl.arange(0, C.second_block)[None, :]
+        query += (tl.load(starts + C.first + turned, real[:, None] & (turned < C.second), 0.0),)
+    return query
+
+
+@triton.jit
+def _load_keys(
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    first_row: tl.tensor,
+    first_key: tl.tensor,
+    low: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> Any:
+    """Which keys of a tile are seen, its rows' two parts, and the scales of those."""
+    keys, rows = first_key + tl.arange(0, KEYS), first_row + tl.arange(0, KEYS)
+    seen = (keys < end) & (keys >= low)
+    # Triton puts a barrier behind the first part, which no later load can pass.
+    second, first = load_part(cache, rows, seen, C, 1), load_part(cache, rows, seen, C, 0)
+    first_scale, second_scale = tl.full((1, 1), 1.0, tl.float32), tl.full((1, 1), 1.0, tl.float32)
+    if cache_scales is not None:
+        first_scale = tl.load(cache_scales + rows * 2, seen, 0.0)[None, :]
+        second_scale = tl.load(cache_scales + rows * 2 + 1, seen, 0.0)[None, :]
+    return seen, first, second, first_scale, second_scale
+
+
+@triton.jit
+def _attend_tile(
+    softmax: tl.tuple,
+    query: tl.tuple,
+    tile: tl.tuple,
+    scale: tl.tensor,
+    biases: tl.tensor,
+    real: tl.tensor,
+    first_key: tl.tensor,
+    position: tl.tensor,
+    RING: tl.constexpr,
+) -> Any:
+    """Adds a tile of keys to a running softmax."""
+    LATENT: tl.constexpr = len(query) == 2
+    top, total, sums = softmax
+    seen, first, second, first_scale, second_scale = tile
+    KEYS: tl.constexpr = seen.shape[0]
+    scores = tl.dot(query[0], tl.trans(first)) * first_scale
+    if LATENT:
+        scores += tl.dot(query[1], tl.trans(second)) * second_scale
+    if biases is not None:
+        places = tl.multiple_of(first_key % RING, KEYS) + tl.arange(0, KEYS)
+        bias = tl.load(biases + places, real[:, None] & (first_key + KEYS > position - RING), 0.0)
+        scores += tl.where(first_key + tl.arange(0, KEYS)[None, :] > position - RING, bias, 0.0)
+    scores = tl.where(seen[None, :], scores * scale, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    fade, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+    total = total * fade + tl.sum(weights, 1)
+    weights = (weights * (first_scale if LATENT else second_scale)).to(tl.bfloat16)
+    return new_top, total, tl.dot(weights, first if LATENT else second, sums * fade[:, None])
+
+
 @kernel
 def _attend_split(
     queries: tl.tensor,
@@ -87,38 +153,25 @@ def _attend_split(
     prefetch(cache + first_row * C.width, tl.minimum(end - start, KEYS) * ROW_BYTES, EARLY)
     wait(EARLY)
 
-    columns = tl.arange(0, VALUES)[None, :]
     starts = queries + numbers[:, None] * (C.width if LATENT else C.first)
-    query = tl.load(starts + columns, real[:, None] & (columns < C.first), 0.0)
-    if LATENT:
-        turned = tl.arange(0, C.second_block)[None, :]
-        rope_query = tl.load(starts + C.first + turned, real[:, None] & (turned < C.second), 0.0)
+    if biases is not None:
+        biases += numbers[:, None] * RING
     top, total = tl.full((HEAD_BLOCK,), -1e30, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
-    sums = tl.zeros((HEAD_BLOCK, VALUES), tl.float32)
-    for first_key in range(start, end, KEYS):
-        keys = first_key + tl.arange(0, KEYS)
-        rows = row_of(pages, head, first_key, C) + tl.arange(0, KEYS)
-        seen = (keys < end) & (keys >= low)
-        first, second = load_part(cache, rows, seen, C, 0), load_part(cache, rows, seen, C, 1)
-        first_scale, second_scale = 1.0, 1.0
-        if cache_scales is not None:
-            first_scale = tl.load(cache_scales + rows * 2, seen, 0.0)[None, :]
-            second_scale = tl.load(cache_scales + rows * 2 + 1, seen, 0.0)[None, :]
-        scores = tl.dot(query, tl.trans(first)) * first_scale
-        if LATENT:
-            scores += tl.dot(rope_query, tl.trans(second)) * second_scale
-        if biases is not None:
-            places = tl.multiple_of(first_key % RING, KEYS) + tl.arange(0, KEYS)
-            near = real[:, None] & (first_key + KEYS > position - RING)
-            bias = tl.load(biases + numbers[:, None] * RING + places, near, 0.0)
-            scores += tl.where(keys[None, :] > position - RING, bias, 0.0)
-        scores = tl.where(seen[None, :], scores * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        fade, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-        weights = (weights * (first_scale if LATENT else second_scale)).to(tl.bfloat16)
-        sums = tl.dot(weights, first if LATENT else second, sums * fade[:, None])
+    softmax = top, total, tl.zeros((HEAD_BLOCK, VALUES), tl.float32)
+    # One tile is the usual share, and filling the loop's pipeline would take longer than it does.
+    if end - start <= KEYS:
+        query = _load_query(starts, real, LATENT, C)
+        tile = _load_keys(cache, cache_scales, first_row, start, low, end, C, KEYS)
+        softmax = _attend_tile(softmax, query, tile, scale, biases, real, start, position, RING)
+    else:
+        query = _load_query(starts, real, LATENT, C)
+        for key in range(start, end, KEYS):
+            row = row_of(pages, head, key, C)
+            tile = _load_keys(cache, cache_scales, row, key, low, end, C, KEYS)
+            softmax = _attend_tile(softmax, query, tile, scale, biases, real, key, position, RING)
+    top, total, sums = softmax
     results = numbers * tl.num_programs(1) + split
+    columns = tl.arange(0, VALUES)[None, :]
     inside = real[:, None] & (columns < C.first)
     tl.store(partials + results[:, None] * C.first + columns, sums / total[:, None], inside)
     tl.store(log_sums + results, top + tl.log2(total), real)
