@@ -111,7 +111,7 @@ def check_feed_forward(backend, tokens, *arguments, **fields):
 SOME_ELSEWHERE = [True, False, True, True, True, False, True]
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 21])
+@pytest.mark.parametrize("tokens", [1, 3, 4, 21])
 @pytest.mark.parametrize(
     ("dense", "experts"),
     [
@@ -147,7 +147,7 @@ def expert_biases(count, hidden, width, device):
     return ExpertBiases(gate_up, torch.randn(count, hidden, device=device) * 10)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 9])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 9])
 @pytest.mark.parametrize("dense", [(64, INT4), (96, INT8)], ids=["like an expert", "unlike"])
 def test_a_gate_on_the_shared_expert(backend, dense, tokens):
     experts, gate = ([True, False, True], 64, INT4), dense_gate(96, backend.device)

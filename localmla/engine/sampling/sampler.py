@@ -95,7 +95,7 @@ class Sampler:
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor) -> Tensor:
         tokens = self._kernels.sample(logits, params, slots, self.state)
         if self.runs_ahead:
-            self.last_sampled[slots] = tokens
+            self.last_sampled.scatter_(0, slots, tokens)
         return tokens
 
     def likeliest(self, logits: Tensor, slots_like: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from tests.support.ptx.numbers import TYPES, join, split, width_of
 
 _FIRST_PAGE = 4096
 _MEMORY = np.frombuffer((ctypes.c_uint8 * 2**48).from_address(_FIRST_PAGE), np.uint8)
-_IGNORED = re.compile(r"bar\.|griddepcontrol|fence|membar|cp\.async\.(bulk\.prefetch|commit|wait)")
+_IGNORED = re.compile(
+    r"bar\.|createpolicy|griddepcontrol|fence|membar|cp\.async\.(bulk\.prefetch|commit|wait)"
+)
 _CODEBOOK = re.compile(r"\.global [^;]*\.b32 (\w+)\[\] = \{(.*?)\};( mov[^,]*,) \1")
 _ENDED = 2**31
 

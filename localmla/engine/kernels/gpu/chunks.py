@@ -52,7 +52,8 @@ def _load_words(
     codes, scales, zeros, _ = matrix
     first_words = (codes + chunks * 4)[:, None] + rows * (W.row_bytes // 4)
     word_places = along_first_axis(first_words[:, :, None] + tl.arange(0, 4), 4)
-    words = tl.load(word_places, inside[:, None, None], 0)
+    # A weight is read once a step, and should not push code and activations out of the caches.
+    words = tl.load(word_places, inside[:, None, None], 0, eviction_policy="evict_first")
     groups, starts = chunks * W.chunk // W.group, groups_before(rows, W)
     factors = tl.load(along_first_axis((scales + groups)[:, None] + starts), inside[:, None], 0.0)
     if W.zeros:

@@ -3,7 +3,7 @@
 The sizes are the best of those tried on sm_90. A desktop card's follow from its shared memory.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import triton.language as tl
@@ -16,6 +16,7 @@ from localmla.sizes import KIB, ceil_div
 
 # Up to this many picks for the average expert, reading an expert again for each beats grouping.
 MOST_PICKS_EACH = 2
+GATE_REGISTERS = 128  # of a thread, so that a multiprocessor holds two programs of eight warps
 MOST_PREFETCHED_BYTES = 160 * KIB  # by one program: all that run at once must fit the L2 cache
 
 
@@ -56,13 +57,17 @@ class AttentionTile(NamedTuple):
     programs_per_multiprocessor: int = 1
 
 
-def gates(packing: Packing, dense: Packing) -> RowTile:
-    """The gate and up rows of one rounding group. A ggml type's chunk takes twice the registers."""
+def gates(packing: Packing, dense: Packing, tokens: int) -> tuple[RowTile, RowTile]:
+    """The gate and up rows of one rounding group: of the dense MLP, and of an expert.
+
+    A ggml type's chunk takes twice the registers. A third token's would spill.
+    """
     prefetches = _fits_l2(packing, 64) and _fits_l2(dense, 64)
-    if packing.block_bytes:
-        return RowTile(64, 16, 8, prefetches=prefetches)
-    ahead = 2 if packing.columns == 64 * packing.chunk else 1
-    return RowTile(64, 32, 8, ahead=ahead, prefetches=prefetches)
+    tile = RowTile(64, 16 if packing.block_bytes else 32, 8, prefetches=prefetches)
+    dense_tile = replace(tile, tokens=2 if tokens in (2, 4) and dense.rows else 1)
+    if not packing.block_bytes and packing.columns == 64 * packing.chunk:
+        tile = replace(tile, ahead=2, prefetches=False)  # a prefetch would hold up its own loads
+    return dense_tile, tile
 
 
 def _fits_l2(packing: Packing, rows: int) -> bool:
@@ -73,6 +78,8 @@ def gemv(device: Device, packing: Packing, outputs: int, tokens: int) -> RowTile
     row_chunks = packing.columns // packing.chunk
     chunks, rows = min(256, power_of_two(row_chunks, 2)), ceil_div(outputs, device.multiprocessors)
     if tokens in (2, 4) and rows >= 24:  # enough programs even if the tokens share their reads
+        if rows <= 32 and row_chunks == 128 and not packing.block_bytes:
+            return RowTile(32, 64, 8, tokens, ahead=2)  # all run at once, and load before they wait
         rows, chunks = 32, min(32, chunks)
     else:
         rows, tokens = min(16, power_of_two(rows)), 1
@@ -144,6 +151,8 @@ def _largest_gemm(device: Device, packing: Packing) -> GemmTile:
 def decode_attention(device: Device, group: int, value_block: int, row_width: int) -> AttentionTile:
     queries = max(16, min(power_of_two(group), 64, 16384 // value_block))
     # The page's number is a load too, so five stages give two buffers of keys.
+    if device.roomy and 128 < row_width <= 256:  # larger tiles leave later kernels too little L1
+        return AttentionTile(queries, 32, 4, 5, 3)
     if row_width <= 256:
         return AttentionTile(queries, 64, 4, 5, 2 if device.roomy else 1)
     if device.roomy:

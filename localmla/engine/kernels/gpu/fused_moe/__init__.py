@@ -69,10 +69,11 @@ def _launch_gates(
     groups = (dense_down.columns + top_k * expert_down.columns) // 32
     levels = x.new_empty(count, groups, room, dtype=torch.uint8)
     steps = x.new_empty(count, groups)
-    tile = tiles.gates((expert_mlp if top_k else dense_mlp).gate, dense_mlp.gate)
+    dense_tile, tile = tiles.gates((expert_mlp if top_k else dense_mlp).gate, dense_mlp.gate, count)
+    programs = count * groups - (count - count // dense_tile.tokens) * dense_down.columns // 32
     device.launch(
         open_gates,
-        (count, groups),
+        (programs,),
         x,
         gains,
         eps,
@@ -85,6 +86,7 @@ def _launch_gates(
         weights,
         levels,
         steps,
+        count,
         HIDDEN=hidden,
         DENSE=dense_mlp,
         EXPERT=expert_mlp,
@@ -92,8 +94,10 @@ def _launch_gates(
         TOP_K=top_k,
         ROOM=room,
         ACTIVATION=block.activation,
+        DENSE_TILE=dense_tile,
         TILE=tile,
         num_warps=tile.warps,
+        maxnreg=tiles.GATE_REGISTERS,
     )
     tile = tiles.downs(device, expert_down if top_k else dense_down, groups, count)
     expert_tiles = ceil_div(top_k * expert_down.columns, expert_down.chunk * tile.chunks)
