@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 LOCALMLA = [sys.executable, "-m", "localmla"]
+_JSON = {"Content-Type": "application/json"}
 
 
 @dataclass
@@ -36,11 +37,12 @@ class Client:
             yield connection
 
     def json(self, path: str, body: Any = None) -> Any:
-        with self.sent(path, body) as connection:
+        with self.sent(path, body, _JSON) as connection:
             return json.load(_checked(connection))
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
-        with self.sent(path, {**body, "stream": True}) as connection, _checked(connection) as lines:
+        body = {**body, "stream": True}
+        with self.sent(path, body, _JSON) as connection, _checked(connection) as lines:
             yield from (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
 
     def metrics(self) -> dict[str, float]:
