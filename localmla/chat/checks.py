@@ -11,12 +11,20 @@ from localmla.engine.request import check_whole
 from localmla.errors import InputError
 
 MAX_TOOLS = 512
+MAX_GIVEN_GRAMMAR_CHARACTERS = 2**16
 _CHARACTERS_PER_TOKEN = 4
 
 
 def check_request(request: GenerationRequest) -> None:
     if request.schema is not None:
         check_schema(request.schema, "The schema")
+    if request.brings_grammar:
+        _check_grammar(request)
+    if request.suffix is not None:
+        if not (isinstance(request.prompt, str) and isinstance(request.suffix, str)):
+            raise InputError("A suffix is text, and goes with a prompt of text. Send both so.")
+        if request.echo:
+            raise InputError("A prompt with a suffix cannot be echoed. Drop one.")
     if request.prompt is not None:
         if request.messages or request.tools or request.must_call or request.continues:
             raise InputError("A raw prompt takes no messages and no tools. Send one or the other.")
@@ -55,6 +63,22 @@ def check_unicode(text: str) -> None:
         text.encode()
     except UnicodeError:
         raise InputError("The request is not valid Unicode. Give it as UTF-8.") from None
+
+
+def _check_grammar(request: GenerationRequest) -> None:
+    given = [each for each in (request.regex, request.grammar, request.schema) if each is not None]
+    if len(given) > 1:
+        raise InputError("A reply follows one of a regex, a grammar and a schema. Send only one.")
+    if not isinstance(text := given[0], str) or len(text) > MAX_GIVEN_GRAMMAR_CHARACTERS:
+        raise InputError(
+            f"A regex or a grammar is text, of at most {MAX_GIVEN_GRAMMAR_CHARACTERS} characters."
+        )
+    check_unicode(text)
+    if request.offered_tools or (request.messages and request.is_continued):
+        raise InputError(
+            "A regex or a grammar holds for the whole answer, so it goes neither with tools nor "
+            "with a continued message. Drop one."
+        )
 
 
 def _check_tools(tools: Sequence[Tool]) -> None:

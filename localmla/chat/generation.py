@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from localmla.chat.infill import LineLimits
 from localmla.chat.loops import LoopDetector
 from localmla.chat.reply import Detokenizer, Outline, ReplyParser
 from localmla.chat.request import GenerationRequest
@@ -25,7 +26,7 @@ from localmla.engine.engine import Engine
 from localmla.engine.events import Event, Finished, FinishReason, Logprobs, PromptProgress, Token
 from localmla.engine.request import Request, Sampling
 from localmla.engine.scheduler import sequence as scheduling
-from localmla.errors import LocalmlaError
+from localmla.errors import LocalmlaError, refusing_because
 
 
 class Generation:
@@ -45,6 +46,8 @@ class Generation:
         self._request, self._tokenizer, self._hidden_tokens = request, tokenizer, hidden_tokens
         self._detokenizer, self._parser = Detokenizer(tokenizer), ReplyParser(outline)
         self._loop_detector = LoopDetector(tokenizer.decode)
+        limits = request.min_indent, request.time_limit_s
+        self._lines = None if limits == (0, None) else LineLimits(*limits)
         self._has_limit = engine_request.max_tokens is not None
         self._tokens = self._reasoning_tokens = 0
         self._finished: Finished | None = None
@@ -55,7 +58,8 @@ class Generation:
         if raw_prompt is not None and engine_request.logprobs is not None:
             # Those who score texts count on the end token's logprob, which only a `Token` brings.
             engine_request = replace(engine_request, stop_tokens=frozenset())
-        self.sequence = engine.submit(engine_request)
+        with refusing_because("a token id is out of range"):
+            self.sequence = engine.submit(engine_request)
         if raw_prompt is None or not self._request.echo:
             return [Accepted(len(tokens))]
         echo = raw_prompt if isinstance(raw_prompt, str) else self._tokenizer.decode(tokens)
@@ -110,6 +114,9 @@ class Generation:
             yield from self._add_token(event)
             if self._parser.stopped or event.token_id in self.engine_request.stop_tokens:
                 yield self._done(self._end_early(engine, "stop"))
+            elif self._lines and self._lines.is_over:
+                yield from self._parser.add("", last=True)
+                yield self._done(self._end_early(engine, "length"))
             elif self._loop_detector.add(event.token_id) and not self._has_limit:
                 yield from self._parser.add("", last=True)
                 yield self._done(replace(self._end_early(engine, "length"), looped=True))
@@ -124,7 +131,8 @@ class Generation:
         if token.token_id in self.engine_request.stop_tokens:
             yield from self._parser.add("", last=True)
         elif token.token_id not in self._hidden_tokens:
-            yield from self._parser.add(self._detokenizer.add(token.token_id))
+            text = self._detokenizer.add(token.token_id)
+            yield from self._parser.add(self._lines.add(text) if self._lines else text)
         self._tokens += 1
         self._reasoning_tokens += was_reasoning or self._parser.in_reasoning
 
@@ -139,7 +147,8 @@ class Generation:
         if parser.stop:
             finished = replace(finished, finish_reason="stop", looped=False)
         elif finished.finish_reason == "stop":
-            violations = parser.check(self._request.must_call)
+            with refusing_because("the reply broke a rule of its schema"):
+                violations = parser.check(self._request.must_call)
         self._finished, reason = finished, finished.finish_reason
         return Done(
             reason="tool_calls" if parser.calls and reason == "stop" else reason,

@@ -1,8 +1,10 @@
 """Which grammar a request's reply is held to, if any."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+from localmla.chat.constraints.given import given_grammar
 from localmla.chat.constraints.json_rules import JsonRules
 from localmla.chat.constraints.patterns import ANY_TEXT
 from localmla.chat.constraints.rules import GAP, Rules, UnenforceableError, any_of
@@ -15,6 +17,7 @@ from localmla.chat.matcher import (
     CallMatcher,
     LarkMatcher,
     ReasoningMatcher,
+    StrictMatcher,
     Vocabulary,
 )
 from localmla.chat.reply import Outline
@@ -35,6 +38,12 @@ class Grammars:
     def matcher(
         self, request: GenerationRequest, outline: Outline, may_reason: bool
     ) -> Matcher | None:
+        if request.brings_grammar:
+            try:
+                return self._given(given_grammar(request), outline, may_reason)
+            except UnenforceableError as error:
+                subject = "The grammar" if request.regex is None else "The regex"
+                raise _refusal(subject, error) from None
         schema = None if request.must_call else request.schema
         if schema is None and not outline.tools:
             return None
@@ -51,7 +60,8 @@ class Grammars:
 
         def build(tools: _Tools) -> Matcher:
             if isinstance(self._markup, BlockMarkup):
-                return self._blocks(self._markup, outline, tools, schema, request.must_call)
+                answer = None if schema is None else partial(_spaced_json, schema)
+                return self._blocks(self._markup, outline, tools, answer, request.must_call)
             if schema is None and not request.must_call:
                 return self._calls_in_text(outline, tools)
             return self._whole_reply(outline, tools, schema, may_reason)
@@ -65,6 +75,24 @@ class Grammars:
             return build(dict.fromkeys(tools, _objects(ANY_OBJECT)))
         except UnenforceableError as error:
             raise _refusal("The schema", error) from None
+
+    def _given(self, grammar: str, outline: Outline, may_reason: bool) -> Matcher:
+        """The answer follows a grammar in Lark. Reasoning before it is free."""
+        self._vocabulary.compiled(grammar)  # alone first, so that an error speaks of its own rules
+
+        def answer(rules: Rules) -> str:
+            return rules.rule(f"%lark {{\n{grammar}\n}}")
+
+        markup, rules = self._markup, Rules(self._controls)
+        if isinstance(markup, BlockMarkup):
+            return self._blocks(markup, outline, {}, answer, False, StrictMatcher)
+        if not may_reason:
+            return self._matching(rules, answer(rules), StrictMatcher)
+        reasoning = f"{_LEADER} {rules.literal(markup.thought[0])} {ANY_TEXT}"
+        head = self._matching(rules, any_of(answer(rules), reasoning), StrictMatcher)
+        later = self._matching(rules, f"{_LEADER} {answer(rules)}", StrictMatcher)
+        is_open = outline.start == "open"
+        return ReasoningMatcher(self._vocabulary, markup.thought, head if is_open else None, later)
 
     def _arguments(self, tool: Tool, is_certain: bool) -> Sequence[Object]:
         """The shapes that they may have. `is_certain`: whether this tool must be called."""
@@ -83,23 +111,23 @@ class Grammars:
         markup: BlockMarkup,
         outline: Outline,
         tools: _Tools,
-        schema: Schema | None,
+        answer: Callable[[Rules], str] | None,
         must_call: bool,
+        kind: type[LarkMatcher] = LarkMatcher,
     ) -> Matcher:
-        rules, is_answer_due = Rules(self._controls), must_call or schema is not None
+        rules, is_answer_due = Rules(self._controls), must_call or answer is not None
         choices = [markup.call_block_rule(rules, tools)] if tools else []
-        if schema is not None:
-            value = JsonRules(rules, keeps_order=True).rule(shaped(schema).value.shapes)
+        if answer is not None:
             header, end = markup.text_header_rule(rules, False), rules.literal(markup.block_end)
-            choices.append(f"{header} {_LEADER} {value} {_TRAILER} {end}?")
+            choices.append(f"{header} {answer(rules)} {end}?")
         elif not must_call:
             choices.append(markup.text_header_rule(rules, True))
         start = rules.literal(markup.block_start)
         any_block = any_of(*choices, rules.literal(markup.thought[0]))
         later = f"{start} {any_of(*choices)}" if is_answer_due else f"({start} {any_block})?"
-        first = None if outline.start == "text" else self._matching(rules, any_block)
+        first = None if outline.start == "text" else self._matching(rules, any_block, kind)
         return BlockMatcher(
-            self._vocabulary, markup, first, self._matching(rules, later), is_answer_due
+            self._vocabulary, markup, first, self._matching(rules, later, kind), is_answer_due
         )
 
     def _calls_in_text(self, outline: Outline, tools: _Tools) -> Matcher:
@@ -137,8 +165,15 @@ class Grammars:
         head = matching(*choices, reasoning) if outline.start == "open" else None
         return ReasoningMatcher(self._vocabulary, markup.thought, head, matching(*choices, *tagged))
 
-    def _matching(self, rules: Rules, start: str) -> LarkMatcher:
-        return LarkMatcher(self._vocabulary, self._vocabulary.compiled(rules.grammar(start)))
+    def _matching(
+        self, rules: Rules, start: str, kind: type[LarkMatcher] = LarkMatcher
+    ) -> LarkMatcher:
+        return kind(self._vocabulary, self._vocabulary.compiled(rules.grammar(start)))
+
+
+def _spaced_json(schema: Schema, rules: Rules) -> str:
+    value = JsonRules(rules, keeps_order=True).rule(shaped(schema).value.shapes)
+    return f"{_LEADER} {value} {_TRAILER}"
 
 
 def _objects(parameters: Schema) -> list[Object]:

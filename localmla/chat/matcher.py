@@ -19,7 +19,7 @@ from localmla.chat.constraints.rules import UnenforceableError
 from localmla.chat.encoder import Encoder
 from localmla.chat.markups.blocks import BlockMarkup
 from localmla.chat.reply import Finder
-from localmla.errors import ModelError
+from localmla.errors import InputError, ModelError
 
 _CACHED_GRAMMARS = 8  # an agent sends the same tools with every request
 # An object takes an item for each property that may come next, and one for each that has come.
@@ -120,6 +120,20 @@ class LarkMatcher:
 
     def _tokens(self, text: str) -> list[int]:
         return self._vocabulary.tokenizer.greedy_tokenize(text)
+
+
+class StrictMatcher(LarkMatcher):
+    """For a request's own grammar. No later check would find a lapse, so one ends the reply."""
+
+    def allowed(self) -> np.ndarray | None:
+        if (mask := super().allowed()) is None:
+            error = InputError(
+                "The regex or grammar cannot be followed any further: it is too complex, or has "
+                "led to where no text fits. Correct or simplify it."
+            )
+            error.reason = "its regex or grammar could not be followed"
+            raise error
+        return mask
 
 
 class CallMatcher:

@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from localmla.chat.defaults import choose_sampling
 from localmla.chat.encoder import Encoder
 from localmla.chat.generation import Generation
 from localmla.chat.grammar import Grammars
+from localmla.chat.infill import infill_ends, infill_prompt
 from localmla.chat.markups import choose_markup
 from localmla.chat.matcher import Vocabulary
 from localmla.chat.presets import Presets
@@ -27,7 +28,7 @@ from localmla.chat.stops import checked_stops
 from localmla.checkpoint.architecture import Architecture
 from localmla.engine.engine import Engine
 from localmla.engine.request import MAX_BIAS, GrammarMatcher, Request, Sampling, check_length
-from localmla.errors import InputError, LocalmlaError, ModelError
+from localmla.errors import InputError, LocalmlaError, ModelError, refusing_because
 
 _SLICE_CHARACTERS = 2**15
 _CUT_TOKENS = 64  # more than cutting a text in two adds to its count
@@ -36,6 +37,8 @@ _USUAL_CHARACTERS_PER_TOKEN = 6  # at most, so that a prompt that fits is seldom
 
 class ChatTemplateError(ModelError, InputError):
     """The template is missing or broken. The port blames the request, since raw prompts work."""
+
+    reason = "the model has no chat template that works"
 
 
 class ChatProcessor:
@@ -80,6 +83,16 @@ class ChatProcessor:
     def tokenize(self, request: GenerationRequest, bos: bool = True) -> list[int]:
         return self._tokens(request, self._text(request, self._architecture.max_context), bos)
 
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        size = self._architecture.vocabulary
+        with refusing_because("a token id is out of range"):
+            for token in tokens:
+                if type(token) is not int or not 0 <= token < size:
+                    raise InputError(
+                        f"{token!r:.40} is no token id. They run from 0 to {size - 1}."
+                    )
+        return self.encoder.tokenizer.decode(tokens)
+
     def prepare_for(self, engine: Engine, request: GenerationRequest) -> Generation:
         """Reads only what never changes in the engine, so any thread may call it."""
         generation = self.prepare(request, engine.plan.context)
@@ -96,18 +109,20 @@ class ChatProcessor:
         """`context` is the engine's, or the model's longest while no engine has chosen one."""
         context = context or self._architecture.max_context
         request = self._presets.limits(request)
-        stops = checked_stops(request.stop)
-        engine_request = Request(
-            (),
-            _engine_limit(request.max_tokens),
-            self._sampling(request.sampling),
-            self.end_tokens,
-            keep_routing=request.keep_routing,
-            logprobs=request.logprobs,
-            scores_prompt=request.echo and request.logprobs is not None,
-            logit_bias=request.logit_bias,
-            chat_id=request.chat_id,
-        )
+        gap_ends = set() if request.suffix is None else infill_ends(self.encoder.controls)
+        with refusing_because("a sampling setting, a limit or a stop string is out of range"):
+            stops = checked_stops(request.stop)
+            engine_request = Request(
+                (),
+                _engine_limit(request.max_tokens),
+                self._sampling(request.sampling),
+                self.end_tokens | gap_ends,
+                keep_routing=request.keep_routing,
+                logprobs=request.logprobs,
+                scores_prompt=request.echo and request.logprobs is not None,
+                logit_bias=request.logit_bias,
+                chat_id=request.chat_id,
+            )
         self._refuse_if_far_too_long(request, text := self._text(request, context), context)
         prompt = self._tokens(request, text)
         self._check_length(len(prompt), context)
@@ -153,18 +168,22 @@ class ChatProcessor:
 
     def _text(self, request: GenerationRequest, context: int) -> str:
         """The prompt's text, which is empty if the prompt is given as token ids."""
-        check_request(request)
+        with refusing_because("its prompt, tools or format are not valid, or do not go together"):
+            check_request(request)
         request = self._presets.conversation(request)
         check_size(request.characters, context)
         if (prompt := request.prompt) is None:
-            prompt = self._renderer_for(request).render(request)
+            with refusing_because("the chat template does not take its messages"):
+                prompt = self._renderer_for(request).render(request)
+        elif request.suffix is not None:
+            prompt = infill_prompt(request, self.encoder.controls, self.encoder.strict_guard)
         text = prompt if isinstance(prompt, str) else ""
         check_size(len(text), context)
         check_unicode(text)
         return text
 
     def _tokens(self, request: GenerationRequest, text: str, bos: bool = True) -> list[int]:
-        if request.prompt is None:
+        if request.prompt is None or request.suffix is not None:
             return self.encoder.encode(text)
         if not isinstance(request.prompt, str):
             return list(request.prompt)
@@ -191,6 +210,7 @@ class ChatProcessor:
             check_length(count, context, self._architecture.max_context)
         except InputError as error:
             if count <= context:  # it is empty
+                error.reason = "the prompt is empty"
                 raise
             raise PromptTooLongError(str(error), count, context) from None
 
@@ -217,11 +237,12 @@ class ChatProcessor:
     def _grammar(
         self, request: GenerationRequest, outline: Outline, text: str
     ) -> GrammarMatcher | None:
-        if request.schema is None and not outline.tools:
+        if request.schema is None and not (outline.tools or request.brings_grammar):
             return None
         markup = outline.markup or choose_markup("")
         grammars = Grammars(self.encoder, self._vocabulary, markup)
-        return grammars.matcher(request, outline, _may_reason(request, outline, text))
+        with refusing_because("its schema, regex or grammar cannot be enforced"):
+            return grammars.matcher(request, outline, _may_reason(request, outline, text))
 
     def _with_budget(
         self,

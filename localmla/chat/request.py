@@ -35,18 +35,30 @@ class ChatMessage(NamedTuple):
     name: str = ""  # of the speaker; in a tool's message, of the tool
 
 
+class Snippet(NamedTuple):
+    """A part of another file, which helps to fill a gap."""
+
+    name: str
+    text: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     messages: Sequence[ChatMessage] = ()
     continues: bool = False  # whether the reply goes on from the last message, an assistant's
     # In place of messages. No template is applied, control tokens count, and the reply is all text.
     prompt: str | Sequence[int] | None = None
+    # With it, the reply fills the gap between `prompt` and this, and control tokens stay text.
+    suffix: str | None = None
+    snippets: Sequence[Snippet] = ()  # beside a `suffix`
 
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None  # the name of the one tool to call, whatever `tool_choice` is
     parallel_calls: bool = True
     schema: Schema | None = None  # of the answer
+    regex: str | None = None  # that the whole answer matches
+    grammar: str | None = None  # of the answer, in GBNF or Lark
 
     thinking: bool | None = None  # None leaves it to the template
     effort: str | None = None  # one of `EFFORTS`. Unless `thinking` is given, it sets that too
@@ -55,6 +67,8 @@ class GenerationRequest:
 
     max_tokens: int | None = None  # clamped to the room; 0 only reads the prompt
     stop: Sequence[str] = ()
+    min_indent: int = 0  # the reply ends before a line that has less white space at its start
+    time_limit_s: float | None = None  # so long after its first token, it ends with its line
     sampling: Mapping[str, Any] = field(default_factory=dict)  # `Sampling`'s fields, or None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives come with each token's own
@@ -68,7 +82,12 @@ class GenerationRequest:
         """Of the prompt or messages, without reasoning, which most templates leave out."""
         texts = [message.content for message in self.messages]
         texts += [call.arguments for message in self.messages for call in message.calls]
+        texts += [self.suffix or "", *(text for snippet in self.snippets for text in snippet)]
         return len(self.prompt or "") + sum(map(len, texts))
+
+    @property
+    def brings_grammar(self) -> bool:
+        return self.regex is not None or self.grammar is not None
 
     @property
     def offered_tools(self) -> Sequence[Tool]:

@@ -77,6 +77,16 @@ class Done:
     looped: bool = False  # whether it was cut for repeating itself; `reason` is then "length"
     schema_violations: Sequence[str] = ()  # of calls that are passed on all the same
 
+    @property
+    def prefill_s(self) -> float:
+        computed = self.prompt_tokens - self.cached_tokens
+        return computed / self.prefill_tps if self.prefill_tps else 0.0
+
+    @property
+    def decode_s(self) -> float:
+        """With a step's time for the first token too, so that it agrees with `decode_tps`."""
+        return self.completion_tokens / self.decode_tps if self.decode_tps else 0.0
+
 
 Piece = Text | Reasoning | CallStart | Arguments
 Update = Accepted | Progress | Scores | Piece | Done
