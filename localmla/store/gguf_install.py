@@ -68,7 +68,7 @@ def install_files(
         with reporter.task("Installing", sum(sizes.values())) as advance:
             for name, file in files.items():
                 known = manifest.sha256.get(name) or file.origin.checksum(file.name)
-                _bring(file, partial / name)
+                bring(file, partial / name)
                 checksums[name] = known or sha256(partial / name)
                 advance(sizes[name])
         dataclasses.replace(manifest, sha256=checksums).write(partial)
@@ -81,7 +81,7 @@ def add_tag(folder: Path, manifest: Manifest, tag: str) -> None:
         dataclasses.replace(manifest, gguf=gguf).write(folder)
 
 
-def _bring(file: File, target: Path) -> None:
+def bring(file: File, target: Path) -> None:
     source = file.origin.fetch(file.name)
     if not file.origin.is_download(file.name):
         shutil.copyfile(source, target)

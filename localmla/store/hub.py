@@ -53,7 +53,9 @@ class Repository:
     def _listing(self, revisions: Iterable[str]) -> tuple[str, set[str]]:
         if hub.constants.HF_HUB_OFFLINE:
             cached = Path(hub.hf_hub_download(self.name, "config.json")).parent
-            return cached.name, {path.name for path in cached.iterdir()}
+            return cached.name, {
+                p.relative_to(cached).as_posix() for p in cached.rglob("*") if p.is_file()
+            }
         api, info = hub.HfApi(), None
         timeout_s = min(hub.constants.HF_HUB_ETAG_TIMEOUT, LONGEST_LISTING_S)
         for revision in revisions:

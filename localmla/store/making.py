@@ -25,8 +25,10 @@ from localmla.formats.format import Format
 from localmla.quant.job import Feed, Source, Wanted
 from localmla.quant.staging import partial_of
 from localmla.reporting import Reporter
+from localmla.retrieval.extra import missing_extra
+from localmla.retrieval.layout import RetrievalKind, kind_among
 from localmla.sizes import show_file_size
-from localmla.store import gguf_install, shared
+from localmla.store import gguf_install, retrievers, shared
 from localmla.store.home import Slot
 from localmla.store.names import resolve_source
 from localmla.store.origin import Origin, installed_gguf, refuse_lfs_pointers_in
@@ -88,6 +90,8 @@ class _Making:
 
     def run(self) -> Path:
         wanted, origin = self.order.wanted, self._open(self.order.source)
+        if origin.kind == "model" and (kind := kind_among(origin.present, origin.fetch)):
+            return self._install_retriever(origin, kind)
         if origin.kind == "model" and MANIFEST in origin.present and not self.order.base:
             manifest = shared.manifest_of(origin.fetch(MANIFEST).parent)
             if wanted.is_default or wanted.is_met_by(manifest):
@@ -288,6 +292,27 @@ class _Making:
         source = self.order.source
         if isinstance(source, Slot) and source.names_gguf and source.scheme:
             gguf_install.add_tag(out, shared.manifest_of(out), source.scheme)
+        return out
+
+    def _install_retriever(self, origin: Origin, kind: RetrievalKind) -> Path:
+        order = self.order
+        if not order.wanted.is_default or order.base or order.converts or order.keep_source:
+            raise InputError(
+                f"{self._title} is no chat model: the {kind} is installed as it is. Use `localmla "
+                "pull` with no flag but --name."
+            )
+        snapshot = self.snapshots.get(origin)
+        names = retrievers.files_to_install(origin, snapshot is not None)
+        out, download = self.destination(kind, None), origin.missing_bytes(names)
+        size = sum(map(origin.size_of, names))
+        copied = sum(origin.size_of(name) for name in names if not origin.is_download(name))
+        check_space((origin.folder if download else out, download), (out, copied))
+        if snapshot:
+            self.approve(Cost(self._title, download, size))
+        hub = snapshot.hub if snapshot else None
+        retrievers.install_files(origin, hub, names, kind, out, self.reporter)
+        if advice := missing_extra():
+            self.reporter.notice(advice)
         return out
 
     def _fetch_unchanged(self, origin: Origin, files: list[gguf_install.File], out: Path) -> None:

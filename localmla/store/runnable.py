@@ -11,6 +11,7 @@ from localmla.checkpoint.manifest import MANIFEST, read_manifest
 from localmla.checkpoint.sources import kind_of
 from localmla.errors import InputError, ModelError
 from localmla.reporting import Reporter
+from localmla.retrieval.layout import RetrievalKind, retrieval_kind
 from localmla.store.apps.held import Held
 from localmla.store.origin import installed_gguf, refuse_lfs_pointers_in
 
@@ -42,9 +43,18 @@ class Runnable:
             raise InputError(NO_BASE)
         return Runnable(self.path, base or self.base, self.held)
 
+    @property
+    def retrieval_kind(self) -> RetrievalKind | None:
+        return retrieval_kind(self.path)
+
+    def refuse_retriever(self) -> None:
+        if kind := self.retrieval_kind:
+            raise no_chat_model(kind)
+
     def open(self, reporter: Reporter) -> "Checkpoint":
         from localmla.checkpoint.opening import open_source
 
+        self.refuse_retriever()
         if self.held:
             reporter.notice(self.held.notice)
         return open_source(self.path, self.base)
@@ -54,8 +64,17 @@ class Runnable:
     ) -> "ChatProcessor":
         from localmla.chat.processor import ChatProcessor
 
+        self.refuse_retriever()
         presets = self.held.presets if self.held else None
         return ChatProcessor(self.base or self.path, architecture, sampling, presets)
+
+
+def no_chat_model(kind: RetrievalKind) -> ModelError:
+    what, route = ("an embedder", "embeddings") if kind == "embedder" else ("a reranker", "rerank")
+    return ModelError(
+        f"This model is {what}, and writes no text. Use it through /v1/{route} of `localmla "
+        "serve`, or name a chat model (see `localmla list`)."
+    )
 
 
 def model_path(path: Path) -> Path:

@@ -20,6 +20,7 @@ from localmla.formats.format import Format
 from localmla.quant.job import Wanted
 from localmla.quant.recipe import Recipe
 from localmla.reporting import Reporter
+from localmla.retrieval.layout import kind_among
 from localmla.store.apps.held import Held
 from localmla.store.bases import base_folder
 from localmla.store.home import Slot
@@ -28,7 +29,7 @@ from localmla.store.making import Order
 from localmla.store.names import Model, resolve
 from localmla.store.origin import Origin
 from localmla.store.ready_quantized import kept_formats
-from localmla.store.runnable import NO_BASE, Runnable
+from localmla.store.runnable import NO_BASE, Runnable, no_chat_model
 
 
 class Shape(NamedTuple):
@@ -59,7 +60,16 @@ def shape_of(model: Model, recipe: Recipe, reporter: Reporter, base: Model | Non
             return _of_gguf(look.origin, recipe, lent or look.base)
         if lent:
             raise InputError(NO_BASE)
+        if kind := kind_among(look.origin.present, look.origin.fetch):
+            raise no_chat_model(kind)
         return _of_folder(look, recipe)
+
+
+def shape_on_disk(model: Runnable) -> Shape:
+    """Of a chat model, as it would be loaded."""
+    if not model.path.is_dir():
+        return _of_gguf(Origin(model.path), Recipe(), model.base)
+    return _of_folder(_Look(Origin(model.path), lambda: open_tensors(model.path)), Recipe())
 
 
 def largest_file(model: Model) -> Path | None:

@@ -20,6 +20,7 @@ from localmla.worker.link import Link
 _SWITCH_INTERVAL_S = 1e-4
 # llguidance follows a schema's references by recursion, and overflows the usual 8 MiB.
 _STACK_BYTES = 2**28
+_Inbox = SimpleQueue[tuple[int, object]]
 
 
 class _ParentReporter(Reporter):
@@ -49,13 +50,37 @@ def run() -> NoReturn:
 def _serve() -> None:
     # A service manager signals every process. The parent decides when this one ends.
     ignore_stop_signals()
-    inbox: SimpleQueue[tuple[int, object]] = SimpleQueue()
+    inbox: _Inbox = SimpleQueue()
     # It listens before torch is imported, which takes seconds, and ends when the parent does.
     link = Link(Connection(os.dup(0)), inbox.put, lambda: os._exit(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a compiler that we start must not hold it open
     number, start = inbox.get()
     assert isinstance(start, wire.Start)
 
+    serve = _serve_retriever if start.retrieves else _serve_chat_model
+    serve(start, number, link, inbox)
+
+
+def _serve_retriever(start: wire.Start, number: int, link: Link, inbox: _Inbox) -> None:
+    os.environ["HF_HUB_OFFLINE"] = "1"  # whatever a model's files ask for
+    try:
+        with head_start("cpu"):
+            import torch
+
+            from localmla.platform.cpu import default_threads
+            from localmla.retrieval.retriever import Retriever
+            from localmla.worker.retrieval_loop import serve_retrieval
+
+            torch.set_num_threads(start.options.threads or default_threads(beside_gpu=False))
+            retriever = Retriever(start.model.path)
+    except LocalmlaError as error:
+        link.send([(number, error)])
+        return
+    link.send([(number, wire.Ready(retriever.context, "sentence-transformers, on the CPU"))])
+    serve_retrieval(retriever, link, inbox)
+
+
+def _serve_chat_model(start: wire.Start, number: int, link: Link, inbox: _Inbox) -> None:
     model, reporter = start.model, _ParentReporter(link, number)
     try:
         with head_start(start.options.device):
@@ -73,5 +98,8 @@ def _serve() -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     threading.stack_size(_STACK_BYTES)
     with contextlib.closing(engine):
-        link.send([(number, wire.Ready(engine.plan.context, engine.runner.model.kernels.name))])
+        plan, kernels = engine.plan, engine.runner.model.kernels.name
+        is_all_in_vram = plan.uses_gpu and not (plan.ram_experts or plan.has_ram_matrices)
+        memory = plan.ram_bytes, plan.vram_bytes, is_all_in_vram
+        link.send([(number, wire.Ready(plan.context, kernels, *memory))])
         Loop(processor, engine, link, inbox).run()

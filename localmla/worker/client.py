@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, Self
 
+import psutil
+
 from localmla.chat.request import GenerationRequest
 from localmla.chat.updates import Done, Update
 from localmla.engine.options import Options
@@ -19,6 +21,7 @@ from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError, LocalmlaError
 from localmla.platform.processes import ending_signal, was_killed
 from localmla.reporting import Reporter
+from localmla.retrieval.request import RetrievalRequest, Retrieved
 from localmla.store.runnable import Runnable
 from localmla.worker import wire
 from localmla.worker.link import Link
@@ -59,7 +62,9 @@ class Worker:
         self._listener = asyncio.create_task(self._await_end(ended))
 
     @classmethod
-    async def start(cls, model: Runnable, options: Options, reporter: Reporter) -> Self:
+    async def start(
+        cls, model: Runnable, options: Options, reporter: Reporter, retrieves: bool = False
+    ) -> Self:
         """Returns once the model is loaded. Cancelling it ends the child."""
         ours, theirs = Pipe()
         with theirs, contextlib.ExitStack() as undo:
@@ -75,7 +80,7 @@ class Worker:
             undo.pop_all()
         worker = cls(process, ours, reporter)
         try:
-            worker.ready = await worker._load(wire.Start(model, options))
+            worker.ready = await worker._load(wire.Start(model, options, retrieves))
         except BaseException:
             await worker.close(patience_s=0)
             raise
@@ -88,6 +93,13 @@ class Worker:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def resident_bytes(self) -> int:
+        """The RAM that it holds now."""
+        with contextlib.suppress(psutil.Error):
+            return int(psutil.Process(self.pid).memory_info().rss)
+        return 0
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Update, None]:
         """`Accepted` to `Done`. Closing the generator, or cancelling its reader, stops the work."""
@@ -121,6 +133,17 @@ class Worker:
         with self._exchange(wire.CountTokens(request)) as answers:
             count: wire.TokenCount = await _next(answers)
             return count.tokens
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        with self._exchange(wire.Detokenize(tokens)) as answers:
+            detokenized: wire.Detokenized = await _next(answers)
+            return detokenized.text
+
+    async def retrieve(self, request: RetrievalRequest) -> Retrieved:
+        """All that a worker does which was started with `retrieves`."""
+        with self._exchange(wire.Retrieve(request)) as answers:
+            retrieved: Retrieved = await _next(answers)
+            return retrieved
 
     async def figures(self) -> wire.Figures:
         """The engine's load and memory, read between two steps."""

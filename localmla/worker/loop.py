@@ -1,7 +1,6 @@
 """The child's main thread: it steps the engine, and leaves slow preparation to other threads."""
 
 import time
-import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -20,8 +19,8 @@ from localmla.worker.link import Link
 _BATCH_S = 0.01  # between sends: too short to see, and a GPU's tokens then go several at a time
 _PREPARERS = 4  # so that a short request need not wait for a large grammar
 _LONG = 2**18  # characters; longer requests are prepared one at a time, to bound their memory
-_Slow = wire.Submit | wire.Tokenize | wire.CountTokens | wire.Describe
-_Prepared = Generation | wire.Tokens | wire.TokenCount | wire.Defaults
+_Slow = wire.Submit | wire.Tokenize | wire.CountTokens | wire.Detokenize | wire.Describe
+_Prepared = Generation | wire.Tokens | wire.TokenCount | wire.Detokenized | wire.Defaults
 
 
 class Loop:
@@ -76,7 +75,10 @@ class Loop:
             self._begin(number, prepared.result())
 
     def _start_preparing(self, number: int, command: _Slow) -> None:
-        is_long = not isinstance(command, wire.Describe) and command.request.characters > _LONG
+        if isinstance(command, wire.Detokenize):
+            is_long = len(command.tokens) > _LONG
+        else:
+            is_long = not isinstance(command, wire.Describe) and command.request.characters > _LONG
         self._should_trim |= is_long
         preparers = self._long_preparer if is_long else self._preparers
         self._preparing[number] = future = preparers.submit(self._prepare, command)
@@ -87,6 +89,8 @@ class Loop:
             return wire.Tokens(self._processor.tokenize(command.request, command.bos))
         if isinstance(command, wire.CountTokens):
             return wire.TokenCount(len(self._processor.tokenize(command.request)))
+        if isinstance(command, wire.Detokenize):
+            return wire.Detokenized(self._processor.detokenize(command.tokens))
         if isinstance(command, wire.Describe):
             processor = self._processor
             return wire.Defaults(
@@ -139,12 +143,9 @@ class Loop:
             )
 
     def _fail(self, number: int, error: Exception) -> None:
-        if not isinstance(error, LocalmlaError):
-            traceback.print_exception(error)
-            error = LocalmlaError(f"A bug in localmla ended this request: {type(error).__name__}.")
         self._flush()
         self._drop(number)
-        self._link.send([(number, error)])
+        self._link.send([(number, wire.as_answer(error))])
 
     def _drop(self, number: int) -> None:
         self._unsent.pop(number, None)

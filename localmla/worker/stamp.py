@@ -19,6 +19,10 @@ def stamp_of(model: Runnable) -> Stamp:
     return frozenset((name, s.st_ino, s.st_size, s.st_ctime_ns) for name, s in files.items())
 
 
+def bytes_of(stamp: Stamp) -> int:
+    return sum(size for _, _, size, _ in stamp)
+
+
 def _files_of(place: Path) -> list[Path]:
     if place.is_dir():
         return [path for path in place.iterdir() if path.suffix in _MODEL_SUFFIXES]

@@ -1,5 +1,6 @@
 """What a worker and its parent say to each other."""
 
+import traceback
 from typing import TYPE_CHECKING, NamedTuple
 
 from localmla.chat.request import GenerationRequest
@@ -7,6 +8,7 @@ from localmla.chat.updates import Update
 from localmla.engine.options import Options
 from localmla.engine.request import Sampling
 from localmla.errors import LocalmlaError
+from localmla.retrieval.request import RetrievalRequest, Retrieved
 from localmla.store.runnable import Runnable
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 class Start(NamedTuple):
     model: Runnable
     options: Options
+    retrieves: bool = False  # whether it is to be an embedder or a reranker, or else a chat model
 
 
 class Submit(NamedTuple):
@@ -32,6 +35,18 @@ class CountTokens(NamedTuple):
     """Asks for `TokenCount`."""
 
     request: GenerationRequest
+
+
+class Detokenize(NamedTuple):
+    """Asks for `Detokenized`."""
+
+    tokens: list[int]
+
+
+class Retrieve(NamedTuple):
+    """Asks for `Retrieved`. An embedder or a reranker takes no other work."""
+
+    request: RetrievalRequest
 
 
 class Retune(NamedTuple):
@@ -73,6 +88,9 @@ class Advanced(NamedTuple):
 class Ready(NamedTuple):
     context: int
     kernels: str
+    ram_bytes: int = 0  # that the plan counts on, with a full cache
+    vram_bytes: int = 0
+    is_all_in_vram: bool = False
 
 
 class Defaults(NamedTuple):
@@ -83,6 +101,10 @@ class Defaults(NamedTuple):
 
 class Tokens(NamedTuple):
     ids: list[int]
+
+
+class Detokenized(NamedTuple):
+    text: str
 
 
 class TokenCount(NamedTuple):
@@ -96,7 +118,19 @@ class Figures(NamedTuple):
     vram_bytes: int  # that torch holds
 
 
-Command = Start | Submit | Tokenize | CountTokens | Retune | Describe | Measure | Cancel | Stop
+Command = (
+    Start
+    | Submit
+    | Tokenize
+    | CountTokens
+    | Detokenize
+    | Retrieve
+    | Retune
+    | Describe
+    | Measure
+    | Cancel
+    | Stop
+)
 Answer = (
     Notice
     | Task
@@ -105,9 +139,19 @@ Answer = (
     | Defaults
     | Tokens
     | TokenCount
+    | Detokenized
+    | Retrieved
     | Figures
     | Update
     | LocalmlaError
 )
 # A command goes down with a number, and a batch of answers comes up, each with its command's.
 Batch = list[tuple[int, Answer]]
+
+
+def as_answer(error: Exception) -> LocalmlaError:
+    """A bug's traceback goes to the log, and only its name to the caller."""
+    if isinstance(error, LocalmlaError):
+        return error
+    traceback.print_exception(error)
+    return LocalmlaError(f"A bug in localmla ended this request: {type(error).__name__}.")
