@@ -27,7 +27,7 @@ def fuzz(model: str, scratch: Path) -> None:
     """The second pass draws only valid requests, more of which reach the model."""
     from localmla.server.app import make_app
 
-    schema = make_app(None, None, None).openapi()
+    schema = make_app(None).openapi()
     for shape in schema["components"]["schemas"].values():
         fields = shape.get("properties", {})
         name = "max_output_tokens" if "max_output_tokens" in fields else "max_tokens"

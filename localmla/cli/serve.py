@@ -1,6 +1,5 @@
-"""`serve`: a local port for OpenAI's and Anthropic's clients."""
+"""`serve`: a local port for the clients of OpenAI, Anthropic and Ollama."""
 
-import dataclasses
 import functools
 from typing import Annotated
 
@@ -11,7 +10,6 @@ from localmla.cli.completion import any_model
 from localmla.cli.handover import hand_over
 from localmla.cli.settings import NO_SAMPLING_FLAGS, Settings
 from localmla.engine.options import Options
-from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError
 from localmla.sizes import parse_seconds
 from localmla.store.install import runnable
@@ -20,7 +18,6 @@ from localmla.tui.terminal import Terminal
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 5652  # LMLA on a keypad
-CPU_SEQUENCES, GPU_SEQUENCES = 8, 16
 
 
 def serve(
@@ -70,7 +67,7 @@ def serve(
     ] = None,
     yes: common.Yes = False,
 ) -> None:
-    """Serve the OpenAI and Anthropic APIs on a local port."""
+    """Serve the OpenAI, Anthropic and Ollama APIs on a local port."""
     import asyncio
 
     from localmla.server.access import Access
@@ -97,18 +94,15 @@ def serve(
         raise InputError("localmla runs on one GPU. For more, add --engine vllm or sglang.")
 
     async def run(names: Names) -> None:
+        from localmla.server.placing import Placer
         from localmla.server.pool import Pool
         from localmla.server.service import Service
-        from localmla.worker import Worker
 
-        async def start_worker(source: Runnable) -> Worker:
-            options = options_for(source.held or source.path)
-            budget = await asyncio.to_thread(Budget.of, Options(options.device))
-            sequences = GPU_SEQUENCES if budget.vram_bytes else CPU_SEQUENCES
-            options = dataclasses.replace(options, max_sequences=sequences, shares_context=True)
-            return await Worker.start(source, options, terminal)
+        def options_of(source: Runnable | None) -> Options:
+            return options_for((source.held or source.path) if source else None)
 
-        service = Service(names, Pool(start_worker, idle_unload_s, terminal), access, terminal)
+        pool = Pool(Placer(options_of, names.default, terminal), idle_unload_s, terminal)
+        service = Service(names, pool, access, terminal)
         service.stop_on_signals()
         await service.run_on(listener)
 

@@ -44,6 +44,7 @@ class Access:
                 403,
                 f"Pages from {origin[:200]!r} may not use this server. To let them, name that "
                 "origin in --allow-origin.",
+                reason=f"the origin {origin[:200]!r} is not in --allow-origin",
             )
 
     def check_caller(self, request: Request) -> None:
@@ -55,6 +56,7 @@ class Access:
                 403,
                 f"The host {name!r} is not this server's. Send a valid API key (--api-key), or "
                 "name that host in --allow-host.",
+                reason=f"the host {name!r} is not in --allow-host",
             )
         if self.key and request.scope["path"] != "/health":
             raise ApiError(
@@ -62,6 +64,7 @@ class Access:
                 "The API key is missing or wrong. Send the one from --api-key, as "
                 "`Authorization: Bearer KEY` or `x-api-key: KEY`.",
                 code="invalid_api_key",
+                reason="the API key is missing or wrong",
             )
 
     def _allows_origin(self, origin: str) -> bool:

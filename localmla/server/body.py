@@ -70,11 +70,13 @@ async def _read(request: Request) -> bytes:
         413,
         f"The request is over {MAX_BODY_BYTES // 2**20} MiB, or {MAX_SENT_BYTES // 2**20} MiB "
         "with its images. Send less.",
+        reason="its body is too large",
     )
     if int(request.headers.get("content-length", 0)) > MAX_SENT_BYTES:
         raise too_large
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise ApiError(415, f"The request is encoded as {encoding[:40]!r}. Send it uncompressed.")
+        message = f"The request is encoded as {encoding[:40]!r}. Send it uncompressed."
+        raise ApiError(415, message, reason="its body is compressed")
 
     def cut_files() -> None:
         data[:] = _ENCODED_FILE.sub(rb"\1[cut]", data)
@@ -101,20 +103,23 @@ def _without_lone_surrogates(data: bytes) -> bytes:
 
 
 def _check(data: bytes) -> None:
-    too_deep = ApiError(400, f"The request is nested over {MAX_NESTING} levels deep. Flatten it.")
+    message = f"The request is nested over {MAX_NESTING} levels deep. Flatten it."
+    too_deep = ApiError(400, message, reason="its body is nested too deeply")
     try:
         document = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep from None
-        raise ApiError(400, f"The request is not JSON in UTF-8: {error}.") from None
+        message = f"The request is not JSON in UTF-8: {error}."
+        raise ApiError(400, message, reason="its body is not JSON") from None
     if not isinstance(document, dict):
-        raise ApiError(400, "The request must be one JSON object.")
+        raise ApiError(400, "The request must be one JSON object.", reason="its body is no object")
     level: list[Any] = [document]
     count = 0
     for _ in range(MAX_NESTING):
         if (count := count + sum(map(len, level))) > MAX_VALUES:
-            raise ApiError(413, f"The request has over {MAX_VALUES} values. Send less.")
+            message = f"The request has over {MAX_VALUES} values. Send less."
+            raise ApiError(413, message, reason="its body has too many values")
         values = (v for one in level for v in (one.values() if isinstance(one, dict) else one))
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return

@@ -5,22 +5,21 @@ import contextlib
 import time
 from collections.abc import Iterable, Sequence
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from localmla.chat.request import GenerationRequest
 from localmla.chat.updates import Accepted, Done, Progress, Scores, Update
-from localmla.server.apis.writer import Chunk, Writer
-from localmla.server.errors import ApiError
-from localmla.server.metrics import FAILURE, Metrics
+from localmla.server.apis.writer import Chunk, Writer, json_response
+from localmla.server.errors import FAILURE, ApiError
+from localmla.server.log import PrefillLog, summary_of_replies
+from localmla.server.metrics import WORK, Metrics
 from localmla.server.names import Model
 from localmla.server.pool import Pool
 from localmla.worker import Worker
 
 KEEP_ALIVE_S = 5.0
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
@@ -37,10 +36,13 @@ class Exchange(Response):
         requests: Sequence[GenerationRequest],
         writer: Writer,
         streams: bool,
+        keep_s: float | None = None,
     ) -> None:
         super().__init__()
         self._pool, self._metrics, self._model = pool, metrics, model
         self._requests, self._writer, self._streams = requests, writer, streams
+        self._keep_s = keep_s
+        self._ends: list[Done] = []
         self._updates: list[tuple[int, Update]] = []
         self._news = asyncio.Event()
         self._accepted: dict[int, Accepted] = {}
@@ -59,24 +61,30 @@ class Exchange(Response):
                 await self._refuse(error, send)
             else:
                 self._feed_writer()
-                whole = Response(_json(self._writer.whole()), media_type="application/json")
-                await whole(scope, receive, send)
+                await json_response(self._writer.whole())(scope, receive, send)
         finally:
+            scope[WORK] = summary_of_replies(self._model.name, self._ends)
             if not work.cancel():
                 scope[FAILURE] = work.result()
 
     async def _refuse(self, error: ApiError, send: Send) -> None:
         if not (self._streams and (chunks := self._writer.refusal_as_stream(error))):
             raise error
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await send({"type": "http.response.body", "body": b"".join(map(_frame, chunks))})
+        await self._start_stream(send)
+        await send(
+            {"type": "http.response.body", "body": b"".join(map(self._writer.frame, chunks))}
+        )
+
+    async def _start_stream(self, send: Send) -> None:
+        headers = [(b"content-type", self._writer.stream_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _stream(self, work: asyncio.Task[ApiError | None], send: Send) -> None:
         async def write(chunks: Iterable[Chunk], more: bool = True) -> None:
-            body = b"".join(map(_frame, chunks))
+            body = b"".join(map(self._writer.frame, chunks))
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._start_stream(send)
         sent_s = time.monotonic()
         while not work.done():
             chunks = self._feed_writer()
@@ -98,8 +106,10 @@ class Exchange(Response):
         return [chunk for index, update in updates for chunk in self._writer.feed(index, update)]
 
     async def _work(self) -> ApiError | None:
+        count, is_chat = len(self._requests), self._requests[0].prompt is None
         try:
-            async with self._pool.use(self._model, len(self._requests)) as worker:
+            async with self._pool.use(self._model, count, is_chat, self._keep_s) as worker:
+                self._writer.load_s = time.perf_counter() - self._start_s
                 try:
                     async with asyncio.TaskGroup() as group:
                         for index, request in enumerate(self._requests):
@@ -122,10 +132,11 @@ class Exchange(Response):
         return len(self._accepted) == len(self._requests)
 
     async def _follow(self, worker: Worker, index: int, request: GenerationRequest) -> None:
-        has_begun = False
+        has_begun, prefill = False, PrefillLog(self._model.name, self._metrics.reporter)
         async with contextlib.aclosing(worker.generate(request)) as updates:
             async for update in updates:
                 if isinstance(update, Progress):
+                    prefill.note(update)
                     continue
                 if isinstance(update, Accepted):
                     self._accept(index, update)
@@ -135,17 +146,6 @@ class Exchange(Response):
                     self._metrics.first_token_s.observe(time.perf_counter() - self._start_s)
                 if isinstance(update, Done):
                     self._metrics.count(update)
+                    self._ends.append(update)
                 self._updates.append((index, update))
                 self._news.set()
-
-
-def _json(document: object) -> bytes:
-    """In ASCII, since some clients would take U+2028 for the end of a line."""
-    return to_json(document, ensure_ascii=True, inf_nan_mode="null")
-
-
-def _frame(chunk: Chunk) -> bytes:
-    if isinstance(chunk, str):
-        return f"{chunk}\n\n".encode()
-    name = f"event: {chunk['type']}\n".encode() if "type" in chunk else b""
-    return b"%sdata: %s\n\n" % (name, _json(chunk))

@@ -12,18 +12,19 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from localmla.chat.updates import Done
 from localmla.engine.events import Load
 from localmla.reporting import Reporter
+from localmla.server.errors import FAILURE
 from localmla.server.pool import Pool
 from localmla.worker import Figures, WorkerLostError
 
-FAILURE = "localmla.failure"  # in the scope: the error, if any, that ended a reply
+WORK = "localmla.work"  # in the scope: a sentence on what a model has done for the request
 _CLIENT_LEFT = 499  # as nginx has it
 _NOTHING_LOADED = Load(0, 0, 0, 0, 0, 0)
 
 
 class Metrics:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._figures: Figures | None = None
+    def __init__(self, pool: Pool, reporter: Reporter) -> None:
+        self._pool, self.reporter = pool, reporter
+        self._figures: list[Figures] = []  # of the chat models, with the last used first
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
             "localmla_requests", "Requests that have ended.", ["route", "status"], registry=registry
@@ -46,7 +47,7 @@ class Metrics:
         self._tokens.labels("drafted").inc(done.drafted_tokens)
         self._tokens.labels("accepted").inc(done.accepted_tokens)
 
-    def observed(self, app: ASGIApp, reporter: Reporter) -> ASGIApp:
+    def observed(self, app: ASGIApp) -> ASGIApp:
         async def observe(scope: Scope, receive: Receive, send: Send) -> None:
             status, is_whole, start_s = 0, False, time.perf_counter()
 
@@ -62,34 +63,36 @@ class Metrics:
                 note(scope, status if is_whole else _CLIENT_LEFT, time.perf_counter() - start_s)
 
         def note(scope: Scope, status: int, elapsed_s: float) -> None:
-            cause = ""
+            told = [scope.get(WORK)]
             if failure := scope.get(FAILURE):  # a stream has said 200 by then
                 status = failure.status_code
-                cause = f". {failure.detail}" if status >= 500 else ""  # others may quote a request
+                told.append(failure.for_log())
             route = scope["route"].path_format if "route" in scope else "other"
             self._requests.labels(route, status).inc()
             if scope["method"] == "POST" or status >= 400:  # not every probe and scrape
                 path = quote(scope["path"][:100])
-                reporter.notice(f"{scope['method']} {path} {status} {elapsed_s:.2f} s{cause}")
+                line = f"{scope['method']} {path} {status} {elapsed_s:.2f} s."
+                self.reporter.notice(" ".join([line, *filter(None, told)]))
 
         return observe
 
     async def text(self) -> bytes:
-        figures = None
-        if worker := self._pool.worker:
+        figures = []
+        for worker in (each.worker for each in self._pool.loaded if not each.model.kind):
             with contextlib.suppress(WorkerLostError):
-                figures = await worker.figures()
+                figures.append(await worker.figures())
         self._figures = figures
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        load = self._figures.load if self._figures else _NOTHING_LOADED
+        loads = (each.load for each in self._figures)
+        load = Load(*map(sum, zip(_NOTHING_LOADED, *loads, strict=True)))
         waiting = load.waiting + self._pool.waiting_sequences
         yield _states("sequences", "Replies in hand.", running=load.running, waiting=waiting)
         pages = {"free": load.free_pages, "cached": load.cached_pages, "used": load.used_pages}
         yield _states("kv_pages", "Pages of the KV cache.", **pages)
         yield CounterMetricFamily("localmla_preemptions", "Since loading.", load.preemptions)
-        if self._figures and (experts := self._figures.experts):
+        if experts := next((each.experts for each in self._figures if each.experts), None):
             yield GaugeMetricFamily("localmla_expert_hit_ratio", "In VRAM.", experts.hit_rate)
 
 

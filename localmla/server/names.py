@@ -5,9 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 
 from localmla.errors import InputError, LocalmlaError, ModelError
+from localmla.retrieval.layout import RetrievalKind
 from localmla.server.errors import ApiError
 from localmla.store.addresses import without_address
 from localmla.store.apps.held import Held
@@ -20,12 +22,24 @@ from localmla.store.install import installed
 from localmla.store.names import held_named, name_of, offered_models, parse_name, resolve
 from localmla.store.runnable import Runnable, without_links
 
+LATEST = ":latest"  # the tag that Ollama's clients give a name that has none
+_KINDS = {None: "a chat model", "embedder": "an embedder", "reranker": "a reranker"}
+_EXAMPLES = {
+    "embedder": "sentence-transformers/all-MiniLM-L6-v2",
+    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+
 
 @dataclass(frozen=True)
 class Model:
     name: str = field(compare=False)
     source: Runnable
     created: int = field(compare=False)
+
+    @cached_property
+    def kind(self) -> RetrievalKind | None:
+        """None for a chat model."""
+        return self.source.retrieval_kind
 
     @classmethod
     def at(cls, name: str, source: Runnable) -> "Model":
@@ -103,14 +117,14 @@ class Names:
         return self._default.current() if self._default else None
 
     def listed(self) -> dict[str, Model]:
-        """The default comes first, since many clients pick the first. Other apps' come last."""
+        """The default leads, since many clients pick the first. Those that cannot chat are last."""
         listed = self._own()
         taken = {name.lower() for name in listed}
         for name, held in offered_models().items():
             if name.lower() not in taken and not self._alias_for(name):
                 with contextlib.suppress(LocalmlaError, OSError):
                     listed[name] = Model.at(name, Runnable.at(held))
-        return listed
+        return dict(sorted(listed.items(), key=lambda item: item[1].kind is not None))
 
     def _own(self) -> dict[str, Model]:
         in_slots = [Model.in_slot(one) for slot in Slot.all() for one in slot.schemes()]
@@ -121,13 +135,29 @@ class Names:
             listed.setdefault(model.name, model)
         return listed | exact
 
-    def find(self, name: str) -> Model:
+    def find_for(self, kind: RetrievalKind | None, name: str) -> Model:
+        """A model of this kind. With no name, that is the default or else the only one."""
+        if not name.strip() and not (self._default and self._model_of(self._default).kind == kind):
+            suitable = {model for model in self._own().values() if model.kind == kind}
+            if len(suitable) == 1:
+                return suitable.pop()
+            raise self._not_found("", kind)
+        if (model := self.find(name, kind)).kind != kind:
+            problem = f"{model.name} is {_KINDS[model.kind]}, and this route needs {_KINDS[kind]}"
+            raise ApiError(400, f"{problem}. {self._advice(kind)}", param="model", reason=problem)
+        return model
+
+    def find(self, name: str, kind: RetrievalKind | None = None) -> Model:
+        """A model of any kind. If there is none, the error offers those of this `kind`."""
         wanted = name.strip().lower()
         if self._default and (not wanted or name == self._default.text):
             return self._model_of(self._default)
-        listed = self._own()
-        if not wanted and len(set(listed.values())) == 1:
-            return next(iter(listed.values()))
+        if not wanted:
+            return self.find_for(kind, "")
+        listed, bare = self._own(), wanted.removesuffix(LATEST)
+        is_exact = wanted in map(str.lower, listed)
+        if bare not in ("", wanted) and not (is_exact or held_named(wanted)):
+            wanted = bare
         for known, model in listed.items():
             if known.lower() == wanted:
                 return model
@@ -136,12 +166,12 @@ class Names:
                 return Model.in_slot(slot)
         if target := self._alias_for(wanted):
             return self._model_of(target)
-        if wanted and (held := _held_model(wanted)):
+        if held := _held_model(wanted):
             return held
         listing = listing_with_alias(wanted)
         if listing and (slots := Slot(listing.repository).schemes()):
             return Model.in_slot(slots[0])
-        raise self._not_found(name if wanted else "")
+        raise self._not_found(name, kind)
 
     def _alias_for(self, name: str) -> _Target | None:
         return next((t for pattern, t in self._aliases.items() if matches(name, pattern)), None)
@@ -151,16 +181,23 @@ class Names:
             return model
         raise self._not_found(target.name)
 
-    def _not_found(self, name: str) -> ApiError:
-        listed = self.listed()
-        choice = f"Choose from {', '.join(listed)}" if listed else "There are none yet"
+    def _advice(self, kind: RetrievalKind | None) -> str:
+        names = [name for name, model in self.listed().items() if model.kind == kind]
+        choice = f"Choose from {', '.join(names)}" if names else "There are none yet"
+        pull = f"localmla pull {_EXAMPLES[kind]}" if kind else "localmla pull"
+        return (
+            f"{choice}. `{pull}` installs a model, and `localmla serve --alias` gives one another "
+            "name."
+        )
+
+    def _not_found(self, name: str, kind: RetrievalKind | None = None) -> ApiError:
         problem = f"The model {name!r} is not installed" if name else "No model is named"
         return ApiError(
             404 if name else 400,
-            f"{problem}. {choice}. `localmla pull` installs a model, and `localmla serve --alias` "
-            "gives one another name.",
+            f"{problem}. {self._advice(kind)}",
             code="model_not_found",
             param="model",
+            reason="its model is not installed" if name else "it names no model",
         )
 
 

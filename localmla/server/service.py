@@ -15,6 +15,7 @@ from localmla.reporting import Reporter
 from localmla.server.access import Access, guarded
 from localmla.server.app import make_app
 from localmla.server.body import attended
+from localmla.server.desk import Desk
 from localmla.server.errors import ApiError
 from localmla.server.listener import url_of
 from localmla.server.metrics import Metrics
@@ -28,8 +29,8 @@ FAREWELL_S = 2.0  # for clients to take the errors that end the others
 class Service(uvicorn.Server):
     def __init__(self, names: Names, pool: Pool, access: Access, reporter: Reporter) -> None:
         prometheus_client.disable_created_metrics()
-        metrics = Metrics(pool)
-        app = metrics.observed(guarded(attended(make_app(names, pool, metrics)), access), reporter)
+        metrics = Metrics(pool, reporter)
+        app = metrics.observed(guarded(attended(make_app(Desk(names, pool, metrics))), access))
         config = uvicorn.Config(
             app,
             interface="asgi3",

@@ -17,8 +17,10 @@ def explain(problems: Sequence[Mapping[str, Any]], document: Any) -> ApiError:
     problem = max(problems, key=nearness)
     place = ".".join(_path(problem, document))[:200]
     details = problem.get("ctx", {})
+    reason, field = "", place.partition(".")[0]
     match problem["type"]:
         case "missing":
+            reason = f"`{field}` {'is missing' if place == field else 'lacks a field'}"
             message = f"{place} is required."
         case "union_tag_invalid":
             message = (
@@ -33,7 +35,8 @@ def explain(problems: Sequence[Mapping[str, Any]], document: Any) -> ApiError:
             message = f"{place}: Input should be an object."
         case _:
             message = f"{place}: {problem['msg']}."
-    return ApiError(400, message, param=place or None)
+            reason = f"its field `{field}` is not valid ({problem['type'].replace('_', ' ')})"
+    return ApiError(400, message, param=place or None, reason=reason)
 
 
 def _path(problem: Mapping[str, Any], document: Any) -> list[str]:

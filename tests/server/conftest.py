@@ -29,17 +29,18 @@ def serve(home):
     for name in ("one", "two", "broken"):
         (folder := home / "models" / name / "int4").mkdir(parents=True)
         (folder / MANIFEST).write_text("{}")
-    workers = []
+    workers, room = [], {"holds": 1}
 
     async def start_worker(model):
         folder = model.path
-        assert not any(worker.alive for worker in workers)
+        assert sum(worker.alive for worker in workers) < room["holds"]
         if folder.parent.name == "broken":
             raise ModelError("Its weights are missing.")
         workers.append(StandIn(folder.parent.name))
         return workers[-1]
 
     def serve(default="one", aliases=(), **settings):
+        room.update(settings)
         port = stack.enter_context(running(Names(default, aliases), start_worker, **settings))
         port.workers = workers
         return port

@@ -24,9 +24,10 @@ from localmla.reporting import Reporter
 from localmla.server.access import Access
 from localmla.server.listener import listen
 from localmla.server.names import Names
-from localmla.server.pool import Pool
+from localmla.server.pool import Placement, Pool
 from localmla.server.service import Service
 from localmla.worker import WorkerLostError
+from localmla.worker.wire import Ready
 from tests.support import tiny
 from tests.support.scripted import ScriptedWorker
 from tests.support.serving import Client
@@ -127,11 +128,16 @@ class Port(Client):
 
 
 @contextlib.contextmanager
-def running(names, start_worker, access=Access(), idle_unload_s=None):  # noqa: B008  it is frozen
+def running(names, start_worker, access=Access(), idle_unload_s=None, holds=1):  # noqa: B008
+    """There is room for so many models as it `holds`."""
     started = Future()
 
+    async def place(model, tenants, is_for_chat):
+        evicted = tenants[: max(0, len(tenants) + 1 - holds)]
+        return Placement(evicted, lambda: start_worker(model.source))
+
     async def run():
-        service = Service(names, Pool(start_worker, idle_unload_s, Reporter()), access, Reporter())
+        service = Service(names, Pool(place, idle_unload_s, Reporter()), access, Reporter())
         loop = asyncio.get_running_loop()
         started.set_result(lambda: loop.is_closed() or loop.call_soon_threadsafe(service.stop))
         await service.run_on(listener)
@@ -167,7 +173,8 @@ class StandIn:
     holds: bool = False
     open_asks: int = 0
     ending: dict = dataclasses.field(default_factory=lambda: {"reason": "stop"})
-    ready = SimpleNamespace(context=100, kernels="none")
+    ready = Ready(context=100, kernels="none")
+    resident_bytes = 1000
 
     async def generate(self, request):
         self.open_asks += 1

@@ -44,7 +44,11 @@ def schema(document):
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "no tool 'f'"),
         (CHAT, {"function_call": "none"}, "function_call: This is not supported. Use `tool_"),
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json: This is not supported"),
-        (COMPLETIONS, {"structured_outputs": {"regex": "a"}}, "structured_outputs: This is not"),
+        (
+            COMPLETIONS,
+            {"structured_outputs": {"json": {"a": 1}}},
+            "structured_outputs.json: This is not",
+        ),
         (COMPLETIONS, {"ignore_eos": True}, "ignore_eos: This is not supported"),
         (COMPLETIONS, {"add_special_tokens": False}, "Send token ids"),
         (CHAT, {"add_generation_prompt": False}, "continue_final_message"),
@@ -70,7 +74,7 @@ def schema(document):
         (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "128"),
         (COMPLETIONS, {"suffix": "x"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
-        (RESPONSES, {"previous_response_id": "resp_1"}, "Nothing is stored"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "is not found"),
         (RESPONSES, {"background": True}, "background"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
     ],
@@ -150,8 +154,8 @@ def test_each_package_gets_errors_in_its_own_shape(port):
         "invalid_request_error",
         "context_length_exceeded",
     )
-    with pytest.raises(openai.NotFoundError, match=r"POST /v1/embeddings.* has /v1/chat/"):
-        port.openai.embeddings.create(model="tiny", input="a")
+    with pytest.raises(openai.NotFoundError, match=r"POST /v1/moderations.* has /v1/chat/"):
+        port.openai.moderations.create(model="tiny", input="a")
     with pytest.raises(anthropic.NotFoundError) as caught:
         port.anthropic.messages.batches.list()
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (

@@ -20,6 +20,7 @@ _USUAL_LIMIT = 16  # as at OpenAI
 
 class CompletionRequest(Choices):
     prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
+    suffix: str = ""
     max_tokens: Limit | None = None
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -49,6 +50,7 @@ class CompletionRequest(Choices):
             )
         shared = GenerationRequest(
             max_tokens=self.token_limit(_USUAL_LIMIT),
+            suffix=self.suffix or None,
             echo=self.echo,
             logprobs=self.logprobs,
             schema=self.response_format.document,

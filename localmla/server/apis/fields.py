@@ -11,6 +11,7 @@ _Item = TypeVar("_Item")
 Json = dict[str, Any]
 # A million bad items would otherwise make a million errors.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
+ModelName = Annotated[str, Field(max_length=1024)]
 # Ollama's clients put sampling in the first. The second is the openai package's, sent as it is.
 _ENVELOPES = ("options", "extra_body")
 
@@ -42,7 +43,7 @@ class Body(Fields):
     """A whole request. A field that `rules` names is refused, unless the class declares it."""
 
     rules: ClassVar[Mapping[str, Rule]] = PROMPT_RULES
-    model: str = Field("", max_length=1024)
+    model: ModelName = ""
     chat_template_kwargs: Json = {}
 
     @classmethod

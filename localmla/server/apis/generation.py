@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from localmla.chat.request import GenerationRequest
 from localmla.engine.request import MAX_BIAS, MAX_LOGPROBS, Sampling
 from localmla.server.apis.fields import Body, Fields, Many
+from localmla.server.apis.grammars import Grammars
 from localmla.server.apis.unsupported import PROMPT_RULES, REPLY_RULES
 
 MAX_N = 16
@@ -28,7 +29,7 @@ _NonzeroLimit = Annotated[Limit, AfterValidator(_not_zero)]
 _Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 
-class Generation(Body):
+class Generation(Body, Grammars):
     rules = PROMPT_RULES | REPLY_RULES
 
     stream: bool = False
@@ -104,7 +105,7 @@ class Generation(Body):
             seed = self.seed + choice
             sampling["seed"] = 2**64 - 1 if seed == _RANDOM_SEED else seed
         changes |= {"logit_bias": self.logit_bias, "hides_controls": self.skip_special_tokens}
-        return dataclasses.replace(request, sampling=sampling, **changes)
+        return dataclasses.replace(request, sampling=sampling, **self.grammar_fields, **changes)
 
     def _agreed(self, neutral: int, *names: str) -> Any:
         """The value of a setting that has several names. One that is neutral gives way."""
@@ -119,13 +120,19 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Choices(Generation):
+class Stoppable(Generation):
+    stop: str | Many[str] = []
+
+    @property
+    def stops(self) -> list[str]:
+        return [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
+
+
+class Choices(Stoppable):
     """What chat and plain completions share."""
 
     n: int = Field(1, ge=1, le=MAX_N)
-    stop: str | Many[str] = []
     stream_options: StreamOptions = StreamOptions()
 
     def each(self, request: GenerationRequest, **changes: Any) -> list[GenerationRequest]:
-        stop = [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
-        return [self.sampled(request, choice, stop=stop, **changes) for choice in range(self.n)]
+        return [self.sampled(request, n, stop=self.stops, **changes) for n in range(self.n)]

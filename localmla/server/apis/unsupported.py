@@ -39,7 +39,7 @@ _OWN_FIELD = (
     "`response_format` elsewhere, with a JSON schema."
 )
 _SAMPLERS = "Use `temperature`, `top_k`, `top_p`, `min_p` or the penalties."
-_STATELESS = "Nothing is stored: send the whole conversation each time."
+_STATELESS = "Send the whole conversation, or use `previous_response_id` in /v1/responses."
 _TEXT_ONLY = "Models read and write only text."
 _IN_CHAT = "Chat completions take it."
 _NO_TEMPLATE = "A plain completion has no template. Use chat completions."
@@ -51,7 +51,7 @@ PROMPT_RULES = {
     **_rules("chat_template template raw", "The model's own template is used."),
     **_rules("documents", "Put them in `chat_template_kwargs`."),
     **_rules("images image_data audio_data video_data prompt_embeds input_ids", _TEXT_ONLY),
-    **_rules("suffix input_prefix input_suffix", "Put the model's fill-in tokens in the prompt."),
+    **_rules("suffix input_prefix input_suffix", "Use `suffix` in /v1/completions, or /infill."),
     **_rules("previous_response_id conversation", _STATELESS),
     "context": Rule(_STATELESS, lambda value: not (value and isinstance(value, list))),  # Ollama's
     "thread": Rule(_STATELESS, _without("previous_message_id")),
@@ -73,9 +73,7 @@ PROMPT_RULES = {
     **_rules("response_format", _OWN_FIELD, {}, {"type": "text"}),
     **_rules("text", _OWN_FIELD, {}, {"format": {"type": "text"}}),
     "output_config": Rule("It belongs to /v1/messages.", _without("format", "effort")),
-    **_rules("output_format format json_schema guided_json structured_outputs", _OWN_FIELD),
-    **_rules("grammar grammar_string regex ebnf structural_tag", _OWN_FIELD),
-    **_rules("guided_regex guided_choice guided_grammar", _OWN_FIELD),
+    **_rules("output_format format json_schema guided_json structural_tag", _OWN_FIELD),
     **_rules("with_pieces return_token_strs", _LEAVE),
 }
 REPLY_RULES = {
@@ -123,9 +121,17 @@ REPLY_RULES = {
     "prompt_cache_options": Rule("To fill the cache, ask for one token.", _without("prewarm")),
     **_rules("cache_salt", "All callers share one prefix cache."),
 }
+RETRIEVAL_RULES = {
+    **_rules("max_tokens_per_doc max_chunks_per_doc", "Split the texts, or set `truncate`."),
+    **_rules("rank_fields", "Send each document as one text."),
+    **_rules("input_type task instruction", "Use `prompt_name`, or put the prefix into the text."),
+    **_rules("truncation_direction truncation_side", "A text loses its end.", "right", "Right"),
+    **_rules("embedding_types output_dtype", "Vectors are floats.", "float", ["float"]),
+}
 
 
 def refuse_unsupported(fields: Mapping[str, Any], rules: Mapping[str, Rule]) -> None:
     for name, rule in rules.items():
         if name in fields and not rule.is_neutral(fields[name]):
-            raise ApiError(400, f"{name}: This is not supported. {rule.advice}", param=name)
+            message = f"{name}: This is not supported. {rule.advice}"
+            raise ApiError(400, message, param=name, reason=f"`{name}` is not supported")

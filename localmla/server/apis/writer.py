@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic_core import to_json
+from starlette.responses import Response
+
 from localmla.chat.updates import (
     Accepted,
     Arguments,
@@ -28,6 +31,15 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def as_json(document: object) -> bytes:
+    """In ASCII, since some clients would take U+2028 for the end of a line."""
+    return to_json(document, ensure_ascii=True, inf_nan_mode="null")
+
+
+def json_response(document: object) -> Response:
+    return Response(as_json(document), media_type="application/json")
 
 
 @dataclass
@@ -79,6 +91,9 @@ class Choice:
 class Writer(ABC):
     """`feed` calls the hooks, for which the block in question is the choice's last."""
 
+    stream_type = "text/event-stream; charset=utf-8"
+    load_s = 0.0  # that the request has waited for its model
+
     def __init__(self, model: str, choices: int = 1) -> None:
         self.model, self.created = model, int(time.time())
         self.choices = [Choice(index) for index in range(choices)]
@@ -104,6 +119,12 @@ class Writer(ABC):
                 if choice.blocks:
                     yield from self.closed(choice, choice.blocks[-1], update.reason == "length")
                 yield from self.finished(choice)
+
+    def frame(self, chunk: Chunk) -> bytes:
+        if isinstance(chunk, str):
+            return f"{chunk}\n\n".encode()
+        name = f"event: {chunk['type']}\n".encode() if "type" in chunk else b""
+        return b"%sdata: %s\n\n" % (name, as_json(chunk))
 
     def _open(self, choice: Choice, block: Block) -> Iterator[Chunk]:
         if choice.blocks:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from localmla.chat.request import CHAT_KEY_PREFIX, GenerationRequest
+from localmla.chat.request import CHAT_KEY_PREFIX, GenerationRequest, Schema
 from localmla.errors import InputError
 from localmla.server.apis.dialogue import Dialogue, Verbosity
 from localmla.server.apis.fields import Fields, Many
@@ -77,6 +77,9 @@ class Conversation(Dialogue):
         return read_messages(self.messages)
 
     def to_request(self) -> GenerationRequest:
+        return self.request_in(self.response_format.document)
+
+    def request_in(self, schema: Schema | None) -> GenerationRequest:
         tools = [each.described.tool() for each in self.tools if each.described]
         choice, forced = self.tool_choice, None
         if self.tools and not tools and choice != "none":
@@ -96,7 +99,7 @@ class Conversation(Dialogue):
             tool_choice=choice,
             forced_tool=forced,
             parallel_calls=self.parallel_tool_calls,
-            schema=self.response_format.document,
+            schema=schema,
         )
 
 

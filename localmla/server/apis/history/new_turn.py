@@ -32,7 +32,8 @@ class NewTurnCheck:
         for key in list(self._parts_after)[:-_REMEMBERED_REFUSALS]:
             del self._parts_after[key]
         if refusal:
-            raise ApiError(400, refusal.place + refusal.problem, param=refusal.place)
+            reason = "the model cannot read a part of its last message, such as an image"
+            raise ApiError(400, refusal.place + refusal.problem, param=refusal.place, reason=reason)
 
 
 def _new_turn(entries: Sequence[Entry]) -> Entry | None:

@@ -98,8 +98,8 @@ def _read_reference(place: str, expects_storage: bool) -> Entry:
     if expects_storage:
         raise ApiError(
             400,
-            f"{place} refers to a stored item, and nothing is stored here. Set `store: false`, "
-            "so that the client sends the items themselves.",
+            f"{place} refers to a stored item, and single items are not stored here. Set "
+            "`store: false`, so that the client sends the items themselves.",
             param=place,
         )
     return Entry("system", ["[An earlier item was here. It was not stored.]"])

@@ -9,6 +9,7 @@ from typing import Any
 from localmla.server.apis.fields import Json
 from localmla.server.apis.responses.codex import INTERRUPTION, InterruptedTurns, turn_id
 from localmla.server.apis.responses.items import SEAL
+from localmla.server.apis.responses.memory import ResponseMemory
 from localmla.server.apis.responses.request import ResponsesRequest
 from localmla.server.apis.responses.toolset import CustomTool, Named
 from localmla.server.apis.tools import custom_input
@@ -18,7 +19,11 @@ from localmla.server.errors import TOO_LONG, ApiError
 
 class ResponsesWriter(Writer):
     def __init__(
-        self, model: str, request: ResponsesRequest, interrupted: InterruptedTurns
+        self,
+        model: str,
+        request: ResponsesRequest,
+        interrupted: InterruptedTurns,
+        memory: ResponseMemory,
     ) -> None:
         super().__init__(model)
         self._interrupted, self._codex_turn = interrupted, turn_id(request.client_metadata)
@@ -26,6 +31,7 @@ class ResponsesWriter(Writer):
         self._tools = request.offered
         self._seals = "reasoning.encrypted_content" in request.include
         self._settings = request.settings
+        self._memory, self._input, self._is_stored = memory, request.items, request.store
         self._output: list[Json] = []
         self._logprobs: list[Json] = []  # of the open block
 
@@ -68,6 +74,8 @@ class ResponsesWriter(Writer):
         self._output.append(item)
 
     def finished(self, choice: Choice) -> Iterable[Chunk]:
+        if self._is_stored:
+            self._is_stored = self._memory.keep(self._id, [*self._input, *self._output])
         response = self.whole()
         yield self._event(response["status"], response=response)
 
@@ -113,9 +121,9 @@ class ResponsesWriter(Writer):
 
     def _response(self, status: str, **fields: Any) -> Json:
         head = {"id": self._id, "object": "response", "created_at": self.created}
-        unset = {"error": None, "incomplete_details": None, "usage": None, "store": False}
+        unset = {"error": None, "incomplete_details": None, "usage": None}
         state = {"model": self.model, "status": status, "output": list(self._output)}
-        return {**head, **state, **self._settings, **unset, **fields}
+        return {**head, **state, **self._settings, **unset, "store": self._is_stored, **fields}
 
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"id": self._item_id(block), "status": status}

@@ -1,4 +1,4 @@
-"""The request. Nothing is stored, so it brings its whole conversation."""
+"""The request."""
 
 import contextlib
 from functools import cached_property
@@ -31,6 +31,7 @@ _REPEATED: Json = {
     "max_output_tokens": None,
     "metadata": {},
     "parallel_tool_calls": True,
+    "previous_response_id": None,
     "reasoning": None,
     "temperature": None,
     "text": {"format": {"type": "text"}},
@@ -71,9 +72,11 @@ class ResponsesRequest(Dialogue, Generation):
     include: Many[str] = []
     top_logprobs: Alternatives = 0
     store: bool = True
+    previous_response_id: str = ""
     client_metadata: Any = None
 
     _as_sent: Json
+    _earlier: list[Any] = []  # the items up to the end of the previous response
 
     @model_validator(mode="wrap")
     @classmethod
@@ -88,8 +91,17 @@ class ResponsesRequest(Dialogue, Generation):
         sent = {name: value for name, value in self._as_sent.items() if value is not None}
         return {name: sent.get(name, usual) for name, usual in _REPEATED.items()}
 
+    def continue_from(self, earlier: list[Any]) -> None:
+        """Before the conversation or the tools are read."""
+        self._earlier = earlier
+        self._follow_updates()
+
     @model_validator(mode="after")
-    def _follow_updates(self) -> Self:
+    def _with_updates(self) -> Self:
+        self._follow_updates()
+        return self
+
+    def _follow_updates(self) -> None:
         """A `configuration_update` in the input holds from there on, over the request's fields."""
         for update in (item for item in self.items if kind_of(item) == "configuration_update"):
             if isinstance(effort := as_object(update.get("reasoning")).get("effort"), str):
@@ -98,10 +110,13 @@ class ResponsesRequest(Dialogue, Generation):
                 text = TextConfig.model_validate(update.get("text"))
                 changes = {name: getattr(text, name) for name in text.model_fields_set}
                 self.text = self.text.model_copy(update=changes)
-        return self
 
     @property
     def items(self) -> list[Any]:
+        return [*self._earlier, *self._own_items]
+
+    @property
+    def _own_items(self) -> list[Any]:
         given = self.input
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
@@ -111,7 +126,8 @@ class ResponsesRequest(Dialogue, Generation):
 
     def read_entries(self) -> list[Entry]:
         instructions = [system_entry([self.instructions])] if self.instructions else []
-        return [*instructions, *read_items(self.items, expects_storage=self.store)]
+        earlier = read_items(self._earlier, expects_storage=False)
+        return [*instructions, *earlier, *read_items(self._own_items, expects_storage=self.store)]
 
     def to_request(self) -> GenerationRequest:
         tools = [tool.tool()._replace(name=name) for name, tool in self.offered.items()]
