@@ -14,6 +14,7 @@ from localmla.files import expanded
 from localmla.quant.corpus import read_documents
 from localmla.quant.job import Wanted
 from localmla.quant.recipe_file import make_recipe
+from localmla.retrieval.layout import retrieval_kind
 from localmla.sizes import show_file_size
 from localmla.store import install
 from localmla.store.gguf_choice import ChoiceNeededError
@@ -165,4 +166,5 @@ def _report(name: str, folder: Path, as_json: bool) -> None:
     if rows := size_rows(model):
         write_table(("", ""), rows)
     usual = "Errors of about 10% are usual at 4 bits. " if model["largest_errors"] else ""
-    Terminal().aside(f"{usual}Next: localmla chat {shlex.quote(name)}\n")
+    command = "serve" if retrieval_kind(folder) else f"chat {shlex.quote(name)}"
+    Terminal().aside(f"{usual}Next: localmla {command}\n")

@@ -2,7 +2,7 @@
 
 import contextlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -12,6 +12,7 @@ from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, LocalmlaError
 from localmla.files import disk_bytes, folder_bytes, in_short
+from localmla.retrieval.layout import RetrievalKind
 from localmla.sizes import show_file_size
 from localmla.store.apps.held import Held
 from localmla.store.apps.survey import survey
@@ -50,6 +51,8 @@ def list_models(as_json: Json = False) -> None:
         model["runs"] = where_it_runs(model["size_bytes"], budget) if model["size_bytes"] else ""
         if model.get("problem"):
             model["runs"] = "no"
+        elif model.get("scheme") in get_args(RetrievalKind):
+            model["runs"] = where_it_runs(model["size_bytes"], Budget(None, budget.ram_bytes))
     groups = {
         "installed": installed,
         "kept": kept,

@@ -14,6 +14,7 @@ from localmla.engine.request import Sampling
 from localmla.errors import LocalmlaError, ResourceError
 from localmla.files import folder_bytes
 from localmla.reporting import Reporter
+from localmla.retrieval.layout import retrieval_kind
 from localmla.store.apps.held import Held
 from localmla.store.apps.survey import survey
 from localmla.store.catalogue import catalogue, listing_of
@@ -136,6 +137,8 @@ class LocalBackend(Backend):
     def _offers(self) -> list[Offer]:
         own = []
         for slot in (each for model in Slot.all() for each in model.schemes()):
+            if retrieval_kind(slot.folder):
+                continue
             listing = listing_of(slot.repository)
             about = listing.description if listing else ""
             own.append(Offer(slot.name, about, folder_bytes(slot.folder)))
