@@ -19,6 +19,7 @@ from localmla.chat.generation import Generation
 from localmla.chat.grammar import Grammars
 from localmla.chat.infill import infill_ends, infill_prompt
 from localmla.chat.markups import choose_markup
+from localmla.chat.markups.blocks import BlockMarkup
 from localmla.chat.matcher import Vocabulary
 from localmla.chat.presets import Presets
 from localmla.chat.prompt import PromptRenderer
@@ -223,6 +224,11 @@ class ChatProcessor:
             outline = outline._replace(start="text")
         elif text.rstrip().endswith(markup.thought[0]):
             outline = outline._replace(start="reasoning")
+        elif request.brings_grammar and not isinstance(markup, BlockMarkup):
+            # With no reasoning to look for, white space at the answer's start is kept.
+            outline = outline._replace(
+                start="open" if _may_reason(request, outline, text) else "text"
+            )
         forced = request.forced_tool
         if tools := [tool for tool in request.offered_tools if forced in (None, tool.name)]:
             many = request.parallel_calls and forced is None

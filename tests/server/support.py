@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import anthropic
+import ollama
 import openai
 import pytest
 
@@ -115,6 +116,10 @@ class Port(Client):
         strict = {"max_retries": 0, "_strict_response_validation": True, "timeout": 600}
         return anthropic.Anthropic(base_url=self.url, api_key="secret", **strict)
 
+    @cached_property
+    def ollama(self):
+        return ollama.Client(self.url, headers={"Authorization": "Bearer secret"})
+
     def call(self, path, body=None, headers=None, method=""):
         with self.sent(path, body, headers or {}, method) as connection:
             response = connection.getresponse()
@@ -177,6 +182,7 @@ class StandIn:
     resident_bytes = 1000
 
     async def generate(self, request):
+        self.last_request = request
         self.open_asks += 1
         try:
             yield Accepted(1)
