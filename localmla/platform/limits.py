@@ -1,6 +1,7 @@
-"""Reads the kernel's small text files, among them the limits of this process's control groups."""
+"""This process's limits, most of which stand in the small text files of its control groups."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,3 +25,10 @@ def read_limits(path: Path) -> list[int]:
 def read_words(path: Path) -> list[str]:
     """None, if this system lacks the file."""
     return path.read_text().split() if os.access(path, os.R_OK) else []
+
+
+def allow_open_files(count: int) -> None:
+    """As far as the hard limit goes. The usual soft one is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:  # no limit is -1
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
