@@ -1,7 +1,9 @@
 """Other people's tools, run against our own server. Neither is among the `dev` packages.
 
-python -m benchmarks.serving_checks fuzz MODEL       # needs schemathesis
+python -m benchmarks.serving_checks fuzz MODEL [flags of schemathesis, which it needs]
 python -m benchmarks.serving_checks lm-eval FOLDER   # needs lm_eval[api]; transformers reads FOLDER
+
+`fuzz` reaches an embedder and a reranker too, if one of each is installed.
 """
 
 import json
@@ -23,7 +25,7 @@ CAPITALS = dict(
 )
 
 
-def fuzz(model: str, scratch: Path) -> None:
+def fuzz(model: str, scratch: Path, *further: str) -> None:
     """The second pass draws only valid requests, more of which reach the model."""
     from localmla.server.app import make_app
 
@@ -35,14 +37,17 @@ def fuzz(model: str, scratch: Path) -> None:
             fields[name] = {"type": "integer", "minimum": 0, "maximum": 12}
             shape["required"] = list({*shape.get("required", ()), name})
         fields.pop("max_completion_tokens", None)
+        fields.pop("keep_alive", None)  # or most of the time would go into loading
+        if "truncate" in fields:  # with no name, a request goes to the one model of its kind
+            del fields["model"]
     (scratch / "openapi.json").write_text(json.dumps(schema))
     with serving(model, "--alias", "*", "--context", 2048, "--threads", 1) as server:
-        command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json"]
+        command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json"]
         command += ["--url", server.url, "--checks", "not_a_server_error", "--seed", "0"]
         command += ["--max-examples", "150", "--request-timeout", "120"]
         command += ["--suppress-health-check", "all"]
         passes = (["--mode", "all"], ["--mode", "positive", "--phases", "fuzzing"])
-        statuses = [subprocess.call([*command, *flags], cwd=scratch) for flags in passes]
+        statuses = [subprocess.call([*command, *flags, *further], cwd=scratch) for flags in passes]
         counts = {name: n for name, n in server.metrics().items() if name.startswith("requests")}
         print(*(f"{name} {count:.0f}" for name, count in sorted(counts.items())), sep="\n")
         if any(statuses) or "Traceback" in server.log.read_text():
@@ -91,4 +96,4 @@ def lm_eval(folder: str, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        {"fuzz": fuzz, "lm-eval": lm_eval}[sys.argv[1]](sys.argv[2], Path(folder))
+        {"fuzz": fuzz, "lm-eval": lm_eval}[sys.argv[1]](sys.argv[2], Path(folder), *sys.argv[3:])

@@ -39,7 +39,7 @@ def infill_prompt(request: GenerationRequest, controls: Mapping[str, int], guard
     if (markers := markers_among(controls)) is None:
         error = InputError(
             "This model has no tokens for fill-in-the-middle. Choose one that has, such as a Qwen "
-            "coder or Granite, or leave the suffix out."
+            "coder, or leave the suffix out."
         )
         error.reason = "the model has no tokens for fill-in-the-middle"
         raise error

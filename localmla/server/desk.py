@@ -46,7 +46,7 @@ class Desk:
     ) -> Retrieval:
         model = self.names.find_for("embedder" if request.query is None else "reranker", name)
         start_s = time.perf_counter()
-        async with self.pool.use(model, is_chat=False, keep_s=keep_s) as worker:
+        async with self.pool.use(model, sequences=0, is_chat=False, keep_s=keep_s) as worker:
             load_s = time.perf_counter() - start_s
             result = await worker.retrieve(request)
         total_s = time.perf_counter() - start_s

@@ -17,6 +17,8 @@ from localmla.worker import Worker, WorkerLostError
 from localmla.worker.stamp import Stamp, bytes_of, stamp_of
 
 MAX_OPEN_SEQUENCES = 256  # running and waiting, of all models
+# A request to an embedder has no sequence. Open WebUI sends one for each chunk of a file at once.
+MAX_OPEN_REQUESTS = 4096
 
 
 class Placement(NamedTuple):
@@ -96,8 +98,12 @@ class Pool:
         """`keep_s` is how long the model stays without work, from this request on."""
         if self._closed:
             raise _stopping()
-        if sum(ticket.sequences for ticket in self._tickets) + sequences > MAX_OPEN_SEQUENCES:
-            message = f"The queue is full: it holds {MAX_OPEN_SEQUENCES} sequences. Try again soon."
+        all_sequences = sum(ticket.sequences for ticket in self._tickets) + sequences
+        if all_sequences > MAX_OPEN_SEQUENCES or len(self._tickets) >= MAX_OPEN_REQUESTS:
+            message = (
+                f"The queue is full: it holds {MAX_OPEN_SEQUENCES} replies, and "
+                f"{MAX_OPEN_REQUESTS} requests in all. Try again soon."
+            )
             raise ApiError(429, message, "rate_limit_exceeded", reason="the queue is full")
         self._tickets.append(ticket := _Ticket(model, sequences, is_chat))
         self._admit_to_loaded([ticket])

@@ -10,6 +10,7 @@ import prometheus_client
 import uvicorn
 
 from localmla.errors import LocalmlaError
+from localmla.platform.limits import allow_open_files
 from localmla.platform.processes import on_stop
 from localmla.reporting import Reporter
 from localmla.server.access import Access, guarded
@@ -20,7 +21,7 @@ from localmla.server.errors import ApiError
 from localmla.server.listener import url_of
 from localmla.server.metrics import Metrics
 from localmla.server.names import Names
-from localmla.server.pool import Pool
+from localmla.server.pool import MAX_OPEN_REQUESTS, Pool
 
 GRACE_S = 5.0  # for replies to finish in; Docker kills after 10 s
 FAREWELL_S = 2.0  # for clients to take the errors that end the others
@@ -49,6 +50,7 @@ class Service(uvicorn.Server):
 
     async def run_on(self, listener: socket.socket) -> None:
         """Requests are taken while the first model loads. If it cannot, that is the end."""
+        allow_open_files(2 * MAX_OPEN_REQUESTS)  # each waiting request holds a socket
         opening = asyncio.create_task(self._open(url_of(listener)))
         try:
             await self.serve([listener])

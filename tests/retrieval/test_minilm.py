@@ -1,5 +1,7 @@
 """The real embedder and reranker behind the real command, beside sentence-transformers itself."""
 
+import contextlib
+
 import numpy as np
 import ollama
 import pytest
@@ -64,6 +66,12 @@ def test_scores_are_those_of_sentence_transformers(port):
         expected = 1 / (1 + np.exp(-logits[result["index"]]))
         assert result["relevance_score"] == pytest.approx(expected, rel=1e-3)
     assert "reads 512" in port.call("/v1/rerank", {**asked, "documents": [LONG]}).refusal()
+
+
+def test_a_request_for_each_chunk_of_a_long_file_may_come_at_once(port):
+    with contextlib.ExitStack() as stack:
+        sent = [stack.enter_context(port.sent("/api/embed", {"input": "a"})) for _ in range(300)]
+        assert {connection.getresponse().status for connection in sent} == {200}
 
 
 def test_each_is_loaded_once_and_the_wrong_request_is_refused(port):

@@ -1,5 +1,6 @@
 """Ollama's API, through its own package."""
 
+import contextlib
 import json
 import math
 import shutil
@@ -7,6 +8,9 @@ from datetime import UTC, datetime
 
 import ollama
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from localmla.server import exchange
 from localmla.server.access import Access
@@ -151,7 +155,7 @@ def test_a_model_that_is_told_to_go_finishes_its_reply_first(serve):
 
 
 @pytest.mark.parametrize(
-    ("given", "seconds"),
+    ("sent", "seconds"),
     [
         (300, 300),
         ("0", 0),
@@ -164,8 +168,15 @@ def test_a_model_that_is_told_to_go_finishes_its_reply_first(serve):
         (1e300, math.inf),
     ],
 )
-def test_durations(given, seconds):
-    assert Kept(keep_alive=given).keep_s == seconds
+def test_durations(sent, seconds):
+    assert Kept(keep_alive=sent).keep_s == seconds
+
+
+@settings(max_examples=200)
+@given(st.text("019.+- hmsnµe", max_size=8) | st.floats() | st.integers() | st.booleans())
+def test_any_keep_alive_is_a_time_or_is_refused(sent):
+    with contextlib.suppress(ValidationError):
+        assert Kept(keep_alive=sent).keep_s >= 0
 
 
 @pytest.mark.parametrize(
