@@ -10,7 +10,13 @@ from typing import Any
 
 from localmla.checkpoint.settings import Settings
 from localmla.errors import ModelError
-from localmla.retrieval.layout import MODULES, TRANSFORMER_CONFIG, files_in, read_modules
+from localmla.retrieval.layout import (
+    MODEL_CONFIG,
+    MODULES,
+    TRANSFORMER_CONFIG,
+    files_in,
+    read_modules,
+)
 
 # Of config.json. Scores always go through a sigmoid, so the activation that it names is not used.
 _NAMING_CODE = (
@@ -67,7 +73,8 @@ def _cleaned(name: str, path: Path, known_classes: list[str]) -> Any:
         activation = str(config.values.get("activation_function", "torch.nn.Identity"))
         if not activation.startswith("torch.nn."):
             config.refuse("activation_function", "one of torch.nn")
-    return None
+        return config.values
+    return Settings.read(path).values if name == MODEL_CONFIG else None
 
 
 def _model_config(config: Settings, known_classes: list[str]) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """A request's own regular expression or grammar."""
 
+import contextlib
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from localmla.chat import matcher
 from localmla.chat.request import ChatMessage
@@ -75,6 +78,17 @@ def test_what_cannot_be_enforced_is_refused(processor, fields, words):
     with pytest.raises(InputError, match=words) as caught:
         answer(processor, **fields)
     assert caught.value.reason
+
+
+_PIECES = st.sampled_from([*'a/\\"()[]{}|*+?^$-,2 \n\0é', "root", "start", "%lark", "<[7]>"])
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(["", "root ::= ", "start: "]), st.lists(_PIECES, max_size=6).map("".join))
+def test_any_text_is_followed_or_refused(processor, head, text):
+    fields = {"grammar": head + text} if head else {"regex": text}
+    with contextlib.suppress(InputError):
+        assert answer(processor, wilful(processor), max_tokens=4, **fields).done.completion_tokens
 
 
 def test_a_grammar_that_meets_a_limit_midway_ends_the_reply_with_an_error(tmp_path, monkeypatch):
