@@ -30,7 +30,7 @@ from localmla.errors import LocalmlaError, refusing_because
 
 
 class Generation:
-    """The worker calls `begin`, then `read` after each step. `run` and Python call `stream`."""
+    """The worker and Python call `begin`, then read after each step. `run` calls `stream`."""
 
     sequence: scheduling.Sequence  # from `begin` on
 
@@ -80,12 +80,14 @@ class Generation:
 
     def read(self, engine: Engine) -> list[Update]:
         """What has happened since the last call. Nothing comes after `Done`."""
-        updates: list[Update] = []
+        return [update for _, updates in self.read_events(engine) for update in updates]
+
+    def read_events(self, engine: Engine) -> Iterator[tuple[Event, list[Update]]]:
+        """The same, with the engine's event that each run of updates came from."""
         while self.sequence.events and not self._finished:
             if isinstance(event := self.sequence.events.popleft(), LocalmlaError):
                 raise event
-            updates += self._process(event, engine)
-        return updates
+            yield event, list(self._process(event, engine))
 
     def stream(self, engine: Engine) -> Generator[Event, None, None]:
         """Steps the engine, and gives the same updates as the public events, one for each token.

@@ -52,7 +52,7 @@ class Token(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Finished(Event):
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["tool_calls"]  # the engine itself knows no calls
     prompt_tokens: int
     completion_tokens: int
     prefill_tps: float
