@@ -3,7 +3,9 @@
 The names listed here are the whole public interface; every submodule is private.
 """
 
-from localmla.api import Model, load
+from localmla.api.model import Model, load
+from localmla.api.replies import Reply, Stream, ToolCall
+from localmla.chat.updates import Score
 from localmla.engine.events import Event, Finished, PromptProgress, Token
 from localmla.errors import InputError, LocalmlaError, ModelError, ResourceError
 
@@ -15,7 +17,11 @@ __all__ = [
     "Model",
     "ModelError",
     "PromptProgress",
+    "Reply",
     "ResourceError",
+    "Score",
+    "Stream",
     "Token",
+    "ToolCall",
     "load",
 ]

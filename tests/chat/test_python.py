@@ -92,7 +92,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(model):
     ]:
         with pytest.raises(localmla.InputError, match=f"Message 2.*{named}"):
             model.chat([HELLO, message])
-    for name, value in [("max_tokens", 0), ("max_tokens", -2), ("tools", []), ("n_predict", 5)]:
+    for name, value in [("max_tokens", 0), ("max_tokens", -2), ("tools", "a"), ("n_predict", 5)]:
         with pytest.raises(localmla.InputError, match=name):
             model.chat([HELLO], **{name: value})
 
