@@ -16,7 +16,7 @@ from localmla.platform.processes import before_hang_up, on_termination
 from localmla.tui.backends.backend import Backend
 from localmla.tui.chats.knobs import PRESETS
 from localmla.tui.drawing.look import DARK, LIGHT, LOOKS, PLAIN
-from localmla.tui.screens.main import MainScreen
+from localmla.tui.screens.main.screen import MainScreen
 from localmla.tui.session import Session, model_preference
 from localmla.tui.terminal import printable
 
@@ -28,7 +28,7 @@ _COMMANDS = {
     "Chats": ("chats", "Open, search, rename or delete · Ctrl+O"),
     "Switch model": ("models", "Ctrl+L"),
     "System prompt": ("system_prompt", "Ctrl+S"),
-    "Attach a file": ("attach", "Ctrl+F"),
+    "Attach files": ("attach", "A file, a folder or a pattern · Ctrl+F"),
     "Knobs": ("knobs", "Temperature, penalties, seed, length and thinking · F2"),
     "Figures": ("figures", "Speed, memory and the expert map · F3"),
     "Token probabilities": ("tokens", "Ctrl+T"),
@@ -36,6 +36,7 @@ _COMMANDS = {
 }
 _COMMANDS_OF_A_CHAT = {
     "Regenerate": ("regenerate", "The old reply stays, as a branch · Ctrl+R"),
+    "Continue the last reply": ("continue", "The model goes on from its last word"),
     "Copy the last reply": ("copy_reply", "Ctrl+G"),
     "Export as Markdown": ("export('.md')", "The branch in view"),
     "Export as JSON": ("export('.json')", "Every branch"),
@@ -92,7 +93,7 @@ class ChatApp(App[None]):
         await self.session.backend.close()
 
     async def action_quit(self) -> None:
-        await self.main.stop_writing()
+        await self.main.replies.stop()
         self.exit()
 
     @work
@@ -114,7 +115,7 @@ class ChatApp(App[None]):
             return
         question = f"localmla no longer answers at {self.session.backend.url}. Load your own model?"
         if await self.main.confirm("The server has stopped", question, "Load my own"):
-            await self.main.stop_writing()
+            await self.main.replies.stop()
             await self.session.use(local)
             self.main.complain()
             await self._load_first_model()

@@ -32,7 +32,7 @@ async def test_a_kill_would_lose_at_most_a_second():
 async def test_escape_after_a_failed_edit_keeps_the_words():
     async with window(Scripted("Red.", [ModelError("It has crashed.")])) as w:
         await w.say("A colour?")
-        await w.press("z", "shift+tab", "e")
+        await w.press("z", "shift+tab", "up", "e")
         await w.say(" Or two?")
         await w.press("escape")
         assert "It has crashed." not in w.text and "Editing" in w.text

@@ -123,3 +123,17 @@ async def test_tab_completes_a_file_and_a_command_leaves_it_attached(tmp_path, m
         await w.sees("+ README.md")
         await w.say("/clear")
         assert "+ README.md" in w.text and not w.session.chat.messages
+
+
+async def test_habits_from_ollama_get_a_hint_and_stay_in_the_box():
+    backend = Scripted()
+    hints = {"/set system Be brief.": "Ctrl+S sets", "/load x": "Ctrl+L lists", '"""': "new line"}
+    async with window(backend) as w:
+        for text, hint in hints.items():
+            await w.enter(text)
+            await w.sees(hint)
+            assert w.draft == text and not backend.asked
+            await w.press("ctrl+u")
+        for text in " /set x", "/setup.py fails":
+            await w.say(text)
+    assert [messages[-1][1] for messages, _ in backend.asked] == [" /set x", "/setup.py fails"]

@@ -14,7 +14,9 @@ from localmla.engine.options import Options
 from localmla.store.catalogue import Listing
 from localmla.tui.backends import local
 from localmla.tui.chats.chat import Chat, Draft, Message
+from localmla.worker import Worker
 from tests.app.window import LARGE, stored, window
+from tests.support import holding
 from tests.support.cli import localmla_here
 from tests.support.fake_server import Server, chunk
 from tests.support.hub import REPOSITORY, Hub
@@ -95,7 +97,8 @@ def test_the_window_imports_no_torch_and_takes_its_model_with_it(tiny_original):
 async def test_a_first_run_pulls_chats_retunes_and_deletes(tiny_original, tmp_path, monkeypatch):
     listing = Listing(REPOSITORY, REPOSITORY, "Tiny", 0.001, 0.001)
     monkeypatch.setattr(local, "catalogue", lambda: {REPOSITORY: listing})
-    backend = local.LocalBackend(Options("cpu", 1))
+    monkeypatch.setattr(Worker, "command", holding.COMMAND)
+    backend = local.LocalBackend(Options("cpu", 1, speculate="off"))  # a token at a time
     seen = threading.Event()
     with Hub(tiny_original, tmp_path / "cache") as hub:
         hub.watch = lambda name, position: not seen.wait(60)
@@ -116,15 +119,13 @@ async def test_a_first_run_pulls_chats_retunes_and_deletes(tiny_original, tmp_pa
 
             w.session.choose({"frequency_penalty": -2})  # it will say one token for ever
             await w.press("f2", "ctrl+r")
-
-            def latest():
-                """On a quick computer, the loop has been cut short before the first look."""
-                return w.session.turn.reply if w.session.turn else w.session.chat.branch()[-1]
-
-            await w.until(lambda: len(latest().scores) > 16)
-            await w.press("right")
+            await w.until(lambda: w.session.turn)
+            second = w.session.turn.reply
+            await w.until(lambda: len(second.scores) == holding.HELD_AT_TOKENS)
+            assert w.session.turn and second.ending is None
+            await w.press("right")  # a length of 16, which is past
             await w.rests()
-            assert latest().ending in ("length", "looped")
+            assert (second.ending, len(second.scores)) == ("length", holding.HELD_AT_TOKENS + 1)
             assert w.session.meter.reused_tokens > 0
 
             await w.press("escape")

@@ -100,6 +100,7 @@ class LocalBackend(Backend):
         assert self._worker
         self._request = request = GenerationRequest(
             messages=chat.prompt(),
+            continues=chat.continues,
             chat_id=chat.id,
             sampling=dataclasses.asdict(self._sampling(chosen)),
             max_tokens=_length(chosen),

@@ -36,6 +36,7 @@ _KNOBS_BY_OWNER = {
     **dict.fromkeys((OURS, "vllm", "sglang"), tuple(KNOBS)),
     "llamacpp": (*_STANDARD, "top_k", "min_p", "thinking"),
 }
+_CONTINUING = (OURS, "vllm", "sglang")  # which take `continue_final_message`
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")  # which no proxy stands in front of
 _ANSWER_S = 10  # for a connection, and for all of any answer but a reply
 _NOTICE_S = 30  # without a word of a reply
@@ -139,6 +140,13 @@ class RemoteBackend(Backend):
             body["chat_template_kwargs"] = dict.fromkeys(names, bool(thinks))
         if body.pop("effort", None):
             body["reasoning_effort"] = effort_of(chosen)
+        if chat.continues:
+            if self._card.get("owned_by") not in _CONTINUING:
+                raise InputError(
+                    f"{self.url} is not known to continue a reply, as OpenAI's API cannot. Ask the "
+                    "model to go on, in a message."
+                )
+            body.update(continue_final_message=True, add_generation_prompt=False)
         if is_ours := self._card.get("owned_by") == OURS:
             body["prompt_cache_key"] = CHAT_KEY_PREFIX + chat.id
         if wants_scores or is_ours:  # others may refuse, or slow down

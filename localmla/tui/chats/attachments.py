@@ -10,7 +10,8 @@ from localmla.files import expanded
 from localmla.text import decode_text
 
 MAX_BYTES = 4 * 2**20  # a million tokens or so
-MAX_FILES = 32
+MAX_FILES = 256
+_PROBE_BYTES = 4096
 
 
 class Attachment(NamedTuple):
@@ -26,16 +27,17 @@ def typed_path(text: str) -> Path:
     return expanded(text)
 
 
-def read_attachment(path: Path) -> Attachment:
-    name = os.fsencode(path.name).decode(errors="replace")
+def read_attachment(path: Path, name: str = "") -> Attachment:
+    name = os.fsencode(name or path.name).decode(errors="replace")
     try:
         if not path.is_file():
             raise InputError(f"{path} is no file. Name a text file.")
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(_PROBE_BYTES)
+            decode_text(data, name, is_whole=False)  # a folder may hold many large photos
+            data += file.read(max(0, MAX_BYTES + 1 - len(data)))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
-    # A large photo is refused as an image, since no part of it would do either.
     content = decode_text(data, name, is_whole=len(data) <= MAX_BYTES)
     if len(data) > MAX_BYTES:
         raise InputError(f"{name} is over {MAX_BYTES // 2**20} MiB. Attach a part of it.")

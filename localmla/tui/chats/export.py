@@ -65,7 +65,8 @@ def _speaker(message: Message) -> str:
     if message.role == "user":
         return "You"
     name = inert_line(message.model)
-    return f"Model {name}".strip() if name.lower() in ("", "you", "system") else name
+    name = f"Model {name}".strip() if name.lower() in ("", "you", "system") else name
+    return f"{name}, edited by you" if message.is_edited else name
 
 
 def _json(chat: Chat) -> str:

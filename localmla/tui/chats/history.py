@@ -7,12 +7,13 @@ import time
 from collections.abc import Iterable, Iterator
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from localmla.errors import ResourceError
 from localmla.tui.chats.attachments import Attachment
 from localmla.tui.chats.chat import Chat, Draft, Edit, Message, joined
 from localmla.tui.chats.knobs import Values
+from localmla.tui.chats.search import Summary, search
 
 FILE_NAME = "chats.sqlite"
 SCHEMA_VERSION = 1
@@ -74,23 +75,16 @@ _DELETE_ORPHANED_EDITS = """
 DELETE FROM preferences WHERE name GLOB 'draft * *'
 AND substr(name, 7 + instr(substr(name, 7), ' ')) NOT IN (SELECT id FROM messages)
 """
-_SEARCH = """
-SELECT id, title, updated, (SELECT count(*) FROM messages WHERE chat = chats.id) FROM chats
-WHERE :words = '' OR matches(title, :words) OR EXISTS (
-    SELECT 1 FROM messages WHERE chat = chats.id AND matches(content, :words)
-) ORDER BY updated DESC
+_COUNT_ONE_LESS_SKIPPED = """
+WITH RECURSIVE below (id) AS (
+    SELECT :id UNION SELECT messages.id FROM below JOIN messages ON parent = below.id
+    WHERE chat = :chat
+) UPDATE messages SET skipped = skipped - 1 WHERE id IN below AND skipped > :depth
 """
 
 
-class Summary(NamedTuple):
-    id: str
-    title: str
-    updated: float
-    messages: int
-
-
 class History:
-    """For one thread, but for `search` and `delete`."""
+    """For one thread, but for `search`, `delete` and `wipe`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -118,16 +112,20 @@ class History:
         """Also writes the messages that an earlier save failed to.
 
         Another window may have changed the title or the system prompt, so those are left alone.
-        If it has deleted the chat, nothing is written, and the chat is marked as deleted.
+        If it has deleted the chat, nothing is written, and the chat is marked as deleted. Messages
+        that it has deleted leave this chat too.
         """
         with self._writing() as database:
             if chat.is_stored and not self._rows("SELECT 1 FROM chats WHERE id = ?", chat.id):
                 chat.is_deleted = True
                 return
+            rows = database.execute("SELECT id FROM messages WHERE chat = ?", [chat.id])
+            held = {key for [key] in rows}
+            for gone in [m for m in chat.messages.values() if m.is_stored and m.id not in held]:
+                chat.remove(gone)
             chat_row = (chat.id, chat.title, chat.system, chat.leaf, chat.created, time.time())
             database.execute(_SAVE_CHAT, chat_row)
-            rows = database.execute("SELECT id FROM messages WHERE chat = ?", [chat.id])
-            settled = {key for [key] in rows} - {message.id for message in changed}
+            settled = held - {message.id for message in changed}
             for message in [each for each in chat.messages.values() if each.id not in settled]:
                 fields = [getattr(message, name) for name in _FIELDS]
                 database.execute(_SAVE_MESSAGE, [chat.id, json.dumps(message.details), *fields])
@@ -136,6 +134,8 @@ class History:
                     [(message.id, n, *each) for n, each in enumerate(message.attachments)],
                 )
         chat.is_stored = True
+        for message in chat.messages.values():
+            message.is_stored = True
 
     def forget(self, chat: Chat, messages: Iterable[Message]) -> None:
         """Messages that were taken back, unless another window has gone on from them."""
@@ -176,7 +176,7 @@ class History:
         with self._explained(ValueError, LookupError):
             for details, *fields in rows:
                 message = Message(**dict(zip(_FIELDS, fields, strict=True)))
-                message.details = json.loads(details)
+                message.details, message.is_stored = json.loads(details), True
                 chat.messages[message.id] = message
             for owner, name, content in files:
                 chat.messages[owner].attachments += (Attachment(name, content),)
@@ -192,11 +192,8 @@ class History:
         return self.load(rows[0][0]) if rows else None
 
     def search(self, words: str = "") -> list[Summary]:
-        """Newest first: chats with all the words in their title, or in one message."""
         with self._explained(), contextlib.closing(self._connect()) as database:
-            database.create_function("matches", 2, _matches)
-            rows = database.execute(_SEARCH, {"words": words.strip().casefold()})
-            return [Summary(*row) for row in rows]
+            return search(database, words)
 
     def rename(self, key: str, title: str) -> None:
         self._write("UPDATE chats SET title = ? WHERE id = ?", title, key)
@@ -211,6 +208,34 @@ class History:
                 database.execute("DELETE FROM chats WHERE id = ?", [key])
                 database.execute(_DELETE_ORPHANED_EDITS)
                 database.execute("REPLACE INTO preferences VALUES (?, 'yes')", [_WIPE_IS_DUE])
+            self._wipe(database)
+
+    def delete_message(self, chat: Chat, message: Message) -> None:
+        """Does to the rows what `Chat.remove` does, also to those that other windows have added.
+
+        The files keep copies until `wipe`.
+        """
+        names = {"id": message.id, "chat": chat.id, "parent": message.parent}
+        depth = len(chat.path_to(message.parent))
+        with self._writing() as database:
+            database.execute(_COUNT_ONE_LESS_SKIPPED, {**names, "depth": depth})
+            database.execute(
+                "UPDATE messages SET parent = :parent WHERE chat = :chat AND parent = :id", names
+            )
+            database.execute("DELETE FROM messages WHERE id = :id", names)
+            database.execute(
+                "UPDATE chats SET title = '' WHERE id = ? AND title = ?", [chat.id, message.title]
+            )
+            database.execute(_DELETE_ORPHANED_EDITS)
+            database.execute("REPLACE INTO preferences VALUES (?, 'yes')", [_WIPE_IS_DUE])
+        chat.remove(message)
+        self._write(
+            "UPDATE chats SET leaf = ?, title = coalesce(nullif(title, ''), ?) WHERE id = ?",
+            *(chat.leaf, chat.title, chat.id),
+        )
+
+    def wipe(self) -> None:
+        with self._explained(), contextlib.closing(self._connect()) as database:
             self._wipe(database)
 
     def questions(self, count: int) -> list[str]:
@@ -286,7 +311,7 @@ class History:
         except sqlite3.DatabaseError as error:
             cause = str(error)
         raise ResourceError(
-            f"The chat is deleted, but copies of it are still in {self.path}: {cause}. Mend "
+            f"It is deleted, but copies of it are still in {self.path}: {cause}. Mend "
             "that, and they go when `localmla chat` next starts."
         )
 
@@ -326,9 +351,3 @@ def _checked_row(cursor: sqlite3.Cursor, row: tuple[Any, ...]) -> tuple[Any, ...
         if not isinstance(value, _TYPES.get(column, object)):
             raise sqlite3.DatabaseError(f"a value of {column} is damaged")
     return row
-
-
-def _matches(text: str, words: str) -> bool:
-    """SQLite's own LIKE knows the two cases of ASCII letters alone."""
-    folded = text.casefold()
-    return all(word in folded for word in words.split())

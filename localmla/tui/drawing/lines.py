@@ -38,5 +38,13 @@ def lines_of(content: RenderableType, width: int, background: str | None = None)
     return _CONSOLE.render_lines(content, options, style=style, pad=bool(background))
 
 
+def marked(line: Iterable[Segment], spans: Iterable[tuple[int, int]], style: Style) -> Line:
+    """With the style added to those runs of its characters."""
+    text = Text.assemble(*((each.text, each.style or "") for each in line), end="")
+    for start, end in spans:
+        text.stylize(style, start, end)
+    return list(text.render(_CONSOLE))
+
+
 def indented(lines: Iterable[Line], first: Segment, rest: Segment | None = None) -> list[Line]:
     return [[rest if n and rest else first, *line] for n, line in enumerate(lines)]

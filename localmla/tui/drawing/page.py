@@ -29,6 +29,7 @@ _ENDINGS = {
 class Heading:
     model: str  # none for the user
     branch: tuple[int, int]  # which, of how many
+    is_unfinished: bool = False  # whether there is likely more to say
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,14 +71,19 @@ class Page:
                 for name, content in message.attachments
             ]
             return [*self.notes, Heading("", self.branch), *files, *self._typed, GAP]
-        parts: list[Part] = [Heading(message.model or "Reply", self.branch)]
+        is_cut = message.ending in _ENDINGS
+        is_unfinished = bool(message.content) and (is_cut or message.is_edited) and not self.is_live
+        heading = Heading(message.model or "Reply", self.branch, is_unfinished)
+        parts: list[Part] = [*self.notes, heading]
         if as_tokens and message.scores:
             parts += self._runs.of(message.scores, self.cursor)
         else:
             parts += [*self._fold(), *_caught_up(self._content, message.content).blocks()]
         if self.is_live:
-            return [*parts, GAP] if len(parts) > 1 else [*parts, Note("…"), GAP]
-        if message.ending in _ENDINGS:
+            return [*parts, Note("…"), GAP] if parts[-1] is heading else [*parts, GAP]
+        if message.is_edited:
+            parts.append(Note("Edited by you"))
+        if is_cut:
             parts.append(Note(_ENDINGS[message.ending], warns=True))
         return [*parts, GAP]
 
@@ -153,6 +159,7 @@ def _heading(part: Heading, look: Look) -> Text:
     if count > 1:
         text.append(" ").append(link(" ◂ ", plain, "branch", -1))
         text.append(f"{which}/{count}", plain).append(link(" ▸ ", plain, "branch", 1))
-    for action in ("copy", "regenerate" if part.model else "edit"):
+    of_reply = ["regenerate"] * bool(part.model) + ["continue"] * part.is_unfinished
+    for action in ("copy", *of_reply, "edit", "delete"):
         text.append("  ").append(link(action, plain, action))
     return text

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from textual.strip import Strip
 
+from localmla.tui.chats.search import best_span, spans_of
+from localmla.tui.drawing.blocks import Code, Prose
 from localmla.tui.drawing.look import DARK, Look
-from localmla.tui.drawing.page import Page, Part, draw
+from localmla.tui.drawing.page import Page, Part, Typed, draw
 from localmla.tui.drawing.tokens import Run, lay_out
 
 
@@ -62,6 +64,21 @@ class Scroll:
                     if index in dict(tokens):
                         return Place(page, part, line)
         return Place(page)
+
+    def place_of_words(self, page: int, words: str) -> Place:
+        """The line at which a search for them opens, or else the top of the page."""
+        content = self.pages[page].message.content
+        sought = content[slice(*best_span(content, words))].casefold()
+        for number, part in enumerate(self.pages[page].parts(self.as_tokens)):
+            if sought and isinstance(part, Typed | Prose | Code) and sought in part.text.casefold():
+                lines = [strip.text for strip in self._draw(part)]
+                fits = [(sought in each.casefold(), len(spans_of(each, words))) for each in lines]
+                first = next((n for n, fit in enumerate(fits) if fit[0]), fits.index(max(fits)))
+                return Place(page, number, first)
+        return Place(page)
+
+    def show_from(self, place: Place, lines_above: int) -> None:
+        self.top = [place, *(above for above, _ in islice(self._up(place), lines_above))][-1]
 
     def token_at(self, place: Place, x: int) -> int | None:
         for run in self.pages[place.page].parts(self.as_tokens)[place.part :][:1]:

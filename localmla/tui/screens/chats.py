@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from rich.text import Text
 from textual import on, work
@@ -15,16 +15,20 @@ from localmla.errors import InputError
 from localmla.tui.chats.attachments import typed_path
 from localmla.tui.chats.chat import TITLE_CHARACTERS, Chat
 from localmla.tui.chats.export import export, file_name
-from localmla.tui.chats.history import Summary
+from localmla.tui.chats.search import LISTED, Summary, spans_of
 from localmla.tui.drawing.lines import one_line
 from localmla.tui.drawing.page import counted
 from localmla.tui.screens.dialogs import Confirm, Dialog, Prompt
 from localmla.tui.session import Session
 
-_LISTED = 200  # a search finds the others
+
+class Chosen(NamedTuple):
+    chat: Chat
+    message: str = ""  # the id of the one in which a search has found the words
+    words: str = ""
 
 
-class Chats(Dialog[Chat]):
+class Chats(Dialog[Chosen]):
     BINDINGS: ClassVar[list[BindingType]] = [
         *(Binding(key, f"move('cursor_{key}')", key) for key in ("up", "down")),
         *(Binding(f"page{key}", f"move('page_{key}')", key) for key in ("up", "down")),
@@ -37,6 +41,7 @@ class Chats(Dialog[Chat]):
         super().__init__("Chats", "enter open · ^r rename · ^d delete · ^e export · esc close")
         self._session, self._history, self._delete = session, session.history, delete
         self._found: list[Summary] = []
+        self._sought = ""  # the words that those were found by
         self._words = Input(placeholder="Search titles and messages", compact=True)
         self._list, self._count = OptionList(compact=True), Label(classes="hint")
         self._list.can_focus = False
@@ -55,21 +60,33 @@ class Chats(Dialog[Chat]):
     @work(exclusive=True)
     async def _search(self) -> None:
         with self._session.storing():
-            found = await asyncio.to_thread(self._history.search, self._words.value)
-            self._found = found[:_LISTED]
+            words = self._words.value
+            found = await asyncio.to_thread(self._history.search, words)
+            self._found, self._sought = found[:LISTED], words
             self._list.set_options(map(self._row, self._found))
             self._list.highlighted = 0 if found else None
-            more = f", of which the latest {_LISTED} are listed" if found[_LISTED:] else ""
+            more = f", of which the latest {LISTED} are listed" if found[LISTED:] else ""
             self._count.update(counted(len(found), "chat") + more)
 
     def _row(self, chat: Summary) -> Text:
         when = f"{datetime.fromtimestamp(chat.updated):%Y-%m-%d %H:%M}"
         facts = f" {counted(chat.messages, 'message'):>12}  {when}"
-        title = one_line(chat.title)
-        title.truncate(
-            max(8, self._list.size.width - len(facts) - 2), overflow="ellipsis", pad=True
-        )
-        return Text.assemble(title, (facts, "dim"))
+        width = self._list.size.width - 2
+        title = self._marked(chat.title)
+        title.truncate(max(8, width - len(facts)), overflow="ellipsis", pad=True)
+        row = Text.assemble(title, (facts, "dim"))
+        if match := chat.match:
+            place = "" if match.is_in_view else "(another branch) "
+            excerpt = Text.assemble("  ", (place, "dim"), self._marked(match.excerpt))
+            excerpt.truncate(max(8, width), overflow="ellipsis")
+            row.append("\n").append(excerpt)
+        return row
+
+    def _marked(self, text: str) -> Text:
+        line = one_line(text)
+        for span in spans_of(line.plain, self._sought):
+            line.stylize("bold underline", *span)
+        return line
 
     def _load(self) -> Chat | None:
         chosen, current = self._chosen, self._session.chat
@@ -82,8 +99,8 @@ class Chats(Dialog[Chat]):
     @on(Input.Submitted)
     @on(OptionList.OptionSelected)
     def _open(self) -> None:
-        if chat := self._load():
-            self.dismiss(chat)
+        if (chosen := self._chosen) and (chat := self._load()):
+            self.dismiss(Chosen(chat, chosen.match.message if chosen.match else "", self._sought))
         else:
             self._search()  # another window has deleted it
 

@@ -1,8 +1,6 @@
 """Small questions."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
 from textual import events, on
@@ -15,7 +13,6 @@ from textual.suggester import Suggester
 from textual.widgets import Button, Input, Label
 
 from localmla.errors import LocalmlaError
-from localmla.tui.chats.attachments import typed_path
 from localmla.tui.drawing.lines import literal
 from localmla.tui.terminal import printable
 from localmla.tui.widgets.composer import Editor
@@ -80,8 +77,6 @@ class Confirm(Dialog[bool]):
 class Prompt(Dialog[None]):
     """Asks for a line, and stays open for as long as `take` refuses it."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("tab", "complete", "Complete")]
-
     def __init__(
         self,
         title: str,
@@ -97,13 +92,6 @@ class Prompt(Dialog[None]):
 
     def contents(self) -> ComposeResult:
         yield from (self._input, self._hint)
-
-    async def action_complete(self) -> None:
-        """It asks afresh, since the suggestion in view may lag behind the keys."""
-        line = self._input
-        if line.suggester and (whole := await line.suggester.get_suggestion(line.value)):
-            line.value = whole
-            line.action_end()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         if self.app.screen is not self:
@@ -132,18 +120,3 @@ class SystemPrompt(Dialog[str]):
     @on(Editor.Submitted)
     def _save(self) -> None:
         self.dismiss(self._editor.text.strip())
-
-
-class Paths(Suggester):
-    def __init__(self) -> None:
-        super().__init__(use_cache=False, case_sensitive=True)
-
-    async def get_suggestion(self, value: str) -> str | None:
-        folder, slash, start = value.rpartition("/")
-        try:
-            with os.scandir(typed_path(folder + slash) if slash else Path()) as entries:
-                names = [e.name + "/" * e.is_dir() for e in entries if e.name.startswith(start)]
-        except (OSError, ValueError):
-            return None
-        names = [name for name in names if name.isprintable()]
-        return folder + slash + min(names) if start and names else None

@@ -15,7 +15,7 @@ _KEYS = {
         "Enter": "Send",
         "Ctrl+J": "New line; Shift+Enter too, in some terminals",
         "↑ ↓": "Messages that you have sent",
-        "Ctrl+F": "Attach a file; Backspace in an empty box removes it",
+        "Ctrl+F": "Attach files; Backspace in an empty box removes one",
         "Ctrl+S": "System prompt",
         "Esc": "Stop the reply, clear an error, or leave an edit",
         "/? /clear /bye": "These keys; a new chat; quit",
@@ -34,7 +34,8 @@ _KEYS = {
     "In the conversation (Shift+Tab)": {
         "↑ ↓ Home End": "Choose a message",
         "c  1-9": "Copy it; copy one of its code blocks",
-        "e  r": "Edit and send again; regenerate. The old branch stays",
+        "e  r": "Edit it; regenerate. The old branch stays",
+        "g  d": "Have the model go on with a reply; delete the message",
         "← →": "Its other branches",
         "Space": "Open or shut its reasoning",
         ",  .": "With Ctrl+T: step through tokens and their alternatives",

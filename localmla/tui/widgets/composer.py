@@ -14,7 +14,11 @@ from localmla.tui.terminal import printable
 from localmla.tui.widgets.long_lines import LongLineArea
 
 MAX_CHARACTERS = 200_000  # of a paste; with more, every key would be slow
-_EDITING = "Editing · enter sends a new branch · esc leaves"
+_FEW_FILES = 3  # whose names are likely to fit
+_EDITING = {
+    "user": "Editing · enter sends a new branch · esc leaves",
+    "assistant": "Editing the reply · enter keeps it as a new branch · esc leaves",
+}
 
 
 class Editor(LongLineArea):
@@ -110,9 +114,9 @@ class Composer(Editor):
         """An edit that has changed anything stays, as a draft like any other."""
         self._show(self.unsent)
 
-    def forget(self, chat_is_open: bool) -> None:
-        """A chat has been deleted. Drops the messages that ↑ has recalled, and an edit in it."""
-        if chat_is_open or not self.edited:
+    def forget(self, with_edit: bool) -> None:
+        """After a deletion: drops what ↑ has recalled, and an edit of what has gone."""
+        if with_edit or not self.edited:
             self._show(self.unsent_parts[0])
         elif self._recalled:
             edit = self.unsent_parts[1]
@@ -122,7 +126,7 @@ class Composer(Editor):
         self, draft: Draft, edited: Message | None = None, aside: Draft | None = None
     ) -> None:
         self.edited, self._put_aside = edited, aside or Draft()
-        self.border_title = _EDITING if edited else None
+        self.border_title = _EDITING[edited.role] if edited else None
         self._age, self._recalled = 0, []
         self.put(draft.text)
         self.attach(draft.attachments)
@@ -133,7 +137,8 @@ class Composer(Editor):
     def attach(self, attachments: tuple[Attachment, ...]) -> None:
         self.attachments = attachments
         names = "  ".join(f"+ {' '.join(printable(name).split())}" for name, _ in attachments)
-        self.border_subtitle = Content(names) if names else None
+        count = f"{len(attachments)} files: " if len(attachments) > _FEW_FILES else ""
+        self.border_subtitle = Content(count + names) if names else None
         self._changed()
 
     def action_delete_left(self) -> None:

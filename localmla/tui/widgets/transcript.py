@@ -13,7 +13,9 @@ from textual.strip import Strip
 
 from localmla.chat.updates import Score
 from localmla.tui.chats.chat import Chat, Message
-from localmla.tui.drawing.page import GAP, Note, Page, counted
+from localmla.tui.chats.search import spans_of
+from localmla.tui.drawing.lines import marked
+from localmla.tui.drawing.page import GAP, Heading, Note, Page, counted
 from localmla.tui.drawing.scroll import Place, Row, Scroll
 from localmla.tui.terminal import printable
 from localmla.tui.widgets.lines import Lines
@@ -22,7 +24,7 @@ _MARGIN = 2  # cells on each side: for the mark of the chosen message, and for t
 _WHEEL_LINES = 3
 _WELCOME = (
     ("Enter", "sends, and Ctrl+J starts a new line"),
-    ("Ctrl+F", "attaches a file"),
+    ("Ctrl+F", "attaches files"),
     ("Ctrl+T", "shows how likely each token was"),
     ("F1", "has all the keys"),
 )
@@ -39,6 +41,8 @@ class Transcript(Lines, can_focus=True):
         Binding("c", "copy", "Copy"),
         Binding("e", "edit", "Edit"),
         Binding("r", "regenerate", "Retry"),
+        Binding("g", "continue", "Go on"),
+        Binding("d,delete", "delete", "Delete"),
         Binding("space", "fold", "Reasoning", show=False),
         Binding("comma", "step_token(-1)", "Previous token", show=False),
         Binding("full_stop", "step_token(1)", "Next token", show=False),
@@ -47,7 +51,7 @@ class Transcript(Lines, can_focus=True):
 
     @dataclass
     class Wanted(message.Message):
-        deed: Literal["edit", "regenerate", "branch"]
+        deed: Literal["edit", "regenerate", "continue", "delete", "branch"]
         target: Message
         step: int = 0
 
@@ -63,6 +67,7 @@ class Transcript(Lines, can_focus=True):
         self._framed: dict[tuple[int, str, str], tuple[Strip, Strip]] = {}
         self._chosen = 0
         self._picked: Page | None = None  # the one with a cursor on a token
+        self._found: tuple[Page, str] | None = None  # by a search, and the words to mark in it
 
     def show(self, chat: Chat, live: Message | None = None) -> None:
         """After any change but the growth of a reply."""
@@ -73,10 +78,24 @@ class Transcript(Lines, can_focus=True):
             siblings = children[page.message.parent]
             page.branch = siblings.index(page.message) + 1, len(siblings)
             page.is_live, page.notes = page.message is live, []
-        if branch and (skipped := branch[-1].skipped):
+        if (reply := chat.last_reply(chat.leaf)) and (skipped := reply.skipped):
             left_out = f"The model no longer sees the {counted(skipped, 'message')} above."
             pages[skipped].notes = [Note(left_out, warns=True), GAP]
-        self._chosen = min(self._chosen, len(pages) - 1) if self.has_focus else len(pages) - 1
+        last = max(0, len(pages) - 1)
+        self._chosen = min(self._chosen, last) if self.has_focus else last
+        self.redraw()
+
+    def show_found(self, key: str, words: str) -> None:
+        """Goes to the words in that message, and marks them."""
+        for number, page in enumerate(self.view.pages):
+            if page.message.id == key:
+                self._chosen, self._found = number, (page, words)
+                place = self.view.place_of_words(number, words)
+                self.view.show_from(place, self.view.height // 3)
+        self.redraw()
+
+    def unmark(self) -> None:
+        self._found = None
         self.redraw()
 
     def show_tokens(self, as_tokens: bool) -> None:
@@ -98,12 +117,22 @@ class Transcript(Lines, can_focus=True):
         scrolls = view.top is not None or self._rows[0][0] != Place(0)
         thumb = round(view.position() * (height - 1)) if scrolls else None
         known, self._framed = self._framed, {}
-        for y, (place, strip) in enumerate(self._rows):
+        for y, (place, strip) in enumerate(self._marked_rows()):
             mark = "▎" if self.has_focus and place.page == self._chosen else " "
             edge = "┃" if y == thumb else "↓" if view.top is not None and y == height - 1 else " "
             key = id(strip), mark, edge
             self._framed[key] = known.get(key) or (strip, self._frame(strip, mark, edge))
             yield self._framed[key][1]
+
+    def _marked_rows(self) -> Iterator[Row]:
+        found, words = self._found or (None, "")
+        parts = found.parts(self.view.as_tokens) if found else []
+        for place, strip in self._rows:
+            is_found = self.view.pages[place.page] is found
+            if is_found and not isinstance(parts[place.part], Heading | Note):
+                style = Style(color=self.look.ram, reverse=True)
+                strip = Strip(marked(strip, spans_of(strip.text, words), style))
+            yield place, strip
 
     def _frame(self, strip: Strip, mark: str, edge: str) -> Strip:
         look, width = self.view.look, self.view.width
@@ -121,6 +150,12 @@ class Transcript(Lines, can_focus=True):
     @property
     def _page(self) -> Page:
         return self.view.pages[self._chosen]
+
+    @property
+    def _reply(self) -> Message:
+        """The chosen one, or the chosen question's. A question with none stands for itself."""
+        near = [page.message for page in self.view.pages[self._chosen : self._chosen + 2]]
+        return next((each for each in near if each.role == "assistant"), near[0])
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return bool(self.view.pages)
@@ -167,11 +202,16 @@ class Transcript(Lines, can_focus=True):
             self.post_message(self.Wanted("branch", self._page.message, step))
 
     def action_edit(self) -> None:
-        """Questions and replies alternate."""
-        self.post_message(self.Wanted("edit", self.view.pages[self._chosen & ~1].message))
+        self.post_message(self.Wanted("edit", self._page.message))
+
+    def action_delete(self) -> None:
+        self.post_message(self.Wanted("delete", self._page.message))
 
     def action_regenerate(self) -> None:
-        self.post_message(self.Wanted("regenerate", self.view.pages[self._chosen | 1].message))
+        self.post_message(self.Wanted("regenerate", self._reply))
+
+    def action_continue(self) -> None:
+        self.post_message(self.Wanted("continue", self._reply))
 
     def action_fold(self) -> None:
         self._page.is_open = not self._page.is_open
