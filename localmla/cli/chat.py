@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -21,6 +21,7 @@ from localmla.tui.terminal import Terminal
 if TYPE_CHECKING:
     from localmla.tui.app import FindServer
     from localmla.tui.backends.backend import Backend
+    from localmla.tui.chats.knobs import Values
 
 
 def chat(
@@ -47,15 +48,40 @@ def chat(
     flags = {"device": device, "threads": threads, "speculate": speculate, **memory}
     common.check_base(model, base)
     if url is None:
-        settings = Settings.read(Terminal())
-        backend = _local_backend(model, settings, flags, base)
-        # Whoever says how the model is to run wants one of their own.
-        finder = None if given(flags) or base else _server_finder(settings, api_key)
+        backend, finder = local_choices(model, Settings.read(Terminal()), flags, base, api_key)
     else:
         backend, finder = _remote_backend(url, api_key, {**flags, "base": base}), None
-    if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
+    if not has_terminal():
         raise InputError("chat needs a terminal. In a script, use `localmla run MODEL PROMPT`.")
+    open_app(model, backend, finder, yes, resume=resume)
 
+
+def has_terminal() -> bool:
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
+
+
+def local_choices(
+    model: str | None,
+    settings: Settings,
+    flags: dict[str, Any],
+    base: str | None,
+    api_key: str | None = None,
+) -> "tuple[Backend, FindServer | None]":
+    """Whoever says how the model is to run wants one of their own, and no server's."""
+    backend = _local_backend(model, settings, flags, base)
+    return backend, None if given(flags) or base else _server_finder(settings, api_key)
+
+
+def open_app(
+    model: str | None,
+    backend: "Backend",
+    finder: "FindServer | None",
+    yes: bool,
+    *,
+    resume: bool = False,
+    system: str = "",
+    knobs: "Values | None" = None,
+) -> NoReturn:
     gc.disable()  # imports make many objects and no garbage
     from localmla.tui.app import ChatApp
     from localmla.tui.chats.chat import Chat
@@ -68,7 +94,8 @@ def chat(
 
     with contextlib.closing(History(home() / FILE_NAME)) as history:
         session = Session(backend, history, Meter())
-        session.open((resume and history.latest()) or Chat())
+        session.open((resume and history.latest()) or Chat(system=system))
+        session.flags = knobs or {}
         app = ChatApp(session, model, finder, agreed_to_download=yes)
         app.run()
     raise typer.Exit(app.return_code or 0)

@@ -19,10 +19,12 @@ from localmla.cli import (
     models,
     plan,
     run,
+    running,
     serve,
     showing,
 )
 from localmla.cli.completion import mend_zsh_script
+from localmla.cli.launch import command as launch
 from localmla.errors import LocalmlaError
 from localmla.platform.streams import mend_standard_streams
 from localmla.tui.terminal import Terminal
@@ -60,6 +62,9 @@ def _options(
 app.command()(chat.chat)
 app.command()(run.run)
 app.command(cls=handover.PassingOn)(serve.serve)
+app.command(cls=launch.WithOwnArguments)(launch.launch)
+app.command()(running.ps)
+app.command()(running.stop)
 app.command()(making.pull)
 app.command()(making.quantize)
 app.command()(export.export)

@@ -13,7 +13,7 @@ from localmla.engine.planning.budget import Budget
 from localmla.errors import InputError, LocalmlaError
 from localmla.files import disk_bytes, folder_bytes, in_short
 from localmla.retrieval.layout import RetrievalKind
-from localmla.sizes import show_file_size
+from localmla.sizes import show_file_size, show_memory
 from localmla.store.apps.held import Held
 from localmla.store.apps.survey import survey
 from localmla.store.catalogue import Listing, catalogue, catalogue_mistakes
@@ -24,8 +24,15 @@ from localmla.store.owned import SOURCE
 from localmla.tui.terminal import Terminal, write, write_table
 
 
-def list_models(as_json: Json = False) -> None:
+def list_models(
+    vram: Annotated[
+        str | None, typer.Option(help="Judge for this much VRAM: 8GiB, 7.5GB, 80%.")
+    ] = None,
+    ram: Annotated[str | None, typer.Option(help="Judge for this much RAM: 32GiB, 80%.")] = None,
+    as_json: Json = False,
+) -> None:
     """Show the installed models, those that other apps hold, and those on offer."""
+    budget = Budget.of(Options(vram=vram, ram=ram))
     slots = Slot.all()
     installed = [
         {**_describe(each.name, each.folder, folder_bytes(each.folder)), "scheme": each.scheme}
@@ -46,7 +53,7 @@ def list_models(as_json: Json = False) -> None:
     for mistake in catalogue_mistakes():
         Terminal().notice(mistake)
     available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
-    held, budget = _held(), Budget.of(Options())
+    held = _held()
     for model in (*installed, *held, *available):
         model["runs"] = where_it_runs(model["size_bytes"], budget) if model["size_bytes"] else ""
         if model.get("problem"):
@@ -63,6 +70,10 @@ def list_models(as_json: Json = False) -> None:
     if as_json:
         print_json(groups)
         return
+    if vram or ram:
+        card = f"{show_memory(budget.vram_bytes)} of VRAM" if budget.vram_bytes else "no GPU"
+        memory = f"{card} and {show_memory(budget.ram_bytes)} of RAM"
+        Terminal().aside(f"With {memory}, by size alone. `localmla plan MODEL` is exact.\n")
     # Two tables, since a long name here would leave a description there no room.
     offers = groups.pop("available")
     if rows := [_row(state, model) for state, models in groups.items() for model in models]:

@@ -15,7 +15,8 @@ from localmla.chat.efforts import EFFORTS, read_effort
 from localmla.chat.messages import read_messages
 from localmla.chat.request import NO_LIMIT, GenerationRequest
 from localmla.cli import common
-from localmla.cli.settings import Settings
+from localmla.cli.chat import has_terminal, local_choices, open_app
+from localmla.cli.settings import Settings, given
 from localmla.engine.events import Event, Finished, PromptProgress, Token
 from localmla.engine.request import check_whole
 from localmla.errors import InputError
@@ -23,6 +24,7 @@ from localmla.platform.gpu_check import GpuFacts
 from localmla.platform.head_start import head_start
 from localmla.store.install import runnable
 from localmla.text import decode_text
+from localmla.tui.chats.knobs import knobs_for_effort
 from localmla.tui.terminal import Terminal, write
 
 MAX_PIPED_BYTES = 16 * 2**20
@@ -31,7 +33,9 @@ _PATIENCE_S = 2  # with a silent pipe, which a script may have left open by mist
 
 def run(
     model: common.Model,
-    prompt: Annotated[str, typer.Argument(help="Piped input is added after it.")] = "",
+    prompt: Annotated[
+        str, typer.Argument(help="Piped input is added after it. With neither, the chat opens.")
+    ] = "",
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 picks the likeliest token.")] = None,
@@ -58,13 +62,18 @@ def run(
     settings = Settings.read(terminal)
     memory = {"vram": vram, "ram": ram, "context": context, "kv_cache": kv_cache}
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
-    options = settings.options(
-        model, device=device, threads=threads, speculate=speculate, **memory, **sampling
-    )
+    flags = {"device": device, "threads": threads, "speculate": speculate, **memory}
+    options = settings.options(model, **flags, **sampling)
     reply = settings.values(model, system=system, max_tokens=max_tokens)
     system, max_tokens, context = reply.get("system"), reply.get("max_tokens"), options.context
     if max_tokens not in (None, NO_LIMIT):  # a mistake is refused before a download, not after it
         check_whole("max_tokens", max_tokens, 1)
+    if not (prompt or as_json) and has_terminal():
+        knobs = {**given(sampling), **knobs_for_effort(read_effort(reasoning_effort))}
+        counts = given({"seed": seed, "max_tokens": max_tokens})
+        knobs |= {name: count for name, count in counts.items() if count != -1}  # -1 is none
+        backend, finder = local_choices(model, settings, flags, base)
+        open_app(model, backend, finder, yes, system=system or "", knobs=knobs)
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _whole_prompt(prompt, terminal)})
     request = GenerationRequest(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from localmla.chat.efforts import nearest_effort, reasons_at
 from localmla.errors import InputError
 
 Values = Mapping[str, float]  # by a knob's name
@@ -97,6 +98,15 @@ PRESETS: dict[str, Values] = {
 
 def effort_of(chosen: Values) -> str | None:
     return _EFFORTS.get(int(chosen.get("effort", 0)))
+
+
+def knobs_for_effort(effort: str | None) -> Values:
+    """As near as they come to one of the levels of `--reasoning-effort`."""
+    if effort is None:
+        return {}
+    stops = {level: stop for stop, level in _EFFORTS.items()}
+    level = nearest_effort(effort, list(stops))
+    return {"thinking": int(bool(reasons_at(effort))), "effort": stops[level]}
 
 
 def with_preset(chosen: Values, preset: str) -> Values:

@@ -1,0 +1,1 @@
+"""`launch`: a coding agent, on a model of this computer."""
