@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self, Unpack
 
 from localmla.api.formats import Parse
+from localmla.api.loading import at_hand
 from localmla.api.progress import progress_bar
 from localmla.api.replies import Reply, Stream
 from localmla.api.settings import ChatSettings, CompletionSettings, read_settings
@@ -18,9 +19,6 @@ from localmla.engine.options import MAX_SEQUENCES, Options
 from localmla.engine.request import check_whole
 from localmla.errors import InputError, LocalmlaError
 from localmla.reporting import Reporter
-from localmla.sizes import show_file_size
-from localmla.store.install import LARGE_DOWNLOAD_BYTES, runnable
-from localmla.store.making import Cost
 from localmla.store.runnable import Runnable
 
 if TYPE_CHECKING:
@@ -74,7 +72,7 @@ class Model:
     def complete(
         self, prompt: str | Iterable[int], **settings: Unpack[CompletionSettings]
     ) -> Stream:
-        """Stream what follows raw text or token ids. No chat template is applied."""
+        """Stream what follows raw text or token ids, or lies between the text and a `suffix`."""
         request, parse = read_settings(settings, CompletionSettings)
         raw = prompt if isinstance(prompt, str) else self._checked_ids(prompt)
         return self._stream(replace(request, prompt=raw), parse)
@@ -125,7 +123,7 @@ class Model:
         return self._processor.tokenize(replace(request, messages=read_messages(prompt)))
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
-        return self._processor.encoder.tokenizer.decode(self._checked_ids(token_ids))
+        return self._processor.detokenize(self._checked_ids(token_ids))
 
     @cached_property
     def _processor(self) -> "ChatProcessor":
@@ -177,19 +175,11 @@ def load(
         raise InputError(f"batch is {batch}. Choose at most {MAX_SEQUENCES}.")
     options = Options(device, threads, vram, context, kv_cache, ram=ram, speculate=speculate)
     options = replace(options, max_sequences=batch, shares_context=True)
-    source = runnable(model, Reporter(), refuse_large, base)
+    source = at_hand(model, None, base)
 
     from localmla.engine.startup import start_engine
 
     return Model(source, start_engine(source.open(Reporter()), options, Reporter()))
-
-
-def refuse_large(cost: Cost) -> None:
-    if cost.download_bytes > LARGE_DOWNLOAD_BYTES:
-        raise InputError(
-            f"{cost.name} is not installed, and is a download of "
-            f"{show_file_size(cost.download_bytes)}. Run `localmla pull {cost.name}` first."
-        )
 
 
 def _listed(conversations: Iterable[Sequence[Message]]) -> list[Sequence[Message]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from localmla.api.formats import Parse, read_format
 from localmla.api.tools import read_tool_choice, read_tools
 from localmla.chat.efforts import read_effort
-from localmla.chat.request import NO_LIMIT, GenerationRequest
+from localmla.chat.request import NO_LIMIT, GenerationRequest, Snippet
 from localmla.engine.request import Sampling, check_whole
 from localmla.errors import InputError
 from localmla.spelling import suggestion
@@ -33,6 +33,8 @@ class Settings(TypedDict, total=False):
     logprobs: bool | int | None
     top_logprobs: int | None
     response_format: "Mapping[str, Any] | type[BaseModel] | None"
+    regex: str | None
+    grammar: str | None
     skip_special_tokens: bool | None
     return_routed_experts: bool | None
 
@@ -49,6 +51,8 @@ class ChatSettings(Settings, total=False):
 
 class CompletionSettings(Settings, total=False):
     score_prompt: bool | None
+    suffix: str | None
+    files: Mapping[str, str] | None
 
 
 def read_settings(
@@ -73,6 +77,10 @@ def read_settings(
         logprobs=_alternatives(given),
         echo=bool(given.get("score_prompt")),
         schema=schema,
+        regex=given.get("regex"),
+        grammar=given.get("grammar"),
+        suffix=given.get("suffix"),
+        snippets=_snippets(given),
         hides_controls=bool(given.get("skip_special_tokens")),
         keep_routing=bool(given.get("return_routed_experts")),
         tools=read_tools(given.get("tools", ())),
@@ -102,6 +110,16 @@ def _bias(given: Any) -> dict[int, float]:
         return {int(token): float(bias) for token, bias in given.items()}
     except (AttributeError, TypeError, ValueError):
         raise InputError("logit_bias takes token ids and numbers. Write {42: -100}.") from None
+
+
+def _snippets(given: Mapping[str, Any]) -> list[Snippet]:
+    files = given.get("files", {})
+    pairs = list(files.items()) if isinstance(files, Mapping) else [(None, None)]
+    if not all(isinstance(text, str) for pair in pairs for text in pair):
+        raise InputError('files takes names and texts, like {"util.py": "def add(a, b): ..."}.')
+    if pairs and "suffix" not in given:
+        raise InputError('files help to fill a gap. Give a suffix too, if only "".')
+    return [Snippet(*pair) for pair in files.items()]
 
 
 def _variables(given: object) -> Mapping[str, Any]:

@@ -45,20 +45,26 @@ def stop(
     before = [each["name"] for each in _loaded(client)] if is_running else []
     for name in [model] if model and is_running else before:
         client.ask("/api/generate", {"model": name, "keep_alive": 0}, patience_s=None)
-    after = [each["name"] for each in _loaded(client)] if before else []
-    unloaded = [name for name in before if name not in after]
+    after = _loaded(client) if before else []
+    unloaded = [name for name in before if name not in (each["name"] for each in after)]
+    leaving = [each["name"] for each in after if each["unloads_in_s"] == 0]
     if as_json:
-        print_json({"unloaded": unloaded, "loaded": after})
-    elif unloaded:
+        print_json({"unloaded": unloaded, "leaving": leaving})
+        return
+    if unloaded:
         write(f"Unloaded {', '.join(unloaded)}.\n")
-    else:
-        terminal.notice(_nothing_loaded(client, is_running))
+    if leaving:
+        write(f"Still answering, and unloaded when that is done: {', '.join(leaving)}.\n")
+    if not (unloaded or leaving):
+        terminal.notice(
+            f"{model} is not loaded." if before else _nothing_loaded(client, is_running)
+        )
 
 
 def _loaded(client: Client) -> list[dict[str, Any]]:
     return [
         {
-            "name": each["name"],
+            "name": each["name"].removesuffix(":latest"),
             "vram_bytes": each["size_vram"],
             "ram_bytes": each["size"] - each["size_vram"],
             "context": each.get("context_length"),
@@ -78,7 +84,7 @@ def _row(model: dict[str, Any]) -> list[str]:
     when = "when its room is needed"
     if (left_s := model["unloads_in_s"]) is not None:
         unit, unit_s = ("s", 1) if left_s < 100 else ("min", 60) if left_s < 6000 else ("h", 3600)
-        when = f"after {left_s / unit_s:.0f} {unit} idle"
+        when = f"in {left_s / unit_s:.0f} {unit}, if idle"
     return [model["name"], *sizes, str(model["context"] or ""), when]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Literal
 
 import pydantic
@@ -161,3 +162,22 @@ def test_a_wrong_setting_is_refused_at_once(model, settings, advice):
     for ask in model.chat, lambda messages, **rest: model.chat_many([messages], **rest):
         with pytest.raises(localmla.InputError, match=advice):
             ask(HELLO, **settings)
+
+
+def test_a_regex_or_a_grammar_holds_the_answer(model):
+    assert re.fullmatch(r"\d{3}-[ab]", model.chat(HELLO, regex=r"\d{3}-[ab]").reply().text)
+    assert model.complete("Is it?", grammar='root ::= "yes" | "no"').reply().text in ("yes", "no")
+
+
+def test_a_suffix_and_files_make_a_gap_to_fill(tiny_chat):
+    text = (tiny_chat / "tokenizer.json").read_text()
+    for spare, part in ("<think>", "prefix"), ("</think>", "suffix"), ("<|im_start|>", "middle"):
+        text = text.replace(spare, f"<fim_{part}>")
+    (tiny_chat / "tokenizer.json").write_text(text)
+    with localmla.load(tiny_chat, device="cpu", threads=1, context=128) as model:
+        filled = model.complete("a = ", suffix="\n", files={"b.py": "b = 1"}, max_tokens=4).reply()
+        prompt = "b.py\nb = 1\n\n<fim_prefix>a = <fim_suffix>\n<fim_middle>"
+        spelt_out = model.complete(prompt, max_tokens=4).reply()
+        assert (filled.prompt_tokens, filled.text) == (spelt_out.prompt_tokens, spelt_out.text)
+        with pytest.raises(localmla.InputError, match="Give a suffix too"):
+            model.complete("a = ", files={"b.py": "b = 1"})

@@ -93,6 +93,20 @@ def test_the_window_imports_no_torch_and_takes_its_model_with_it(tiny_original):
         assert terminal.process.wait(30) == 0 and not worker.is_running()
 
 
+def test_run_with_no_prompt_opens_the_chat_with_its_flags(tiny_original):
+    flags = "--max-tokens", 3, "--temperature", 0.25, "--seed", -1, "--system", "Be brief."
+    with Terminal(tiny_original, *flags, "--threads", 1, name="run") as terminal:
+        terminal.wait_for("0.25")
+        terminal.type("Hello\r")
+        terminal.wait_for("Cut at the reply length")
+        assert terminal.quit() == 0
+    with stored() as history:
+        chat = history.latest()
+        assert history.knobs(chat.branch()[-1].model) == {}
+    assert chat.system == "Be brief."
+    assert chat.branch()[-1].details["knobs"] == {"temperature": 0.25, "max_tokens": 3}
+
+
 @pytest.mark.anyio
 async def test_a_first_run_pulls_chats_retunes_and_deletes(tiny_original, tmp_path, monkeypatch):
     listing = Listing(REPOSITORY, REPOSITORY, "Tiny", 0.001, 0.001)

@@ -15,7 +15,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class Terminal:
-    def __init__(self, *arguments, size=(160, 48), through=(), **variables):
+    def __init__(self, *arguments, size=(160, 48), through=(), name="chat", **variables):
         self._ours, theirs = pty.openpty()
         termios.tcsetwinsize(theirs, size[::-1])
         given = environment(TERM="xterm-256color", COLORTERM="truecolor")
@@ -23,7 +23,7 @@ class Terminal:
         self.output = []  # of (when it came, what came)
         self.start_s = time.perf_counter()
         self.process = subprocess.Popen(
-            [*through, *command("chat", *arguments)],
+            [*through, *command(name, *arguments)],
             **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
             env=given | variables,
             start_new_session=True,

@@ -14,12 +14,14 @@ from typer.core import TyperCommand
 
 from localmla.cli import common
 from localmla.cli.client import ApiKey, Client, RefusedError
-from localmla.cli.completion import any_model, installed_models, one_of
+from localmla.cli.completion import any_model, one_of
 from localmla.cli.launch.agents import AGENTS, Served, Start
 from localmla.cli.serve import DEFAULT_PORT
 from localmla.cli.settings import Settings, given
 from localmla.errors import InputError, LocalmlaError, ResourceError
+from localmla.retrieval.layout import retrieval_kind
 from localmla.spelling import choose
+from localmla.store.home import Slot
 from localmla.store.install import runnable
 from localmla.tui.terminal import Terminal
 
@@ -105,7 +107,8 @@ def _free_port(host: str) -> int:
 
 
 def _only_model() -> str:
-    if len(names := installed_models()) != 1:
+    installed = (each for model in Slot.all() for each in model.schemes())
+    if len(names := [each.name for each in installed if not retrieval_kind(each.folder)]) != 1:
         choice = f"Choose from {', '.join(names)}" if names else "`localmla list` has them"
         raise InputError(f"Name a model after the agent. {choice}.")
     return names[0]
@@ -133,7 +136,7 @@ def _name_at(client: Client, model: str | None, terminal: Terminal, yes: bool) -
 
     def known(name: str) -> str | None:
         try:
-            return str(client.ask(f"/v1/models/{quote(name, safe='')}")["id"])
+            return str(_card(client, name)["id"])
         except RefusedError as error:
             if error.status not in (400, 404):
                 raise
@@ -152,10 +155,18 @@ def _name_at(client: Client, model: str | None, terminal: Terminal, yes: bool) -
 
 
 def _loaded(client: Client, name: str, terminal: Terminal) -> Served:
-    """The context is known only once the model is loaded, which any request brings about."""
+    """The context is known only once the model is loaded, which any chat brings about."""
     terminal.aside(f"Waiting for {name}.\n")
-    answer = client.ask("/tokenize", {"model": name, "prompt": "."}, patience_s=None)
-    return Served(client.url, client.key or "none", name, answer["max_model_len"])
+    trial = {"model": name, "messages": [{"role": "user", "content": "."}]}
+    client.ask("/v1/messages/count_tokens", trial, patience_s=None)
+    if not (context := _card(client, name)["max_model_len"]):
+        raise ResourceError(f"The server at {client.url} has unloaded {name} at once. {_ANOTHER}")
+    return Served(client.url, client.key or "none", name, context)
+
+
+def _card(client: Client, name: str) -> Any:
+    """With no name, that of the server's own choice."""
+    return client.ask(f"/v1/models/{quote(name, safe='')}")
 
 
 def _run(program: str, start: Start, host: str) -> int:

@@ -42,7 +42,7 @@ class Transcript(Lines, can_focus=True):
         Binding("e", "edit", "Edit"),
         Binding("r", "regenerate", "Retry"),
         Binding("g", "continue", "Go on"),
-        Binding("d,delete", "delete", "Delete"),
+        Binding("d,delete", "delete", "Del"),
         Binding("space", "fold", "Reasoning", show=False),
         Binding("comma", "step_token(-1)", "Previous token", show=False),
         Binding("full_stop", "step_token(1)", "Next token", show=False),
