@@ -118,10 +118,11 @@ def _retriever(model: str | os.PathLike[str], kind: RetrievalKind) -> "Retriever
 
 
 def _listed(texts: Any) -> list[str]:
-    listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [None]
-    if not all(isinstance(text, str) for text in listed):
-        raise InputError("Give a list of texts, each of them a string.")
-    return listed
+    if isinstance(texts, Iterable) and not isinstance(texts, str):
+        listed = list(texts)
+        if all(isinstance(text, str) for text in listed):
+            return listed
+    raise InputError("Give a list of texts, each of them a string.")
 
 
 def _parts(texts: list[str], query_characters: int) -> Iterator[tuple[int, list[str]]]:

@@ -80,3 +80,10 @@ async def test_a_running_server_of_ours_is_offered(key):
 async def test_another_program_on_the_port_is_not_offered():
     with Server() as server:
         assert await find_server(server.server_port, None) is None
+
+
+async def test_a_loaded_embedder_of_ours_is_not_taken_for_the_chat_model():
+    with Server(owner="localmla") as server:
+        server.cards.append({"id": "mini:embedder", "owned_by": "localmla", "max_model_len": 256})
+        async with window(RemoteBackend(server.url)) as w:
+            assert w.session.model == "their-model"

@@ -14,15 +14,14 @@ from typer.core import TyperCommand
 
 from localmla.cli import common
 from localmla.cli.client import ApiKey, Client, RefusedError
-from localmla.cli.completion import any_model, one_of
+from localmla.cli.completion import any_model, installed_models, one_of
 from localmla.cli.launch.agents import AGENTS, Served, Start
 from localmla.cli.serve import DEFAULT_PORT
 from localmla.cli.settings import Settings, given
 from localmla.errors import InputError, LocalmlaError, ResourceError
-from localmla.retrieval.layout import retrieval_kind
 from localmla.spelling import choose
-from localmla.store.home import Slot
 from localmla.store.install import runnable
+from localmla.tui.backends.backend import can_chat
 from localmla.tui.terminal import Terminal
 
 _ROOMY_CONTEXT = 32768  # an agent's own instructions and tools may take half of this
@@ -107,8 +106,7 @@ def _free_port(host: str) -> int:
 
 
 def _only_model() -> str:
-    installed = (each for model in Slot.all() for each in model.schemes())
-    if len(names := [each.name for each in installed if not retrieval_kind(each.folder)]) != 1:
+    if len(names := list(filter(can_chat, installed_models()))) != 1:
         choice = f"Choose from {', '.join(names)}" if names else "`localmla list` has them"
         raise InputError(f"Name a model after the agent. {choice}.")
     return names[0]
@@ -145,7 +143,7 @@ def _name_at(client: Client, model: str | None, terminal: Terminal, yes: bool) -
     if model is None:
         cards = client.ask("/v1/models")["data"]
         loaded = (str(card["id"]) for card in cards if card.get("max_model_len"))
-        return known("") or next(loaded, None) or _only_model()
+        return known("") or next(filter(can_chat, loaded), None) or _only_model()
     if not (name := known(model)):
         runnable(model, terminal, common.approver(terminal, yes))
         name = known(Model.named_by_owner(model).name)

@@ -7,6 +7,7 @@ same lock alone, and stops once it has it. Run as a module, this is that server.
 import contextlib
 import fcntl
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -69,15 +70,13 @@ def _lock_path(port: int) -> Path:
 
 
 def _serve(port: int, arguments: Sequence[str]) -> None:
-    from localmla.cli.main import main
-
     def stop_when_unused() -> None:
         fcntl.flock(os.open(_lock_path(port), os.O_RDONLY), fcntl.LOCK_EX)  # held to the end
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_when_unused, daemon=True).start()
     sys.argv[1:] = ["serve", *arguments]
-    main()
+    runpy.run_module("localmla", run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from localmla.chat.updates import Update
 from localmla.errors import ModelError
 from localmla.reporting import Reporter
+from localmla.retrieval.layout import RetrievalKind
 from localmla.tui.chats.chat import Chat
 from localmla.tui.chats.knobs import Values
 
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
 
 ALTERNATIVES = 5  # that come with each token
 Agrees = Callable[[str], Awaitable[bool]]  # puts a question to the user
+
+
+def can_chat(name: str) -> bool:
+    """An installed embedder or reranker has its kind in its name, in place of a scheme."""
+    return name.rpartition(":")[2] not in get_args(RetrievalKind)
 
 
 class NoAnswerError(ModelError):

@@ -20,6 +20,7 @@ from localmla.tui.backends.backend import (
     Offer,
     Profile,
     Readings,
+    can_chat,
 )
 from localmla.tui.backends.remote_failures import (
     failure,
@@ -76,6 +77,7 @@ class RemoteBackend(Backend):
         return [
             Offer(card["id"], recommended=card.get("owned_by") == OURS and bool(_context(card)))
             for card in await self._cards()
+            if card.get("owned_by") != OURS or can_chat(card["id"])
         ]
 
     async def fetch(self, name: str, reporter: Reporter, agrees: Agrees) -> None:
