@@ -1,4 +1,4 @@
-"""A lock that the system lifts however its process ends."""
+"""Locks that the system lifts however their process ends."""
 
 import fcntl
 from pathlib import Path
@@ -16,4 +16,11 @@ def try_to_lock(path: Path) -> IO[bytes] | None:
     except OSError:
         file.close()
         return None
+    return file
+
+
+def wait_for_lock(path: Path, *, is_shared: bool) -> IO[bytes]:
+    """Held until the file is closed. filelock has no lock that several processes share."""
+    file = path.open("ab")
+    fcntl.flock(file, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX)
     return file

@@ -5,7 +5,6 @@ same lock alone, and stops once it has it. Run as a module, this is that server.
 """
 
 import contextlib
-import fcntl
 import os
 import runpy
 import signal
@@ -19,6 +18,7 @@ from pathlib import Path
 from localmla.cli.client import Client
 from localmla.errors import LocalmlaError, ResourceError
 from localmla.files import home
+from localmla.platform.locks import wait_for_lock
 
 _POLL_S = 0.1
 _LOG_LINES = 5  # that are shown of a server which has failed
@@ -28,8 +28,7 @@ _LOG_LINES = 5  # that are shown of a server which has failed
 def using_port(port: int) -> Iterator[None]:
     """It first waits for a server there that is on its way out."""
     _lock_path(port).parent.mkdir(parents=True, exist_ok=True)
-    with _lock_path(port).open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
+    with wait_for_lock(_lock_path(port), is_shared=True):
         yield
 
 
@@ -71,8 +70,9 @@ def _lock_path(port: int) -> Path:
 
 def _serve(port: int, arguments: Sequence[str]) -> None:
     def stop_when_unused() -> None:
-        fcntl.flock(os.open(_lock_path(port), os.O_RDONLY), fcntl.LOCK_EX)  # held to the end
-        os.kill(os.getpid(), signal.SIGTERM)
+        with wait_for_lock(_lock_path(port), is_shared=False):
+            os.kill(os.getpid(), signal.SIGTERM)
+            threading.Event().wait()  # the next `launch` must not meet a server on its way out
 
     threading.Thread(target=stop_when_unused, daemon=True).start()
     sys.argv[1:] = ["serve", *arguments]
