@@ -21,11 +21,14 @@ import urllib.parse
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from playwright.sync_api import Page, expect, sync_playwright
 
 from benchmarks.serving_clients import ANSWER, EMBEDDER, NOTES, QUESTION, RERANKER, check
 from tests.support.serving import Server, serving
+
+if TYPE_CHECKING:  # playwright is no part of the test tools
+    from playwright.sync_api import Page
 
 PATIENCE_S = 300
 ROUTES = {
@@ -106,14 +109,16 @@ def _await_health(url: str, process: subprocess.Popen[bytes]) -> None:
     raise SystemExit("Open WebUI has not started.")
 
 
-def ask(page: Page, question: str) -> str:
+def ask(page: "Page", question: str) -> str:
     page.locator("#chat-input").fill(question)
     page.locator("#send-message-button").click()
     page.get_by_role("button", name="Good Response").last.wait_for(state="attached")
     return page.locator("#response-content-container").last.inner_text()
 
 
-def use(page: Page, url: str, model: str, scratch: Path) -> None:
+def use(page: "Page", url: str, model: str, scratch: Path) -> None:
+    from playwright.sync_api import expect
+
     page.set_default_timeout(PATIENCE_S * 1000)
     page.route(re.compile(f"^(?!{re.escape(url)}/)http"), lambda route: route.abort())
     page.goto(url)
@@ -142,6 +147,8 @@ def use(page: Page, url: str, model: str, scratch: Path) -> None:
 
 
 def main() -> None:
+    from playwright.sync_api import sync_playwright
+
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("program")
     parser.add_argument("model")
