@@ -23,7 +23,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-
 from benchmarks.serving_clients import ANSWER, EMBEDDER, NOTES, QUESTION, RERANKER, check
 from tests.support.serving import Server, serving
 
