@@ -1,13 +1,15 @@
 """A model's shape and maths as data. Layers read these fields and never a family's name."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from localmla.checkpoint.cache_specs import CacheSpec
 from localmla.checkpoint.mixers.spec import MixerSpec
+from localmla.checkpoint.ngrams import Ngrams
 from localmla.checkpoint.rope import LongRope, Rope
+from localmla.checkpoint.streams import GatedStreams
 from localmla.checkpoint.summing import Summing
 
 # The first four give activation(gate) * up. The reference kernels spell out the others.
@@ -62,6 +64,8 @@ class LayerSpec:
     # the layer's end. Beside a mixture, the dense MLP has norms of its own before and after it.
     post_norms: bool = False
     summing: Summing | None = None  # in place of a plain residual
+    streams: GatedStreams | None = None  # likewise
+    ngrams: Ngrams | None = None  # they join the streams before the mixer reads them
 
 
 @dataclass(frozen=True)
@@ -104,14 +108,15 @@ class Architecture:
     mtp_apart: bool = False  # the MTP layer's tensors lie under `mtp.`, and not among the layers
     padded_vocabulary: int | None = None  # the rows of the published tables, whose last are unused
 
-    @property
+    @cached_property
     def mtp_layer(self) -> LayerSpec:
         """A layer for multi-token prediction (MTP), where there is one, is shaped like the last.
 
         One that lies apart always attends.
         """
         attending = [layer for layer in self.layers if layer.mixer.ropes and self.mtp_apart]
-        return (attending or self.layers)[-1]
+        last = (attending or self.layers)[-1]
+        return replace(last, mixer=last.mixer.standalone, ngrams=None)
 
     def layer(self, number: int) -> LayerSpec:
         """Checkpoints number their MTP layers after the others."""
@@ -133,6 +138,28 @@ class Architecture:
         return tuple(itertools.accumulate(halves, initial=0))
 
     @property
+    def streams(self) -> GatedStreams | None:
+        return self.layers[0].streams
+
+    @property
+    def residual_width(self) -> int:
+        """Of all streams, side by side."""
+        return self.hidden * (self.streams.count if self.streams else 1)
+
+    @cached_property
+    def ngram_layer(self) -> int | None:
+        return next((number for number, layer in enumerate(self.layers) if layer.ngrams), None)
+
+    @property
+    def ngrams(self) -> Ngrams | None:
+        return None if self.ngram_layer is None else self.layers[self.ngram_layer].ngrams
+
+    def caches_of(self, layer: LayerSpec) -> tuple[CacheSpec, ...]:
+        """Those of one visit: the mixer's, and then any of the n-grams."""
+        of_ngrams = (layer.ngrams.state(self.residual_width),) if layer.ngrams else ()
+        return *layer.mixer.caches, *of_ngrams
+
+    @property
     def expert_input(self) -> int:
         """The width of what a routed expert reads, and of its result."""
         return (self.mixture and self.mixture.latent) or self.hidden
@@ -145,7 +172,7 @@ class Architecture:
     @cached_property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         """Of every cache that a forward pass uses, in the order of the visits."""
-        return tuple(spec for number in self.visits for spec in self.layers[number].mixer.caches)
+        return tuple(spec for number in self.visits for spec in self.caches_of(self.layers[number]))
 
     @cached_property
     def ropes(self) -> tuple[Rope, ...]:

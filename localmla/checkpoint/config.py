@@ -17,7 +17,7 @@ from localmla.checkpoint.settings import Settings
 
 MAX_EXPERTS = 1024
 MAX_VOCABULARY = 2**20
-MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -64,9 +64,12 @@ def parse_architecture(config: Settings) -> Architecture:
         residual_scale = config.number("scale_depth") / math.sqrt(count)
     sums = family.summing(config, count) if family.summing else [None] * count
     parts = zip(family.mixers(config, count), _mlps(config, family, count), sums, strict=True)
+    streams = family.streams(config) if family.streams else None
+    ngrams = family.ngrams(config, count) if family.ngrams else {}
+    alike = norm_eps, residual_scale, family.post_norms
     layers = tuple(
-        LayerSpec(mixer, mlp, norm_eps, residual_scale, family.post_norms, summing)
-        for mixer, mlp, summing in parts
+        LayerSpec(mixer, mlp, *alike, summing, streams, ngrams.get(number))
+        for number, (mixer, mlp, summing) in enumerate(parts)
     )
     stretched = (rope.stretched_context for layer in layers for rope in layer.mixer.ropes)
     width_ratio = hidden / config.whole("dim_model_base", hidden)

@@ -7,11 +7,15 @@ from typing import Any
 from localmla.checkpoint import mlp_rules, split_layers
 from localmla.checkpoint.architecture import MlpSpec, Names
 from localmla.checkpoint.mixers.gqa import GroupedParser
+from localmla.checkpoint.mixers.indexed_gqa import indexed_hybrid
+from localmla.checkpoint.mixers.indexed_mla import IndexedLatentParser
 from localmla.checkpoint.mixers.layer_types import HybridParser, two_head_shapes
 from localmla.checkpoint.mixers.mla import LatentParser
 from localmla.checkpoint.mixers.relative import parse_relative
 from localmla.checkpoint.mixers.spec import MixerSpec
+from localmla.checkpoint.ngrams import Ngrams, parse_ngrams
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.streams import GatedStreams, parse_gated_streams
 from localmla.checkpoint.summing import Summing, looped_visits, parse_summing
 
 MAX_LAYERS = 256
@@ -43,6 +47,8 @@ class Family:
     # Each layer's "dense", "sparse" or "none", if the usual keys do not say.
     mlp_kinds: Callable[[Settings, int], Sequence[str]] | None = None
     summing: Callable[[Settings, int], Sequence[Summing]] | None = None
+    streams: Callable[[Settings], GatedStreams] | None = None
+    ngrams: Callable[[Settings, int], Mapping[int, Ngrams]] | None = None  # by layer
     gated_mlps: bool = True
     supported_keys: tuple[str, ...] = ()  # that other families are refused for
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own keys, by the usual ones
@@ -91,6 +97,47 @@ _QWEN3_5_MOE = replace(
     moe=mlp_rules.with_gated_shared_expert,
     supported_keys=("shared_expert_intermediate_size",),
 )
+_QWEN4_EXP = replace(
+    _QWEN3_5_MOE,
+    model_class="Qwen4ExpForCausalLM",
+    mixers=indexed_hybrid,
+    defaults={
+        **_QWEN3_5_MOE.defaults,
+        "partial_rotary_factor": 1.0,
+        "hc_count": 4,
+        "hc_lowrank": 320,
+        "heads_per_ngram": 8,
+        "make_ngram_vocab_size_divisible_by": 128,
+        "ngram_size": 3,
+        "ngram_vocab_size_base": 20_000_000,
+        "ple_conv_kernel_size": 4,
+        "seed": 1234,
+        "split_ngram_parts": 512,
+    },
+    needs_experts=True,
+    names=Names(
+        shared="shared_expert",
+        norms=("attn_hyper_connection.hc_norm", "mlp_hyper_connection.hc_norm"),
+        final_norm="model.hyper_connection_mixer.hc_norm",
+        mtp=("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "hyper_connection_mixer.hc_norm"),
+    ),
+    streams=parse_gated_streams,
+    ngrams=parse_ngrams,
+)
+_QWEN4_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+_TOKEN_INDEXER = {
+    "first_k_dense_replace": 3,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "n_shared_experts": 1,
+    "routed_scaling_factor": 2.5,
+}
 _GEMMA4 = Family(
     "Gemma4ForCausalLM",
     two_head_shapes,
@@ -191,6 +238,12 @@ _NEMOTRON = Family(
 FAMILIES = {
     "deepseek_v2": Family("DeepseekV2ForCausalLM", LatentParser(), scales_normalized_weights=False),
     "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": Family(
+        "DeepseekV32ForCausalLM",
+        IndexedLatentParser(LatentParser(), interleaved=False),
+        {**_DEEPSEEK_V3.defaults, **_TOKEN_INDEXER, "index_n_heads": 64},
+        supported_keys=("index_topk",),
+    ),
     "kimi_k2": _DEEPSEEK_V3,
     "gemma4": _GEMMA4,
     "glm4_moe": Family(
@@ -203,6 +256,12 @@ FAMILIES = {
         "Glm4MoeLiteForCausalLM",
         LatentParser(latent_eps=None),  # as its serving engines have it; transformers fixes 1e-6
         {**_GLM, "routed_scaling_factor": 1.8},
+    ),
+    "glm_moe_dsa": Family(
+        "GlmMoeDsaForCausalLM",
+        IndexedLatentParser(LatentParser(latent_eps=None), interleaved=True, shares=True),
+        {**_GLM, **_TOKEN_INDEXER, "index_n_heads": 32},
+        supported_keys=("index_topk",),
     ),
     "gpt_oss": _GPT_OSS,
     "granitemoe": Family(
@@ -265,5 +324,11 @@ FAMILIES = {
     ),
     "qwen3_next": replace(
         _QWEN3_5_MOE, model_class="Qwen3NextForCausalLM", mixers=HybridParser(fused=True)
+    ),
+    "qwen4_exp": _QWEN4_EXP,
+    "qwen4_moe": replace(
+        _QWEN4_EXP,
+        model_class="Qwen4MoeForCausalLM",
+        defaults={**_QWEN4_EXP.defaults, **_QWEN4_INDEXER},
     ),
 }

@@ -10,6 +10,7 @@ from typing import Any
 
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.modules import Modules
+from localmla.checkpoint.ngram_shards import TableShard, claim_shards
 from localmla.checkpoint.packings import fp4
 from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.packings.table import Table
@@ -43,15 +44,20 @@ class Folder:
         self.table = Table(renamed, path)
         self.modules = Modules(self.table, quantization)
         self.stacks = Stacks(self.modules, inventory)
+        self.table_shards: list[TableShard] = []  # of the n-gram table, once `find_all` has run
 
     def find_all(self) -> dict[Entry, Found]:
         inventory, layers = self.inventory, len(self.inventory.architecture.layers)
         # The config's count of MTP layers is often wrong; their tensors are not.
         last, most = layers, layers + 1 if inventory.architecture.mtp_apart else math.inf
-        while last < most and self.modules.has(inventory.mtp_parts(last)["eh_proj"].name):
+        joined = dict(self.stacks.mtp_projection())
+        while last < most and (joined or self._has_mtp_layer(last)):
             last += 1
-        found = {entry: self._find_outer(entry) for entry in inventory.outer()}
+        found = {entry: self._find_outer(entry) for entry in inventory.outer()} | joined
         found.update(self.stacks.message_queries())
+        for entry, matrix, shard in claim_shards(self.table, inventory):
+            found[entry] = matrix
+            self.table_shards.append(shard)
         each = _at_once if self.quantization.reordered else map
         for layer in range(last):
             found.update(self.stacks.experts(layer))
@@ -63,6 +69,9 @@ class Folder:
             found.update(zip(entries, each(self.modules.find, entries), strict=True))
         self.table.refuse_surplus(self._surplus())
         return _kept_beside_fp4(found)
+
+    def _has_mtp_layer(self, layer: int) -> bool:
+        return self.modules.has(self.inventory.mtp_parts(layer)["eh_proj"].name)
 
     def _find_outer(self, entry: Entry) -> Found:
         """Without the rows that only pad the vocabulary."""

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from localmla.checkpoint.architecture import UNGATED, Architecture
 
-Role = Literal["embedding", "head", "attention", "mlp", "expert", "router", "vector"]
+Role = Literal["embedding", "head", "attention", "mlp", "expert", "router", "table", "vector"]
 
 _MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 
@@ -16,7 +16,8 @@ _MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 class Entry(NamedTuple):
     """A matrix is named by its module (`...q_proj`), a vector by its tensor (`...norm.weight`).
 
-    A "vector" is any tensor that always stays in floats, whatever its shape.
+    A "vector" is any tensor that always stays in floats, whatever its shape. A "table" is a shard
+    of the n-gram table: a matrix that is never loaded, and keeps its format.
     """
 
     name: str
@@ -54,8 +55,11 @@ class Inventory:
         table = (architecture.vocabulary, architecture.hidden)
         self.embedding = Entry(architecture.names.embedding, table, "embedding")
         self.head = self.embedding if architecture.tied_head else Entry("lm_head", table, "head")
-        self.final_norm = self._norm(architecture.names.final_norm)
-        self.outer_summing: list[Entry] = []  # the embedding's norm, and the query of the last sums
+        self.final_norm = self._residual_norm(architecture.names.final_norm)
+        self.last_mix = self._stream_mix(self.final_norm, joins=False)  # of the streams, if any
+        # What a residual that is no plain sum needs outside the layers. Block sums have a norm of
+        # the embedding, and the query of the last sums.
+        self.outer_summing = list(self.last_mix.values())
         if architecture.layers[0].summing:
             query = Entry("model.attn_res.output_query", (architecture.hidden,), "vector")
             self.outer_summing = [self._norm("model.embed_norm"), query]
@@ -75,6 +79,7 @@ class Inventory:
         yield from self.mixer(layer).values()
         yield from self.dense_mlp(layer) or ()
         yield from self._beyond_norms(layer)
+        yield from self.ngram_table(layer)
         for expert in self.experts(layer):
             yield from expert
         if layer >= len(self.architecture.layers):
@@ -109,7 +114,10 @@ class Inventory:
             paths = [f"mtp.{module}" for module in self.architecture.names.mtp]
         modules = dict(zip(_MTP_PARTS, paths, strict=True))
         parts = {short: self._norm(module) for short, module in modules.items()}
-        return parts | {"eh_proj": Entry(modules["eh_proj"], (hidden, 2 * hidden), "attention")}
+        parts |= {short: self._residual_norm(modules[short]) for short in _MTP_PARTS[2:]}
+        projection = Entry(modules["eh_proj"], (hidden, 2 * hidden), "attention")
+        last_mix = self._stream_mix(parts["shared_head.norm"], joins=False)
+        return parts | {"eh_proj": projection} | last_mix
 
     def mtp_tables(self, layer: int) -> dict[Entry, Entry]:
         """An MTP layer's embedding and head, each with the main one that it may be a copy of."""
@@ -123,13 +131,14 @@ class Inventory:
         """The one before the mixer, and the one before the MLP if there is one."""
         norms = self.mixer_norms(layer)[:1]
         if self.architecture.layer(layer).mlp.exists:
-            norms.append(self._norm(f"{self.mlp_prefix(layer)}.{self.architecture.names.norms[1]}"))
+            module = f"{self.mlp_prefix(layer)}.{self.architecture.names.norms[1]}"
+            norms.append(self._residual_norm(module))
         return norms
 
     def mixer_norms(self, layer: int) -> list[Entry]:
         """One for each input that the mixer takes apart from the others."""
         own, usual = self.architecture.layer(layer).mixer.input_norms, self.architecture.names.norms
-        return [self._norm(f"{self.prefix(layer)}.{name}") for name in own or usual[:1]]
+        return [self._residual_norm(f"{self.prefix(layer)}.{name}") for name in own or usual[:1]]
 
     def extra_norms(self, layer: int) -> dict[str, Entry]:
         """What `LayerSpec.post_norms` adds, by module."""
@@ -152,7 +161,7 @@ class Inventory:
         prefix = f"{self.prefix(layer)}.{self.architecture.names.mixer or spec.module}"
         entries = {}
         for name, shape in spec.tensors(self.architecture.hidden).items():
-            is_matrix = len(shape) == 2 and "." not in name
+            is_matrix = name in spec.nested_matrices or (len(shape) == 2 and "." not in name)
             entries[name] = Entry(f"{prefix}.{name}", shape, "attention" if is_matrix else "vector")
         return entries
 
@@ -259,6 +268,48 @@ class Inventory:
                 tensors[key] = f"{prefix}.{key}", sides[part]
         return {key: Entry(name, shape, "vector") for key, (name, shape) in tensors.items()}
 
+    def stream_mixes(self, layer: int) -> list[dict[str, Entry]]:
+        """What `LayerSpec.streams` adds, for the mixer and for the MLP."""
+        return [self._stream_mix(norm, joins=True) for norm in self.norms(layer)]
+
+    def ngram_parts(self, layer: int) -> dict[str, Entry]:
+        """What `LayerSpec.ngrams` adds, besides the table."""
+        if not (ngrams := self.architecture.layer(layer).ngrams):
+            return {}
+        prefix, wide = f"{self.prefix(layer)}.ple", self.architecture.residual_width
+        heights = {"key_proj": wide, "value_proj": self.architecture.hidden}
+        norms = ("norm_key", "norm_query", "norm_conv")
+        return {
+            **{
+                n: Entry(f"{prefix}.{n}", (h, ngrams.width), "attention")
+                for n, h in heights.items()
+            },
+            **{name: self._residual_norm(f"{prefix}.{name}") for name in norms},
+            "conv1d": Entry(f"{prefix}.conv1d.weight", (wide, 1, ngrams.taps), "vector"),
+        }
+
+    def ngram_table(self, layer: int) -> list[Entry]:
+        """Its shards, from top to bottom."""
+        if not (ngrams := self.architecture.layer(layer).ngrams):
+            return []
+        module = f"{self.prefix(layer)}.ple.ple_embedding.ngram_embedding"
+        return [
+            Entry(f"{module}.shard_{number}", (rows, ngrams.row_width), "table")
+            for number, rows in enumerate(ngrams.shard_rows)
+        ]
+
+    def _stream_mix(self, norm: Entry, joins: bool) -> dict[str, Entry]:
+        """The matrices beside a norm of the streams. Only the head's input `joins` nothing."""
+        if not (streams := self.architecture.streams):
+            return {}
+        module, wide = norm.name.removesuffix(".hc_norm.weight"), self.architecture.residual_width
+        matrices = {
+            "down": ("input_mix_weight_down", (streams.rank, wide)),
+            "up": ("input_mix_weight_up", (wide, streams.rank)),
+            **({"inject": ("block_inject_weight", (streams.count, wide))} if joins else {}),
+        }
+        return {k: Entry(f"{module}.{n}", shape, "attention") for k, (n, shape) in matrices.items()}
+
     def _prefix(self, layer: int, half: int) -> str:
         architecture = self.architecture
         if (past := layer - len(architecture.layers)) < 0:
@@ -275,6 +326,11 @@ class Inventory:
         yield from self.mixer_norms(layer)[1:]
         yield from self.summing(layer).values()
         yield from self.latent(layer)
+        yield from (entry for mix in self.stream_mixes(layer) for entry in mix.values())
+        yield from self.ngram_parts(layer).values()
+
+    def _residual_norm(self, module: str) -> Entry:
+        return Entry(f"{module}.weight", (self.architecture.residual_width,), "vector")
 
     def _norm(self, module: str) -> Entry:
         return Entry(f"{module}.weight", (self.architecture.hidden,), "vector")

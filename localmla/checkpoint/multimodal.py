@@ -15,6 +15,8 @@ TOWERS = {
     "kimi_k25": ("vision_tower.", "mm_projector."),
     "qwen3_5": ("visual.",),
     "qwen3_5_moe": ("visual.",),
+    "qwen4_exp": ("visual.",),
+    "qwen4_moe": ("visual.",),
 }
 # By family: the `model_type` of a text model whose family is named after the whole.
 TEXT_TYPES = {name: f"{name}_text" for name in TOWERS if name in FAMILIES}

@@ -14,12 +14,13 @@ from localmla.checkpoint.gguf.base import base_config
 from localmla.checkpoint.gguf.config import read_gguf_config
 from localmla.checkpoint.gguf.file import GgufFile, open_gguf
 from localmla.checkpoint.gguf.places import as_stored
-from localmla.checkpoint.gguf.weights import GgufWeights
+from localmla.checkpoint.gguf.weights import GgufWeights, with_whole_index
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.multimodal import text_config, text_tensors
+from localmla.checkpoint.ngram_shards import TableShard
 from localmla.checkpoint.packings import ggml
-from localmla.checkpoint.packings.found import Found
+from localmla.checkpoint.packings.found import Found, as_floats
 from localmla.checkpoint.packings.orders import mark_differing_orders
 from localmla.checkpoint.quantization import read_quantization
 from localmla.checkpoint.runs import Run, are_whole
@@ -61,6 +62,7 @@ class Checkpoint:
     ) -> None:
         """`path` is a folder or a GGUF file. `open_source` explains the others."""
         self.notices: list[str] = []
+        self._table_shards: list[TableShard] = []
         self._hold(self._open(path, tensors, base, to_convert))
 
     def _open(
@@ -77,6 +79,7 @@ class Checkpoint:
         weights = GgufWeights(file, stored, base is not None)
         self.files = {part.name: FileIdentity.of(part) for part in file.parts}
         found = weights.find_all()
+        self._table_shards = [weights.table_shard(e) for e in found if e.role == "table"]
         if not to_convert:
             self.architecture, self.inventory = stored.architecture, stored
             self.gguf = weights
@@ -88,7 +91,10 @@ class Checkpoint:
                 "floats. If they are quantized again, that adds to their error. The file runs as "
                 "it is, and the original model is a better source."
             )
-        return ggml.for_a_folder(found, stored)
+        for entry, shard in found.items():
+            if entry.role == "table" and shard.format.quantized:  # a folder keeps scales apart
+                found[entry] = as_floats(shard, entry.shape[1], "bfloat16", "they are read by rows")
+        return ggml.for_a_folder(with_whole_index(found, stored), stored)
 
     def _open_folder(self, folder: Path, tensors: dict[str, Stored] | None) -> dict[Entry, Found]:
         read_manifest(folder)  # refuses a format that is too new
@@ -100,9 +106,9 @@ class Checkpoint:
             tensors = open_tensors(folder)
             names = {stored.span.file for stored in tensors.values()}
             self.files = {name: FileIdentity.of(folder / name) for name in sorted(names)}
-        return Folder(
-            folder, text_tensors(config, tensors), self.inventory, quantization
-        ).find_all()
+        finder = Folder(folder, text_tensors(config, tensors), self.inventory, quantization)
+        found, self._table_shards = finder.find_all(), finder.table_shards
+        return found
 
     def _describe(self, folder: Path, config: Settings) -> None:
         """`folder` is a file where a GGUF file describes itself."""
@@ -131,6 +137,10 @@ class Checkpoint:
 
     def vector(self, entry: Entry) -> Tensor:
         return self.matrix(entry).codes
+
+    def table_shards(self) -> list[TableShard]:
+        """Of the n-gram table, if the model has one."""
+        return self._table_shards
 
     def spans_of(self, entry: Entry) -> frozenset[Span]:
         """The bytes of the weight files that `matrix` reads."""

@@ -71,6 +71,22 @@ class Stacks:
         for number, entry in enumerate(entries):
             yield entry, Found(Format("float32"), functools.partial(read, number), spans)
 
+    def mtp_projection(self) -> Finds:
+        """Qwen4 is published with the columns for the embedding and for the state apart."""
+        whole = self.inventory.mtp_parts(len(self.inventory.architecture.layers))["eh_proj"]
+        if not (self.inventory.architecture.streams and self.modules.has(f"{whole.name}_hidden")):
+            return
+        square = (whole.shape[0],) * 2
+        names = (f"{whole.name}_{part}" for part in ("embedding", "hidden"))
+        halves = [self.modules.find(Entry(name, square, whole.role)) for name in names]
+        element = "bfloat16" if halves[0].format.quantized else halves[0].format.element
+
+        def read() -> Matrix:
+            weights = torch.cat([half.read().expand() for half in halves], 1)
+            return Matrix.plain(weights.to(getattr(torch, element)))
+
+        yield whole, Found(Format(element), read, halves[0].spans | halves[1].spans)
+
     def _unstack(self, stack: str, count: int) -> bool:
         """Files each expert's share of a stack's tensors as the module `STACK.NUMBER`."""
         weight = stack if stack.endswith("_proj") else f"{stack}.weight"

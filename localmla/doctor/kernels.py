@@ -100,10 +100,29 @@ _STATE_SPACE = _GROUPED | {
     "n_routed_experts": 8,
     "moe_shared_expert_intermediate_size": 256,
 }
+_STREAMS = _RECURRENT | {
+    "model_type": "qwen4_moe_text",
+    "partial_rotary_factor": 0.25,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 32,
+    "indexer_head_dim": 128,
+    "indexer_budget": 32,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 4,
+    "ngram_vocab_size_base": 1000,
+    "split_ngram_parts": 2,
+    "eos_token_id": 7,
+}
+_INDEXED_LATENT = _LATENT | {
+    "model_type": "glm_moe_dsa",
+    "q_lora_rank": 128,
+    "index_topk": 32,
+    "index_topk_pattern": "FS",
+}
 # Between them, these call every operation.
-_KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED, _STATE_SPACE]
+_KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED, _STATE_SPACE, _STREAMS]
 _CASES = [
-    *((config, "int4") for config in (*_KINDS, _SINKS, _GROUPED, _PARTIAL_ROPE)),
+    *((config, "int4") for config in (*_KINDS, _SINKS, _GROUPED, _PARTIAL_ROPE, _INDEXED_LATENT)),
     *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4", "GGUF")),
 ]
 _GGUF_TYPES = {"embedding": "q2_k", "head": "q6_k", "attention": "q4_k", "mlp": "iq3_xxs"}

@@ -96,6 +96,20 @@ VARIANTS = {
         layer_types=["linear_attention", "full_attention", "linear_attention"],
         tie_word_embeddings=True,
     ),
+    "qwen3.8-flash-next": tiny("qwen3.8-flash-next", eos_token_id=[TOKENS[9], 258]),
+    "qwen4 with three streams, blocks of two and no table": tiny(
+        "qwen3.8-flash-next",
+        model_type="qwen4_moe_text",
+        layer_types=["indexed_attention", "linear_attention", "full_attention"],
+        hc_count=3,
+        indexer_compress_ratio=2,
+        indexer_n_heads=3,
+        output_gate_type=None,
+        ple_layer_ids=[],
+        attention_bias=True,
+    ),
+    "deepseek-v3.2": tiny("v3.2"),
+    "glm-5.2": tiny("glm-5.2"),
     "gpt-oss": tiny("gpt-oss-20b"),
     "gpt-oss with square experts and a window over a page": tiny(
         "gpt-oss-20b", intermediate_size=64, sliding_window=70

@@ -10,13 +10,16 @@ there is only a lone token, alone and beside a prompt, and not every size of ste
 import json
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import torch
 import triton
 
 from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.ngram_shards import TableShard
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.shards import Span as FileSpan
 from localmla.engine.kernels.batch import Span
 from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.kernels.gpu.backend import GpuKernels
@@ -61,6 +64,10 @@ class Blank:
     def matrix(self, entry):
         """Only a shared expert's gate is asked for."""
         return Matrix.plain(self.vector(entry))
+
+    def table_shards(self):
+        """No row of it is read."""
+        return [TableShard(Path(__file__).parent, FileSpan(Path(__file__).name, 0, 1), "fp8")]
 
 
 class BlankLoader(Loader):

@@ -118,11 +118,12 @@ class Rig:
         width = sum(shapes[name][0] for name in self.spec.inputs)
         return torch.randn(count, width, device=self.block_table.device)
 
-    def attend(self, kernels, x, cache, batch):
+    def attend(self, kernels, x, cache, batch, *selection):
         if isinstance(self.spec, GroupedAttention):
-            return kernels.grouped_attention(x, self.heads, cache, batch)
+            return kernels.grouped_attention(x, self.heads, cache, batch, *selection)
         split = self.spec.heads * self.spec.query_width
-        return kernels.latent_attention(x[:, :split], x[:, split:], self.heads, cache, batch)
+        queries, latents = x[:, :split], x[:, split:]
+        return kernels.latent_attention(queries, latents, self.heads, cache, batch, *selection)
 
     def step(self, *runs):
         """The worst token's error."""

@@ -56,7 +56,8 @@ def test_gates_at_full_width(backend, tokens):
 
 
 @pytest.mark.parametrize(
-    ("channels", "taps", "heads", "adds"), [(300, 4, 0, True), (39, 4, 3, False), (16, 2, 1, True)]
+    ("channels", "taps", "heads", "adds"),
+    [(300, 4, 0, True), (39, 4, 3, False), (16, 2, 1, True), (20, 10, 0, False)],
 )
 @pytest.mark.parametrize(
     "spans",

@@ -17,6 +17,7 @@ from tests.support.compare import error, worst_row_error
 SLOTS = 10
 RAGGED, WHOLE_VECTORS = GatedDelta(1, 2, 24, 40, 4), GatedDelta(1, 2, 16, 32, 4)
 ODD = {
+    "a sigmoid for a gate": GatedDelta(1, 2, 16, 24, 4, sigmoid_gate=True),
     "neighbours share keys": GatedDelta(2, 4, 16, 16, 3),
     "tiled": GatedDelta(2, 4, 7, 5, 2, tiled_values=True),
     "most taps": GatedDelta(1, 1, 33, 1, 8),

@@ -57,9 +57,14 @@ def _hybrid(value_heads: int) -> dict[str, Any]:
     }
 
 
-def _qwen_experts(count: int, top_k: int) -> dict[str, Any]:
-    widths = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+def _qwen_experts(count: int, top_k: int, width: int = 512) -> dict[str, Any]:
+    widths = {"moe_intermediate_size": width, "shared_expert_intermediate_size": width}
     return {"num_experts": count, "num_experts_per_tok": top_k, **widths}
+
+
+def _token_indexer(heads: int) -> dict[str, Any]:
+    indexer = {"index_n_heads": heads, "index_head_dim": 128, "index_topk": 2048}
+    return {**indexer, "routed_scaling_factor": 2.5}
 
 
 def _gemma(heads: int, kv_heads: int, full_kv_heads: int) -> dict[str, Any]:
@@ -131,6 +136,25 @@ SHAPES: dict[str, dict[str, Any]] = {
         "n_group": 8,
         "topk_group": 4,
         "routed_scaling_factor": 2.5,
+    },
+    "v3.2": {
+        **_body("deepseek_v32", 61, 7168, 18432, 129280, 163840),
+        **_latent(128, 1536, 512, 128, 64, 128),
+        **_experts(256, 8, 2048, 1, 3),
+        **_yarn(1.0),
+        **_token_indexer(64),
+        "n_group": 8,
+        "topk_group": 4,
+    },
+    "glm-5.2": {
+        **_body("glm_moe_dsa", 78, 6144, 12288, 154880, 1048576),
+        **_latent(64, 2048, 512, 192, 64, 256),
+        **_experts(256, 8, 2048, 1, 3),
+        **_token_indexer(32),
+        "index_topk_freq": 4,
+        "index_skip_topk_offset": 3,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 8e6,
     },
     "glm-4.7-flash": {
         **_body("glm4_moe_lite", 47, 2048, 10240, 154880, 202752),
@@ -224,6 +248,26 @@ SHAPES: dict[str, dict[str, Any]] = {
         **_hybrid(48),
         **_QWEN3_5_ROPE,
     },
+    "qwen3.8-flash-next": {
+        **_body("qwen4_exp_text", 48, 2560, 640, 248320, 262144),
+        **_grouped(24, 2, 256),
+        **_hybrid(48),
+        **_qwen_experts(512, 10, 640),
+        **_QWEN3_5_ROPE,
+        "output_gate_type": "sigmoid",
+        "hc_count": 4,
+        "hc_lowrank": 320,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "heads_per_ngram": 8,
+        "ngram_vocab_size_base": 20_000_000,
+        "split_ngram_parts": 128,
+        "eos_token_id": 248044,
+    },
     "gpt-oss-20b": {
         **_body("gpt_oss", 24, 2880, 2880, 201088, 131072),
         **_grouped(64, 8, 64),
@@ -306,6 +350,10 @@ def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
     config = {**config, "num_hidden_layers": layers}
     if "full_attention_interval" in config:
         config["full_attention_interval"] = min(config["full_attention_interval"], layers)
+    if "ple_layer_ids" in config:
+        config["ple_layer_ids"] = [min(2, layers - 1)][: layers - 1]
+    if "index_skip_topk_offset" in config:
+        config["index_skip_topk_offset"] = 1
     if config["model_type"] == "nemotron_h":
         pairs = ["*E", "M" if layers > 2 else "ME", *["ME"] * layers][:layers]
         config["hybrid_override_pattern"] = pattern = "".join(reversed(pairs))

@@ -1,6 +1,7 @@
 """Tiny random models, built by transformers, which is the reference for their maths."""
 
 import json
+import sys
 
 import torch
 import transformers
@@ -50,6 +51,17 @@ _SMALL = {
     "n_groups": 2,
     "moe_shared_expert_intermediate_size": 64,
     "moe_latent_size": 32,
+    "hc_lowrank": 32,
+    "indexer_head_dim": 16,
+    "indexer_budget": 24,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 300,
+    "split_ngram_parts": 4,
+    "index_n_heads": 8,
+    "index_head_dim": 96,
+    "index_topk": 24,
+    "index_skip_topk_offset": 1,
+    "index_topk_freq": 2,
 }
 
 
@@ -78,9 +90,9 @@ def shrunk(config, **changes):
         small["rotary_dim"] = _SMALL["head_dim"] * config["rotary_dim"] // config["head_dim"]
     if config["model_type"] == "minicpm3":
         small["v_head_dim"] = 16
-    if config["model_type"] == "glm4_moe_lite":
+    if config["model_type"] in ("glm4_moe_lite", "glm_moe_dsa"):
         small.update(rms_norm_eps=1e-6, n_group=1, topk_group=1)  # see latent_eps
-    for key in ("quantization_config", "auto_map"):
+    for key in ("quantization_config", "auto_map", "indexer_types", "mlp_layer_types"):
         small.pop(key, None)
     return {**small, "pad_token_id": None, "bos_token_id": 256, "eos_token_id": 258, **changes}
 
@@ -105,7 +117,11 @@ def write_model(folder, config, dtype=torch.float32, **saving):
         transformers.AutoConfig.for_model(family, **settings), dtype=torch.float32
     )
     randomize(model, family, dtype)
-    weights = {name: tensor.to(dtype) for name, tensor in model.state_dict().items()}
+    break_ties_in_order(model)
+    weights = {
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        for name, tensor in model.state_dict().items()
+    }
     if config.get("tie_word_embeddings", family == "minicpm3"):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
     model.save_pretrained(folder, state_dict=weights, **saving)
@@ -114,9 +130,18 @@ def write_model(folder, config, dtype=torch.float32, **saving):
     return model.eval()
 
 
+def break_ties_in_order(model):
+    """An indexer's ReLU gives many scores of 0. Left alone, transformers picks any of those."""
+    module = sys.modules[type(model).__module__]
+    if select := getattr(module, "select_topk_indices", None):
+        select.__defaults__ = (True,)
+
+
 def randomize(model, family, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         noise = torch.randn(tensor.shape, generator=generator)
         tensor.copy_(_random_tensor(name, noise, family).to(dtype))
 
@@ -133,7 +158,7 @@ def _random_tensor(name, noise, family):
         return noise * 0.2 + 1 if name.endswith("scale") else noise
     if noise.ndim > 1:
         return noise * noise.shape[-1] ** -0.5
-    centred = family.startswith(("qwen3_5", "qwen3_next")) and ".linear_attn." not in name
+    centred = family.startswith(("qwen3_5", "qwen3_next", "qwen4")) and ".linear_attn." not in name
     return noise * 0.2 + (0 if name.endswith("bias") or centred else 1)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from localmla.checkpoint.gguf.file import GgufFile
 from localmla.checkpoint.gguf.places import Place, find_places
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
+from localmla.checkpoint.ngram_shards import TableShard
 from localmla.checkpoint.packings.found import Found
 from localmla.checkpoint.packings.recast import row_runs
 from localmla.checkpoint.packings.table import damaged
@@ -28,6 +30,7 @@ class GgufWeights:
     def __init__(self, file: GgufFile, inventory: Inventory, has_base: bool) -> None:
         self._places = find_places(file.header, inventory, has_base)
         self._parts = {part.name: OpenFile(part) for part in file.parts}
+        self._folder = file.path.parent
 
     def find_all(self) -> dict[Entry, Found]:
         return {entry: self._find(entry, place) for entry, place in self._places.items()}
@@ -42,6 +45,17 @@ class GgufWeights:
             span = Span(file, start + first * row_bytes, start + end * row_bytes)
             piece = entry._replace(shape=(end - first, columns))
             yield self._matrix(piece, place._replace(span=span))
+
+    def table_shard(self, entry: Entry) -> TableShard:
+        place = self._places[entry]
+        factor = functools.partial(self._factor, entry, place)
+        return TableShard(self._folder, place.span, place.element, factor)
+
+    def _factor(self, entry: Entry, place: Place) -> float:
+        factor = float(self._octets(place.factor).view(torch.float32)) if place.factor else 1.0
+        if not math.isfinite(factor):
+            raise damaged(entry.name, "has a NaN or infinite scale")
+        return factor
 
     def _find(self, entry: Entry, place: Place) -> Found:
         format, spans = place.format(entry), frozenset(filter(None, (place.span, place.factor)))
@@ -60,9 +74,7 @@ class GgufWeights:
             )
         format = place.format(entry)
         rows = self._octets(place.span).view(math.prod(entry.shape[:-1]), -1)
-        factor = float(self._octets(place.factor).view(torch.float32)) if place.factor else 1.0
-        if not math.isfinite(factor):
-            raise damaged(entry.name, "has a NaN or infinite scale")
+        factor = self._factor(entry, place)
         if format.quantized:
             return _quantized(entry, unpaired(rows, place.paired_width), format, factor)
         weights = _floats(entry, rows, place.element, format, factor).view(entry.shape)
@@ -76,6 +88,31 @@ class GgufWeights:
         octets = torch.empty(span.nbytes, dtype=torch.uint8)
         self._parts[span.file].fill(span.start, octets.numpy().data)
         return octets
+
+
+def with_whole_index(found: dict[Entry, Found], inventory: Inventory) -> dict[Entry, Found]:
+    """For a folder, which has an indexer's queries and key as one matrix."""
+    found = dict(found)
+    for layer in range(len(inventory.architecture.layers) + 1):
+        spec, entries = inventory.architecture.layer(layer).mixer, inventory.mixer(layer)
+        if isinstance(spec, IndexedGroupedAttention) and entries["indexer.q_proj"] in found:
+            queries, key = (entries[name] for name in spec.index_heights)
+            shape = queries.shape[0] + key.shape[0], key.shape[1]
+            whole = Entry(key.name.replace("k_proj", "index_qk_proj"), shape, key.role)
+            found[whole] = _stacked_floats(found.pop(queries), found.pop(key))
+    return found
+
+
+def _stacked_floats(upper: Found, lower: Found) -> Found:
+    is_plain = upper.format == lower.format and not upper.format.quantized
+    format = upper.format if is_plain else Format("bfloat16")
+
+    def read() -> Matrix:
+        weights = torch.cat((upper.read().expand(), lower.read().expand()))
+        return Matrix.plain(weights.to(getattr(torch, format.element)))
+
+    because = "" if is_plain else "a folder has two of them as one"
+    return Found(format, read, upper.spans | lower.spans, floats_because=because)
 
 
 def _quantized(entry: Entry, rows: Tensor, format: Format, factor: float = 1.0) -> Matrix:

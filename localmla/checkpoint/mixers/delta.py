@@ -29,6 +29,7 @@ class GatedDelta(MixerSpec):
     fused_ba: bool = False
     # Value head j reads key head j % key_heads, as in GGUF files. Otherwise neighbours share one.
     tiled_values: bool = False
+    sigmoid_gate: bool = False  # `z` passes a sigmoid, and not SiLU
 
     @property
     def parts(self) -> tuple[int, int, int, int, int, int]:
@@ -76,9 +77,8 @@ class GatedDelta(MixerSpec):
         )
 
 
-def parse_delta(config: Settings, fused: bool) -> GatedDelta:
+def parse_delta(config: Settings, fused: bool, gates: tuple[str, ...]) -> GatedDelta:
     config.choice("hidden_act", ("silu", "swish"), "silu")  # which follows the convolution
-    config.choice("output_gate_type", ("silu", "swish"), "silu")
     key_heads = config.whole("linear_num_key_heads", most=MAX_HEADS)
     value_heads = config.whole("linear_num_value_heads", most=MAX_HEADS)
     if value_heads % key_heads:
@@ -91,4 +91,5 @@ def parse_delta(config: Settings, fused: bool) -> GatedDelta:
         taps=config.whole("linear_conv_kernel_dim", least=2, most=MAX_TAPS),
         fused_qkvz=fused,
         fused_ba=fused,
+        sigmoid_gate=config.choice("output_gate_type", gates, "silu") == "sigmoid",
     )

@@ -71,7 +71,7 @@ class GroupedAttention(MixerSpec):
         return tuple(self.heights)
 
     @property
-    def caches(self) -> tuple[PagedSpec]:
+    def caches(self) -> tuple[PagedSpec, ...]:
         return (PagedSpec(self.kv_heads, (self.head_width, self.head_width), self.window),)
 
     @property

@@ -27,12 +27,13 @@ class HybridParser:
     """Qwen's: the gated delta rule, and in some layers GQA with an output gate."""
 
     fused: bool = False  # see `GatedDelta.fused_qkvz`
+    gates: tuple[str, ...] = ("silu", "swish")  # the values of `output_gate_type` that it heeds
 
     def __call__(self, config: Settings, layers: int) -> list[MixerSpec]:
         if not config.flag("attn_output_gate", True):
             config.refuse("attn_output_gate", "true in this family")
         mixers = {
-            _LINEAR: parse_delta(config, self.fused),
+            _LINEAR: parse_delta(config, self.fused, self.gates),
             FULL: dataclasses.replace(_GATED.full(config), output_gate=True),
         }
         period = config.whole("full_attention_interval", 4)

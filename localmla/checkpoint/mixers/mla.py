@@ -59,7 +59,7 @@ class LatentAttention(MixerSpec):
         return "q_a_proj" if self.query_rank else "q_proj", "kv_a_proj_with_mqa"
 
     @property
-    def caches(self) -> tuple[PagedSpec]:
+    def caches(self) -> tuple[PagedSpec, ...]:
         return (PagedSpec(1, (self.rank, self.rope.width)),)
 
     @property
@@ -71,7 +71,7 @@ class LatentAttention(MixerSpec):
         return 2 * (self.row_width + self.heads * (self.nope_width + self.value_width))
 
     @property
-    def ropes(self) -> tuple[Rope]:
+    def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
 
     @property

@@ -39,6 +39,16 @@ class MixerSpec(ABC):
         return ()
 
     @property
+    def nested_matrices(self) -> tuple[str, ...]:
+        """Those in modules of its own (`indexer.wk`). Any other name with a dot is no matrix's."""
+        return ()
+
+    @property
+    def standalone(self) -> "MixerSpec":
+        """The same, but taking nothing from the layers before it, as an MTP layer's must."""
+        return self
+
+    @property
     def kernel_matrices(self) -> tuple[str, ...]:
         """The matrices that its own kernel reads. Unlike plain projections, they stay in VRAM."""
         return ()

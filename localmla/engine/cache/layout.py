@@ -109,6 +109,6 @@ def decode_bytes(specs: tuple[CacheSpec, ...], cache_type: CacheType, depth: int
     return sum(
         2 * spec.nbytes
         if isinstance(spec, StateSpec)
-        else spec.token_bytes(cache_type) * min(depth, spec.window or depth)
+        else spec.token_bytes(cache_type) * min(depth, spec.window or spec.most_read or depth)
         for spec in specs
     )

@@ -1,6 +1,6 @@
 """The input of a forward pass: any mix of prefill chunks and single tokens, row after row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -41,3 +41,13 @@ class Batch:
     state_reads: Tensor  # int32 [tokens]
     state_writes: Tensor  # int32 [tokens]
     block_tables: tuple[Tensor, ...]  # int32 [slots, pages], for each group of paged caches
+    ngrams: Tensor | None = None  # float32 [tokens, width]: each token's rows of the n-gram table
+    # The choice of the last indexer that has run, for the layers after it that have none.
+    selections: list["Selection"] = field(default_factory=list)
+
+
+class Selection(NamedTuple):
+    """The keys that each token has chosen. It has as many as it could choose from, at most."""
+
+    keys: Tensor  # int32 [tokens, budget], ascending. The rest of a row may hold anything
+    pool: int  # the tokens that a key stands for

@@ -10,15 +10,18 @@ from torch import Tensor
 
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
-from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    Compressor,
     DeltaHeads,
     FeedForward,
     GroupedHeads,
+    IndexHeads,
     LatentHeads,
     MambaHeads,
     MessageGates,
+    NgramNorms,
     Norm,
     PostNorms,
     RelativeHeads,
@@ -84,16 +87,49 @@ class Kernels(Protocol):
         """`logits = limit * tanh(logits / limit)`. One that is not finite becomes NaN."""
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        heads: LatentHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
-        """Norm, rotate and cache `latents` (`[latent | key]`), then attend: `[tokens, values]`."""
+        """Norm, rotate and cache `latents` (`[latent | key]`), then attend: `[tokens, values]`.
+
+        With a `selection`, a token sees only the groups that it has chosen, and the incomplete one.
+        """
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
+        self,
+        qkv: Tensor,
+        heads: GroupedHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         """Add the bias, norm and rotate queries and keys, cache keys and values, then attend.
 
-        `qkv` follows `spec.heights`. The sigmoid of its gates multiplies the result.
+        `qkv` follows `spec.heights`. The sigmoid of its gates multiplies the result. A `selection`
+        is as for `latent_attention`.
+        """
+
+    def compress(
+        self, x: Tensor, compressor: Compressor, caches: Sequence[PagedCache], batch: Batch
+    ) -> None:
+        """Cache the key of each group that a token completes. `caches` follow the spec's."""
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        heads: IndexHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Selection:
+        """Norm and rotate the queries, and choose among the keys of the complete groups.
+
+        `weights` is `[tokens, heads]`. Without it, each head weighs 1.
         """
 
     def gated_delta(
@@ -148,6 +184,30 @@ class Kernels(Protocol):
 
         There is a query for each gate, or one for all.
         """
+
+    def repeat(self, x: Tensor, streams: int) -> Tensor:
+        """So many copies of each row, side by side, as all streams of a token lie."""
+
+    def normalize_streams(self, x: Tensor, norm: Norm, streams: int) -> Tensor:
+        """`norm` is as wide as all streams, but taken over each one's."""
+
+    def activate_low_rank(self, x: Tensor, rank: int, streams: int) -> tuple[Tensor, Tensor]:
+        """Of `x / streams`: SiLU of `rank` columns, and twice the sigmoid of any others."""
+
+    def mean_of_gated(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        """`x * sigmoid(gates)`, averaged over the streams."""
+
+    def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
+        """Add the sum of the outputs to each stream, times its column of `weights`."""
+
+    def gate_ngrams(self, x: Tensor, projected: Tensor, norms: NgramNorms) -> Tensor:
+        """Add the value to each stream, gated by how well its key fits. Return that, normed.
+
+        `projected` is a key for each stream, and then the value.
+        """
+
+    def add_silu(self, x: Tensor, added: Tensor) -> None:
+        """`x += silu(added)`."""
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         """Pick each token's experts, and count the picks in `router.usage`."""

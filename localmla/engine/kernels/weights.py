@@ -11,6 +11,7 @@ from localmla.checkpoint.architecture import Activation, Mixture
 from localmla.checkpoint.layouts import MlpLayouts
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.indexer import Compression, Indexer
 from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
@@ -23,6 +24,14 @@ class Norm:
 
     weight: Tensor  # float32
     eps: float
+
+    @classmethod
+    def identity(cls, width: int, device: torch.device) -> "Norm":
+        """For an input that is normed already, and kernels that have a norm fused into them.
+
+        float32 loses the mean square of such an input beside this epsilon, whose root is the gain.
+        """
+        return cls(torch.full((width,), 2.0**20, dtype=torch.float32, device=device), 2.0**40)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +65,33 @@ class GroupedHeads:
     bias: Tensor | None  # float32, of queries, keys and values
     sinks: Tensor | None = None  # float32 [heads]: logits, which `spec.scale` does not multiply
     value_norm: Norm | None = None  # as wide as one head
+
+
+@dataclass(frozen=True, eq=False)
+class Compressor:
+    """All in float32."""
+
+    spec: Compression
+    rope_table: Tensor  # [positions, cos and sin, rope width / 2]
+    norm: Norm
+    norm_bias: Tensor | None = None  # with it the norm is a LayerNorm, which takes off the mean
+    gate_bias: Tensor | None = None  # [pool, gates], by a token's place in its group
+
+
+@dataclass(frozen=True, eq=False)
+class IndexHeads:
+    spec: Indexer
+    rope_table: Tensor  # float32 [positions, cos and sin, rope width / 2]
+    query_norm: Norm | None = None  # as wide as one head
+
+
+@dataclass(frozen=True, eq=False)
+class NgramNorms:
+    """Each is as wide as all streams, but taken over each one's."""
+
+    key: Norm
+    query: Norm
+    value: Norm
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Inkling's short convolutions, with their input and their divisor folded into the taps."""
+"""Short convolutions as plain taps. Inkling's have their input and their divisor folded in."""
 
 from torch import Tensor
 
@@ -10,6 +10,14 @@ def fixed_convolution(weight: Tensor) -> ShortConvolution:
     taps = weight[:, 0].T.contiguous()
     taps[-1] += 1
     return ShortConvolution(taps * (len(taps) + 1) ** -0.5)
+
+
+def dilated_convolution(weight: Tensor, dilation: int) -> ShortConvolution:
+    """From `[channels, 1, taps]`. The taps between its own are 0."""
+    channels, _, count = weight.shape
+    taps = weight.new_zeros((count - 1) * dilation + 1, channels)
+    taps[::dilation] = weight[:, 0].T
+    return ShortConvolution(taps)
 
 
 def varying_convolution(fixed: Tensor, projection: Tensor) -> tuple[ShortConvolution, Tensor]:

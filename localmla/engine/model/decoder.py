@@ -14,8 +14,10 @@ from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Norm, Routing
 from localmla.engine.model.layer import Layer
 from localmla.engine.model.mixers.mixer import Cache
-from localmla.engine.model.residual import BlockSums, Residual
+from localmla.engine.model.ngram_table import NgramTable
+from localmla.engine.model.residual import BlockSums, Residual, Streams
 from localmla.engine.model.rope import RopeTables
+from localmla.engine.model.stream_layer import GatedMix
 from localmla.formats.matrix import Matrix
 
 
@@ -57,13 +59,15 @@ class Decoder:
     head: Matrix
     rope_tables: RopeTables
     summing: OuterSumming | None = None
+    last_mix: GatedMix | None = None  # of the streams, for the head
+    ngram_table: NgramTable | None = None
 
     @cached_property
     def visits(self) -> tuple[Visit, ...]:
         visits, first = [], 0
         for place, number in enumerate(self.architecture.visits):
             layer = self.layers[number]
-            caches = slice(first, first := first + len(layer.spec.mixer.caches))
+            caches = slice(first, first := first + len(self.architecture.caches_of(layer.spec)))
             visits.append(Visit(place, number, layer, caches))
         return tuple(visits)
 
@@ -88,10 +92,14 @@ class Decoder:
         x = self.embed(kernels, tokens)
         if self.summing:
             return BlockSums(kernels.normalize(x, self.summing.embedding_norm))
+        if streams := self.architecture.streams:
+            return Streams(kernels.repeat(x, streams.count), x)
         return Residual(x)
 
     def end(self, kernels: Kernels, residual: Residual) -> Tensor:
-        """What `logits` takes, `[tokens, hidden]`."""
+        """What `logits` takes, `[tokens, residual width]`."""
+        if isinstance(residual, Streams):
+            return residual.streams
         if self.summing and isinstance(residual, BlockSums):
             return kernels.mix_sums(residual.sums, self.summing.query)[0]
         return residual.read()
@@ -114,6 +122,7 @@ class Decoder:
         for index in visits:
             visit = self.visits[index]
             layer = visit.layer
+            layer.enter(kernels, residual, caches[visit.caches], batch)
             layer.add_mixer(kernels, residual, caches[visit.caches], batch)
             if routing := layer.route(kernels, residual, batch):
                 routing = on_routing(routing, batch)
@@ -122,6 +131,13 @@ class Decoder:
                 add_mlps(kernels, visit, residual, routing, offloader, caches[visit.caches], batch)
 
     def logits(self, kernels: Kernels, x: Tensor) -> Tensor:
+        return self.head_logits(kernels, self.merged(kernels, x))
+
+    def merged(self, kernels: Kernels, x: Tensor) -> Tensor:
+        """The input of the final norm, `[tokens, hidden]`."""
+        return self.last_mix.read(kernels, x)[0] if self.last_mix else x
+
+    def head_logits(self, kernels: Kernels, x: Tensor) -> Tensor:
         logits = kernels.project(x, self.head, self.final_norm)
         if limit := self.architecture.logit_cap:
             kernels.cap(logits, limit)

@@ -30,6 +30,11 @@ class Layer:
 
     mlps_keep_state: ClassVar[bool] = False  # if so, they run even where nothing reads the result
 
+    def enter(
+        self, kernels: Kernels, residual: Residual, caches: Sequence[Cache], batch: Batch
+    ) -> None:
+        """Once in each visit, before anything else."""
+
     def mixer_input(self, kernels: Kernels, residual: Residual) -> Tensor:
         return residual.read()
 
@@ -37,7 +42,8 @@ class Layer:
         self, kernels: Kernels, residual: Residual, caches: Sequence[Cache], batch: Batch
     ) -> Tensor:
         """Returns the input of the mixer's output matrix, which calibration needs."""
-        mixed = self.mixer(kernels, self.mixer_input(kernels, residual), caches, batch)
+        own = caches[: len(self.spec.mixer.caches)]
+        mixed = self.mixer(kernels, self.mixer_input(kernels, residual), own, batch)
         self._join_mixer(kernels, residual, mixed, caches, batch)
         return mixed
 
@@ -109,6 +115,12 @@ class ApartLayer(Layer, ABC):
         batch: Batch,
     ) -> None: ...
 
+    def _mixer_output(self, kernels: Kernels, mixed: Tensor) -> Tensor:
+        output = kernels.project(mixed, self.mixer.output, None)
+        if self.mixer.output_bias is not None:
+            kernels.add_bias(output, self.mixer.output_bias, 1.0)
+        return output
+
 
 @dataclass(frozen=True)
 class PostNormLayer(ApartLayer):
@@ -134,10 +146,7 @@ class PostNormLayer(ApartLayer):
         caches: Sequence[Cache],
         batch: Batch,
     ) -> None:
-        output = kernels.project(mixed, self.mixer.output, None)
-        if self.mixer.output_bias is not None:
-            kernels.add_bias(output, self.mixer.output_bias, 1.0)
-        residual.add(kernels.add_normed, [output], self.after_mixer)
+        residual.add(kernels.add_normed, [self._mixer_output(kernels, mixed)], self.after_mixer)
 
 
 @dataclass(frozen=True)

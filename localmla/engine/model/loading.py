@@ -12,17 +12,29 @@ from localmla.checkpoint.architecture import Mixture
 from localmla.checkpoint.config import MAX_EXPERTS
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.layouts import mlp_layouts
+from localmla.checkpoint.ngram_shards import StoresTable
 from localmla.checkpoint.reader import WeightSource
 from localmla.checkpoint.rope import Rope
-from localmla.engine.kernels.weights import ExpertBiases, FeedForward, Mlps, Norm, PostNorms, Router
+from localmla.engine.kernels.weights import (
+    ExpertBiases,
+    FeedForward,
+    Mlps,
+    NgramNorms,
+    Norm,
+    PostNorms,
+    Router,
+)
+from localmla.engine.model.convolutions import dilated_convolution
 from localmla.engine.model.decoder import Decoder, OuterSumming
 from localmla.engine.model.layer import LatentLayer, Layer, PostNormLayer
 from localmla.engine.model.matrices import load_joined, load_matrix, load_mlps, load_presorted
 from localmla.engine.model.mixers.table import MIXERS
 from localmla.engine.model.mtp import MtpLayer
+from localmla.engine.model.ngram_table import NgramTable
 from localmla.engine.model.rope import RopeTables
+from localmla.engine.model.stream_layer import GatedMix, NgramWeights, StreamLayer
 from localmla.engine.model.summed_layer import SummedLayer, sublayers
-from localmla.formats.matrix import Matrix, Projection
+from localmla.formats.matrix import Joined, Matrix, Projection
 from localmla.platform.allocation import Arena
 
 
@@ -32,6 +44,13 @@ class RamMatrices(NamedTuple):
     arena: Arena
     layers: range
     has_head: bool
+
+
+def open_ngram_table(source: WeightSource) -> NgramTable | None:
+    if not (spec := source.architecture.ngrams):
+        return None
+    assert isinstance(source, StoresTable)
+    return NgramTable(spec, source.table_shards())
 
 
 class Loader:
@@ -63,13 +82,15 @@ class Loader:
     def load(self, context: int, threads: int, on_layer: Callable[[], None]) -> Decoder:
         """The decoder takes positions below `context`."""
         rope_tables, layers = RopeTables(context), []
-        numbers = range(len(self.architecture.layers))
+        numbers, table = range(len(self.architecture.layers)), open_ngram_table(self.source)
         with ThreadPoolExecutor(threads) as pool:
             outer = pool.submit(self.outer)
             for layer in pool.map(lambda number: self.layer(number, rope_tables), numbers):
                 layers.append(layer)
                 on_layer()
-        return dataclasses.replace(outer.result(), layers=tuple(layers), rope_tables=rope_tables)
+        return dataclasses.replace(
+            outer.result(), layers=tuple(layers), rope_tables=rope_tables, ngram_table=table
+        )
 
     def outer(self) -> Decoder:
         """A decoder with no layers: the embedding, the final norm and the head."""
@@ -78,15 +99,17 @@ class Loader:
         head, arena = embedding, self.moved.arena if self.moved.has_head else self.main
         if not architecture.tied_head:
             head = load_matrix(self.source, inventory.head, arena)
-        scaled = self._vector(inventory.final_norm) * architecture.logit_scale
-        final_norm = Norm(scaled, architecture.norm_eps)
-        summing = None
-        if inventory.outer_summing:
+        unscaled = self._input_norm(inventory.final_norm, architecture.norm_eps)
+        final_norm = Norm(unscaled.weight * architecture.logit_scale, unscaled.eps)
+        summing, last_mix = None, self._stream_mix(inventory.final_norm, inventory.last_mix)
+        if architecture.layers[0].summing:
             norm, query = inventory.outer_summing
             summing = OuterSumming(
                 self._norm(norm, architecture.norm_eps), self._vector(query)[None]
             )
-        return Decoder(architecture, embedding, (), final_norm, head, RopeTables(0), summing)
+        return Decoder(
+            architecture, embedding, (), final_norm, head, RopeTables(0), summing, last_mix
+        )
 
     def layer(self, number: int, rope_tables: RopeTables) -> Layer:
         spec, inventory = self.architecture.layer(number), self.inventory
@@ -115,7 +138,8 @@ class Loader:
             state_norm=self._norm(parts["hnorm"], eps),
             projection=self._matrix(parts["eh_proj"]),
             layer=self.layer(number, decoder.rope_tables),
-            final_norm=self._norm(parts["shared_head.norm"], eps),
+            final_norm=self._input_norm(parts["shared_head.norm"], eps),
+            last_mix=self._stream_mix(parts["shared_head.norm"], parts),
         )
 
     def _with_its_joins(self, layer: Layer, number: int) -> Layer:
@@ -128,6 +152,12 @@ class Loader:
             tensors = {key: self._vector(e) for key, e in self.inventory.summing(number).items()}
             mixer, mlp = sublayers(tensors, spec.norm_eps)
             return SummedLayer(**fields, summing=spec.summing, around_mixer=mixer, around_mlp=mlp)
+        if spec.streams:
+            around = self.inventory.norms(number), self.inventory.stream_mixes(number)
+            first, second = map(self._stream_mix, *around)
+            assert first and second
+            ngrams = self._ngrams(number)
+            return StreamLayer(**fields, before_mixer=first, before_mlp=second, ngrams=ngrams)
         if entries := self.inventory.latent(number):
             fields["feed_forward"] = dataclasses.replace(layer.feed_forward, norm=None, dense=None)
             shared = dataclasses.replace(layer.feed_forward, experts=None)
@@ -135,11 +165,31 @@ class Loader:
             return LatentLayer(**fields, shared=shared, to_latent=into, from_latent=back)
         return layer
 
+    def _stream_mix(self, norm: Entry, entries: dict[str, Entry]) -> GatedMix | None:
+        if not (spec := self.architecture.streams):
+            return None
+        down = Joined.of(
+            [self._matrix(entries[key]) for key in ("down", "inject") if key in entries]
+        )
+        gains = self._norm(norm, self.architecture.norm_eps)
+        return GatedMix(spec, gains, down, self._matrix(entries["up"]))
+
+    def _ngrams(self, number: int) -> NgramWeights | None:
+        spec, entries = self.architecture.layer(number), self.inventory.ngram_parts(number)
+        if not spec.ngrams:
+            return None
+        norms = (self._norm(entries[f"norm_{n}"], spec.norm_eps) for n in ("key", "query", "conv"))
+        return NgramWeights(
+            Joined((self._matrix(entries["key_proj"]), self._matrix(entries["value_proj"]))),
+            NgramNorms(*norms),
+            dilated_convolution(self._vector(entries["conv1d"]), spec.ngrams.size),
+        )
+
     def _kind(self, number: int) -> Hashable:
         """A layer's spec, and its matrices' formats and place, decide which kernels it launches."""
         inventory, format_of = self.inventory, self.source.format
-        entries = [*inventory.mixer(number).values(), *inventory.router(number)]
-        entries += *(inventory.dense_mlp(number) or ()), *inventory.latent(number)
+        entries = [*inventory.mixer(number).values(), *inventory.small_tensors(number)]
+        entries += inventory.dense_mlp(number) or ()
         formats = tuple(format_of(entry) for entry in entries if entry.role != "vector")
         experts = mlp_layouts(inventory.experts(number), format_of).distinct
         return self.architecture.layer(number), formats, experts, number in self.moved.layers
@@ -152,7 +202,9 @@ class Loader:
         spec, inventory = self.architecture.layer(number), self.inventory
         dense, gate = inventory.dense_mlp(number), inventory.dense_gate(number)
         held = range(len(experts))[: self.resident]
-        norm = self._norm(inventory.norms(number)[1], spec.norm_eps) if spec.mlp.exists else None
+        norm = (
+            self._input_norm(inventory.norms(number)[1], spec.norm_eps) if spec.mlp.exists else None
+        )
         for_experts = inventory.extra_norms(number).get("pre_feedforward_layernorm_2")
         return FeedForward(
             self._norm(for_experts, spec.norm_eps) if for_experts else norm,
@@ -207,6 +259,12 @@ class Loader:
     def _norm(self, entry: Entry, eps: float) -> Norm:
         return Norm(self._vector(entry), eps)
 
+    def _input_norm(self, entry: Entry, eps: float) -> Norm:
+        """Of a sublayer or the head. With gated streams, the entry is their mix's norm instead."""
+        if self.architecture.streams:
+            return Norm.identity(self.architecture.hidden, self.main.device)
+        return self._norm(entry, eps)
+
     def _vector(self, entry: Entry) -> Tensor:
         vector, offset = self._floats(self.source.vector(entry)), self.inventory.gain_offset(entry)
         return vector.add_(offset) if offset else vector
@@ -224,7 +282,8 @@ class _MixerWeights:
         self._eps = loader.architecture.layer(number).norm_eps
 
     def input_norm(self, part: int = 0) -> Norm:
-        return self._loader._norm(self._loader.inventory.mixer_norms(self._number)[part], self._eps)
+        entry = self._loader.inventory.mixer_norms(self._number)[part]
+        return self._loader._input_norm(entry, self._eps)
 
     def weightless_norm(self, width: int) -> Norm:
         return Norm(self._loader._floats(torch.ones(width)), self._eps)

@@ -1,9 +1,11 @@
 """The residual stream, which carries a token from one sublayer to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
 from torch import Tensor
+
+from localmla.engine.kernels.interface import Kernels
 
 P = ParamSpec("P")
 
@@ -40,3 +42,16 @@ class BlockSums(Residual):
         """Coming back to a block starts another pass, from the sums before that block."""
         if len(self.sums) > block:
             self.sums, self.previous = self.sums[:block], self.sums[block:]
+
+
+class Streams(Residual):
+    """Several streams, side by side. `x` is the mix of them that the current sublayer reads."""
+
+    weights: Tensor  # with which that sublayer's result joins the streams
+
+    def __init__(self, streams: Tensor, x: Tensor) -> None:
+        super().__init__(x)
+        self.streams = streams
+
+    def join(self, kernels: Kernels, outputs: Sequence[Tensor]) -> None:
+        kernels.join_streams(self.streams, outputs, self.weights)

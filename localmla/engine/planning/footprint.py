@@ -12,6 +12,7 @@ from localmla.formats.format import Format, Layout
 from localmla.sizes import MIB
 
 KEY_BLOCK_BYTES = 96 * MIB  # of expanded keys and values, which a prompt attends to at a time
+SCORE_BYTES = 32 * MIB  # of an indexer's scores at a time. It gathers no block of keys
 LOGIT_ROWS = 64  # the most rows of logits that are computed at a time
 
 
@@ -195,6 +196,10 @@ def _workspace_per_token(architecture: Architecture, mixer_factor: int = 1) -> i
     mixer = max(layer.mixer.workspace_bytes_per_token for layer in layers)
     mlp = max(_mlp_workspace_per_token(layer.mlp, hidden) for layer in layers)
     streams = 20 * hidden
+    if architecture.streams:  # themselves, their norm, their gates, and a product's operand
+        streams += 14 * architecture.residual_width
+    if ngrams := architecture.ngrams:  # the rows, and keys that are projected, gated and convolved
+        streams += 10 * ngrams.width + 4 * architecture.residual_width
     if blocks := [layer.summing.block for layer in layers if layer.summing]:
         # Two passes' sums, and three planes each of a mixer's input, its messages and their blend.
         streams += 4 * hidden * (2 * max(blocks) + 9)

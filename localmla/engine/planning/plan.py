@@ -123,3 +123,9 @@ class Plan:
             return 0.0
         held = self.resident_experts + self.ram_experts + self.expert_slots / footprint.moe_layers
         return max(0.0, 1 - held / footprint.experts)
+
+
+def most_rows(layout: CacheLayout) -> int:
+    """Of any batch, with the padding that graphs and the warm-up add."""
+    rows = max(layout.chunk, layout.max_sequences * MAX_VERIFIED_TOKENS, GRAPH_TOKENS[-1])
+    return 1 << (rows - 1).bit_length()

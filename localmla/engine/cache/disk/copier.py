@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.engine.cache.layout import INITIAL_STATE, pages_in_window
 from localmla.engine.cache.snapshots import Snapshot
 from localmla.engine.cache.storage import CacheStorage
@@ -21,7 +22,7 @@ class Copier:
     def __init__(self, storage: CacheStorage) -> None:
         self._windows = storage.layout.windows
         self._groups = [
-            [tensor.view(torch.uint8) for cache in storage.paged(group) for tensor in cache.tensors]
+            [_by_token(tensor) for cache in storage.paged(group) for tensor in cache.tensors]
             for group in range(1 + len(self._windows))
         ]
         self._states = [t.view(torch.uint8) for cache in storage.states for t in cache.tensors]
@@ -56,6 +57,11 @@ class Copier:
         for tensors, pages in zip(self._groups[1:], snapshot.window_pages, strict=True):
             parts += [tensor[page] for tensor in tensors for page in pages]
         return parts
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """Bytes `[pages, heads, tokens, any]`. Tokens that share a row each get a piece of it."""
+    return tensor.view(torch.uint8).view(*tensor.shape[:2], PAGE_TOKENS, -1)
 
 
 def is_in_ram(tensor: Tensor) -> bool:

@@ -11,18 +11,21 @@ from torch import Tensor
 
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
-from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.cpu.views import address, native, rows
 from localmla.engine.kernels.interface import Projecting
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    Compressor,
     DeltaHeads,
     FeedForward,
     GroupedHeads,
+    IndexHeads,
     LatentHeads,
     MambaHeads,
     MessageGates,
+    NgramNorms,
     Norm,
     PostNorms,
     RelativeHeads,
@@ -120,24 +123,63 @@ class CpuKernels:
         self._call("cap", rows(logits), logits.shape[1], limit)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        heads: LatentHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         spec = heads.spec
         out = self._new(len(queries), spec.heads * spec.value_width)
         inputs = rows(queries, spec.heads * spec.query_width), rows(latents, sum(cache.parts))
         state = self._view(heads), self._view(cache), views.batch(batch, cache)
-        self._call("latent_attention", *inputs, *state, rows(out))
+        self._call(
+            "latent_attention", *inputs, *state, views.selection(selection, len(out)), rows(out)
+        )
         return out
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
+        self,
+        qkv: Tensor,
+        heads: GroupedHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         spec = heads.spec
         out = self._new(len(qkv), spec.heads * spec.head_width)
         inputs = rows(qkv, spec.qkv_width)
         state = self._view(heads), self._view(cache), views.batch(batch, cache)
-        self._call("grouped_attention", inputs, *state, rows(out))
+        self._call(
+            "grouped_attention", inputs, *state, views.selection(selection, len(out)), rows(out)
+        )
         return out
+
+    def compress(
+        self, x: Tensor, compressor: Compressor, caches: Sequence[PagedCache], batch: Batch
+    ) -> None:
+        assert [c.parts for c in caches] == [c.parts for c in compressor.spec.caches()]
+        inputs = rows(x, compressor.spec.input_width), self._view(compressor)
+        self._call("compress", *inputs, [views.pooled(cache, batch) for cache in caches])
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        heads: IndexHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Selection:
+        spec, count = heads.spec, len(queries)
+        assert cache.parts == (spec.keys.width,) and cache.pool == spec.keys.pool
+        selection = Selection(self._new(count, spec.budget, dtype=torch.int32), cache.pool)
+        by_head = native.Rows(0, 0, 0) if weights is None else rows(weights, spec.heads)
+        inputs = rows(queries, spec.query_width), by_head, self._view(heads)
+        outputs = views.pooled(cache, batch), views.selection(selection, count)
+        self._call("select_keys", *inputs, *outputs)
+        return selection
 
     def gated_delta(
         self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
@@ -214,6 +256,42 @@ class CpuKernels:
         for arguments in zip(inputs, given, self._view(gates), outs, strict=True):
             self._call("gate_message", *arguments)
         return out
+
+    def repeat(self, x: Tensor, streams: int) -> Tensor:
+        out = self._new(len(x), streams * x.shape[1])
+        self._call("repeat", rows(x), views.streams(out, streams), rows(out))
+        return out
+
+    def normalize_streams(self, x: Tensor, norm: Norm, streams: int) -> Tensor:
+        out, inputs = self._new(*x.shape), rows(x, len(norm.weight))
+        shape = views.streams(x, streams)
+        self._call("normalize_streams", inputs, self._view(norm), shape, rows(out))
+        return out
+
+    def activate_low_rank(self, x: Tensor, rank: int, streams: int) -> tuple[Tensor, Tensor]:
+        low, weights = self._new(len(x), rank), self._new(len(x), x.shape[1] - rank)
+        outs = (views.table(out, *out.shape) for out in (low, weights))
+        self._call("activate_low_rank", rows(x), streams, *outs)
+        return low, weights
+
+    def mean_of_gated(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        out, inputs = self._new(len(x), x.shape[1] // streams), views.planes((x, gates), *x.shape)
+        self._call("mean_of_gated", *inputs, views.streams(x, streams), rows(out))
+        return out
+
+    def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
+        streams = x.shape[1] // outputs[0].shape[1]
+        inputs = views.planes(outputs, len(x), x.shape[1] // streams), rows(weights, streams)
+        self._call("join_streams", rows(x), *inputs, views.streams(x, streams))
+
+    def gate_ngrams(self, x: Tensor, projected: Tensor, norms: NgramNorms) -> Tensor:
+        out, streams = self._new(*x.shape), x.shape[1] // (projected.shape[1] - x.shape[1])
+        inputs = rows(x, len(norms.query.weight)), rows(projected), self._view(norms)
+        self._call("gate_ngrams", *inputs, views.streams(x, streams), rows(out))
+        return out
+
+    def add_silu(self, x: Tensor, added: Tensor) -> None:
+        self._call("add_silu", *views.planes((x, added), *x.shape), x.shape[1])
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         shape = len(x), router.mixture.top_k

@@ -8,20 +8,24 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.layouts import MlpLayout
+from localmla.checkpoint.rope import Rope
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
-from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
 from localmla.engine.kernels.cpu.codebooks import codebook_address
 from localmla.engine.kernels.weights import (
+    Compressor,
     DeltaHeads,
     ExpertBiases,
     FeedForward,
     GroupedHeads,
+    IndexHeads,
     LatentHeads,
     MambaHeads,
     MessageGates,
     Mlps,
+    NgramNorms,
     Norm,
     PostNorms,
     RelativeHeads,
@@ -80,6 +84,23 @@ def batch(batch: Batch, cache: PagedCache) -> Any:
     return native.Batch([span.size for span in batch.spans], *tables, block_table.shape[1])
 
 
+def pooled(cache: PagedCache, step: Batch) -> Any:
+    assert cache.rows.shape[1] == len(cache.parts) == 1 and cache.scales is None
+    return native.PooledCache(view(cache), batch(step, cache), cache.pool)
+
+
+def selection(chosen: Selection | None, tokens: int) -> Any:
+    if chosen is None:
+        return native.Selection(0, 0, 1)
+    assert len(chosen.keys) == tokens
+    return native.Selection(address(chosen.keys, torch.int32), chosen.keys.shape[1], chosen.pool)
+
+
+def streams(x: Tensor, count: int) -> Any:
+    assert x.shape[1] % count == 0
+    return native.Streams(count, x.shape[1] // count)
+
+
 def state_batch(batch: Batch) -> Any:
     slots = (address(t, torch.int32) for t in (batch.state_reads, batch.state_writes))
     return native.StateBatch([span.size for span in batch.spans], *slots)
@@ -114,7 +135,36 @@ def _matrix(matrix: Matrix) -> Any:
 @view.register
 def _cache(cache: PagedCache) -> Any:
     memory = address(cache.rows), address(cache.scales, torch.float32)
-    return native.Cache(*memory, native.CacheType[cache.type], cache.rows.shape[1], *cache.parts)
+    parts = (*cache.parts, 0)[:2]
+    return native.Cache(*memory, native.CacheType[cache.type], cache.rows.shape[1], *parts)
+
+
+@view.register
+def _compressor(compressor: Compressor) -> Any:
+    spec = compressor.spec
+    assert len(compressor.norm.weight) == spec.width
+    assert spec.gated == (compressor.gate_bias is not None)
+    return native.Compressor(
+        _rope(spec.rope, compressor.rope_table),
+        spec.first_rotated,
+        view(compressor.norm),
+        floats(compressor.norm_bias, spec.width),
+        floats(compressor.gate_bias, spec.pool, spec.input_width // 2),
+        spec.overlaps,
+    )
+
+
+@view.register
+def _index_heads(heads: IndexHeads) -> Any:
+    keys, norm = heads.spec.keys, heads.query_norm
+    assert norm is None or len(norm.weight) == keys.width
+    rope = _rope(keys.rope, heads.rope_table)
+    return native.IndexHeads(heads.spec.heads, rope, keys.first_rotated, view(norm))
+
+
+@view.register
+def _ngram_norms(norms: NgramNorms) -> Any:
+    return native.NgramNorms(view(norms.key), view(norms.query), view(norms.value))
 
 
 @view.register
@@ -123,7 +173,9 @@ def _latent_heads(heads: LatentHeads) -> Any:
     shape = spec.heads, spec.nope_width, spec.value_width
     up = heads.kv_up
     halves = (view(up.values), view(up.keys)) if isinstance(up, SplitKvUp) else (view(up), None)
-    return native.LatentHeads(*shape, _rope(heads), spec.scale, view(heads.latent_norm), *halves)
+    return native.LatentHeads(
+        *shape, _rope(spec.rope, heads.rope_table), spec.scale, view(heads.latent_norm), *halves
+    )
 
 
 @view.register
@@ -132,7 +184,7 @@ def _grouped_heads(heads: GroupedHeads) -> Any:
     shape = spec.heads, spec.window or _NO_WINDOW
     return native.GroupedHeads(
         *shape,
-        _rope(heads),
+        _rope(spec.rope, heads.rope_table),
         spec.scale,
         *norms,
         spec.qk_norm == "all heads",
@@ -151,7 +203,9 @@ def _delta_heads(heads: DeltaHeads) -> Any:
     shape = spec.key_heads, spec.value_heads, spec.key_width, spec.value_width
     taps = table(heads.taps, spec.taps, spec.channels)
     vectors = (floats(vector, spec.value_heads) for vector in (heads.decay, heads.step_bias))
-    return native.DeltaHeads(*shape, spec.tiled_values, taps, *vectors, view(heads.norm))
+    return native.DeltaHeads(
+        *shape, spec.tiled_values, taps, *vectors, view(heads.norm), spec.sigmoid_gate
+    )
 
 
 @view.register
@@ -215,9 +269,8 @@ def _post_norms(norms: PostNorms) -> Any:
     return native.PostNorms(view(norms.total), list(map(view, norms.parts)), norms.scale)
 
 
-def _rope(heads: LatentHeads | GroupedHeads) -> Any:
-    rope = heads.spec.rope
-    return native.Rope(address(heads.rope_table, torch.float32), rope.width, rope.interleaved)
+def _rope(rope: Rope, angles: Tensor) -> Any:
+    return native.Rope(address(angles, torch.float32), rope.width, rope.interleaved)
 
 
 @view.register

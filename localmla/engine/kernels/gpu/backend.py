@@ -10,7 +10,7 @@ from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
-from localmla.engine.kernels.batch import Batch, Span
+from localmla.engine.kernels.batch import Batch, Selection, Span
 from localmla.engine.kernels.gpu import (
     block_sums,
     decode_attention,
@@ -21,10 +21,13 @@ from localmla.engine.kernels.gpu import (
     prompt_recurrence,
     rowwise,
     sampler,
+    sparse_attention,
     tiles,
 )
+from localmla.engine.kernels.gpu import streams as stream_kernels
 from localmla.engine.kernels.gpu.bias import add_bias
 from localmla.engine.kernels.gpu.common import power_of_two
+from localmla.engine.kernels.gpu.compression import compress
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.extras import Extras
 from localmla.engine.kernels.gpu.gated_norm import norm_and_gate
@@ -35,19 +38,24 @@ from localmla.engine.kernels.gpu.post_norm import add_normed
 from localmla.engine.kernels.gpu.prepare import prepare_grouped, prepare_latent
 from localmla.engine.kernels.gpu.prepare_relative import prepare_relative
 from localmla.engine.kernels.gpu.router import route
+from localmla.engine.kernels.gpu.selection import select_keys
 from localmla.engine.kernels.gpu.short_convolution import convolve
 from localmla.engine.kernels.gpu.side_by_side import gemv_side_by_side
 from localmla.engine.kernels.gpu.soft_cap import cap
+from localmla.engine.kernels.gpu.sparse_attention import Source, row_blocks
 from localmla.engine.kernels.interface import Projecting
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    Compressor,
     DeltaHeads,
     FeedForward,
     GroupedHeads,
+    IndexHeads,
     LatentHeads,
     MambaHeads,
     MessageGates,
     Mlps,
+    NgramNorms,
     Norm,
     PostNorms,
     RelativeHeads,
@@ -115,8 +123,18 @@ class GpuKernels:
         cap(self.device, logits, limit)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        heads: LatentHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
+        if selection:
+            return self._attend_to_chosen_latents(
+                queries, latents, heads, Source(cache, selection), batch
+            )
         device, spec, kv_up = self.device, heads.spec, heads.kv_up
         out = queries.new_empty(len(queries), spec.heads * spec.value_width)
         operands = device, queries, latents, heads, cache, batch
@@ -138,10 +156,37 @@ class GpuKernels:
         return out
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
+        self,
+        qkv: Tensor,
+        heads: GroupedHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         queries, gates = prepare_grouped(self.device, qkv, heads, cache, batch)
-        return self._attend(queries, heads.spec, Extras(heads.sinks, gates), cache, batch)
+        extras = Extras(heads.sinks, gates)
+        if not selection:
+            return self._attend(queries, heads.spec, extras, cache, batch)
+        out, sources = qkv.new_empty(queries.shape).flatten(1), [Source(cache, selection)]
+        for rows in row_blocks(*out.shape):
+            operands = queries[rows], sources, batch, rows, out[rows], heads.spec.scale
+            sparse_attention.attend(self.device, *operands, extras.of_rows(rows))
+        return out
+
+    def compress(
+        self, x: Tensor, compressor: Compressor, caches: Sequence[PagedCache], batch: Batch
+    ) -> None:
+        compress(self.device, x, compressor, caches, batch)
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        heads: IndexHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Selection:
+        return select_keys(self.device, queries, weights, heads, cache, batch, *_divide(batch))
 
     def relative_attention(
         self,
@@ -191,6 +236,27 @@ class GpuKernels:
     ) -> Tensor:
         return block_sums.gate_messages(self.device, sums, queries, previous, gates)
 
+    def repeat(self, x: Tensor, streams: int) -> Tensor:
+        return stream_kernels.repeat(self.device, x, streams)
+
+    def normalize_streams(self, x: Tensor, norm: Norm, streams: int) -> Tensor:
+        return stream_kernels.normalize_streams(self.device, x, norm, streams)
+
+    def activate_low_rank(self, x: Tensor, rank: int, streams: int) -> tuple[Tensor, Tensor]:
+        return stream_kernels.activate_low_rank(self.device, x, rank, streams)
+
+    def mean_of_gated(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
+        return stream_kernels.mean_of_gated(self.device, x, gates, streams)
+
+    def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
+        stream_kernels.join_streams(self.device, x, outputs, weights)
+
+    def gate_ngrams(self, x: Tensor, projected: Tensor, norms: NgramNorms) -> Tensor:
+        return stream_kernels.gate_ngrams(self.device, x, projected, norms)
+
+    def add_silu(self, x: Tensor, added: Tensor) -> None:
+        stream_kernels.add_silu(self.device, x, added)
+
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         return route(self.device, x, norm, router, batch.positions)
 
@@ -233,6 +299,24 @@ class GpuKernels:
             shape, rows = prompt_attention.Heads.grouped(spec), span.rows
             operands = queries[rows], shape, spec.scale, None, cache, batch, span, out[rows]
             prompt_attention.attend(device, *operands, extras.of_rows(rows))
+        return out
+
+    def _attend_to_chosen_latents(
+        self, queries: Tensor, latents: Tensor, heads: LatentHeads, source: Source, batch: Batch
+    ) -> Tensor:
+        """Always absorbed, since no two tokens need share a key that could be expanded for both."""
+        device, spec = self.device, heads.spec
+        value_up = heads.kv_up.values if isinstance(heads.kv_up, SplitKvUp) else heads.kv_up
+        out = queries.new_empty(len(queries), spec.heads * spec.value_width)
+        operands = device, queries, latents, heads, source.cache, batch
+        for rows in row_blocks(len(out), spec.heads * spec.rank):
+            absorbed = prepare_latent(*operands, range(rows.start, rows.stop), absorb=True)
+            mixed = out.new_empty(len(absorbed), spec.heads * spec.rank)
+            sparse_attention.attend(device, absorbed, [source], batch, rows, mixed, spec.scale)
+            if len(out) <= LONGEST_DECODED_SPAN:
+                gemv(device, mixed, value_up, None, out, heads=spec.heads)
+            else:
+                sparse_attention.raise_values(device, mixed, value_up, out[rows], spec.heads)
         return out
 
     def _recur(

@@ -23,6 +23,7 @@ def _norm_and_gate(
     D: tl.constexpr,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
+    SIGMOID: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """The delta rule's heads share one norm, which comes first. Mamba's gate comes first."""
@@ -36,7 +37,8 @@ def _norm_and_gate(
     results = tl.load(places, inside, 0.0)
     gates = tl.load(x + tokens * D.stride + D.gates_at + columns, inside, 0.0)
     if D.erases:
-        results, gains = results * D.key_width**-0.5, gains * activate(gates, "silu")
+        results *= D.key_width**-0.5
+        gains *= tl.sigmoid(gates) if SIGMOID else activate(gates, "silu")
     else:
         results *= activate(gates, "silu")
     shrink = tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / WIDTH + eps)
@@ -50,6 +52,5 @@ def norm_and_gate(device: Device, x: Tensor, heads: DeltaHeads | MambaHeads, out
     width = out.shape[1] // groups
     tokens = max(1, _NUMBERS // power_of_two(width))
     operands = x, heads.norm.weight, heads.norm.eps, out, count
-    device.launch(
-        _norm_and_gate, (groups, ceil_div(count, tokens)), *operands, shape, width, tokens
-    )
+    constants = shape, width, tokens, isinstance(heads, DeltaHeads) and heads.spec.sigmoid_gate
+    device.launch(_norm_and_gate, (groups, ceil_div(count, tokens)), *operands, *constants)

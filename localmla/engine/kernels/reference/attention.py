@@ -8,7 +8,7 @@ from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.rope import Rope
 from localmla.engine.cache.pages import FP8_MAX, PagedCache
 from localmla.engine.cache.state import StateCache
-from localmla.engine.kernels.batch import Batch, Span
+from localmla.engine.kernels.batch import Batch, Selection, Span
 from localmla.engine.kernels.interface import (
     UNIT_EPS,
 )
@@ -24,14 +24,20 @@ from localmla.engine.kernels.weights import (
 
 class AttentionKernels(RecurrentKernels):
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, heads: LatentHeads, cache: PagedCache, batch: Batch
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        heads: LatentHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         spec, angles = heads.spec, heads.rope_table[batch.positions]
         queries = queries.unflatten(1, (spec.heads, -1))
         q_nope, q_rope = queries.split([spec.nope_width, spec.rope.width], -1)
-        queries = torch.cat([q_nope, _rotate(q_rope, spec.rope, angles)], -1)
+        queries = torch.cat([q_nope, rotate(q_rope, spec.rope, angles)], -1)
         latent, k_rope = latents[:, None].split(list(cache.parts), -1)
-        parts = normalize(latent, heads.latent_norm), _rotate(k_rope, spec.rope, angles)
+        parts = normalize(latent, heads.latent_norm), rotate(k_rope, spec.rope, angles)
         _store(cache, batch, parts)
         kv_up = heads.kv_up.expand()
         outputs = []
@@ -40,11 +46,17 @@ class AttentionKernels(RecurrentKernels):
             expanded = (latent[:, 0] @ kv_up.T).unflatten(1, (spec.heads, -1))
             k_nope, values = expanded.split([spec.nope_width, spec.value_width], -1)
             keys = torch.cat([k_nope, k_rope.expand(-1, spec.heads, -1)], -1)
-            outputs.append(_attend(queries[span.rows], keys, values, spec.scale, None))
+            bias = _unless_chosen(selection, span, len(keys))
+            outputs.append(attend(queries[span.rows], keys, values, spec.scale, None, None, bias))
         return torch.cat(outputs)
 
     def grouped_attention(
-        self, qkv: Tensor, heads: GroupedHeads, cache: PagedCache, batch: Batch
+        self,
+        qkv: Tensor,
+        heads: GroupedHeads,
+        cache: PagedCache,
+        batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         spec, angles = heads.spec, heads.rope_table[batch.positions]
         if heads.bias is not None:
@@ -53,8 +65,8 @@ class AttentionKernels(RecurrentKernels):
         queries, keys, values = (parts[i].unflatten(1, (-1, spec.head_width)) for i in (0, 1, -1))
         if spec.output_gate:
             queries, gates = queries[:, 0::2], queries[:, 1::2]
-        queries = _rotate(_normalize_heads(queries, heads.query_norm), spec.rope, angles)
-        keys = _rotate(_normalize_heads(keys, heads.key_norm), spec.rope, angles)
+        queries = rotate(_normalize_heads(queries, heads.query_norm), spec.rope, angles)
+        keys = rotate(_normalize_heads(keys, heads.key_norm), spec.rope, angles)
         _store(cache, batch, (keys, _normalize_heads(values, heads.value_norm)))
         outputs = []
         for span in batch.spans:
@@ -63,8 +75,9 @@ class AttentionKernels(RecurrentKernels):
                 for part in _load(cache, batch, span, spec.window)
             )
             sinks = None if heads.sinks is None else heads.sinks[:, None, None]
+            extras = sinks, _unless_chosen(selection, span, len(keys))
             outputs.append(
-                _attend(queries[span.rows], keys, values, spec.scale, spec.window, sinks)
+                attend(queries[span.rows], keys, values, spec.scale, spec.window, *extras)
             )
         mixed = torch.cat(outputs)
         return mixed * gates.flatten(1).sigmoid() if spec.output_gate else mixed
@@ -101,8 +114,29 @@ class AttentionKernels(RecurrentKernels):
             by_distance = functional.pad(r[span.rows] @ heads.distances.T, (0, 1)).transpose(0, 1)
             places = _distances(span.size, k).clamp(0, spec.extent).expand(spec.heads, -1, -1)
             extras = sinks[span.rows].transpose(0, 1), by_distance.gather(2, places)
-            outputs.append(_attend(q[span.rows], k, v, spec.scale, spec.window, *extras))
+            outputs.append(attend(q[span.rows], k, v, spec.scale, spec.window, *extras))
         return torch.cat(outputs).mul(gates.flatten(1).sigmoid())
+
+
+def chosen_mask(selection: Selection, span: Span, groups: int) -> Tensor:
+    """`[tokens, groups]`: whether each of the span's tokens has chosen that group."""
+    keys = selection.keys[span.rows].long()
+    complete = torch.arange(span.start + 1, span.end + 1, device=keys.device) // selection.pool
+    keys = keys.masked_fill(
+        torch.arange(keys.shape[1], device=keys.device) >= complete[:, None], -1
+    )
+    chosen = keys.new_zeros(span.size, 1 + groups, dtype=torch.bool)
+    return chosen.scatter_(1, keys + 1, True)[:, 1:]
+
+
+def _unless_chosen(selection: Selection | None, span: Span, keys: int) -> Tensor | float:
+    """A bias for the scores, `[tokens, keys]`, which hides the complete groups not chosen."""
+    if selection is None:
+        return 0.0
+    groups = torch.arange(keys, device=selection.keys.device) // selection.pool
+    complete = torch.arange(span.start + 1, span.end + 1, device=groups.device) // selection.pool
+    seen = chosen_mask(selection, span, keys)[:, groups] | (groups >= complete[:, None])
+    return torch.where(seen, 0.0, -torch.inf)
 
 
 def _shortened(x: Tensor, longest: float) -> Tensor:
@@ -116,14 +150,14 @@ def _normalize_heads(x: Tensor, norm: Norm | None) -> Tensor:
     return normalize(x.reshape(len(x), -1, len(norm.weight)), norm).view(x.shape)
 
 
-def _rotate(x: Tensor, rope: Rope, angles: Tensor) -> Tensor:
-    """Rotates the first channels of `x`, `[tokens, heads, width]`, by rows of the rope table."""
+def rotate(x: Tensor, rope: Rope, angles: Tensor, first: int = 0) -> Tensor:
+    """Rotates `x`, `[tokens, heads, width]`, from the channel `first` on, by rows of a table."""
     cos, sin = angles[:, :, None].unbind(1)
-    x, rest = x[..., : rope.width], x[..., rope.width :]
+    before, x, rest = x.tensor_split([first, first + rope.width], -1)
     a, b = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, -1)
     pair = a * cos - b * sin, b * cos + a * sin
     rotated = torch.stack(pair, -1).flatten(-2) if rope.interleaved else torch.cat(pair, -1)
-    return torch.cat([rotated, rest], -1)
+    return torch.cat([before, rotated, rest], -1)
 
 
 def _store(cache: PagedCache, batch: Batch, parts: tuple[Tensor, Tensor]) -> None:
@@ -150,7 +184,7 @@ def _load(cache: PagedCache, batch: Batch, span: Span, window: int | None) -> li
     return [part * cache.scales[places][..., i, None] for i, part in enumerate(parts)]
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -16,9 +16,10 @@ from localmla.engine.kernels.interface import (
     Projecting,
     tensor_core_type,
 )
-from localmla.engine.kernels.reference.attention import AttentionKernels
 from localmla.engine.kernels.reference.pointwise import gated, normalize, standardized
 from localmla.engine.kernels.reference.sampling import SamplingKernels
+from localmla.engine.kernels.reference.sparse import SparseKernels
+from localmla.engine.kernels.reference.streams import StreamKernels
 from localmla.engine.kernels.weights import (
     ExpertBiases,
     FeedForward,
@@ -32,7 +33,7 @@ from localmla.engine.kernels.weights import (
 from localmla.formats.matrix import Joined, Matrix, Projection
 
 
-class ReferenceKernels(AttentionKernels, SamplingKernels):
+class ReferenceKernels(SparseKernels, StreamKernels, SamplingKernels):
     """With `rounds`, integer weights multiply activations rounded to int8, as in decode.
 
     With a GPU's `capability`, activations are rounded as for its 8-bit tensor cores, for the

@@ -38,7 +38,8 @@ class RecurrentKernels:
             return torch.addcmul(memory, k[row, :, :, None], strengths[row] * error)
 
         outputs = _recall(q, advance, memories, batch)
-        mixed: Tensor = normalize(outputs, heads.norm).flatten(1) * functional.silu(z)
+        gates = z.sigmoid() if spec.sigmoid_gate else functional.silu(z)
+        mixed: Tensor = normalize(outputs, heads.norm).flatten(1) * gates
         return mixed
 
     def mamba(

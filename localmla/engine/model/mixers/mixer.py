@@ -16,6 +16,13 @@ from localmla.formats.matrix import Matrix, Projection
 Cache = PagedCache | StateCache
 
 
+def paged(caches: Sequence[Cache]) -> list[PagedCache]:
+    """For a mixer that has no other kind."""
+    pages = [cache for cache in caches if isinstance(cache, PagedCache)]
+    assert len(pages) == len(caches)
+    return pages
+
+
 class Mixer(Protocol):
     """Computes only through `kernels`: a replayed step repeats those calls and nothing else."""
 

@@ -12,26 +12,6 @@ namespace {
 // Expanding a key costs about as much as the absorbed form wastes on so many queries.
 constexpr int FEWEST_TO_EXPAND = 96;
 
-// Pairs lie STEP apart, and their two channels `gap`. With a constant step, the loop is vectorized.
-template <int STEP>
-void rotate_pairs(const float* __restrict x, const float* cos, int pairs, int gap, float scale,
-                  float* __restrict out) {
-  const float* sin = cos + pairs;
-  for (int i = 0; i < pairs; ++i) {
-    const float a = x[i * STEP] * scale, b = x[i * STEP + gap] * scale;
-    out[i * STEP] = a * cos[i] - b * sin[i];
-    out[i * STEP + gap] = b * cos[i] + a * sin[i];
-  }
-}
-
-// Rotates and scales `rope.width` channels.
-void rotate(const float* x, const Rope& rope, int position, float scale, float* out) {
-  const float* angles = rope.table + size_t(position) * rope.width;
-  const int pairs = rope.width / 2;
-  if (rope.interleaved) return rotate_pairs<2>(x, angles, pairs, 1, scale, out);
-  rotate_pairs<1>(x, angles, pairs, pairs, scale, out);
-}
-
 void attend_expanded(Machine& machine, Rows queries, const LatentHeads& heads, const Cache& cache,
                      Span span, Rows out) {
   const int rope = cache.second_width, nope = heads.nope_width, width = rope + nope;
@@ -63,7 +43,7 @@ void multiply_rows(const Leaves& leaves, const Matrix& matrix, Rows x, Rows out)
 }
 
 void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, const Cache& cache,
-                     Span span, Rows out) {
+                     Span span, Selection selection, Rows out) {
   const int rank = cache.first_width, rope = cache.second_width, nope = heads.nope_width;
   const int head_rows = heads.kv_up.rows / heads.heads, key_rows = head_rows - heads.value_width;
   const Leaves& leaves = machine.leaves;
@@ -85,7 +65,7 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
   AttentionTask task = keys_of(cache, span, cache.width(), 0, rank);
   task.queries = prepared;
   const Shape shape{1, out.count, heads.heads, QUERIES_PER_TASK};
-  float* mixed = attend(machine, scratch, task, shape, span.start);
+  float* mixed = attend_selected(machine, scratch, task, shape, span.start, selection);
   machine.pool.run(heads.heads, [&](int head) {
     const Matrix values = heads.kv_up.slice(head * head_rows + key_rows, heads.value_width);
     multiply_rows(leaves, values, {mixed + head * rank, out.count, heads.heads * rank},
@@ -94,7 +74,7 @@ void attend_absorbed(Machine& machine, Rows queries, const LatentHeads& heads, c
 }
 
 void latent_span(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
-                 const Cache& cache, Span span, Rows out) {
+                 const Cache& cache, Span span, Selection selection, Rows out) {
   const int rank = cache.first_width;
   machine.for_each(out.count, [&](int token) {
     Scratch scratch;
@@ -103,8 +83,14 @@ void latent_span(Machine& machine, Rows queries, Rows latents, const LatentHeads
     rotate(latents[token] + rank, heads.rope, span.start + token, 1, row + rank);
     store_row(cache, cache.row_number(span.pages, 0, span.start + token), row, row + rank);
   });
-  const auto form = out.count < FEWEST_TO_EXPAND ? attend_absorbed : attend_expanded;
-  form(machine, queries, heads, cache, span, out);
+  if (out.count >= FEWEST_TO_EXPAND && !selection.leaves_out(span.start + out.count))
+    return attend_expanded(machine, queries, heads, cache, span, out);
+  for (int first = 0; first < out.count; first += FEWEST_TO_EXPAND) {  // absorbed heads are wide
+    const int count = smaller(FEWEST_TO_EXPAND, out.count - first);
+    attend_absorbed(machine, {queries[first], count, queries.stride}, heads, cache,
+                    {span.pages, span.start + first, span.row + first}, selection.from_row(first),
+                    {out[first], count, out.stride});
+  }
 }
 
 // Copies `count` of a token's inputs, from `first` on, and adds their bias.
@@ -150,7 +136,7 @@ void gate_outputs(Machine& machine, Rows qkv, const GroupedHeads& heads, int wid
 }
 
 void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
-                  Span span, Rows out) {
+                  Span span, Selection selection, Rows out) {
   const int width = cache.first_width, group = heads.heads / cache.heads;
   Scratch scratch;
   float* prepared = scratch.take<float>(size_t(out.count) * heads.heads * width);
@@ -176,8 +162,8 @@ void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const C
   task.window = heads.window;
   task.queries = prepared;
   const Shape shape{cache.heads, out.count, group, QUERIES_PER_TASK};
-  const float* outputs =
-      attend(machine, scratch, task, shape, span.start, {heads.sinks, out.count, 0});
+  const float* outputs = attend_selected(machine, scratch, task, shape, span.start, selection,
+                                         {heads.sinks, out.count, 0});
   copy_by_token(machine, outputs, shape, width, out);
   if (heads.output_gate) gate_outputs(machine, qkv, heads, width, out);
 }
@@ -185,16 +171,17 @@ void grouped_span(Machine& machine, Rows qkv, const GroupedHeads& heads, const C
 }  // namespace
 
 void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
-                      const Cache& cache, const Batch& batch, Rows out) {
+                      const Cache& cache, const Batch& batch, Selection selection, Rows out) {
   for_spans(batch, [&](Span span, auto share) {
-    latent_span(machine, share(queries), share(latents), heads, cache, span, share(out));
+    latent_span(machine, share(queries), share(latents), heads, cache, span,
+                selection.from_row(span.row), share(out));
   });
 }
 
 void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
-                       const Batch& batch, Rows out) {
+                       const Batch& batch, Selection selection, Rows out) {
   for_spans(batch, [&](Span span, auto share) {
-    grouped_span(machine, share(qkv), heads, cache, span, share(out));
+    grouped_span(machine, share(qkv), heads, cache, span, selection.from_row(span.row), share(out));
   });
 }
 

@@ -3,15 +3,9 @@
 
 #include <optional>
 
-#include "attention_tasks.h"
+#include "sparse.h"
 
 namespace localmla {
-
-struct Rope {
-  const float* table;  // [positions, cos and sin, width / 2]
-  int width;
-  bool interleaved;
-};
 
 struct LatentHeads {
   int heads, nope_width, value_width;
@@ -36,8 +30,8 @@ struct GroupedHeads {
 };
 
 void latent_attention(Machine& machine, Rows queries, Rows latents, const LatentHeads& heads,
-                      const Cache& cache, const Batch& batch, Rows out);
+                      const Cache& cache, const Batch& batch, Selection selection, Rows out);
 void grouped_attention(Machine& machine, Rows qkv, const GroupedHeads& heads, const Cache& cache,
-                       const Batch& batch, Rows out);
+                       const Batch& batch, Selection selection, Rows out);
 
 }  // namespace localmla

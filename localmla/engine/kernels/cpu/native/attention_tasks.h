@@ -18,6 +18,7 @@ struct Batch {
 struct Span {
   const int32_t* pages;
   int start;  // the first token's position
+  int row;    // its place in the batch
 };
 
 // Calls `task(span, share)`, where `share(rows)` gives the span's share of any rows of the batch.
@@ -26,8 +27,9 @@ void for_spans(const Batch& batch, const Task& task) {
   int row = 0;
   for (const int count : batch.span_sizes) {
     const int32_t* pages = batch.block_table + batch.slots[row] * batch.table_width;
-    task(Span{pages, batch.positions[row]},
-         [&](Rows rows) { return Rows{rows[row], count, rows.stride}; });
+    task(Span{pages, batch.positions[row], row}, [&](Rows rows) {
+      return Rows{rows[row], count, rows.stride};
+    });
     row += count;
   }
 }

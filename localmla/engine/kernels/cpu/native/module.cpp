@@ -17,6 +17,8 @@
 #include "router.h"
 #include "rowwise.h"
 #include "sampler.h"
+#include "scattered_reads.h"
+#include "streams.h"
 
 namespace nb = nanobind;
 using namespace localmla;
@@ -69,12 +71,12 @@ static void define_ram_cache(nb::module_& module) {
       .value("nibbles", Form::nibbles)
       .value("blocks", Form::blocks);
   nb::class_<ModelFile>(module, "ModelFile")
-      .def("__init__", [](ModelFile* self, int descriptor, bool is_direct, nb::bytes path,
-                          std::string title, uint64_t device, uint64_t inode, int64_t bytes,
-                          int64_t modified_ns) {
-        new (self) ModelFile{descriptor, is_direct, path.c_str(), title,
-                             device,     inode,     bytes,        modified_ns};
-      });
+      .def("__init__",
+           [](ModelFile* self, int descriptor, bool is_direct, nb::bytes path, std::string title,
+              uint64_t device, uint64_t inode, int64_t bytes, int64_t modified_ns) {
+             new (self) ModelFile{descriptor, is_direct, path.c_str(), title,
+                                  device,     inode,     bytes,        modified_ns};
+           });
   nb::class_<Packing>(module, "Packing")
       .def(nb::init<Form, int, int, int, std::vector<std::pair<int, uint32_t>>>());
   nb::class_<ExpertFiles>(module, "ExpertFiles")
@@ -108,6 +110,34 @@ static void define_ram_cache(nb::module_& module) {
       .def("stop", &RamCache::stop, WithoutGil());
   nb::class_<CachedLayer>(module, "CachedLayer")
       .def(nb::init<RamCache*, int, int>(), nb::keep_alive<1, 2>());
+}
+
+static void define_sparse_attention(nb::module_& module, nb::class_<Machine>& machine) {
+  nb::class_<PooledCache>(module, "PooledCache").def(nb::init<Cache, Batch, int>());
+  nb::class_<Compressor>(module, "Compressor")
+      .def(nb::init<Rope, int, Norm, Address, Address, bool>());
+  nb::class_<IndexHeads>(module, "IndexHeads").def(nb::init<int, Rope, int, Norm>());
+  nb::class_<Selection>(module, "Selection").def(nb::init<Address, int, int>());
+  define(machine, "compress", compress);
+  define(machine, "select_keys", select_keys);
+}
+
+static void define_streams(nb::module_& module, nb::class_<Machine>& machine) {
+  nb::class_<Streams>(module, "Streams").def(nb::init<int, int>());
+  nb::class_<NgramNorms>(module, "NgramNorms").def(nb::init<Norm, Norm, Norm>());
+  define(machine, "repeat", repeat);
+  define(machine, "normalize_streams", normalize_streams);
+  define(machine, "activate_low_rank", activate_low_rank);
+  define(machine, "mean_of_gated", mean_of_gated);
+  define(machine, "join_streams", join_streams);
+  define(machine, "gate_ngrams", gate_ngrams);
+  define(machine, "add_silu", add_silu);
+  nb::class_<ScatteredReads>(module, "ScatteredReads")
+      .def(nb::init<Address, int, int>())
+      .def("announce", announce_reads, WithoutGil())
+      .def(
+          "read", [](ScatteredReads self, Address out) { return read_scattered(self, out); },
+          WithoutGil());
 }
 
 NB_MODULE(_native, module) {
@@ -153,7 +183,7 @@ NB_MODULE(_native, module) {
   nb::class_<StateBatch>(module, "StateBatch").def(nb::init<std::vector<int>, Address, Address>());
   nb::class_<StateCache>(module, "StateCache").def(nb::init<Address, Address>());
   nb::class_<DeltaHeads>(module, "DeltaHeads")
-      .def(nb::init<int, int, int, int, bool, Rows, Address, Address, Norm>());
+      .def(nb::init<int, int, int, int, bool, Rows, Address, Address, Norm, bool>());
   nb::class_<MambaHeads>(module, "MambaHeads")
       .def(nb::init<int, int, int, int, Rows, Address, Address, Address, Address, Norm>());
   nb::class_<PostNorms>(module, "PostNorms").def(nb::init<Norm, std::vector<Norm>, float>());
@@ -199,6 +229,8 @@ NB_MODULE(_native, module) {
   define(machine, "sample", sample);
   define(machine, "gather", gather);
   define(machine, "read_memory", read_memory);
+  define_sparse_attention(module, machine);
+  define_streams(module, machine);
 
   nb::class_<ProductServer>(module, "ProductServer")
       .def(nb::init<Machine&, Address, Address, Address>(), nb::keep_alive<1, 2>())

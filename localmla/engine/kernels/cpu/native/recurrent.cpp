@@ -70,10 +70,10 @@ void for_memories(Machine& machine, const std::vector<StateSpan>& spans, float* 
   });
 }
 
-// `out = silu(gates) * output` for each token's output, once `finish(token)` has had it.
+// `out = activation(gates) * output` for each token's output, once `finish(token)` has had it.
 template <class Finish>
-void gate_outputs(const Leaves& leaves, const RecurrenceTask& task, Rows gates, Rows out,
-                  const Finish& finish) {
+void gate_outputs(const Leaves& leaves, const RecurrenceTask& task, Activation activation,
+                  Rows gates, Rows out, const Finish& finish) {
   for (int token = 0; token < out.count; ++token) {
     const int soon = smaller(token + TOKENS_AHEAD, out.count - 1);
     for (int i = 0; i < task.value_width; i += LINE_FLOATS) {
@@ -81,8 +81,7 @@ void gate_outputs(const Leaves& leaves, const RecurrenceTask& task, Rows gates, 
       __builtin_prefetch(out[soon] + i);
     }
     finish(token);
-    leaves.activate(Activation::silu, gates[token], task.outputs[token], task.value_width,
-                    out[token]);
+    leaves.activate(activation, gates[token], task.outputs[token], task.value_width, out[token]);
   }
 }
 
@@ -116,7 +115,8 @@ void gated_delta(Machine& machine, Rows projected, const DeltaHeads& heads, Stat
     }
     leaves.recur(task);
     const Rows gates = span.of(projected, first_z + head * width);
-    gate_outputs(leaves, task, gates, span.of(out, head * width), [&](int token) {
+    const Activation activation = heads.sigmoid_gate ? Activation::sigmoid : Activation::silu;
+    gate_outputs(leaves, task, activation, gates, span.of(out, head * width), [&](int token) {
       leaves.normalize(task.outputs[token], width, heads.norm, task.outputs[token]);
     });
   };
@@ -146,7 +146,7 @@ void mamba(Machine& machine, Rows projected, const MambaHeads& heads, StateCache
     }
     leaves.recur(task);
     const Rows gates = span.of(projected, head * width);
-    gate_outputs(leaves, task, gates, span.of(out, head * width), [&](int token) {
+    gate_outputs(leaves, task, Activation::silu, gates, span.of(out, head * width), [&](int token) {
       leaves.add_scaled(task.values[token], width, heads.skip[head], task.outputs[token]);
     });
   };

@@ -17,6 +17,7 @@ struct DeltaHeads {
   Rows taps;
   const float *decay, *step_bias;
   Norm norm;
+  bool sigmoid_gate;  // in place of SiLU
 };
 
 // A row of `projected` is `[q | k | v | z | b | a]`.

@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+from localmla.engine.kernels.batch import PADDING, Selection
+from localmla.engine.kernels.reference import ReferenceKernels
+from localmla.formats.format import Format
+from tests.kernels import parts
+from tests.kernels.test_attention import PUBLISHED, SMALL, VARIANTS, Rig, grouped, latent
+from tests.support.compare import worst_row_error
+
+# An attention, the tokens that a key stands for, and the budget of keys.
+CASES = {"tokens": (SMALL["latent"], 1, 37), "blocks": (VARIANTS["gate"], 4, 19)}
+REAL = {
+    "qwen3.8-flash-next": (grouped(24, 2, 256, "each head", rope=64, output_gate=True), 4, 512),
+    "v3.2": (PUBLISHED["v3"], 1, 2048),
+    "glm-5.2": (latent(64, 512, 192, 64, 256), 1, 2048),
+}
+
+
+def random_selection(batch, pool, budget):
+    """Where a token has too few keys to fill its row, the rest is out of bounds."""
+    keys = torch.full((len(batch.positions), budget), 2**30, dtype=torch.int32)
+    for row, position in zip(keys, batch.positions.tolist(), strict=True):
+        chosen = torch.randperm((position + 1) // pool)[:budget].sort().values
+        row[: len(chosen)] = chosen
+    return Selection(keys.to(batch.positions.device), pool)
+
+
+def step(rig, pool, budget, *runs):
+    """The worst token's error."""
+    batch = parts.batch(runs, rig.block_table)
+    x, selection = rig.inputs(len(batch.positions)), random_selection(batch, pool, budget)
+    actual = rig.attend(rig.backend.kernels, x, rig.caches[0], batch, selection)
+    return worst_row_error(
+        actual, rig.attend(ReferenceKernels(), x, rig.caches[1], batch, selection)
+    )
+
+
+@pytest.mark.parametrize("cache_type", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("case", CASES)
+def test_a_token_sees_its_chosen_keys_and_the_incomplete_group(backend, case, cache_type):
+    spec, *choice = CASES[case]
+    rig = Rig(backend, spec, cache_type, 256)
+    rig.fill(1, 192)
+    assert step(rig, *choice, (0, 0, 2), (1, 187, 11)) < 0.02
+    assert step(rig, *choice, (0, 2, 1), (1, 198, 1)) < 0.02
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_float32_is_exact_on_the_cpu(backend, case):
+    if backend.triton:
+        pytest.skip("float32 runs on torch")
+    spec, *choice = CASES[case]
+    rig = Rig(backend, spec, "float32", 192, Format("float32"))
+    assert step(rig, *choice, (0, 0, 150), (1, 0, 1)) < 1e-5
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_prompt_attends_in_blocks_of_rows_and_padding_gets_zeros(backend, case, monkeypatch):
+    if not backend.triton:
+        pytest.skip("only Triton has these")
+    monkeypatch.setattr("localmla.engine.kernels.gpu.sparse_attention._PARTIAL_BYTES", 1)
+    spec, *choice = CASES[case]
+    rig = Rig(backend, spec, "bfloat16", 64)
+    assert step(rig, *choice, (0, 0, 18)) < 0.02
+    batch = parts.batch([(0, 18, 1), (1, 0, 1)], rig.block_table)
+    batch.positions[1] = PADDING
+    selection = random_selection(batch, *choice)
+    out = rig.attend(backend.kernels, rig.inputs(2), rig.caches[0], batch, selection)
+    assert out[0].isfinite().all() and not out[1].any()
+
+
+@pytest.mark.parametrize(
+    ("case", "cache_type"), [*((c, "bfloat16") for c in REAL), ("v3.2", "fp8")]
+)
+def test_published_shapes_with_their_budgets(backend, case, cache_type):
+    backend.skip_if_interpreted()
+    (spec, *choice), on_gpu = REAL[case], backend.device.type == "cuda"
+    if not on_gpu and (backend.triton or case != "qwen3.8-flash-next"):
+        pytest.skip("the reference takes too long without a GPU")
+    depth = 8192 if on_gpu else 2304
+    rig = Rig(backend, spec, cache_type, depth + 320)
+    rig.fill(1, depth)
+    assert step(rig, *choice, (1, depth, 1)) < 0.02
+    assert step(rig, *choice, (0, 0, 1), (1, depth + 1, 300 if on_gpu else 5)) < 0.02
