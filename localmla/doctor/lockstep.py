@@ -11,14 +11,19 @@ from torch import Tensor
 
 from localmla.bench.measure import FULL_SAMPLING
 from localmla.checkpoint.reader import WeightSource
+from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
 from localmla.engine.engine import Engine
-from localmla.engine.kernels.batch import Batch
+from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.interface import Kernels, Projecting
 from localmla.engine.kernels.reference import ReferenceKernels, sampling_weights
+from localmla.engine.kernels.reference.sparse import compressed_keys, index_scores
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    Compressor,
     FeedForward,
+    IndexHeads,
+    NgramNorms,
     Norm,
     PostNorms,
     Router,
@@ -108,6 +113,57 @@ class Lockstep:
         actual = self._kernels.convolve(x, convolution, history, batch, onto)
         self._compare("convolve", history, twin)
         return self._compare("convolve", actual, expected)
+
+    def compress(
+        self, x: Tensor, compressor: Compressor, caches: Sequence[PagedCache], batch: Batch
+    ) -> None:
+        twins = copy.deepcopy(caches)
+        ReferenceKernels().compress(x, compressor, twins, batch)
+        self._kernels.compress(x, compressor, caches, batch)
+        for span in batch.spans:
+            first = span.start // compressor.spec.pool
+            keys = (compressed_keys(each[0], batch, span, first) for each in (caches, twins))
+            self._compare("compress", *keys)
+
+    def select_keys(
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        heads: IndexHeads,
+        cache: PagedCache,
+        batch: Batch,
+    ) -> Selection:
+        """Rounding may swap keys whose scores nearly tie, so the scores are what is compared."""
+        arguments = queries, weights, heads, cache, batch
+        selection = self._kernels.select_keys(*arguments)
+        for span, scores in zip(batch.spans, index_scores(*arguments), strict=True):
+            best = scores.sort(descending=True).values[:, : heads.spec.budget]
+            keys = selection.keys[span.rows, : best.shape[1]].long()
+            keys = keys.masked_fill(best.isinf(), 0).clamp(0, max(0, scores.shape[1] - 1))
+            chosen = scores.gather(1, keys).masked_fill(best.isinf(), -torch.inf)
+            both = chosen.sort(descending=True).values, best
+            self._compare("select_keys", *(each[best.isfinite()] for each in both))
+        return selection
+
+    def activate_low_rank(self, x: Tensor, rank: int, streams: int) -> tuple[Tensor, Tensor]:
+        results = self._kernels.activate_low_rank(x, rank, streams)
+        for pair in zip(
+            results, ReferenceKernels().activate_low_rank(x, rank, streams), strict=True
+        ):
+            self._compare("activate_low_rank", *pair)
+        return results
+
+    def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
+        self._add("join_streams", x, outputs, weights)
+
+    def gate_ngrams(self, x: Tensor, projected: Tensor, norms: NgramNorms) -> Tensor:
+        expected = ReferenceKernels().gate_ngrams(twin := x.clone(), projected, norms)
+        actual = self._kernels.gate_ngrams(x, projected, norms)
+        self._compare("gate_ngrams", x, twin)
+        return self._compare("gate_ngrams", actual, expected)
+
+    def add_silu(self, x: Tensor, added: Tensor) -> None:
+        self._add("add_silu", x, added)
 
     def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
         spare = dataclasses.replace(router, usage=router.usage.clone())

@@ -68,7 +68,7 @@ class Follower:
         numbers = {token: number for number, token in enumerate(vocabulary)}
         result = open_result(vocabulary)
         passages = [[numbers[token] for token in passage] for passage in passages]
-        self._walk = Walk(result, passages, real_backend(result, torch.device("cpu")))
+        self._walk = Walk(result, passages, real_backend(result, torch.device("cpu")), vocabulary)
         self._ahead = iter(result.architecture.visits)
         self._visit, self._routing = self._enter_next()
 

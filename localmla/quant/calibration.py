@@ -79,6 +79,8 @@ def token_budget(architecture: Architecture) -> int:
     mixture, most = architecture.mixture, _RESIDUAL_BYTES // (4 * architecture.hidden)
     if architecture.layers[0].summing:
         most //= 3  # up to eight sums of each token are held, so this takes under 3 GiB
+    elif streams := architecture.streams:
+        most = 3 * most // (streams.count + 2)  # likewise, with the mix of them and its copy
     for_experts = _TOKENS_AN_EXPERT * mixture.experts // mixture.top_k if mixture else 0
     return min(max(_FEWEST_TOKENS, for_experts), most, 4 * _FEWEST_TOKENS)
 

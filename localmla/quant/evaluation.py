@@ -168,7 +168,7 @@ def _compare(
     scores = []
     with reporter.task("Comparing", len(scored)) as advance:
         for rows in scored.split(_LOGIT_ROWS):
-            measured = ours.logits(kernels, found[rows].to(device)).log_softmax(1)
+            measured = ours.head_logits(kernels, found[rows].to(device)).log_softmax(1)
             true = normalize(wanted[rows].to(device), norm) @ head.T
             true = (true.div_(cap).tanh_().mul_(cap) if cap else true).log_softmax(1)
             tokens = following[rows, None].to(device)

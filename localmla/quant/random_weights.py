@@ -2,7 +2,10 @@
 
 import functools
 import math
+import tempfile
 import zlib
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -11,6 +14,8 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.layouts import FormatOf
+from localmla.checkpoint.ngram_shards import TableShard
+from localmla.checkpoint.shards import Span
 from localmla.formats.codecs import codec_of
 from localmla.formats.codecs.ggml import random_blocks
 from localmla.formats.format import Format
@@ -82,6 +87,25 @@ class RandomWeights:
         if len(entry.shape) == 2 and not entry.name.endswith(".scale"):  # a small matrix
             usual /= entry.shape[1]
         return torch.full(entry.shape, usual - Inventory(self.architecture).gain_offset(entry))
+
+    def table_shards(self) -> list[TableShard]:
+        """In fp8. All shards are one temporary file, which the page cache will soon hold."""
+        assert self.architecture.ngrams
+        path = Path(self._table_file.name)
+        shard = TableShard(path.parent, Span(path.name, 0, path.stat().st_size), "fp8")
+        return [shard] * len(self.architecture.ngrams.shard_rows)
+
+    @functools.cached_property
+    def _table_file(self) -> IO[bytes]:
+        ngrams = self.architecture.ngrams
+        assert ngrams
+        file = tempfile.NamedTemporaryFile()  # noqa: SIM115 - it lasts as long as these weights
+        codes = self._words[:_SLACK].numpy().view(np.uint8) & 0xBF  # each is below 2
+        nbytes = ngrams.shard_rows[0] * ngrams.row_width
+        for first in range(0, nbytes, len(codes)):
+            file.write(codes[: nbytes - first].data)
+        file.flush()
+        return file
 
     def _rows_of_blocks(self, format: Format, columns: int, size: float) -> Matrix:
         if (key := (format.element, columns, size)) not in self._block_rows:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,9 +19,10 @@ from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.weights import FeedForward, Mlps, Routing
 from localmla.engine.model.decoder import Decoder
 from localmla.engine.model.layer import ApartLayer, LatentLayer
-from localmla.engine.model.loading import Loader
+from localmla.engine.model.loading import Loader, open_ngram_table
 from localmla.engine.model.matrices import load_mlps
 from localmla.engine.model.mixers.mixer import Cache
+from localmla.engine.model.ngram_table import row_numbers
 from localmla.engine.model.residual import Residual
 from localmla.engine.model.rope import RopeTables
 from localmla.engine.planning.footprint import Footprint
@@ -46,11 +48,18 @@ class Chunk(NamedTuple):
 class Walk:
     """Holds every token's residual. Its rows follow `passages`, which are sorted by length.
 
-    Each chunk has a stream. A plain one is a view of `residual`. Of block sums, `residual` holds
+    Each chunk has a stream. A plain one is a view of `residual`. Of any other, `residual` holds
     the mix that the MLP reads.
     """
 
-    def __init__(self, source: WeightSource, passages: Sequence[Passage], backend: Backend) -> None:
+    def __init__(
+        self,
+        source: WeightSource,
+        passages: Sequence[Passage],
+        backend: Backend,
+        token_ids: Sequence[int] | None = None,
+    ) -> None:
+        """If the source numbers its tokens anew, `token_ids` has the model's id of each."""
         self.source, self.backend = source, backend
         self.footprint = Footprint.of(source.architecture, source.format)
         self.passages = sorted(passages, key=len)  # a batch has its shortest span first
@@ -61,7 +70,9 @@ class Walk:
         outer, kernels = load_outer(source, backend.device), backend.kernels()
         self.streams = [outer.start(kernels, ids[rows]) for rows, _ in self.chunks]
         self.residual = torch.cat([stream.read() for stream in self.streams])
-        if not outer.summing:
+        self._token_ids = token_ids or range(source.architecture.vocabulary)
+        self.is_plain = not (outer.summing or source.architecture.streams)
+        if self.is_plain:
             self.streams = [Residual(self.residual[rows]) for rows, _ in self.chunks]
 
     def run_layer(self, number: int) -> None:
@@ -71,10 +82,19 @@ class Walk:
 
     def hidden(self) -> Tensor:
         """What the head takes, after the last layer."""
-        if not self.source.architecture.layers[0].summing:
+        if self.is_plain:
             return self.residual
         outer, kernels = load_outer(self.source, self.backend.device), self.backend.kernels()
-        return torch.cat([outer.end(kernels, stream) for stream in self.streams])
+        return torch.cat([outer.merged(kernels, outer.end(kernels, s)) for s in self.streams])
+
+    def with_ngrams(self) -> Iterator[Batch]:
+        """Each chunk's batch, with its rows of the n-gram table."""
+        table, passages = open_ngram_table(self.source), iter(self.passages)
+        assert table
+        for _, batch in self.chunks:
+            some = ([self._token_ids[token] for token in next(passages)] for _ in batch.spans)
+            rows = table.read(np.concatenate([row_numbers(table.spec, ids) for ids in some]))
+            yield replace(batch, ngrams=torch.from_numpy(rows).to(self.backend.device))
 
     def each_chunk(self) -> Iterator[tuple[slice, Batch, Residual]]:
         for (rows, batch), stream in zip(self.chunks, self.streams, strict=True):
@@ -99,7 +119,7 @@ class LayerVisit:
         arena = Arena(walk.footprint.layer_bytes[number], walk.backend.device)
         loader = Loader(walk.source, arena, arena, resident=0, offloaded=0)
         self.layer = loader.layer(number, walk.rope_tables)
-        self._caches = [walk.new_cache(cache) for cache in self.layer.spec.mixer.caches]
+        self._caches = list(map(walk.new_cache, inventory.architecture.caches_of(self.layer.spec)))
         self.expert_inputs = walk.residual  # or their projection, once the mixer has run
         planes = (2,) if isinstance(self.layer, ApartLayer) else ()  # the dense MLP's, the experts'
         width = walk.source.architecture.expert_input if self._is_latent else walk.residual.shape[1]
@@ -117,12 +137,14 @@ class LayerVisit:
     def run_mixer(self, listen: Callable[[dict[str, Tensor]], None] | None = None) -> None:
         """For each chunk, `listen` gets what each of the mixer's matrices multiplies, by name."""
         walk, layer, kernels = self.walk, self.layer, self.kernels
-        for rows, batch, stream in walk.each_chunk():
+        batches = walk.with_ngrams() if layer.spec.ngrams else (batch for _, batch in walk.chunks)
+        for (rows, _, stream), batch in zip(walk.each_chunk(), batches, strict=True):
+            layer.enter(kernels, stream, self._caches, batch)
             inputs = {}
             if listen:
                 inputs = layer.mixer.matrix_inputs(kernels, layer.mixer_input(kernels, stream))
             inputs[layer.spec.mixer.output] = layer.add_mixer(kernels, stream, self._caches, batch)
-            if layer.spec.summing:
+            if not walk.is_plain:
                 walk.residual[rows] = stream.read()
             if listen:
                 listen(inputs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.modules import Modules
+from localmla.checkpoint.ngram_shards import TableShard, claim_shards
 from localmla.checkpoint.packings.table import Table
 from localmla.checkpoint.quantization import parse_quantization
 from localmla.checkpoint.settings import Settings
@@ -62,6 +63,10 @@ class Written:
 
     def vector(self, entry: Entry) -> Tensor:
         return torch.ones(entry.shape) if entry == self._final_norm else self._read(entry).codes
+
+    def table_shards(self) -> list[TableShard]:
+        tensors, inventory = Table(self._stored, self._folder), Inventory(self.architecture)
+        return [shard for *_, shard in claim_shards(tensors, inventory)]
 
     def _read(self, entry: Entry) -> Matrix:
         assert self._is_written(entry), entry.name

@@ -12,12 +12,13 @@ from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.model.decoder import Decoder, Offloader
+from localmla.engine.planning.plan import most_rows
 from localmla.engine.runner.input_batch import Rows
 
 
 class Activations(NamedTuple):
     batch: Batch
-    hidden: Tensor  # float32 [tokens, hidden], after the last layer
+    hidden: Tensor  # float32 [tokens, residual width], after the last layer
     picks: list[Tensor]  # int32 [tokens, top_k], for each visit to an MoE layer
 
 
@@ -35,13 +36,18 @@ class Model:
         self.device = decoder.device
         self._block_tables = block_tables
         assert storage.layout.context <= decoder.rope_tables.context
+        self.ngram_rows = None  # `NgramFeed` fills them for each step
+        if ngrams := decoder.architecture.ngrams:
+            shape = most_rows(storage.layout), ngrams.width
+            self.ngram_rows = torch.zeros(shape, dtype=torch.float32, device=self.device)
         self._trace = None
         if trace is not None:
             self._trace = torch.from_numpy(trace).transpose(0, 1).contiguous().to(self.device)
 
     def batch(self, rows: Rows, spans: tuple[Span, ...]) -> Batch:
         states = rows.state_reads, rows.state_writes
-        return Batch(spans, rows.positions, rows.slots, *states, self._block_tables)
+        ngrams = None if self.ngram_rows is None else self.ngram_rows[: len(rows.positions)]
+        return Batch(spans, rows.positions, rows.slots, *states, self._block_tables, ngrams)
 
     def forward(
         self,

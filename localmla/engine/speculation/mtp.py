@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
-from localmla.engine.kernels.weights import Norm
 from localmla.engine.model.decoder import Decoder, Offloader
-from localmla.engine.model.mtp import MtpLayer
+from localmla.engine.model.mtp import MtpLayer, carried
 from localmla.engine.model.residual import Residual
 from localmla.engine.planning.plan import MAX_VERIFIED_TOKENS, Plan
 from localmla.platform.allocation import threadless
@@ -35,49 +33,44 @@ class MtpHead:
         plan: Plan,
     ) -> None:
         self._weights, self._kernels, self._caches = weights, kernels, caches
-        self._offloader, self._model_norm = offloader, decoder.final_norm
+        self._offloader, self._model = offloader, decoder
         self._decoder = weights.after(decoder)
         # Each slot's latest positions: which one a draft starts from is known only after verifying.
-        shape = (plan.padding_slot + 1) * MAX_VERIFIED_TOKENS, decoder.architecture.hidden
+        shape = (plan.padding_slot + 1) * MAX_VERIFIED_TOKENS, decoder.architecture.residual_width
         self._hidden = torch.zeros(shape, dtype=torch.float32, device=decoder.device)
 
     def follow(
         self, hidden: Tensor, following: Tensor, batch: Batch, last: Tensor | None = None
     ) -> None:
         """Fills its cache after a step, and keeps the hidden states of the `last` rows, or all."""
-        hidden, places = _normalized(hidden, self._model_norm), _places(batch, 0)
+        hidden, places = carried(self._model, hidden), _places(batch, 0)
         if last is None:
             self._keep(places, hidden)
         else:
             self._keep(places.index_select(0, last), hidden.index_select(0, last))
-        x = self._input(following, hidden)
-        self._weights.layer.mixer(self._kernels, x, self._caches, batch)
+        layer, residual = self._weights.layer, self._input(following, hidden)
+        layer.enter(self._kernels, residual, self._caches, batch)
+        layer.mixer(self._kernels, residual.read(), self._caches, batch)
 
     def logits(self, following: Tensor, batch: Batch, offloads: bool) -> Tensor:
         """For the tokens after `following`. Its own output stands in for the model's from here."""
         decoder, kernels = self._decoder, self._kernels
-        x = self._input(following, self._hidden.index_select(0, _places(batch, 0)))
+        residual = self._input(following, self._hidden.index_select(0, _places(batch, 0)))
         offloader = self._offloader if offloads else None
         decoder.run_layers(
-            kernels, Residual(x), batch, self._caches, [0], lambda picks, _: picks, offloader
+            kernels, residual, batch, self._caches, [0], lambda picks, _: picks, offloader
         )
-        self._keep(_places(batch, 1), _normalized(x, decoder.final_norm))
+        x = decoder.end(kernels, residual)
+        self._keep(_places(batch, 1), carried(decoder, x))
         return decoder.logits(kernels, x)
 
     def _keep(self, places: Tensor, hidden: Tensor) -> None:
         threadless(self._hidden)[threadless(places)] = threadless(hidden)
 
-    def _input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        weights, embedded = self._weights, self._decoder.embed(self._kernels, tokens.clamp(min=0))
-        both = _normalized(embedded, weights.token_norm), _normalized(hidden, weights.state_norm)
-        x = torch.zeros_like(hidden)
-        self._kernels.add_projection(x, torch.cat(both, 1), weights.projection, 1.0)
-        return x
+    def _input(self, tokens: Tensor, hidden: Tensor) -> Residual:
+        embedded = self._decoder.embed(self._kernels, tokens.clamp(min=0))
+        return self._weights.start(self._kernels, embedded, hidden)
 
 
 def _places(batch: Batch, ahead: int) -> Tensor:
     return batch.slots * MAX_VERIFIED_TOKENS + (batch.positions + ahead) % MAX_VERIFIED_TOKENS
-
-
-def _normalized(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
