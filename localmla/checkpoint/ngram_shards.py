@@ -37,7 +37,7 @@ def claim_shards(table: Table, inventory: Inventory) -> Iterator[tuple[Entry, Fo
         return
     entries = inventory.ngram_table(layer)
     module = entries[0].name.rpartition(".")[0]
-    _check_constants(table, module.rpartition(".")[0], inventory)
+    _check_constants(table, inventory)
     shared_scale = table.pop(f"{module}.weight_scale", None)
     for entry in entries:
         codes = table.claim(f"{entry.name}.weight", entry.shape, (*FLOATS, E4M3))
@@ -65,15 +65,22 @@ def _scaled_fp8(codes: Stored, factor: Callable[[], float]) -> Matrix:
     return Matrix(codes.read(...).view(torch.int32), torch.full((1, 1), factor()), _SCALED_FP8)
 
 
-def _check_constants(table: Table, module: str, inventory: Inventory) -> None:
-    """The hash follows from the config. A checkpoint may hold its numbers too, and must agree."""
-    ngrams = inventory.architecture.ngrams
-    assert ngrams
-    for name, numbers in {
+def hash_constants(inventory: Inventory) -> dict[str, tuple[int, ...]]:
+    """By the names of the tensors that a published checkpoint has them in."""
+    ngrams, layer = inventory.architecture.ngrams, inventory.architecture.ngram_layer
+    if not ngrams or layer is None:
+        return {}
+    module = inventory.ngram_table(layer)[0].name.rsplit(".", 2)[0]
+    return {
         f"{module}.layer_multipliers": ngrams.multipliers,
         f"{module}.ngram_heads_vocab_sizes": ngrams.head_rows,
         f"{module}.ngram_heads_offsets": ngrams.head_offsets,
-    }.items():
+    }
+
+
+def _check_constants(table: Table, inventory: Inventory) -> None:
+    """The hash follows from the config. A checkpoint may hold its numbers too, and must agree."""
+    for name, numbers in hash_constants(inventory).items():
         if name in table:
             stored = table.claim(name, (len(numbers),), ("int64",))
             if tuple(stored.read(...).tolist()) != numbers:

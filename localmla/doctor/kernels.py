@@ -106,7 +106,7 @@ _STREAMS = _RECURRENT | {
     "output_gate_type": "sigmoid",
     "hc_lowrank": 32,
     "indexer_head_dim": 128,
-    "indexer_budget": 32,
+    "indexer_budget": 8,
     "ple_layer_ids": [1],
     "heads_per_ngram": 4,
     "ngram_vocab_size_base": 1000,

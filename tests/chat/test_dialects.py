@@ -1,5 +1,6 @@
-"""Qwen3.5's tags, Harmony, Gemma 4 and Inkling, on small templates and on the published ones."""
+"""Qwen3.5's tags, Harmony, Gemma 4, Inkling and DSML, on small templates and on published ones."""
 
+import itertools
 import json
 
 import jsonschema
@@ -13,9 +14,20 @@ from localmla.chat.request import Call, ChatMessage, Tool
 from localmla.chat.updates import Arguments, Reasoning, Text
 from tests.chat.test_grammar import PLAN, SCHEMA
 from tests.chat.test_prompt import CALLED, SYSTEM, TOOLS
-from tests.support.chatting import CALLS, USER, Reply, answer, processor_for, prompt_of, results_for
+from tests.support.chatting import (
+    CALLS,
+    USER,
+    WRITTEN,
+    Reply,
+    answer,
+    processor_for,
+    processor_of,
+    prompt_of,
+    results_for,
+)
 from tests.support.constrained import admits, wilful
 from tests.support.dialects import (
+    DSML,
     GEMMA,
     HARMONY,
     INKLING,
@@ -24,6 +36,7 @@ from tests.support.dialects import (
     processor_with,
     rest_of,
 )
+from tests.support.tiny import change_json
 
 NEXT_BLOCK = "<|end|><|start|>assistant"
 
@@ -277,3 +290,30 @@ def test_a_finished_turn_keeps_its_calls_and_the_text_before_them(processor, is_
     rest = [*results_for(called), ChatMessage("assistant", "It is cold.")] if is_answered else []
     text = prompt_of(processor, USER, called, *rest, USER, tools=TOOLS, thinking=True)
     assert "I will look." in text and in_order(text, "Oslo", "clock.now", USER.content)
+
+
+@pytest.mark.parametrize(("name", "family"), [("v3.2", "deepseek_v32"), ("v4", "deepseek_v4")])
+def test_deepseek_gets_our_template_which_lays_a_chat_out_as_llama_cpps(name, family, tmp_path):
+    """But for the words that introduce the tools, and V3.2's opener where it must not reason."""
+    dialect = dialect_of(f"deepseek-{name}")
+    processor_with(dialect._replace(template=""), folder := tmp_path / "own")
+    change_json(folder / "tokenizer_config.json", chat_template=None)
+    change_json(folder / "config.json", model_type=family)
+    ours = processor_of(folder)
+    assert prompt_of(ours, USER, thinking=True).endswith(
+        f"{USER.content}{dialect.tokens[2]}<think>"
+    )
+    theirs = processor_with(dialect_of(f"deepseek-{name}-gguf"), tmp_path / "theirs")
+    called, said = (
+        CALLED._replace(content="Wait.", reasoning="Both."),
+        ChatMessage("assistant", "No."),
+    )
+    chat = [SYSTEM, USER, called, *results_for(called), said._replace(reasoning="Hm."), USER]
+    for end, thinking in itertools.product((2, 5, 7), (False, True)):
+        own, other = (prompt_of(each, *chat[:end], thinking=thinking) for each in (ours, theirs))
+        assert own == (other if thinking else other.replace("<think></think>", "</think>"))
+
+
+def test_dsml_says_which_values_are_strings():
+    said = WRITTEN["Dsml"].replace('"false">2', '"true">2').replace('"true">Oslo', '"false">[1]')
+    assert Reply.of(read(DSML, said, 1)).calls[0] == ("weather", '{"city": [1], "days": "2"}')

@@ -44,7 +44,7 @@ def test_v2_normalises_or_scales_but_not_both():
     ("changes", "named"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
+        ({"architectures": ["DeepseekV41ForCausalLM"]}, "DeepseekV41"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
         ({"rope_scaling": {"factor": 40}}, "type is missing"),
         ({"topk_method": "sinkhorn"}, "sinkhorn"),

@@ -126,6 +126,12 @@ def test_keys_count_as_in_transformers(shape, changes, tmp_path):
         ("nemotron-3-nano", {"time_step_limit": [0.0, 1.0]}, "time_step_limit"),
         ("nemotron-3-nano", {"use_bias": True}, "use_bias"),
         ("nemotron-3-nano", {"n_groups": 7}, "n_groups"),
+        ("v3.2", {"index_topk": 4096}, "index_topk"),
+        ("v3.2", {"indexer_rope_interleave": True}, "indexer_rope_interleave"),
+        ("glm-5.2", {"index_topk_pattern": "SF" * 39}, "an indexer in the first layer"),
+        ("qwen3.8-flash-next", {"indexer_kv_heads": 2}, "indexer_kv_heads"),
+        ("qwen3.8-flash-next", {"indexer_compress_ratio": 3}, "indexer_compress_ratio"),
+        ("qwen3.8-flash-next", {"ple_layer_ids": [2, 3]}, "ple_layer_ids"),
     ],
 )
 def test_maths_that_localmla_lacks_is_refused_by_name(shape, changes, named):
@@ -145,7 +151,7 @@ def their_config(values):
 
 
 def test_every_family_has_a_shape():
-    assert {parse(shape).family for shape in SHAPES} == FAMILIES.keys() - {"kimi_k2"}
+    assert {parse(shape).family for shape in SHAPES} == FAMILIES.keys() - {"kimi_k2", "qwen4_moe"}
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -153,7 +159,7 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     config, asked = their_config(SHAPES[shape]), set()
     model_class = getattr(transformers, FAMILIES[parse(shape).family].model_class)
     parts = re.split(r"\n(?=class |def )", inspect.getsource(sys.modules[model_class.__module__]))
-    towers = r"class \w+(Vision|Audio|Multimodal|Clippable|Conditional|(3_5|Moe|4|Loop)Model)"
+    towers = r"class \w+(Vision|Audio|Multimodal|Clippable|Conditional|(3_5|Moe|4|Loop|Exp)Model)"
     code = "".join(part for part in parts if not re.match(towers, part))
     theirs = set(re.findall(r'(?:config\.|getattr\((?:self\.)?config, ")([a-z]\w*)', code))
     contains = Settings.__contains__

@@ -62,6 +62,16 @@ FACTS = {
         *(671_026_419_200, 163_840, 61 * 576 * 2),
         ("mlp.gate.e_score_correction_bias", (256,)),
     ),
+    "v3.2": Facts(
+        "deepseek-ai/DeepSeek-V3.2",
+        *(671_877_944_064, 163_840, 61 * (576 + 128) * 2),
+        ("self_attn.indexer.wq_b", (8192, 1536)),
+    ),
+    "glm-5.2": Facts(
+        "zai-org/GLM-5.2",
+        *(743_377_019_904, 1_048_576, (78 * 576 + 21 * 128) * 2),
+        ("self_attn.kv_b_proj", (28672, 512)),
+    ),
     "glm-4.7-flash": Facts(
         "zai-org/GLM-4.7-Flash",
         *(29_943_393_920, 202_752, 47 * 576 * 2),
@@ -122,6 +132,11 @@ FACTS = {
         *(26_895_998_464, 262_144, 16 * 4 * 512 * 2),
         ("self_attn.q_proj", (12288, 5120)),
     ),
+    "qwen3.8-flash-next": Facts(
+        "Qwen/Qwen3.8-Flash-Next",
+        *(176_943_899_520, 262_144, 12 * (2 * 512 + 128 // 4) * 2),
+        ("self_attn.indexer.index_qk_proj", (640, 2560)),
+    ),
     "gpt-oss-20b": Facts(
         "openai/gpt-oss-20b",
         *(20_914_757_184, 131_072, 12 * 8 * 128 * 2),
@@ -160,6 +175,10 @@ SUPPORTED = {
     "deepseek-ai--DeepSeek-V3": "v3",
     "deepseek-ai--DeepSeek-V3.1": "v3",
     "deepseek-ai--DeepSeek-R1": "v3",
+    "deepseek-ai--DeepSeek-V3.2": "v3.2",
+    "zai-org--GLM-5.2": "glm-5.2",
+    "QuantTrio--GLM-5-AWQ": None,
+    "Qwen--Qwen3.8-Flash-Next": "qwen3.8-flash-next",
     "openbmb--MiniCPM3-4B": "minicpm3",
     "mistralai--Mixtral-8x7B-Instruct-v0.1": "mixtral",
     "Qwen--Qwen3-30B-A3B": "qwen3-30b-a3b",
@@ -189,6 +208,9 @@ PACKINGS = {
     "moonshotai--Kimi-K2.5": ("compressed-tensors", 4, 32),
 }
 WITH_NO_TEMPLATE = {
+    "deepseek-ai--DeepSeek-V3.2",
+    "zai-org--GLM-5.2",
+    "QuantTrio--GLM-5-AWQ",
     "deepseek-ai--DeepSeek-V2",
     "Qwen--Qwen3-30B-A3B-FP8",
     "QuantTrio--MiniMax-M2-AWQ",
@@ -233,6 +255,17 @@ def test_the_facts_that_are_written_down(shape):
     assert architecture.max_context == facts.context
     assert bytes_per_token(architecture.cache_specs, "bfloat16") == facts.cache_bytes_per_token
     assert shapes[f"model.layers.3.{facts.a_tensor[0]}"] == facts.a_tensor[1]
+
+
+def test_the_sparse_models_have_the_published_number_of_tensors():
+    """With their MTP layers. DeepSeek's has its own tables, and its fp8 matrices have scales."""
+    glm, deepseek = (Inventory(architecture_of(shape)) for shape in ("glm-5.2", "v3.2"))
+    entries = [*glm, *glm.layer(78)]
+    assert (len(entries), sum(math.prod(e.shape) for e in entries)) == (59_585, 753_329_940_480)
+    entries = [*deepseek, *deepseek.layer(61), *deepseek.mtp_tables(61)]
+    packed = [e for e in entries if e.role in ("attention", "mlp", "expert")]
+    scales = [e for e in packed if not e.name.endswith(("weights_proj", "eh_proj"))]
+    assert len(entries) + len(scales) == 92_425
 
 
 def installed_bytes(architecture, mtp_layers):

@@ -73,6 +73,41 @@ def qwen_next():
     {delta}.linear_attn.out_proj.weight 2048,4096"""
 
 
+def flash_next():
+    model, delta = "model.language_model", f"model.language_model.{layers(48, 4, False)}"
+    every = f"{{{model}.layers.{{0..47}},mtp.layers.0}}"
+    full, ple = f"{{{model}.{layers(48, 4, True)},mtp.layers.0}}", f"{model}.layers.1.ple"
+    joining = f"{every}.{{attn,mlp}}_hyper_connection"
+    mixes = f"{{{joining},{{{model},mtp}}.hyper_connection_mixer}}"
+    return f"""
+    {{lm_head,{model}.embed_tokens}}.weight 248320,2560
+    mtp.pre_fc_norm_embedding.weight 2560
+    mtp.fc_{{embedding,hidden}}.weight 2560,2560
+    {{mtp.pre_fc_norm_hidden,{mixes}.hc_norm,{ple}.norm_{{key,query,conv}}}}.weight 10240
+    {mixes}.input_mix_weight_down.weight 320,10240
+    {mixes}.input_mix_weight_up.weight 10240,320
+    {joining}.block_inject_weight.weight 4,10240
+    {every}.mlp.gate.weight 512,2560
+    {every}.mlp.shared_expert_gate.weight 1,2560
+    {every}.mlp.experts.gate_up_proj 512,1280,2560
+    {every}.mlp.experts.down_proj 512,2560,640
+    {mlp(f"{every}.mlp.shared_expert", 2560, 640)}
+    {qwen_attention(full, 2560, 24, 2)}
+    {full}.self_attn.indexer.index_qk_proj.weight 640,2560
+    {full}.self_attn.indexer.{{q,k}}_layernorm.weight 128
+    {delta}.linear_attn.{{A_log,dt_bias}} 48
+    {delta}.linear_attn.conv1d.weight 10240,1,4
+    {delta}.linear_attn.in_proj_{{a,b}}.weight 48,2560
+    {delta}.linear_attn.in_proj_qkv.weight 10240,2560
+    {delta}.linear_attn.in_proj_z.weight 6144,2560
+    {delta}.linear_attn.norm.weight 128
+    {delta}.linear_attn.out_proj.weight 2560,6144
+    {ple}.key_proj.weight 10240,2560
+    {ple}.value_proj.weight 2560,2560
+    {ple}.conv1d.weight 10240,1,4
+    {ple}.ple_embedding.ngram_embedding.shard_{{0..127}}.weight 2500012,160"""
+
+
 def gpt_oss(count, experts):
     every = f"model.layers.{{0..{count - 1}}}"
     stacks = (
@@ -200,6 +235,10 @@ OSS_120B = {**MXFP4, "num_hidden_layers": 36, "num_local_experts": 128}
 CHECKPOINTS = {
     "Qwen 27B": ("qwen3.8-27b", {}, qwen_dense(), 1199 - 333, 55_562_855_904 - 921_460_192),
     "Qwen3-Next-80B": ("qwen3-coder-next", {}, qwen_next(), 75_944, 162_649_725_440),
+    "Qwen3.8-Flash-Next": (  # less the three tensors of its hash, too, which are read to be checked
+        *("qwen3.8-flash-next", {}, flash_next()),
+        *(1658 - 333 - 3, 359_999_963_128 - 897_862_112 - 35 * 8),
+    ),
     "gpt-oss-20b": ("gpt-oss-20b", MXFP4, gpt_oss(24, 32), 459, 13_761_264_768),
     "gpt-oss-120b": ("gpt-oss-20b", OSS_120B, gpt_oss(36, 128), 687, 65_248_815_744),
     "Gemma 4 31B": (

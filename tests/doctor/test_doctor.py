@@ -31,7 +31,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(devices, "PROBE_BYTES", 8 * MIB)
     monkeypatch.setattr(devices, "_UPLOAD_BYTES", MIB)
     monkeypatch.setattr(kernels, "_CASES", kernels._CASES[: len(kernels._KINDS)])
-    monkeypatch.setattr(kernels, "_PROMPT_TOKENS", 9)
+    monkeypatch.setattr(kernels, "_PROMPT_TOKENS", 15)
     monkeypatch.setattr(kernels, "_DECODED_TOKENS", 1)
 
 
@@ -50,22 +50,29 @@ def findings(result):
 
 
 def spoil(monkeypatch, operation, only_on=""):
-    """Its result is 5% too large. The sampler takes a token far from the right one."""
+    """Its result is 5% too large. The sampler and the indexer choose far from the right ones."""
     sound = getattr(CpuKernels, operation)
 
     def spoilt(self, first, *rest):
         if only_on not in self.name:
             return sound(self, first, *rest)
-        if operation.startswith("add_"):
+        if operation.startswith(("add_", "join_")):
             before = first.clone()
             sound(self, first, *rest)
             first += 0.05 * (first - before)
             return None
+        if operation == "select_keys":
+            first = -first
         result = sound(self, first, *rest)
+        if operation == "select_keys":
+            return result
+        if operation == "compress":
+            rest[1][0].rows.mul_(1.05)
+            return None
         if operation == "cap":
             first *= 1.05
             return None
-        if operation == "project_each":
+        if operation in ("project_each", "activate_low_rank"):
             return [part * 1.05 for part in result]
         if operation == "route":
             return result._replace(weights=result.weights * 1.05)

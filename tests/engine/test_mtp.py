@@ -42,7 +42,16 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
-    "shape", ["v3", "glm-4.7-flash", "glm-4.5-air", "qwen3.6-35b-a3b", "nemotron-3-super"]
+    "shape",
+    [
+        "v3",
+        "glm-4.7-flash",
+        "glm-4.5-air",
+        "qwen3.6-35b-a3b",
+        "nemotron-3-super",
+        "glm-5.2",
+        "qwen3.8-flash-next",
+    ],
 )
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_drafts_are_those_of_the_torch_version(shape, on_gpu, tmp_path, monkeypatch):

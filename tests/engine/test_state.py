@@ -1,4 +1,4 @@
-"""The families with recurrent state or windows, under all that the engine does to save work."""
+"""The families with state, windows or indexers, under all that the engine does to save work."""
 
 import contextlib
 import dataclasses
@@ -37,6 +37,7 @@ from tests.support.tiny import tiny, write_model
 QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
 INKLING = "inkling-2-mini"
 NEMOTRON = "nemotron-3-super"
+FLASH_NEXT, GLM_5 = "qwen3.8-flash-next", "glm-5.2"
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def folder_of(tmp_path_factory):
     @functools.cache
     def write(shape):
         folder = tmp_path_factory.mktemp("model")
-        if shape in (QWEN, NEMOTRON):
+        if shape in (QWEN, NEMOTRON, FLASH_NEXT, GLM_5):
             torch.manual_seed(0)
             return Predicting(shape, vocab_size=VOCABULARY).write(folder)
         unpadded = {"unpadded_vocab_size": VOCABULARY} if shape == INKLING else {}
@@ -72,7 +73,7 @@ def mix(folder, seeds, monkeypatch):
     mix_everything(new_runner, window, seeds, folder, monkeypatch, bool(source.mtp_layers))
 
 
-@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON])
+@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON, FLASH_NEXT, GLM_5])
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
     mix(folder_of(shape), range(3 * int(os.environ.get("LOCALMLA_TEST_ROUNDS", 1))), monkeypatch)
 

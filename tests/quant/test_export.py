@@ -18,7 +18,15 @@ from localmla.formats.format import FP8, W8A8, Format
 from localmla.quant.export.formats import export_formats
 from tests.support.cli import localmla_here
 from tests.support.compare import error, typical_error
-from tests.support.exporting import FAMILIES, SCHEMES, TOKENS, exported, fp32_logits, quantized
+from tests.support.exporting import (
+    FAMILIES,
+    ONLY_AS_FLOATS,
+    SCHEMES,
+    TOKENS,
+    exported,
+    fp32_logits,
+    quantized,
+)
 from tests.support.sources import inventory_of, micro
 from tests.support.tiny import change_json, logits_of
 
@@ -34,8 +42,9 @@ QUICK = [
     ("llama-3.1-8b", "int4"),
     ("qwen3-coder-next", "fp8"),
     ("gpt-oss-20b", "int4"),
+    ("qwen3.8-flash-next", "none"),
 ]
-ALL = [(family, scheme) for family in FAMILIES for scheme in SCHEMES]
+ALL = [(f, scheme) for f in FAMILIES for scheme in (["none"] if f in ONLY_AS_FLOATS else SCHEMES)]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from localmla.reporting import Reporter
 from tests.support import tiny
 from tests.support.cli import localmla_here
 from tests.support.compare import divergence, error, typical_error
-from tests.support.exporting import TOKENS, exported, fp32_logits
+from tests.support.exporting import ONLY_AS_FLOATS, TOKENS, exported, fp32_logits
 from tests.support.gguf_files import Contents, byte_tokenizer
 from tests.support.gguf_shapes import write_random_gguf
 from tests.support.hub import REPOSITORY, Hub
@@ -27,7 +27,7 @@ from tests.support.published import SHAPES
 from tests.support.sources import inventory_of, write_folder
 
 MIXTURES = ["qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"]
-MIXTURES += ["inkling-2-mini", "nemotron-3-super"]
+MIXTURES += ["inkling-2-mini", "nemotron-3-super", "qwen3.8-flash-next", "glm-5.2"]
 TEXT = "".join(f"Line {n}: the ferry leaves at {n * 7 % 24}, for {n} minutes.\n" for n in range(30))
 
 
@@ -62,7 +62,7 @@ def test_pull_calibrate_measure_plan_and_show(shape, tmp_path, monkeypatch):
     assert divergence(logits, tiny.logits_of(reference, TOKENS)) < 3 * rounded
     shown = localmla_here("show", plain["name"]).out
     assert "Routed experts" in shown and ("Linear attention" in shown) == ("qwen" in shape)
-    assert ("Dense MLPs" in shown) == ("gemma" in shape)
+    assert ("Dense MLPs" in shown) == shape.startswith(("gemma", "glm"))
     assert ("Mamba-2" in shown) == ("nemotron" in shape) and "Attention" in shown
 
 
@@ -78,7 +78,7 @@ def test_gates_stay_floats_and_the_mtp_layer_keeps_8_bits(shape, recipe):
     assert bits == {8, 16}
 
 
-@pytest.mark.parametrize("shape", MIXTURES[2:])
+@pytest.mark.parametrize("shape", MIXTURES[2:-1])
 def test_calibration_fits_the_experts_to_what_they_read(shape, tmp_path):
     """With biases, with a norm of their own, after block sums, and in a latent space."""
     wider = {"moe_latent_size": 96} if "super" in shape else {}  # errors pass between groups
@@ -132,17 +132,21 @@ def test_the_mtp_layer_is_written_and_left_out_of_an_export(tmp_path):
 def test_a_gguf_file_becomes_a_folder_and_an_export_with_its_logits(shape, tmp_path):
     ours = fp32_logits(file := random_file(shape, tmp_path))
     result = localmla_here("quantize", file, "--out", tmp_path / "folder")
-    assert "again" not in result.err and "as floats" not in result.err
+    joins_matrices = shape in ("qwen3.8-flash-next", "glm-5.2")
+    assert "again" not in result.err and ("as floats" in result.err) == joins_matrices
     assert typical_error(fp32_logits(tmp_path / "folder"), ours) < 1e-3
     out = exported(file)
     back = Checkpoint(out)
     before = Checkpoint(file, to_convert=True)
     for entry in (entry for entry in before.inventory if entry.role != "embedding"):
         assert error(back.matrix(entry).expand(), before.matrix(entry).expand()) < 0.01, entry
-    last = (back.inventory.experts(0) or [back.inventory.dense_mlp(0)])[-1]
+    moe_layers = back.architecture.moe_layers
+    last = back.inventory.experts(moe_layers[0])[-1] if moe_layers else back.inventory.dense_mlp(0)
     assert back.format(last.down).quantized == (shape not in ("gemma-4-26b-a4b", "inkling-2-mini"))
     bound = 0.05 if "inkling" in shape else 0.025  # each visit amplifies the rounding to bf16
     assert typical_error(fp32_logits(out), ours) < bound
+    if shape in ONLY_AS_FLOATS:
+        return
     expand = (
         {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if "oss" in shape else {}
     )

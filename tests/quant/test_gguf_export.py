@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from localmla.checkpoint.gguf.names import PAIRS
 from localmla.checkpoint.gguf.types import NUMBERS
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import InputError, ModelError
@@ -32,15 +33,14 @@ LINEAR_WIDTHS = ("linear_key_head_dim", "linear_value_head_dim")
 # The converter's options fuse these, and llama.cpp takes either form.
 FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **PAIRS,
 }
 # Keys that may differ, since llama.cpp does not use them in these architectures.
 UNUSED = {
     "inkling2_loop": ("rope.freq_base",),
     "nemotron_h_moe": ("rope.freq_base", "rope.dimension_count"),
-    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), ("full_attention_interval",)),
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next", "qwen4exp"), ("full_attention_interval",)),
 }
 
 
@@ -54,6 +54,7 @@ def settings_of(metadata):
         **{f"attention.{part}_length": usual_width for part in ("key", "value")},
         **{"expert_group_count": 1, "expert_group_used_count": 1, "expert_gating_func": 1},
         **{"expert_weights_norm": False, "moe_latent_size": 0, "loop.varying": False},
+        "nextn_predict_layers": 0,
         **{"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1},
         **{"rope.scaling.yarn_truncate": True, "rope.scaling.finetuned": False},
         "attention.sliding_window_pattern": [True, False],
@@ -96,7 +97,7 @@ def test_a_family_is_written_as_by_the_converter(name, tmp_path):
         kind = gguf.GGMLQuantizationType(raw.type)
         as_converted = gguf.dequantize(gguf.quantize(found, kind), kind).reshape(expected.shape)
         # The converter adds 1 to a centred norm, and finds a decay, in the source's fp16.
-        bound = 2**-11 if key.endswith(("norm.weight", "ssm_a")) else 1e-6
+        bound = 2**-11 if "norm" in key or key.endswith("ssm_a") else 1e-6
         np.testing.assert_allclose(as_converted, expected, rtol=bound, err_msg=key)
     assert not left
 

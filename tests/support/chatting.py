@@ -9,6 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from localmla.chat.generation import merged
+from localmla.chat.markups.dsml import MARK
 from localmla.chat.request import Call, ChatMessage, GenerationRequest, Tool
 from localmla.chat.updates import Arguments, CallStart, Reasoning, Text
 from localmla.engine.engine import Engine
@@ -51,6 +52,13 @@ WRITTEN = {
         f"<calls begin><call begin>weather<sep>{_OSLO}<call end>"
         "<call begin>clock.now<sep>{}<call end><calls end>"
     ),
+    "Dsml": re.sub(
+        "</?",
+        lambda start: start[0] + MARK,
+        '<tool_calls>\n<invoke name="weather">\n<parameter name="city" string="true">Oslo'
+        '</parameter>\n<parameter name="days" string="false">2</parameter>\n</invoke>\n'
+        '<invoke name="clock.now">\n</invoke>\n</tool_calls>',
+    ),
     "Kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
     f"<|tool_call_argument_begin|>{_OSLO}<|tool_call_end|><|tool_call_begin|>functions.clock.now:1"
     "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
@@ -67,7 +75,7 @@ WRITTEN = {
     "Taught": _TAGGED,
 }
 _HINTS = {"Granite": "<|tool_call|><|start_of_role|>", "Mistral": '"id"'}
-_TOKEN = r"<[|\uff5c].*?>|</?(?:tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]"
+_TOKEN = rf"{MARK}|<(?!{MARK})[|\uff5c].*?>|</?(?:tool_call|arg_key|arg_value)>|\[TOOL_CALLS\]"
 MARKUP_TOKENS = sorted(set(re.findall(_TOKEN, "".join([*WRITTEN.values(), *_HINTS.values()]))))
 # Some reach across the ends of markers.
 _PAIRS = ["</", ">[", ">\n", ">x", '":', '",', '"}', "}}", '{"', "th", "in", "am", "  ", "\n\n"]

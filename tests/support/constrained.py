@@ -2,6 +2,7 @@
 
 import random
 
+from localmla.chat.markups.dsml import MARK
 from localmla.chat.request import GenerationRequest
 from tests.support import chatting
 from tests.support.chatting import MARKUP_TOKENS, USER, processor_for, stand_in_engine
@@ -33,6 +34,12 @@ _CLOSERS = [
         "</arg_value>",
         "</tool_call>",
         "</function>",
+    ),
+    *(
+        f"</{MARK}parameter>",
+        f"</{MARK}invoke>",
+        f"</{MARK}tool_calls>",
+        f"</{MARK}function_calls>",
     ),
     *("</invoke>", "</minimax:tool_call>", "</think>", END, "<think>"),
 ]

@@ -4,14 +4,18 @@ The small templates are our own, with the habits of the published ones that loca
 """
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from localmla.chat.markups.dsml import MARK
+from localmla.chat.markups.dsml_templates import TEMPLATES
 from tests.support.chatting import WRITTEN, processor_for
 from tests.support.tiny import CONTROLS
 
+END = "<|im_end|>"
 _LAST_USER = """
 {%- set seen = namespace(user=-1) %}
 {%- for m in messages if m.role == 'system' and m is not sameas messages[0] %}LATE{% endfor %}
@@ -142,8 +146,23 @@ INKLING = Dialect(
     + _REPLY_END,
     "<|content_text|>{}" + _BLOCK_END + _REPLY_END,
 )
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+_DSML_END = f"<{_BAR}end\N{LOWER ONE EIGHTH BLOCK}of\N{LOWER ONE EIGHTH BLOCK}sentence{_BAR}>"
+DSML = Dialect(
+    TEMPLATES["deepseek_v4"],
+    [MARK, f"<{_BAR}User{_BAR}>", f"<{_BAR}Assistant{_BAR}>", _DSML_END],
+    "{}</think>",
+    "\n\n"
+    + re.sub(f'<{MARK}invoke name="clock.*?invoke>\n', "", WRITTEN["Dsml"], flags=re.S)
+    + END,
+    "{}" + END,
+)
+_DSML_3_2 = DSML._replace(
+    template=TEMPLATES["deepseek_v32"], call=DSML.call.replace("tool_calls", "function_calls")
+)
 _LIGHTNING = QWEN._replace(thought="{}</think>")
 _OWN = {"qwen": QWEN, "harmony": HARMONY, "gemma": GEMMA, "inkling": INKLING}
+_OWN |= {"deepseek-v3.2": _DSML_3_2, "deepseek-v4": DSML}
 _LLAMA_CPP, _MODELS = "LOCALMLA_TEST_LLAMA_CPP", "LOCALMLA_TEST_MODELS"
 _TRL = "LOCALMLA_TEST_TRL"
 _PUBLISHED = {
@@ -156,6 +175,14 @@ _PUBLISHED = {
     "gpt-oss": (HARMONY, _MODELS, "openai--gpt-oss-20b/chat_template.jinja"),
     "gemma-4": (GEMMA, _MODELS, "google--gemma-4-26B-A4B-it/chat_template.jinja"),
     "gemma-4-latest": (GEMMA, _TRL, "chat_templates/gemma4_v10.jinja"),
+    "deepseek-v3.2-gguf": (
+        *(_DSML_3_2, _MODELS),
+        "deepseek-ai--DeepSeek-V3.2/chat_template.llama_cpp.jinja",
+    ),
+    "deepseek-v4-gguf": (
+        *(DSML, _MODELS),
+        "deepseek-ai--DeepSeek-V4-Flash-0731/chat_template.llama_cpp.jinja",
+    ),
     "inkling-1": (INKLING, _LLAMA_CPP, "models/templates/thinkingmachines-Inkling.jinja"),
     "inkling-2": (INKLING, _LLAMA_CPP, "models/templates/thinkingmachines-Inkling-2-Small.jinja"),
 }

@@ -9,5 +9,6 @@ class Expanded:
 
     def __init__(self, source):
         self.architecture, self.vector = source.architecture, source.vector
+        self.table_shards = lambda: source.table_shards()
         self.format = lambda _: Format("float32")
         self.matrix = lambda entry: Matrix.plain(source.matrix(entry).expand())

@@ -57,7 +57,7 @@ def _yarn(**keys):
 def _hybrid(shape, **changes):
     """Three value heads share a key head, so that no order of them is its own inverse."""
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.5}
-    rope |= {} if "next" in shape else {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    rope |= {} if "coder" in shape else {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
     config = small(shape, full_attention_interval=2, mtp_num_hidden_layers=1, rope_parameters=rope)
     return {key: value for key, value in config.items() if key != "rope_theta"} | changes
 
@@ -104,6 +104,11 @@ CASES = {
         small("v3", **_SIGMOID, routed_scaling_factor=2.827, rope_theta=5e4, q_lora_rank=64),
         ("--outtype", "bf16"),
     ),
+    "deepseek-v3.2": Case(small("v3.2", **_SIGMOID, n_group=1, topk_group=1)),
+    "glm-5.2": Case(
+        small("glm-5.2", **_SIGMOID, num_nextn_predict_layers=1, n_group=1, topk_group=1)
+        | {"indexer_types": ["full", "shared"]}
+    ),
     "glm-4.7-flash": Case(
         small("glm-4.7-flash", **_SIGMOID, num_nextn_predict_layers=1, n_group=1, topk_group=1)
     ),
@@ -144,5 +149,10 @@ CASES = {
         small("qwen3-30b-a3b", num_hidden_layers=1, hidden_size=64, moe_intermediate_size=64),
         ("--outtype", "bf16"),
         "NVFP4",
+    ),
+    # It comes last, since the converter keeps its names for an indexer's tensors from then on.
+    "qwen4": Case(
+        _hybrid("qwen3.8-flash-next", hc_count=3, ngram_size=3, split_ngram_parts=128)
+        | {"layer_types": ["linear_attention", "full_attention"]}
     ),
 }

@@ -64,7 +64,7 @@ def add_a_merge(folder):
 
 def _matrix(entry, format_of, factor_of):
     weights = original_weights(entry)
-    if entry.role in ("vector", "router"):
+    if entry.role in ("vector", "router", "table"):
         return Matrix.plain(weights)
     (rows, columns), format = entry.shape, format_of(entry)
     if not format.block:

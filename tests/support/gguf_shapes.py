@@ -44,7 +44,7 @@ def write_random_gguf(config, path, bulk="q4_k", others="q8_0"):
 
 
 def _element(role, shape, wanted):
-    if role in ("vector", "router"):
+    if role in ("vector", "router") or shape[-1] % 32:
         return "float32"
     return _FALLBACKS.get(wanted, "q8_0") if shape[-1] % BLOCKS[wanted].weights else wanted
 

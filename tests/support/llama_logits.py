@@ -22,7 +22,28 @@ class LlamaCpp:
         """Of a copy in F32. With quantized weights, rounded activations could hide a mistake."""
         exact = self._scratch / "exact.gguf"
         _run(self._programs / "llama-quantize", "--allow-requantize", file, exact, "F32", 1)
-        return self.logits(exact, tokens)
+        return self.logits(_with_the_rest_expanded(exact, self._scratch / "whole.gguf"), tokens)
+
+
+def _with_the_rest_expanded(file, out):
+    """llama-quantize leaves some matrices as they are, such as an indexer's."""
+    import gguf  # not sooner: the converter needs llama.cpp's own version of it
+
+    reader, kinds = gguf.GGUFReader(file), gguf.GGMLQuantizationType
+    writer = gguf.GGUFWriter(out, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        kind, values = tensor.tensor_type, tensor.data
+        writer.add_tensor(
+            tensor.name, values if kind == kinds.I32 else gguf.dequantize(values, kind)
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out
 
 
 def _run(*command):

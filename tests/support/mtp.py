@@ -28,6 +28,9 @@ class Predicting(nn.Module):
             single |= {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
         if self.is_qwen:
             single["layer_types"] = ["full_attention"]
+        self.streams = self.config.get("hc_count", 1)
+        if self.streams > 1:
+            single["ple_layer_ids"] = []
         with tempfile.TemporaryDirectory() as scratch:
             self.main = write_model(Path(scratch, "main"), self.config)
             self.extra = write_model(Path(scratch, "extra"), single)
@@ -35,23 +38,39 @@ class Predicting(nn.Module):
             self.config["hidden_size"],
             self.config.get("layer_norm_epsilon") or self.main.config.rms_norm_eps,
         )
-        self.enorm, self.hnorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(hidden, eps)
+        self.enorm, self.hnorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(self.streams * hidden, eps)
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
         for norm in (self.enorm, self.hnorm, self._last_norm):
             nn.init.normal_(norm.weight, 1, 0.3)
 
     @property
     def _last_norm(self):
+        if self.streams > 1:
+            return self.extra.model.hyper_connection_mixer.hc_norm
         return getattr(self.extra.model, "norm_f", None) or self.extra.model.norm
 
     def states(self, tokens):
-        """After the final norm."""
-        return self.main.model(tokens).last_hidden_state
+        """After the final norm, or else the streams."""
+        return self._carried(self.main.model, input_ids=tokens)
 
     def next_states(self, states, following):
         embedded = self.main.get_input_embeddings()(following)
-        mixed = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(states)], -1))
-        return self.extra.model(inputs_embeds=mixed).last_hidden_state
+        each = self.hnorm(states).chunk(self.streams, -1)
+        mixed = [self.eh_proj(torch.cat([self.enorm(embedded), state], -1)) for state in each]
+        if self.streams == 1:
+            return self._carried(self.extra.model, inputs_embeds=mixed[0])
+        with self.extra.model.layers[0].register_forward_pre_hook(
+            lambda _, given: (torch.cat(mixed, -1), *given[1:])
+        ):
+            return self._carried(self.extra.model, inputs_embeds=embedded)
+
+    def _carried(self, model, **inputs):
+        if self.streams == 1:
+            return model(**inputs).last_hidden_state
+        taken = []
+        with model.hyper_connection_mixer.register_forward_pre_hook(lambda _, x: taken.extend(x)):
+            model(**inputs)
+        return taken[0]
 
     @torch.no_grad()
     def draft_logits(self, tokens, count):
@@ -60,7 +79,8 @@ class Predicting(nn.Module):
         states = self.states(tokens[:, :-1])
         for _ in range(count):
             last = self.next_states(states, tokens[:, 1:])[:, -1:]
-            found.append(self.main.lm_head(last))
+            merged = self.extra.model.hyper_connection_mixer(last) if self.streams > 1 else last
+            found.append(self.main.lm_head(merged))
             states, tokens = (
                 torch.cat([states, last], 1),
                 torch.cat([tokens, found[-1].argmax(2)], 1),
@@ -113,12 +133,20 @@ class Predicting(nn.Module):
 
     def _as_qwen(self, extra):
         """Its norms are stored without their 1."""
-        return {f"mtp.layers.0.{name}": tensor for name, tensor in _first_layer(extra)} | {
-            "mtp.norm.weight": self.extra.model.norm.weight.detach(),
+        tensors = {f"mtp.layers.0.{name}": tensor for name, tensor in _first_layer(extra)} | {
             "mtp.pre_fc_norm_embedding.weight": self.enorm.weight.detach() - 1,
             "mtp.pre_fc_norm_hidden.weight": self.hnorm.weight.detach() - 1,
-            "mtp.fc.weight": self.eh_proj.weight.detach(),
         }
+        weight = self.eh_proj.weight.detach()
+        if self.streams == 1:
+            return tensors | {
+                "mtp.norm.weight": extra["model.norm.weight"],
+                "mtp.fc.weight": weight,
+            }
+        for name, half in zip(("embedding", "hidden"), weight.chunk(2, 1), strict=True):
+            tensors[f"mtp.fc_{name}.weight"] = half.contiguous()
+        last_mix = self.extra.model.hyper_connection_mixer.state_dict()
+        return tensors | {f"mtp.hyper_connection_mixer.{name}": t for name, t in last_mix.items()}
 
 
 def _first_layer(tensors):

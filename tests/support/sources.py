@@ -62,6 +62,16 @@ _SIZES = {
     "ssm_state_size": 16,
     "n_groups": 2,
     "moe_shared_expert_intermediate_size": 64,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 8,
+    "indexer_head_dim": 16,
+    "indexer_budget": 12,
+    "heads_per_ngram": 1,
+    "ngram_vocab_size_base": 53,
+    "eos_token_id": 5,
+    "index_n_heads": 6,
+    "index_head_dim": 64,
+    "index_topk": 12,
 }
 
 
@@ -79,6 +89,8 @@ def micro(shape, **changes):
         config.update(swa_num_attention_heads=2, swa_num_key_value_heads=1)
         config["unpadded_vocab_size"] = changes.get("vocab_size", config["vocab_size"])
         config["loop_config"]["gate_rank"] = 4
+    if "ple_layer_ids" in config:
+        config.update(ple_layer_ids=[1], split_ngram_parts=2, ngram_size=2, ple_conv_kernel_size=4)
     if "moe_latent_size" in config:
         config["moe_latent_size"] = 64
     return {**config, **changes}

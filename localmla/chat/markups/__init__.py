@@ -3,6 +3,7 @@
 from localmla.chat.markups.base import Markup
 from localmla.chat.markups.deepseek_r1 import DeepSeekR1
 from localmla.chat.markups.deepseek_v31 import DeepSeekV31
+from localmla.chat.markups.dsml import Dsml
 from localmla.chat.markups.gemma import Gemma
 from localmla.chat.markups.glm import Glm
 from localmla.chat.markups.granite import Granite
@@ -21,6 +22,7 @@ _KNOWN = (
     Harmony,
     Inkling,
     Gemma,
+    Dsml,
     DeepSeekR1,
     DeepSeekV31,
     Kimi,

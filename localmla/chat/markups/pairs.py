@@ -84,9 +84,9 @@ class BareMarkup(PairMarkup):
         if any(isinstance(shape, String) and shape == String() for shape in shapes):
             return f"{self.key_rule(rules, key)} {rules.text_before(end)}"
         choices, padding = [], rules.literal(self.padding)
-        if texts := [_bare(shape) for shape in shapes if _is_string(shape)]:
+        if texts := [bare_rule(shape) for shape in shapes if is_string(shape)]:
             choices.append(f"{padding} {rules.text_before(end, any_of(*texts), self.padding)}")
-        if rest := [shape for shape in shapes if not _is_string(shape)]:
+        if rest := [shape for shape in shapes if not is_string(shape)]:
             # Beside a string, the lexer could not tell free white space from the string's own.
             choices.append(f"{padding if texts else GAP} {values.rule(rest)} {rules.spaced(end)}")
         return f"{self.key_rule(rules, key)} {rules.rule(*choices)}"
@@ -98,7 +98,7 @@ class BareMarkup(PairMarkup):
         parameters, comma = shaped(calls.parameters(name)), ""
         while key is not None:
             calls.add_arguments(f"{comma}{quoted(key)}: ")
-            closed = yield from self._read_value(scan, calls, parameters, key)
+            closed = yield from self.read_value(scan, calls, parameters, key)
             scan.settle()
             if not closed:
                 return  # as JSON that is cut short, so that nobody takes it for the whole
@@ -111,21 +111,29 @@ class BareMarkup(PairMarkup):
         scan.settle()
         calls.end_call()
 
-    def _read_value(
+    def read_value(
         self, scan: Scanner, calls: CallSink, parameters: Shaped, key: str
     ) -> Reading[bool]:
-        places, ends = _places(parameters, key), (self.padding + self.value_end, self.value_end)
+        """Whether it came to its end."""
+        places = _places(parameters, key)
         if self.padding:
             yield from scan.take(self.padding)
-        if all(_is_string(shape) for place in places for shape in place.shapes):
-            calls.add_arguments('"')
-            end = yield from scan.through(ends, lambda t: calls.add_arguments(quoted(t)[1:-1]))
-            calls.add_arguments('"' if end else "")
-        else:
-            parts: list[str] = []
-            end = yield from scan.through(ends, parts.append)
-            calls.add_arguments(_as_json("".join(parts), places, parameters))
+        if all(is_string(shape) for place in places for shape in place.shapes):
+            return (yield from self.read_string(scan, calls))
+        parts: list[str] = []
+        end = yield from scan.through(self._ends, parts.append)
+        calls.add_arguments(_as_json("".join(parts), places, parameters))
         return end is not None
+
+    def read_string(self, scan: Scanner, calls: CallSink) -> Reading[bool]:
+        calls.add_arguments('"')
+        end = yield from scan.through(self._ends, lambda t: calls.add_arguments(quoted(t)[1:-1]))
+        calls.add_arguments('"' if end else "")
+        return end is not None
+
+    @property
+    def _ends(self) -> tuple[str, str]:
+        return self.padding + self.value_end, self.value_end
 
 
 def literal_json(text: str) -> str:
@@ -165,7 +173,7 @@ def _as_json(text: str, places: Sequence[Value], parameters: Shaped) -> str:
     try:
         if isinstance(value := parse_json(found := literal_json(text)), str):
             return quoted(text)  # its quotes are part of it
-        if not any(_is_string(shape) for place in places for shape in place.shapes):
+        if not any(is_string(shape) for place in places for shape in place.shapes):
             return found
         checker = Checker(parameters.schema)
         fits = (all(checker.admits(part, value) for part in place.parts) for place in places)
@@ -174,13 +182,13 @@ def _as_json(text: str, places: Sequence[Value], parameters: Shaped) -> str:
         return quoted(text)
 
 
-def _is_string(shape: Shape) -> bool:
+def is_string(shape: Shape) -> bool:
     if isinstance(shape, Constant):
         return isinstance(shape.value, str)
     return isinstance(shape, String)
 
 
-def _bare(shape: Any) -> str:
+def bare_rule(shape: Any) -> str:
     return bare_string(shape) if isinstance(shape, String) else spelled(shape.value)
 
 

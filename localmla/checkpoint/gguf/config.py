@@ -23,7 +23,7 @@ _COMPANIONS = {
     "projector": "a projector for images or sound (mmproj)",
 }
 _DENSE_WIDTH = "feed_forward_length"
-_FIRST_NORMS = ("blk.0.attn_norm.weight", "blk.0.attn_q_inp_norm.weight")
+_FIRST_NORMS = [f"blk.0.{name}_norm.weight" for name in ("attn", "attn_q_inp", "hc_attn")]
 # Keys that ask for maths that localmla does not have, unless they are 0.
 _UNSUPPORTED = {
     "attention.clamp_kqv": "queries, keys and values that are not clipped",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from localmla.checkpoint.gguf import keys
+from localmla.checkpoint.gguf import keys, sparse_keys
 from localmla.checkpoint.gguf.facts import Config, Facts
 from localmla.checkpoint.gguf.rope import (
     Factors,
@@ -40,7 +40,9 @@ GGUF_FAMILIES = {
     "deepseek2": GgufFamily(
         ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), keys.deepseek2
     ),
+    "deepseek32": GgufFamily(("deepseek_v32",), sparse_keys.deepseek32),
     "gemma4": GgufFamily(("gemma4",), keys.gemma4, rope=rope_by_layer_type, supported_keys=_CAPPED),
+    "glm-dsa": GgufFamily(("glm_moe_dsa",), sparse_keys.glm_dsa),
     "glm4moe": GgufFamily(("glm4_moe",), keys.glm4_moe, mlp_norm=_POST),
     "gpt-oss": GgufFamily(("gpt_oss",), keys.gpt_oss, mlp_norm=_POST, rope=unrounded_yarn),
     "granitemoe": GgufFamily(("granitemoe",), keys.granite_moe, paired_rope=True),
@@ -57,4 +59,11 @@ GGUF_FAMILIES = {
     "qwen35moe": replace(_QWEN3_NEXT, families=("qwen3_5_moe",), tiled_values=True),
     "qwen3moe": GgufFamily(("qwen3_moe",), keys.qwen3_moe),
     "qwen3next": _QWEN3_NEXT,
+    "qwen4exp": replace(
+        _QWEN3_5,
+        families=("qwen4_exp", "qwen4_moe"),
+        config=sparse_keys.qwen4,
+        mlp_norm="hc_ffn_norm",
+        supported_keys=("embedding_length_per_layer_input",),
+    ),
 }

@@ -53,7 +53,7 @@ def grouped(facts: Facts, partial_rope: bool = False) -> Config:
     }
 
 
-def _latent(facts: Facts) -> Config:
+def latent(facts: Facts) -> Config:
     """Where a file holds `kv_b_proj` in halves, the plain keys give the widths of the cache."""
     heads, rotated = facts.whole("attention.head_count"), facts.whole("rope.dimension_count")
     values = facts.whole("attention.value_length", facts.whole("embedding_length") // heads)
@@ -82,7 +82,7 @@ def _is_sigmoid(facts: Facts, usually: bool) -> bool:
     return gating == SIGMOID
 
 
-def _deepseek_experts(facts: Facts) -> Config:
+def deepseek_experts(facts: Facts) -> Config:
     """A router with a bias is a sigmoid's, which the first files of GLM-4.7-Flash do not say."""
     if not (experts := facts.count("expert_count")):
         return {}
@@ -106,7 +106,7 @@ def _deepseek_experts(facts: Facts) -> Config:
 
 
 def deepseek2(facts: Facts) -> Config:
-    config, tokenizer = _latent(facts) | _deepseek_experts(facts), "tokenizer.ggml.pre"
+    config, tokenizer = latent(facts) | deepseek_experts(facts), "tokenizer.ggml.pre"
     if facts.values.get(tokenizer) == "glm4" or facts.count("vocab_size") == _GLM_VOCABULARY:
         family = "glm4_moe_lite"
     elif facts.values.get(tokenizer) == "kimi-k2":
@@ -119,7 +119,7 @@ def deepseek2(facts: Facts) -> Config:
 
 
 def glm4_moe(facts: Facts) -> Config:
-    config = grouped(facts, partial_rope=True) | _deepseek_experts(facts)
+    config = grouped(facts, partial_rope=True) | deepseek_experts(facts)
     return config | {"use_qk_norm": facts.has("attn_q_norm.weight")}
 
 
@@ -144,7 +144,7 @@ def llama(facts: Facts) -> Config:
 
 def minicpm3(facts: Facts) -> Config:
     """No file holds the three scales. llama.cpp has those of the one published model."""
-    return _latent(facts) | {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256}
+    return latent(facts) | {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256}
 
 
 def minimax_m2(facts: Facts) -> Config:
@@ -263,7 +263,7 @@ def inkling(facts: Facts) -> Config:
 
 def nemotron(facts: Facts) -> Config:
     """A layer with neither heads of keys nor an MLP is Mamba-2's."""
-    config, heads = _deepseek_experts(facts), facts.whole("ssm.time_step_rank")
+    config, heads = deepseek_experts(facts), facts.whole("ssm.time_step_rank")
     if config:
         config["moe_shared_expert_intermediate_size"] = facts.whole(_SHARED_WIDTH)
         latents = (t.shape[0] for name, t in facts.tensors.items() if "ffn_latent_down.w" in name)

@@ -9,17 +9,20 @@ from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.checkpoint.mixers.spec import MixerSpec, Shape
+from localmla.checkpoint.streams import GatedStreams
 
 # A decay is -exp of the entry. Taps by lag are transposed, and in the other order.
 Form = Literal["plain", "decay", "transposed", "taps by lag"]
 
 MLP = ("ffn_gate", "ffn_up", "ffn_down")
 HALVES = ("attn_k_b", "attn_v_b")
-# Some files hold two of the delta rule's matrices as one, the first above the second.
+# Some files hold two matrices that read the same input as one, the first above the second.
 PAIRS = {
-    "attn_qkv_gate.weight": ("in_proj_qkv", "in_proj_z"),
-    "ssm_beta_alpha.weight": ("in_proj_b", "in_proj_a"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **{f"{mix}_down_inject": (f"{mix}_down", f"{mix}_inject") for mix in ("hc_attn", "hc_ffn")},
 }
+NGRAM_TABLE = "per_layer_token_embd.weight"
 
 _ATTENTION = {  # by module
     "q_proj": "attn_q",
@@ -37,6 +40,16 @@ _ATTENTION = {  # by module
     "kv_b_proj": "attn_kv_b",
     "k_b_proj": "attn_k_b",
     "v_b_proj": "attn_v_b",
+}
+_INDEXER = {
+    "q_proj": "q_proj",
+    "k_proj": "k_proj",
+    "q_layernorm": "q_norm",
+    "k_layernorm": "k_norm",
+    "k_norm": "k_norm",
+    "weights_proj": "proj",
+    "wk": "attn_k",
+    "wq_b": "attn_q_b",
 }
 _RECURRENT = {
     "in_proj": "ssm_in.weight",
@@ -118,15 +131,19 @@ class Stack(NamedTuple):
 def outer_names(inventory: Inventory) -> list[Named]:
     """The embedding and the head may have rows that only pad the vocabulary."""
     names = {inventory.head: "output", inventory.embedding: "token_embd"}
-    names[inventory.final_norm] = "output_norm"
+    rows = inventory.architecture.padded_vocabulary or inventory.architecture.vocabulary
+    shapes = {entry: (rows, entry.shape[1]) for entry in names}
     names.update(
         zip(inventory.outer_summing, ("token_embd_norm", "output_res_query"), strict=False)
     )
-    rows = inventory.architecture.padded_vocabulary or inventory.architecture.vocabulary
-    return [
-        Named(e, f"{names[e]}.weight", e.shape if e.role == "vector" else (rows, e.shape[1]))
-        for e in inventory.outer()
-    ]
+    names |= {entry: f"output_hc_{key}" for key, entry in inventory.last_mix.items()}
+    names[inventory.final_norm] = "output_hc_norm" if _is_gated(inventory) else "output_norm"
+    return [Named(e, f"{names[e]}.weight", shapes.get(e, e.shape)) for e in inventory.outer()]
+
+
+def _is_gated(inventory: Inventory) -> bool:
+    """Whether the norms of the residual belong to the mixes of its streams."""
+    return isinstance(inventory.architecture.streams, GatedStreams)
 
 
 def blocks_of(inventory: Inventory, layer: int) -> tuple[str, str]:
@@ -157,8 +174,9 @@ def _mixer_name(spec: MixerSpec, short: str) -> str:
         return _RECURRENT[short]
     if isinstance(spec, RelativeAttention):
         return f"{_RELATIVE[short]}.weight"
-    module, _, tensor = short.partition(".")
-    return f"{_ATTENTION[module]}.{tensor or 'weight'}"
+    module, _, tensor = short.removeprefix("indexer.").partition(".")
+    name = f"indexer.{_INDEXER[module]}" if short.startswith("indexer.") else _ATTENTION[module]
+    return f"{name}.{tensor or 'weight'}"
 
 
 def _mixer_shape(spec: MixerSpec, short: str, shape: Shape) -> Shape:
@@ -178,13 +196,16 @@ def other_names(inventory: Inventory, layer: int, mlp_norm: str) -> Iterator[Nam
     (first, second), norms = blocks_of(inventory, layer), inventory.mixer_norms(layer)
     for entry, part in zip(norms, "qkv", strict=False):
         name = "attn_norm" if len(norms) == 1 else f"attn_{part}_inp_norm"
-        yield Named(entry, f"{first}.{name}.weight", entry.shape)
+        yield Named(entry, f"{first}.{'hc_' * _is_gated(inventory)}{name}.weight", entry.shape)
+    mixes = zip(("hc_attn", "hc_ffn"), inventory.stream_mixes(layer), strict=False)
     router, dense = inventory.router(layer), inventory.dense_mlp(layer) or ()
     shared = "_shexp" if router and inventory.architecture.names.shared else ""
     weights = [
         *((e, mlp_norm if first == second else "attn_norm") for e in inventory.norms(layer)[1:]),
         *((e, _AROUND[key]) for key, e in inventory.extra_norms(layer).items()),
         *((e, _AROUND[key]) for key, e in inventory.summing(layer).items()),
+        *((e, f"{name}_{key}") for name, mix in mixes for key, e in mix.items()),
+        *((e, f"ple_{k}".removesuffix("_proj")) for k, e in inventory.ngram_parts(layer).items()),
         *((entry, "ffn_gate_inp") for entry in router[:1]),
         *((entry, "ffn_gate_inp_shexp") for entry in [inventory.dense_gate(layer)] if entry),
         *zip(inventory.latent(layer), ("ffn_latent_down", "ffn_latent_up"), strict=False),
@@ -213,14 +234,22 @@ def expert_names(inventory: Inventory, layer: int, fused: bool) -> Iterator[Stac
         yield Stack(entries, f"{block}.{name}_exps.weight", shape)
 
 
+def table_names(inventory: Inventory, layer: int) -> Iterator[Stack]:
+    """The n-gram table, if this layer has it."""
+    if ngrams := inventory.architecture.layer(layer).ngrams:
+        shape = ngrams.rows, ngrams.row_width
+        yield Stack(tuple(inventory.ngram_table(layer)), NGRAM_TABLE, shape)
+
+
 def mtp_names(inventory: Inventory, layer: int) -> dict[str, Named]:
     """What an MTP layer has beyond an ordinary one, and the two tables that it may have."""
     entries, (block, _) = inventory.mtp_parts(layer), blocks_of(inventory, layer)
     tables = zip(("embed_tokens", "shared_head.head"), inventory.mtp_tables(layer), strict=True)
-    return {
-        short: Named(entry, f"{block}.nextn.{short.replace('.', '_')}.weight", entry.shape)
-        for short, entry in (*entries.items(), *tables)
-    }
+    entries |= tables
+    names = {short: short.replace(".", "_") for short in entries}
+    if _is_gated(inventory):
+        names |= {"shared_head.norm": "hc_head_norm", "down": "hc_head_down", "up": "hc_head_up"}
+    return {s: Named(e, f"{block}.nextn.{names[s]}.weight", e.shape) for s, e in entries.items()}
 
 
 def _without_middle(shape: Shape) -> Shape:

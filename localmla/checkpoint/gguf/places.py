@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from localmla.checkpoint.architecture import Architecture
@@ -20,11 +20,13 @@ from localmla.checkpoint.gguf.names import (
     mtp_names,
     other_names,
     outer_names,
+    table_names,
 )
 from localmla.checkpoint.gguf.rope import FACTOR_TENSORS
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.spec import MixerSpec, Shape
 from localmla.checkpoint.shards import Span
@@ -79,6 +81,8 @@ def as_stored(architecture: Architecture, header: Header) -> Architecture:
     def stored(mixer: MixerSpec) -> MixerSpec:
         if isinstance(mixer, LatentAttention):  # early files have `kv_b_proj` whole
             return dataclasses.replace(mixer, split_kv_up=is_split)
+        if isinstance(mixer, IndexedGroupedAttention):
+            return dataclasses.replace(mixer, split_index=True)
         if isinstance(mixer, GatedDelta):
             return dataclasses.replace(
                 mixer,
@@ -115,8 +119,11 @@ class _Finder:
                     break
                 places.update(self._mtp_parts(layer, places[self.inventory.final_norm]))
             places.update(self._mixer(layer, block))
-            places.update(map(self._one, other_names(self.inventory, layer, self.family.mlp_norm)))
+            others = other_names(self.inventory, layer, self.family.mlp_norm)
+            places.update(self._each(others, block))
             places.update(self._experts(layer))
+            for entries, name, shape in table_names(self.inventory, layer):
+                places.update(self._rows(name, entries, shape))
         if surplus := sorted(name for name in self.left if not name.endswith(_UNUSED)):
             more = f" (and {len(surplus) - 1} more)" if len(surplus) > 1 else ""
             raise self._mismatch(f"{surplus[0]:.80}{more} has no place in this model")
@@ -125,6 +132,14 @@ class _Finder:
     def _one(self, named: Named) -> tuple[Entry, Place]:
         [(entry, place)] = self._rows(named.name, [named.entry], named.shape)
         return entry, place._replace(form=named.form)
+
+    def _each(self, names: Iterable[Named], block: str) -> Placed:
+        by_name = {named.name: named for named in names}
+        for pair in PAIRS.items():
+            whole, *parts = (f"{block}.{name}.weight" for name in (pair[0], *pair[1]))
+            if whole in self.left and parts[0] in by_name:
+                yield from self._rows(whole, [by_name.pop(part).entry for part in parts])
+        yield from map(self._one, by_name.values())
 
     def _outer(self, named: Named) -> tuple[Entry, Place]:
         entry = named.entry
@@ -137,10 +152,10 @@ class _Finder:
             for tensor in ("weight", "bias") if spec.qkv_bias else ("weight",):
                 shorts = [f"{short}.{tensor}".removesuffix(".weight") for short in spec.inputs]
                 yield from self._qkv(f"{block}.attn_qkv.{tensor}", spec, [*map(names.pop, shorts)])
-        for name, pair in PAIRS.items():
-            if f"{block}.{name}" in self.left and pair[0] in names:
-                yield from self._rows(f"{block}.{name}", [names.pop(s).entry for s in pair])
-        yield from map(self._one, names.values())
+        yield from self._each(names.values(), block)
+        if spec != spec.standalone:  # early files repeat the indexer whose choice a layer shares
+            for name in [name for name in self.left if name.startswith(f"{block}.indexer.")]:
+                del self.left[name]
         if "kv_b_proj" in names:  # some files have both forms
             for half in HALVES:
                 self.left.pop(f"{block}.{half}.weight", None)

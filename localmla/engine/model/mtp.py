@@ -26,15 +26,15 @@ class MtpLayer:
     last_mix: GatedMix | None = None
 
     def start(self, kernels: Kernels, embedded: Tensor, state: Tensor) -> Residual:
-        """From the next token's embedding and a `carried` state. Each stream is projected."""
+        """From the next token's embedding and a `carried` state.
+
+        Streams are normed together, as in vLLM, and then projected one by one.
+        """
         (count, hidden), streams = embedded.shape, self.layer.spec.streams
         token = _normalized(embedded, self.token_norm)
         if streams:
             token = kernels.repeat(token, streams.count).view(-1, hidden)
-            state = kernels.normalize_streams(state, self.state_norm, streams.count)
-            state = state.view(-1, hidden)
-        else:
-            state = _normalized(state, self.state_norm)
+        state = _normalized(state, self.state_norm).view(-1, hidden)
         x = torch.zeros_like(state)
         kernels.add_projection(x, torch.cat((token, state), 1), self.projection, 1.0)
         return Streams(x.view(count, -1), embedded) if streams else Residual(x)

@@ -12,6 +12,9 @@ from localmla.checkpoint.gguf.keys import SIGMOID, SOFTMAX
 from localmla.checkpoint.gguf.rope import FIXED, LONG, SHORT, Factors, llama3_factors
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
+from localmla.checkpoint.mixers.indexed_mla import IndexedLatentAttention
+from localmla.checkpoint.mixers.indexer import Indexer
 from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
@@ -280,10 +283,61 @@ def _inkling(target: Target) -> Keys:
     }
 
 
+def _indexer(spec: Indexer, top_k: int) -> Keys:
+    keys = {"head_count": spec.heads, "key_length": spec.keys.width, "top_k": top_k}
+    return {f"attention.indexer.{key}": value for key, value in keys.items()}
+
+
+def _token_indexer(target: Target) -> Keys:
+    spec = target.mixer(IndexedLatentAttention).indexer
+    return _indexer(spec, spec.budget)
+
+
+def _shared_indexers(target: Target) -> Keys:
+    mixers = (layer.mixer for layer in target.architecture.layers)
+    return {"attention.indexer.types": [mixer == mixer.standalone for mixer in mixers]}
+
+
+def _qwen4(target: Target) -> Keys:
+    model, spec = target.architecture, target.mixer(IndexedGroupedAttention)
+    layers, pool = range(len(model.layers) + target.mtp_layers), spec.indexer.keys.pool
+    if pool == 1:
+        raise target.lacks("an indexer whose blocks are single tokens")
+    assert model.streams
+    return {
+        **_indexer(spec.indexer, spec.indexer.budget * pool),
+        "attention.compress_ratios": [pool * (model.layer(n).mixer == spec) for n in layers],
+        "hyper_connection.count": model.streams.count,
+        "hyper_connection.low_rank": model.streams.rank,
+    }
+
+
+def _ngrams(target: Target) -> Keys:
+    """A tuple is written as a list of 64-bit numbers."""
+    model, layer = target.architecture, target.architecture.ngram_layer
+    if not (spec := model.ngrams) or layer is None:
+        return {}
+    if spec.width != model.hidden or not isinstance(model.layers[layer].mixer, GatedDelta):
+        raise target.lacks("n-grams of another width than the model's, or in a layer that attends")
+    return {
+        "embedding_length_per_layer_input": spec.row_width,
+        "ple.layers": [layer],
+        "ple.ngram_size": spec.size,
+        "ple.heads_per_ngram": len(spec.head_rows) // (spec.size - 1),
+        "ple.conv_kernel": spec.taps,
+        "ple.eos_token_id": spec.end_token,
+        "ple.layer_multipliers": spec.multipliers,
+        "ple.head_offsets": spec.head_offsets,
+        "ple.head_vocab_sizes": spec.head_rows,
+    }
+
+
 # By `general.architecture`: what it needs beyond the keys that all have.
 _PARTS: dict[str, tuple[Callable[[Target], Keys], ...]] = {
     "deepseek2": (_latent, _deepseek_mlps),
+    "deepseek32": (_latent, _deepseek_mlps, _token_indexer),
     "gemma4": (_two_head_shapes, _gemma),
+    "glm-dsa": (_latent, _deepseek_mlps, _token_indexer, _shared_indexers),
     "glm4moe": (_grouped, _deepseek_mlps),
     "gpt-oss": (_grouped, _some_windows),
     "granitemoe": (_grouped, _granite),
@@ -298,4 +352,5 @@ _PARTS: dict[str, tuple[Callable[[Target], Keys], ...]] = {
     "qwen35moe": (_grouped, _delta, _rope_axes, _shared_expert),
     "qwen3moe": (_grouped,),
     "qwen3next": (_grouped, _delta, _shared_expert),
+    "qwen4exp": (_grouped, _delta, _rope_axes, _shared_expert, _qwen4, _ngrams),
 }

@@ -1,0 +1,81 @@
+"""As `keys.py`, for the architectures whose attention has an indexer."""
+
+import math
+
+from localmla.checkpoint.gguf.facts import Config, Facts
+from localmla.checkpoint.gguf.keys import deepseek_experts, hybrid_moe, latent
+from localmla.checkpoint.gguf.names import NGRAM_TABLE
+from localmla.checkpoint.ngrams import MAX_HEAD_ROWS, parse_ngrams
+from localmla.checkpoint.settings import Settings
+from localmla.sizes import round_up
+
+_INDEXER = "head_count", "key_length", "top_k"
+_GLM_5_2_CONTEXT = 2**20  # by which llama.cpp knows it, in a file that lists no indexers
+_NGRAM_SEED, _NGRAM_SHARDS = 1234, 128  # as published. No file has them
+
+
+def _indexer(facts: Facts, *keys: str) -> Config:
+    sizes = (facts.whole(f"attention.indexer.{name}") for name in _INDEXER)
+    return dict(zip(keys, sizes, strict=True))
+
+
+def deepseek32(facts: Facts) -> Config:
+    indexer = _indexer(facts, "index_n_heads", "index_head_dim", "index_topk")
+    return latent(facts) | deepseek_experts(facts) | indexer
+
+
+def glm_dsa(facts: Facts) -> Config:
+    config = deepseek32(facts)
+    if flags := facts.by_layer("attention.indexer.types"):
+        config["indexer_types"] = ["full" if flag else "shared" for flag in flags]
+    elif facts.whole("context_length") >= _GLM_5_2_CONTEXT:
+        config |= {"index_topk_freq": 4, "index_skip_topk_offset": 3}
+    return config
+
+
+def qwen4(facts: Facts) -> Config:
+    return {
+        **hybrid_moe(facts),
+        **_indexer(facts, "indexer_n_heads", "indexer_head_dim", "indexer_budget"),
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": facts.size("attention.compress_ratios"),
+        "hc_count": facts.whole("hyper_connection.count"),
+        "hc_lowrank": facts.whole("hyper_connection.low_rank"),
+        "output_gate_type": "sigmoid",
+        **(_ngrams(facts) if facts.items("ple.layers") else {"ple_layer_ids": []}),
+    }
+
+
+def _ngrams(facts: Facts) -> Config:
+    """A config gives the hash by rules, so the file's numbers must follow those."""
+    sizes, table = facts.items("ple.head_vocab_sizes"), facts.tensors.get(NGRAM_TABLE)
+    if not sizes or not all(type(size) is int and 0 < size <= MAX_HEAD_ROWS for size in sizes):
+        facts.refuse("ple.head_vocab_sizes", f"a number up to {MAX_HEAD_ROWS} for each head")
+    usual_rows = round_up(sum(sizes), _NGRAM_SHARDS)
+    rows = table.shape[0] if table else usual_rows
+    config = {
+        "ple_layer_ids": [facts.whole("ple.layers", least=0) + 1],
+        "ple_embed_dim": len(sizes) * facts.whole("embedding_length_per_layer_input"),
+        "ple_conv_kernel_size": facts.whole("ple.conv_kernel"),
+        "ngram_size": facts.whole("ple.ngram_size"),
+        "heads_per_ngram": facts.whole("ple.heads_per_ngram"),
+        "ngram_vocab_size_base": sizes[0],
+        "make_ngram_vocab_size_divisible_by": _NGRAM_SHARDS if rows == usual_rows else rows,
+        "split_ngram_parts": math.gcd(rows, _NGRAM_SHARDS),
+        "seed": _NGRAM_SEED,
+        "eos_token_id": facts.whole("ple.eos_token_id", least=0),
+    }
+    vocabulary, hidden = (
+        facts.tensors["token_embd.weight"].shape[0],
+        facts.whole("embedding_length"),
+    )
+    whole = Settings({**config, "vocab_size": vocabulary, "hidden_size": hidden}, facts.origin)
+    [ngrams] = parse_ngrams(whole, facts.layers).values()
+    for key, numbers in {
+        "ple.layer_multipliers": ngrams.multipliers,
+        "ple.head_vocab_sizes": ngrams.head_rows,
+        "ple.head_offsets": ngrams.head_offsets,
+    }.items():
+        if tuple(facts.items(key)) != numbers:
+            facts.refuse(key, "the numbers that the makers' rule gives")
+    return config
