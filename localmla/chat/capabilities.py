@@ -46,10 +46,13 @@ def probe(render: Callable[[GenerationRequest, Capabilities], str], markup: Mark
         messages: Sequence[ChatMessage],
         *parts: str,
         tools: Sequence[Tool] = (),
+        thinking: bool | None = None,
     ) -> bool:
         """Whether the prompt holds these parts, in this order."""
         try:
-            text = render(GenerationRequest(messages=messages, tools=tools), assumed)
+            text = render(
+                GenerationRequest(messages=messages, tools=tools, thinking=thinking), assumed
+            )
         except TemplateLimitError:  # every other trial would take as long
             raise
         except LocalmlaError:
@@ -93,7 +96,7 @@ def probe(render: Callable[[GenerationRequest, Capabilities], str], markup: Mark
     has_field = (
         not shows(Capabilities(), earlier_turn, thought)
         or shows(Capabilities(reasoning=True), earlier_turn, thought)
-        or shows(found._replace(reasoning=True), tool_round, thought)
+        or shows(found._replace(reasoning=True), tool_round, thought, thinking=True)
     )
     return found._replace(reasoning=has_field)
 

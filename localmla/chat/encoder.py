@@ -13,7 +13,7 @@ from localmla.chat.source import open_chat_source
 from localmla.chat.template import DEFAULT, TOOL_USE, ChatTemplate
 
 # Added tokens that are ordinary words or white space have no brackets. MiniMax writes `[e~[`.
-_CONTROL = re.compile(r"[<\[\]].+[>\]\[]")
+_CONTROL = re.compile(r"[<\[\]].+[>\]\[]|\uff5c.+\uff5c")  # the latter is DeepSeek's DSML
 # Ends of a turn that some checkpoints leave out.
 _TURN_ENDS = (
     "<|im_end|>",

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from localmla.chat.files import VOCABULARIES
+from localmla.chat.markups.dsml_templates import TEMPLATES
 from localmla.chat.template import named_tokens, read_templates
 from localmla.chat.tokenizer import Tokenizer, open_tokenizer
 from localmla.checkpoint.settings import Settings
@@ -48,7 +49,8 @@ class _FolderSource:
         self.adds_bos = config.flag("add_bos_token")
 
     def templates(self) -> Mapping[str, str]:
-        return read_templates(self._folder, self._config)
+        family = Settings.read(self._folder / "config.json", optional=True).values.get("model_type")
+        return read_templates(self._folder, self._config, TEMPLATES.get(str(family)))
 
     def end_tokens(self) -> frozenset[int]:
         """Checkpoints disagree with themselves, so every file's ids count."""

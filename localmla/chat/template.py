@@ -58,7 +58,7 @@ class ChatTemplate:
             ) from None
 
 
-def read_templates(folder: Path, config: Settings) -> dict[str, str]:
+def read_templates(folder: Path, config: Settings, usual: str | None = None) -> dict[str, str]:
     """By name. A file of its own wins over the templates in `tokenizer_config.json`."""
     if (path := folder / "chat_template.jinja").is_file():
         with path.open("rb") as file:
@@ -73,6 +73,8 @@ def read_templates(folder: Path, config: Settings) -> dict[str, str]:
                 templates.setdefault(name, source)
         if templates:
             return templates
+    if usual:
+        return {DEFAULT: usual}
     raise ModelError(
         f"{folder} has no chat template. Use the model's chat or instruct version, or put a "
         "chat_template.jinja into the folder."

@@ -29,7 +29,7 @@ PARTIAL = ".partial"
 _MOVING = f"{PARTIAL}.moving"  # lists the files that are moving out of the partial folder
 _OUTPUT_NAMES = {"config.json", "model.safetensors.index.json", MANIFEST, MODEL_CARD, *CHAT_FILES}
 _OUTPUT_SHARD = re.compile(
-    r"(model-\d{5}-of-\d{5}|(model|mtp)\.layers\.[\w.]+|model-(experts-\d{5}|queries))\.safetensors"
+    r"(model-\d{5}-of-\d{5}|(model|mtp)\.layers\.[\w.]+|model-(experts-\d{5}|queries|hash))\.safetensors"
 )
 _CHECKSUM_LINE = re.compile(r'"([^"\n]+)": "[0-9a-f]{64}"')
 

@@ -45,8 +45,10 @@ class Rules:
         body = f"({text} & ~({ANY_TEXT} {spelled(marker)} {ANY_TEXT}))"
         if lead:  # which never counts as the text's own end
             body = f"({body} {spelled(lead)} | {body} & ~({ANY_TEXT} {spelled(lead)}))"
-        if marker in self._controls:
-            return f"{self.terminal(body)} {self.literal(marker)}"
+        head, *from_control_on = self._special.split(marker)
+        if from_control_on:
+            body += f" {spelled(head)}" if head else ""
+            return f"{self.terminal(body)} {self.literal(''.join(from_control_on))}"
         # As one terminal, since the lexer never goes back to where the marker began.
         return self.terminal(f"{body} {spelled(marker)}")
 

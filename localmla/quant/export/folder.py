@@ -34,6 +34,7 @@ from localmla.quant.export.stacks import (
     stack_format,
     stacked_entries,
     stacked_layers,
+    write_hash_constants,
     write_message_queries,
 )
 from localmla.quant.export.tokenizer import write_chat_files
@@ -72,7 +73,7 @@ def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None 
         _fill(shards, formats, origin_of, checkpoint, reporter)
         _fill_stacks(stacks, in_stacks, checkpoint, reporter)
         queries = write_message_queries(folder, inventory, checkpoint.matrix)
-        write_index([*shards, *stacks, *queries], folder)
+        write_index([*shards, *stacks, *queries, *write_hash_constants(folder, inventory)], folder)
         extras.copy_licences([source], folder)
         quantization = mxfp4_config() if stacks_are == MXFP4 else quantization_config(formats)
         extras.write_config({**config, EXPORT_MARK: EXPORT_VERSION}, quantization, folder)

@@ -19,6 +19,7 @@ _SHARED = re.compile(r"\.shared_experts?\.")
 # What only some families have, and stays in floats.
 _FURTHER = (
     *(r"\.linear_attn\..*", r"\.shared_expert\..*", r"\.shared_expert_gate$"),
+    *(r"hyper_connection.*", r"\.ple\..*"),
     r"\.mixer\.(in|out|[qkvo]|fc[12]_latent)_proj$",
 )
 _DENSE_MLP = r"re:.*\.mlp\.(gate|up|gate_up|down)_proj$"  # engines join gate and up

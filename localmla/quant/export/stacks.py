@@ -9,6 +9,7 @@ from torch import Tensor
 
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.ngram_shards import hash_constants
 from localmla.checkpoint.packings import fp4
 from localmla.checkpoint.packings.bits import bytes_of
 from localmla.formats.format import Format
@@ -57,10 +58,19 @@ def write_message_queries(
         f"model.middle_cycle_cross_pass_{name}": queries[:, rows].flatten(0, 1)
         for name, rows in {"queries": [0, 3], "kv_queries": [1, 2]}.items()
     }
-    declared = {name: ("F32", tuple(stack.shape)) for name, stack in stacks.items()}
-    (file := TensorFile(folder / "model-queries.safetensors", declared)).create()
-    file.write_runs((file.span_of(name)[0], memoryview(bytes_of(s))) for name, s in stacks.items())
-    return [file]
+    return [_written(folder / "model-queries.safetensors", "F32", stacks)]
+
+
+def write_hash_constants(folder: Path, inventory: Inventory) -> list[TensorFile]:
+    """Of an n-gram table. Other engines read them, although they follow from the config."""
+    tensors = {name: torch.tensor(numbers) for name, numbers in hash_constants(inventory).items()}
+    return [_written(folder / "model-hash.safetensors", "I64", tensors)] if tensors else []
+
+
+def _written(path: Path, dtype: str, tensors: dict[str, Tensor]) -> TensorFile:
+    (file := TensorFile(path, {n: (dtype, tuple(t.shape)) for n, t in tensors.items()})).create()
+    file.write_runs((file.span_of(name)[0], memoryview(bytes_of(t))) for name, t in tensors.items())
+    return file
 
 
 def _message_queries(inventory: Inventory) -> list[Entry]:

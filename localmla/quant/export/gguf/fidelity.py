@@ -35,7 +35,7 @@ def check_fidelity(target: Target, header: Header, factors: Factors) -> None:
     except ModelError as error:
         raise target.lacks(f"its settings ({error})") from None
     # No file has these, and they change next to nothing. See docs/gguf.md.
-    unsaid = {"family", "latent_eps"}
+    unsaid = {"family", "latent_eps", "shards"}
     unsaid |= {"embedding_scale"} if FAMILIES[model.family].scales_embedding else set()
     for where, ours, theirs in _differences(model, read, "", unsaid):
         raise target.lacks(f"{where} = {ours!s:.60}, which would become {theirs!s:.60}")
@@ -52,8 +52,8 @@ def _beyond_llama_cpp(target: Target, header: Header) -> Iterator[str]:
             yield "linear attention whose keys and values differ in width"
     if target.name == "minicpm3" and not has_low_rank:
         yield "queries of full rank"
-    if target.name == "deepseek2":
-        if has_low_rank and len(layers) in _LITE_LAYERS:
+    if target.name in ("deepseek2", "deepseek32", "glm-dsa"):
+        if has_low_rank and len(layers) in _LITE_LAYERS and target.name == "deepseek2":
             yield f"queries of low rank in a model of {len(layers)} layers"
         if not all(layer.mlp.dense_width for layer in layers):
             yield "routed experts without shared ones"

@@ -37,7 +37,9 @@ def start_file(
     """The file has its full size, and reads as a model of zeros."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
-        if value != []:
+        if isinstance(value, tuple):  # of numbers that need 64 bits
+            writer.add_key_value(key, list(value), _KINDS[list], gguf.GGUFValueType.UINT64)
+        elif value != []:
             writer.add_key_value(key, value, _KINDS[type(value)])
     for name, tensor in tensors.items():
         number = cast(gguf.GGMLQuantizationType, NUMBERS[tensor.element])  # its list lacks some

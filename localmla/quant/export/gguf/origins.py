@@ -7,6 +7,7 @@ from torch import Tensor
 
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.mixers.delta import GatedDelta
+from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.packings.ggml_delta import fused_rows, untiled_heads, untiled_rows
 from localmla.quant.export.gguf.target import Target
@@ -29,6 +30,10 @@ def rearranged(source: Inventory, target: Target) -> dict[Entry, Origin]:
             origins = _halves(spec, old["kv_b_proj"])
         elif isinstance(spec, GatedDelta):
             origins = _tiled(spec, old) if spec.tiled_values else _unfused(spec, old)
+        elif isinstance(spec, IndexedGroupedAttention):
+            whole = old["indexer.index_qk_proj"]
+            parts = torch.arange(whole.shape[0]).split(list(spec.index_heights.values()))
+            origins = {n: Origin(whole, r) for n, r in zip(spec.index_heights, parts, strict=True)}
         new = target.inventory.mixer(layer)
         found |= {new[short]: origin for short, origin in origins.items()}
     return found

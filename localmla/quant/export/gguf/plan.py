@@ -24,6 +24,7 @@ _TAKES_FACTOR = re.compile(
     r"blk\.(\d+)\.(attn_([qkv]|qkv|gate|output)|ssm_(in|out|alpha|beta)"
     r"|ffn_(gate|up|gate_up|down)(_exps|_shexp)?)\.weight"
 )
+_IGNORE_HEADS_FACTOR = ("deepseek2", "deepseek32", "glm-dsa")
 
 
 class Plan:
@@ -76,7 +77,7 @@ class Plan:
             return False  # llama.cpp loads this one, and DeepSeek's head's, and ignores them
         if found := _TAKES_FACTOR.fullmatch(name):  # it fails to load one in an MTP layer
             return int(found[1]) < self._target.architecture.stored_numbers[-1]
-        return name == "output.weight" and self._target.name != "deepseek2"
+        return name == "output.weight" and self._target.name not in _IGNORE_HEADS_FACTOR
 
     def _tears_blocks(self, entry: Entry, element: str) -> bool:
         """Whether weights that share a scale would no longer be neighbours."""

@@ -13,10 +13,12 @@ from localmla.checkpoint.gguf.names import (
     mtp_names,
     other_names,
     outer_names,
+    table_names,
 )
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
+from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.errors import ModelError
@@ -76,6 +78,7 @@ class Target:
                 named += mtp_names(inventory, layer).values()
             tensors += (Stack((each.entry,), each.name, each.shape) for each in named)
             tensors += expert_names(inventory, layer, fused=self.name == "inkling2_loop")
+            tensors += table_names(inventory, layer)
         return tensors
 
     def lacks(self, what: str) -> ModelError:
@@ -88,7 +91,9 @@ class Target:
 def _converted(layer: LayerSpec, name: str) -> LayerSpec:
     mixer, mlp = layer.mixer, layer.mlp
     if isinstance(mixer, LatentAttention):  # only with the halves does llama.cpp cache the latent
-        mixer = replace(mixer, split_kv_up=name == "deepseek2")
+        mixer = replace(mixer, split_kv_up=name != "minicpm3")
+    if isinstance(mixer, IndexedGroupedAttention):
+        mixer = replace(mixer, split_index=True)
     if isinstance(mixer, GatedDelta):
         mixer = replace(mixer, fused_qkvz=False, tiled_values=GGUF_FAMILIES[name].tiled_values)
     if mlp.mixture and mlp.mixture.kept_groups == mlp.mixture.groups:  # llama.cpp must drop some
