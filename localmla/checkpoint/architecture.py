@@ -9,15 +9,23 @@ from localmla.checkpoint.cache_specs import CacheSpec
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.ngrams import Ngrams
 from localmla.checkpoint.rope import LongRope, Rope
-from localmla.checkpoint.streams import GatedStreams
+from localmla.checkpoint.streams import GatedStreams, StreamSpec
 from localmla.checkpoint.summing import Summing
 
 # The first four give activation(gate) * up. The reference kernels spell out the others.
 Activation = Literal[
-    "silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu", "softcapped_swiglu", "relu_squared"
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "relu",
+    "clamped_swiglu",
+    "softcapped_swiglu",
+    "relu_squared",
+    "limited_swiglu",
 ]
 UNGATED: Activation = "relu_squared"  # its MLPs have no gate matrix
 SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702  # of the clamped one
+PLAIN_LIMIT = 10.0  # of the limited one, which is SiLU's but for that
 GATE_CAP, UP_CAP = 4.0, 25.0  # of the softcapped one
 
 
@@ -38,6 +46,7 @@ class Mixture:
     # The router has a norm of its own, and a scale for each expert's weight.
     learned_scales: bool = False
     latent: int | None = None  # the width of the experts' input and output, if they are projected
+    root_softplus: bool = False  # scores are sqrt(softplus(logit)), and no softmax
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class MlpSpec:
     dense_width: int  # of the MLP that every token runs: beside a mixture, the shared experts
     mixture: Mixture | None = None
     dense_gate: bool = False  # the sigmoid of one more product multiplies the dense MLP's result
+    hashed: bool = False  # a table has each token's experts, and the router only weighs them
 
     @property
     def exists(self) -> bool:
@@ -64,7 +74,7 @@ class LayerSpec:
     # the layer's end. Beside a mixture, the dense MLP has norms of its own before and after it.
     post_norms: bool = False
     summing: Summing | None = None  # in place of a plain residual
-    streams: GatedStreams | None = None  # likewise
+    streams: StreamSpec | None = None  # likewise
     ngrams: Ngrams | None = None  # they join the streams before the mixer reads them
 
 
@@ -138,8 +148,13 @@ class Architecture:
         return tuple(itertools.accumulate(halves, initial=0))
 
     @property
-    def streams(self) -> GatedStreams | None:
+    def streams(self) -> StreamSpec | None:
         return self.layers[0].streams
+
+    @property
+    def gated_streams(self) -> GatedStreams | None:
+        """With these, every norm of the residual belongs to a mix of the streams."""
+        return self.streams if isinstance(self.streams, GatedStreams) else None
 
     @property
     def residual_width(self) -> int:

@@ -1,5 +1,6 @@
 """`config.json` to `Architecture`. Whatever localmla cannot run is refused here, by name."""
 
+import dataclasses
 import math
 
 from localmla.checkpoint.architecture import (
@@ -11,7 +12,7 @@ from localmla.checkpoint.architecture import (
     MlpSpec,
 )
 from localmla.checkpoint.families import FAMILIES, Family
-from localmla.checkpoint.multimodal import TEXT_TYPES, TOWERS, text_config
+from localmla.checkpoint.multimodal import TEXT_TYPES, TOWERS, in_a_tower, text_config
 from localmla.checkpoint.quantization import parse_quantization
 from localmla.checkpoint.settings import Settings
 
@@ -47,6 +48,8 @@ _UNSUPPORTED = {
 
 def claimed_mtp_layers(config: Settings) -> int:
     """Only a claim: weights that were saved again have often lost their MTP layers."""
+    if in_a_tower(config, "mtp."):
+        return 0
     return max(text_config(config).whole(key, 0, least=0, most=16) for key in MTP_KEYS)
 
 
@@ -145,15 +148,18 @@ def _mlps(config: Settings, family: Family, layers: int) -> list[MlpSpec]:
     specs = {"none": MlpSpec(activation, 0)}
     if "dense" in kinds:
         specs["dense"] = MlpSpec(activation, config.whole("intermediate_size"))
-    if "sparse" in kinds:
+    if {"sparse", "hashed"} & set(kinds):
         if not mixture:
             config.refuse("n_routed_experts", "a number of experts")
         shared = config.whole("n_shared_experts", 0, least=0, most=MAX_EXPERTS)
         specs["sparse"] = family.moe(config, MlpSpec(activation, shared * mixture.width, mixture))
+        specs["hashed"] = dataclasses.replace(specs["sparse"], hashed=True)
     return [specs[kind] for kind in kinds]
 
 
 def _activation(config: Settings, family: Family) -> Activation:
+    if family.activation:
+        return family.activation(config)
     if not family.gated_mlps:
         config.choice("mlp_hidden_act", ("relu2",), "relu2")
         return UNGATED
@@ -185,11 +191,13 @@ def _mixture(config: Settings, family: Family) -> Mixture | None:
     if not scaled:  # DeepSeek-V2 normalises or scales, never both
         normalize = normalize and top_k > 1
         scaled = not normalize
+    scoring = config.choice("scoring_func", family.scorings, family.scorings[0])
     return Mixture(
         experts=experts,
         top_k=top_k,
         width=width,
-        sigmoid=config.choice("scoring_func", ("softmax", "sigmoid"), "softmax") == "sigmoid",
+        sigmoid=scoring == "sigmoid",
+        root_softplus=scoring == "sqrtsoftplus",
         biased=method == "noaux_tc",
         groups=groups,
         kept_groups=kept_groups,

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from localmla.checkpoint import mlp_rules, split_layers
-from localmla.checkpoint.architecture import MlpSpec, Names
+from localmla.checkpoint.architecture import Activation, MlpSpec, Names
+from localmla.checkpoint.mixers.compressed import parse_compressed
 from localmla.checkpoint.mixers.gqa import GroupedParser
 from localmla.checkpoint.mixers.indexed_gqa import indexed_hybrid
 from localmla.checkpoint.mixers.indexed_mla import IndexedLatentParser
@@ -15,7 +16,7 @@ from localmla.checkpoint.mixers.relative import parse_relative
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.ngrams import Ngrams, parse_ngrams
 from localmla.checkpoint.settings import Settings
-from localmla.checkpoint.streams import GatedStreams, parse_gated_streams
+from localmla.checkpoint.streams import StreamSpec, parse_gated_streams, parse_sinkhorn_streams
 from localmla.checkpoint.summing import Summing, looped_visits, parse_summing
 
 MAX_LAYERS = 256
@@ -44,12 +45,14 @@ class Family:
     visits: Callable[[Settings, int], Sequence[int]] = _each_once
     moe: Callable[[Settings, MlpSpec], MlpSpec] = mlp_rules.as_parsed
     count: Callable[[Settings], int] = _stated_count  # of its layers
-    # Each layer's "dense", "sparse" or "none", if the usual keys do not say.
+    # Each layer's "dense", "sparse", "hashed" or "none", if the usual keys do not say.
     mlp_kinds: Callable[[Settings, int], Sequence[str]] | None = None
     summing: Callable[[Settings, int], Sequence[Summing]] | None = None
-    streams: Callable[[Settings], GatedStreams] | None = None
+    streams: Callable[[Settings], StreamSpec] | None = None
     ngrams: Callable[[Settings, int], Mapping[int, Ngrams]] | None = None  # by layer
     gated_mlps: bool = True
+    activation: Callable[[Settings], Activation] | None = None  # if `hidden_act` does not say all
+    scorings: tuple[str, ...] = ("softmax", "sigmoid")  # of its routers. The first is the default
     supported_keys: tuple[str, ...] = ()  # that other families are refused for
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own keys, by the usual ones
     post_norms: bool = False
@@ -138,6 +141,31 @@ _TOKEN_INDEXER = {
     "n_shared_experts": 1,
     "routed_scaling_factor": 2.5,
 }
+_DEEPSEEK_V4 = Family(
+    "DeepseekV4ForCausalLM",
+    parse_compressed,
+    {
+        "compress_rope_theta": 160000,
+        "head_dim": 512,
+        "index_head_dim": 128,
+        "index_n_heads": 64,
+        "index_topk": 512,
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.5,
+        "sliding_window": 128,
+        "topk_method": "noaux_tc",
+    },
+    special_keys=("sliding_window",),
+    needs_experts=True,
+    names=Names("ffn", "gate", _MIXTRAL_MLP, "gate.bias", norms=("attn_norm", "ffn_norm")),
+    moe=mlp_rules.ungrouped,
+    mlp_kinds=mlp_rules.hashed_first,
+    streams=parse_sinkhorn_streams,
+    activation=mlp_rules.limited,
+    scorings=("sqrtsoftplus",),
+    supported_keys=("index_topk", "swiglu_limit"),
+)
 _GEMMA4 = Family(
     "Gemma4ForCausalLM",
     two_head_shapes,
@@ -244,6 +272,7 @@ FAMILIES = {
         {**_DEEPSEEK_V3.defaults, **_TOKEN_INDEXER, "index_n_heads": 64},
         supported_keys=("index_topk",),
     ),
+    "deepseek_v4": _DEEPSEEK_V4,
     "kimi_k2": _DEEPSEEK_V3,
     "gemma4": _GEMMA4,
     "glm4_moe": Family(

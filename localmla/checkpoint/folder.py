@@ -24,8 +24,9 @@ _UNUSED = re.compile(
     r"|\.(input|output|q|k|v|kv)_(scale|global_scale|zero_point)|[._]activation_scale"
     r"|_proj_input_(global_)?scale|\.k_proj\.k_bias|\.v_proj\.v_bias)"
 )
-_RENAMED = {  # Inkling's stacks
-    ".experts.w13_weight": ".experts.gate_up_proj",
+_RENAMED = {
+    ".attn.norm.weight": ".attn.kv_norm.weight",  # DeepSeek-V4's, as transformers saves it
+    ".experts.w13_weight": ".experts.gate_up_proj",  # these two are Inkling's
     ".experts.w2_weight": ".experts.down_proj",
 }
 
@@ -62,6 +63,7 @@ class Folder:
         for layer in range(last):
             found.update(self.stacks.experts(layer))
             found.update(self.stacks.expert_biases(layer))
+            found.update(self.stacks.hash_table(layer))
             entries = list(inventory.layer(layer))
             if layer >= layers:
                 entries += (e for e in inventory.mtp_tables(layer) if self.modules.has(e.name))

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from localmla.checkpoint.architecture import UNGATED, Architecture
+from localmla.checkpoint.streams import SinkhornStreams
 
 Role = Literal["embedding", "head", "attention", "mlp", "expert", "router", "table", "vector"]
 
+HASH_TABLE = "tid2eid"  # the end of the name of each token's experts, which are read as floats
 _MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 
 
@@ -57,6 +59,8 @@ class Inventory:
         self.head = self.embedding if architecture.tied_head else Entry("lm_head", table, "head")
         self.final_norm = self._residual_norm(architecture.names.final_norm)
         self.last_mix = self._stream_mix(self.final_norm, joins=False)  # of the streams, if any
+        if isinstance(streams := architecture.streams, SinkhornStreams) and streams.learned_end:
+            self.last_mix = self._sinkhorn_mix("model.hc_head", streams.count, 1)
         # What a residual that is no plain sum needs outside the layers. Block sums have a norm of
         # the embedding, and the query of the last sums.
         self.outer_summing = list(self.last_mix.values())
@@ -200,10 +204,15 @@ class Inventory:
         return [matrix, *self.router_vectors(layer).values()]
 
     def router_vectors(self, layer: int) -> dict[str, Entry]:
-        """Those that it has of `bias`, `logit_bias`, `scale` and `per_expert_scale`."""
+        """Those that it has of `bias`, `logit_bias`, `scale` and `per_expert_scale`, or `picks`."""
         if not (mixture := self.architecture.layer(layer).mlp.mixture):
             return {}
         names, vectors = self.architecture.names, {}
+        if self.architecture.layer(layer).mlp.hashed:
+            shape = self.architecture.vocabulary, mixture.top_k
+            return {
+                "picks": Entry(f"{self.block(layer)}.{names.router}.{HASH_TABLE}", shape, "vector")
+            }
         if mixture.biased:
             vectors["bias"] = names.router_bias, mixture.experts
         if mixture.affine:
@@ -270,6 +279,9 @@ class Inventory:
 
     def stream_mixes(self, layer: int) -> list[dict[str, Entry]]:
         """What `LayerSpec.streams` adds, for the mixer and for the MLP."""
+        if isinstance(streams := self.architecture.layer(layer).streams, SinkhornStreams):
+            modules = (f"{self.prefix(layer)}.hc_{part}" for part in ("attn", "ffn"))
+            return [self._sinkhorn_mix(m, streams.count * (2 + streams.count), 3) for m in modules]
         return [self._stream_mix(norm, joins=True) for norm in self.norms(layer)]
 
     def ngram_parts(self, layer: int) -> dict[str, Entry]:
@@ -300,7 +312,7 @@ class Inventory:
 
     def _stream_mix(self, norm: Entry, joins: bool) -> dict[str, Entry]:
         """The matrices beside a norm of the streams. Only the head's input `joins` nothing."""
-        if not (streams := self.architecture.streams):
+        if not (streams := self.architecture.gated_streams):
             return {}
         module, wide = norm.name.removesuffix(".hc_norm.weight"), self.architecture.residual_width
         matrices = {
@@ -309,6 +321,15 @@ class Inventory:
             **({"inject": ("block_inject_weight", (streams.count, wide))} if joins else {}),
         }
         return {k: Entry(f"{module}.{n}", shape, "attention") for k, (n, shape) in matrices.items()}
+
+    def _sinkhorn_mix(self, module: str, rows: int, scales: int) -> dict[str, Entry]:
+        """Each set of weights has one scale."""
+        shapes = {
+            "fn": (rows, self.architecture.residual_width),
+            "base": (rows,),
+            "scale": (scales,),
+        }
+        return {key: Entry(f"{module}_{key}", shape, "vector") for key, shape in shapes.items()}
 
     def _prefix(self, layer: int, half: int) -> str:
         architecture = self.architecture
@@ -330,6 +351,8 @@ class Inventory:
         yield from self.ngram_parts(layer).values()
 
     def _residual_norm(self, module: str) -> Entry:
+        if not self.architecture.gated_streams:
+            return self._norm(module)
         return Entry(f"{module}.weight", (self.architecture.residual_width,), "vector")
 
     def _norm(self, module: str) -> Entry:

@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from localmla.checkpoint.architecture import GATE_CAP, SWIGLU_ALPHA, SWIGLU_LIMIT, UP_CAP, MlpSpec
+from localmla.checkpoint.architecture import (
+    GATE_CAP,
+    PLAIN_LIMIT,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    UP_CAP,
+    Activation,
+    MlpSpec,
+)
 from localmla.checkpoint.settings import Settings
 
 
@@ -41,6 +49,30 @@ def perhaps_latent(config: Settings, moe: MlpSpec) -> MlpSpec:
     latent = config.whole("moe_latent_size") if "moe_latent_size" in config else None
     shared = config.whole("moe_shared_expert_intermediate_size")
     return MlpSpec(moe.activation, shared, replace(moe.mixture, latent=latent))
+
+
+def limited(config: Settings) -> Activation:
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    _require(config, swiglu_limit=PLAIN_LIMIT)
+    return "limited_swiglu"
+
+
+def ungrouped(config: Settings, moe: MlpSpec) -> MlpSpec:
+    """DeepSeek-V4's, whose code reads none of these keys."""
+    assert moe.mixture
+    config.choice("topk_method", ("noaux_tc",))
+    config.whole("n_shared_experts", most=1)
+    if not moe.mixture.normalize:
+        config.refuse("norm_topk_prob", "true in this family")
+    return replace(moe, mixture=replace(moe.mixture, groups=1, kept_groups=1))
+
+
+def hashed_first(config: Settings, layers: int) -> list[str]:
+    if "mlp_layer_types" in config:
+        kinds = config.choices("mlp_layer_types", ("hash_moe", "moe"), layers)
+        return ["sparse" if kind == "moe" else "hashed" for kind in kinds]
+    hashed = config.whole("num_hash_layers", 3, least=0)
+    return ["hashed" if layer < hashed else "sparse" for layer in range(layers)]
 
 
 def _require(config: Settings, **constants: float) -> None:

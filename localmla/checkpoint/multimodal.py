@@ -18,6 +18,8 @@ TOWERS = {
     "qwen4_exp": ("visual.",),
     "qwen4_moe": ("visual.",),
 }
+# These are of another kind than an MTP layer, and are left unread like a tower.
+_DRAFTERS = {"deepseek_v4": ("mtp.",)}
 # By family: the `model_type` of a text model whose family is named after the whole.
 TEXT_TYPES = {name: f"{name}_text" for name in TOWERS if name in FAMILIES}
 _TEXT_PREFIXES = {
@@ -28,6 +30,10 @@ _TEXT_PREFIXES = {
     "model.llm.embed.": "model.embed_tokens.",  # these three are Inkling's
     "model.llm.unembed.": "lm_head.",
     "model.llm.": "model.",
+    "embed.": "model.embed_tokens.",  # the rest are DeepSeek-V4's
+    "head.": "lm_head.",
+    "model.hc_head.hc_": "model.hc_head_",
+    **{start: f"model.{start}" for start in ("layers.", "norm.", "hc_head_")},
 }
 # These describe the whole checkpoint, so the outer config's value wins.
 _OUTER_KEYS = ("quantization_config", "tie_word_embeddings")
@@ -48,15 +54,25 @@ def text_config(config: Settings) -> Settings:
 
 def text_tensors(config: Settings, tensors: Mapping[str, T]) -> dict[str, T]:
     """The text model's tensors, under the names that they would have if it stood alone."""
-    if not _towers(config):
+    if not _unread(config):
         return dict(tensors)
     return {
         unprefixed(name): tensor for name, tensor in tensors.items() if not in_a_tower(config, name)
     }
 
 
+def as_deepseek_v4(name: str) -> str:
+    """The name that a tensor is published under, which is the only one that transformers reads."""
+    name = name.replace("model.embed_tokens.", "embed.").replace("lm_head.", "head.")
+    return name.removeprefix("model.")
+
+
 def in_a_tower(config: Settings, name: str) -> bool:
-    return name.removeprefix("model.").startswith(_towers(config))
+    return name.removeprefix("model.").startswith(_unread(config))
+
+
+def _unread(config: Settings) -> tuple[str, ...]:
+    return _towers(config) or _DRAFTERS.get(_whole_type(config), ())
 
 
 def _towers(config: Settings) -> tuple[str, ...]:

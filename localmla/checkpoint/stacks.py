@@ -51,6 +51,14 @@ class Stacks:
             for entry, rows in zip(biases[:2], BY_TURNS, strict=True):
                 yield entry, plain(_transposed(_stored_rows(both, rows)))
 
+    def hash_table(self, layer: int) -> Finds:
+        """Its integers are so small that float32 holds them."""
+        entry = self.inventory.router_vectors(layer).get("picks")
+        if entry and self.table.dtype(entry.name) in ("int32", "int64"):
+            stored = self.table.claim(entry.name, entry.shape, None)
+            read = functools.partial(_as_floats, stored)
+            yield entry, Found(Format("float32"), read, spans_of(stored))
+
     def message_queries(self) -> Finds:
         """As published, two tensors hold all layers': one q's and the MLP's, one k's and v's."""
         summed = map(self.inventory.summing, range(len(self.inventory.architecture.layers)))
@@ -74,7 +82,9 @@ class Stacks:
     def mtp_projection(self) -> Finds:
         """Qwen4 is published with the columns for the embedding and for the state apart."""
         whole = self.inventory.mtp_parts(len(self.inventory.architecture.layers))["eh_proj"]
-        if not (self.inventory.architecture.streams and self.modules.has(f"{whole.name}_hidden")):
+        if not (
+            self.inventory.architecture.gated_streams and self.modules.has(f"{whole.name}_hidden")
+        ):
             return
         square = (whole.shape[0],) * 2
         names = (f"{whole.name}_{part}" for part in ("embedding", "hidden"))
@@ -126,6 +136,10 @@ class Stacks:
                 yield entry, settle(entry, _packed_rows(both, rows))
             else:
                 yield entry, plain(_stored_rows(both, rows))
+
+
+def _as_floats(stored: Stored) -> Matrix:
+    return Matrix.plain(stored.read(...).float())
 
 
 def _expert_of(stack: Stored, number: int) -> Stored:

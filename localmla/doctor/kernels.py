@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.config import parse_architecture
-from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.inventory import HASH_TABLE, Entry
 from localmla.checkpoint.settings import Settings
 from localmla.doctor.lockstep import operation_errors
 from localmla.engine.kernels.interface import Kernels
@@ -119,8 +119,23 @@ _INDEXED_LATENT = _LATENT | {
     "index_topk": 32,
     "index_topk_pattern": "FS",
 }
+_COMPRESSED = _LATENT | {
+    "model_type": "deepseek_v4",
+    "compress_ratios": [4, 128],
+    "compress_rate_hca": 8,
+    "head_dim": 128,
+    "index_n_heads": 8,
+    "index_topk": 8,
+    "n_shared_experts": 1,
+    "num_hash_layers": 1,
+    "num_key_value_heads": 1,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "q_lora_rank": 128,
+    "sliding_window": 32,
+}
 # Between them, these call every operation.
-_KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED, _STATE_SPACE, _STREAMS]
+_KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED, _STATE_SPACE, _STREAMS, _COMPRESSED]
 _CASES = [
     *((config, "int4") for config in (*_KINDS, _SINKS, _GROUPED, _PARTIAL_ROPE, _INDEXED_LATENT)),
     *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4", "GGUF")),
@@ -144,6 +159,8 @@ class Difference(NamedTuple):
 class _Weights(RandomWeights):
     def vector(self, entry: Entry) -> Tensor:
         """Norms of all ones would hide a kernel that ignores them."""
+        if entry.name.endswith(HASH_TABLE):
+            return super().vector(entry)
         generator = torch.Generator().manual_seed(zlib.crc32(entry.name.encode()))
         return super().vector(entry) + 0.2 * torch.randn(entry.shape, generator=generator)
 

@@ -110,6 +110,10 @@ VARIANTS = {
     ),
     "deepseek-v3.2": tiny("v3.2"),
     "glm-5.2": tiny("glm-5.2"),
+    "deepseek-v4": tiny("v4-flash"),
+    "deepseek-v4 with three streams, and groups of two pages": tiny(
+        "v4-flash", hc_mult=3, hc_sinkhorn_iters=2, compress_rate_hca=128, sliding_window=128
+    ),
     "gpt-oss": tiny("gpt-oss-20b"),
     "gpt-oss with square experts and a window over a page": tiny(
         "gpt-oss-20b", intermediate_size=64, sliding_window=70

@@ -68,11 +68,14 @@ def test_the_cases_have_each_layout():
     assert names >= {"attn_k_b.weight", "attn_kv_b.weight", "attn_q.scale", "ffn_up_exps.scale"}
     assert names >= {"attn_qkv_gate.weight", "ssm_beta_alpha.weight", "ssm_ba.weight"}
     types = {tensor.type_name for header in headers for tensor in header.tensors.values()}
-    assert types == {"F32", "F16", "BF16", "Q8_0", "F8_E4M3", "NVFP4", "MXFP4"}
+    assert types == {"F32", "F16", "BF16", "Q8_0", "F8_E4M3", "NVFP4", "MXFP4", "I32"}
 
 
 def test_the_types_are_those_of_libggml():
-    theirs = {facts["number"]: name.upper() for name, facts in TYPES.items()} | {0: "F32"}
+    theirs = {facts["number"]: name.upper() for name, facts in TYPES.items()} | {
+        0: "F32",
+        26: "I32",
+    }
     assert theirs == {number: type_name(number) for number in ELEMENTS_BY_NUMBER}
 
 

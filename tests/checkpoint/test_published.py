@@ -24,7 +24,9 @@ from localmla.checkpoint.config import (
 from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.multimodal import TEXT_TYPES
 from localmla.checkpoint.quantization import read_quantization
+from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
+from localmla.checkpoint.shards import DTYPES, Span, Stored
 from localmla.checkpoint.sources import read_architecture, read_config
 from localmla.engine.cache.layout import bytes_per_token
 from localmla.errors import InputError, ModelError
@@ -66,6 +68,11 @@ FACTS = {
         "deepseek-ai/DeepSeek-V3.2",
         *(671_877_944_064, 163_840, 61 * (576 + 128) * 2),
         ("self_attn.indexer.wq_b", (8192, 1536)),
+    ),
+    "v4-flash": Facts(
+        "deepseek-ai/DeepSeek-V4-Flash-0731",
+        *(284_334_567_511, 1_048_576, (21 * (512 + 128) // 4 + 20 * 512 // 64) * 2),  # a row a page
+        ("attn.compressor.ape", (128, 512)),
     ),
     "glm-5.2": Facts(
         "zai-org/GLM-5.2",
@@ -176,6 +183,8 @@ SUPPORTED = {
     "deepseek-ai--DeepSeek-V3.1": "v3",
     "deepseek-ai--DeepSeek-R1": "v3",
     "deepseek-ai--DeepSeek-V3.2": "v3.2",
+    "deepseek-ai--DeepSeek-V4-Flash": "v4-flash",
+    "deepseek-ai--DeepSeek-V4-Flash-0731": "v4-flash",
     "zai-org--GLM-5.2": "glm-5.2",
     "QuantTrio--GLM-5-AWQ": None,
     "Qwen--Qwen3.8-Flash-Next": "qwen3.8-flash-next",
@@ -208,6 +217,8 @@ PACKINGS = {
     "moonshotai--Kimi-K2.5": ("compressed-tensors", 4, 32),
 }
 WITH_NO_TEMPLATE = {
+    "deepseek-ai--DeepSeek-V4-Flash",
+    "deepseek-ai--DeepSeek-V4-Flash-0731",
     "deepseek-ai--DeepSeek-V3.2",
     "zai-org--GLM-5.2",
     "QuantTrio--GLM-5-AWQ",
@@ -345,6 +356,22 @@ def test_the_inventory_is_the_real_list_of_tensors(model):
     if f"model.layers.{extra}.eh_proj" in real:
         entries += [*inventory.layer(extra), *inventory.mtp_tables(extra)]
     assert {entry.name.removesuffix(".weight"): entry.shape for entry in entries} == real
+
+
+@with_files
+def test_deepseek_v4_opens_as_it_is_published():
+    """With fp4 experts, the rest in fp8, integer tables and a drafter, which is not read."""
+    model = "deepseek-ai--DeepSeek-V4-Flash-0731"
+    tensors = {
+        name: Stored(
+            tuple(each["shape"]), DTYPES[each["dtype"]][0], None, Span("model.safetensors")
+        )
+        for name, each in summary_of(model).items()
+    }
+    checkpoint = Checkpoint(MODELS / model, tensors)
+    entries = checkpoint.inventory.expert(5, 7).down, checkpoint.inventory.mixer(2)["wo_a"]
+    assert [checkpoint.format(entry).element for entry in entries] == ["mxfp4", "fp8"]
+    assert all(map(checkpoint.keeps_values, entries)) and not checkpoint.mtp_layers
 
 
 @with_files

@@ -72,7 +72,7 @@ def spoil(monkeypatch, operation, only_on=""):
         if operation == "cap":
             first *= 1.05
             return None
-        if operation in ("project_each", "activate_low_rank"):
+        if operation in ("project_each", "activate_low_rank", "weigh_streams"):
             return [part * 1.05 for part in result]
         if operation == "route":
             return result._replace(weights=result.weights * 1.05)

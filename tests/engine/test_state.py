@@ -37,7 +37,7 @@ from tests.support.tiny import tiny, write_model
 QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
 INKLING = "inkling-2-mini"
 NEMOTRON = "nemotron-3-super"
-FLASH_NEXT, GLM_5 = "qwen3.8-flash-next", "glm-5.2"
+FLASH_NEXT, GLM_5, DEEPSEEK_V4 = "qwen3.8-flash-next", "glm-5.2", "v4-flash"
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,9 @@ def mix(folder, seeds, monkeypatch):
     mix_everything(new_runner, window, seeds, folder, monkeypatch, bool(source.mtp_layers))
 
 
-@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON, FLASH_NEXT, GLM_5])
+@pytest.mark.parametrize(
+    "shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON, FLASH_NEXT, GLM_5, DEEPSEEK_V4]
+)
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
     mix(folder_of(shape), range(3 * int(os.environ.get("LOCALMLA_TEST_ROUNDS", 1))), monkeypatch)
 

@@ -18,16 +18,17 @@ MIXTURES = {
     "best of groups": Mixture(160, 6, 0, groups=8, kept_groups=3, scale=16.0),
     "biased groups": Mixture(24, 4, 0, True, True, 3, 2, True, 2.5),
     "biased": Mixture(384, 8, 0, sigmoid=True, biased=True, normalize=True, scale=1.8),
+    "root of softplus": Mixture(256, 6, 0, biased=True, normalize=True, root_softplus=True),
     "many": Mixture(512, 10, 0, normalize=True),
 }
 
 
-def routed(kernels, x, norm, router, padded=False):
+def routed(kernels, x, norm, router, padded=False, tokens=None):
     router = dataclasses.replace(router, usage=torch.zeros_like(router.usage))
     batch = parts.batch([(0, 0, len(x))], x.new_zeros(1, 1, dtype=torch.int32))
     if padded:
         batch.positions[-1] = PADDING
-    return kernels.route(x, norm, router, batch), router.usage
+    return kernels.route(x, norm, router, batch, tokens), router.usage
 
 
 def router_for(mixture, device):
@@ -63,6 +64,19 @@ def test_routing_with_a_vector_for_the_experts(backend, vector, tokens):
     expected, _ = routed(backend.reference(tokens), x, norm, router)
     assert torch.equal(routing.experts, expected.experts)
     assert error(routing.weights, expected.weights) < 2e-5
+
+
+def test_a_table_picks_and_the_router_weighs(backend):
+    device, mixture = backend.device, Mixture(13, 3, 0, normalize=True, root_softplus=True)
+    picks = torch.tensor([[0, 1, 2], [12, 5, 7], [4, 9, 4]], dtype=torch.int32, device=device)
+    router = dataclasses.replace(router_for(mixture, device), picks=picks)
+    x, tokens = torch.randn(3, 96, device=device), torch.tensor([2, 1, 1], device=device).int()
+    norm, weights = parts.norm(96, device), []
+    for kernels in backend.kernels, backend.reference(3):
+        routing, _ = routed(kernels, x, norm, router, tokens=tokens)
+        weights.append(x.new_zeros(3, 13).scatter_add(1, routing.experts.long(), routing.weights))
+    assert error(*weights) < 2e-5
+    assert weights[0].nonzero()[:, 1].tolist() == [4, 9, 5, 7, 12, 5, 7, 12]
 
 
 @pytest.mark.parametrize(
@@ -163,9 +177,10 @@ def test_experts_with_biases_and_a_clamp(backend, tokens, format):
 
 
 @pytest.mark.parametrize("tokens", [1, 9])
-def test_experts_with_soft_caps(backend, tokens):
+@pytest.mark.parametrize("kind", ["softcapped_swiglu", "limited_swiglu"])
+def test_experts_with_caps(backend, kind, tokens):
     """Inputs of this size reach both caps."""
-    experts, kind = ([True] * 2, 64, INT8), "softcapped_swiglu"
+    experts = [True] * 2, 64, INT8
     block, routing, x = block_and_inputs(backend.device, tokens, 128, None, experts, 2, kind)
     block.norm.weight.mul_(20)
     actual = backend.kernels.feed_forward(x, block, routing)[1]

@@ -32,6 +32,7 @@ KEYS = {
 SMALL = {"tokens": Indexer(5, KEYS["each token"], 7), "blocks": Indexer(3, KEYS["means"], 3)}
 PUBLISHED = {
     "qwen3.8-flash-next": Indexer(4, keys(128, 4, 64), 512),
+    "v4-flash": Indexer(64, keys(128, 4, 64, True, **GATED, overlaps=True), 512),
     "v3.2": Indexer(64, keys(128, 1, 64), 2048),
     "glm-5.2": Indexer(32, keys(128, 1, 64, True), 2048),
 }
@@ -82,7 +83,7 @@ class Rig:
 
     def choose(self, indexer, *runs):
         """The most by which a key that was left out beats a chosen one, in standard deviations."""
-        batch, weighs = self.batch(runs), indexer.keys.pool == 1
+        batch, weighs = self.batch(runs), self.spec.pool == 1 or self.spec.gated
         norm = None if weighs else parts.norm(self.spec.width, self.device)
         x = self.noise(len(batch.positions), indexer.query_width + indexer.heads)
         queries, weights = x.tensor_split([indexer.query_width], 1)

@@ -1,10 +1,15 @@
+import dataclasses
+
 import pytest
 import torch
 
+from localmla.checkpoint.mixers.compressed import CompressedAttention
+from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import PADDING, Selection
 from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.formats.format import Format
-from tests.kernels import parts
+from localmla.engine.kernels.weights import CompressedHeads
+from localmla.formats.format import FP8, Format
+from tests.kernels import parts, test_indexer
 from tests.kernels.test_attention import PUBLISHED, SMALL, VARIANTS, Rig, grouped, latent
 from tests.support.compare import worst_row_error
 
@@ -83,3 +88,48 @@ def test_published_shapes_with_their_budgets(backend, case, cache_type):
     rig.fill(1, depth)
     assert step(rig, *choice, (1, depth, 1)) < 0.02
     assert step(rig, *choice, (0, 0, 1), (1, depth + 1, 300 if on_gpu else 5)) < 0.02
+
+
+def compressed_error(backend, heads, width, window, pool, budget, *runs, cache_type="bfloat16"):
+    """With a `pool` of 0 there are no entries, and with a `budget` of 0 all are seen."""
+    keys = test_indexer.keys(width, 1, width // 4, True, rope_last=True)
+    entries = dataclasses.replace(keys, pool=pool) if pool else None
+    spec = CompressedAttention(heads, 1, keys, window, 1, 1, entries)
+    rig = test_indexer.Rig(backend, keys, max(sum(run[1:]) for run in runs), cache_type)
+    pages, batch = len(rig.caches[0].rows), rig.batch(runs)
+    for cache in spec.caches[1:2]:
+        rig.caches.append(PagedCache.create(cache, pages, cache_type, rig.device, group=1))
+        rig.caches[1].rows.normal_()
+    sinks = torch.linspace(2, 7, heads, device=rig.device)
+    weights = CompressedHeads(spec, rig.angles, parts.norm(width, rig.device), sinks)
+    selection = random_selection(batch, pool, budget) if budget else None
+    operands = rig.noise(len(batch.positions), heads * width), weights, rig.caches, batch, selection
+    results = (each.compressed_attention(*operands) for each in (rig.kernels, ReferenceKernels()))
+    return worst_row_error(*results)
+
+
+@pytest.mark.parametrize(("pool", "budget"), [(0, 0), (4, 19), (128, 0)])
+def test_one_softmax_spans_a_window_entries_and_a_sink(backend, pool, budget):
+    shape, runs = (3, 32, 70, pool, budget), ((0, 0, 1), (1, 253, 5))
+    assert compressed_error(backend, *shape, *runs) < 0.02
+    if not backend.triton:
+        assert compressed_error(backend, *shape, *runs, cache_type="float32") < 1e-5
+
+
+@pytest.mark.parametrize(("pool", "budget"), [(4, 512), (128, 0)])
+def test_deepseek_v4s_shape_with_its_budget(backend, pool, budget):
+    backend.skip_if_interpreted()
+    depth, tokens = (140_000, 100) if backend.device.type == "cuda" else (2304, 2)
+    assert compressed_error(backend, 64, 512, 128, pool, budget, (1, depth, 1)) < 0.02
+    runs = (0, 3, 1), (1, depth // (1 + tokens // 10), tokens)
+    assert compressed_error(backend, 64, 512, 128, pool, budget, *runs) < 0.02
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 9])
+@pytest.mark.parametrize("format", [parts.INT8, parts.GPTQ, FP8, Format.of_blocks("q8_0")], ids=str)
+def test_each_group_of_rows_has_its_own_input(backend, tokens, format):
+    matrix = parts.matrix(3 * 128, 128, format, backend.device)
+    x = torch.randn(tokens, 3 * 128, device=backend.device)
+    expected = backend.reference(tokens).project_groups(x, matrix)
+    found = backend.kernels.project_groups(x, matrix)
+    assert worst_row_error(found, expected) < backend.tolerance(tokens)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from localmla.checkpoint.streams import SinkhornStreams
 from localmla.engine.kernels.reference import ReferenceKernels
-from localmla.engine.kernels.weights import NgramNorms
+from localmla.engine.kernels.weights import NgramNorms, Norm, SinkhornMix
 from tests.kernels import parts
 from tests.support.compare import error
 
@@ -21,6 +22,7 @@ def calls(tokens, streams, width, device):
         ("mean_of_gated", noise(wide), noise(wide), streams),
         ("join_streams", noise(wide), [noise(width)], noise(streams)),
         ("join_streams", noise(wide), [noise(width), noise(width)], noise(streams)),
+        ("join_streams", noise(wide), [noise(width), noise(width)], noise(streams + streams**2)),
         ("gate_ngrams", noise(wide), noise(wide + width), NgramNorms(*norms)),
         ("add_silu", noise(wide), noise(wide)),
     ]
@@ -40,3 +42,15 @@ def test_each_kernel_of_the_streams(backend, tokens, streams, width):
             results(backend.kernels, *call), results(ReferenceKernels(), *call), strict=True
         )
         assert max(error(*pair) for pair in pairs) < 1e-5, call[0]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "streams", "width", "rows"), [(1, 4, 4096, 24), (17, 3, 200, 15), (2, 4, 531, 4)]
+)
+def test_sinkhorns_weights(backend, tokens, streams, width, rows):
+    """On tensor cores, the product has 11 bits."""
+    x, matrix = (torch.randn(n, streams * width, device=backend.device) for n in (tokens, rows))
+    spec, norm = SinkhornStreams(streams, 5, 1e-3, True), Norm(torch.ones_like(x[0]), 0.1)
+    call = "weigh_streams", 3 * x, SinkhornMix(spec, norm, matrix / width**0.5, matrix[:, 0] + 0)
+    pairs = zip(results(backend.kernels, *call), results(ReferenceKernels(), *call), strict=True)
+    assert max(error(*pair) for pair in pairs) < (3e-3 if backend.triton else 1e-5)

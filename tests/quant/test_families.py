@@ -27,7 +27,7 @@ from tests.support.published import SHAPES
 from tests.support.sources import inventory_of, write_folder
 
 MIXTURES = ["qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"]
-MIXTURES += ["inkling-2-mini", "nemotron-3-super", "qwen3.8-flash-next", "glm-5.2"]
+MIXTURES += ["inkling-2-mini", "nemotron-3-super", "qwen3.8-flash-next", "v4-flash", "glm-5.2"]
 TEXT = "".join(f"Line {n}: the ferry leaves at {n * 7 % 24}, for {n} minutes.\n" for n in range(30))
 
 
@@ -37,7 +37,8 @@ def here(*arguments):
 
 def random_file(shape, folder):
     bulk = "mxfp4" if "oss" in shape else "q4_0"
-    file = write_random_gguf(tiny.steady(shape), folder / "model.gguf", bulk)
+    config = tiny.steady(shape, **{"compress_rate_hca": 128} if "v4" in shape else {})
+    file = write_random_gguf(config, folder / "model.gguf", bulk)
     return Contents.read(file).changed(byte_tokenizer()).write(file)
 
 
@@ -78,7 +79,7 @@ def test_gates_stay_floats_and_the_mtp_layer_keeps_8_bits(shape, recipe):
     assert bits == {8, 16}
 
 
-@pytest.mark.parametrize("shape", MIXTURES[2:-1])
+@pytest.mark.parametrize("shape", MIXTURES[2:-2])
 def test_calibration_fits_the_experts_to_what_they_read(shape, tmp_path):
     """With biases, with a norm of their own, after block sums, and in a latent space."""
     wider = {"moe_latent_size": 96} if "super" in shape else {}  # errors pass between groups

@@ -38,6 +38,7 @@ FUSED = {
 }
 # Keys that may differ, since llama.cpp does not use them in these architectures.
 UNUSED = {
+    "deepseek4": ("feed_forward_length",),
     "inkling2_loop": ("rope.freq_base",),
     "nemotron_h_moe": ("rope.freq_base", "rope.dimension_count"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next", "qwen4exp"), ("full_attention_interval",)),
@@ -58,7 +59,7 @@ def settings_of(metadata):
         **{"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1},
         **{"rope.scaling.yarn_truncate": True, "rope.scaling.finetuned": False},
         "attention.sliding_window_pattern": [True, False],
-        "expert_feed_forward_length": keys["feed_forward_length"],
+        "expert_feed_forward_length": keys.get("feed_forward_length"),
         "rope.dimension_count": keys.get("attention.key_length", usual_width),
         "rope.freq_base": 1e4,
         "rope.scaling.original_context_length": keys["context_length"],
@@ -69,6 +70,8 @@ def settings_of(metadata):
 
 
 def values_of(raw):
+    if raw.type == NUMBERS["int32"]:
+        return np.frombuffer(raw.octets, np.int32).reshape(raw.shape)
     octets = np.frombuffer(raw.octets, np.uint8).reshape(*raw.shape[:-1], -1)
     return gguf.dequantize(octets, gguf.GGMLQuantizationType(raw.type))
 
@@ -92,13 +95,14 @@ def test_a_family_is_written_as_by_the_converter(name, tmp_path):
         parts = [left.pop(each) for each in keys if each in left]
         found = np.concatenate(parts, -min(2, parts[0].ndim))
         assert found.squeeze().shape == expected.squeeze().shape, key
-        if name == "gpt-oss" and "_exps" in key:  # the fixture's are random
+        if name in ("gpt-oss", "deepseek-v4") and "_exps" in key:  # the fixture's are random
             continue
         kind = gguf.GGMLQuantizationType(raw.type)
-        as_converted = gguf.dequantize(gguf.quantize(found, kind), kind).reshape(expected.shape)
+        if found.dtype != np.int32:
+            found = gguf.dequantize(gguf.quantize(found, kind), kind)
         # The converter adds 1 to a centred norm, and finds a decay, in the source's fp16.
         bound = 2**-11 if "norm" in key or key.endswith("ssm_a") else 1e-6
-        np.testing.assert_allclose(as_converted, expected, rtol=bound, err_msg=key)
+        np.testing.assert_allclose(found.reshape(expected.shape), expected, rtol=bound, err_msg=key)
     assert not left
 
 

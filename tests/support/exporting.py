@@ -36,6 +36,7 @@ FAMILIES = (
     "qwen3.8-flash-next",
     "v3.2",
     "glm-5.2",
+    "v4-flash",
 )
 # transformers loses the floats that it must join, such as a table's shards, beside packed weights.
 ONLY_AS_FLOATS = ("qwen3.8-flash-next",)
@@ -53,6 +54,7 @@ def quantized(folder, family, scheme):
         config.update(full_attention_interval=2, linear_key_head_dim=128, linear_value_head_dim=128)
         config.update({"shared_expert_intermediate_size": 128} if "num_experts" in config else {})
     config.update({"ple_layer_ids": [1]} if "ple_layer_ids" in config else {})
+    config.update({"intermediate_size": 128} if family == "v4-flash" else {})  # an alias there
     config.update({"v_head_dim": 32} if family == "minicpm3" else {})
     config.update({"rms_norm_eps": 0.5} if family == "granite" else {})  # large enough to count
     write_model(folder / "source", config, torch.bfloat16)

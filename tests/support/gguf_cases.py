@@ -33,8 +33,10 @@ def original_weights(entry):
     weights = weights_of(entry)
     if entry.name.endswith("A_log"):
         weights += torch.linspace(-6, -1, len(weights))
-    elif re.search("controllers|quer|sconv|rel_logits", entry.name):
-        weights = (weights - 1) * (5 if "quer" in entry.name else 5 * weights.shape[-1] ** -0.5)
+    elif re.search("controllers|quer|sconv|rel_logits|_fn$|ape$", entry.name):
+        weights = (weights - 1) * (
+            5 if re.search("quer|ape$", entry.name) else 5 * weights.shape[-1] ** -0.5
+        )
     return weights
 
 
@@ -105,6 +107,14 @@ CASES = {
         ("--outtype", "bf16"),
     ),
     "deepseek-v3.2": Case(small("v3.2", **_SIGMOID, n_group=1, topk_group=1)),
+    "deepseek-v4": Case(
+        small("v4-flash", num_hidden_layers=3, num_hash_layers=1, rope_scaling=_yarn())
+        | {"hc_mult": 4, "hc_eps": 1e-3, "hc_sinkhorn_iters": 5, "compress_rope_theta": 1.6e5}
+        | {"n_shared_experts": 1, "routed_scaling_factor": 1.5, "norm_topk_prob": True}
+        | {"num_key_value_heads": 1, "head_dim": 32}  # as wide as the indexer's, llama.cpp crashes
+        | {"swiglu_limit": 10.0, "scoring_func": "sqrtsoftplus", "max_position_embeddings": 256},
+        packing="MXFP4",
+    ),
     "glm-5.2": Case(
         small("glm-5.2", **_SIGMOID, num_nextn_predict_layers=1, n_group=1, topk_group=1)
         | {"indexer_types": ["full", "shared"]}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from localmla.checkpoint.gguf.file import open_gguf
+from localmla.checkpoint.inventory import HASH_TABLE
 from localmla.formats.blocks import BLOCKS
 from localmla.formats.codecs.ggml import random_blocks
 from localmla.quant.export.gguf.header import Declared, start_file
@@ -31,7 +32,8 @@ def write_random_gguf(config, path, bulk="q4_k", others="q8_0"):
     tensors = {name: Declared((len(values),), "float32") for name, values in factors.items()}
     for (entry, *_), name, shape in target.tensors():
         wanted = bulk if entry.role == bulk_role else others
-        tensors[name] = Declared(shape, _element(entry.role, shape, wanted))
+        element = "int32" if HASH_TABLE in name else _element(entry.role, shape, wanted)
+        tensors[name] = Declared(shape, element)
     keys = {**architecture_keys(target), "tokenizer.ggml.model": "none"}
     start_file(path, target.name, keys, tensors)
     for name, tensor in open_gguf(path).header.tensors.items():
@@ -59,6 +61,9 @@ def _values(architecture, name, shape, element, random):
             random.integers(_DISTINCT_BLOCKS),
         )
         return _repeated_blocks(element, size, count // _DISTINCT_BLOCKS + 2)[first:][:count]
+    if element == "int32":
+        firsts = random.integers(2**20, size=(shape[0], 1))
+        return np.int32((firsts + np.arange(shape[1])) % architecture.mixture.experts)
     noise = random.standard_normal(shape, np.float32)
     if name.endswith("ssm_a"):
         return -np.exp(noise - 2)

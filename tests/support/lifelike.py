@@ -4,6 +4,7 @@ import zlib
 
 import torch
 
+from localmla.checkpoint.inventory import HASH_TABLE
 from localmla.quant.random_weights import RandomWeights
 
 
@@ -15,13 +16,17 @@ class LifelikeWeights(RandomWeights):
     def vector(self, entry):
         generator = torch.Generator().manual_seed(zlib.crc32(entry.name.encode()))
         noise = torch.randn(entry.shape, generator=generator)
+        if entry.name.endswith(HASH_TABLE):
+            return super().vector(entry)
+        if entry.name.endswith(("_base", "ape")):
+            return noise
         if entry.name.endswith("A_log"):  # from a memory of hundreds of tokens to one of a few
             return torch.linspace(-5, 0, len(noise))
         if entry.name.endswith(("conv1d.weight", "sconv.weight", "static_w", "logits_proj.proj")):
             return noise / 2
         if entry.name.endswith(("forget_weight", "gain_weight")):  # larger ones magnify rounding
             return noise * entry.shape[1] ** -0.5 / 4
-        if entry.name.endswith(("_weight", "weight_proj")):  # small matrices that stay in float32
+        if entry.name.endswith(("_weight", "weight_proj", "_fn")):  # matrices kept in float32
             return noise * entry.shape[1] ** -0.5
         if "quer" in entry.name:
             return noise

@@ -146,6 +146,28 @@ SHAPES: dict[str, dict[str, Any]] = {
         "n_group": 8,
         "topk_group": 4,
     },
+    "v4-flash": {
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 43,
+        "hidden_size": 4096,
+        "vocab_size": 129280,
+        "max_position_embeddings": 2**20,
+        **_grouped(64, 1, 512),
+        "q_lora_rank": 1024,
+        "qk_rope_head_dim": 64,
+        "o_groups": 8,
+        "o_lora_rank": 1024,
+        "sliding_window": 128,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 2048,
+        "num_hash_layers": 3,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    },
     "glm-5.2": {
         **_body("glm_moe_dsa", 78, 6144, 12288, 154880, 1048576),
         **_latent(64, 2048, 512, 192, 64, 256),
@@ -352,6 +374,8 @@ def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
         config["full_attention_interval"] = min(config["full_attention_interval"], layers)
     if "ple_layer_ids" in config:
         config["ple_layer_ids"] = [min(2, layers - 1)][: layers - 1]
+    if "compress_ratios" in config and layers < 43:  # each kind of layer, as soon as possible
+        config |= {"compress_ratios": [4, 128, 0, *[4, 128] * 20][:layers], "num_hash_layers": 1}
     if "index_skip_topk_offset" in config:
         config["index_skip_topk_offset"] = 1
     if config["model_type"] == "nemotron_h":

@@ -72,7 +72,10 @@ def as_in_gguf(architecture):
 
 
 def random_model(shape, layers=2, scheme="int4", **changes):
-    architecture = parse_architecture(Settings({**cut(shape, layers), **changes}, shape))
+    config = cut(shape, layers)
+    if "ple_layer_ids" in config and "vocab_size" in changes:  # its n-grams shrink with its tokens
+        config.update(ngram_vocab_size_base=100_000, eos_token_id=7)
+    architecture = parse_architecture(Settings(config | changes, shape))
     if scheme in GGUF_MIXES:
         architecture = as_in_gguf(architecture)
     return RandomWeights(architecture, formats(architecture, scheme))

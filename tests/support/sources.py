@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from localmla.checkpoint.config import MTP_KEYS, parse_architecture
-from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.inventory import HASH_TABLE, Inventory
 from localmla.checkpoint.settings import Settings
 from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import quantization_config, tensors_of
@@ -72,6 +72,8 @@ _SIZES = {
     "index_n_heads": 6,
     "index_head_dim": 64,
     "index_topk": 12,
+    "o_groups": 2,
+    "o_lora_rank": 32,
 }
 
 
@@ -89,6 +91,8 @@ def micro(shape, **changes):
         config.update(swa_num_attention_heads=2, swa_num_key_value_heads=1)
         config["unpadded_vocab_size"] = changes.get("vocab_size", config["vocab_size"])
         config["loop_config"]["gate_rank"] = 4
+    if "compress_ratios" in config:
+        config.update(head_dim=64, sliding_window=9, index_topk=4, compress_ratios=[4, 128, 0])
     if "ple_layer_ids" in config:
         config.update(ple_layer_ids=[1], split_ngram_parts=2, ngram_size=2, ple_conv_kernel_size=4)
     if "moe_latent_size" in config:
@@ -113,6 +117,9 @@ def entries_of(config):
 def weights_of(entry):
     """From numpy's old generator, whose numbers never change."""
     noise = np.random.RandomState(zlib.crc32(entry.name.encode())).randn(*entry.shape)
+    if entry.name.endswith(HASH_TABLE):  # for a model with one expert more than a token picks
+        count = entry.shape[1] + 1
+        return torch.from_numpy((noise[:, :1] * 100 // 1 + np.arange(count - 1)) % count).half()
     weights = 1 + noise / 5 if entry.role == "vector" else noise * entry.shape[-1] ** -0.5
     return torch.from_numpy(weights).half()
 

@@ -1,6 +1,7 @@
 """Tiny random models, built by transformers, which is the reference for their maths."""
 
 import json
+import re
 import sys
 
 import torch
@@ -88,6 +89,10 @@ def shrunk(config, **changes):
         small["layer_types"] = config["layer_types"][-_SMALL["num_hidden_layers"] :]
     if "rotary_dim" in config:
         small["rotary_dim"] = _SMALL["head_dim"] * config["rotary_dim"] // config["head_dim"]
+    if config["model_type"] == "deepseek_v4":
+        small.update(num_key_value_heads=1, head_dim=32, o_groups=2, o_lora_rank=32, index_topk=6)
+        small.update(compress_ratios=[4, 128, 0], compress_rate_hca=8, num_hash_layers=1)
+        small.update(sliding_window=9, expert_dtype=None, qk_rope_head_dim=8)
     if config["model_type"] == "minicpm3":
         small["v_head_dim"] = 16
     if config["model_type"] in ("glm4_moe_lite", "glm_moe_dsa"):
@@ -140,6 +145,8 @@ def break_ties_in_order(model):
 def randomize(model, family, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):  # with some experts twice, as after pruning
+            tensor.random_(model.config.n_routed_experts, generator=generator)
         if not tensor.is_floating_point():
             continue
         noise = torch.randn(tensor.shape, generator=generator)
@@ -156,6 +163,10 @@ def _random_tensor(name, noise, family):
         return noise * 4
     if name.endswith((".query", "norm.scale")):  # Inkling's, which would vanish as a matrix's
         return noise * 0.2 + 1 if name.endswith("scale") else noise
+    if family.startswith(("deepseek_v4", "glm5")) and re.search(r"mlp\..*_proj", name):
+        noise = noise / 30 if "down" in name else noise * 6  # so that some values are clamped
+    if name.endswith(("position_bias", "_ape")):
+        return noise
     if noise.ndim > 1:
         return noise * noise.shape[-1] ** -0.5
     centred = family.startswith(("qwen3_5", "qwen3_next", "qwen4")) and ".linear_attn." not in name

@@ -9,6 +9,7 @@ from localmla.checkpoint.gguf.families import GGUF_FAMILIES, GgufFamily
 from localmla.checkpoint.gguf.file import GgufFile
 from localmla.checkpoint.gguf.header import Header, TensorInfo
 from localmla.checkpoint.gguf.rope import FACTOR_TENSORS, Factors
+from localmla.checkpoint.inventory import HASH_TABLE
 from localmla.checkpoint.mixers.spec import MAX_HEAD_WIDTH
 from localmla.checkpoint.multimodal import TEXT_TYPES
 from localmla.checkpoint.settings import Settings
@@ -54,7 +55,7 @@ def family_of(header: Header) -> GgufFamily:
             f"{', '.join(GGUF_FAMILIES)}."
         )
     for tensor_name, tensor in header.tensors.items():
-        if tensor.element is None:
+        if tensor.element is None or (tensor.element == "int32" and HASH_TABLE not in tensor_name):
             raise ModelError(
                 f"{title} holds {tensor_name!r:.80} in the type {tensor.type_name}, which localmla "
                 "does not support. Use a file of another type, such as Q4_K_M, or upgrade localmla."

@@ -41,6 +41,9 @@ GGUF_FAMILIES = {
         ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), keys.deepseek2
     ),
     "deepseek32": GgufFamily(("deepseek_v32",), sparse_keys.deepseek32),
+    "deepseek4": GgufFamily(
+        ("deepseek_v4",), sparse_keys.deepseek4, supported_keys=("swiglu_clamp_exp",)
+    ),
     "gemma4": GgufFamily(("gemma4",), keys.gemma4, rope=rope_by_layer_type, supported_keys=_CAPPED),
     "glm-dsa": GgufFamily(("glm_moe_dsa",), sparse_keys.glm_dsa),
     "glm4moe": GgufFamily(("glm4_moe",), keys.glm4_moe, mlp_norm=_POST),

@@ -6,7 +6,7 @@ What a file leaves unsaid is taken as llama.cpp takes it, unless the maker's mod
 from localmla.checkpoint.gguf.facts import Config, Facts
 from localmla.checkpoint.mixers.gqa import FULL, WINDOW
 
-SOFTMAX, SIGMOID = 1, 2
+SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4
 _KV_HEADS, _WINDOWS = "attention.head_count_kv", "attention.sliding_window_pattern"
 _HEAD_SIZES = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 _SHARED_WIDTH = "expert_shared_feed_forward_length"

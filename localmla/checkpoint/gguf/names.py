@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.inventory import HASH_TABLE, Entry, Inventory
+from localmla.checkpoint.mixers.compressed import CompressedAttention
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.checkpoint.mixers.spec import MixerSpec, Shape
-from localmla.checkpoint.streams import GatedStreams
 
 # A decay is -exp of the entry. Taps by lag are transposed, and in the other order.
 Form = Literal["plain", "decay", "transposed", "taps by lag"]
@@ -40,6 +40,23 @@ _ATTENTION = {  # by module
     "kv_b_proj": "attn_kv_b",
     "k_b_proj": "attn_k_b",
     "v_b_proj": "attn_v_b",
+}
+_COMPRESSED = {
+    "wq_a": "attn_q_a",
+    "q_norm": "attn_q_a_norm",
+    "wq_b": "attn_q_b",
+    "wkv": "attn_kv",
+    "kv_norm": "attn_kv_a_norm",
+    "attn_sink": "attn_sinks",
+    "wo_a": "attn_output_a",
+    "wo_b": "attn_output_b",
+    "indexer.weights_proj": "indexer.proj",
+    "indexer.wq_b": "indexer.attn_q_b",
+    **{
+        f"{module}.{part}": f"{owner}_compressor_{part.removeprefix('w')}"
+        for module, owner in {"compressor": "attn", "indexer.compressor": "indexer"}.items()
+        for part in ("wkv", "wgate", "ape", "norm")
+    },
 }
 _INDEXER = {
     "q_proj": "q_proj",
@@ -89,6 +106,7 @@ _FORMS: dict[str, Form] = {
 }
 _ROUTER_VECTORS = {
     "bias": "exp_probs_b.bias",
+    "picks": f"ffn_gate_{HASH_TABLE}.weight",
     "logit_bias": "ffn_gate_inp.bias",
     "scale": "ffn_gate_inp.scale",
     "per_expert_scale": "ffn_down_exps.scale",  # it may include NVFP4's factors
@@ -142,8 +160,7 @@ def outer_names(inventory: Inventory) -> list[Named]:
 
 
 def _is_gated(inventory: Inventory) -> bool:
-    """Whether the norms of the residual belong to the mixes of its streams."""
-    return isinstance(inventory.architecture.streams, GatedStreams)
+    return inventory.architecture.gated_streams is not None
 
 
 def blocks_of(inventory: Inventory, layer: int) -> tuple[str, str]:
@@ -174,6 +191,8 @@ def _mixer_name(spec: MixerSpec, short: str) -> str:
         return _RECURRENT[short]
     if isinstance(spec, RelativeAttention):
         return f"{_RELATIVE[short]}.weight"
+    if isinstance(spec, CompressedAttention):
+        return f"{_COMPRESSED[short.removesuffix('.weight')]}.weight"
     module, _, tensor = short.removeprefix("indexer.").partition(".")
     name = f"indexer.{_INDEXER[module]}" if short.startswith("indexer.") else _ATTENTION[module]
     return f"{name}.{tensor or 'weight'}"

@@ -36,6 +36,7 @@ from localmla.formats.format import WHOLE_ROW, Format
 
 # The scales that other engines round activations and the cache with.
 _UNUSED = (".input_scale", ".k_scale", ".v_scale", *FACTOR_TENSORS)
+_UNUSED += (".exp_probs_b_vl.bias",)  # and a router's bias for images
 _ADVICE = "The file is damaged, or of a variant that localmla does not run."
 _ADVICE_ON_BASE = "Name the model that it was made from with --base, or leave that out."
 
@@ -55,7 +56,7 @@ class Place(NamedTuple):
         is_quantized = self.element == "fp8" or self.element in BLOCKS
         if entry.role in ("vector", "router"):
             is_computed = is_quantized or self.factor or self.offset or self.form == "decay"
-            return Format("float32" if is_computed else self.element)
+            return Format("float32" if is_computed or self.element == "int32" else self.element)
         if self.floats_because(entry):
             return Format("bfloat16")
         if self.element == "fp8":

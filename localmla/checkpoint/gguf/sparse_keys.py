@@ -3,13 +3,27 @@
 import math
 
 from localmla.checkpoint.gguf.facts import Config, Facts
-from localmla.checkpoint.gguf.keys import deepseek_experts, hybrid_moe, latent
+from localmla.checkpoint.gguf.keys import ROOT_SOFTPLUS, deepseek_experts, hybrid_moe, latent
 from localmla.checkpoint.gguf.names import NGRAM_TABLE
 from localmla.checkpoint.ngrams import MAX_HEAD_ROWS, parse_ngrams
 from localmla.checkpoint.settings import Settings
 from localmla.sizes import round_up
 
 _INDEXER = "head_count", "key_length", "top_k"
+_DEEPSEEK_V4_SIZES = {
+    "hc_mult": "hyper_connection.count",
+    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+    "intermediate_size": "expert_feed_forward_length",  # to transformers, the same as the next
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "n_routed_experts": "expert_count",
+    "n_shared_experts": "expert_shared_count",
+    "num_experts_per_tok": "expert_used_count",
+    "o_groups": "attention.output_group_count",
+    "o_lora_rank": "attention.output_lora_rank",
+    "q_lora_rank": "attention.q_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "sliding_window": "attention.sliding_window",
+}
 _GLM_5_2_CONTEXT = 2**20  # by which llama.cpp knows it, in a file that lists no indexers
 _NGRAM_SEED, _NGRAM_SHARDS = 1234, 128  # as published. No file has them
 
@@ -31,6 +45,27 @@ def glm_dsa(facts: Facts) -> Config:
     elif facts.whole("context_length") >= _GLM_5_2_CONTEXT:
         config |= {"index_topk_freq": 4, "index_skip_topk_offset": 3}
     return config
+
+
+def deepseek4(facts: Facts) -> Config:
+    if facts.count("expert_gating_func") != ROOT_SOFTPLUS:
+        facts.refuse("expert_gating_func", f"{ROOT_SOFTPLUS} in this architecture")
+    limit = facts.number("swiglu_clamp_exp")
+    if facts.number("swiglu_clamp_shexp", limit) != limit:
+        facts.refuse("swiglu_clamp_shexp", f"{limit:g}, as for the routed experts")
+    return {
+        **{ours: facts.whole(key) for ours, key in _DEEPSEEK_V4_SIZES.items()},
+        **_indexer(facts, "index_n_heads", "index_head_dim", "index_topk"),
+        "num_key_value_heads": 1,
+        "head_dim": facts.head_width,
+        "compress_ratios": facts.by_layer("attention.compress_ratios"),
+        "compress_rope_theta": facts.number("attention.compress_rope_freq_base"),
+        "hc_eps": facts.number("hyper_connection.epsilon"),
+        "num_hash_layers": facts.count("hash_layer_count"),
+        "norm_topk_prob": facts.flag("expert_weights_norm"),
+        "routed_scaling_factor": facts.factor("expert_weights_scale"),
+        "swiglu_limit": limit,
+    }
 
 
 def qwen4(facts: Facts) -> Config:

@@ -24,6 +24,7 @@ ELEMENTS_BY_NUMBER = {
     21: "iq3_s",
     22: "iq2_s",
     23: "iq4_xs",
+    26: "int32",  # only for a table of each token's experts
     29: "iq1_m",
     30: "bfloat16",
     34: "tq1_0",
@@ -38,6 +39,7 @@ NUMBERS = {element: number for number, element in ELEMENTS_BY_NUMBER.items()}
 # The weights and the bytes of a block.
 BLOCK_SIZES = {
     "float32": (1, 4),
+    "int32": (1, 4),
     "float16": (1, 2),
     "bfloat16": (1, 2),
     "fp8": (1, 1),
@@ -45,6 +47,7 @@ BLOCK_SIZES = {
 }
 
 _SPELLINGS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "fp8": "F8_E4M3"}
+_SPELLINGS["int32"] = "I32"
 # Types that hold no weights, or that llama.cpp itself has given up.
 _OTHERS = {
     4: "Q4_2",
@@ -53,7 +56,6 @@ _OTHERS = {
     15: "Q8_K",
     24: "I8",
     25: "I16",
-    26: "I32",
     27: "I64",
     28: "F64",
     31: "Q4_0_4_4",

@@ -4,13 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from localmla.checkpoint.cache_specs import PagedSpec
-from localmla.checkpoint.mixers.indexer import (
-    MAX_BUDGET,
-    MAX_INDEX_HEADS,
-    MAX_INDEX_WIDTH,
-    Compression,
-    Indexer,
-)
+from localmla.checkpoint.mixers.indexer import Compression, Indexer, parse_indexer
 from localmla.checkpoint.mixers.mla import LatentAttention, LatentParser
 from localmla.checkpoint.mixers.spec import MixerSpec, Shape
 from localmla.checkpoint.rope import Rope
@@ -75,12 +69,8 @@ class IndexedLatentParser:
             config.refuse("indexer_rope_interleave", f"{self.interleaved} in this family".lower())
         config.whole("q_lora_rank")
         [mla] = self.latent(config.without({"layer_types"}), 1)
-        width = config.whole("index_head_dim", least=mla.rope.width, most=MAX_INDEX_WIDTH)
-        indexer = Indexer(
-            heads=config.whole("index_n_heads", most=MAX_INDEX_HEADS),
-            keys=Compression(width, 1, dataclasses.replace(mla.rope, interleaved=self.interleaved)),
-            budget=config.whole("index_topk", most=MAX_BUDGET),
-        )
+        rope = dataclasses.replace(mla.rope, interleaved=self.interleaved)
+        indexer = parse_indexer(config, Compression(0, 1, rope))
         flags = _choosing_layers(config, layers) if self.shares else [True] * layers
         return [IndexedLatentAttention(**vars(mla), indexer=indexer, chooses=f) for f in flags]
 

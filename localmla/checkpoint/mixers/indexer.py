@@ -1,9 +1,10 @@
 """What sparse attention is made of: keys that stand for groups of tokens, and a choice of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from localmla.checkpoint.cache_specs import PagedSpec
 from localmla.checkpoint.rope import Rope
+from localmla.checkpoint.settings import Settings
 
 MAX_BUDGET = 2048  # of keys that a token chooses: a GPU ranks eight times as many in registers
 MAX_INDEX_HEADS, MAX_INDEX_WIDTH = 64, 256
@@ -74,3 +75,14 @@ class Indexer:
     def workspace_bytes_per_token(self) -> int:
         """Besides the scores, which are computed for a few tokens at a time."""
         return 6 * self.query_width + 4 * (self.keys.input_width + self.heads) + 8 * self.budget
+
+
+def parse_indexer(config: Settings, keys: Compression, budget_unit: int = 1) -> Indexer:
+    """From DeepSeek's keys. The config gives the width of `keys`, and counts in `budget_unit`s."""
+    width = config.whole("index_head_dim", least=keys.rope.width, most=MAX_INDEX_WIDTH)
+    if 2 * width % keys.pool:  # so that each token has whole bytes of its group's key, on disk
+        config.refuse("index_head_dim", f"a multiple of {keys.pool // 2}")
+    if (budget := config.whole("index_topk", most=MAX_BUDGET * budget_unit)) % budget_unit:
+        config.refuse("index_topk", f"whole groups of {budget_unit} tokens")
+    heads = config.whole("index_n_heads", most=MAX_INDEX_HEADS)
+    return Indexer(heads, replace(keys, width=width), budget // budget_unit)

@@ -13,6 +13,7 @@ from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    CompressedHeads,
     Compressor,
     DeltaHeads,
     FeedForward,
@@ -28,6 +29,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
     ShortConvolution,
+    SinkhornMix,
 )
 from localmla.formats.format import WHOLE_ROW, Format
 from localmla.formats.matrix import Matrix, Projection
@@ -70,6 +72,9 @@ class Kernels(Protocol):
 
     def project_each(self, projections: Sequence[Projecting]) -> list[Tensor]:
         """Several of `project` for the same tokens, none of which waits for another."""
+
+    def project_groups(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`x` is the inputs of several groups, side by side. Each has its share of the rows."""
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         """`residual += scale * x @ matrix.T`."""
@@ -130,6 +135,19 @@ class Kernels(Protocol):
         """Norm and rotate the queries, and choose among the keys of the complete groups.
 
         `weights` is `[tokens, heads]`. Without it, each head weighs 1.
+        """
+
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        heads: CompressedHeads,
+        caches: Sequence[PagedCache],
+        batch: Batch,
+        selection: Selection | None,
+    ) -> Tensor:
+        """Norm and rotate the queries, attend, and rotate the results back.
+
+        `caches` are the window's and that of any entries. `compress` has filled them.
         """
 
     def gated_delta(
@@ -197,8 +215,14 @@ class Kernels(Protocol):
     def mean_of_gated(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
         """`x * sigmoid(gates)`, averaged over the streams."""
 
+    def weigh_streams(self, x: Tensor, mix: SinkhornMix) -> tuple[Tensor, Tensor]:
+        """A sum of the streams, and any weights for `join_streams`."""
+
     def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
-        """Add the sum of the outputs to each stream, times its column of `weights`."""
+        """Add the sum of the outputs to each stream, times its column of `weights`.
+
+        Any further columns are a table, `[from, to]`, which first mixes the streams.
+        """
 
     def gate_ngrams(self, x: Tensor, projected: Tensor, norms: NgramNorms) -> Tensor:
         """Add the value to each stream, gated by how well its key fits. Return that, normed.
@@ -209,8 +233,13 @@ class Kernels(Protocol):
     def add_silu(self, x: Tensor, added: Tensor) -> None:
         """`x += silu(added)`."""
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
-        """Pick each token's experts, and count the picks in `router.usage`."""
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, tokens: Tensor | None = None
+    ) -> Routing:
+        """Pick each token's experts, and count the picks in `router.usage`.
+
+        `tokens` are for `router.picks`.
+        """
 
     def add_feed_forward(
         self, residual: Tensor, block: FeedForward, routing: Routing | None

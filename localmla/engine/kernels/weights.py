@@ -9,12 +9,14 @@ from torch.nn import functional
 
 from localmla.checkpoint.architecture import Activation, Mixture
 from localmla.checkpoint.layouts import MlpLayouts
+from localmla.checkpoint.mixers.compressed import CompressedAttention
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.indexer import Compression, Indexer
 from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
+from localmla.checkpoint.streams import SinkhornStreams
 from localmla.formats.matrix import Joined, Matrix, Projection
 
 
@@ -83,6 +85,24 @@ class IndexHeads:
     spec: Indexer
     rope_table: Tensor  # float32 [positions, cos and sin, rope width / 2]
     query_norm: Norm | None = None  # as wide as one head
+
+
+@dataclass(frozen=True, eq=False)
+class CompressedHeads:
+    spec: CompressedAttention
+    rope_table: Tensor  # float32 [positions, cos and sin, rope width / 2]
+    query_norm: Norm  # as wide as one head
+    sinks: Tensor  # float32 [heads]
+
+
+@dataclass(frozen=True, eq=False)
+class SinkhornMix:
+    """In float32. The rows are for reading the streams, and any more for joining and mixing."""
+
+    spec: SinkhornStreams
+    norm: Norm  # all ones, and as wide as all streams
+    matrix: Tensor
+    bias: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,6 +228,9 @@ class Router:
     usage: Tensor  # int64 [experts]: how often each was picked
     logit_bias: Tensor | None = None  # float32: added to the product
     expert_scales: Tensor | None = None  # float32: multiplies a pick's weight, last of all
+    # int32 [vocabulary, top_k]: each token's experts. One that is listed twice weighs double, and
+    # another then takes the free place, with no weight.
+    picks: Tensor | None = None
 
 
 class Routing(NamedTuple):

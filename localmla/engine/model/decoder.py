@@ -17,7 +17,7 @@ from localmla.engine.model.mixers.mixer import Cache
 from localmla.engine.model.ngram_table import NgramTable
 from localmla.engine.model.residual import BlockSums, Residual, Streams
 from localmla.engine.model.rope import RopeTables
-from localmla.engine.model.stream_layer import GatedMix
+from localmla.engine.model.stream_layer import StreamMix
 from localmla.formats.matrix import Matrix
 
 
@@ -59,7 +59,7 @@ class Decoder:
     head: Matrix
     rope_tables: RopeTables
     summing: OuterSumming | None = None
-    last_mix: GatedMix | None = None  # of the streams, for the head
+    last_mix: StreamMix | None = None  # of the streams, for the head
     ngram_table: NgramTable | None = None
 
     @cached_property
@@ -93,7 +93,7 @@ class Decoder:
         if self.summing:
             return BlockSums(kernels.normalize(x, self.summing.embedding_norm))
         if streams := self.architecture.streams:
-            return Streams(kernels.repeat(x, streams.count), x)
+            return Streams(kernels.repeat(x, streams.count), x, tokens)
         return Residual(x)
 
     def end(self, kernels: Kernels, residual: Residual) -> Tensor:

@@ -51,7 +51,8 @@ class Layer:
         if not self.router:
             return None
         assert self.router_norm
-        return kernels.route(residual.read(), self.router_norm, self.router, batch)
+        tokens = residual.tokens if self.spec.mlp.hashed else None
+        return kernels.route(residual.read(), self.router_norm, self.router, batch, tokens)
 
     def expert_input(self, kernels: Kernels, residual: Residual) -> Tensor:
         """What `feed_forward` reads, and so do experts that are held elsewhere."""

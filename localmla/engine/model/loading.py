@@ -13,8 +13,10 @@ from localmla.checkpoint.config import MAX_EXPERTS
 from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.checkpoint.layouts import mlp_layouts
 from localmla.checkpoint.ngram_shards import StoresTable
+from localmla.checkpoint.packings.table import damaged
 from localmla.checkpoint.reader import WeightSource
 from localmla.checkpoint.rope import Rope
+from localmla.checkpoint.streams import SinkhornStreams
 from localmla.engine.kernels.weights import (
     ExpertBiases,
     FeedForward,
@@ -32,7 +34,13 @@ from localmla.engine.model.mixers.table import MIXERS
 from localmla.engine.model.mtp import MtpLayer
 from localmla.engine.model.ngram_table import NgramTable
 from localmla.engine.model.rope import RopeTables
-from localmla.engine.model.stream_layer import GatedMix, NgramWeights, StreamLayer
+from localmla.engine.model.stream_layer import (
+    BalancedMix,
+    GatedMix,
+    NgramWeights,
+    StreamLayer,
+    StreamMix,
+)
 from localmla.engine.model.summed_layer import SummedLayer, sublayers
 from localmla.formats.matrix import Joined, Matrix, Projection
 from localmla.platform.allocation import Arena
@@ -165,9 +173,13 @@ class Loader:
             return LatentLayer(**fields, shared=shared, to_latent=into, from_latent=back)
         return layer
 
-    def _stream_mix(self, norm: Entry, entries: dict[str, Entry]) -> GatedMix | None:
+    def _stream_mix(self, norm: Entry, entries: dict[str, Entry]) -> StreamMix | None:
         if not (spec := self.architecture.streams):
             return None
+        if isinstance(spec, SinkhornStreams):
+            ones = self._floats(torch.ones(self.architecture.residual_width))
+            tensors = {key: self._vector(entry) for key, entry in entries.items()}
+            return BalancedMix.of(spec, Norm(ones, self.architecture.norm_eps), tensors)
         down = Joined.of(
             [self._matrix(entries[key]) for key in ("down", "inject") if key in entries]
         )
@@ -231,7 +243,14 @@ class Loader:
         )
         usage = torch.zeros(mixture.experts, dtype=torch.int64, device=self.main.device)
         matrix = self._matrix(self.inventory.router(number)[0])
-        return Router(mixture, matrix, bias, usage, logit_bias, scales)
+        picks = self._hash_table(entries["picks"], mixture) if "picks" in entries else None
+        return Router(mixture, matrix, bias, usage, logit_bias, scales, picks)
+
+    def _hash_table(self, entry: Entry, mixture: Mixture) -> Tensor:
+        picks = self._vector(entry)
+        if not ((picks >= 0) & (picks < mixture.experts)).all():
+            raise damaged(entry.name, "names an expert that the model lacks")
+        return picks.int()
 
     def _router_norm(self, number: int) -> Norm | None:
         if not (scale := self.inventory.router_vectors(number).get("scale")):
@@ -261,7 +280,7 @@ class Loader:
 
     def _input_norm(self, entry: Entry, eps: float) -> Norm:
         """Of a sublayer or the head. With gated streams, the entry is their mix's norm instead."""
-        if self.architecture.streams:
+        if self.architecture.gated_streams:
             return Norm.identity(self.architecture.hidden, self.main.device)
         return self._norm(entry, eps)
 

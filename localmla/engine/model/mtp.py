@@ -12,7 +12,7 @@ from localmla.engine.kernels.weights import Norm
 from localmla.engine.model.decoder import Decoder
 from localmla.engine.model.layer import Layer
 from localmla.engine.model.residual import Residual, Streams
-from localmla.engine.model.stream_layer import GatedMix
+from localmla.engine.model.stream_layer import StreamMix
 from localmla.formats.matrix import Matrix
 
 
@@ -23,7 +23,7 @@ class MtpLayer:
     projection: Matrix  # of the normed embedding and state, side by side
     layer: Layer
     final_norm: Norm
-    last_mix: GatedMix | None = None
+    last_mix: StreamMix | None = None
 
     def start(self, kernels: Kernels, embedded: Tensor, state: Tensor) -> Residual:
         """From the next token's embedding and a `carried` state.

@@ -13,8 +13,9 @@ P = ParamSpec("P")
 class Residual:
     """A plain sum, kept in place in `x`, float32 `[tokens, hidden]`."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.x = x
+    def __init__(self, x: Tensor, tokens: Tensor | None = None) -> None:
+        """The `tokens` are for routers that look their picks up."""
+        self.x, self.tokens = x, tokens
 
     def read(self) -> Tensor:
         """The input of the next sublayer."""
@@ -49,8 +50,8 @@ class Streams(Residual):
 
     weights: Tensor  # with which that sublayer's result joins the streams
 
-    def __init__(self, streams: Tensor, x: Tensor) -> None:
-        super().__init__(x)
+    def __init__(self, streams: Tensor, x: Tensor, tokens: Tensor | None = None) -> None:
+        super().__init__(x, tokens)
         self.streams = streams
 
     def join(self, kernels: Kernels, outputs: Sequence[Tensor]) -> None:

@@ -1,16 +1,17 @@
 """A layer whose residual has several streams, as `checkpoint/streams.py` describes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from localmla.checkpoint.streams import GatedStreams
+from localmla.checkpoint.streams import GatedStreams, SinkhornStreams
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
 from localmla.engine.kernels.interface import Kernels
-from localmla.engine.kernels.weights import NgramNorms, Norm, ShortConvolution
+from localmla.engine.kernels.weights import NgramNorms, Norm, ShortConvolution, SinkhornMix
 from localmla.engine.model.layer import ApartLayer
 from localmla.engine.model.mixers.mixer import Cache
 from localmla.engine.model.residual import Residual, Streams
@@ -34,6 +35,32 @@ class GatedMix(NamedTuple):
         return kernels.mean_of_gated(normed, kernels.project(low, self.up, None), count), weights
 
 
+class BalancedMix(NamedTuple):
+    """The same for mHC."""
+
+    weights: SinkhornMix
+
+    @classmethod
+    def of(cls, spec: SinkhornStreams, norm: Norm, tensors: Mapping[str, Tensor]) -> "BalancedMix":
+        """With no `tensors`, it gives the streams' mean."""
+        if not tensors:
+            matrix = norm.weight.new_zeros(spec.count, len(norm.weight))
+            return cls(
+                SinkhornMix(spec, norm, matrix, (matrix[:, 0] + 1 / spec.count - spec.eps).logit())
+            )
+        sets = zip(
+            tensors["fn"].tensor_split([spec.count, 2 * spec.count]), tensors["scale"], strict=False
+        )
+        matrix = torch.cat([rows * scale for rows, scale in sets])
+        return cls(SinkhornMix(spec, norm, matrix, tensors["base"]))
+
+    def read(self, kernels: Kernels, streams: Tensor) -> tuple[Tensor, Tensor]:
+        return kernels.weigh_streams(streams, self.weights)
+
+
+StreamMix = GatedMix | BalancedMix
+
+
 class NgramWeights(NamedTuple):
     keys_and_value: Projection
     norms: NgramNorms
@@ -49,8 +76,8 @@ class NgramWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class StreamLayer(ApartLayer):
-    before_mixer: GatedMix
-    before_mlp: GatedMix
+    before_mixer: StreamMix
+    before_mlp: StreamMix
     ngrams: NgramWeights | None
 
     def enter(

@@ -17,6 +17,7 @@ from localmla.engine.kernels.cpu.views import address, native, rows
 from localmla.engine.kernels.interface import Projecting
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    CompressedHeads,
     Compressor,
     DeltaHeads,
     FeedForward,
@@ -32,6 +33,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
     ShortConvolution,
+    SinkhornMix,
 )
 from localmla.engine.request import SAMPLING_PARAMS
 from localmla.errors import InputError, ResourceError
@@ -102,6 +104,14 @@ class CpuKernels:
 
     def project_each(self, projections: Sequence[Projecting]) -> list[Tensor]:
         return [self.project(*arguments) for arguments in projections]
+
+    def project_groups(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out, (height, width, _) = self._new(len(x), matrix.rows), matrix.layout
+        step = height // len(inputs := x.split(width, 1))
+        for first, own in zip(range(0, height, step), inputs, strict=True):
+            share, columns = self._view(matrix).slice(first, step), out[:, first : first + step]
+            self._call("project", rows(own, width), share, self._view(None), rows(columns, step))
+        return out
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         height, width, _ = matrix.layout
@@ -180,6 +190,24 @@ class CpuKernels:
         outputs = views.pooled(cache, batch), views.selection(selection, count)
         self._call("select_keys", *inputs, *outputs)
         return selection
+
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        heads: CompressedHeads,
+        caches: Sequence[PagedCache],
+        batch: Batch,
+        selection: Selection | None,
+    ) -> Tensor:
+        spec, out = heads.spec, self._new(*queries.shape)
+        assert [c.parts for c in caches] == [(spec.keys.width,)] * (1 + bool(spec.entries))
+        inputs = rows(queries, spec.heads * spec.keys.width), self._view(heads)
+        cached = (
+            [views.pooled(cache, batch) for cache in caches],
+            views.selection(selection, len(out)),
+        )
+        self._call("compressed_attention", *inputs, *cached, rows(out))
+        return out
 
     def gated_delta(
         self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
@@ -279,10 +307,22 @@ class CpuKernels:
         self._call("mean_of_gated", *inputs, views.streams(x, streams), rows(out))
         return out
 
+    def weigh_streams(self, x: Tensor, mix: SinkhornMix) -> tuple[Tensor, Tensor]:
+        count = mix.spec.count
+        out, weights = (
+            self._new(len(x), x.shape[1] // count),
+            self._new(len(x), len(mix.bias) - count),
+        )
+        inputs = rows(x, mix.matrix.shape[1]), self._view(mix), views.streams(x, count)
+        self._call("weigh_streams", *inputs, rows(out), views.table(weights, *weights.shape))
+        return out, weights
+
     def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
         streams = x.shape[1] // outputs[0].shape[1]
-        inputs = views.planes(outputs, len(x), x.shape[1] // streams), rows(weights, streams)
-        self._call("join_streams", rows(x), *inputs, views.streams(x, streams))
+        assert weights.shape[1] in (streams, streams + streams**2)
+        inputs = views.planes(outputs, len(x), x.shape[1] // streams)
+        joining = views.table(weights, len(x), weights.shape[1]), views.streams(x, streams)
+        self._call("join_streams", rows(x), inputs, *joining)
 
     def gate_ngrams(self, x: Tensor, projected: Tensor, norms: NgramNorms) -> Tensor:
         out, streams = self._new(*x.shape), x.shape[1] // (projected.shape[1] - x.shape[1])
@@ -293,11 +333,14 @@ class CpuKernels:
     def add_silu(self, x: Tensor, added: Tensor) -> None:
         self._call("add_silu", *views.planes((x, added), *x.shape), x.shape[1])
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, tokens: Tensor | None = None
+    ) -> Routing:
         shape = len(x), router.mixture.top_k
         routing = Routing(self._new(*shape, dtype=torch.int32), self._new(*shape))
         inputs = rows(x, router.matrix.layout.columns)
-        self._call("route", inputs, self._view(norm), self._view(router), views.routing(routing))
+        weights = self._view(norm), self._view(router)
+        self._call("route", inputs, *weights, address(tokens, torch.int32), views.routing(routing))
         return routing
 
     def add_feed_forward(

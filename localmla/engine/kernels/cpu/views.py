@@ -15,6 +15,7 @@ from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.cpu import _native  # type: ignore[attr-defined]
 from localmla.engine.kernels.cpu.codebooks import codebook_address
 from localmla.engine.kernels.weights import (
+    CompressedHeads,
     Compressor,
     DeltaHeads,
     ExpertBiases,
@@ -32,6 +33,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
     ShortConvolution,
+    SinkhornMix,
     SplitKvUp,
 )
 from localmla.formats.format import Format, Layout, unsupported
@@ -163,6 +165,23 @@ def _index_heads(heads: IndexHeads) -> Any:
 
 
 @view.register
+def _compressed_heads(heads: CompressedHeads) -> Any:
+    spec, keys = heads.spec, heads.spec.keys
+    assert len(heads.query_norm.weight) == keys.width
+    rope, norm = _rope(keys.rope, heads.rope_table), view(heads.query_norm)
+    queries = native.IndexHeads(spec.heads, rope, keys.first_rotated, norm)
+    return native.CompressedHeads(queries, spec.window, spec.scale, floats(heads.sinks, spec.heads))
+
+
+@view.register
+def _sinkhorn_mix(mix: SinkhornMix) -> Any:
+    spec, (height, width) = mix.spec, mix.matrix.shape
+    assert height in (spec.count, spec.count * (2 + spec.count)) and len(mix.norm.weight) == width
+    weights = view(mix.norm), _float_matrix(mix.matrix), floats(mix.bias, height)
+    return native.SinkhornMix(*weights, spec.iterations, spec.eps)
+
+
+@view.register
 def _ngram_norms(norms: NgramNorms) -> Any:
     return native.NgramNorms(view(norms.key), view(norms.query), view(norms.value))
 
@@ -285,6 +304,8 @@ def _router(router: Router) -> Any:
         mixture.kept_groups,
         mixture.normalize,
         mixture.scale,
+        mixture.root_softplus,
+        address(router.picks, torch.int32),
     )
 
 

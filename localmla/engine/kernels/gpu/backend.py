@@ -41,11 +41,13 @@ from localmla.engine.kernels.gpu.router import route
 from localmla.engine.kernels.gpu.selection import select_keys
 from localmla.engine.kernels.gpu.short_convolution import convolve
 from localmla.engine.kernels.gpu.side_by_side import gemv_side_by_side
+from localmla.engine.kernels.gpu.sinkhorn import weigh_streams
 from localmla.engine.kernels.gpu.soft_cap import cap
 from localmla.engine.kernels.gpu.sparse_attention import Source, row_blocks
 from localmla.engine.kernels.interface import Projecting
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.kernels.weights import (
+    CompressedHeads,
     Compressor,
     DeltaHeads,
     FeedForward,
@@ -62,6 +64,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
     ShortConvolution,
+    SinkhornMix,
     SplitKvUp,
 )
 from localmla.engine.options import MAX_SEQUENCES
@@ -109,6 +112,18 @@ class GpuKernels:
         if products:
             gemv_side_by_side(device, products)
         return outs
+
+    def project_groups(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out, inputs = x.new_empty(len(x), matrix.rows), x.split(matrix.layout.columns, 1)
+        if len(x) <= MOST_FOR_GEMV:
+            gemv(self.device, x, matrix, None, out, heads=len(inputs))
+            return out
+        step = matrix.rows // len(inputs)
+        for group, own in enumerate(inputs):
+            rows = slice(group * step, (group + 1) * step)
+            operand = rowwise.to_operand(self.device, own, None, matrix.format)
+            gemm(self.device, operand, matrix[rows], out[:, rows])
+        return out
 
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         self._multiply(x, matrix, None, residual, scale)
@@ -188,6 +203,18 @@ class GpuKernels:
     ) -> Selection:
         return select_keys(self.device, queries, weights, heads, cache, batch, *_divide(batch))
 
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        heads: CompressedHeads,
+        caches: Sequence[PagedCache],
+        batch: Batch,
+        selection: Selection | None,
+    ) -> Tensor:
+        return sparse_attention.attend_compressed(
+            self.device, queries, heads, caches, batch, selection
+        )
+
     def relative_attention(
         self,
         queries: Tensor,
@@ -248,6 +275,9 @@ class GpuKernels:
     def mean_of_gated(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
         return stream_kernels.mean_of_gated(self.device, x, gates, streams)
 
+    def weigh_streams(self, x: Tensor, mix: SinkhornMix) -> tuple[Tensor, Tensor]:
+        return weigh_streams(self.device, x, mix)
+
     def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
         stream_kernels.join_streams(self.device, x, outputs, weights)
 
@@ -257,8 +287,10 @@ class GpuKernels:
     def add_silu(self, x: Tensor, added: Tensor) -> None:
         stream_kernels.add_silu(self.device, x, added)
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
-        return route(self.device, x, norm, router, batch.positions)
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, tokens: Tensor | None = None
+    ) -> Routing:
+        return route(self.device, x, norm, router, batch.positions, tokens)
 
     def add_feed_forward(
         self, residual: Tensor, block: FeedForward, routing: Routing | None

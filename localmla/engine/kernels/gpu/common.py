@@ -9,11 +9,18 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from localmla.checkpoint.architecture import GATE_CAP, SWIGLU_ALPHA, SWIGLU_LIMIT, UP_CAP
+from localmla.checkpoint.architecture import (
+    GATE_CAP,
+    PLAIN_LIMIT,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    UP_CAP,
+)
 
 # Triton's interpreter runs no inline assembly, so each piece has a plain equivalent.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(math.log2(math.e))
+_PLAIN_LIMIT = tl.constexpr(PLAIN_LIMIT)
 _LIMIT, _ALPHA = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_ALPHA)
 _GATE_CAP, _UP_CAP = tl.constexpr(GATE_CAP), tl.constexpr(UP_CAP)
 # Rows of one upload, and columns of a projection:
@@ -127,6 +134,11 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
     elif ACTIVATION == "softcapped_swiglu":
         capped_up = tanh(up / _UP_CAP) * _UP_CAP
         hidden = tanh(gate / _GATE_CAP) * _GATE_CAP * tl.sigmoid(gate) * capped_up
+    elif ACTIVATION == "limited_swiglu":
+        up = tl.where(
+            up > _PLAIN_LIMIT, _PLAIN_LIMIT, tl.where(up < -_PLAIN_LIMIT, -_PLAIN_LIMIT, up)
+        )
+        hidden = activate(tl.where(gate > _PLAIN_LIMIT, _PLAIN_LIMIT, gate), "silu") * up
     elif ACTIVATION == "relu_squared":  # there is no gate
         hidden = tl.where(up < 0, 0.0, up * up)
     else:

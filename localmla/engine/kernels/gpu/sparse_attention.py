@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,10 +18,12 @@ from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.common import LOG2_E, begin, kernel, power_of_two
+from localmla.engine.kernels.gpu.compression import rotate_heads
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.extras import NO_EXTRAS, Extras
 from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
 from localmla.engine.kernels.gpu.paging import PAGE_TOKENS, Paging, load_part
+from localmla.engine.kernels.weights import CompressedHeads
 from localmla.formats.matrix import Matrix
 from localmla.sizes import MIB, ceil_div
 
@@ -240,6 +243,28 @@ def attend(
     operands = partials, log_sums, extras.sinks, extras.gates, out, sum(splits)
     grid = count * heads, ceil_div(first, columns)
     device.launch(_merge_listed, grid, *operands, heads, first, at_once, columns, num_warps=2)
+
+
+def attend_compressed(
+    device: Device,
+    queries: Tensor,
+    heads: CompressedHeads,
+    caches: Sequence[PagedCache],
+    batch: Batch,
+    selection: Selection | None,
+) -> Tensor:
+    spec, out = heads.spec, queries.new_empty(queries.shape)
+    sources = [Source(caches[0], window=spec.window), *(Source(c, selection) for c in caches[1:])]
+    for rows in row_blocks(len(out), out.shape[1] * len(sources)):
+        mixed, rotating = (
+            torch.empty_like(out[rows]),
+            (spec.keys, heads.rope_table, batch.positions[rows]),
+        )
+        rotated = mixed.new_empty(len(mixed), spec.heads, spec.keys.width, dtype=torch.bfloat16)
+        rotate_heads(device, queries[rows], heads.query_norm, *rotating, rotated)
+        attend(device, rotated, sources, batch, rows, mixed, spec.scale, Extras(heads.sinks))
+        rotate_heads(device, mixed, None, *rotating, out[rows], back=True)
+    return out
 
 
 def _most_rows(source: Source, batch: Batch) -> int:

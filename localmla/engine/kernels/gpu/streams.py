@@ -131,6 +131,7 @@ def _join_streams(
     weights: tl.tensor,
     STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
+    WEIGHTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     begin(EARLY)
@@ -141,14 +142,22 @@ def _join_streams(
     streams = tl.arange(0, triton.next_power_of_2(STREAMS))[:, None]
     inside = (streams < STREAMS) & (columns < WIDTH)
     places = x + (token * STREAMS + streams) * WIDTH + columns
-    added = total * tl.load(weights + token * STREAMS + streams, streams < STREAMS, 0.0)
-    tl.store(places, tl.load(places, inside, 0.0) + added, inside)
+    weights += token * WEIGHTS + streams
+    joined = total * tl.load(weights, streams < STREAMS, 0.0)
+    if WEIGHTS == STREAMS:
+        joined += tl.load(places, inside, 0.0)
+    else:
+        for i in tl.static_range(STREAMS):
+            stream = tl.load(x + (token * STREAMS + i) * WIDTH + columns, columns < WIDTH, 0.0)
+            joined += stream * tl.load(weights + (i + 1) * STREAMS, streams < STREAMS, 0.0)
+        tl.debug_barrier()  # a thread may write a stream that another one reads
+    tl.store(places, joined, inside)
 
 
 def join_streams(device: Device, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
     assert all(tensor.is_contiguous() for tensor in (x, weights, *outputs))
     width = outputs[0].shape[1]
-    operands = x, tuple(outputs), weights, x.shape[1] // width, width
+    operands = x, tuple(outputs), weights, x.shape[1] // width, width, weights.shape[1]
     device.launch(_join_streams, _grid(len(x), width), *operands)
 
 

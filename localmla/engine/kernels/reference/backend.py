@@ -57,6 +57,14 @@ class ReferenceKernels(SparseKernels, StreamKernels, SamplingKernels):
     def project_each(self, projections: Sequence[Projecting]) -> list[Tensor]:
         return [self.project(*arguments) for arguments in projections]
 
+    def project_groups(self, x: Tensor, matrix: Matrix) -> Tensor:
+        inputs = x.split(matrix.layout.columns, 1)
+        step = matrix.rows // len(inputs)
+        shares = (matrix[first : first + step] for first in range(0, matrix.rows, step))
+        return torch.cat(
+            [self.project(*each, None) for each in zip(inputs, shares, strict=True)], 1
+        )
+
     def add_projection(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> None:
         residual += scale * self._multiply(x.float(), matrix)
 
@@ -90,13 +98,21 @@ class ReferenceKernels(SparseKernels, StreamKernels, SamplingKernels):
         forgotten, taken = (both @ gates.down.mT @ gates.up.mT).tanh().chunk(2, -1)
         return (1 - forgotten) * x + taken * messages
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, tokens: Tensor | None = None
+    ) -> Routing:
         mixture = router.mixture
         logits = self.project(x, router.matrix, norm)
         if router.logit_bias is not None:
             logits += router.logit_bias
         scores = logits.sigmoid() if mixture.sigmoid else logits.softmax(-1)
+        if mixture.root_softplus:
+            scores = torch.nn.functional.softplus(logits).sqrt()
         merit = scores if router.bias is None else scores + router.bias
+        if router.picks is not None and tokens is not None:
+            numbers = torch.arange(mixture.experts, device=x.device)
+            listings = (router.picks[tokens][..., None] == numbers).sum(1)
+            scores, merit = scores * listings, listings * mixture.experts - numbers
         if mixture.groups > 1:
             grouped = merit.unflatten(1, (mixture.groups, -1))
             group_merit = grouped.topk(2 if mixture.biased else 1).values.sum(-1)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from localmla.checkpoint.architecture import (
     GATE_CAP,
+    PLAIN_LIMIT,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     UP_CAP,
@@ -44,6 +45,9 @@ def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
         case "softcapped_swiglu":
             capped_up = UP_CAP * (up / UP_CAP).tanh()
             return GATE_CAP * (gate / GATE_CAP).tanh() * gate.sigmoid() * capped_up
+        case "limited_swiglu":
+            gate, up = gate.clamp(max=PLAIN_LIMIT), up.clamp(-PLAIN_LIMIT, PLAIN_LIMIT)
+            return functional.silu(gate) * up
         case "relu_squared":
             return up.relu().square()
     return _ACTIVATIONS[activation](gate) * up

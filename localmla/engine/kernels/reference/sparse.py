@@ -9,9 +9,9 @@ from torch.nn import functional
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import Batch, Selection, Span
-from localmla.engine.kernels.reference.attention import AttentionKernels, rotate
+from localmla.engine.kernels.reference.attention import AttentionKernels, chosen_mask, rotate
 from localmla.engine.kernels.reference.pointwise import normalize
-from localmla.engine.kernels.weights import Compressor, IndexHeads
+from localmla.engine.kernels.weights import CompressedHeads, Compressor, IndexHeads
 
 
 class SparseKernels(AttentionKernels):
@@ -47,6 +47,34 @@ class SparseKernels(AttentionKernels):
             best = scores.sort(dim=1, descending=True, stable=True).indices[:, :budget]
             chosen.append(functional.pad(best.sort().values, (0, budget - best.shape[1])))
         return Selection(torch.cat(chosen).int(), heads.spec.keys.pool)
+
+    def compressed_attention(
+        self,
+        queries: Tensor,
+        heads: CompressedHeads,
+        caches: Sequence[PagedCache],
+        batch: Batch,
+        selection: Selection | None,
+    ) -> Tensor:
+        spec, angles, outputs = heads.spec, heads.rope_table[batch.positions], []
+        rope, first_rotated = spec.keys.rope, spec.keys.first_rotated
+        queries = normalize(queries.unflatten(1, (spec.heads, -1)), heads.query_norm)
+        queries = rotate(queries, rope, angles, first_rotated)
+        for span in batch.spans:
+            first = max(0, span.start + 1 - spec.window)
+            keys = compressed_keys(caches[0], batch, span, first)
+            places = torch.arange(first, span.end, device=keys.device)
+            distances = places[-span.size :, None] - places
+            seen = (distances >= 0) & (distances < spec.window)
+            for cache in caches[1:]:
+                keys = torch.cat((keys, entries := compressed_keys(cache, batch, span)))
+                chosen = chosen_mask(selection, span, len(entries)) if selection else True
+                seen = torch.cat((seen, complete_groups(span, cache) & chosen), 1)
+            scores = (queries[span.rows] @ keys.T * spec.scale).where(seen[:, None], -torch.inf)
+            scores = torch.cat((scores, heads.sinks.expand(span.size, -1)[..., None]), 2)
+            outputs.append(scores.softmax(2)[..., :-1] @ keys)
+        back = angles * angles.new_tensor([[1], [-1]])
+        return rotate(torch.cat(outputs), rope, back, first_rotated).flatten(1)
 
 
 def index_scores(

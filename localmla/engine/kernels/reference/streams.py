@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from localmla.engine.kernels.interface import UNIT_EPS
 from localmla.engine.kernels.reference.pointwise import standardized
-from localmla.engine.kernels.weights import NgramNorms, Norm
+from localmla.engine.kernels.weights import NgramNorms, Norm, SinkhornMix
 
 
 class StreamKernels:
@@ -24,9 +24,25 @@ class StreamKernels:
     def mean_of_gated(self, x: Tensor, gates: Tensor, streams: int) -> Tensor:
         return (x * gates.sigmoid()).view(len(x), streams, -1).mean(1)
 
+    def weigh_streams(self, x: Tensor, mix: SinkhornMix) -> tuple[Tensor, Tensor]:
+        spec, count = mix.spec, mix.spec.count
+        logits = standardized(x, mix.norm.eps) @ mix.matrix.T + mix.bias
+        reading, joining, table = logits.tensor_split([count, 2 * count], 1)
+        mixed = ((reading.sigmoid() + spec.eps)[:, None] @ x.view(len(x), count, -1))[:, 0]
+        if len(mix.bias) == count:
+            return mixed, joining
+        table = table.unflatten(1, (count, count)).softmax(2) + spec.eps
+        for axis in (1, *(2, 1) * (spec.iterations - 1)):
+            table = table / (table.sum(axis, keepdim=True) + spec.eps)
+        return mixed, torch.cat((2 * joining.sigmoid(), table.flatten(1)), 1)
+
     def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
         total = torch.stack(tuple(outputs)).sum(0)
-        x += (weights[:, :, None] * total[:, None]).flatten(1)
+        count = x.shape[1] // total.shape[1]
+        if weights.shape[1] > count:
+            table = weights[:, count:].unflatten(1, (count, count))
+            x.copy_((table.mT @ x.view(len(x), count, -1)).flatten(1))
+        x += (weights[:, :count, None] * total[:, None]).flatten(1)
 
     def gate_ngrams(self, x: Tensor, projected: Tensor, norms: NgramNorms) -> Tensor:
         keys, value = projected.tensor_split([x.shape[1]], 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from localmla.checkpoint.mixers.compressed import CompressedAttention
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
@@ -11,6 +12,7 @@ from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.checkpoint.mixers.spec import MixerSpec
+from localmla.engine.model.mixers.compressed import CompressedMixer
 from localmla.engine.model.mixers.delta import DeltaMixer
 from localmla.engine.model.mixers.gqa import GroupedMixer
 from localmla.engine.model.mixers.indexed_gqa import IndexedGroupedMixer
@@ -21,6 +23,7 @@ from localmla.engine.model.mixers.mla import LatentMixer
 from localmla.engine.model.mixers.relative import RelativeMixer
 
 MIXERS: dict[type[MixerSpec], Callable[[Any, MixerWeights], Mixer]] = {
+    CompressedAttention: CompressedMixer,
     GatedDelta: DeltaMixer,
     GroupedAttention: GroupedMixer,
     IndexedGroupedAttention: IndexedGroupedMixer,

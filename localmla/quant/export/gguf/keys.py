@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from localmla.checkpoint.architecture import GATE_CAP, UP_CAP, Architecture
-from localmla.checkpoint.gguf.keys import SIGMOID, SOFTMAX
+from localmla.checkpoint.architecture import GATE_CAP, PLAIN_LIMIT, UP_CAP, Architecture
+from localmla.checkpoint.gguf.keys import ROOT_SOFTPLUS, SIGMOID, SOFTMAX
 from localmla.checkpoint.gguf.rope import FIXED, LONG, SHORT, Factors, llama3_factors
+from localmla.checkpoint.mixers.compressed import PUBLISHED_RATIOS, CompressedAttention
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
@@ -19,6 +20,7 @@ from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.checkpoint.rope import NO_ROPE, Linear, Llama3, LongRope, Proportional, Rope, Yarn
+from localmla.checkpoint.streams import SinkhornStreams
 from localmla.quant.export.gguf.target import Target
 
 Keys = dict[str, Any]
@@ -128,8 +130,10 @@ def _latent(target: Target) -> Keys:
 
 
 def _gating(target: Target) -> Keys:
-    mixture = target.architecture.mixture
-    return {"expert_gating_func": SIGMOID if mixture.sigmoid else SOFTMAX} if mixture else {}
+    if not (mixture := target.architecture.mixture):
+        return {}
+    usual = SIGMOID if mixture.sigmoid else SOFTMAX
+    return {"expert_gating_func": ROOT_SOFTPLUS if mixture.root_softplus else usual}
 
 
 def _router(target: Target) -> Keys:
@@ -298,17 +302,57 @@ def _shared_indexers(target: Target) -> Keys:
     return {"attention.indexer.types": [mixer == mixer.standalone for mixer in mixers]}
 
 
+def _sinkhorn(target: Target) -> Keys:
+    streams = target.architecture.streams
+    assert isinstance(streams, SinkhornStreams)
+    keys = {"count": streams.count, "sinkhorn_iterations": streams.iterations}
+    return {f"hyper_connection.{k}": v for k, v in {**keys, "epsilon": streams.eps}.items()}
+
+
+def _limited_mlps(target: Target) -> Keys:
+    limits = [PLAIN_LIMIT] * (len(target.architecture.layers) + target.mtp_layers)
+    return {"swiglu_clamp_exp": limits, "swiglu_clamp_shexp": limits}
+
+
+def _compressed(target: Target) -> Keys:
+    model = target.architecture
+    specs = [each.mixer for each in model.layers if isinstance(each.mixer, CompressedAttention)]
+    ratios = [spec.entries.pool if spec.entries else 0 for spec in specs]
+    near, far = specs[ratios.index(min(ratios))], max(specs, key=lambda spec: bool(spec.indexer))
+    if not far.indexer or not PUBLISHED_RATIOS.keys() >= set(ratios):
+        raise target.lacks("a model with no indexer, or with groups of neither 4 nor 128 tokens")
+    stretch = _stretch(far.keys.rope)
+    stretch.pop("rope.scaling.attn_factor", None)  # no reader adds a gain in this architecture
+    return {
+        **_indexer(far.indexer, far.indexer.budget),
+        **stretch,
+        _KV_HEADS: 1,
+        **{f"attention.{part}_length": far.keys.width for part in ("key", "value")},
+        "attention.q_lora_rank": far.query_rank,
+        "attention.sliding_window": far.window,
+        "attention.output_group_count": far.groups,
+        "attention.output_lora_rank": far.group_rank,
+        "attention.compress_ratios": ratios,
+        "attention.compress_rope_freq_base": far.keys.rope.theta,
+        "rope.dimension_count": far.keys.rope.width,
+        "rope.freq_base": near.keys.rope.theta,
+        "embedding_length_out": model.residual_width,
+        "expert_shared_count": 1,
+        "hash_layer_count": sum(layer.mlp.hashed for layer in model.layers),
+    }
+
+
 def _qwen4(target: Target) -> Keys:
     model, spec = target.architecture, target.mixer(IndexedGroupedAttention)
     layers, pool = range(len(model.layers) + target.mtp_layers), spec.indexer.keys.pool
     if pool == 1:
         raise target.lacks("an indexer whose blocks are single tokens")
-    assert model.streams
+    assert model.gated_streams
     return {
         **_indexer(spec.indexer, spec.indexer.budget * pool),
         "attention.compress_ratios": [pool * (model.layer(n).mixer == spec) for n in layers],
-        "hyper_connection.count": model.streams.count,
-        "hyper_connection.low_rank": model.streams.rank,
+        "hyper_connection.count": model.gated_streams.count,
+        "hyper_connection.low_rank": model.gated_streams.rank,
     }
 
 
@@ -336,6 +380,7 @@ def _ngrams(target: Target) -> Keys:
 _PARTS: dict[str, tuple[Callable[[Target], Keys], ...]] = {
     "deepseek2": (_latent, _deepseek_mlps),
     "deepseek32": (_latent, _deepseek_mlps, _token_indexer),
+    "deepseek4": (_compressed, _router, _sinkhorn, _limited_mlps),
     "gemma4": (_two_head_shapes, _gemma),
     "glm-dsa": (_latent, _deepseek_mlps, _token_indexer, _shared_indexers),
     "glm4moe": (_grouped, _deepseek_mlps),

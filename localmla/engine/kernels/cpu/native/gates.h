@@ -13,7 +13,8 @@ enum class Activation {
   clamped_swiglu,
   softcapped_swiglu,
   relu_squared,
-  sigmoid
+  sigmoid,
+  limited_swiglu
 };
 
 constexpr float UNIT_EPS = 1e-6f;  // keeps a division by a length finite

@@ -120,6 +120,9 @@ static void define_sparse_attention(nb::module_& module, nb::class_<Machine>& ma
   nb::class_<Selection>(module, "Selection").def(nb::init<Address, int, int>());
   define(machine, "compress", compress);
   define(machine, "select_keys", select_keys);
+  nb::class_<CompressedHeads>(module, "CompressedHeads")
+      .def(nb::init<IndexHeads, int, float, Address>());
+  define(machine, "compressed_attention", compressed_attention);
 }
 
 static void define_streams(nb::module_& module, nb::class_<Machine>& machine) {
@@ -129,6 +132,8 @@ static void define_streams(nb::module_& module, nb::class_<Machine>& machine) {
   define(machine, "normalize_streams", normalize_streams);
   define(machine, "activate_low_rank", activate_low_rank);
   define(machine, "mean_of_gated", mean_of_gated);
+  nb::class_<SinkhornMix>(module, "SinkhornMix").def(nb::init<Norm, Matrix, Address, int, float>());
+  define(machine, "weigh_streams", weigh_streams);
   define(machine, "join_streams", join_streams);
   define(machine, "gate_ngrams", gate_ngrams);
   define(machine, "add_silu", add_silu);
@@ -158,6 +163,7 @@ NB_MODULE(_native, module) {
       .value("relu", Activation::relu)
       .value("clamped_swiglu", Activation::clamped_swiglu)
       .value("softcapped_swiglu", Activation::softcapped_swiglu)
+      .value("limited_swiglu", Activation::limited_swiglu)
       .value("relu_squared", Activation::relu_squared);
 
   nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, ptrdiff_t>());
@@ -188,7 +194,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<int, int, int, int, Rows, Address, Address, Address, Address, Norm>());
   nb::class_<PostNorms>(module, "PostNorms").def(nb::init<Norm, std::vector<Norm>, float>());
   nb::class_<Router>(module, "Router")
-      .def(nb::init<Matrix, Address, Address, Address, Address, bool, int, int, bool, float>());
+      .def(nb::init<Matrix, Address, Address, Address, Address, bool, int, int, bool, float, bool,
+                    Address>());
   nb::class_<Routing>(module, "Routing").def(nb::init<Address, Address, int>());
   nb::class_<MlpLayout>(module, "MlpLayout").def(nb::init<Matrix, Matrix, Matrix>());
   nb::class_<Mlps>(module, "Mlps")

@@ -16,8 +16,13 @@ int take_best(float* merits, int count) {
   return int(best - merits);
 }
 
-void to_scores(const Leaves& leaves, float* logits, int count, bool sigmoid) {
-  if (sigmoid) {
+void to_scores(const Leaves& leaves, float* logits, int count, const Router& router) {
+  if (router.root_softplus) {
+    for (float* x = logits; x < logits + count; ++x)
+      *x = std::sqrt(*x > 20 ? *x : std::log1p(std::exp(*x)));
+    return;
+  }
+  if (router.sigmoid) {
     leaves.exponentiate(logits, count, 0, -1);
     for (int i = 0; i < count; ++i) logits[i] = 1 / (1 + logits[i]);
     return;
@@ -47,7 +52,8 @@ void keep_best_groups(const Router& router, float* merits) {
 
 }  // namespace
 
-void route(Machine& machine, Rows x, Norm norm, const Router& router, Routing out) {
+void route(Machine& machine, Rows x, Norm norm, const Router& router, const int32_t* tokens,
+           Routing out) {
   const int experts = router.matrix.rows;
   Scratch scratch;
   const Rows scores{scratch.take<float>(x.count * experts), x.count, experts};
@@ -56,9 +62,14 @@ void route(Machine& machine, Rows x, Norm norm, const Router& router, Routing ou
     Scratch task_scratch;
     float* merits = task_scratch.take<float>(experts);
     if (router.logit_bias) machine.leaves.add_scaled(router.logit_bias, experts, 1, scores[token]);
-    to_scores(machine.leaves, scores[token], experts, router.sigmoid);
+    to_scores(machine.leaves, scores[token], experts, router);
     for (int i = 0; i < experts; ++i)
       merits[i] = scores[token][i] + (router.bias ? router.bias[i] : 0);
+    if (router.picks && tokens) {
+      const int32_t* listed = router.picks + size_t(tokens[token]) * out.top_k;
+      for (int i = 0; i < experts; ++i)
+        scores[token][i] *= merits[i] = float(std::count(listed, listed + out.top_k, i));
+    }
     if (router.groups > 1) keep_best_groups(router, merits);
     int32_t* picks = out.experts + token * out.top_k;
     float total = 1e-20f;

@@ -15,8 +15,13 @@ struct Router {
   int groups, kept_groups;
   bool normalize;
   float scale;
+  bool root_softplus;
+  const int32_t*
+      picks;  // [vocabulary, top_k], or null. An expert that is listed twice weighs double
 };
 
-void route(Machine& machine, Rows x, Norm norm, const Router& router, Routing out);
+// `tokens` are for the router's `picks`, and may be null.
+void route(Machine& machine, Rows x, Norm norm, const Router& router, const int32_t* tokens,
+           Routing out);
 
 }  // namespace localmla

@@ -31,6 +31,23 @@ void rotate_in_place(float* x, const Rope& rope, int position) {
   rotate(unturned, rope, position, 1, x);
 }
 
+// As in a mirror that swaps each pair's channels, a rotation goes the other way.
+void rotate_back(float* x, const Rope& rope, int position) {
+  const int step = rope.interleaved ? 2 : 1, gap = rope.interleaved ? 1 : rope.width / 2;
+  auto mirror = [&] {
+    for (int pair = 0; pair < rope.width / 2; ++pair)
+      std::swap(x[pair * step], x[pair * step + gap]);
+  };
+  mirror(), rotate_in_place(x, rope, position), mirror();
+}
+
+void prepare_query(const Leaves& leaves, const float* x, int width, const IndexHeads& heads,
+                   int position, float* out) {
+  std::copy_n(x, width, out);
+  if (heads.query_norm.weight) leaves.normalize(out, width, heads.query_norm, out);
+  rotate_in_place(out + heads.first_rotated, heads.rope, position);
+}
+
 // The mean of the inputs of the group that ends before `end`.
 void pool_inputs(const Leaves& leaves, const Compressor& compressor, const PooledCache& inputs,
                  const int32_t* pages, int end, int pool, int width, float* out) {
@@ -94,9 +111,9 @@ void select_for_tokens(Machine& machine, Rows queries, Rows weights, const Index
   void** operands = allocate_operands(scratch, like, count);
   float* query = scratch.take<float>(width);
   for (int i = 0; i < count; ++i) {
-    std::copy_n(queries[i / heads.heads] + i % heads.heads * width, width, query);
-    if (heads.query_norm.weight) leaves.normalize(query, width, heads.query_norm, query);
-    rotate_in_place(query + heads.first_rotated, heads.rope, span.start + i / heads.heads);
+    const int token = i / heads.heads;
+    prepare_query(leaves, queries[token] + i % heads.heads * width, width, heads,
+                  span.start + token, query);
     prepare_operand(leaves, query, {}, like, operands[i]);
   }
   int32_t* scores = scratch.take<int32_t>(size_t(queries.count) * most);
@@ -247,6 +264,39 @@ float* attend_selected(Machine& machine, Scratch& scratch, const AttentionTask& 
       std::copy_n(results + head * run, run, outputs + place_of(head) * run);
   }
   return outputs;
+}
+
+void compressed_attention(Machine& machine, Rows queries, const CompressedHeads& heads,
+                          const std::vector<PooledCache>& caches, Selection selection, Rows out) {
+  const PooledCache &recent = caches[0], &entries = caches.back();
+  const IndexHeads& turning = heads.queries;
+  const int width = recent.cache.width();
+  for (int row = 0; row < queries.count; ++row) {
+    const int position = recent.batch.positions[row], near = smaller(position + 1, heads.window);
+    const int32_t* chosen = selection.from_row(row).keys;
+    const int complete = caches.size() > 1 ? (position + 1) / entries.pool : 0;
+    const int count = near + (chosen ? smaller(complete, selection.budget) : complete);
+    Scratch scratch;
+    const Gathered gathered(scratch, recent.cache, count);
+    machine.split(count, PAGE_TOKENS, count, [&](int first, int rows) {
+      for (int i = first; i < first + rows; ++i) {
+        const PooledCache& source = i < near ? recent : entries;
+        const int key = i < near ? position - i : chosen ? chosen[i - near] : i - near;
+        gathered.put(0, i, source.cache, source.row_number(pages_of(source.batch, row), key));
+      }
+    });
+    float* prepared = scratch.take<float>(turning.heads * width);
+    for (int at = 0; at < turning.heads * width; at += width)
+      prepare_query(machine.leaves, queries[row] + at, width, turning, position, prepared + at);
+    for (int i = 0; i < turning.heads * width; ++i) prepared[i] *= heads.scale;
+    AttentionTask task = keys_of(gathered.cache, {gathered.pages, 0, row}, width, 0, width);
+    task.queries = prepared;
+    const Shape alone{1, 1, turning.heads, QUERIES_PER_TASK};
+    const float* results = attend(machine, scratch, task, alone, count - 1, {heads.sinks, 1, 0});
+    std::copy_n(results, turning.heads * width, out[row]);
+    for (int at = turning.first_rotated; at < turning.heads * width; at += width)
+      rotate_back(out[row] + at, turning.rope, position);
+  }
 }
 
 }  // namespace localmla

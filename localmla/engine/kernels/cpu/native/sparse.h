@@ -61,4 +61,15 @@ void select_keys(Machine& machine, Rows queries, Rows weights, const IndexHeads&
 float* attend_selected(Machine& machine, Scratch& scratch, const AttentionTask& whole, Shape shape,
                        int start, Selection selection, Rows sinks = {});
 
+struct CompressedHeads {
+  IndexHeads queries;  // which are normed and rotated as an indexer's are
+  int window;
+  float scale;
+  float* sinks;
+};
+
+// `caches` are the window's and that of any entries. The results are rotated back.
+void compressed_attention(Machine& machine, Rows queries, const CompressedHeads& heads,
+                          const std::vector<PooledCache>& caches, Selection selection, Rows out);
+
 }  // namespace localmla

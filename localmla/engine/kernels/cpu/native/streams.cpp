@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "gates.h"
+#include "linear.h"
 #include "scratch.h"
 
 namespace localmla {
@@ -21,6 +22,28 @@ void for_streams(Machine& machine, int tokens, Streams streams, const Task& task
 }
 
 Norm from_column(Norm norm, int first) { return {norm.weight + first, norm.eps}; }
+
+// Divides each line of a square table by its sum. A line's cells lie `step` apart.
+void balance(float* table, int count, int step, float eps) {
+  for (int line = 0; line < count; ++line) {
+    float *cells = table + line * (step == 1 ? count : 1), sum = 0;
+    for (int i = 0; i < count; ++i) sum += cells[i * step];
+    for (int i = 0; i < count; ++i) cells[i * step] /= sum + eps;
+  }
+}
+
+void sinkhorn(const float* logits, int count, const SinkhornMix& mix, float* table) {
+  for (int first = 0; first < count * count; first += count) {
+    const float top = *std::max_element(logits + first, logits + first + count);
+    for (int i = first; i < first + count; ++i) table[i] = std::exp(logits[i] - top);
+  }
+  balance(table, count, 1, 0);
+  for (int i = 0; i < count * count; ++i) table[i] += mix.eps;
+  for (int round = 0; round < mix.iterations; ++round) {
+    if (round) balance(table, count, 1, mix.eps);
+    balance(table, count, count, mix.eps);
+  }
+}
 
 }  // namespace
 
@@ -59,12 +82,39 @@ void mean_of_gated(Machine& machine, Rows x, Rows gates, Streams streams, Rows o
   });
 }
 
+void weigh_streams(Machine& machine, Rows x, const SinkhornMix& mix, Streams streams, Rows out,
+                   Rows weights) {
+  const auto count = streams.count, width = streams.width, rows = mix.matrix.rows;
+  Scratch scratch;
+  const Rows logits{scratch.take<float>(size_t(x.count) * rows), x.count, rows};
+  project(machine, x, mix.matrix, mix.norm, logits);
+  machine.for_each(x.count, [&](int token) {
+    float* own = logits[token];
+    machine.leaves.add_scaled(mix.bias, rows, 1, own);
+    std::fill_n(out[token], width, 0.0f);
+    for (int i = 0; i < count; ++i)
+      machine.leaves.add_scaled(x[token] + i * width, width, sigmoid(own[i]) + mix.eps, out[token]);
+    if (rows == count) return;
+    for (int i = 0; i < count; ++i) weights[token][i] = 2 * sigmoid(own[count + i]);
+    sinkhorn(own + 2 * count, count, mix, weights[token] + count);
+  });
+}
+
 void join_streams(Machine& machine, Rows x, const std::vector<Rows>& outputs, Rows weights,
                   Streams streams) {
-  for_streams(machine, x.count, streams, [&](int token, int stream, int first) {
-    for (const Rows& output : outputs)
-      machine.leaves.add_scaled(output[token], streams.width, weights[token][stream],
-                                x[token] + first);
+  const Leaves& leaves = machine.leaves;
+  const int count = streams.count, width = streams.width, cells = int(weights.stride) - count;
+  machine.for_each(x.count, [&](int token) {
+    Scratch scratch;
+    float *own = x[token], *before = scratch.take<float>(count * width);
+    if (cells) std::copy_n(own, count * width, before), std::fill_n(own, count * width, 0.0f);
+    for (int cell = 0; cell < cells; ++cell)
+      leaves.add_scaled(before + cell / count * width, width, weights[token][count + cell],
+                        own + cell % count * width);
+    for (int stream = 0; stream < count; ++stream) {
+      for (const Rows& output : outputs)
+        leaves.add_scaled(output[token], width, weights[token][stream], own + stream * width);
+    }
   });
 }
 

@@ -20,6 +20,19 @@ void activate_low_rank(Machine& machine, Rows x, int streams, Rows low, Rows wei
 
 void mean_of_gated(Machine& machine, Rows x, Rows gates, Streams streams, Rows out);
 
+struct SinkhornMix {
+  Norm norm;
+  Matrix matrix;
+  const float* bias;
+  int iterations;
+  float eps;
+};
+
+// `weights` is as wide as its stride: it takes what the matrix has beyond a row for each stream.
+void weigh_streams(Machine& machine, Rows x, const SinkhornMix& mix, Streams streams, Rows out,
+                   Rows weights);
+
+// If `weights` has a stride of more than the streams, the rest is a table that first mixes them.
 void join_streams(Machine& machine, Rows x, const std::vector<Rows>& outputs, Rows weights,
                   Streams streams);
 

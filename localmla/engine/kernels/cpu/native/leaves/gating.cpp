@@ -8,6 +8,7 @@ namespace {
 
 // As in Python.
 constexpr float SWIGLU_LIMIT = 7, SWIGLU_ALPHA = 1.702f, GATE_CAP = 4, UP_CAP = 25;
+constexpr float PLAIN_LIMIT = 10;
 
 SHARED_INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
 
@@ -38,6 +39,11 @@ SHARED_INLINE Floats gated(Activation activation, Floats x, Floats up) {
     case Activation::softcapped_swiglu:
       x = capped(x, GATE_CAP) / (1 + exponential(-x));
       up = capped(up, UP_CAP);
+      break;
+    case Activation::limited_swiglu:
+      x = silu(x > PLAIN_LIMIT ? splat(PLAIN_LIMIT) : x);
+      up = up > PLAIN_LIMIT ? splat(PLAIN_LIMIT) : up;
+      up = up < -PLAIN_LIMIT ? splat(-PLAIN_LIMIT) : up;
       break;
     case Activation::relu_squared: x = up = up < 0 ? Floats{} : up; break;
     case Activation::sigmoid: x = 1 / (1 + exponential(-x)); break;
