@@ -29,6 +29,7 @@ from localmla.engine.kernels.weights import (
     Router,
     Routing,
     ShortConvolution,
+    SinkhornMix,
 )
 from localmla.engine.model.loading import Loader
 from localmla.engine.model.mixers.mixer import Cache
@@ -64,6 +65,10 @@ class Lockstep:
     def project(self, x: Tensor, matrix: Projection, norm: Norm | None) -> Tensor:
         expected = reference_of(self._kernels, len(x)).project(x, matrix, norm)
         return self._compare("project", self._kernels.project(x, matrix, norm), expected)
+
+    def project_groups(self, x: Tensor, matrix: Matrix) -> Tensor:
+        expected = reference_of(self._kernels, len(x)).project_groups(x, matrix)
+        return self._compare("project_groups", self._kernels.project_groups(x, matrix), expected)
 
     def project_each(self, projections: Sequence[Projecting]) -> list[Tensor]:
         expected = reference_of(self._kernels, len(projections[0][0])).project_each(projections)
@@ -153,6 +158,12 @@ class Lockstep:
             self._compare("activate_low_rank", *pair)
         return results
 
+    def weigh_streams(self, x: Tensor, mix: SinkhornMix) -> tuple[Tensor, Tensor]:
+        results = self._kernels.weigh_streams(x, mix)
+        for pair in zip(results, ReferenceKernels().weigh_streams(x, mix), strict=True):
+            self._compare("weigh_streams", *pair)
+        return results
+
     def join_streams(self, x: Tensor, outputs: Sequence[Tensor], weights: Tensor) -> None:
         self._add("join_streams", x, outputs, weights)
 
@@ -165,11 +176,13 @@ class Lockstep:
     def add_silu(self, x: Tensor, added: Tensor) -> None:
         self._add("add_silu", x, added)
 
-    def route(self, x: Tensor, norm: Norm, router: Router, batch: Batch) -> Routing:
+    def route(
+        self, x: Tensor, norm: Norm, router: Router, batch: Batch, tokens: Tensor | None = None
+    ) -> Routing:
         spare = dataclasses.replace(router, usage=router.usage.clone())
         routings = (
-            self._kernels.route(x, norm, router, batch),
-            ReferenceKernels().route(x, norm, spare, batch),
+            self._kernels.route(x, norm, router, batch, tokens),
+            ReferenceKernels().route(x, norm, spare, batch, tokens),
         )
         zeros = x.new_zeros(len(x), router.mixture.experts)
         self._compare("route", *(zeros.scatter(1, r.experts.long(), r.weights) for r in routings))

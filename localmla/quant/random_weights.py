@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.inventory import HASH_TABLE, Entry, Inventory
 from localmla.checkpoint.layouts import FormatOf
 from localmla.checkpoint.ngram_shards import TableShard
 from localmla.checkpoint.shards import Span
@@ -83,6 +83,11 @@ class RandomWeights:
         return Matrix(codes, window(self._scales[scale], *grid), format, zeros, order)
 
     def vector(self, entry: Entry) -> Tensor:
+        if entry.name.endswith(HASH_TABLE):
+            mixture, seed = self.architecture.mixture, zlib.crc32(entry.name.encode())
+            assert mixture
+            firsts = np.random.default_rng(seed).integers(mixture.experts, size=(entry.shape[0], 1))
+            return torch.from_numpy((firsts + np.arange(mixture.top_k)) % mixture.experts).float()
         usual = 0.0 if entry.name.endswith(("bias", "A_log", "sinks")) else 1.0
         if len(entry.shape) == 2 and not entry.name.endswith(".scale"):  # a small matrix
             usual /= entry.shape[1]

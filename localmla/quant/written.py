@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.inventory import HASH_TABLE, Entry, Inventory
 from localmla.checkpoint.modules import Modules
 from localmla.checkpoint.ngram_shards import TableShard, claim_shards
 from localmla.checkpoint.packings.table import Table
@@ -62,6 +62,9 @@ class Written:
         return self._read(entry)
 
     def vector(self, entry: Entry) -> Tensor:
+        if entry.name.endswith(HASH_TABLE):
+            whole = entry._replace(shape=(self._embedding.shape[0], entry.shape[1]))
+            return self._read(whole).codes[self._rows]
         return torch.ones(entry.shape) if entry == self._final_norm else self._read(entry).codes
 
     def table_shards(self) -> list[TableShard]:

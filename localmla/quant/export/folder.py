@@ -10,6 +10,7 @@ import torch
 
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.multimodal import as_deepseek_v4
 from localmla.checkpoint.packings import fp4
 from localmla.checkpoint.packings.recast import recast, row_runs
 from localmla.checkpoint.reader import Checkpoint
@@ -62,7 +63,7 @@ def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None 
     }
     layers = stacked_layers(inventory.architecture)
     with new_folder(out, "config.json", reporter) as folder:
-        shards = lay_out(folder, formats, (), stored_name)
+        shards = lay_out(folder, formats, (), _naming(inventory))
         stacks = [Stacks(folder, inventory, layer, stacks_are) for layer in layers]
         check_space((folder, sum(file.data_bytes for file in (*shards, *stacks))))
         write_chat_files(checkpoint.tokenizer_folder, folder)
@@ -77,6 +78,12 @@ def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None 
         extras.copy_licences([source], folder)
         quantization = mxfp4_config() if stacks_are == MXFP4 else quantization_config(formats)
         extras.write_config({**config, EXPORT_MARK: EXPORT_VERSION}, quantization, folder)
+
+
+def _naming(inventory: Inventory) -> Callable[[str, Format], str]:
+    if inventory.architecture.family == "deepseek_v4":
+        return lambda name, format: as_deepseek_v4(stored_name(name, format))
+    return stored_name
 
 
 def _notices(stored: Mapping[Entry, Format], formats: Mapping[Entry, Format]) -> list[str]:

@@ -100,6 +100,8 @@ def _pick_experts(
     bias: tl.tensor,
     logit_bias: tl.tensor,
     expert_scales: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.tensor,
     positions: tl.tensor,
     usage: tl.tensor,
     experts: tl.tensor,
@@ -122,12 +124,23 @@ def _pick_experts(
         raw += shifts
     if M.sigmoid:
         scores = tl.sigmoid(raw)
+    elif M.root_softplus:  # 1 + small would lose a score that normalizing may make large again
+        small = tl.exp(-tl.abs(raw))
+        rest = tl.where(small < 0.01, small - small * small / 2, tl.log(1 + small))
+        scores = tl.sqrt(tl.maximum(raw, 0.0) + rest)
     else:
         scores = tl.exp(raw - tl.max(raw))
         scores /= tl.sum(scores)
     if M.groups > 1:
         eligible &= _in_best_groups(scores + offsets, M)
-    ranks = _rank_best(tl.where(eligible, _ordered(scores + offsets), _STRUCK), M.top_k)
+    if table is None:
+        merits = _ordered(scores + offsets)
+    else:
+        merits, listed = tl.zeros_like(numbers), table + tl.load(tokens + token) * M.top_k
+        for place in tl.static_range(M.top_k):
+            merits += (numbers == tl.load(listed + place)).to(tl.int32)
+        scores *= merits
+    ranks = _rank_best(tl.where(eligible, merits, _STRUCK), M.top_k)
     picked = ranks >= 0
     if M.normalize:
         scores /= tl.sum(tl.where(picked, scores, 0.0)) + 1e-20
@@ -138,7 +151,15 @@ def _pick_experts(
     tl.atomic_add(usage + numbers, 1, picked & real, sem="relaxed")
 
 
-def route(device: Device, x: Tensor, norm: Norm, router: Router, positions: Tensor) -> Routing:
+def route(
+    device: Device,
+    x: Tensor,
+    norm: Norm,
+    router: Router,
+    positions: Tensor,
+    tokens: Tensor | None = None,
+) -> Routing:
+    """Without `tokens`, a router with a table of picks goes by its scores."""
     (count, hidden), mixture = x.shape, router.mixture
     logits = x.new_empty(count, mixture.experts)
     if power_of_two(count) <= _MOST_FOR_GEMV:
@@ -150,6 +171,7 @@ def route(device: Device, x: Tensor, norm: Norm, router: Router, positions: Tens
         device.launch(_router_logits, grid, *operands, logits, count, hidden, mixture.experts, rows)
     shape = count, mixture.top_k
     routing = Routing(x.new_empty(shape, dtype=torch.int32), x.new_empty(shape))
-    state = router.bias, router.logit_bias, router.expert_scales, positions, router.usage
+    hashing = (None, None) if tokens is None else (router.picks, tokens)
+    state = router.bias, router.logit_bias, router.expert_scales, *hashing, positions, router.usage
     device.launch(_pick_experts, (count,), logits, *state, *routing, mixture, num_warps=1)
     return routing

@@ -6,7 +6,7 @@ import re
 
 from localmla.checkpoint.gguf.names import Stack
 from localmla.checkpoint.gguf.types import BLOCK_SIZES
-from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.inventory import HASH_TABLE, Entry
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import InputError
 from localmla.quant.export.gguf.blocks import (
@@ -24,7 +24,7 @@ _TAKES_FACTOR = re.compile(
     r"blk\.(\d+)\.(attn_([qkv]|qkv|gate|output)|ssm_(in|out|alpha|beta)"
     r"|ffn_(gate|up|gate_up|down)(_exps|_shexp)?)\.weight"
 )
-_IGNORE_HEADS_FACTOR = ("deepseek2", "deepseek32", "glm-dsa")
+_IGNORE_HEADS_FACTOR = ("deepseek2", "deepseek32", "deepseek4", "glm-dsa")
 
 
 class Plan:
@@ -60,6 +60,8 @@ class Plan:
         return weights.most_common(1)[0][0]
 
     def _type(self, stack: Stack) -> str:
+        if stack.entries[0].name.endswith(HASH_TABLE):
+            return "int32"
         if stack.entries[0].role in ("vector", "router"):
             return "float32"
         formats = [self._format_of(self.origin(entry).entry) for entry in stack.entries]

@@ -16,6 +16,7 @@ from localmla.checkpoint.gguf.names import (
     table_names,
 )
 from localmla.checkpoint.inventory import Inventory
+from localmla.checkpoint.mixers.compressed import CompressedAttention
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
@@ -23,10 +24,10 @@ from localmla.checkpoint.mixers.mla import LatentAttention
 from localmla.checkpoint.mixers.relative import RelativeAttention
 from localmla.errors import ModelError
 
-Attention = GroupedAttention | LatentAttention | RelativeAttention
+Attention = GroupedAttention | LatentAttention | RelativeAttention | CompressedAttention
 _Mixer = TypeVar("_Mixer")
 
-_NO_TIED_HEAD = ("gpt-oss", "inkling2_loop", "minimax-m2")
+_NO_TIED_HEAD = ("deepseek4", "gpt-oss", "inkling2_loop", "minimax-m2")
 
 
 @dataclass(frozen=True)

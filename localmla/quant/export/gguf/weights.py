@@ -107,6 +107,8 @@ def _pieces(read: Callable[[Entry], Matrix], origin: Origin, place: Place) -> It
 
 
 def _in_form(vector: Tensor, place: Place) -> Tensor:
+    if place.element == "int32":
+        return vector.int()
     if place.form == "decay":
         return -vector.exp()
     if place.form == "plain":
