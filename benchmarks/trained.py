@@ -5,12 +5,17 @@ python -m benchmarks.trained [SHAPE ...] [--steps 1500] [--seconds 60] [--scheme
 Random weights attend evenly and forget at once, which hides faults. These models learn Python, byte
 by byte, from the standard library. It fails if the placements disagree, and if a model has learnt
 too little for that to mean anything: with a short memory, transformers itself must disagree.
+
+An indexer keeps its published budget, and learns nothing, so a tie that rounding breaks otherwise
+may drop a key that matters. A small share of what other keys altogether would change is allowed.
 """
 
 import argparse
 import contextlib
+import copy
 import json
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,6 +26,7 @@ import transformers
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from localmla.checkpoint.inventory import HASH_TABLE
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.options import Options
@@ -29,11 +35,11 @@ from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
 from tests.support.compare import divergence, typical_error
 from tests.support.published import SHAPES, cut
-from tests.support.tiny import write_json, write_tokenizer
+from tests.support.tiny import break_ties_in_order, write_json, write_tokenizer
 
 FAMILIES = "qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"
-FAMILIES += "inkling-2-mini", "nemotron-3-nano"
-OTHERS = "qwen3.8-27b", "gemma-4-31b", "nemotron-3-super"
+FAMILIES += "inkling-2-mini", "nemotron-3-nano", "qwen3.8-flash-next", "glm-5.2", "v4-flash"
+OTHERS = "qwen3.8-27b", "gemma-4-31b", "nemotron-3-super", "v3.2"
 # Heads keep their published widths, and windows their lengths, so the kernels are the real ones.
 SIZES = {
     "vocab_size": 261,
@@ -58,14 +64,25 @@ SIZES = {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
     "top_k_experts": 2,
+    "hc_lowrank": 64,
+    "ngram_vocab_size_base": 4096,
+    "q_lora_rank": 128,
+    "index_n_heads": 16,
+    "o_groups": 2,
+    "o_lora_rank": 128,
 }
 LAYERS, LEARNING_RATE, WARM_UP_STEPS, SHORT_ROW, SHORT_MEMORY = 4, 2e-3, 30, 512, 128
 # Placements round their activations differently, so each may exceed the least KL by this much.
-SLACK_FACTOR, SLACK = 1.25, 5e-4
+SLACK_FACTOR, SLACK, SHARE_OF_OTHER_KEYS = 1.25, 5e-4, 0.05
+INDEX_QUERIES = re.compile(r"indexer\.(index_qk_proj|wq_b|q_b_proj)\.weight$")
 
 
 def small_config(shape: str) -> dict:
     sizes = {key: size for key, size in SIZES.items() if key in SHAPES[shape]}
+    if "q_lora_rank" in sizes:
+        sizes["num_key_value_heads"] = 4 if "kv_lora_rank" in SHAPES[shape] else 1
+    if "topk_group" in SHAPES[shape] and "index_topk" in SHAPES[shape]:
+        sizes.update(n_group=1, topk_group=1)
     return {
         **cut(shape, LAYERS),
         **sizes,
@@ -92,7 +109,7 @@ def every_expert(experts: torch.nn.Module, x: Tensor, picks: Tensor, weights: Te
         hidden = experts._apply_gate(product(x, "gate_up_proj"))
     else:
         hidden = experts.act_fn(product(x, "up_proj"))
-    shares = x.new_zeros(len(x), len(hidden)).scatter(1, picks, weights)
+    shares = x.new_zeros(len(x), len(hidden)).scatter_add(1, picks, weights)
     return (product(hidden, "down_proj") * shares.T[..., None]).sum(0)
 
 
@@ -110,7 +127,14 @@ def untrained(config: dict) -> torch.nn.Module:
         # Gemma's scores have no divisor. With gains of 1, its softmax is too steep to learn.
         if name.endswith("k_norm.weight") and config["model_type"] == "gemma4_text":
             tensor.fill_(2 / len(tensor) ** 0.5)
+        if name.endswith(HASH_TABLE):
+            tensor.copy_(torch.rand(len(tensor), config["n_routed_experts"]).argsort()[:, :2])
+    break_ties_in_order(model)
     return model
+
+
+def index_queries(model: torch.nn.Module) -> list[Tensor]:
+    return [tensor for name, tensor in model.state_dict().items() if INDEX_QUERIES.search(name)]
 
 
 def gradient_adder(model: torch.nn.Module, rows: Tensor) -> Callable[[], None]:
@@ -119,7 +143,7 @@ def gradient_adder(model: torch.nn.Module, rows: Tensor) -> Callable[[], None]:
     def add() -> None:
         model(rows, labels=rows, use_cache=False).loss.backward()
 
-    if not rows.is_cuda:
+    if not rows.is_cuda or index_queries(model):  # transformers' indexers wait for the GPU
         return add
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -127,6 +151,10 @@ def gradient_adder(model: torch.nn.Module, rows: Tensor) -> Callable[[], None]:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         add()
     return graph.replay
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
 def train(model: torch.nn.Module, text: Tensor, options: argparse.Namespace) -> int:
@@ -156,7 +184,7 @@ def train(model: torch.nn.Module, text: Tensor, options: argparse.Namespace) -> 
     torch.set_float32_matmul_precision("highest")
     model.eval().config._experts_implementation = "eager"
     for tensor in model.state_dict().values():
-        tensor.copy_(tensor.bfloat16())
+        tensor.copy_(as_stored(tensor))
     return step
 
 
@@ -171,8 +199,16 @@ def reference_logits(model: torch.nn.Module, tokens: list[int]) -> tuple[Tensor,
     return whole.cpu(), forgetful.cpu()
 
 
+def logits_with_other_keys(model: torch.nn.Module, tokens: list[int]) -> Tensor:
+    """Each indexer reads its input backwards."""
+    other = copy.deepcopy(model)
+    for matrix in index_queries(other):
+        matrix.copy_(matrix.flip(1))
+    return reference_logits(other, tokens)[0]
+
+
 def save(model: torch.nn.Module, config: dict, folder: Path) -> None:
-    weights = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    weights = {name: as_stored(tensor) for name, tensor in model.state_dict().items()}
     if config.get("tie_word_embeddings"):
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
     model.save_pretrained(folder, state_dict=weights)
@@ -214,6 +250,10 @@ def measure(shape: str, text: Tensor, options: argparse.Namespace, scratch: Path
         return torch.tensor(kls)
 
     forgetful, faults = divergences("none", "Short memory", forgetful_logits), []
+    slack = torch.tensor(SLACK)
+    if index_queries(model):
+        other = divergences("none", "Other keys", logits_with_other_keys(model, tokens))
+        slack = slack + SHARE_OF_OTHER_KEYS * other
     save(model.cpu(), config, original := scratch / "original")
     for scheme in options.schemes:
         out = scratch / scheme
@@ -224,7 +264,7 @@ def measure(shape: str, text: Tensor, options: argparse.Namespace, scratch: Path
             [divergences(scheme, name, logits_in(source, o, tokens, prompt)) for name, o in places]
         )
         least = 0 if scheme == "none" else found.amin(0)
-        if not (found <= SLACK_FACTOR * least + SLACK).all():
+        if not (found <= SLACK_FACTOR * least + slack).all():
             faults.append(f"The placements disagree on {shape} in {scheme}.")
     if not (forgetful > 5 * SLACK).all():
         faults.append(f"{shape} has learnt no long memory. Train it for more steps.")

@@ -280,10 +280,11 @@ def test_the_sparse_models_have_the_published_number_of_tensors():
 
 
 def installed_bytes(architecture, mtp_layers):
-    """Beside int4, gpt-oss's MXFP4 has a quarter of a bit less, and a sixth of Inkling's 4 more."""
+    """Beside int4, MXFP4 has a quarter of a bit less, and a sixth of Inkling's 4 more."""
     experts = sum(math.prod(e.shape) for e in Inventory(architecture) if e.role == "expert")
-    saved = {"gpt_oss": experts // 32, "inkling2_loop": -experts // 12}.get(architecture.family, 0)
-    return Recipe().installed_bytes(architecture, mtp_layers) - saved
+    saved = dict.fromkeys(("gpt_oss", "deepseek_v4"), experts // 32)
+    saved["inkling2_loop"] = -experts // 12
+    return Recipe().installed_bytes(architecture, mtp_layers) - saved.get(architecture.family, 0)
 
 
 def test_the_catalogues_sizes_follow_from_the_shapes():
@@ -292,6 +293,7 @@ def test_the_catalogues_sizes_follow_from_the_shapes():
     assert len(listed) >= 10
     for shape in listed:
         with_mtp = ("v3", "glm-4.7-flash", "glm-4.5-air", "qwen3.6-35b-a3b", "qwen3.8-27b")
+        with_mtp += ("v3.2", "glm-5.2", "qwen3.8-flash-next")
         size = installed_bytes(architecture_of(shape), int(shape in with_mtp))
         assert listings[FACTS[shape].repository].installed_gb == pytest.approx(size / 1e9, rel=0.02)
 

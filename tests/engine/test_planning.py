@@ -20,6 +20,7 @@ from localmla.engine.planning.budget import Budget
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.planner import PlanRequest, make_plan
 from localmla.errors import InputError, ResourceError
+from localmla.formats.format import Format
 from localmla.platform import cpu, gpu
 from localmla.platform.gpu_check import GpuFacts
 from localmla.platform.memory import available_ram
@@ -167,6 +168,20 @@ def test_the_default_context_is_the_longest_that_leaves_a_pool():
     assert planned("glm-4.7-flash", 24, 64).context >= 131072
     assert planned("glm-4.7-flash", 12, 64).expert_slots >= 2 * 4 * 46
     assert planned("v2-lite", 24, 64).resident_experts == 64
+
+
+def test_flash_next_with_3_bit_experts_fits_a_desktop_at_a_long_context():
+    architecture = footprint("qwen3.8-flash-next").architecture
+
+    def format_of(entry):  # no block of 256 divides the rows of a down matrix
+        element = "iq4_nl" if entry.shape[-1] % 256 else "iq3_xxs"
+        is_expert = entry.role == "expert"
+        return Format.of_blocks(element) if is_expert else recipe_format(architecture, entry)
+
+    sizes = Footprint.of(architecture, format_of)
+    plan = make_plan(sizes, Budget(12 * GIB, 60 * GIB), PlanRequest())
+    assert plan.context >= 65536 and plan.gpu_layers(sizes) == 48
+    assert not plan.experts_on_disk(sizes)
 
 
 def test_deepseek_v3_fits_a_workstation():

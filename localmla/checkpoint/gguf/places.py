@@ -34,9 +34,8 @@ from localmla.errors import ModelError
 from localmla.formats.blocks import BLOCKS
 from localmla.formats.format import WHOLE_ROW, Format
 
-# The scales that other engines round activations and the cache with.
-_UNUSED = (".input_scale", ".k_scale", ".v_scale", *FACTOR_TENSORS)
-_UNUSED += (".exp_probs_b_vl.bias",)  # and a router's bias for images
+# The scales that other engines round activations and the cache with, and a bias for images.
+_UNUSED = (".input_scale", ".k_scale", ".v_scale", ".exp_probs_b_vl.bias", *FACTOR_TENSORS)
 _ADVICE = "The file is damaged, or of a variant that localmla does not run."
 _ADVICE_ON_BASE = "Name the model that it was made from with --base, or leave that out."
 
