@@ -137,7 +137,7 @@ def _pick_experts(
         merits = _ordered(scores + offsets)
     else:
         merits, listed = tl.zeros_like(numbers), table + tl.load(tokens + token) * M.top_k
-        for place in tl.static_range(M.top_k):
+        for place in range(M.top_k):
             merits += (numbers == tl.load(listed + place)).to(tl.int32)
         scores *= merits
     ranks = _rank_best(tl.where(eligible, merits, _STRUCK), M.top_k)
