@@ -25,7 +25,7 @@ from tests.support.published import SHAPES
 from tests.support.shapes import random_model
 
 # Each has its kinds of layer in about the published proportions.
-LAYERS = {"qwen3.8-flash-next": 8, "v3.2": 3, "glm-5.2": 4, "v4-flash": 7}
+LAYERS = {"qwen3.8-flash-next": 8, "v3.2": 3, "glm-5.2": 4, "v4-flash": 7, "glm-5.3-flash": 4}
 LEAST_SHARE, TOKENS, SKIPPED = 0.7, 96, 16
 
 

@@ -13,7 +13,6 @@ may drop a key that matters. A small share of what other keys altogether would c
 import argparse
 import contextlib
 import copy
-import json
 import os
 import re
 import tempfile
@@ -35,10 +34,11 @@ from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
 from tests.support.compare import divergence, typical_error
 from tests.support.published import SHAPES, cut
-from tests.support.tiny import break_ties_in_order, write_json, write_tokenizer
+from tests.support.tiny import break_ties_in_order, new_model, write_json, write_tokenizer
 
 FAMILIES = "qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"
 FAMILIES += "inkling-2-mini", "nemotron-3-nano", "qwen3.8-flash-next", "glm-5.2", "v4-flash"
+FAMILIES += ("glm-5.3-flash",)
 OTHERS = "qwen3.8-27b", "gemma-4-31b", "nemotron-3-super", "v3.2"
 # Heads keep their published widths, and windows their lengths, so the kernels are the real ones.
 SIZES = {
@@ -81,6 +81,8 @@ def small_config(shape: str) -> dict:
     sizes = {key: size for key, size in SIZES.items() if key in SHAPES[shape]}
     if "q_lora_rank" in sizes:
         sizes["num_key_value_heads"] = 4 if "kv_lora_rank" in SHAPES[shape] else 1
+    if "linear_attn_config" in SHAPES[shape]:
+        sizes["linear_attn_config"] = {**SHAPES[shape]["linear_attn_config"], "num_heads": 2}
     if "topk_group" in SHAPES[shape] and "index_topk" in SHAPES[shape]:
         sizes.update(n_group=1, topk_group=1)
     return {
@@ -115,15 +117,13 @@ def every_expert(experts: torch.nn.Module, x: Tensor, picks: Tensor, weights: Te
 
 def untrained(config: dict) -> torch.nn.Module:
     torch.manual_seed(0)
-    settings = json.loads(json.dumps(config))
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(settings.pop("model_type"), **settings),
-        dtype=torch.float32,
-    )
+    model = new_model(config)
     for name, tensor in model.state_dict().items():
         # As transformers starts the delta rule, it forgets within a token, and never learns not to.
         if name.endswith("linear_attn.A_log"):
             tensor.copy_(torch.linspace(-8, -1, len(tensor)))
+        if name.endswith("forget_gate.dt_bias"):  # likewise
+            tensor.uniform_(-9, -2)
         # Gemma's scores have no divisor. With gains of 1, its softmax is too steep to learn.
         if name.endswith("k_norm.weight") and config["model_type"] == "gemma4_text":
             tensor.fill_(2 / len(tensor) ** 0.5)

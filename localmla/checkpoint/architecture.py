@@ -122,11 +122,11 @@ class Architecture:
     def mtp_layer(self) -> LayerSpec:
         """A layer for multi-token prediction (MTP), where there is one, is shaped like the last.
 
-        One that lies apart always attends.
+        It always attends, and it has streams only if they are gated.
         """
-        attending = [layer for layer in self.layers if layer.mixer.ropes and self.mtp_apart]
+        attending = [layer for layer in self.layers if layer.mixer.ropes]
         last = (attending or self.layers)[-1]
-        return replace(last, mixer=last.mixer.standalone, ngrams=None)
+        return replace(last, mixer=last.mixer.standalone, streams=self.gated_streams, ngrams=None)
 
     def layer(self, number: int) -> LayerSpec:
         """Checkpoints number their MTP layers after the others."""

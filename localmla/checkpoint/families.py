@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from localmla.checkpoint import mlp_rules, split_layers
 from localmla.checkpoint.architecture import Activation, MlpSpec, Names
+from localmla.checkpoint.mixers.channel_delta import pooled_hybrid
 from localmla.checkpoint.mixers.compressed import parse_compressed
 from localmla.checkpoint.mixers.gqa import GroupedParser
 from localmla.checkpoint.mixers.indexed_gqa import indexed_hybrid
@@ -285,6 +287,16 @@ FAMILIES = {
         "Glm4MoeLiteForCausalLM",
         LatentParser(latent_eps=None),  # as its serving engines have it; transformers fixes 1e-6
         {**_GLM, "routed_scaling_factor": 1.8},
+    ),
+    "glm5_next": Family(
+        "Glm5NextForConditionalGeneration",
+        pooled_hybrid,
+        {**_GLM, **_TOKEN_INDEXER, "index_n_heads": 32, "index_kpool": 16},
+        needs_experts=True,
+        mlp_kinds=mlp_rules.three_dense,
+        streams=partial(parse_sinkhorn_streams, learned_end=False),
+        activation=mlp_rules.limited,
+        supported_keys=("index_topk", "swiglu_limit"),
     ),
     "glm_moe_dsa": Family(
         "GlmMoeDsaForCausalLM",

@@ -25,6 +25,7 @@ _UNUSED = re.compile(
     r"|_proj_input_(global_)?scale|\.k_proj\.k_bias|\.v_proj\.v_bias)"
 )
 _RENAMED = {
+    ".index_kpool_compress_gate": ".wgate.weight",  # GLM-5.3's, a matrix with no module
     ".attn.norm.weight": ".attn.kv_norm.weight",  # DeepSeek-V4's, as transformers saves it
     ".experts.w13_weight": ".experts.gate_up_proj",  # these two are Inkling's
     ".experts.w2_weight": ".experts.down_proj",

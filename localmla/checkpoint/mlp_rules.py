@@ -75,6 +75,12 @@ def hashed_first(config: Settings, layers: int) -> list[str]:
     return ["hashed" if layer < hashed else "sparse" for layer in range(layers)]
 
 
+def three_dense(config: Settings, layers: int) -> list[str]:
+    if "mlp_layer_types" in config:
+        return config.choices("mlp_layer_types", ("dense", "sparse"), layers)
+    return ["dense" if layer < 3 else "sparse" for layer in range(layers)]
+
+
 def _require(config: Settings, **constants: float) -> None:
     """The kernels have these built in."""
     for key, value in constants.items():

@@ -11,6 +11,7 @@ T = TypeVar("T")
 # By the outer config's `model_type`: the modules that text does not need.
 TOWERS = {
     "gemma4": ("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."),
+    "glm5_next": ("visual.",),
     "inkling2_loop": ("visual.", "vision_tower.", "mtp."),  # its drafter is of another kind
     "kimi_k25": ("vision_tower.", "mm_projector."),
     "qwen3_5": ("visual.",),

@@ -134,10 +134,21 @@ _COMPRESSED = _LATENT | {
     "q_lora_rank": 128,
     "sliding_window": 32,
 }
+_CHANNEL_DELTA = _LATENT | {
+    "model_type": "glm5_next_text",
+    "index_kpool": 4,
+    "index_topk": 32,
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "linear_num_heads": 2,
+    "mlp_layer_types": ["dense", "sparse"],
+    "q_lora_rank": 128,
+    "qk_rope_head_dim": 0,
+}
+_VARIANTS = [_SINKS, _GROUPED, _PARTIAL_ROPE, _INDEXED_LATENT, _CHANNEL_DELTA]
 # Between them, these call every operation.
 _KINDS = [_LATENT, _POST_NORMS, _RECURRENT, _LOOPED, _STATE_SPACE, _STREAMS, _COMPRESSED]
 _CASES = [
-    *((config, "int4") for config in (*_KINDS, _SINKS, _GROUPED, _PARTIAL_ROPE, _INDEXED_LATENT)),
+    *((config, "int4") for config in (*_KINDS, *_VARIANTS)),
     *((_LATENT, scheme) for scheme in ("w8a8", "fp8", "nf4", "GGUF")),
 ]
 _GGUF_TYPES = {"embedding": "q2_k", "head": "q6_k", "attention": "q4_k", "mlp": "iq3_xxs"}

@@ -159,7 +159,9 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     config, asked = their_config(SHAPES[shape]), set()
     model_class = getattr(transformers, FAMILIES[parse(shape).family].model_class)
     parts = re.split(r"\n(?=class |def )", inspect.getsource(sys.modules[model_class.__module__]))
-    towers = r"class \w+(Vision|Audio|Multimodal|Clippable|Conditional|(3_5|Moe|4|Loop|Exp)Model)"
+    towers = (
+        r"class \w+(Vision|Audio|Multimodal|Clippable|Conditional|(3_5|Moe|4|Loop|Exp|5Next)Model)"
+    )
     code = "".join(part for part in parts if not re.match(towers, part))
     theirs = set(re.findall(r'(?:config\.|getattr\((?:self\.)?config, ")([a-z]\w*)', code))
     contains = Settings.__contains__
@@ -174,6 +176,8 @@ def test_every_key_that_transformers_reads_is_read(shape, monkeypatch):
     if "loop_config" in SHAPES[shape]:  # which, like `sconv_kernel_size`, outranks these
         aliases |= {"loop_layer_index_start", "loop_layer_index_end", "loop_num_passes"}
         aliases |= {"loop_gate_rank", "conv_kernel_size", "total_num_hidden_layers"}
+    if "linear_attn_config" in SHAPES[shape]:  # likewise
+        aliases |= {key for key in theirs if key.startswith("linear_")}
     if "kv_lora_rank" in theirs:  # MLA's config derives these from others
         aliases |= {"head_dim", "num_key_value_heads"}
     unused = {"get_text_config", "kv_sharing_modes", "standardize"}  # methods, and a key of vision

@@ -114,6 +114,7 @@ VARIANTS = {
     "deepseek-v4 with three streams, and groups of two pages": tiny(
         "v4-flash", hc_mult=3, hc_sinkhorn_iters=2, compress_rate_hca=128, sliding_window=128
     ),
+    "glm-5.3-flash": tiny("glm-5.3-flash"),
     "gpt-oss": tiny("gpt-oss-20b"),
     "gpt-oss with square experts and a window over a page": tiny(
         "gpt-oss-20b", intermediate_size=64, sliding_window=70

@@ -79,6 +79,11 @@ FACTS = {
         *(743_377_019_904, 1_048_576, (78 * 576 + 21 * 128) * 2),
         ("self_attn.kv_b_proj", (28672, 512)),
     ),
+    "glm-5.3-flash": Facts(
+        "zai-org/GLM-5.3-Flash",
+        *(313_326_811_966, 1_048_576, 11 * (512 + 128 // 4) * 2),
+        ("self_attn.kv_b_proj", (32768, 512)),
+    ),
     "glm-4.7-flash": Facts(
         "zai-org/GLM-4.7-Flash",
         *(29_943_393_920, 202_752, 47 * 576 * 2),
@@ -186,6 +191,7 @@ SUPPORTED = {
     "deepseek-ai--DeepSeek-V4-Flash": "v4-flash",
     "deepseek-ai--DeepSeek-V4-Flash-0731": "v4-flash",
     "zai-org--GLM-5.2": "glm-5.2",
+    "zai-org--GLM-5.3-Flash": "glm-5.3-flash",
     "QuantTrio--GLM-5-AWQ": None,
     "Qwen--Qwen3.8-Flash-Next": "qwen3.8-flash-next",
     "openbmb--MiniCPM3-4B": "minicpm3",
@@ -221,6 +227,7 @@ WITH_NO_TEMPLATE = {
     "deepseek-ai--DeepSeek-V4-Flash-0731",
     "deepseek-ai--DeepSeek-V3.2",
     "zai-org--GLM-5.2",
+    "zai-org--GLM-5.3-Flash",
     "QuantTrio--GLM-5-AWQ",
     "deepseek-ai--DeepSeek-V2",
     "Qwen--Qwen3-30B-A3B-FP8",
@@ -273,6 +280,14 @@ def test_the_sparse_models_have_the_published_number_of_tensors():
     glm, deepseek = (Inventory(architecture_of(shape)) for shape in ("glm-5.2", "v3.2"))
     entries = [*glm, *glm.layer(78)]
     assert (len(entries), sum(math.prod(e.shape) for e in entries)) == (59_585, 753_329_940_480)
+    flash = Inventory(architecture_of("glm-5.3-flash"))
+    entries = [*flash, *flash.layer(45)]
+    # GLM-5.3's totals count its vision tower, and that of elements leaves out those in float32.
+    in_float32 = ("A_log", "dt_bias", "correction_bias", "_base", "_scale")
+    elements = sum(math.prod(e.shape) for e in entries if not e.name.endswith(in_float32))
+    assert elements + 563_627_008 == 321_322_735_872
+    scales = sum(e.role in ("mlp", "expert") for e in entries) + 4 * 12  # and four in each MLA
+    assert len(entries) + scales + 347 == 76_108
     entries = [*deepseek, *deepseek.layer(61), *deepseek.mtp_tables(61)]
     packed = [e for e in entries if e.role in ("attention", "mlp", "expert")]
     scales = [e for e in packed if not e.name.endswith(("weights_proj", "eh_proj"))]
@@ -293,7 +308,7 @@ def test_the_catalogues_sizes_follow_from_the_shapes():
     assert len(listed) >= 10
     for shape in listed:
         with_mtp = ("v3", "glm-4.7-flash", "glm-4.5-air", "qwen3.6-35b-a3b", "qwen3.8-27b")
-        with_mtp += ("v3.2", "glm-5.2", "qwen3.8-flash-next")
+        with_mtp += ("v3.2", "glm-5.2", "glm-5.3-flash", "qwen3.8-flash-next")
         size = installed_bytes(architecture_of(shape), int(shape in with_mtp))
         assert listings[FACTS[shape].repository].installed_gb == pytest.approx(size / 1e9, rel=0.02)
 

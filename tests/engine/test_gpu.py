@@ -102,6 +102,7 @@ FAMILIES = {  # by shape: its layers, scheme and tolerance, and changes to its c
     # An indexer's rounding swaps keys that nearly tie, which shows more with so small a budget.
     "qwen3.8-flash-next": (3, "int4", 0.05, {"num_experts": 64, "indexer_budget": 128}),
     "glm-5.2": (2, "int4", 0.05, {"n_routed_experts": 16, "index_topk": 128}),
+    "glm-5.3-flash": (2, "int4", 0.05, {"n_routed_experts": 16, "index_topk": 128}),
     "v4-flash": (3, "int4", 0.05, {"n_routed_experts": 16, "index_topk": 32}),
 }
 

@@ -50,6 +50,7 @@ CPU = torch.device("cpu")
         "qwen3.6-35b-a3b",
         "nemotron-3-super",
         "glm-5.2",
+        "glm-5.3-flash",
         "qwen3.8-flash-next",
     ],
 )

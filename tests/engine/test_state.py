@@ -38,6 +38,8 @@ QWEN, GPT_OSS, GEMMA_4 = "qwen3.6-35b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"
 INKLING = "inkling-2-mini"
 NEMOTRON = "nemotron-3-super"
 FLASH_NEXT, GLM_5, DEEPSEEK_V4 = "qwen3.8-flash-next", "glm-5.2", "v4-flash"
+GLM_5_3 = "glm-5.3-flash"
+SPARSE = FLASH_NEXT, GLM_5, DEEPSEEK_V4, GLM_5_3
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,7 @@ def folder_of(tmp_path_factory):
     @functools.cache
     def write(shape):
         folder = tmp_path_factory.mktemp("model")
-        if shape in (QWEN, NEMOTRON, FLASH_NEXT, GLM_5):
+        if shape in (QWEN, NEMOTRON, FLASH_NEXT, GLM_5, GLM_5_3):
             torch.manual_seed(0)
             return Predicting(shape, vocab_size=VOCABULARY).write(folder)
         unpadded = {"unpadded_vocab_size": VOCABULARY} if shape == INKLING else {}
@@ -73,9 +75,7 @@ def mix(folder, seeds, monkeypatch):
     mix_everything(new_runner, window, seeds, folder, monkeypatch, bool(source.mtp_layers))
 
 
-@pytest.mark.parametrize(
-    "shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON, FLASH_NEXT, GLM_5, DEEPSEEK_V4]
-)
+@pytest.mark.parametrize("shape", [QWEN, GPT_OSS, GEMMA_4, INKLING, NEMOTRON, *SPARSE])
 def test_every_reply_is_that_of_the_same_request_alone(shape, folder_of, monkeypatch):
     mix(folder_of(shape), range(3 * int(os.environ.get("LOCALMLA_TEST_ROUNDS", 1))), monkeypatch)
 

@@ -44,7 +44,7 @@ MODELS = {
 RARE = {"_sort_columns": 90, "_add_bias": 90, "_join_kv_up": 90, "_gemv_side_by_side": 120}
 # These have mixers or norms of their own, whose kernels are named below.
 FAMILIES = "qwen3.6-35b-a3b,gpt-oss-20b,gemma-4-26b-a4b,inkling-2-mini,nemotron-3-nano"
-FAMILIES += ",qwen3.8-flash-next,glm-5.2,v4-flash"
+FAMILIES += ",qwen3.8-flash-next,glm-5.2,v4-flash,glm-5.3-flash"
 OF_FAMILIES = {
     *("_step_states", "_convolve", "_solve_runs", "_scan_runs", "_norm_and_gate"),
     *("_add_normed", "_cap", "_prepare_relative", "_convolve_rows", "_convolve_prompt"),
@@ -52,7 +52,7 @@ OF_FAMILIES = {
     *("_keep_inputs", "_compress", "_rotate_heads", "_score_keys", "_keep_best"),
     *("_attend_listed", "_merge_listed", "_raise_values", "_repeat", "_normalize_streams"),
     *("_activate_low_rank", "_mean_of_gated", "_join_streams", "_gate_ngrams", "_add_silu"),
-    *("_project_streams", "_weigh_streams"),
+    *("_project_streams", "_weigh_streams", "_solve_channel_runs", "_scan_channel_runs"),
 }
 # A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.
 LATER_EXTRAS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]

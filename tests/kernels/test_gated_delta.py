@@ -60,7 +60,10 @@ class Rig:
         return parts.state_batch(spans, self.device)
 
     def run(self, x, batch):
-        return getattr(self.backend.kernels, self.operation)(x, self.heads, self.cache, batch)
+        return self.call(self.backend.kernels, x, self.cache, batch)
+
+    def call(self, kernels, x, cache, batch):
+        return getattr(kernels, self.operation)(x, self.heads, cache, batch)
 
     def check(self, *spans, x=None):
         """The outputs and the written slots are the reference's, and nothing else changes."""
@@ -69,7 +72,7 @@ class Rig:
         for tensor in self.cache.tensors:
             tensor[written] = torch.nan
         twin, given = copy.deepcopy(self.cache), x.clone()
-        expected = getattr(ReferenceKernels(), self.operation)(x, self.heads, twin, batch)
+        expected = self.call(ReferenceKernels(), x, twin, batch)
         on_tensor_cores = self.backend.triton and spans[-1][1] > 8
         tolerance = 0.01 if on_tensor_cores else 1e-4
         assert worst_row_error(self.run(x, batch), expected) < tolerance

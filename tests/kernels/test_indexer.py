@@ -6,7 +6,7 @@ import torch
 
 from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.checkpoint.mixers.indexer import Compression, Indexer
-from localmla.checkpoint.rope import Rope
+from localmla.checkpoint.rope import NO_ROPE, Rope
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.kernels.batch import PADDING
 from localmla.engine.kernels.reference import ReferenceKernels
@@ -27,6 +27,7 @@ KEYS = {
     "each token": keys(40, 1, 8, True),
     "means": keys(24, 4, 6),
     "overlapping": keys(24, 4, 8, True, **GATED, overlaps=True),
+    "normed before": Compression(24, 4, NO_ROPE, gated=True, norms_inputs=True),
     "of two pages": keys(32, 128, 8, True, **GATED),
 }
 SMALL = {"tokens": Indexer(5, KEYS["each token"], 7), "blocks": Indexer(3, KEYS["means"], 3)}
@@ -69,7 +70,7 @@ class Rig:
             spec,
             self.angles,
             parts.norm(spec.width, self.device),
-            self.noise(spec.width) if spec.pool == 1 else None,
+            self.noise(spec.width) if spec.pool == 1 or spec.norms_inputs else None,
             self.noise(spec.pool, spec.input_width // 2) if spec.gated else None,
         )
         x = self.noise(len(batch.positions), spec.input_width + 3)[:, 3:] + 0.5

@@ -15,8 +15,10 @@ from tests.support.compare import worst_row_error
 
 # An attention, the tokens that a key stands for, and the budget of keys.
 CASES = {"tokens": (SMALL["latent"], 1, 37), "blocks": (VARIANTS["gate"], 4, 19)}
+CASES["no rope"] = latent(2, 32, 32, 0, 16), 4, 19
 REAL = {
     "qwen3.8-flash-next": (grouped(24, 2, 256, "each head", rope=64, output_gate=True), 4, 512),
+    "glm-5.3-flash": (latent(64, 512, 256, 0, 256), 4, 512),
     "v3.2": (PUBLISHED["v3"], 1, 2048),
     "glm-5.2": (latent(64, 512, 192, 64, 256), 1, 2048),
 }

@@ -28,6 +28,7 @@ from tests.support.sources import inventory_of, write_folder
 
 MIXTURES = ["qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"]
 MIXTURES += ["inkling-2-mini", "nemotron-3-super", "qwen3.8-flash-next", "v4-flash", "glm-5.2"]
+NO_FOLDER = "glm-5.3-flash"  # other engines need its vision tower
 TEXT = "".join(f"Line {n}: the ferry leaves at {n * 7 % 24}, for {n} minutes.\n" for n in range(30))
 
 
@@ -42,7 +43,7 @@ def random_file(shape, folder):
     return Contents.read(file).changed(byte_tokenizer()).write(file)
 
 
-@pytest.mark.parametrize("shape", MIXTURES)
+@pytest.mark.parametrize("shape", [*MIXTURES, NO_FOLDER])
 def test_pull_calibrate_measure_plan_and_show(shape, tmp_path, monkeypatch):
     config = tiny.steady(shape, **{"final_logit_softcapping": 3.0} if "gemma" in shape else {})
     reference = tiny.write_model(source := tmp_path / "source", config, torch.bfloat16)
@@ -167,3 +168,11 @@ def test_gpt_oss_as_it_is_published_keeps_its_mxfp4(tmp_path, monkeypatch):
     for name in (REPOSITORY, pulled["name"]):
         assert here("plan", name, "--device", "cpu")["weight_bytes"] == planned["weight_bytes"]
     assert typical_error(fp32_logits(Path(pulled["path"])), fp32_logits(published)) < 0.02
+
+
+def test_a_family_that_no_engine_would_load_from_a_folder_is_not_exported_as_one(tmp_path):
+    ours = fp32_logits(file := random_file(NO_FOLDER, tmp_path))
+    here("quantize", file, "--out", tmp_path / "folder")
+    assert typical_error(fp32_logits(tmp_path / "folder"), ours) < 1e-3
+    refusal = localmla_here("export", tmp_path / "folder", "--out", tmp_path / "out").refusal()
+    assert "as GGUF" in refusal and not (tmp_path / "out").exists()

@@ -31,7 +31,9 @@ def exact_digest(weights):
 def original_weights(entry):
     """What the converter was given. Memories are short and long, and small matrices centred."""
     weights = weights_of(entry)
-    if entry.name.endswith("A_log"):
+    if entry.name.endswith(("self_attn.A_log", "self_attn.dt_bias")):  # a decay for each channel
+        weights = weights - 1 if entry.name.endswith("A_log") else 10 * weights - 14
+    elif entry.name.endswith("A_log"):
         weights += torch.linspace(-6, -1, len(weights))
     elif re.search("controllers|quer|sconv|rel_logits|_fn$|ape$", entry.name):
         weights = (weights - 1) * (
@@ -118,6 +120,12 @@ CASES = {
     "glm-5.2": Case(
         small("glm-5.2", **_SIGMOID, num_nextn_predict_layers=1, n_group=1, topk_group=1)
         | {"indexer_types": ["full", "shared"]}
+    ),
+    "glm-5.3": Case(
+        small("glm-5.3-flash", **_SIGMOID, num_nextn_predict_layers=1, n_group=1, topk_group=1)
+        | {"hc_mult": 4, "hc_eps": 1e-3, "hc_sinkhorn_iters": 5, "swiglu_limit": 10.0}
+        | {"mla_use_nope": True},
+        (*_Q8, "--fuse-qkv"),
     ),
     "glm-4.7-flash": Case(
         small("glm-4.7-flash", **_SIGMOID, num_nextn_predict_layers=1, n_group=1, topk_group=1)

@@ -20,6 +20,10 @@ class LifelikeWeights(RandomWeights):
             return super().vector(entry)
         if entry.name.endswith(("_base", "ape")):
             return noise
+        if entry.name.endswith(
+            ("self_attn.A_log", "self_attn.dt_bias")
+        ):  # a decay for each channel
+            return noise * 0.3 if entry.name.endswith("A_log") else noise * 2 - 4
         if entry.name.endswith("A_log"):  # from a memory of hundreds of tokens to one of a few
             return torch.linspace(-5, 0, len(noise))
         if entry.name.endswith(("conv1d.weight", "sconv.weight", "static_w", "logits_proj.proj")):

@@ -28,16 +28,18 @@ class Predicting(nn.Module):
             single |= {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
         if self.is_qwen:
             single["layer_types"] = ["full_attention"]
+        if shape == "glm-5.3-flash":
+            single |= {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
         self.streams = self.config.get("hc_count", 1)
         if self.streams > 1:
             single["ple_layer_ids"] = []
         with tempfile.TemporaryDirectory() as scratch:
             self.main = write_model(Path(scratch, "main"), self.config)
             self.extra = write_model(Path(scratch, "extra"), single)
-        hidden, eps = (
-            self.config["hidden_size"],
-            self.config.get("layer_norm_epsilon") or self.main.config.rms_norm_eps,
-        )
+        if shape == "glm-5.3-flash":
+            _with_a_plain_residual(self.extra.get_decoder().layers[0])
+        hidden, text = self.config["hidden_size"], self.main.config.get_text_config()
+        eps = self.config.get("layer_norm_epsilon") or text.rms_norm_eps
         self.enorm, self.hnorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(self.streams * hidden, eps)
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
         for norm in (self.enorm, self.hnorm, self._last_norm):
@@ -47,7 +49,7 @@ class Predicting(nn.Module):
     def _last_norm(self):
         if self.streams > 1:
             return self.extra.model.hyper_connection_mixer.hc_norm
-        return getattr(self.extra.model, "norm_f", None) or self.extra.model.norm
+        return getattr(self.extra.model, "norm_f", None) or self.extra.get_decoder().norm
 
     def states(self, tokens):
         """After the final norm, or else the streams."""
@@ -117,7 +119,7 @@ class Predicting(nn.Module):
     def _as_deepseek(self, extra):
         prefix = f"model.layers.{self.config['num_hidden_layers']}."
         tensors = {prefix + name: tensor for name, tensor in _first_layer(extra)}
-        tensors[prefix + "shared_head.norm.weight"] = extra["model.norm.weight"]
+        tensors[prefix + "shared_head.norm.weight"] = self._last_norm.weight.detach()
         for name in ("enorm", "hnorm", "eh_proj"):
             tensors[f"{prefix}{name}.weight"] = getattr(self, name).weight.detach()
         return tensors
@@ -147,6 +149,16 @@ class Predicting(nn.Module):
             tensors[f"mtp.fc_{name}.weight"] = half.contiguous()
         last_mix = self.extra.model.hyper_connection_mixer.state_dict()
         return tensors | {f"mtp.hyper_connection_mixer.{name}": t for name, t in last_mix.items()}
+
+
+def _with_a_plain_residual(layer):
+    """Its streams all stay equal."""
+
+    class Plain(nn.Module):
+        def forward(self, streams):
+            return torch.ones(streams.shape[:3]), torch.eye(streams.shape[2]), streams[:, :, 0]
+
+    layer.attn_hc = layer.ffn_hc = Plain()
 
 
 def _first_layer(tensors):

@@ -121,6 +121,8 @@ _QWEN3_5_ROPE = {
     }
 }
 
+KDA_RULES = {"short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+
 SHAPES: dict[str, dict[str, Any]] = {
     "v2-lite": {
         **_body("deepseek_v2", 27, 2048, 10944, 102400, 163840),
@@ -177,6 +179,15 @@ SHAPES: dict[str, dict[str, Any]] = {
         "index_skip_topk_offset": 3,
         "rms_norm_eps": 1e-5,
         "rope_theta": 8e6,
+    },
+    "glm-5.3-flash": {
+        **_body("glm5_next_text", 45, 4096, 12288, 154880, 1048576),
+        **_latent(64, 1536, 512, 256, 0, 256),
+        **_experts(288, 8, 2048, 1, 3),
+        **_token_indexer(32),
+        "index_kpool": 4,
+        "linear_attn_config": {"num_heads": 64, "head_dim": 128, **KDA_RULES},
+        "rms_norm_eps": 1e-5,
     },
     "glm-4.7-flash": {
         **_body("glm4_moe_lite", 47, 2048, 10240, 154880, 202752),
@@ -376,6 +387,10 @@ def with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
         config["ple_layer_ids"] = [min(2, layers - 1)][: layers - 1]
     if "compress_ratios" in config and layers < 43:  # each kind of layer, as soon as possible
         config |= {"compress_ratios": [4, 128, 0, *[4, 128] * 20][:layers], "num_hash_layers": 1}
+    if "index_kpool" in config:
+        attends = (n % 4 == 3 or n == layers - 1 for n in range(layers))
+        config["layer_types"] = ["indexed_attention" if a else "linear_attention" for a in attends]
+        config["mlp_layer_types"] = ["dense"] * (layers > 1) + ["sparse"] * max(1, layers - 1)
     if "index_skip_topk_offset" in config:
         config["index_skip_topk_offset"] = 1
     if config["model_type"] == "nemotron_h":

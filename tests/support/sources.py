@@ -17,7 +17,7 @@ from localmla.checkpoint.settings import Settings
 from localmla.formats.matrix import Matrix
 from localmla.quant.compressed import quantization_config, tensors_of
 from localmla.quant.rounding import quantize
-from tests.support.published import SHAPES, with_layers
+from tests.support.published import KDA_RULES, SHAPES, with_layers
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/sources"
 SHARDS = 8
@@ -84,7 +84,9 @@ def micro(shape, **changes):
     config.update(num_hidden_layers=1, num_nextn_predict_layers=0)
     if "kv_lora_rank" in config:
         config.update(num_key_value_heads=2, v_head_dim=16)
-    if "loop_config" in config or "hybrid_override_pattern" in config:
+    if "index_kpool" in config:
+        config["linear_attn_config"] = {"num_heads": 2, "head_dim": 32, **KDA_RULES}
+    if config.keys() & {"loop_config", "hybrid_override_pattern", "index_kpool"}:
         layers = changes.pop("num_hidden_layers", 1)
         config = with_layers({**config, "num_hidden_layers": 0}, layers)
     if "loop_config" in config:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support.published import SHAPES, with_layers
+from tests.support.published import KDA_RULES, SHAPES, with_layers
 
 CONTROLS = ["<s>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 TEMPLATE = (
@@ -99,6 +99,10 @@ def shrunk(config, **changes):
         small.update(rms_norm_eps=1e-6, n_group=1, topk_group=1)  # see latent_eps
     for key in ("quantization_config", "auto_map", "indexer_types", "mlp_layer_types"):
         small.pop(key, None)
+    if "index_kpool" in config:
+        small["linear_attn_config"] = {"num_heads": 4, "head_dim": 32, **KDA_RULES}
+        layers = changes.pop("num_hidden_layers", _SMALL["num_hidden_layers"])
+        small = with_layers({**small, "num_hidden_layers": 0, "qk_nope_head_dim": 32}, layers)
     return {**small, "pad_token_id": None, "bos_token_id": 256, "eos_token_id": 258, **changes}
 
 
@@ -114,13 +118,23 @@ def steady(shape, **changes):
     return config
 
 
-def write_model(folder, config, dtype=torch.float32, **saving):
-    """Returns the reference model, in float32."""
+def new_model(config):
+    """In float32. GLM-5.3 has no class for its text model alone."""
     settings = json.loads(json.dumps(config))
     family = settings.pop("model_type").replace("kimi_k2", "deepseek_v3")
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings), dtype=torch.float32
-    )
+    loader = transformers.AutoModelForCausalLM
+    if family == "glm5_next_text":
+        vision = dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 16)
+        vision.update(depth=1, num_heads=2, projection_intermediate_size=16)
+        family, settings = "glm5_next", {"text_config": settings, "vision_config": vision}
+        loader = transformers.AutoModelForImageTextToText
+    theirs = transformers.AutoConfig.for_model(family, **settings)
+    return loader.from_config(theirs, dtype=torch.float32)
+
+
+def write_model(folder, config, dtype=torch.float32, **saving):
+    """Returns the reference model, in float32."""
+    model, family = new_model(config), config["model_type"]
     randomize(model, family, dtype)
     break_ties_in_order(model)
     weights = {
@@ -155,6 +169,8 @@ def randomize(model, family, dtype=torch.float32):
 
 def _random_tensor(name, noise, family):
     """No norm, bias, sink or decay is 0 or 1, and each is large enough to show in the logits."""
+    if name.endswith(("forget_gate.A_log", "forget_gate.dt_bias")):  # a decay for each channel
+        return noise * 0.3 if name.endswith("A_log") else noise * 2 - 4
     if name.endswith("A_log"):  # from a memory of a token or two to one of hundreds
         return noise * 0.2 + torch.linspace(-5, 0, len(noise))
     if name.endswith("sinks"):

@@ -46,6 +46,9 @@ GGUF_FAMILIES = {
     ),
     "gemma4": GgufFamily(("gemma4",), keys.gemma4, rope=rope_by_layer_type, supported_keys=_CAPPED),
     "glm-dsa": GgufFamily(("glm_moe_dsa",), sparse_keys.glm_dsa),
+    "glm5-next": GgufFamily(
+        ("glm5_next",), sparse_keys.glm5_next, rope=no_rope, supported_keys=("swiglu_clamp_exp",)
+    ),
     "glm4moe": GgufFamily(("glm4_moe",), keys.glm4_moe, mlp_norm=_POST),
     "gpt-oss": GgufFamily(("gpt_oss",), keys.gpt_oss, mlp_norm=_POST, rope=unrounded_yarn),
     "granitemoe": GgufFamily(("granitemoe",), keys.granite_moe, paired_rope=True),

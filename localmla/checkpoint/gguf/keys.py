@@ -55,7 +55,8 @@ def grouped(facts: Facts, partial_rope: bool = False) -> Config:
 
 def latent(facts: Facts) -> Config:
     """Where a file holds `kv_b_proj` in halves, the plain keys give the widths of the cache."""
-    heads, rotated = facts.whole("attention.head_count"), facts.whole("rope.dimension_count")
+    heads = facts.whole("attention.head_count")
+    rotated = facts.whole("rope.dimension_count", least=0)
     values = facts.whole("attention.value_length", facts.whole("embedding_length") // heads)
     has_low_rank = facts.has("attn_q_a.weight")
     return {

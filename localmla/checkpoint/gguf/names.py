@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from localmla.checkpoint.inventory import HASH_TABLE, Entry, Inventory
+from localmla.checkpoint.mixers.channel_delta import ChannelDelta
 from localmla.checkpoint.mixers.compressed import CompressedAttention
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.mamba import Mamba
@@ -84,6 +85,16 @@ _RECURRENT = {
     "norm.weight": "ssm_norm.weight",
     "out_proj": "ssm_out.weight",
 }
+_CHANNEL_DELTA = {
+    **{f"{part}_proj": f"attn_{part}.weight" for part in "qkv"},
+    **{f"{part}_conv1d.weight": f"ssm_conv1d_{part}.weight" for part in "qkv"},
+    **{f"{part}_proj": f"ssm_{part}.weight" for part in ("f_a", "f_b", "g_a", "g_b")},
+    **{short: _RECURRENT[short] for short in ("A_log", "dt_bias")},
+    "b_proj": "ssm_beta.weight",
+    "o_norm.weight": "ssm_norm.weight",
+    "o_proj": "attn_output.weight",
+}
+_POOLING = {"indexer.wgate": "gate", "indexer.index_kpool_compress_ape": "ape"}
 _RELATIVE = {
     "wq_du": "attn_q",
     "wk_dv": "attn_k",
@@ -187,6 +198,10 @@ def mixer_names(inventory: Inventory, layer: int) -> dict[str, Named]:
 
 
 def _mixer_name(spec: MixerSpec, short: str) -> str:
+    if isinstance(spec, ChannelDelta):
+        return _CHANNEL_DELTA[short]
+    if short in _POOLING:
+        return f"indexer_compressor_{_POOLING[short]}.weight"
     if isinstance(spec, GatedDelta | Mamba):
         return _RECURRENT[short]
     if isinstance(spec, RelativeAttention):
@@ -204,6 +219,8 @@ def _mixer_shape(spec: MixerSpec, short: str, shape: Shape) -> Shape:
     if isinstance(spec, Mamba) and short in ("A_log", "D", "norm.weight"):
         rows = spec.groups if short == "norm.weight" else spec.heads
         return rows, shape[0] // rows
+    if isinstance(spec, ChannelDelta):
+        return shape
     return shape[::-1] if short in _FORMS else _without_middle(shape)
 
 

@@ -24,6 +24,7 @@ from localmla.checkpoint.gguf.names import (
 )
 from localmla.checkpoint.gguf.rope import FACTOR_TENSORS
 from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.mixers.channel_delta import ChannelDelta
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
@@ -152,6 +153,8 @@ class _Finder:
             for tensor in ("weight", "bias") if spec.qkv_bias else ("weight",):
                 shorts = [f"{short}.{tensor}".removesuffix(".weight") for short in spec.inputs]
                 yield from self._qkv(f"{block}.attn_qkv.{tensor}", spec, [*map(names.pop, shorts)])
+        if isinstance(spec, ChannelDelta) and (fused := f"{block}.attn_qkv.weight") in self.left:
+            yield from self._rows(fused, [names.pop(short).entry for short in spec.inputs[:3]])
         yield from self._each(names.values(), block)
         if spec != spec.standalone:  # early files repeat the indexer whose choice a layer shares
             for name in [name for name in self.left if name.startswith(f"{block}.indexer.")]:

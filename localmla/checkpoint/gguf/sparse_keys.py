@@ -5,14 +5,13 @@ import math
 from localmla.checkpoint.gguf.facts import Config, Facts
 from localmla.checkpoint.gguf.keys import ROOT_SOFTPLUS, deepseek_experts, hybrid_moe, latent
 from localmla.checkpoint.gguf.names import NGRAM_TABLE
+from localmla.checkpoint.mixers.channel_delta import LINEAR
 from localmla.checkpoint.ngrams import MAX_HEAD_ROWS, parse_ngrams
 from localmla.checkpoint.settings import Settings
 from localmla.sizes import round_up
 
 _INDEXER = "head_count", "key_length", "top_k"
 _DEEPSEEK_V4_SIZES = {
-    "hc_mult": "hyper_connection.count",
-    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
     "intermediate_size": "expert_feed_forward_length",  # to transformers, the same as the next
     "moe_intermediate_size": "expert_feed_forward_length",
     "n_routed_experts": "expert_count",
@@ -50,9 +49,6 @@ def glm_dsa(facts: Facts) -> Config:
 def deepseek4(facts: Facts) -> Config:
     if facts.count("expert_gating_func") != ROOT_SOFTPLUS:
         facts.refuse("expert_gating_func", f"{ROOT_SOFTPLUS} in this architecture")
-    limit = facts.number("swiglu_clamp_exp")
-    if facts.number("swiglu_clamp_shexp", limit) != limit:
-        facts.refuse("swiglu_clamp_shexp", f"{limit:g}, as for the routed experts")
     return {
         **{ours: facts.whole(key) for ours, key in _DEEPSEEK_V4_SIZES.items()},
         **_indexer(facts, "index_n_heads", "index_head_dim", "index_topk"),
@@ -60,10 +56,42 @@ def deepseek4(facts: Facts) -> Config:
         "head_dim": facts.head_width,
         "compress_ratios": facts.by_layer("attention.compress_ratios"),
         "compress_rope_theta": facts.number("attention.compress_rope_freq_base"),
-        "hc_eps": facts.number("hyper_connection.epsilon"),
         "num_hash_layers": facts.count("hash_layer_count"),
         "norm_topk_prob": facts.flag("expert_weights_norm"),
         "routed_scaling_factor": facts.factor("expert_weights_scale"),
+        **_sinkhorn_and_limit(facts),
+    }
+
+
+def glm5_next(facts: Facts) -> Config:
+    config, attends = deepseek32(facts), facts.by_layer("attention.head_count_kv")
+    if not all(facts.items("attention.indexer.types")):
+        facts.refuse("attention.indexer.types", "an indexer in each layer that attends")
+    if "kda.gate_lower_bound" not in facts:
+        facts.refuse("kda.gate_lower_bound", "a decay with a lower bound")
+    dense = facts.count("leading_dense_block_count")
+    return {
+        **config,
+        **_sinkhorn_and_limit(facts),
+        "layer_types": ["indexed_attention" if heads else LINEAR for heads in attends],
+        "mlp_layer_types": ["dense" if n < dense else "sparse" for n in range(len(attends))],
+        "linear_num_heads": config["num_key_value_heads"],
+        "linear_head_dim": facts.whole("kda.head_dim"),
+        "linear_conv_kernel_dim": facts.whole("ssm.conv_kernel"),
+        "linear_lower_bound": facts.values["kda.gate_lower_bound"],
+        "index_kpool": facts.whole("attention.indexer.kpool"),
+        "index_kpool_always_select_tail": facts.flag("attention.indexer.kpool_select_tail", True),
+    }
+
+
+def _sinkhorn_and_limit(facts: Facts) -> Config:
+    limit = facts.number("swiglu_clamp_exp")
+    if facts.number("swiglu_clamp_shexp", limit) != limit:
+        facts.refuse("swiglu_clamp_shexp", f"{limit:g}, as for the routed experts")
+    return {
+        "hc_mult": facts.whole("hyper_connection.count"),
+        "hc_sinkhorn_iters": facts.whole("hyper_connection.sinkhorn_iterations"),
+        "hc_eps": facts.number("hyper_connection.epsilon"),
         "swiglu_limit": limit,
     }
 

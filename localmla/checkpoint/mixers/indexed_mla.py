@@ -11,6 +11,7 @@ from localmla.checkpoint.rope import Rope
 from localmla.checkpoint.settings import Settings
 
 INDEX_NORM_EPS = 1e-6  # of the LayerNorm of the indexer's key, whatever the config says
+INDEXED_TYPES = "indexed_attention", "deepseek_sparse_attention", "full_attention"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,18 +25,28 @@ class IndexedLatentAttention(LatentAttention):
         if not self.chooses:
             return super().tensors(hidden)
         assert self.query_rank
-        width = self.indexer.keys.width
+        keys = self.indexer.keys
+        width, gates = keys.width, {}
+        if keys.gated:
+            gates["indexer.wgate"] = width, hidden
+            gates["indexer.index_kpool_compress_ape"] = keys.pool, width
         return super().tensors(hidden) | {
             "indexer.wq_b": (self.indexer.query_width, self.query_rank),
             "indexer.wk": (width, hidden),
             "indexer.k_norm.weight": (width,),
             "indexer.k_norm.bias": (width,),
             "indexer.weights_proj": (self.indexer.heads, hidden),
+            **gates,
         }
 
     @property
+    def index_inputs(self) -> tuple[str, ...]:
+        """These give a token's key, any gates for it, and then each head's weight."""
+        return "indexer.wk", *["indexer.wgate"] * self.indexer.keys.gated, "indexer.weights_proj"
+
+    @property
     def nested_matrices(self) -> tuple[str, ...]:
-        return "indexer.wq_b", "indexer.wk", "indexer.weights_proj"
+        return "indexer.wq_b", *self.index_inputs
 
     @property
     def caches(self) -> tuple[PagedSpec, ...]:
@@ -63,8 +74,7 @@ class IndexedLatentParser:
 
     def __call__(self, config: Settings, layers: int) -> list[IndexedLatentAttention]:
         if "layer_types" in config:
-            kinds = "indexed_attention", "deepseek_sparse_attention", "full_attention"
-            config.choices("layer_types", kinds, layers)
+            config.choices("layer_types", INDEXED_TYPES, layers)
         if config.flag("indexer_rope_interleave", self.interleaved) != self.interleaved:
             config.refuse("indexer_rope_interleave", f"{self.interleaved} in this family".lower())
         config.whole("q_lora_rank")

@@ -27,6 +27,7 @@ class Compression:
     # Values and gates are twice as wide. Their first halves count in the next group's mean.
     overlaps: bool = False
     window: int = 0  # of inputs that are kept, if that is to be more than a mean reads
+    norms_inputs: bool = False  # each token's values pass a LayerNorm, and their mean no norm
 
     @property
     def span(self) -> int:

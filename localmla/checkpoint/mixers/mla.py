@@ -84,6 +84,7 @@ class LatentParser:
     """Reads each layer's MLA from a config."""
 
     latent_eps: float | None = 1e-6  # of the norms inside; None follows `rms_norm_eps`
+    rotates: bool = True
 
     def __call__(self, config: Settings, layers: int) -> list[LatentAttention]:
         if config.flag("attention_bias"):
@@ -93,10 +94,7 @@ class LatentParser:
         refuse_partial_rope(config)
         heads = config.whole("num_attention_heads", most=MAX_HEADS)
         nope_width = config.whole("qk_nope_head_dim", most=MAX_HEAD_WIDTH)
-        rope_width = config.whole("qk_rope_head_dim", most=MAX_HEAD_WIDTH)
-        if rope_width % 2:
-            config.refuse("qk_rope_head_dim", "an even number")
-        rope, softmax_gain = parse_rope(config, rope_width, config.flag("rope_interleave", True))
+        rope, softmax_gain = self._rope(config)
         usual_value_width = config.whole("hidden_size") // heads
         attention = LatentAttention(
             heads=heads,
@@ -105,7 +103,14 @@ class LatentParser:
             nope_width=nope_width,
             value_width=config.whole("v_head_dim", usual_value_width, most=MAX_HEAD_WIDTH),
             rope=rope,
-            scale=softmax_gain / math.sqrt(nope_width + rope_width),
+            scale=softmax_gain / math.sqrt(nope_width + rope.width),
             latent_eps=self.latent_eps or config.number("rms_norm_eps", 1e-6),
         )
         return [attention] * layers
+
+    def _rope(self, config: Settings) -> tuple[Rope, float]:
+        if not self.rotates:
+            return Rope(config.whole("qk_rope_head_dim", 0, least=0, most=0), 1e4, True), 1.0
+        if (width := config.whole("qk_rope_head_dim", most=MAX_HEAD_WIDTH)) % 2:
+            config.refuse("qk_rope_head_dim", "an even number")
+        return parse_rope(config, width, config.flag("rope_interleave", True))

@@ -151,9 +151,17 @@ class Kernels(Protocol):
         """
 
     def gated_delta(
-        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+        self,
+        projected: Tensor,
+        heads: DeltaHeads,
+        cache: StateCache,
+        batch: Batch,
+        apart: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """From `[q | k | v | z | b | a]` to `[tokens, values]`: convolve, recur, norm and gate."""
+        """From `[q | k | v | z | b | a]` to `[tokens, values]`: convolve, recur, norm and gate.
+
+        A `ChannelDelta` has its `a` and its `z` `apart`, each with no gaps between its rows.
+        """
 
     def mamba(
         self, projected: Tensor, heads: MambaHeads, cache: StateCache, batch: Batch

@@ -121,7 +121,9 @@ class DeltaHeads:
     spec: GatedDelta
     taps: Tensor  # [taps, channels]: the last multiplies the token's own input
     decay: Tensor  # [value heads], below 0. The state keeps exp(decay * softplus(a + step_bias))
-    step_bias: Tensor  # [value heads]
+    # [value heads]. With a `ChannelDelta` it is [keys], and each channel of a key keeps
+    # exp(floor * sigmoid(-decay * (a + step_bias))).
+    step_bias: Tensor
     norm: Norm  # of each value head's output
 
 

@@ -55,8 +55,13 @@ class MtpLayer:
 
 
 def carried(decoder: Decoder, x: Tensor) -> Tensor:
-    """The state that an MTP layer goes on from: the streams, or else the final norm's result."""
-    return x if decoder.last_mix else _normalized(x, decoder.final_norm)
+    """The state that an MTP layer goes on from: gated streams, or the final norm's result."""
+    architecture = decoder.architecture
+    if architecture.gated_streams:
+        return x
+    if streams := architecture.streams:  # no model whose head weighs them has an MTP layer
+        x = x.unflatten(1, (streams.count, -1)).mean(1)
+    return _normalized(x, decoder.final_norm)
 
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:

@@ -186,8 +186,11 @@ class _Planner:
         most = min(room // 3, room - self._cache(self.contexts[-1], GPU_CHUNKS[0]))
         chunk = next((c for c in GPU_CHUNKS if self._chunk_bytes(c) <= most), GPU_CHUNKS[-1])
         room -= self._workspace(chunk, longest)
-        # The context may not take the VRAM that holds the experts that a few tokens pick.
-        pool = min(self.all_experts, 2 * footprint.routed_bytes(1) + _RING_BYTES, room // 2)
+        # The context may not take the VRAM that holds the experts that a few tokens pick. It may
+        # take more with an indexer, which leaves a long context nearly as fast as a short one.
+        specs = self.architecture.cache_specs
+        tokens = 1 if any(getattr(spec, "most_read", None) for spec in specs) else 2
+        pool = min(self.all_experts, tokens * footprint.routed_bytes(1) + _RING_BYTES, room // 2)
         context = next(
             (c for c in self.contexts if self._cache(c, chunk) <= room - pool), self.contexts[-1]
         )

@@ -210,12 +210,20 @@ class CpuKernels:
         return out
 
     def gated_delta(
-        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+        self,
+        projected: Tensor,
+        heads: DeltaHeads,
+        cache: StateCache,
+        batch: Batch,
+        apart: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         spec = heads.spec
         out = self._new(len(projected), spec.value_heads * spec.value_width)
         state = self._view(heads), views.states(cache, heads), views.state_batch(batch)
-        self._call("gated_delta", rows(projected, sum(spec.parts)), *state, rows(out))
+        _, z, b, a = projected.split([spec.channels, *spec.parts[3:]], 1)
+        a, z = apart or (a, z)
+        gates = rows(z, out.shape[1]), rows(b), rows(a, len(heads.step_bias))
+        self._call("gated_delta", rows(projected), *gates, *state, rows(out))
         return out
 
     def mamba(

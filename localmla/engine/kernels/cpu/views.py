@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.layouts import MlpLayout
+from localmla.checkpoint.mixers.channel_delta import ChannelDelta
 from localmla.checkpoint.rope import Rope
 from localmla.engine.cache.pages import PagedCache
 from localmla.engine.cache.state import StateCache
@@ -153,6 +154,7 @@ def _compressor(compressor: Compressor) -> Any:
         floats(compressor.norm_bias, spec.width),
         floats(compressor.gate_bias, spec.pool, spec.input_width // 2),
         spec.overlaps,
+        spec.norms_inputs,
     )
 
 
@@ -221,9 +223,11 @@ def _delta_heads(heads: DeltaHeads) -> Any:
     assert spec.value_heads % spec.key_heads == 0 and len(heads.norm.weight) == spec.value_width
     shape = spec.key_heads, spec.value_heads, spec.key_width, spec.value_width
     taps = table(heads.taps, spec.taps, spec.channels)
-    vectors = (floats(vector, spec.value_heads) for vector in (heads.decay, heads.step_bias))
+    floor = spec.floor if isinstance(spec, ChannelDelta) else 0.0
+    steps = spec.value_heads * (spec.key_width if floor else 1)
+    vectors = floats(heads.decay, spec.value_heads), floats(heads.step_bias, steps)
     return native.DeltaHeads(
-        *shape, spec.tiled_values, taps, *vectors, view(heads.norm), spec.sigmoid_gate
+        *shape, spec.tiled_values, taps, *vectors, view(heads.norm), spec.sigmoid_gate, floor
     )
 
 

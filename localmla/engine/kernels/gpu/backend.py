@@ -13,6 +13,7 @@ from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch, Selection, Span
 from localmla.engine.kernels.gpu import (
     block_sums,
+    channel_recurrence,
     decode_attention,
     decode_recurrence,
     fused_moe,
@@ -232,9 +233,14 @@ class GpuKernels:
         return self._attend(prepared.queries, heads.spec, extras, cache, batch)
 
     def gated_delta(
-        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+        self,
+        projected: Tensor,
+        heads: DeltaHeads,
+        cache: StateCache,
+        batch: Batch,
+        apart: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        return self._recur(projected, heads, cache, batch)
+        return self._recur(projected, heads, cache, batch, apart)
 
     def mamba(
         self, projected: Tensor, heads: MambaHeads, cache: StateCache, batch: Batch
@@ -352,15 +358,24 @@ class GpuKernels:
         return out
 
     def _recur(
-        self, x: Tensor, heads: DeltaHeads | MambaHeads, cache: StateCache, batch: Batch
+        self,
+        x: Tensor,
+        heads: DeltaHeads | MambaHeads,
+        cache: StateCache,
+        batch: Batch,
+        apart: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        steps, gates = apart or (None, x)
         _, count, _, width = cache.tensors[1].shape
         out, (decoded, prompts) = x.new_empty(len(x), count * width), _divide(batch)
         if decoded:
-            decode_recurrence.step(self.device, x, heads, cache, batch, out, decoded)
+            decode_recurrence.step(self.device, x, heads, cache, batch, out, decoded, steps)
         for span in prompts:
-            prompt_recurrence.scan(self.device, x, heads, cache, batch, out, span)
-        norm_and_gate(self.device, x, heads, out)
+            if steps is not None and isinstance(heads, DeltaHeads):
+                channel_recurrence.scan(self.device, x, heads, cache, batch, out, span, steps)
+            else:
+                prompt_recurrence.scan(self.device, x, heads, cache, batch, out, span)
+        norm_and_gate(self.device, gates, heads, out)
         return out
 
     def _add_mlps(

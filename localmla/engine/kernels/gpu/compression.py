@@ -75,6 +75,9 @@ def _turns(rope_table: tl.tensor, position: tl.tensor, columns: tl.tensor, K: tl
 @kernel
 def _keep_inputs(
     x: tl.tensor,
+    norm: tl.tensor,
+    norm_bias: tl.tensor,
+    eps: float,
     positions: tl.tensor,
     slots: tl.tensor,
     inputs: tl.tensor,
@@ -89,7 +92,14 @@ def _keep_inputs(
     position, pages = tl.load(positions + token), input_table + tl.load(slots + token) * table_width
     row = pooled_row(pages, tl.maximum(position, 0), position >= 0, 1)
     wanted = (columns < K.input_width) & (position >= 0)
-    values = tl.load(x + token * STRIDE + columns, wanted)
+    values = tl.load(x + token * STRIDE + columns, wanted, 0.0)
+    if norm is not None:
+        is_value = columns < K.width
+        mean = tl.sum(tl.where(is_value, values, 0.0)) / K.width
+        centred = tl.where(is_value, values - mean, 0.0)
+        normed = centred * tl.rsqrt(tl.sum(centred * centred) / K.width + eps)
+        normed *= tl.load(norm + columns, is_value, 0.0)
+        values = tl.where(is_value, normed + tl.load(norm_bias + columns, is_value, 0.0), values)
     tl.store(inputs + row * K.input_width + columns, values, wanted)
 
 
@@ -162,9 +172,10 @@ def _compress(
     if norm_bias is not None:
         mean = tl.sum(own, 1, keep_dims=True) / K.width
         own, other = tl.where(inside, own - mean, 0.0), other - mean
-    shrink = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / K.width + eps)
-    own *= shrink * tl.load(norm + columns, inside, 0.0)
-    other *= shrink * tl.load(norm + partners, inside, 0.0)
+    if norm is not None:
+        shrink = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / K.width + eps)
+        own *= shrink * tl.load(norm + columns, inside, 0.0)
+        other *= shrink * tl.load(norm + partners, inside, 0.0)
     if norm_bias is not None:
         own += tl.load(norm_bias + columns, inside, 0.0)
         other += tl.load(norm_bias + partners, inside, 0.0)
@@ -178,17 +189,19 @@ def compress(
     constants, steps = (x.stride(0), KeyShape.of(compressor.spec)), (batch.positions, batch.slots)
     keys, *inputs = ((cache.rows, batch.block_tables[cache.group]) for cache in caches)
     table_width = keys[1].shape[1]  # all groups' tables have one shape
+    norm = compressor.norm.weight, compressor.norm_bias, compressor.norm.eps
+    no_norm = None, None, 0.0
+    before, after = (norm, no_norm) if compressor.spec.norms_inputs else (no_norm, norm)
     if inputs:
-        device.launch(_keep_inputs, (len(x),), x, *steps, *inputs[0], table_width, *constants)
+        kept = *inputs[0], table_width
+        device.launch(_keep_inputs, (len(x),), x, *before, *steps, *kept, *constants)
     device.launch(
         _compress,
         (len(x),),
         x,
         *(inputs[0] if inputs else (None, None)),
         compressor.gate_bias,
-        compressor.norm.weight,
-        compressor.norm_bias,
-        compressor.norm.eps,
+        *after,
         compressor.rope_table,
         *steps,
         *keys,

@@ -18,6 +18,7 @@ from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.recurrent_heads import (
     LENGTH_EPS,
     biases_and_skips,
+    channel_gates_of,
     gates_of,
     key_start,
     shape_of,
@@ -60,6 +61,7 @@ def _convolve_next(inputs: tl.tensor, past: tl.tuple, weights: tl.tuple, PAST: t
 @kernel
 def _step_states(
     x: tl.tensor,
+    channel_steps: tl.tensor,
     taps: tl.tensor,
     tap_biases: tl.tensor,
     skips: tl.tensor,
@@ -106,12 +108,20 @@ def _step_states(
     pair_past, pair_weights = _load_channels(taps, tap_biases, before, pair, is_pair, D, PAST)
     own_past, own_weights = _load_channels(taps, tap_biases, before, own, is_value, D, PAST)
     skip = 0.0 if skips is None else tl.load(skips + head)
-    decay, step_bias = tl.load(decays + head), tl.load(step_biases + head)
+    decay, own_keys = tl.load(decays + head), head * D.key_width + places
+    if channel_steps is None:
+        step_bias = tl.load(step_biases + head)
+    else:
+        step_bias = tl.load(step_biases + own_keys, is_pair, 0.0)
     wait(EARLY)
     while row < count:
         inputs = x + row * D.stride + D.channels_at
         both, value = tl.load(inputs + pair, is_pair, 0.0), tl.load(inputs + own, is_value, 0.0)
-        beta, g = gates_of(x + row * D.stride, head, decay, step_bias, D)
+        if channel_steps is None:
+            beta, g = gates_of(x + row * D.stride, head, decay, step_bias, D)
+        else:
+            steps = tl.load(channel_steps + row * (D.heads * D.key_width) + own_keys, is_pair, 0.0)
+            beta, g = channel_gates_of(x + row * D.stride, head, decay, steps + step_bias, D)
         next_row, write, ends_span = look_ahead(rows, row, count, state_writes)
         both, pair_past = _convolve_next(both, pair_past, pair_weights, PAST)
         value, own_past = _convolve_next(value, own_past, own_weights, PAST)
@@ -141,6 +151,7 @@ def step(
     batch: Batch,
     out: Tensor,
     count: int,
+    channel_steps: Tensor | None,
 ) -> None:
     """Takes the batch's first `count` rows. The results have yet to pass the gate and norm."""
     shape = shape_of(heads.spec, x.stride(0))
@@ -148,6 +159,7 @@ def step(
         _step_states,
         (ceil_div(shape.value_width, _COLUMNS), shape.heads, count),
         x,
+        channel_steps,
         heads.taps,
         *biases_and_skips(heads),
         heads.decay,

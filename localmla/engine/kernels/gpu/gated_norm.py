@@ -46,7 +46,7 @@ def _norm_and_gate(
 
 
 def norm_and_gate(device: Device, x: Tensor, heads: DeltaHeads | MambaHeads, out: Tensor) -> None:
-    """In place, on `out`. `x` has the projected rows."""
+    """In place, on `out`. `x` has the projected rows, or the gates if they lie apart."""
     shape, count = shape_of(heads.spec, x.stride(0)), len(out)
     groups = shape.heads if shape.erases else shape.key_heads
     width = out.shape[1] // groups

@@ -87,14 +87,14 @@ def _load_run(
 
 
 @triton.jit
-def _invert(lower: tl.tensor) -> tl.tensor:
-    """`(I + lower)^-1`, from diagonal blocks that double in size.
+def invert(lower: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """`(I + lower)^-1`, from diagonal blocks that double in size, `LEVELS` times.
 
     A series in powers of `lower` would take as many products, but its terms can grow huge.
     """
-    i, j = tl.arange(0, _RUN)[:, None], tl.arange(0, _RUN)[None, :]
+    i, j = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
-    for level in tl.static_range(1, _LEVELS):
+    for level in tl.static_range(1, LEVELS):
         corners = tl.where((i ^ j) >> level == 1, lower, 0.0).to(tl.float16)
         blocks = inverse.to(tl.float16)
         inverse -= tl.dot(tl.dot(blocks, corners).to(tl.float16), blocks)
@@ -133,7 +133,7 @@ def _solve_runs(
     tl.store(reading + cells, tl.dot(queries, tl.trans(keys)) * fade)
     if D.erases:
         lower = tl.where(j < i, tl.dot(keys, tl.trans(keys)) * fade * beta[:, None], 0.0)
-        tl.store(writing + cells, _invert(lower) * beta[None, :])
+        tl.store(writing + cells, invert(lower, _LEVELS) * beta[None, :])
     else:
         tl.store(writing + (run * D.heads + head) * _RUN + places, beta)
 
@@ -195,6 +195,24 @@ def _scan_runs(
     tl.store(states + tl.load(state_writes + first).to(tl.int64) * STATE, state, in_state)
 
 
+def convolved(
+    device: Device,
+    x: Tensor,
+    heads: DeltaHeads | MambaHeads,
+    cache: StateCache,
+    batch: Batch,
+    span: Span,
+) -> Tensor:
+    """The span's queries, keys and values, in fp16."""
+    assert heads.spec.taps <= min(span.size, _TOKENS.value)
+    shape, biases = shape_of(heads.spec, x.stride(0)), biases_and_skips(heads)[0]
+    qkv = x.new_empty(span.size, shape.channels, dtype=torch.float16)
+    grid = 2 * shape.key_heads + shape.heads, ceil_div(span.size, _TOKENS.value)
+    pasts = batch.state_reads, batch.state_writes, cache.tensors[0]
+    device.launch(_convolve, grid, x, heads.taps, biases, *pasts, qkv, span.row, span.size, shape)
+    return qkv
+
+
 def scan(
     device: Device,
     x: Tensor,
@@ -205,18 +223,14 @@ def scan(
     span: Span,
 ) -> None:
     """Takes the span's rows of `x` and `out`. The results have yet to pass the gate and norm."""
-    assert heads.spec.taps <= min(span.size, _TOKENS.value)
-    shape, (pasts, states) = shape_of(heads.spec, x.stride(0)), cache.tensors
+    shape, states = shape_of(heads.spec, x.stride(0)), cache.tensors[1]
     slots, rows = (batch.state_reads, batch.state_writes), (span.row, span.size, shape)
     run = _RUN.value
-    runs, tiles = ceil_div(span.size, run), ceil_div(span.size, _TOKENS.value)
-    biases, skips = biases_and_skips(heads)
-    qkv = x.new_empty(span.size, shape.channels, dtype=torch.float16)
+    runs, skips = ceil_div(span.size, run), biases_and_skips(heads)[1]
+    qkv = convolved(device, x, heads, cache, batch, span)
     reading = (qkv if shape.erases else x).new_empty(runs, shape.heads, run, run)
     log_decays = x.new_empty(runs, shape.heads, run)
     solved = torch.empty_like(reading if shape.erases else log_decays), reading, log_decays
-    parts = 2 * shape.key_heads + shape.heads
-    device.launch(_convolve, (parts, tiles), x, heads.taps, biases, *slots, pasts, qkv, *rows)
     gating = heads.decay, heads.step_bias
     device.launch(_solve_runs, (shape.heads, runs), x, qkv, *gating, *solved, *rows)
     columns = min(_SCANNED_COLUMNS, shape.block)

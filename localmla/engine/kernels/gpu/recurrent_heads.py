@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from localmla.checkpoint.mixers.channel_delta import ChannelDelta
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.engine.kernels.gpu.common import power_of_two
@@ -42,6 +43,7 @@ class RecurrentShape:
     gates_at: int
     steps_at: int  # the delta rule's rates of writing end here
     stride: int  # from one row to the next
+    floor: float  # of the logarithm of a channel's decay. It is 0 if a head has only one
 
 
 @functools.cache
@@ -50,14 +52,15 @@ def shape_of(spec: GatedDelta | Mamba, stride: int) -> RecurrentShape:
         erases, key_heads, heads = True, spec.key_heads, spec.value_heads
         sharers = 1 if spec.tiled_values else heads // key_heads
         widths, keys = (spec.key_width, spec.value_width), spec.parts[0]
-        places = 0, keys, 2 * keys, 0, spec.channels
+        places = 0, keys, 2 * keys, 0, spec.channels * bool(spec.parts[3])  # unless z lies apart
     else:
         erases, key_heads, heads = False, spec.groups, spec.heads
         sharers = heads // key_heads
         widths, (values, _, keys, *_) = (spec.state_width, spec.head_width), spec.parts
         places = values + keys, values, 0, values, 0
     sizes = key_heads, heads, sharers, *widths, power_of_two(max(widths), 16), spec.taps
-    return RecurrentShape(erases, *sizes, spec.channels, *places, sum(spec.parts) - heads, stride)
+    steps_at, floor = sum(spec.parts[:-1]), spec.floor if isinstance(spec, ChannelDelta) else 0.0
+    return RecurrentShape(erases, *sizes, spec.channels, *places, steps_at, stride, floor)
 
 
 def biases_and_skips(heads: DeltaHeads | MambaHeads) -> tuple[Tensor | None, Tensor | None]:
@@ -84,3 +87,12 @@ def gates_of(
     )
     beta = tl.sigmoid(tl.load(rows + D.steps_at - D.heads + head)) if D.erases else step
     return beta, decay * step
+
+
+@triton.jit
+def channel_gates_of(
+    rows: tl.tensor, head: tl.tensor, decay: tl.tensor, steps: tl.tensor, D: tl.constexpr
+) -> Any:
+    """The same, with a g for each of `steps`, which have their bias."""
+    beta = tl.sigmoid(tl.load(rows + D.steps_at - D.heads + head))
+    return beta, tl.sigmoid(-decay * steps) * D.floor

@@ -166,7 +166,8 @@ def _store(cache: PagedCache, batch: Batch, parts: tuple[Tensor, Tensor]) -> Non
     if cache.scales is None:
         cache.rows[places] = torch.cat(parts, -1).to(cache.rows.dtype)
         return
-    scales = [part.abs().amax(-1, keepdim=True).clamp(min=1e-30) / FP8_MAX for part in parts]
+    sizes = (functional.pad(part.abs(), (0, 1), value=1e-30) for part in parts)  # some are empty
+    scales = [each.amax(-1, keepdim=True) / FP8_MAX for each in sizes]
     rows = torch.cat([part / scale for part, scale in zip(parts, scales, strict=True)], -1)
     cache.rows[places] = rows.to(torch.float8_e4m3fn).view(torch.uint8)
     cache.scales[places] = torch.cat(scales, -1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from localmla.checkpoint.mixers.channel_delta import ChannelDelta
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.engine.cache.state import StateCache
 from localmla.engine.kernels.batch import Batch
@@ -22,7 +23,12 @@ from localmla.engine.kernels.weights import (
 
 class RecurrentKernels:
     def gated_delta(
-        self, projected: Tensor, heads: DeltaHeads, cache: StateCache, batch: Batch
+        self,
+        projected: Tensor,
+        heads: DeltaHeads,
+        cache: StateCache,
+        batch: Batch,
+        apart: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         spec, (history, memories) = heads.spec, cache.tensors
         qkv, z, b, a = projected.split([spec.channels, *spec.parts[3:]], 1)
@@ -30,7 +36,12 @@ class RecurrentKernels:
         q, k, v = functional.silu(convolved).split(spec.parts[:3], 1)
         q, k = _unit_heads(q, spec) * spec.key_width**-0.5, _unit_heads(k, spec)
         v, strengths = v.unflatten(1, (spec.value_heads, 1, -1)), b.sigmoid()[..., None, None]
-        keeps = (heads.decay * functional.softplus(a + heads.step_bias)).exp()[..., None, None]
+        a, z = apart or (a, z)
+        steps, decay = (a + heads.step_bias).view(len(a), spec.value_heads, -1, 1), heads.decay
+        if isinstance(spec, ChannelDelta):
+            keeps = (spec.floor * torch.sigmoid(-decay[:, None, None] * steps)).exp()
+        else:
+            keeps = (decay[:, None, None] * functional.softplus(steps)).exp()
 
         def advance(memory: Tensor, row: int) -> Tensor:
             memory = memory * keeps[row]

@@ -21,15 +21,14 @@ class SparseKernels(AttentionKernels):
         spec, [cache, *inputs] = compressor.spec, caches
         closing = (batch.positions + 1) % spec.pool == 0
         slots, lasts = batch.slots[closing], batch.positions[closing]
+        if spec.norms_inputs:
+            x = torch.cat((_normed(x[:, : spec.width], compressor), x[:, spec.width :]), 1)
         if inputs:
             _write(inputs[0], batch, batch.slots, batch.positions, x)
             positions = lasts[:, None] + torch.arange(1 - spec.span, 1, device=x.device)
             places = _places(inputs[0], batch, slots[:, None], positions.clamp(min=0))
             x = _mean(inputs[0].rows[places].float(), positions, compressor)
-        if compressor.norm_bias is None:
-            keys = normalize(x, compressor.norm)
-        else:
-            keys = normalize(x - x.mean(1, keepdim=True), compressor.norm) + compressor.norm_bias
+        keys = x if spec.norms_inputs else _normed(x, compressor)
         angles = compressor.rope_table[lasts + 1 - spec.pool]
         keys = rotate(keys[:, None], spec.rope, angles, spec.first_rotated)[:, 0]
         _write(cache, batch, slots, lasts, keys)
@@ -104,6 +103,12 @@ def complete_groups(span: Span, cache: PagedCache) -> Tensor:
     """`[tokens, groups]`: whether a token is that group's last, or comes after it."""
     counts = torch.arange(span.start + 1, span.end + 1, device=cache.rows.device) // cache.pool
     return torch.arange(span.end // cache.pool, device=counts.device) < counts[:, None]
+
+
+def _normed(x: Tensor, compressor: Compressor) -> Tensor:
+    if compressor.norm_bias is None:
+        return normalize(x, compressor.norm)
+    return normalize(x - x.mean(1, keepdim=True), compressor.norm) + compressor.norm_bias
 
 
 def _mean(inputs: Tensor, positions: Tensor, compressor: Compressor) -> Tensor:

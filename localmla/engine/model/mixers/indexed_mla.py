@@ -13,11 +13,9 @@ from localmla.engine.model.mixers.mixer import Cache, MixerWeights, paged
 from localmla.engine.model.mixers.mla import LatentMixer
 from localmla.formats.matrix import Joined, Matrix
 
-_KEY_AND_WEIGHTS = "indexer.wk", "indexer.weights_proj"
-
 
 class _Indexer(NamedTuple):
-    inputs: Joined  # give a token's key, and then each head's weight
+    inputs: Joined  # of the spec's `index_inputs`
     query_up: Matrix
     keys: Compressor
     heads: IndexHeads
@@ -26,6 +24,7 @@ class _Indexer(NamedTuple):
 class IndexedLatentMixer(LatentMixer):
     def __init__(self, spec: IndexedLatentAttention, weights: MixerWeights) -> None:
         super().__init__(spec, weights)
+        self._index_inputs = spec.index_inputs
         self.indexer = _load_indexer(spec, weights) if spec.chooses else None
 
     def __call__(
@@ -40,7 +39,7 @@ class IndexedLatentMixer(LatentMixer):
             inputs = self.inputs, indexer.inputs
             projected, index = kernels.project_each([(x, m, self.norm) for m in inputs])
             low, latents = projected[:, : self._query_rows], projected[:, self._query_rows :]
-            ups, width = (query_up, indexer.query_up), indexer.keys.spec.width
+            ups, width = (query_up, indexer.query_up), indexer.keys.spec.input_width
             queries, index_queries = kernels.project_each([(low, m, query_norm) for m in ups])
             kernels.compress(index[:, :width], indexer.keys, index_caches, batch)
             scoring = index_queries, index[:, width:], indexer.heads, index_caches[0]
@@ -50,7 +49,7 @@ class IndexedLatentMixer(LatentMixer):
 
     def matrix_inputs(self, kernels: Kernels, x: Tensor) -> dict[str, Tensor]:
         inputs = super().matrix_inputs(kernels, x)
-        of_indexer = dict.fromkeys(_KEY_AND_WEIGHTS, inputs["q_a_proj"])
+        of_indexer = dict.fromkeys(self._index_inputs, inputs["q_a_proj"])
         return inputs | of_indexer | {"indexer.wq_b": inputs["q_b_proj"]}
 
 
@@ -60,9 +59,10 @@ def _load_indexer(spec: IndexedLatentAttention, weights: MixerWeights) -> _Index
         weights.rope_table(keys.rope),
         weights.norm("indexer.k_norm.weight", INDEX_NORM_EPS),
     )
+    gate_bias = weights.vector("indexer.index_kpool_compress_ape") if keys.gated else None
     return _Indexer(
-        Joined(tuple(map(weights.matrix, _KEY_AND_WEIGHTS))),
+        Joined(tuple(map(weights.matrix, spec.index_inputs))),
         weights.matrix("indexer.wq_b"),
-        Compressor(keys, table, norm, weights.vector("indexer.k_norm.bias")),
+        Compressor(keys, table, norm, weights.vector("indexer.k_norm.bias"), gate_bias),
         IndexHeads(spec.indexer, table),
     )

@@ -10,11 +10,12 @@ from typing import Any
 from localmla.checkpoint.architecture import GATE_CAP, PLAIN_LIMIT, UP_CAP, Architecture
 from localmla.checkpoint.gguf.keys import ROOT_SOFTPLUS, SIGMOID, SOFTMAX
 from localmla.checkpoint.gguf.rope import FIXED, LONG, SHORT, Factors, llama3_factors
+from localmla.checkpoint.mixers.channel_delta import ChannelDelta
 from localmla.checkpoint.mixers.compressed import PUBLISHED_RATIOS, CompressedAttention
 from localmla.checkpoint.mixers.delta import GatedDelta
 from localmla.checkpoint.mixers.gqa import GroupedAttention
 from localmla.checkpoint.mixers.indexed_gqa import IndexedGroupedAttention
-from localmla.checkpoint.mixers.indexed_mla import IndexedLatentAttention
+from localmla.checkpoint.mixers.indexed_mla import INDEX_NORM_EPS, IndexedLatentAttention
 from localmla.checkpoint.mixers.indexer import Indexer
 from localmla.checkpoint.mixers.mamba import Mamba
 from localmla.checkpoint.mixers.mla import LatentAttention
@@ -305,6 +306,8 @@ def _shared_indexers(target: Target) -> Keys:
 def _sinkhorn(target: Target) -> Keys:
     streams = target.architecture.streams
     assert isinstance(streams, SinkhornStreams)
+    if streams.count != 4:
+        raise target.lacks(f"{streams.count} streams, where it has four")
     keys = {"count": streams.count, "sinkhorn_iterations": streams.iterations}
     return {f"hyper_connection.{k}": v for k, v in {**keys, "epsilon": streams.eps}.items()}
 
@@ -339,6 +342,23 @@ def _compressed(target: Target) -> Keys:
         "embedding_length_out": model.residual_width,
         "expert_shared_count": 1,
         "hash_layer_count": sum(layer.mlp.hashed for layer in model.layers),
+    }
+
+
+def _pooled_hybrid(target: Target) -> Keys:
+    model, linear = target.architecture, target.mixer(ChannelDelta)
+    indexer = target.mixer(IndexedLatentAttention).indexer
+    layers = map(model.layer, range(len(model.layers) + target.mtp_layers))
+    return {
+        **_indexer(indexer, indexer.budget * indexer.keys.pool),
+        _KV_HEADS: [int(layer.mixer != linear) for layer in layers],
+        **_shared_indexers(target),
+        "attention.indexer.kpool": indexer.keys.pool,
+        "attention.indexer.kpool_select_tail": True,
+        "attention.layer_norm_epsilon": INDEX_NORM_EPS,
+        "kda.gate_lower_bound": linear.floor,
+        "kda.head_dim": linear.key_width,
+        "ssm.conv_kernel": linear.taps,
     }
 
 
@@ -383,6 +403,7 @@ _PARTS: dict[str, tuple[Callable[[Target], Keys], ...]] = {
     "deepseek4": (_compressed, _router, _sinkhorn, _limited_mlps),
     "gemma4": (_two_head_shapes, _gemma),
     "glm-dsa": (_latent, _deepseek_mlps, _token_indexer, _shared_indexers),
+    "glm5-next": (_latent, _deepseek_mlps, _pooled_hybrid, _sinkhorn, _limited_mlps),
     "glm4moe": (_grouped, _deepseek_mlps),
     "gpt-oss": (_grouped, _some_windows),
     "granitemoe": (_grouped, _granite),

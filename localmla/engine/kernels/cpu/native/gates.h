@@ -48,6 +48,8 @@ struct RecurrenceTask {
   float *decays = nullptr, *rates = nullptr;
   Rows outputs{};
   bool corrects = false;  // the delta rule, which takes `key @ S` off the value first
+  // If each row of `S` has a decay of its own: those, and the keys times them. `decays` are then 1.
+  Rows row_decays{}, decayed_keys{};
 };
 
 }  // namespace localmla

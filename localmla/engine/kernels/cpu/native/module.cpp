@@ -115,7 +115,7 @@ static void define_ram_cache(nb::module_& module) {
 static void define_sparse_attention(nb::module_& module, nb::class_<Machine>& machine) {
   nb::class_<PooledCache>(module, "PooledCache").def(nb::init<Cache, Batch, int>());
   nb::class_<Compressor>(module, "Compressor")
-      .def(nb::init<Rope, int, Norm, Address, Address, bool>());
+      .def(nb::init<Rope, int, Norm, Address, Address, bool, bool>());
   nb::class_<IndexHeads>(module, "IndexHeads").def(nb::init<int, Rope, int, Norm>());
   nb::class_<Selection>(module, "Selection").def(nb::init<Address, int, int>());
   define(machine, "compress", compress);
@@ -189,7 +189,7 @@ NB_MODULE(_native, module) {
   nb::class_<StateBatch>(module, "StateBatch").def(nb::init<std::vector<int>, Address, Address>());
   nb::class_<StateCache>(module, "StateCache").def(nb::init<Address, Address>());
   nb::class_<DeltaHeads>(module, "DeltaHeads")
-      .def(nb::init<int, int, int, int, bool, Rows, Address, Address, Norm, bool>());
+      .def(nb::init<int, int, int, int, bool, Rows, Address, Address, Norm, bool, float>());
   nb::class_<MambaHeads>(module, "MambaHeads")
       .def(nb::init<int, int, int, int, Rows, Address, Address, Address, Address, Norm>());
   nb::class_<PostNorms>(module, "PostNorms").def(nb::init<Norm, std::vector<Norm>, float>());

@@ -1,5 +1,6 @@
 #include "recurrent.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "scratch.h"
@@ -85,14 +86,31 @@ void gate_outputs(const Leaves& leaves, const RecurrenceTask& task, Activation a
   }
 }
 
+void decay_by_row(const Leaves& leaves, const DeltaHeads& heads, int head, Rows a, Scratch& scratch,
+                  RecurrenceTask& task) {
+  const int width = heads.key_width;
+  task.row_decays = {scratch.take<float>(size_t(a.count) * width), a.count, width};
+  task.decayed_keys = {scratch.take<float>(size_t(a.count) * width), a.count, width};
+  float *floors = scratch.take<float>(width), *steps = scratch.take<float>(width);
+  std::fill_n(floors, width, heads.floor);
+  const float *bias = heads.step_bias + head * width, rate = -heads.decay[head];
+  for (int token = 0; token < a.count; ++token) {
+    const float *given = a[token], *key = task.keys[token];
+    float *decays = task.row_decays[token], *decayed = task.decayed_keys[token];
+    for (int i = 0; i < width; ++i) steps[i] = rate * (given[i] + bias[i]);
+    leaves.activate(Activation::sigmoid, steps, floors, width, decays);
+    leaves.exponentiate(decays, width, 0, 1);
+    for (int i = 0; i < width; ++i) decayed[i] = decays[i] * key[i];
+  }
+}
+
 }  // namespace
 
-void gated_delta(Machine& machine, Rows projected, const DeltaHeads& heads, StateCache cache,
-                 const StateBatch& batch, Rows out) {
+void gated_delta(Machine& machine, Rows projected, Rows z, Rows b, Rows a, const DeltaHeads& heads,
+                 StateCache cache, const StateBatch& batch, Rows out) {
   const Leaves& leaves = machine.leaves;
   const int key_width = heads.key_width, width = heads.value_width;
   const int first_key = heads.key_heads * key_width, first_value = 2 * first_key;
-  const int first_z = heads.taps.stride, first_b = first_z + heads.value_heads * width;
   const Convolved convolved(projected, heads.taps, nullptr, cache, batch);
   machine.for_each(2 * heads.key_heads + heads.value_heads, [&](int head) {
     if (const int value_head = head - 2 * heads.key_heads; value_head >= 0)
@@ -107,14 +125,16 @@ void gated_delta(Machine& machine, Rows projected, const DeltaHeads& heads, Stat
     task.keys = convolved.head(span, first_key + query, key_width);
     task.values = convolved.head(span, first_value + head * width, width);
     task.corrects = true;
-    const Rows scalars = span.of(projected, first_b + head);
+    Scratch scratch;
+    if (heads.floor) decay_by_row(leaves, heads, head, span.of(a, head * key_width), scratch, task);
+    const Rows strengths = span.of(b, head), steps = span.of(a, head);
     for (int token = 0; token < span.count; ++token) {
-      const float b = scalars[token][0], a = scalars[token][heads.value_heads];
-      task.rates[token] = 1 / (1 + std::exp(-b));
-      task.decays[token] = std::exp(heads.decay[head] * softplus(a + heads.step_bias[head]));
+      task.rates[token] = 1 / (1 + std::exp(-*strengths[token]));
+      const float step = heads.floor ? 0 : softplus(*steps[token] + heads.step_bias[head]);
+      task.decays[token] = std::exp(heads.decay[head] * step);
     }
     leaves.recur(task);
-    const Rows gates = span.of(projected, first_z + head * width);
+    const Rows gates = span.of(z, head * width);
     const Activation activation = heads.sigmoid_gate ? Activation::sigmoid : Activation::silu;
     gate_outputs(leaves, task, activation, gates, span.of(out, head * width), [&](int token) {
       leaves.normalize(task.outputs[token], width, heads.norm, task.outputs[token]);

@@ -18,11 +18,12 @@ struct DeltaHeads {
   const float *decay, *step_bias;
   Norm norm;
   bool sigmoid_gate;  // in place of SiLU
+  float floor;        // unless it is 0, each channel of a key has an `a`, a step's bias and a decay
 };
 
-// A row of `projected` is `[q | k | v | z | b | a]`.
-void gated_delta(Machine& machine, Rows projected, const DeltaHeads& heads, StateCache cache,
-                 const StateBatch& batch, Rows out);
+// A row of `projected` starts with `[q | k | v]`.
+void gated_delta(Machine& machine, Rows projected, Rows z, Rows b, Rows a, const DeltaHeads& heads,
+                 StateCache cache, const StateBatch& batch, Rows out);
 
 struct MambaHeads {
   int heads, groups, head_width, state_width;

@@ -48,6 +48,15 @@ void prepare_query(const Leaves& leaves, const float* x, int width, const IndexH
   rotate_in_place(out + heads.first_rotated, heads.rope, position);
 }
 
+void normalize_key(const Leaves& leaves, const Compressor& compressor, float* key, int width) {
+  if (compressor.norm_bias) {
+    const float mean = std::accumulate(key, key + width, 0.0f) / width;
+    for (int i = 0; i < width; ++i) key[i] -= mean;
+  }
+  leaves.normalize(key, width, compressor.norm, key);
+  if (compressor.norm_bias) leaves.add_scaled(compressor.norm_bias, width, 1, key);
+}
+
 // The mean of the inputs of the group that ends before `end`.
 void pool_inputs(const Leaves& leaves, const Compressor& compressor, const PooledCache& inputs,
                  const int32_t* pages, int end, int pool, int width, float* out) {
@@ -184,7 +193,11 @@ void compress(Machine& machine, Rows x, const Compressor& compressor,
   if (inputs) {
     machine.for_each(x.count, [&](int row) {
       const size_t place = inputs->row_number(pages_of(inputs->batch, row), positions[row]);
-      store_row(inputs->cache, place, x[row], nullptr);
+      Scratch scratch;
+      float* input = scratch.take<float>(inputs->cache.width());
+      std::copy_n(x[row], inputs->cache.width(), input);
+      if (compressor.norms_inputs) normalize_key(leaves, compressor, input, width);
+      store_row(inputs->cache, place, input, nullptr);
     });
   }
   machine.for_each(x.count, [&](int row) {
@@ -198,12 +211,7 @@ void compress(Machine& machine, Rows x, const Compressor& compressor,
     } else {
       std::copy_n(x[row], width, key);
     }
-    if (compressor.norm_bias) {
-      const float mean = std::accumulate(key, key + width, 0.0f) / width;
-      for (int i = 0; i < width; ++i) key[i] -= mean;
-    }
-    leaves.normalize(key, width, compressor.norm, key);
-    if (compressor.norm_bias) leaves.add_scaled(compressor.norm_bias, width, 1, key);
+    if (!compressor.norms_inputs) normalize_key(leaves, compressor, key, width);
     rotate_in_place(key + compressor.first_rotated, compressor.rope, end - keys.pool);
     const size_t place = keys.row_number(pages_of(keys.batch, row), end / keys.pool - 1);
     store_row(keys.cache, place, key, nullptr);

@@ -29,6 +29,7 @@ struct Compressor {
   const float* norm_bias;  // with it the norm is a LayerNorm
   const float* gate_bias;  // [pool, gates]; null for a plain mean
   bool overlaps;
+  bool norms_inputs;  // and not their mean
 };
 
 // `caches` are that of the keys and, if a group has several tokens, one for the rows of `x`.

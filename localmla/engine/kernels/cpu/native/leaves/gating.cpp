@@ -111,6 +111,7 @@ void convolve(const ConvolutionTask& task) {
 
 void recur(const RecurrenceTask& task) {
   if (task.outputs.count == 1 && writes_whole_lines(task)) return recur_once(task);
+  if (task.row_decays.data) return recur_in_strips<true, true>(task);
   task.corrects ? recur_in_strips<true>(task) : recur_in_strips<false>(task);
 }
 

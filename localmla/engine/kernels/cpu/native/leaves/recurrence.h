@@ -12,9 +12,13 @@
 namespace localmla {
 namespace {
 
+SHARED_INLINE Rows recalling_keys(const RecurrenceTask& task) {
+  return task.row_decays.data ? task.decayed_keys : task.keys;
+}
+
 // A state's columns are independent, so a strip of them goes through all the tokens while it stays
 // in the first-level cache.
-template <bool CORRECTS>
+template <bool CORRECTS, bool BY_ROW>
 class Strip {
  public:
   // Enough for four sums to be under way at once.
@@ -22,7 +26,7 @@ class Strip {
   static constexpr int WIDTH = VECTORS * LANES;
 
   Strip(const RecurrenceTask& task, Scratch& scratch)
-      : task_(task), rows_(scratch.take<Row>(task.key_width)) {}
+      : task_(task), recalling_(recalling_keys(task)), rows_(scratch.take<Row>(task.key_width)) {}
 
   void run(int first) {
     const int count = smaller(WIDTH, task_.value_width - first), last = task_.outputs.count - 1;
@@ -34,7 +38,7 @@ class Strip {
         if (CORRECTS) change.vectors[v] -= decay * recalled.vectors[v];
         change.vectors[v] *= task_.rates[token];
       }
-      advance(token, task_.keys[smaller(token + 1, last)], change, output, recalled);
+      advance(token, recalling_[smaller(token + 1, last)], change, output, recalled);
       store_row(task_.outputs[token] + first, output, count);
     }
     write(first, count);
@@ -60,7 +64,7 @@ class Strip {
   // Returns `key @ S` for the first token.
   SHARED_INLINE Row read(int first, int count) const {
     const int height = task_.key_width, stride = task_.value_width;
-    const float *from = task_.before + first, *key = task_.keys[0];
+    const float *from = task_.before + first, *key = recalling_[0];
     Row *rows = rows_, recalled{};
     for (int i = 0; i < height; ++i, from += stride) {
       const Row row = load_row(from, count);
@@ -76,12 +80,13 @@ class Strip {
   SHARED_INLINE void advance(int token, const float* next_key, const Row& change, Row& output,
                              Row& recalled) const {
     const float *key = task_.keys[token], *query = task_.queries[token];
-    const float decay = task_.decays[token];
+    const float* decays = BY_ROW ? task_.row_decays[token] : task_.decays + token;
+    const float of_all = *decays;
     const int height = task_.key_width;
     Row* rows = rows_;
     output = recalled = Row{};
     for (int i = 0; i < height; ++i) {
-      const float k = key[i], q = query[i], next = next_key[i];
+      const float k = key[i], q = query[i], next = next_key[i], decay = BY_ROW ? decays[i] : of_all;
 #pragma GCC unroll 4
       for (int v = 0; v < VECTORS; ++v) {
         const Floats state = decay * rows[i].vectors[v] + k * change.vectors[v];
@@ -98,13 +103,14 @@ class Strip {
   }
 
   const RecurrenceTask& task_;
+  const Rows recalling_;
   Row* const rows_;
 };
 
-template <bool CORRECTS>
+template <bool CORRECTS, bool BY_ROW = false>
 void recur_in_strips(const RecurrenceTask& task) {
   Scratch scratch;
-  Strip<CORRECTS> strip(task, scratch);
+  Strip<CORRECTS, BY_ROW> strip(task, scratch);
   for (int first = 0; first < task.value_width; first += strip.WIDTH) strip.run(first);
 }
 
@@ -127,6 +133,7 @@ void recur_once(const RecurrenceTask& task) {
   const int height = task.key_width, width = task.value_width;
   const float *key = task.keys[0], *query = task.queries[0], decay = task.decays[0];
   const float *before = task.before, *upcoming = task.upcoming;
+  const float *recalling = recalling_keys(task)[0], *row_decays = task.row_decays.data;
   float* after = task.after;
   Scratch scratch;
   float *change = scratch.zeros<float>(width), *output = scratch.zeros<float>(width);
@@ -134,7 +141,7 @@ void recur_once(const RecurrenceTask& task) {
     for (int j = 0; j < count * width; j += LINE_FLOATS, upcoming += LINE_FLOATS) fetch(upcoming);
   };
   for (int i = 0; task.corrects && i < height; ++i) {
-    const float k = key[i], *row = before + size_t(i) * width;
+    const float k = recalling[i], *row = before + size_t(i) * width;
     fetch_rows(i % 4 == 0);  // this pass takes a quarter of the time
     for (int j = 0; j < width; j += LANES)
       store(change + j, load<Floats>(change + j) + k * load<Floats>(row + j));
@@ -142,10 +149,10 @@ void recur_once(const RecurrenceTask& task) {
   for (int j = 0; j < width; ++j)
     change[j] = task.rates[0] * (task.values[0][j] - decay * change[j]);
   for (int i = 0; i < height; ++i, before += width, after += width) {
-    const float k = key[i], q = query[i];
+    const float k = key[i], q = query[i], kept = row_decays ? row_decays[i] : decay;
     fetch_rows(i % 4 != 0 || !task.corrects);
     for (int j = 0; j < width; j += LANES) {
-      const Floats state = decay * load<Floats>(before + j) + k * load<Floats>(change + j);
+      const Floats state = kept * load<Floats>(before + j) + k * load<Floats>(change + j);
       store_past_cache(after + j, state);
       store(output + j, load<Floats>(output + j) + q * state);
     }
