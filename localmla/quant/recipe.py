@@ -16,7 +16,7 @@ ROLES = ("embedding", "head", "attention", "mlp", "expert")
 _DEFAULT_GROUPS = {"int4": 32, "int8": 64, "nf4": NF4.group}
 _BFLOAT16 = Format("bfloat16")
 # A few rows that set how fast a recurrent state is written and forgotten, so their error adds up.
-_GATES = ("in_proj_a", "in_proj_b", "in_proj_ba")
+_GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj")
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class MtpHead:
         self._offloader, self._model = offloader, decoder
         self._decoder = weights.after(decoder)
         # Each slot's latest positions: which one a draft starts from is known only after verifying.
-        shape = (plan.padding_slot + 1) * MAX_VERIFIED_TOKENS, decoder.architecture.residual_width
+        shape = (plan.padding_slot + 1) * MAX_VERIFIED_TOKENS, len(weights.state_norm.weight)
         self._hidden = torch.zeros(shape, dtype=torch.float32, device=decoder.device)
 
     def follow(

@@ -15,6 +15,7 @@ from localmla.checkpoint.packings import fp4
 from localmla.checkpoint.packings.recast import recast, row_runs
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
+from localmla.errors import ModelError
 from localmla.files import check_space
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
@@ -53,6 +54,11 @@ _EXPANDED = (
 def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None = None) -> None:
     """`source` is a folder, or a GGUF file, whose config and tokenizer a `base` may replace."""
     checkpoint = Checkpoint(source, base=base, to_convert=True)
+    if checkpoint.architecture.family == "glm5_next":
+        raise ModelError(
+            "Other engines load this family only with its vision tower, which localmla does not "
+            "keep. Export it as GGUF: give --out a name that ends in .gguf."
+        )
     config = export_config(checkpoint.config)
     inventory = Inventory(parse_architecture(Settings(config, "config.json")))
     origin_of = origins(checkpoint.inventory, inventory)

@@ -28,7 +28,7 @@ def rearranged(source: Inventory, target: Target) -> dict[Entry, Origin]:
         origins = {}
         if isinstance(spec, LatentAttention) and spec.split_kv_up:
             origins = _halves(spec, old["kv_b_proj"])
-        elif isinstance(spec, GatedDelta):
+        elif type(spec) is GatedDelta:
             origins = _tiled(spec, old) if spec.tiled_values else _unfused(spec, old)
         elif isinstance(spec, IndexedGroupedAttention):
             whole = old["indexer.index_qk_proj"]

@@ -75,6 +75,8 @@ class Plan:
         return fitting or REQUANTIZED
 
     def _takes_factor(self, name: str) -> bool:
+        if self._target.name == "glm5-next":  # llama.cpp ignores all of its factors
+            return False
         if self._target.name == "deepseek2" and name.endswith(".attn_q.weight"):
             return False  # llama.cpp loads this one, and DeepSeek's head's, and ignores them
         if found := _TAKES_FACTOR.fullmatch(name):  # it fails to load one in an MTP layer

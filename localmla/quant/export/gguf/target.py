@@ -27,7 +27,7 @@ from localmla.errors import ModelError
 Attention = GroupedAttention | LatentAttention | RelativeAttention | CompressedAttention
 _Mixer = TypeVar("_Mixer")
 
-_NO_TIED_HEAD = ("deepseek4", "gpt-oss", "inkling2_loop", "minimax-m2")
+_NO_TIED_HEAD = ("deepseek4", "glm5-next", "gpt-oss", "inkling2_loop", "minimax-m2")
 
 
 @dataclass(frozen=True)
