@@ -31,7 +31,7 @@ PLAN = Plan(256, 1, 64, "bfloat16", 1, 6, "cached", expert_slots=0, ring_slots=8
 FAMILIES = {
     "qwen3.6-35b-a3b": {"moe_intermediate_size": 64},
     "qwen3.8-flash-next": {"moe_intermediate_size": 64},
-    "v4-flash": {"moe_intermediate_size": 64, "num_hash_layers": 1},
+    "v4-flash": {"moe_intermediate_size": 64, "num_hash_layers": 2},
     "gpt-oss-20b": {"intermediate_size": 64},
     "gemma-4-26b-a4b": {"moe_intermediate_size": 64},
     "inkling-2-mini": {"intermediate_size": 64, "num_hidden_layers": 2},

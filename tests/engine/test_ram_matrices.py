@@ -30,6 +30,7 @@ FAMILIES = [
     "gemma-4-26b-a4b",
     "nemotron-3-super",
     "inkling-2-mini",
+    "v4-flash",
 ]
 
 

@@ -160,9 +160,23 @@ def test_settings(random, tmp_path):
     refused(folder, random)  # any other error fails the test
 
 
+_INDEXED = [shape for shape, config in SHAPES.items() if any("index" in key for key in config)]
+
+
+@seeded(1)
+@pytest.mark.parametrize("shape", _INDEXED)
+def test_indexed_models_of_sizes_that_fill_no_vector(shape, random, tmp_path):
+    config, sizes = micro(shape, num_hidden_layers=2), [7, 31, 33]
+    odd = "hidden_size", "q_lora_rank", "kv_lora_rank", "o_lora_rank", "hc_lowrank", "index_n_heads"
+    config |= {key: random.choice(sizes) for key in (*odd, "v_head_dim") if key in config}
+    config |= {"index_head_dim": 66, "linear_attn_config": {"num_heads": 3, "head_dim": 7}}
+    config |= {"full_attention_interval": 2, "hidden_size": random.choice([14, 33])}
+    exercise(write_folder(tmp_path / "model", config), random)
+
+
 @seeded(8)
 def test_sizes_that_fill_no_vector(random, tmp_path):
-    config = micro(random.choice(sorted(SHAPES)))
+    config = micro(random.choice(sorted(SHAPES.keys() - set(_INDEXED))))
     sizes = [1, 2, 7, 31, 32, 32, 33, 96, 96, 160]
     config |= {key: random.choice(sizes) for key in _SIZES if config.get(key)}
     config |= {key: random.choice([2, 6, 34]) for key in ("head_dim", "qk_rope_head_dim")}

@@ -24,7 +24,7 @@ SOURCES = (Path(localmla.__file__).parent / "engine/kernels/gpu").glob("*.py")
 EVERY_KERNEL = {
     name for path in SOURCES for name in re.findall(r"@kernel\ndef (\w+)", path.read_text())
 }
-# Each card's models launch every kernel between them, save those in RARE and OF_FAMILIES.
+# Each card's models launch every kernel between them, save those in RARE and of the families.
 # GLM and Qwen3 have the widest tiles, which matter most on a desktop card.
 MODELS = {
     80: ["v2-lite nf4 spill", "granite"],
@@ -44,11 +44,13 @@ MODELS = {
 RARE = {"_sort_columns": 90, "_add_bias": 90, "_join_kv_up": 90, "_gemv_side_by_side": 120}
 # These have mixers or norms of their own, whose kernels are named below.
 FAMILIES = "qwen3.6-35b-a3b,gpt-oss-20b,gemma-4-26b-a4b,inkling-2-mini,nemotron-3-nano"
-FAMILIES += ",qwen3.8-flash-next,glm-5.2,v4-flash,glm-5.3-flash"
 OF_FAMILIES = {
     *("_step_states", "_convolve", "_solve_runs", "_scan_runs", "_norm_and_gate"),
     *("_add_normed", "_cap", "_prepare_relative", "_convolve_rows", "_convolve_prompt"),
     *("_mix_sums", "_mix_and_lower", "_lower_messages", "_blend_messages"),
+}
+SPARSE_FAMILIES = "qwen3.8-flash-next,glm-5.2,v4-flash,glm-5.3-flash"
+OF_SPARSE_FAMILIES = {
     *("_keep_inputs", "_compress", "_rotate_heads", "_score_keys", "_keep_best"),
     *("_attend_listed", "_merge_listed", "_raise_values", "_repeat", "_normalize_streams"),
     *("_activate_low_rank", "_mean_of_gated", "_join_streams", "_gate_ngrams", "_add_silu"),
@@ -97,13 +99,20 @@ def test_all_kernels_fit(triton_version, capability, tmp_path):
     for model in [first, *(model + LATER_EXTRAS for model in later)]:
         compiled |= kernels_that_fit(triton_version, capability, model, tmp_path)
     elsewhere = {name for name, card in RARE.items() if card != capability}
-    assert EVERY_KERNEL - compiled == OF_FAMILIES | elsewhere
+    assert EVERY_KERNEL - compiled == OF_FAMILIES | OF_SPARSE_FAMILIES | elsewhere
 
 
 @pytest.mark.parametrize(("triton_version", "capability"), FAMILY_CASES)
 def test_each_familys_own_kernels_fit(triton_version, capability, tmp_path):
     models = [FAMILIES, *(LATER_EXTRAS and [*LATER_EXTRAS, "two-steps"])]
     assert kernels_that_fit(triton_version, capability, models, tmp_path) >= OF_FAMILIES
+
+
+@pytest.mark.skipif(bool(LATER_EXTRAS), reason="it takes 50 s: set LOCALMLA_TEST_ALL_KERNELS")
+@pytest.mark.parametrize(("triton_version", "capability"), CASES)
+def test_the_sparse_families_kernels_fit(triton_version, capability, tmp_path):
+    models = [SPARSE_FAMILIES, "attention", "two-steps"]
+    assert kernels_that_fit(triton_version, capability, models, tmp_path) >= OF_SPARSE_FAMILIES
 
 
 @pytest.mark.parametrize("triton_version", sorted({triton.__version__, *pinned_versions("triton")}))

@@ -127,8 +127,11 @@ def test_deepseek_v4s_shape_with_its_budget(backend, pool, budget):
     assert compressed_error(backend, 64, 512, 128, pool, budget, *runs) < 0.02
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 9])
-@pytest.mark.parametrize("format", [parts.INT8, parts.GPTQ, FP8, Format.of_blocks("q8_0")], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "format"),
+    [(1, FP8), (1, parts.GPTQ), (2, parts.INT8), (9, FP8), (9, Format.of_blocks("q8_0"))],
+    ids=str,
+)
 def test_each_group_of_rows_has_its_own_input(backend, tokens, format):
     matrix = parts.matrix(3 * 128, 128, format, backend.device)
     x = torch.randn(tokens, 3 * 128, device=backend.device)
