@@ -48,11 +48,11 @@ def _share_keys(
 def _load_query(starts: tl.tensor, real: tl.tensor, LATENT: tl.constexpr, C: tl.constexpr) -> Any:
     """A latent query has a second part, which is rotated."""
     columns = tl.arange(0, C.first_block)[None, :]
-    query = (tl.load(starts + columns, real[:, None] & (columns < C.first), 0.0),)
+    first = tl.load(starts + columns, real[:, None] & (columns < C.first), 0.0)
     if LATENT:
         turned = tl.arange(0, C.second_block)[None, :]
-        query += (tl.load(starts + C.first + turned, real[:, None] & (turned < C.second), 0.0),)
-    return query
+        second = tl.load(starts + C.first + turned, real[:, None] & (turned < C.second), 0.0)
+    return (first, second) if LATENT else (first,)
 
 
 @triton.jit
