@@ -12,11 +12,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.quality_table import RESULTS, Row, envelope
+from benchmarks.quality_table import RESULTS, Row, envelope, is_mix
 
 STYLES = {
-    False: {"label": "localmla", "color": "#1f6fb4", "marker": "o"},
-    True: {"label": "llama.cpp, with an importance matrix", "color": "#d9730d", "marker": "s"},
+    "ours": {"label": "localmla", "color": "#1f6fb4", "marker": "o"},
+    "stock": {"label": "llama.cpp, with an importance matrix", "color": "#d9730d", "marker": "s"},
+    "mix": {
+        "label": "The same, with attention and head in Q8_0",
+        "color": "#7a7a7a",
+        "marker": "^",
+    },
 }
 TITLES = {"granite": "Granite 3.1 1B-A400M", "smollm2": "SmolLM2 135M"}
 VARIANTS = ("fp8 cache", "GPU's rounding")  # the same weights again, which would crowd the plot
@@ -26,15 +31,25 @@ def point_of(row: Row) -> tuple[float, float]:
     return row["bytes"] / 1e6, row["kl_mean"]
 
 
+def kind_of(name: str, row: Row) -> str:
+    return "mix" if is_mix(name) else "stock" if row["peer"] else "ours"
+
+
 def draw(axes: Axes, rows: dict[str, Row]) -> None:
-    axes.plot(*zip(*map(point_of, envelope(rows)), strict=True), color=STYLES[True]["color"], lw=1)
-    for peer, style in STYLES.items():
+    ours = (row for name, row in rows.items() if not row["peer"] and "calibrate" not in name)
+    for kind, curve in (("stock", envelope(rows)), ("ours", ours)):
+        axes.plot(
+            *zip(*sorted(map(point_of, curve)), strict=True), color=STYLES[kind]["color"], lw=1
+        )
+    for kind, style in STYLES.items():
+        peer = kind != "ours"
         points = {
             name: point_of(row)
             for name, row in rows.items()
-            if row["peer"] == peer and not name.endswith(VARIANTS)
+            if kind_of(name, row) == kind and not name.endswith(VARIANTS)
         }
-        axes.scatter(*zip(*points.values(), strict=True), s=24, zorder=2, **style)
+        if points:
+            axes.scatter(*zip(*points.values(), strict=True), s=24, zorder=2, **style)
         for name, point in points.items():
             axes.annotate(
                 name,
@@ -63,14 +78,16 @@ def main() -> None:
     arguments = parser.parse_args()
     results = json.loads(arguments.results.read_text())
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure = Figure((9, 4.2), layout="constrained")
-    panels = figure.subplots(1, len(results), squeeze=False)[0]
+    figure = Figure((10, 5), layout="constrained")
+    panels = figure.subplots(
+        1, len(results), squeeze=False, width_ratios=[len(rows) ** 0.5 for rows in results.values()]
+    )[0]
     for axes, (original, rows) in zip(panels, results.items(), strict=True):
         draw(axes, rows)
         axes.set_title(TITLES[original], loc="left")
     panels[0].set_ylabel("Mean KL divergence: lower is better")
     figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )
     figure.savefig(arguments.out, metadata={"Date": None, "Creator": None})
 

@@ -28,20 +28,30 @@ def resampled_kl(row: Row) -> np.ndarray:
     return np.average(kl, 0, tokens)
 
 
+def is_mix(name: str) -> bool:
+    """Whether a peer's file spares attention, as `IQ2_M + Q8_0` does."""
+    return " + " in name
+
+
 def envelope(rows: dict[str, Row]) -> list[Row]:
-    """The peer's files that no smaller one beats, from small to large."""
+    """The peer's stock files that no smaller one beats, from small to large."""
+    stock = (row for name, row in rows.items() if row["peer"] and not is_mix(name))
     best: list[Row] = []
-    for row in sorted((row for row in rows.values() if row["peer"]), key=lambda r: r["bytes"]):
+    for row in sorted(stock, key=lambda row: row["bytes"]):
         if not best or row["kl_mean"] < best[-1]["kl_mean"]:
             best.append(row)
     return best
 
 
 def over_envelope(row: Row, rows: dict[str, Row]) -> tuple[float, np.ndarray] | None:
-    """Its KL over the envelope's at its size, with KL on a log scale; and that in each draw."""
+    """Its KL over the envelope's at its size, with KL on a log scale; and that in each draw.
+
+    One that is smaller than all of the peer's is held against the smallest.
+    """
+    nbytes = max(row["bytes"], envelope(rows)[0]["bytes"])
     for small, large in itertools.pairwise(envelope(rows)):
-        if small["bytes"] <= row["bytes"] <= large["bytes"]:
-            share = (row["bytes"] - small["bytes"]) / (large["bytes"] - small["bytes"])
+        if small["bytes"] <= nbytes <= large["bytes"]:
+            share = (nbytes - small["bytes"]) / (large["bytes"] - small["bytes"])
             ours, left, right = (
                 np.append(each["kl_mean"], resampled_kl(each)) for each in (row, small, large)
             )

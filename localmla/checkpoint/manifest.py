@@ -17,7 +17,7 @@ from localmla.formats.format import ELEMENTS, Float, Format
 
 MANIFEST = "localmla.json"
 MODEL_CARD = "README.md"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _ANY_EXPERT = functools.partial(re.compile(r"(?<=\.experts\.)\d+").sub, "*")
 _ANY_LAYER = functools.partial(re.compile(r"(?<=\.layers\.)\d+").sub, "*")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.packings import awq, compressed_tensors, fp4, fp8, gptq, nf4
+from localmla.checkpoint.packings import awq, compressed_tensors, fp4, fp8, gptq, nf4, trellis
 from localmla.checkpoint.packings.found import Found, Packed, plain, settle
 from localmla.checkpoint.packings.table import Shape, Table
 from localmla.checkpoint.quantization import Quantization
@@ -11,8 +11,9 @@ from localmla.checkpoint.quantization import Quantization
 _PACKINGS: dict[tuple[str, ...], Callable[[Table, str, Shape, Quantization], Packed]] = {
     ("weight_packed", "weight_scale"): compressed_tensors.find,
     (nf4.STATE,): nf4.find,
+    (trellis.CODES,): trellis.find,
 }
-_CODES = ("weight", "weight_packed", "qweight")
+_CODES = ("weight", "weight_packed", "qweight", trellis.CODES)
 
 
 class Modules:

@@ -38,7 +38,7 @@ Base = Annotated[
         help="A model whose config and tokenizer replace a GGUF file's.", autocompletion=any_model
     ),
 ]
-Scheme = Annotated[str | None, choice(SCHEMES, "int4, w8a8, fp8, nf4 or none.")]
+Scheme = Annotated[str | None, choice(SCHEMES, "int4, int3, int2, w8a8, fp8, nf4 or none.")]
 GroupSize = Annotated[int | None, choice(GROUP_SIZES, "For int4: 32, 64 or 128.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before a large download.")]

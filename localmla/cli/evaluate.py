@@ -6,7 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from localmla.checkpoint.manifest import Manifest, read_manifest, record_quality
-from localmla.cli.common import Base, Device, InstalledModel, Json, Yes, approver, print_json
+from localmla.cli.common import (
+    Base,
+    Device,
+    InstalledModel,
+    Json,
+    Threads,
+    Yes,
+    approver,
+    print_json,
+)
 from localmla.cli.completion import any_model
 from localmla.cli.settings import Settings
 from localmla.files import expanded, sha256
@@ -30,13 +39,14 @@ def evaluate(
     ],
     text: Annotated[Path, typer.Option(help="Plain text, or JSON Lines of text or messages.")],
     device: Device = None,
+    threads: Threads = None,
     base: Base = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Measure how far a model's predictions are from its original's."""
     terminal, text = Terminal(), expanded(text)
-    options = Settings.read(terminal).options(model, device=device)
+    options = Settings.read(terminal).options(model, device=device, threads=threads)
     read_documents(text)  # refuses a bad file before any download
     lent = None if base is None else base_folder(base, terminal)
     measured = install.installed(model).on_base(lent)
@@ -52,7 +62,7 @@ def evaluate(
     is_same = original == measured.path
     reference = measured if is_same else Runnable.at(held_source(against) or original)
     models = measured.open(terminal), reference.open(terminal)
-    quality = evaluate_model(*models, text, options.device, terminal)
+    quality = evaluate_model(*models, text, options.device, terminal, options.threads)
     result = {
         "against": source.name if isinstance(source, Slot) else None,
         "text_sha256": sha256(text),

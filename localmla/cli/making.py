@@ -1,21 +1,24 @@
 """`pull` and `quantize`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from localmla.cli import common
-from localmla.cli.common import GroupSize, Json, Scheme, Yes
+from localmla.cli.common import GroupSize, Json, Scheme, Threads, Yes
 from localmla.cli.completion import any_model
 from localmla.cli.showing import describe, size_rows
+from localmla.engine.options import Options
+from localmla.errors import InputError
 from localmla.files import expanded
 from localmla.quant.corpus import read_documents
 from localmla.quant.job import Wanted
 from localmla.quant.recipe_file import make_recipe
 from localmla.retrieval.layout import retrieval_kind
-from localmla.sizes import show_file_size
+from localmla.sizes import parse_size, show_file_size
 from localmla.store import install
 from localmla.store.gguf_choice import ChoiceNeededError
 from localmla.store.home import Slot
@@ -23,6 +26,8 @@ from localmla.store.making import Order
 from localmla.store.names import held_source, local_name, parse_name, resolve_source
 from localmla.store.runnable import Runnable
 from localmla.tui.terminal import Terminal, write, write_table
+
+_USUAL_ERRORS = "Errors of about 10% are usual at 4 bits, 20% at 3 and 35% at 2. "
 
 Source = Annotated[
     str,
@@ -34,11 +39,17 @@ Source = Annotated[
 RecipeFile = Annotated[
     Path | None, typer.Option(help="A TOML file that sets schemes by role or layer.")
 ]
+Size = Annotated[
+    str | None, typer.Option(help="Choose the bits of each layer to fill this size: 40GB, 700MB.")
+]
+Fit = Annotated[
+    bool, typer.Option("--fit", help="The same for this machine's memory, if int4 is too large.")
+]
 Calibrate = Annotated[
     bool | None,
     typer.Option(
         "--calibrate/--no-calibrate",
-        help="Fit int4 weights to much text, or to none. Default: a short built-in text.",
+        help="Fit weights to much text, or to none. Default: a short built-in text.",
         show_default=False,
     ),
 ]
@@ -61,16 +72,20 @@ def pull(
     scheme: Scheme = None,
     group_size: GroupSize = None,
     recipe: RecipeFile = None,
+    size: Size = None,
+    fit: Fit = False,
     calibrate: Calibrate = None,
     calibration_data: CalibrationData = None,
     base: Base = None,
     name: Annotated[str | None, typer.Option(help="Install it under this name.")] = None,
     keep_source: KeepSource = False,
+    threads: Threads = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Download a model, quantize it and install it. A GGUF file is installed as it is."""
     wanted = _wanted(scheme, group_size, recipe, calibrate, calibration_data)
+    wanted = _within(wanted, size, fit, threads)
     order, terminal = Order(resolve_source(model), wanted, base, keep_source), Terminal()
     target = None if name is None else parse_name(name)
     if held := held_source(model):
@@ -95,15 +110,19 @@ def quantize(
     scheme: Scheme = None,
     group_size: GroupSize = None,
     recipe: RecipeFile = None,
+    size: Size = None,
+    fit: Fit = False,
     calibrate: Calibrate = None,
     calibration_data: CalibrationData = None,
     base: Base = None,
     keep_source: KeepSource = False,
+    threads: Threads = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Quantize a model into a folder."""
     wanted = _wanted(scheme, group_size, recipe, calibrate, calibration_data)
+    wanted = _within(wanted, size, fit, threads)
     order, terminal = Order(resolve_source(source), wanted, base, keep_source), Terminal()
     out = expanded(out).absolute()
     if held := held_source(source):
@@ -124,6 +143,15 @@ def _wanted(
         return Wanted(recipe, bool(calibrate), data_free=calibrate is False)
     read_documents(data := expanded(data))  # a bad file is refused before any download
     return Wanted(recipe, True, data, data_free=calibrate is False)
+
+
+def _within(wanted: Wanted, size: str | None, fit: bool, threads: int | None) -> Wanted:
+    size_bytes = None if size is None or "%" in size else parse_size(size, 0)
+    if size is not None and not size_bytes:
+        raise InputError(f"--size is {size[:100]!r}. Write it like 40GB, or use --fit.")
+    return replace(
+        wanted, size_bytes=size_bytes, fits=fit, threads=Options(threads=threads).threads
+    )
 
 
 def _show_choices(error: ChoiceNeededError, as_json: bool) -> None:
@@ -165,6 +193,6 @@ def _report(name: str, folder: Path, as_json: bool) -> None:
     write(f"{name} is ready ({show_file_size(model['size_bytes'])}).\n")
     if rows := size_rows(model):
         write_table(("", ""), rows)
-    usual = "Errors of about 10% are usual at 4 bits. " if model["largest_errors"] else ""
+    usual = _USUAL_ERRORS if model["largest_errors"] else ""
     command = "serve" if retrieval_kind(folder) else f"chat {shlex.quote(name)}"
     Terminal().aside(f"{usual}Next: localmla {command}\n")

@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple, NoReturn
 
 from localmla.errors import ModelError
+from localmla.formats import trellis
 from localmla.formats.blocks import BLOCKS, Block
 from localmla.sizes import ceil_div, round_up
 
@@ -33,6 +34,8 @@ ELEMENTS = _Elements(
     int8=Traits(32, 32, integer=True, tensor_core="int8"),
     fp8=Traits(32, 32, banded=True, tensor_core="e4m3"),
     nf4=Traits(32, 16),
+    int3=Traits(32, 12, integer=True),
+    int2=Traits(32, 8, integer=True),
     bfloat16=Traits(1, 2),
     float16=Traits(1, 2),
     float32=Traits(1, 4),
@@ -67,6 +70,10 @@ class Format(NamedTuple):
     @property
     def block(self) -> Block | None:
         return BLOCKS.get(self.element)
+
+    @property
+    def has_trellis(self) -> bool:
+        return self.element in trellis.LEVELS
 
     @property
     def traits(self) -> Traits:
@@ -108,6 +115,7 @@ class Format(NamedTuple):
 W8A8 = Format("int8", WHOLE_ROW, "float32")
 FP8 = Format("fp8", 128, "float32", band=128)
 NF4 = Format("nf4", 64, "float32")
+INT3, INT2 = (Format(element, trellis.GROUP, "float16") for element in ("int3", "int2"))
 
 
 class Layout(NamedTuple):

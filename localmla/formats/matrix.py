@@ -109,7 +109,7 @@ class Matrix:
             return self.codes.float()
         if self.format.block:
             return ggml.decode(self.format.element, self.codes, self.scales)
-        weights = self._levels() * self._spread(self.scales)
+        weights = self._levels() * self._spread(codec_of(self.format).step_scales(self.scales))
         if self.order is None:
             return weights
         return torch.empty_like(weights).index_copy_(1, self.order.long(), weights)
@@ -123,7 +123,8 @@ class Matrix:
         """Repeats each group's scale or zero point for each of its weights."""
         rows, columns, format = self.layout
         bands = grid.float().repeat_interleave(format.band, 0)[:rows]
-        return bands[..., None].expand(-1, -1, min(format.group, columns)).flatten(1)[:, :columns]
+        step = min(codec_of(format).step(format), columns)
+        return bands[..., None].expand(-1, -1, step).flatten(1)[:, :columns]
 
 
 @dataclass(frozen=True, eq=False)

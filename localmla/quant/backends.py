@@ -27,17 +27,27 @@ def choose_device(wish: str, reporter: Reporter) -> torch.device:
     return torch.device("cuda" if uses_gpu(wish, reporter) else "cpu")
 
 
-def real_backend(source: WeightSource, device: torch.device) -> Backend:
+def real_backend(source: WeightSource, device: torch.device, threads: int | None = None) -> Backend:
     """The kernels and the cache that `run` would use."""
     footprint = Footprint.of(source.architecture, source.format)
     if device.type == "cuda":
         return Backend(device, lambda: gpu_kernels(footprint), footprint.cache_type())
-    threads = default_threads(beside_gpu=False)
-    return Backend(device, lambda: cpu_kernels(threads), footprint.cache_type())
+    count = threads or default_threads(beside_gpu=False)
+    return Backend(device, lambda: cpu_kernels(count), footprint.cache_type())
 
 
 def exact_backend(device: torch.device) -> Backend:
     return Backend(device, ReferenceKernels, "float32")
+
+
+@contextlib.contextmanager
+def torch_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextlib.contextmanager

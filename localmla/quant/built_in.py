@@ -61,14 +61,18 @@ class Follower:
     """Goes only as far as it is asked to. It is short work, and stays on the CPU."""
 
     def __init__(
-        self, open_result: Callable[[Sequence[int]], WeightSource], passages: Sequence[Passage]
+        self,
+        open_result: Callable[[Sequence[int]], WeightSource],
+        passages: Sequence[Passage],
+        threads: int | None,
     ) -> None:
         """`open_result` takes the tokens that occur, and numbers them from 0."""
         vocabulary = sorted({token for passage in passages for token in passage})
         numbers = {token: number for number, token in enumerate(vocabulary)}
         result = open_result(vocabulary)
         passages = [[numbers[token] for token in passage] for passage in passages]
-        self._walk = Walk(result, passages, real_backend(result, torch.device("cpu")), vocabulary)
+        backend = real_backend(result, torch.device("cpu"), threads)
+        self._walk = Walk(result, passages, backend, vocabulary)
         self._ahead = iter(result.architecture.visits)
         self._visit, self._routing = self._enter_next()
 

@@ -1,4 +1,4 @@
-"""Rounds int4 matrices by what they multiply on some text, a layer at a time.
+"""Rounds int4, int3 and int2 matrices by what they multiply on some text, a layer at a time.
 
 Each layer sees the text as the calibrated MLPs before it have left it.
 """
@@ -19,6 +19,7 @@ from localmla.formats.matrix import Matrix
 from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
 from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_with_feedback
 from localmla.quant.mlp_input import MlpInput
+from localmla.quant.openings import fragile_openings
 from localmla.quant.own_text import write_passages
 from localmla.quant.passages import read_passages
 from localmla.quant.steps import gains_from_data
@@ -34,7 +35,11 @@ _WORKING_BYTES = {"cpu": 512 * MIB, "cuda": 3 * GIB}  # for a batch of experts
 
 
 def calibrate(
-    checkpoint: Checkpoint, formats: Mapping[Entry, Format], data: Path | None, reporter: Reporter
+    checkpoint: Checkpoint,
+    formats: Mapping[Entry, Format],
+    data: Path | None,
+    reporter: Reporter,
+    threads: int | None = None,
 ) -> Iterator[tuple[Entry, Matrix]]:
     """Yields the matrices that it improves, on the CPU. With no `data` the model writes a text."""
     architecture, inventory = checkpoint.architecture, checkpoint.inventory
@@ -50,7 +55,7 @@ def calibrate(
     while visits and not by_layer[visits[-1]]:
         visits.pop()
     if not visits:
-        reporter.notice("No layer has weights to round to int4, so nothing is calibrated.")
+        reporter.notice("No layer has weights in 4 bits or fewer, so nothing is calibrated.")
         return
     device, encoder = choose_device("auto", reporter), Encoder(checkpoint.tokenizer_folder)
     tokens = token_budget(architecture)
@@ -58,7 +63,7 @@ def calibrate(
         if data:
             passages = read_passages(data, encoder, architecture, tokens)
         else:
-            passages = write_passages(checkpoint, encoder, tokens, device, reporter)
+            passages = write_passages(checkpoint, encoder, tokens, device, reporter, threads)
         if (count := sum(map(len, passages))) < tokens // 4:
             reporter.notice(
                 f"The calibration text has {count:,} tokens, and this model can use {tokens:,}. "
@@ -66,8 +71,9 @@ def calibrate(
             )
         # On a GPU the reference kernels are fast enough, compile nothing and add in a fixed order.
         on_gpu = device.type == "cuda"
-        backend = exact_backend(device) if on_gpu else real_backend(checkpoint, device)
-        walk = Walk(checkpoint, passages, backend)
+        backend = exact_backend(device) if on_gpu else real_backend(checkpoint, device, threads)
+        openings = fragile_openings(checkpoint, encoder, tokens, backend, reporter)
+        walk = Walk(checkpoint, [*openings, *passages], backend)
         with reporter.task("Calibrating", len(visits)) as advance:
             for number in visits:
                 yield from _Layer(LayerVisit(walk, number), by_layer[number]).calibrate()

@@ -1,4 +1,7 @@
-"""Writes matrices and their config in compressed-tensors' layout, or nf4 in bitsandbytes'."""
+"""Writes matrices and their config in compressed-tensors' layout, or nf4 in bitsandbytes'.
+
+int3 and int2 have a layout of their own. Like nf4's, their tensors describe themselves.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor
 
 from localmla.checkpoint.inventory import Entry
-from localmla.checkpoint.packings import bits, fp4, nf4
+from localmla.checkpoint.packings import bits, fp4, nf4, trellis
 from localmla.formats.format import W8A8, WHOLE_ROW, Format, unsupported
 from localmla.formats.matrix import Matrix
 
@@ -30,6 +33,7 @@ def tensors_of(entry: Entry, matrix: Matrix) -> dict[str, Tensor]:
         **dict.fromkeys(_TYPES, _compressed_parts),
         **dict.fromkeys(fp4.GROUPS, fp4.tensors_of),
         "nf4": nf4.tensors_of,
+        **dict.fromkeys(("int3", "int2"), trellis.tensors_of),
     }
     if (element := matrix.format.element) not in writers:
         raise unsupported(element, "the writer of model folders")
@@ -69,8 +73,10 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
     Where transformers would load wrong weights and go on, the config makes it stop.
     """
     elements = {format.element for format in formats.values() if format.quantized}
-    misread = _experts_are_misread(formats)
-    if elements <= {"nf4"} and not misread:
+    stop = "experts stored singly" if _experts_are_misread(formats) else None
+    if any(format.has_trellis for format in formats.values()):
+        stop = "trellis-coded"
+    if elements <= {"nf4"} and not stop:
         return nf4.quantization_config(formats) if elements else {}
     groups = [config_group(format, targets) for format, targets in _targets(formats).items()]
     storages = {group["format"] for group in groups} or {"pack-quantized"}
@@ -82,9 +88,7 @@ def quantization_config(formats: Mapping[Entry, Format]) -> dict[str, Any]:
     return {
         "quant_method": "compressed-tensors",
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",
-        "quantization_status": "experts stored singly: run with localmla"
-        if misread
-        else "compressed",
+        "quantization_status": f"{stop}: run with localmla" if stop else "compressed",
         "ignore": [],
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
     }

@@ -35,10 +35,10 @@ class Converter:
     Each runs torch on one core, so that no result depends on how many there are.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, threads: int | None = None) -> None:
         self.device = device
         self._torch_threads = torch.get_num_threads()
-        cores = min(usable_cores(), _MOST_THREADS)
+        cores = min(threads or usable_cores(), _MOST_THREADS)
         pool = functools.partial(
             ThreadPoolExecutor, initializer=torch.set_num_threads, initargs=(1,)
         )

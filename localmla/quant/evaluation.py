@@ -20,6 +20,7 @@ from localmla.quant.backends import (
     exact_backend,
     explained_memory,
     real_backend,
+    torch_threads,
 )
 from localmla.quant.passages import Passage, read_passages
 from localmla.quant.results import fingerprint, remembered
@@ -41,7 +42,12 @@ class Quality(NamedTuple):
 
 
 def evaluate_model(
-    model: Checkpoint, original: Checkpoint, text: Path, device: str, reporter: Reporter
+    model: Checkpoint,
+    original: Checkpoint,
+    text: Path,
+    device: str,
+    reporter: Reporter,
+    threads: int | None = None,
 ) -> Quality:
     # What a GGUF file's metadata fails to say of the maths is part of what is measured.
     has_gguf = bool(model.gguf or original.gguf)
@@ -61,8 +67,9 @@ def evaluate_model(
         reporter.notice(f"Taking {MOST_TOKENS:,} tokens, from all over {text.name}.")
     if any(original.format(entry).quantized for entry in original.inventory):
         reporter.notice("The original is quantized itself. What that has cost is not counted.")
-    backend = real_backend(model, choose_device(device, reporter))
-    return summarize(score_tokens(model, original, passages, backend, reporter), backend)
+    backend = real_backend(model, choose_device(device, reporter), threads)
+    with torch_threads(threads):
+        return summarize(score_tokens(model, original, passages, backend, reporter), backend)
 
 
 def _differences(first: Architecture, second: Architecture) -> list[str]:

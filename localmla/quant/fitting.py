@@ -153,14 +153,14 @@ class _Stacks:
         def round_rows(rows: slice) -> list[list[float]]:
             weights = self.weights(entries, rows).view(len(stacks), -1, width)
             blocks = [feedback.round(weights[..., columns]) for columns, feedback in feedbacks]
-            levels, scales = (
+            codes, scales = (
                 torch.cat(parts, 2).view(len(entries), rows.stop - rows.start, -1)
                 for parts in zip(*blocks, strict=True)
             )
-            pieces = as_matrices(levels, scales, format)
+            pieces = as_matrices(codes, scales, format)
             for entry, piece in zip(entries, pieces, strict=True):
                 self._put(entry, piece, rows.start)
-            return list(map(norms_of, pieces, weights.view(levels.shape)))
+            return list(map(norms_of, pieces, weights.view(codes.shape)))
 
         most = max(1, _PIECE_WEIGHTS[converter.device.type] // (len(entries) * width))
         norms = converter.each(round_rows, _even_slices(height, most, 1))

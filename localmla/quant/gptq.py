@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from localmla.formats.codecs.integer import Int4, round_groups
+from localmla.formats.codecs import codec_of
+from localmla.formats.codecs.base import Fitted
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.rounding import column_importance
@@ -59,14 +60,19 @@ class Moments:
 
 
 def round_with_feedback(weights: Tensor, evidence: Tensor, format: Format) -> list[Matrix]:
-    """To int4 in two passes, from float32 `[matrices, rows, columns]`. The evidence is used up."""
+    """In two passes, from float32 `[matrices, rows, columns]`. The evidence is used up."""
     feedback = Feedback(evidence, column_importance(weights, format), format, second_pass=True)
     return as_matrices(*feedback.round(weights), format)
 
 
-def as_matrices(levels: Tensor, scales: Tensor, format: Format) -> list[Matrix]:
-    words = map(Int4().pack_levels, levels)
-    return [Matrix(*parts, format) for parts in zip(words, scales, strict=True)]
+def as_matrices(codes: Tensor, scales: Tensor, format: Format) -> list[Matrix]:
+    return [Matrix(*parts, format) for parts in map(_codec(format).assemble, codes, scales)]
+
+
+def _codec(format: Format) -> Fitted:
+    codec = codec_of(format)
+    assert isinstance(codec, Fitted)
+    return codec
 
 
 class Feedback:
@@ -77,8 +83,9 @@ class Feedback:
     ) -> None:
         """`importance` is the data-free diagonal, which is added to `evidence` in place."""
         assert importance is not None
-        diagonals, size = evidence.diagonal(dim1=1, dim2=2), format.group
+        diagonals, size = evidence.diagonal(dim1=1, dim2=2), _codec(format).step(format)
         diagonals += importance
+        self._importance = diagonals[:, None].clone()
         # The groups that matter most come last in this order, and are rounded first.
         self._ranking = diagonals.unflatten(1, (-1, size)).amax(2).argsort(stable=True)
         hessians = _in_order(_in_order(evidence, self._ranking).mT, self._ranking)
@@ -87,25 +94,27 @@ class Feedback:
         self._format = format
 
     def round(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The levels and scales of float32 `[matrices, rows, columns]`."""
-        size, columns = self._format.group, weights.shape[2]
+        """The codes and scales of float32 `[matrices, rows, columns]`."""
+        codec, columns = _codec(self._format), weights.shape[2]
+        size = codec.step(self._format)
+        scales = codec.first_scales(weights, self._importance, self._format)
         groups = [slice(start, start + size) for start in reversed(range(0, columns, size))]
-        state = _Rounding(_in_order(weights, self._ranking), self._format)
+        state = _Rounding(
+            _in_order(weights, self._ranking), _in_order(scales, self._ranking), self._format
+        )
         state.round_in_turn(groups, self._factors)
         if self._hessians is not None:
             for group in groups:
                 state.round_again(group, self._hessians[:, :, group])
         places = self._ranking.argsort()
-        return _in_order(state.levels, places), _in_order(state.scales, places)
+        return _in_order(state.codes, places), _in_order(state.scales, places)
 
 
 class _Rounding:
-    def __init__(self, weights: Tensor, format: Format) -> None:
-        self.weights, self.format = weights, format
+    def __init__(self, weights: Tensor, scales: Tensor, format: Format) -> None:
+        self.weights, self.scales, self.format, self.codec = weights, scales, format, _codec(format)
         self.errors = torch.zeros_like(weights)
-        self.levels = torch.zeros_like(weights, dtype=torch.int8)
-        grid = len(weights), *format.grid(*weights.shape[1:])
-        self.scales = weights.new_zeros(grid, dtype=getattr(torch, format.scale))
+        self.codes = torch.zeros_like(weights, dtype=torch.uint8)
 
     def round_in_turn(self, groups: list[slice], factors: Tensor) -> None:
         """With `H = L @ L.T` the cost is `|e @ L|²`, where a column depends only on later ones."""
@@ -134,13 +143,15 @@ class _Rounding:
     def _try(
         self, group: slice, shift: Tensor, importance: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        weights = self.weights[..., group]
-        levels, scales = round_groups(weights + shift, self.format, importance[:, None])
-        return weights - levels * scales.float(), levels, scales
+        weights, scales = self.weights[..., group], self._parts(group)[2]
+        rounded, codes, scales = self.codec.round_step(
+            weights + shift, scales, importance[:, None], self.format
+        )
+        return weights - rounded, codes, scales
 
     def _parts(self, group: slice) -> tuple[Tensor, Tensor, Tensor]:
-        number = group.start // self.format.group
-        return self.errors[..., group], self.levels[..., group], self.scales[..., number, None]
+        number = group.start // (group.stop - group.start)
+        return self.errors[..., group], self.codes[..., group], self.scales[..., number, None]
 
 
 def _in_order(matrices: Tensor, ranking: Tensor) -> Tensor:

@@ -13,24 +13,30 @@ from localmla.checkpoint.manifest import Manifest
 from localmla.checkpoint.shards import Span
 from localmla.errors import InputError, ResourceError
 from localmla.files import sha256
-from localmla.quant.recipe import Recipe
+from localmla.quant.recipe import FITTED, Recipe
 
 if TYPE_CHECKING:
     from localmla.checkpoint.reader import Checkpoint
 
 BUILT_IN = "built_in_sha256"  # under a manifest's `calibration`, if that was on the built-in text
+_SIZE = "size_bytes"
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """With neither `calibrate` nor `data_free`, int4 MLPs are fitted to the built-in text."""
+    """With neither `calibrate` nor `data_free`, MLPs are fitted to the built-in text."""
 
     recipe: Recipe = field(default_factory=Recipe)
     calibrate: bool = False
     calibration_data: Path | None = None
     data_free: bool = False
+    size_bytes: int | None = None  # the recipe is then chosen to fill them, once the model is known
+    fits: bool = False  # whether that size is what this machine holds, if the default is larger
+    threads: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        if self.size_bytes and self.fits:
+            raise InputError("--size cannot go with --fit. Leave one out.")
         if self.calibrate and self.data_free:
             raise InputError(
                 "--no-calibrate cannot go with --calibration-data, or with a name that ends in "
@@ -48,27 +54,32 @@ class Wanted:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """For the manifest. Of a calibration file it tells only the checksum."""
+        settings = self.recipe.settings | ({_SIZE: self.size_bytes} if self.size_bytes else {})
         if not self.calibrate:
-            return self.recipe.settings
+            return settings
         data = sha256(self.calibration_data) if self.calibration_data else None
-        return {**self.recipe.settings, "calibration": {"data_sha256": data}}
+        return {**settings, "calibration": {"data_sha256": data}}
 
     def is_met_by(self, manifest: Manifest) -> bool:
-        if manifest.kept_values and self.recipe.scheme:
+        if self.fits or (manifest.kept_values and self.recipe.scheme):
             return False
         settings = dict(manifest.settings or Recipe().settings)
         calibration = settings.get("calibration")
         if isinstance(calibration, dict) and BUILT_IN in calibration and not self.data_free:
             del settings["calibration"]
+        if self.size_bytes:
+            return all(
+                self.settings.get(key) == settings.get(key) for key in (_SIZE, "calibration")
+            )
         return self.settings == settings
 
     def check(self, architecture: Architecture) -> None:
         self.recipe.check(architecture)
         formats = (self.recipe.format(architecture, entry) for entry in Inventory(architecture))
-        if self.calibrate and not any(format.element == "int4" for format in formats):
+        if self.calibrate and not any(format.element in FITTED for format in formats):
             raise InputError(
-                f"--calibrate improves int4 weights, and {self.recipe.name} has none. Drop "
-                "--calibrate, or choose --scheme int4."
+                f"--calibrate improves int4, int3 and int2 weights, and {self.recipe.name} has "
+                "none. Drop --calibrate, or choose --scheme int4."
             )
 
 

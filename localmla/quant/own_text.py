@@ -59,7 +59,12 @@ class Rounded:
 
 
 def write_passages(
-    source: WeightSource, encoder: Encoder, tokens: int, device: torch.device, reporter: Reporter
+    source: WeightSource,
+    encoder: Encoder,
+    tokens: int,
+    device: torch.device,
+    reporter: Reporter,
+    threads: int | None = None,
 ) -> list[Passage]:
     """The text is cached, since a GPU that shares work with the CPU may not repeat itself."""
     architecture = source.architecture
@@ -69,7 +74,7 @@ def write_passages(
 
     def write() -> Tensor:
         rounded = Rounded(source, device)
-        engine = start_engine(rounded, _options(rounded, length, device), reporter)
+        engine = start_engine(rounded, _options(rounded, length, device, threads), reporter)
         try:
             return torch.tensor(_continue(engine, prompts, length, reporter), dtype=torch.int32)
         finally:
@@ -94,10 +99,13 @@ def _seeds(encoder: Encoder, architecture: Architecture) -> list[Passage]:
     return [*texts, *map(ask, seeds["questions"])]
 
 
-def _options(source: WeightSource, length: int, device: torch.device) -> Options:
+def _options(
+    source: WeightSource, length: int, device: torch.device, threads: int | None
+) -> Options:
     """Refuses a model that would read its experts from disk, and so round them at every pick."""
     options = Options(
         device.type,
+        threads,
         context=length,
         max_sequences=MAX_SEQUENCES,
         speculate="off",

@@ -30,12 +30,14 @@ from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.platform.gpu_check import GpuFacts
 from localmla.quant import extras
+from localmla.quant.backends import torch_threads
 from localmla.quant.built_in import Follower, built_in_passages, text_sha256
 from localmla.quant.compressed import quantization_config
 from localmla.quant.convert import Converter
 from localmla.quant.fitting import LayerFit
 from localmla.quant.job import BUILT_IN, CorruptFile, Source, Wanted, damaged_twice
 from localmla.quant.journal import Journal
+from localmla.quant.openings import likely_openings
 from localmla.quant.passages import Passage
 from localmla.quant.staging import journal_of, new_folder, output_files, start_again
 from localmla.quant.steps import Step, in_file_order, in_layer_order, weights_in
@@ -56,7 +58,7 @@ def write_quantized(
     """If it is stopped, the same call goes on from there, to the same bytes."""
     if (file := source.checkpoint.tokenizer_folder).is_file():
         open_chat_source(file)  # a GGUF file's tokenizer is refused now, and not after the work
-    with new_folder(out, MANIFEST, reporter) as folder:
+    with torch_threads(wanted.threads), new_folder(out, MANIFEST, reporter) as folder:
         run = _Run(source, wanted, targets, folder, *_schedule(source, wanted, targets, reporter))
         try:
             run.fill_shards(reporter)
@@ -82,7 +84,10 @@ def _schedule(
             if any(format.ordered for format in formats.values()):
                 raise ModelError("The result keeps matrices whose columns are reordered.")
             encoder = Encoder(checkpoint.tokenizer_folder)
-            return steps, built_in_passages(encoder, checkpoint.architecture)
+            passages = built_in_passages(encoder, checkpoint.architecture)
+            if any(format.has_trellis for format in formats.values()):
+                passages += likely_openings(encoder, checkpoint.architecture)
+            return steps, passages
         except ModelError as error:
             reporter.notice(f"Rounding without calibration, which is less exact. {error}")
     return in_file_order(checkpoint, formats), []
@@ -146,7 +151,7 @@ class _Run:
             self._forget_damaged(hashers, reporter)
             self._round_all(hashers, reporter)
             if self._awaits_calibration:
-                with Converter(_device()) as converter:
+                with Converter(_device(), self._wanted.threads) as converter:
                     self._calibrate(converter, reporter)
             self._hash_finished(self._shards, hashers)
 
@@ -177,7 +182,9 @@ class _Run:
         reads = [list(map(spans_of, step.entries)) for step in steps]
         follower = functools.cache(self._follower)
         with (
-            Converter(_device()) as converter,  # left last, when the feed has woken its threads
+            Converter(
+                _device(), self._wanted.threads
+            ) as converter,  # left last, when the feed has woken its threads
             feed.supplying(reads, journal.source_checks),
             reporter.task("Quantizing", weights_in(self._formats)) as advance,
         ):
@@ -218,7 +225,7 @@ class _Run:
     def _follower(self) -> Follower:
         architecture = self._checkpoint.architecture
         parts = architecture, self._formats, self._shards, self._is_written
-        return Follower(functools.partial(Written, *parts), self._passages)
+        return Follower(functools.partial(Written, *parts), self._passages, self._wanted.threads)
 
     def _confirm_source(self) -> None:
         feed = self._source.feed
@@ -261,7 +268,8 @@ class _Run:
         from localmla.quant.calibration import calibrate
 
         checkpoint, data = self._checkpoint, self._wanted.calibration_data
-        for entry, matrix in calibrate(checkpoint, self._formats, data, reporter):
+        threads = self._wanted.threads
+        for entry, matrix in calibrate(checkpoint, self._formats, data, reporter, threads):
             self._shard_of[entry].write(entry, matrix)
             self._note(entry, converter.error(checkpoint.matrix(entry), matrix))
         self._journal.calibrated = True

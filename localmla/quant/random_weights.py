@@ -67,7 +67,9 @@ class RandomWeights:
         codec = codec_of(format)
         scale = size / codec.random_rms, format.scale
         if scale not in self._scales:
-            self._scales[scale] = self._signs.to(getattr(torch, format.scale)) * scale[0]
+            self._scales[scale] = codec.random_scales(
+                self._signs.to(getattr(torch, format.scale)) * scale[0]
+            )
 
         def window(pool: Tensor, *shape: int) -> Tensor:
             return pool[seed % _SLACK :][: math.prod(shape)].view(shape)

@@ -6,14 +6,17 @@ from typing import Any
 from localmla.checkpoint.architecture import Architecture
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.errors import InputError
-from localmla.formats.format import FP8, GROUP_SIZES, NF4, W8A8, Format
+from localmla.formats.format import FP8, GROUP_SIZES, INT2, INT3, NF4, W8A8, Format
 from localmla.spelling import choose
 
 DEFAULT_SCHEME = "int4"
-SCHEMES = ("int4", "w8a8", "fp8", "nf4", "none")
+FITTED = ("int4", "int3", "int2")  # the schemes, and elements, that calibration improves
+SCHEMES = (*FITTED, "w8a8", "fp8", "nf4", "none")
 RULE_SCHEMES = (*SCHEMES, "int8")
 ROLES = ("embedding", "head", "attention", "mlp", "expert")
 _DEFAULT_GROUPS = {"int4": 32, "int8": 64, "nf4": NF4.group}
+_NARROW = (*FITTED, "nf4")
+_ONE_FORMAT = {"w8a8": W8A8, "fp8": FP8, "int3": INT3, "int2": INT2}
 _BFLOAT16 = Format("bfloat16")
 # A few rows that set how fast a recurrent state is written and forgotten, so their error adds up.
 _GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj")
@@ -33,7 +36,7 @@ class Rule:
         tied = entry.role == "embedding" and architecture.tied_head
         if self.roles and entry.role not in self.roles and not (tied and "head" in self.roles):
             return False
-        name = _short_name(entry)
+        name = short_name(entry)
         if (self.tensors or name in _GATES) and name not in self.tensors:
             return False
         if not self.layers:
@@ -80,12 +83,12 @@ class Recipe:
         if entry.role not in ROLES or columns % 32:
             return original
         rule = self._rule_for(architecture, entry) or self._usual_rule(architecture, entry)
-        if rule.scheme in ("int4", "nf4") and _is_draft_head(architecture, entry):
+        if rule.scheme in _NARROW and _is_draft_head(architecture, entry):
             rule = Rule("int8")
         if rule.scheme == "none":
             return original
-        if rule.scheme in ("w8a8", "fp8"):
-            return W8A8 if rule.scheme == "w8a8" else FP8
+        if rule.scheme in _ONE_FORMAT:
+            return _ONE_FORMAT[rule.scheme]
         most = rule.group_size or _DEFAULT_GROUPS[rule.scheme]
         group = max(size for size in GROUP_SIZES if size <= most and columns % size == 0)
         if rule.scheme == "nf4":
@@ -118,7 +121,7 @@ class Recipe:
 
     def _usual_rule(self, architecture: Architecture, entry: Entry) -> Rule:
         scheme = self.scheme or DEFAULT_SCHEME
-        if scheme == "none" or _short_name(entry) in _GATES:
+        if scheme == "none" or short_name(entry) in _GATES:
             return Rule("none")
         # A token reads one row of an untied embedding, and other engines cannot open it packed.
         if entry.role == "embedding" and not architecture.tied_head:
@@ -126,16 +129,31 @@ class Recipe:
         # Every token reads the whole head. At 8 bits, small groups are the most exact.
         if entry.role in ("embedding", "head"):
             return Rule("int8")
-        # Routed experts hold most of the bytes and matter least each, so they alone get 4 bits.
-        bulk = "expert" if architecture.moe_layers else "mlp"
-        if scheme in ("int4", "nf4") and entry.role != bulk:
+        # Routed experts hold most of the bytes and matter least each, so they alone get few bits.
+        if scheme in _NARROW and entry.role != bulk_role(architecture):
             return Rule("int8")
+        if scheme == "int2" and _is_outer_down(architecture, entry):
+            return Rule("int3")
         return Rule(scheme, self.group_size)
 
 
 def recipe_format(architecture: Architecture, entry: Entry) -> Format:
     """The format that the default recipe gives an entry of a bf16 original."""
     return Recipe().format(architecture, entry)
+
+
+def bulk_role(architecture: Architecture) -> str:
+    return "expert" if architecture.moe_layers else "mlp"
+
+
+def _is_outer_down(architecture: Architecture, entry: Entry) -> bool:
+    """Whether it is a down matrix in the first or last eighth of the layers, which matter most."""
+    inventory, count = Inventory(architecture), len(architecture.layers)
+    layer = inventory.layer_of(entry)
+    if layer is None or layer >= count or min(layer, count - 1 - layer) >= count // 8:
+        return False
+    mlp = inventory.expert(layer, 0) if entry.role == "expert" else inventory.dense_mlp(layer)
+    return mlp is not None and short_name(entry) == short_name(mlp.down)
 
 
 def _is_draft_head(architecture: Architecture, entry: Entry) -> bool:
@@ -154,12 +172,12 @@ def _check_rule(rule: Rule, title: str, architecture: Architecture, matrices: li
         raise InputError(
             f"{title} names layer {outside[0]}. This model's layers are 0 to {count - 1}."
         )
-    names = sorted({_short_name(entry) for entry in matrices})
+    names = sorted({short_name(entry) for entry in matrices})
     for tensor in rule.tensors:
         choose(tensor, names, f"{title}: the tensor")
     if not any(rule.covers(architecture, entry) for entry in matrices):
         raise InputError(f"{title} covers no matrix of this model. Widen it or remove it.")
 
 
-def _short_name(entry: Entry) -> str:
+def short_name(entry: Entry) -> str:
     return entry.name.rpartition(".")[2]

@@ -10,6 +10,7 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.shards import Span
 from localmla.formats.format import Format
 from localmla.quant.job import main_span
+from localmla.quant.recipe import FITTED
 
 _Item = TypeVar("_Item")
 
@@ -27,7 +28,7 @@ def gains_from_data(entry: Entry, stored: Format, wanted: Format) -> bool:
     """At 8 bits there is next to nothing to gain, and nf4 is bitsandbytes' to make."""
     if entry.role == "attention" and stored.ordered:  # the loader may reorder its inputs
         return False
-    return wanted.element == "int4" and wanted != stored and not (wanted.zeros or wanted.ordered)
+    return wanted.element in FITTED and wanted != stored and not (wanted.zeros or wanted.ordered)
 
 
 def in_file_order(checkpoint: Checkpoint, entries: Iterable[Entry]) -> list[Step]:

@@ -25,7 +25,7 @@ _MTP = "MTP layer"
 
 
 def describe(format: Format) -> str:
-    if format.block or not format.quantized:
+    if format.block or format.has_trellis or not format.quantized:
         return format.element
     span = f"in groups of {format.group}"
     if format.band > 1:

@@ -34,6 +34,7 @@ from localmla.quant.passages import Passage
 from localmla.sizes import GIB, ceil_div
 
 _CHUNK_TOKENS = {"cpu": 2048, "cuda": 4096}
+_MOST_PAGES = 512  # of a chunk of short passages, which each take a whole one
 _EXPERT_BYTES = 1 * GIB  # in memory at a time
 _ZERO_STATE, _UNREAD_STATE = 0, 1  # state slots: a passage runs whole, so none is continued
 
@@ -227,16 +228,19 @@ def in_batches(numbers: range, most: int) -> list[range]:
 
 def _chunks(passages: Sequence[Passage], device: torch.device) -> Iterator[Chunk]:
     spans: list[Span] = []
-    first, room = 0, 0
+    first, room, pages_left = 0, 0, 0
     for passage in passages:
         pages = ceil_div(len(passage), PAGE_TOKENS)
-        if pages > room:
+        # A lone token takes no more work for its page, and a few would not repay a layer's reading.
+        work = pages if len(passage) > 1 else 0
+        if work > room or pages > pages_left:
             if spans:
                 yield _chunk(first, spans, device)
                 first += spans[-1].rows.stop
             spans, room = [], _CHUNK_TOKENS[device.type] // PAGE_TOKENS
+            pages_left = _MOST_PAGES
         spans.append(Span(spans[-1].rows.stop if spans else 0, len(passage), len(spans), 0))
-        room -= pages
+        room, pages_left = room - work, pages_left - pages
     yield _chunk(first, spans, device)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,12 +23,15 @@ from localmla.errors import InputError, ModelError, ResourceError
 from localmla.files import check_space, on_same_disk, written_bytes
 from localmla.formats.format import Format
 from localmla.quant.job import Feed, Source, Wanted
+from localmla.quant.recipe import FITTED
+from localmla.quant.sizing import Sizer
 from localmla.quant.staging import partial_of
 from localmla.reporting import Reporter
 from localmla.retrieval.extra import missing_extra
 from localmla.retrieval.layout import RetrievalKind, kind_among
 from localmla.sizes import show_file_size
 from localmla.store import gguf_install, retrievers, shared
+from localmla.store.fit import offer_to_fit, sized
 from localmla.store.home import Slot
 from localmla.store.names import resolve_source
 from localmla.store.origin import Origin, installed_gguf, refuse_lfs_pointers_in
@@ -101,6 +104,8 @@ class _Making:
         config = _config_of(origin, base)
         if origin.kind == "gguf" and wanted.is_default and not self.order.converts:
             return self._install_gguf(origin, base)
+        self._size_up(config)
+        wanted = self.order.wanted
         wanted.check(parse_architecture(config))
         self._require_vocabulary(model)
         # Of a GGUF file's base, only the config and the tokenizer count.
@@ -125,6 +130,14 @@ class _Making:
                 if each in weighty:
                     self.reporter.notice(f"The source is kept in {snapshot.keep(self.reporter)}.")
         return out
+
+    def _size_up(self, config: Settings) -> None:
+        sizer = Sizer(parse_architecture(config), claimed_mtp_layers(config))
+        wanted = self.order.wanted
+        if wanted.size_bytes or wanted.fits:
+            self.order = replace(self.order, wanted=sized(wanted, sizer, self.reporter))
+        elif wanted.is_default and not (self.order.converts or _keeps_values(config)):
+            offer_to_fit(sizer, self.reporter)
 
     def _require_vocabulary(self, model: Origin) -> None:
         is_checked = model in self.snapshots and model.kind != "gguf"
@@ -210,7 +223,7 @@ class _Making:
         size = wanted.recipe.installed_bytes(parse_architecture(config), claimed_mtp_layers(config))
         if formats:
             size = sum(format.stored_bytes(*entry.shape) for entry, format in formats.items())
-        elif wanted.recipe.scheme == "none" and "quantization_config" in text_config(config):
+        elif wanted.recipe.scheme == "none" and _is_quantized(config):
             size = min(size, download)
         if wanted.calibrate:
             kept = sum(origin.size_of(name) for origin, names in files.items() for name in names)
@@ -236,9 +249,12 @@ class _Making:
 
         wanted = self.order.wanted
         checkpoint = open_source(origin.path, base.path if base else None, tensors, to_convert=True)
+        if wanted.size_bytes:  # the config may have been wrong about types and MTP layers
+            sizer = Sizer(checkpoint.architecture, len(checkpoint.mtp_layers), checkpoint.format)
+            wanted = replace(wanted, recipe=sizer.recipe(wanted.size_bytes))
         targets = choose_targets(checkpoint, wanted.recipe)
         made = {f.element for e, f in targets.formats.items() if f != checkpoint.format(e)}
-        if wanted.calibrate and "int4" not in made:
+        if wanted.calibrate and made.isdisjoint(FITTED):
             raise InputError(
                 "The source is quantized already, which leaves --calibrate nothing to improve. "
                 "Start from the original model, or drop --calibrate."
@@ -330,6 +346,16 @@ class _Making:
         if isinstance(source, Slot) and source.file:
             return f"{source.repository}/{source.file}"
         return source.name if isinstance(source, Slot) else str(source)
+
+
+def _is_quantized(config: Settings) -> bool:
+    return "quantization_config" in text_config(config)
+
+
+def _keeps_values(config: Settings) -> bool:
+    """Whether the source may stay as it is rounded. Block fp8 counts as an original."""
+    settings = text_config(config).section("quantization_config")
+    return _is_quantized(config) and settings.values.get("quant_method") != "fp8"
 
 
 def _config_of(origin: Origin, base: Origin | None) -> Settings:

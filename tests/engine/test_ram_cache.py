@@ -21,7 +21,7 @@ from localmla.engine.offload.expert_files import ExpertFiles
 from localmla.engine.offload.ram_cache import RamCache
 from localmla.engine.request import Request
 from localmla.formats.blocks import BLOCKS
-from localmla.formats.format import FP8, NF4, W8A8, Format
+from localmla.formats.format import FP8, INT2, INT3, NF4, W8A8, Format
 from localmla.platform import disk
 from tests.support.disk import (
     CPU,
@@ -76,7 +76,7 @@ def check_bulk(source, layer, experts, is_converted):
 @pytest.mark.parametrize("read_bytes", [1000, disk.READ_BYTES])
 def test_a_folders_experts_are_read_as_they_are_loaded(read_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "READ_BYTES", read_bytes)
-    formats = INT4, Format("int8", 64, "float16"), W8A8, FP8, MXFP4, Format("bfloat16")
+    formats = INT4, Format("int8", 64, "float16"), W8A8, FP8, MXFP4, Format("bfloat16"), INT3, INT2
     sizes = {"n_routed_experts": 3, "moe_intermediate_size": 128}
     check_every_expert(write_model(tmp_path / "plain", formats, **sizes), is_converted=False)
     check_every_expert(write_model(tmp_path / "nf4", [NF4], **sizes), is_converted=False)

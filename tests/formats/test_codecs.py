@@ -73,10 +73,10 @@ def test_every_table_has_every_element():
 @pytest.mark.parametrize("element", CODECS)
 def test_codes_survive_packing_and_random_ones_have_the_stated_size(element):
     codec, format = CODECS[element], Format(element, 32)
-    noise = torch.randint(-(2**31), 2**31, (64, 256), dtype=torch.int32)
+    noise = torch.randint(-(2**31), 2**31, (64, 192), dtype=torch.int32)
     words = codec.random_words(noise)
     codes = codec.unpack(words)
-    assert codes.shape[1] * format.bits == 256 * 32 and torch.equal(codec.pack(codes), words)
+    assert codes.shape[1] * format.bits == 192 * 32 and torch.equal(codec.pack(codes), words)
     assert not codec.has_nan(words)
     assert codec.levels(codes).square().mean().sqrt() == pytest.approx(codec.random_rms, rel=0.08)
 

@@ -29,6 +29,10 @@ def matrix(rows, columns, format, device):
     if format.block:
         return _block_matrix(rows, columns, format).to(device)
     count, grid = 2**format.bits, format.grid(rows, columns)
+    if format.has_trellis:
+        words = torch.randint(-(2**31), 2**31, (rows, columns // 32 * format.bits)).int()
+        scales = (torch.randn(grid) * 12 / count * columns**-0.5).half()  # any low byte is valid
+        return Matrix(words, scales, format).to(device)
     codes = torch.randint(count, (rows, columns), dtype=torch.uint8)
     size = {"fp8": 100, "nf4": 0.5}.get(format.element, count / 4)
     if format.element == "fp8":

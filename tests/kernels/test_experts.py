@@ -6,7 +6,7 @@ import torch
 from localmla.checkpoint.architecture import UNGATED, Mixture
 from localmla.engine.kernels.batch import PADDING
 from localmla.engine.kernels.weights import ExpertBiases, FeedForward, Router, Routing
-from localmla.formats.format import FP8, NF4, W8A8, Format
+from localmla.formats.format import FP8, INT2, INT3, NF4, W8A8, Format
 from tests.kernels import parts
 from tests.kernels.parts import AWQ, BF16, GPTQ, INT4, INT8
 from tests.support.compare import error, worst_row_error
@@ -134,6 +134,7 @@ SOME_ELSEWHERE = [True, False, True, True, True, False, True]
         ((96, INT4), None),
         ((64, BF16), (SOME_ELSEWHERE, 96, BF16)),
         ((128, Format("int4", 64)), (SOME_ELSEWHERE, 96, Format("int8", 32))),
+        ((64, INT8), (SOME_ELSEWHERE, 160, [(INT3, INT3, INT2), (INT2, INT4, INT3)])),
     ],
 )
 def test_feed_forward(backend, tokens, dense, experts):

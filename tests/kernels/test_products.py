@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from localmla.formats.format import FP8, NF4, W8A8, WHOLE_ROW, Format
+from localmla.formats.format import FP8, INT2, INT3, NF4, W8A8, WHOLE_ROW, Format
 from tests.kernels import parts
 from tests.kernels.parts import AWQ, BF16, BY_CHANNEL, GPTQ, INT4, INT8, Q4_0
 from tests.support.backends import triton_backend
@@ -25,6 +25,8 @@ RAGGED = [
     (18, 192, GPTQ),
     (35, 160, Q4_0),
     (17, 160, BY_CHANNEL),
+    (35, 672, INT3),
+    (19, 96, INT2),
 ]
 
 
@@ -74,7 +76,7 @@ def test_every_height_of_a_tile(chunks, format, monkeypatch):
 @pytest.mark.parametrize("tokens", [1, 70, 261])
 @pytest.mark.parametrize(
     ("rows", "columns", "format"),
-    [(2050, 10944, INT4), *((576, 10944, f) for f in (INT8, W8A8, FP8, NF4, GPTQ))],
+    [(2050, 10944, INT4), *((576, 10944, f) for f in (INT8, W8A8, FP8, NF4, GPTQ, INT3, INT2))],
 )
 def test_awkward_published_sizes(backend, tokens, rows, columns, format):
     backend.skip_if_interpreted()
@@ -93,7 +95,8 @@ def test_the_cpu_takes_floats_of_any_width_exactly(backend, tokens, element):
 
 
 @pytest.mark.parametrize(
-    "format", [INT4, INT8, BF16, AWQ, NF4, FP8._replace(band=16), Format("fp8", WHOLE_ROW)]
+    "format",
+    [INT4, INT8, BF16, AWQ, NF4, FP8._replace(band=16), Format("fp8", WHOLE_ROW), INT3, INT2],
 )
 def test_embedding(backend, format):
     table = parts.matrix(50, 576, format, backend.device)

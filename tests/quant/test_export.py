@@ -43,6 +43,8 @@ QUICK = [
     ("qwen3-coder-next", "fp8"),
     ("gpt-oss-20b", "int4"),
     ("qwen3.8-flash-next", "none"),
+    ("granite", "int3"),
+    ("mixtral", "int2"),
 ]
 ALL = [(f, scheme) for f in FAMILIES for scheme in (["none"] if f in ONLY_AS_FLOATS else SCHEMES)]
 
@@ -64,6 +66,7 @@ def test_transformers_computes_the_same(family, scheme, tmp_path):
     bulk = "expert" if checkpoint.architecture.mixture else "mlp"
     packed = {checkpoint.format(e).element for e in checkpoint.inventory if e.role == bulk}
     wanted = {"w8a8": "int8", "nf4": "int8", "none": "bfloat16"}.get(scheme, scheme[:4])
+    wanted = {"int3": "int8", "int2": "int4"}.get(scheme, wanted)
     if family in ("gpt-oss-20b", "gemma-4-26b-a4b", "inkling-2-mini"):
         wanted = "bfloat16"
     assert packed == {"int8" if (bulk, scheme) == ("mlp", "fp8") else wanted}

@@ -76,7 +76,7 @@ def test_every_bit_is_kept(case, tmp_path):
         assert after.format(entry) == before.format(entry)
         assert torch.equal(after.matrix(entry).expand(), before.matrix(entry).expand())
     assert "quantized again" not in notices
-    assert read_manifest(out).format_version == 3
+    assert read_manifest(out).format_version == 4
 
 
 def test_a_factor_of_zero_is_kept(tmp_path):

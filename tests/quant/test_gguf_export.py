@@ -10,7 +10,7 @@ from localmla.checkpoint.gguf.names import PAIRS
 from localmla.checkpoint.gguf.types import NUMBERS
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import InputError, ModelError
-from localmla.formats.format import FP8, NF4, W8A8, Format
+from localmla.formats.format import FP8, INT2, INT3, NF4, W8A8, Format
 from tests.support.compare import typical_error, worst_row_error
 from tests.support.gguf_cases import CASES, FIXTURES, TOKENS, small
 from tests.support.gguf_exports import (
@@ -118,6 +118,13 @@ def test_a_quantized_family_keeps_its_logits(name, tmp_path):
 
 def experts_in(format):
     return lambda entry: format if entry.role == "expert" else FLOAT16
+
+
+@pytest.mark.parametrize(("format", "element"), [(INT3, "q8_0"), (INT2, "q4_0")])
+def test_a_trellis_is_widened_to_the_same_values(format, element, tmp_path):
+    file, notices = export(source := write_source(tmp_path / "model", MIXTRAL, experts_in(format)))
+    assert types_of(file)["blk.0.ffn_down_exps.weight"] == element and "larger" in notices[0]
+    assert_same_values(source, file)
 
 
 def nvfp4_where_it_fits(entry):

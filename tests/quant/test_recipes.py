@@ -68,7 +68,7 @@ def test_schemes_and_their_reports(tiny_original, tmp_path, scheme, expert, atte
     original, manifest = Checkpoint(tiny_original), read_manifest(tmp_path / "out")
     assert result.format(INVENTORY.experts(1)[0].up) == expert
     assert result.format(INVENTORY.mixer(1)["o_proj"]) == attention
-    assert manifest.format_version == 3
+    assert manifest.format_version == 4
     assert ("quantization_config" in result.config) == (scheme != "none")
     matrices = [entry for entry in INVENTORY if entry.role != "vector"]
     assert all(manifest.format_of(entry) == result.format(entry) for entry in matrices)

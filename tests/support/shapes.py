@@ -14,7 +14,7 @@ IMPORTED = {
     "awq": Format("int4", 128, "float16", zeros=True),
     "gptq": Format("int4", 128, "float16", zeros=True, ordered=True),
 }
-SCHEMES = ["w8a8", "fp8", "nf4", *IMPORTED]  # besides the default
+SCHEMES = ["w8a8", "fp8", "nf4", "int3", "int2", *IMPORTED]  # besides the default
 # The type of most matrices, and the one for rows that 256 does not divide.
 GGUF_MIXES = {
     "q4_k_m": ("q4_k", "q5_0"),

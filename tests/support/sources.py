@@ -214,7 +214,8 @@ def rounded(weights, format):
         order = torch.randperm(weights.shape[1], generator=generator).int()
         weights = weights[:, order]
     columns = weights.shape[1]
-    if format.integer and format.group < columns:  # `quantize` takes whole groups
+    if format.integer and not format.has_trellis and format.group < columns:
+        # `quantize` takes whole groups
         weights = torch.nn.functional.pad(weights, (0, -columns % format.group))
     matrix = quantize(weights, format._replace(zeros=False, ordered=False))
     codes = matrix.codes[:, : columns * format.bits // 32]

@@ -28,7 +28,7 @@ def expanded(matrix: Matrix, columns: int, dtype: Float) -> Matrix:
     """As floats, without the columns that only fill up a row's last word."""
     if matrix.scales is None:
         return Matrix.plain(matrix.codes.to(getattr(torch, dtype)))
-    by_row = matrix if matrix.format.block else _by_row(matrix)
+    by_row = matrix if matrix.format.block or matrix.format.has_trellis else _by_row(matrix)
     inputs = slice(columns) if matrix.order is None else matrix.order.argsort()
     weights = torch.empty(len(matrix.codes), columns, dtype=getattr(torch, dtype))
     for rows in row_runs(*weights.shape):

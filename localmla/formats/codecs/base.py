@@ -34,12 +34,45 @@ class Codec(ABC):
         """The words and scales for float32 weights, which are whole bands of rows."""
         raise InputError(f"localmla reads {format.element} but cannot make it. Use another scheme.")
 
+    def step(self, format: Format) -> int:
+        """The columns that each of `step_scales` serves."""
+        return format.group
+
+    def step_scales(self, scales: Tensor) -> Tensor:
+        """The numbers that the stored scales stand for."""
+        return scales
+
     def has_nan(self, words: Tensor) -> bool:
         return False
 
     def random_words(self, noise: Tensor) -> Tensor:
         """Valid codes from uniformly random words."""
         return noise
+
+    def random_scales(self, scales: Tensor) -> Tensor:
+        """Stored scales that give `random_words` about `scales` times `random_rms`."""
+        return scales
+
+
+class Fitted(Codec):
+    """One that GPTQ can round to, a `step` of columns at a time.
+
+    Weights are float32 `[matrices, rows, columns]`, and `importance` is `[matrices, 1, columns]`.
+    """
+
+    @abstractmethod
+    def first_scales(self, weights: Tensor, importance: Tensor, format: Format) -> Tensor:
+        """What is settled of each step's scale before any is rounded."""
+
+    @abstractmethod
+    def round_step(
+        self, weights: Tensor, scales: Tensor, importance: Tensor, format: Format
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The rounded weights, their uint8 codes and their scales."""
+
+    @abstractmethod
+    def assemble(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """One matrix's words and stored scales, from those of its steps."""
 
 
 def pack_nibbles(low: Tensor, high: Tensor) -> Tensor:

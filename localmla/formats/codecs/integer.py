@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from localmla.formats.codecs.base import Codec, pack_nibbles, unpack_nibbles
+from localmla.formats.codecs.base import Codec, Fitted, pack_nibbles, unpack_nibbles
 from localmla.formats.format import Format
 
 # The levels that a group's largest weight is tried at, by bits. They are negative, because that
@@ -35,7 +35,7 @@ class Int8(Integer):
     random_rms = 256 / 12**0.5
 
 
-class Int4(Integer):
+class Int4(Integer, Fitted):
     """The low nibble of a byte is the earlier column."""
 
     middle = 8
@@ -47,6 +47,19 @@ class Int4(Integer):
 
     def unpack(self, words: Tensor) -> Tensor:
         return torch.stack(unpack_nibbles(words), -1).flatten(1)
+
+    def first_scales(self, weights: Tensor, importance: Tensor, format: Format) -> Tensor:
+        grid = len(weights), *format.grid(*weights.shape[1:])
+        return weights.new_zeros(grid, dtype=getattr(torch, format.scale))
+
+    def round_step(
+        self, weights: Tensor, scales: Tensor, importance: Tensor, format: Format
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        levels, scales = round_groups(weights, format, importance)
+        return levels * scales.float(), (levels + self.middle).to(torch.uint8), scales
+
+    def assemble(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        return self.pack(codes), scales
 
 
 def round_groups(

@@ -11,7 +11,7 @@ import torch
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.checkpoint.multimodal import as_deepseek_v4
-from localmla.checkpoint.packings import fp4
+from localmla.checkpoint.packings import fp4, trellis
 from localmla.checkpoint.packings.recast import recast, row_runs
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
@@ -21,7 +21,7 @@ from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant import extras
 from localmla.quant.convert import Converter, check_finite
-from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION
+from localmla.quant.export import EXPORT_MARK, EXPORT_VERSION, WIDENED
 from localmla.quant.export.formats import (
     export_formats,
     keeps_levels,
@@ -63,6 +63,8 @@ def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None 
     inventory = Inventory(parse_architecture(Settings(config, "config.json")))
     origin_of = origins(checkpoint.inventory, inventory)
     stored = {entry: checkpoint.format(origin.entry) for entry, origin in origin_of.items()}
+    widened = {entry: trellis.plain_format(f) for entry, f in stored.items() if f.has_trellis}
+    stored |= widened
     in_stacks, stacks_are = stacked_entries(inventory), stack_format(inventory.architecture, stored)
     formats = {
         e: f for e, f in export_formats(stored, bool(in_stacks)).items() if e not in in_stacks
@@ -75,6 +77,8 @@ def write_export(source: Path, out: Path, reporter: Reporter, base: Path | None 
         write_chat_files(checkpoint.tokenizer_folder, folder)
         for notice in [*checkpoint.notices, *_notices(stored, formats)]:
             reporter.notice(notice)
+        if widened:
+            reporter.notice(WIDENED)
         if stacks_are != MXFP4 and any(stored[entry].quantized for entry in in_stacks):
             reporter.notice(_EXPANDED)
         _fill(shards, formats, origin_of, checkpoint, reporter)
@@ -120,6 +124,8 @@ def _fill(
     def write(entry: Entry) -> int:
         origin, format = origin_of[entry], formats[entry]
         matrix = checkpoint.matrix(origin.entry)
+        if matrix.format.has_trellis and format.quantized:
+            matrix = trellis.as_plain(matrix)
         put = functools.partial(shard_of[entry].write, entry)
         if not format.quantized and (matrix.format.quantized or origin.gain != 1):
             _put_floats(origin, matrix, format, put)

@@ -13,12 +13,17 @@ from localmla.engine.kernels.gpu.codecs.ggml.base import Place
 def locate_groups(
     matrix: tl.tuple, rows: tl.tensor, groups: tl.tensor, inside: tl.tensor, W: tl.constexpr
 ) -> Place:
-    """These groups of 32 columns, of `[1 or groups, rows]`. Each may have a `matrix` of its own."""
+    """These groups of 32 columns, of `[1 or groups, rows]`. Each may have a `matrix` of its own.
+
+    Of int3 and int2, the codes are a run's first word, and a block is the runs with one base.
+    """
     GROUPS: tl.constexpr = W.group // 32
     blocks, rows = groups // GROUPS, rows[:, :, None]
-    codes = (matrix[0] + blocks * (W.block_bytes // 4))[:, None, None] + rows * (W.row_bytes // 4)
+    words = groups if W.trellis else blocks * (W.block_bytes // 4)
+    codes = (matrix[0] + words)[:, None, None] + rows * (W.row_bytes // 4)
     none = tl.minimum(groups, 0)  # were it a known 0, a row's own loads would lose their layout
-    row_scales = (matrix[1] + none)[:, None, None] + rows * W.row_scale_bytes
+    scales = matrix[1].to(tl.pointer_type(tl.uint8))
+    row_scales = (scales + none)[:, None, None] + rows * W.row_scale_bytes
     return Place(
         codes.to(tl.pointer_type(tl.uint8)),
         row_scales + blocks[:, None, None] * W.block_scale_bytes,

@@ -1,7 +1,8 @@
 """A few tokens times some rows of a matrix, without tensor cores.
 
-A chunk is what one thread loads of a row: 16 bytes of codes, or 32 columns of a ggml type. Tiles
-are `[chunks, rows, 4 words]`: with a warp along the chunks, the weights need no shared memory.
+A chunk is what one thread loads of a row: 16 bytes of codes, or 32 columns of a ggml type, int3 or
+int2. Tiles are `[chunks, rows, 4 words]`: with a warp along the chunks, the weights need no shared
+memory.
 
 Activations are rounded in groups of 32, to int8 or fp16 as the weights' codec asks, and packed
 into its planes. `codecs/base.py` defines those. A ggml type's are the two halves of a group.
@@ -12,7 +13,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from localmla.engine.kernels.gpu.blocks import multiply_half, unpack_groups
+from localmla.engine.kernels.gpu.blocks import locate_groups, multiply_half, unpack_groups
 from localmla.engine.kernels.gpu.common import along_first_axis, largest_size, wait
 from localmla.engine.kernels.gpu.packed import groups_before
 
@@ -39,6 +40,8 @@ def load_chunks(
     """`rows` is `[1 or chunks, rows]`. With `[chunks]` pointers, each has a matrix of its own."""
     if W.block_bytes:
         loaded = unpack_groups(matrix, rows, chunks, inside, W)
+    elif W.trellis:
+        loaded = W.codec.load(locate_groups(matrix, rows, chunks, inside, W), W)
     else:
         loaded = _load_words(matrix, rows, chunks, inside, W)
     return loaded

@@ -124,7 +124,7 @@ def _multiply_blocks(
     W: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> tl.tensor:
-    """For one of ggml's types. Each run of weights is loaded into registers a turn ahead."""
+    """For interleaved inputs. Each run of weights is loaded into registers a turn ahead."""
     LAST: tl.constexpr = (W.columns - 1) // RUN * RUN
     halves = unpack_run(matrix, rows, 0, W)
     for start in range(0, W.columns, RUN):
@@ -238,7 +238,7 @@ def _gemm(
     tokens, present = (targets // PICKS_PER_INPUT)[None, :], present[None, :]
     inputs = x + tokens * X_STRIDE
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
-    if W.block_bytes:
+    if W.interleaved:
         loaded = _rows_of(loaded_lines(ROWS, WARPS), first_column, OUTPUTS, STACKED, INTERLEAVES)
         sums = _multiply_blocks(sums, matrix, loaded, inputs, present, W, WARPS)
     else:
@@ -333,7 +333,7 @@ def gemm(
         PICKS_PER_INPUT=len(out) // len(x),
         ACTIVATION=activation,
         STACKED=stacked,
-        INTERLEAVES=bool(down and down.block_bytes),
+        INTERLEAVES=bool(down and down.interleaved),
         ADD=add_scale is not None,
         TOKENS=tile.tokens,
         ROWS=tile.rows,

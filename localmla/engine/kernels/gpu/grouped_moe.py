@@ -142,4 +142,4 @@ def _hidden(
         biases = None if biases is None else biases[:, 1]
     last = addresses, up or gate
     gemm(device, operand, last, hidden, None, block.activation, groups, biases=biases, down=down)
-    return Operand(hidden) if down.block_bytes else to_operand(device, hidden, None, down.format)
+    return Operand(hidden) if down.interleaved else to_operand(device, hidden, None, down.format)

@@ -13,9 +13,7 @@ from torch import Tensor
 
 from localmla.checkpoint.layouts import MlpLayout
 from localmla.engine.kernels.gpu.blocks import expand_blocks
-from localmla.engine.kernels.gpu.codecs import CODECS
-from localmla.engine.kernels.gpu.codecs.base import Codec
-from localmla.engine.kernels.gpu.codecs.ggml.base import BlockCodec
+from localmla.engine.kernels.gpu.codecs import CODECS, AnyCodec
 from localmla.engine.kernels.gpu.common import pointer, prefetch
 from localmla.engine.kernels.weights import Mlps
 from localmla.formats.format import Float, Format, Layout, unsupported
@@ -31,12 +29,14 @@ class Packing:
     columns: int
     format: Format
     element: str
-    codec: Codec | BlockCodec | None  # None for floats
+    codec: AnyCodec | None  # None for floats
     bits: int
     row_bytes: int  # of its codes
     row_scale_bytes: int
     block_bytes: int  # of a block's codes, if the type is one of ggml's. Otherwise 0
     block_scale_bytes: int
+    trellis: bool
+    interleaved: bool
     chunk: int  # the columns that one thread takes at a time in decode
     planes: int  # the runs of 16 bytes of activations that meet a chunk
     group: int
@@ -51,18 +51,23 @@ class Packing:
     order_at: int
 
 
-def codec_for(element: str) -> Codec | BlockCodec | None:
+def codec_for(element: str) -> AnyCodec | None:
     """None for floats, which Triton reads by itself."""
     if element not in CODECS and element not in get_args(Float):
         raise unsupported(element, "the Triton kernels")
     return CODECS.get(element)
 
 
+def is_interleaved(format: Format) -> bool:
+    """Whether a prompt's activations meet it in the order of `interleaved.py`."""
+    return bool(format.block) or format.has_trellis
+
+
 @functools.cache
 def packing_of(layout: Layout, at: int = 0) -> Packing:
     rows, columns, format = layout
     codec, block = codec_for(format.element), format.block
-    chunk = 32 if block else 128 // format.bits
+    chunk = 32 if is_interleaved(format) else 128 // format.bits
     return Packing(
         rows,
         columns,
@@ -71,7 +76,9 @@ def packing_of(layout: Layout, at: int = 0) -> Packing:
         codec,
         format.bits,
         *format.part_bytes(1, columns)[:2],
-        *((len(block.codes), block.scale_bytes) if block else (0, 0)),
+        *((len(block.codes), block.scale_bytes) if block else (0, 2 * format.has_trellis)),
+        format.has_trellis,
+        is_interleaved(format),
         chunk,
         chunk * codec.input_bytes // 16 if codec else 0,
         format.group,
@@ -179,7 +186,7 @@ def expand(
     rows, columns = rows.to(tl.int64), first + tl.arange(0, COLUMNS)[None, :]
     if W.columns % COLUMNS:
         columns = tl.minimum(columns, W.columns - 1)
-    if W.block_bytes:
+    if W.interleaved:
         weights = expand_blocks(matrix, tl.reshape(rows, (rows.shape[0],)), first, W, COLUMNS)
     elif W.group:
         octets = codes.to(tl.pointer_type(tl.uint8))

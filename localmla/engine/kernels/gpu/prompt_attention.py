@@ -239,7 +239,7 @@ def attend(
             latents, ropes = key_rows.split(list(cache.parts), 1)
             key_rows = latents.new_empty(len(keys), kv_up.layout.rows)
             operand = Operand(latents)
-            if kv_up.format.block:
+            if kv_up.format.block or kv_up.format.has_trellis:
                 operand = to_operand(device, latents, None, kv_up.format)
             gemm(device, operand, kv_up, key_rows, expected=block)
         device.launch(

@@ -19,7 +19,14 @@ from localmla.engine.kernels.gpu.common import (
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.fp8 import FP8_MAX, to_fp8
 from localmla.engine.kernels.gpu.interleaved import RUN, interleave
-from localmla.engine.kernels.gpu.packed import Packing, expand, matrix_at, packing_of, parts_of
+from localmla.engine.kernels.gpu.packed import (
+    Packing,
+    expand,
+    is_interleaved,
+    matrix_at,
+    packing_of,
+    parts_of,
+)
 from localmla.engine.kernels.interface import ROUNDING_BLOCK, tensor_core_type
 from localmla.engine.kernels.weights import Norm
 from localmla.formats.format import Format
@@ -110,11 +117,11 @@ def _to_operand(
 def operand_type(device: Device, format: Format) -> OperandType:
     """How activations meet these weights on tensor cores."""
     dtype = _OPERAND_TYPES[tensor_core_type(format, device.capability)]
-    return OperandType(dtype, interleaved=format.block is not None)
+    return OperandType(dtype, interleaved=is_interleaved(format))
 
 
 def operand_width(columns: int, format: Format) -> int:
-    return round_up(columns, RUN.value) if format.block else columns
+    return round_up(columns, RUN.value) if is_interleaved(format) else columns
 
 
 def to_operand(device: Device, x: Tensor, norm: Norm | None, format: Format) -> Operand:

@@ -117,7 +117,7 @@ def gemm(device: Device, packing: Packing, tokens: int, routed: bool, rounded: b
 
 
 def _routed_gemm(device: Device, packing: Packing, tokens: int) -> GemmTile:
-    if not packing.block_bytes:
+    if not packing.interleaved:
         if tokens <= 16:
             return GemmTile(16, 64, 256, 4, 3, True)
         return GemmTile(64, 64, 128, 4, 3) if tokens <= 128 else _largest_gemm(device, packing)
@@ -130,7 +130,7 @@ def _routed_gemm(device: Device, packing: Packing, tokens: int) -> GemmTile:
 
 def _dense_gemms(device: Device, packing: Packing) -> list[GemmTile]:
     """From the most efficient to the one with the most programs."""
-    if not packing.block_bytes:
+    if not packing.interleaved:
         stages = 4 if device.roomy else 3
         narrow = [GemmTile(tokens, 32, 256, 4, stages, True) for tokens in (32, 16)]
         return [_largest_gemm(device, packing), GemmTile(64, 64, 128, 4, 3), *narrow]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from localmla.checkpoint.packings import trellis
 from localmla.checkpoint.packings.recast import recast
 from localmla.formats.codecs import codec_of, ggml
 from localmla.formats.format import Format
@@ -47,6 +48,8 @@ def has_integer_levels(format: Format) -> bool:
 def _own_type(format: Format) -> str | None:
     if format != Format(format.element, format.group, format.scale, format.band, format.zeros):
         return None  # its columns are not in the inputs' order
+    if format.has_trellis:
+        return _own_type(trellis.plain_format(format))
     if format.block or not format.quantized:
         return format.element
     return _INTEGERS.get((format.element, format.zeros))
@@ -59,7 +62,9 @@ def encode(matrix: Matrix, element: str) -> Encoded:
         return Encoded(weights.to(getattr(torch, element)).contiguous().view(torch.uint8))
     if matrix.format.element == element:
         return _as_it_is(matrix)
-    if not has_integer_levels(matrix.format):
+    if matrix.format.has_trellis:
+        matrix = trellis.as_plain(matrix)
+    elif not has_integer_levels(matrix.format):
         matrix = quantize(matrix.expand(), Format("int8", _BLOCK))
     return _from_integers(matrix, element)
 

@@ -9,6 +9,7 @@ from localmla.checkpoint.gguf.types import BLOCK_SIZES
 from localmla.checkpoint.inventory import HASH_TABLE, Entry
 from localmla.checkpoint.reader import Checkpoint
 from localmla.errors import InputError
+from localmla.quant.export import WIDENED
 from localmla.quant.export.gguf.blocks import (
     REQUANTIZED,
     WITH_FACTOR,
@@ -43,7 +44,9 @@ class Plan:
     @property
     def notices(self) -> list[str]:
         notice = f"{self._listed()} are rounded again, to Q8_0, which adds a little to their error."
-        return [notice] if self._misfits else []
+        entries = (self.origin(entry).entry for stack in self.stacks for entry in stack.entries)
+        widens = any(self._format_of(entry).has_trellis for entry in entries)
+        return [notice] * bool(self._misfits) + [WIDENED] * widens
 
     def origin(self, entry: Entry) -> Origin:
         return self._origins.get(entry) or Origin(entry)

@@ -20,6 +20,8 @@ constexpr int OPERAND_KINDS = 5;
   ROW(int8, 8, groups)        \
   ROW(fp8, 8, floats)         \
   ROW(nf4, 4, floats)         \
+  ROW(int3, 3, split_groups)  \
+  ROW(int2, 2, split_groups)  \
   ROW(bfloat16, 16, floats)   \
   ROW(float16, 16, floats)    \
   ROW(float32, 32, floats)

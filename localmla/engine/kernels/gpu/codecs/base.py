@@ -36,12 +36,16 @@ def dp4a(codes: tl.tensor, levels: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """Four of the eight bytes of two words, chosen by the low four nibbles of `places`."""
+    """Four of the eight bytes of two words, chosen by the low four nibbles of `places`.
+
+    A nibble whose top bit is set gives its byte's sign, eight times.
+    """
     if INTERPRETED:
         picked = tl.zeros_like(places)
         for i in tl.static_range(4):
             place = places >> 4 * i
-            picked |= (tl.where((place & 4) == 0, low, high) >> (place & 3) * 8 & 255) << 8 * i
+            byte = tl.where((place & 4) == 0, low, high) >> (place & 3) * 8 & 255
+            picked |= tl.where((place & 8) == 0, byte, (byte >> 7) * 255) << 8 * i
     else:
         picked = tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;",

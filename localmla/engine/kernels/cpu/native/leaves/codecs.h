@@ -5,6 +5,7 @@
 #include "codecs/fp8.h"
 #include "codecs/integer.h"
 #include "codecs/nf4.h"
+#include "codecs/trellis.h"
 
 namespace localmla {
 namespace {

@@ -96,7 +96,7 @@ SHARED_INLINE EightFloats sums_of(const EightFloats (&vectors)[8]) {
 }
 
 // Stores the sums of `count` vectors. There must be room to read on to a multiple of eight.
-[[gnu::noinline]] void store_sums(float* out, const EightFloats* vectors, int count) {
+[[gnu::noinline]] inline void store_sums(float* out, const EightFloats* vectors, int count) {
   for (int first = 0; first < count; first += 8) {
     const EightFloats sums = sums_of(reinterpret_cast<const EightFloats(&)[8]>(vectors[first]));
     if (first + 8 <= count) {

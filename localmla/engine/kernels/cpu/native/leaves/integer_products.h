@@ -138,13 +138,15 @@ using PanelScales = Floats[PANEL_VECTORS];
 template <class C, int TOKENS>
 void multiply_panel(const PanelColumn* panel, const PanelScales* scales, int groups,
                     const void* const* operands, Rows out, int rows) {
+  constexpr int OFFSETS = C::OFFSET >> (C::UNPACKED_BITS - 1);  // of the size that `start` cancels
+  constexpr int RUN = most_products(C::LARGEST);
   Floats sums[TOKENS][PANEL_VECTORS] = {};
   for (int g = 0; g < groups; ++g) {
     auto group = [&](int t) -> auto& { return static_cast<const RoundedGroup*>(operands[t])[g]; };
     Products<C::UNPACKED_BITS> products[TOKENS][PANEL_VECTORS];
 #pragma GCC unroll 6
     for (int t = 0; t < TOKENS; ++t) {
-      for (auto& half : products[t]) half.start(group(t).sum + Ints{});
+      for (auto& half : products[t]) half.start(group(t).sum * OFFSETS + Ints{});
     }
 #pragma GCC unroll 8
     for (int quad = 0; quad < ROUNDING_GROUP / 4; ++quad) {
@@ -155,7 +157,10 @@ void multiply_panel(const PanelColumn* panel, const PanelScales* scales, int gro
 #pragma GCC unroll 6
       for (int t = 0; t < TOKENS; ++t) {
         const Words levels = splat_word(group(t).levels + 4 * quad);
-        for (int h = 0; h < PANEL_VECTORS; ++h) products[t][h].add(codes[h], levels);
+        for (int h = 0; h < PANEL_VECTORS; ++h) {
+          products[t][h].add(codes[h], levels);
+          if constexpr (RUN < 8) products[t][h].settle((quad + 1) % RUN == 0);
+        }
       }
     }
 #pragma GCC unroll 6
@@ -172,10 +177,22 @@ void multiply_panel(const PanelColumn* panel, const PanelScales* scales, int gro
   }
 }
 
+// All tokens, times the panel of so many `rows` from the `first` on.
+template <class C>
+SHARED_INLINE void multiply_by_panel(const PanelColumn* panel, const PanelScales* scales,
+                                     int groups, const void* const* operands, Rows out, int first,
+                                     int rows) {
+  constexpr int TOKENS = LANES == 16 ? 6 : 4;  // as many as the registers hold
+  in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
+    fetch_outputs(out[token] + first, tokens, out.stride);
+    multiply_panel<C, tokens.value>(panel, scales, groups, operands + token,
+                                    {out[token] + first, tokens.value, out.stride}, rows);
+  });
+}
+
 // Many tokens, at the speed of arithmetic: each panel of rows is transposed once for them all.
 template <class C>
 void multiply_integers_many(const Matrix& matrix, const void* const* operands, Rows out) {
-  constexpr int TOKENS = LANES == 16 ? 6 : 4;  // as many as the registers hold
   const int groups = matrix.columns / ROUNDING_GROUP, shift = __builtin_ctz(matrix.group);
   Scratch scratch;
   auto* panel = scratch.take<PanelColumn>(panel_columns(matrix.row_bytes()));
@@ -189,11 +206,7 @@ void multiply_integers_many(const Matrix& matrix, const void* const* operands, R
       float* to = reinterpret_cast<float*>(scales) + row;
       for (int g = 0; g < groups; ++g) to[g * PANEL_ROWS] = from[g * ROUNDING_GROUP >> shift];
     }
-    in_tiles<TOKENS>(out.count, [&](auto tokens, int token) {
-      fetch_outputs(out[token] + first, tokens, out.stride);
-      multiply_panel<C, tokens.value>(panel, scales, groups, operands + token,
-                                      {out[token] + first, tokens.value, out.stride}, band.rows);
-    });
+    multiply_by_panel<C>(panel, scales, groups, operands, out, first, band.rows);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "float_products.h"
 #include "integer_products.h"
+#include "trellis_products.h"
 
 namespace localmla {
 namespace {
@@ -13,6 +14,8 @@ void multiply(const Matrix& matrix, const void* const* operands, Rows out) {
     using C = decltype(codec);
     if constexpr (C::KIND == Kind::integer) {
       multiply_integers<C>(matrix, operands, out);
+    } else if constexpr (C::KIND == Kind::trellis) {
+      multiply_runs<C>(matrix, operands, out);
     } else if (out.count > MOST_STREAMED) {
       multiply_expanded(matrix, operands, out);
     } else {

@@ -63,6 +63,38 @@ void expand_quantized(const Matrix& matrix, int row, float* __restrict out) {
   }
 }
 
+// The scale of each run in a row of a TrellisCodec. `out` has room for whole vectors.
+inline void widen_run_scales(const Matrix& matrix, int row, float* out) {
+  const uint8_t* scales = matrix.scales_of(row);
+  for (int left = 2 * matrix.row_groups(); left > 0; left -= RUN_SCALE_BYTES) {
+    uint8_t last[RUN_SCALE_BYTES] = {};
+    if (left < RUN_SCALE_BYTES) __builtin_memcpy(last, scales, left);
+    store(out, run_scales(left < RUN_SCALE_BYTES ? last : scales));
+    out += LANES, scales += RUN_SCALE_BYTES;
+  }
+}
+
+template <class C>
+void expand_runs(const Matrix& matrix, int row, float* out) {
+  const int runs = matrix.columns / ROUNDING_GROUP;
+  const uint8_t* codes = matrix.codes + row * matrix.row_bytes();
+  Scratch scratch;
+  float* scales = scratch.take<float>(round_up(runs, LANES));
+  widen_run_scales(matrix, row, scales);
+  for (int first = 0; first < runs; first += LANES) {
+    const int count = smaller(LANES, runs - first);
+    Words quads[RUN_QUADS];
+    C::unpack([&](int word) { return load<Words>(codes + 4 * (word * runs + first), 4 * count); },
+              [&](int quad, Words numbers) { quads[quad] = numbers; });
+    for (int lane = 0; lane < count; ++lane) {
+      for (int column = 0; column < ROUNDING_GROUP; ++column) {
+        const int number = quads[column / 8 + column % 2 * 4][lane] >> column % 8 / 2 * 8 & 255;
+        *out++ = (number - C::OFFSET) * scales[first + lane];
+      }
+    }
+  }
+}
+
 void expand(const Matrix& matrix, int row, float* out) {
   if (has_blocks(matrix.element))
     return BLOCK_LEAVES::expand_blocks(matrix.slice(row, 1), {out, 1, 0});
@@ -70,6 +102,8 @@ void expand(const Matrix& matrix, int row, float* out) {
     using C = decltype(codec);
     if constexpr (C::KIND == Kind::plain) {
       widen_row<C::ELEMENT>(matrix.codes + row * matrix.row_bytes(), matrix.columns, out);
+    } else if constexpr (C::KIND == Kind::trellis) {
+      expand_runs<C>(matrix, row, out);
     } else {
       expand_quantized<C>(matrix, row, out);
     }

@@ -1,4 +1,4 @@
-// What a codec supplies. Each element specializes `Codec`, on top of one of the two bases here.
+// What a codec supplies. Each element specializes `Codec`, mostly on a base from here.
 #pragma once
 
 #include "../simd.h"
@@ -9,7 +9,7 @@ namespace {
 template <Element ELEMENT>
 struct Codec;
 
-enum class Kind { integer, scaled, plain };
+enum class Kind { integer, trellis, scaled, plain };
 
 // Codes that unpack to small integers, which the one integer product multiplies. A codec adds
 //
@@ -24,6 +24,7 @@ struct IntegerCodec {
   static constexpr Kind KIND = Kind::integer;
   static constexpr int BITS = bits_of(ELEMENT), PLANES = 8 / BITS;
   static constexpr int UNPACKED_BITS = UNPACKED, OFFSET = 1 << (UNPACKED - 1);
+  static constexpr int LARGEST = 2 * OFFSET - 1;
   static_assert(operand_of(ELEMENT) == (PLANES == 2 ? Operand::split_groups : Operand::groups));
 };
 
