@@ -42,7 +42,6 @@ def draw(axes: Axes, rows: dict[str, Row]) -> None:
             *zip(*sorted(map(point_of, curve)), strict=True), color=STYLES[kind]["color"], lw=1
         )
     for kind, style in STYLES.items():
-        peer = kind != "ours"
         points = {
             name: point_of(row)
             for name, row in rows.items()
@@ -51,12 +50,13 @@ def draw(axes: Axes, rows: dict[str, Row]) -> None:
         if points:
             axes.scatter(*zip(*points.values(), strict=True), s=24, zorder=2, **style)
         for name, point in points.items():
+            to_the_right = kind != "ours" or name.endswith("no-calibrate")
             axes.annotate(
                 name,
                 point,
-                (6 if peer else -6, 0),
+                (6 if to_the_right else -6, 0),
                 textcoords="offset points",
-                ha="left" if peer else "right",
+                ha="left" if to_the_right else "right",
                 va="center",
                 color=style["color"],
             )

@@ -44,14 +44,10 @@ def envelope(rows: dict[str, Row]) -> list[Row]:
 
 
 def over_envelope(row: Row, rows: dict[str, Row]) -> tuple[float, np.ndarray] | None:
-    """Its KL over the envelope's at its size, with KL on a log scale; and that in each draw.
-
-    One that is smaller than all of the peer's is held against the smallest.
-    """
-    nbytes = max(row["bytes"], envelope(rows)[0]["bytes"])
+    """Its KL over the envelope's at its size, with KL on a log scale; and that in each draw."""
     for small, large in itertools.pairwise(envelope(rows)):
-        if small["bytes"] <= nbytes <= large["bytes"]:
-            share = (nbytes - small["bytes"]) / (large["bytes"] - small["bytes"])
+        if small["bytes"] <= row["bytes"] <= large["bytes"]:
+            share = (row["bytes"] - small["bytes"]) / (large["bytes"] - small["bytes"])
             ours, left, right = (
                 np.append(each["kl_mean"], resampled_kl(each)) for each in (row, small, large)
             )

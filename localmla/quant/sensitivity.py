@@ -13,7 +13,7 @@ OF_ATTENTION = 0.1035  # what int4 adds there
 # The squared error of an expert's output on other text than the calibration's, over int2's.
 ERRORS = {"int2": 1.0, "int3": 0.25, "int4": 0.095, "int8": 0.001}
 # From `benchmarks.quality`: the experts' bits a weight, the KL, and how often the top token stays.
-CURVE = ((2.125, 0.5, 0.7), (3.125, 0.15, 0.85), (4.5, 0.0501, 0.908))
+CURVE = ((2.21, 0.513, 0.706), (3.125, 0.129, 0.851), (3.7, 0.0835, 0.876), (4.5, 0.0501, 0.908))
 
 
 def of_mlps(side: str, depth: float) -> float:

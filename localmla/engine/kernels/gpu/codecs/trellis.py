@@ -15,6 +15,7 @@ import triton.language as tl
 
 from localmla.engine.kernels.gpu.codecs.base import dp4a, pick_bytes, sum_planes
 from localmla.engine.kernels.gpu.codecs.ggml.base import Place, from_half, load_number, word_numbers
+from localmla.engine.kernels.gpu.common import along_first_axis
 from localmla.formats.trellis import LEAST_MULTIPLE, UNIT, nibble_levels
 
 _ZERO = 32  # with it every level is a byte from 0 to 127
@@ -22,14 +23,21 @@ _LEAST_SCALE = tl.constexpr(LEAST_MULTIPLE * UNIT)
 
 
 @triton.jit
-def _nibbles(place: Place, k: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    PLANE_BYTES: tl.constexpr = W.row_bytes // W.bits
-    path = load_number(place.codes, place, tl.int32)
-    first = load_number(place.codes + PLANE_BYTES, place, tl.int32)
+def _word(place: Place, NUMBER: tl.constexpr, ONCE: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    """Decode reads a cache line `ONCE`. A prompt comes back to it for the next runs."""
+    words = (place.codes + NUMBER * (W.row_bytes // W.bits)).to(tl.pointer_type(tl.int32))
+    POLICY: tl.constexpr = "evict_first" if ONCE else ""
+    return tl.load(along_first_axis(words), place.inside, 0, eviction_policy=POLICY)
+
+
+@triton.jit
+def _nibbles(place: Place, k: tl.tensor, ONCE: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    path = _word(place, 0, ONCE, W)
+    first = _word(place, 1, ONCE, W)
     later = (path.to(tl.uint32, bitcast=True) >> 2).to(tl.int32, bitcast=True)
     pairs = path ^ tl.where(k % 2 == 0, path << 2 & ~0x55555555, later & 0x55555555)
     if W.bits == 3:
-        second = load_number(place.codes + 2 * PLANE_BYTES, place, tl.int32)
+        second = _word(place, 2, ONCE, W)
         own = tl.where(k < 2, 0x33333333, ~0x33333333)
         nibbles = pairs & own | tl.where(k % 2 == 0, first, second) & ~own
     else:  # with the top bit clear, one pick finds any level
@@ -66,7 +74,7 @@ def _pick(
 @triton.jit
 def _load(place: Place, W: tl.constexpr) -> Any:
     zero = tl.full((1, 1), W.codec.zero, tl.int32)
-    return _nibbles(place, word_numbers(), W), tl.sum(_scale(place), 2), zero
+    return _nibbles(place, word_numbers(), True, W), tl.sum(_scale(place), 2), zero
 
 
 @triton.jit
@@ -93,7 +101,7 @@ def _places(columns: tl.tensor, W: tl.constexpr) -> Any:
 @triton.jit
 def _unpack(place: Place, HALF: tl.constexpr, W: tl.constexpr) -> Any:
     k = 2 * HALF + word_numbers() // 2
-    nibbles = _nibbles(place, k, W) >> word_numbers() % 2 * 16
+    nibbles = _nibbles(place, k, False, W) >> word_numbers() % 2 * 16
     numbers = _pick(nibbles, k, 0, 0, W)
     if W.bits == 3:
         numbers |= _pick(nibbles ^ 0x8888, k, 0, 2, W)
