@@ -100,7 +100,7 @@ def _seeds(encoder: Encoder, architecture: Architecture) -> list[Passage]:
 
 
 def _options(
-    source: WeightSource, length: int, device: torch.device, threads: int | None
+    source: WeightSource, length: int, device: torch.device, threads: int | None = None
 ) -> Options:
     """Refuses a model that would read its experts from disk, and so round them at every pick."""
     options = Options(
