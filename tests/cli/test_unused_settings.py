@@ -27,12 +27,12 @@ COMMANDS = {
         {"context", "host", "port", "api_key"},
     ),
     "plan": (
-        ["plan", ".", "--scheme", "int3"],
-        "int3",
+        ["plan", ".", "--scheme", "int5"],
+        "int5",
         {*MEMORY, "threads", "context", "speculate"},
     ),
-    "bench": (["bench", ".", "--scheme", "int3"], "int3", {*MEMORY, "threads"}),
-    "eval": (["eval", ".", "--against", ".", "--text", "absent"], "absent", {"device"}),
+    "bench": (["bench", ".", "--scheme", "int5"], "int5", {*MEMORY, "threads"}),
+    "eval": (["eval", ".", "--against", ".", "--text", "absent"], "absent", {"device", "threads"}),
     "show": (["show", "granite-moe-1b"], "not installed", set()),
 }
 

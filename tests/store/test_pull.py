@@ -385,5 +385,5 @@ def test_mistaken_options_cost_no_download(hub, tmp_path, home):
     for arguments, named in mistakes.items():
         assert named in pull(REPOSITORY, *arguments).refusal()
     assert "disagree" in pull(f"{REPOSITORY}:int4-g64", "--group-size", 128).refusal()
-    assert "Did you mean int4?" in pull(f"{REPOSITORY}:int3").refusal()
+    assert "Did you mean int4?" in pull(f"{REPOSITORY}:int5").refusal()
     assert not fetched(hub) and not list(home.glob("models/*"))
