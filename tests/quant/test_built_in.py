@@ -10,6 +10,7 @@ from localmla.quant.rounding import quantize
 from tests.support import tiny
 from tests.support.cli import localmla_here
 from tests.support.hub import REPOSITORY, Hub
+from tests.support.interrupts import interrupt_first_read
 
 UNSEEN = "The ferry leaves the harbour at nine, and the last train has gone by then. " * 6
 
@@ -57,17 +58,9 @@ def test_it_lowers_the_divergence_on_other_text(in_pieces, tmp_path, monkeypatch
 
 def test_neither_threads_nor_a_stop_change_a_byte(tiny_original, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "_STEP_WEIGHTS", 30_000)
-    whole, seen = made(tiny_original, tmp_path / "whole"), []
-    inventory, read = Checkpoint(tiny_original).inventory, Checkpoint.matrix
-    first, last = inventory.expert(1, 0).up, inventory.experts(2)[-1].up
-
-    def read_or_stop(checkpoint, entry):
-        seen.append(entry)
-        if entry == last and seen.count(last) == 1:
-            raise KeyboardInterrupt
-        return read(checkpoint, entry)
-
-    monkeypatch.setattr(Checkpoint, "matrix", read_or_stop)
+    whole, inventory = made(tiny_original, tmp_path / "whole"), Checkpoint(tiny_original).inventory
+    first = inventory.expert(1, 0).up
+    seen = interrupt_first_read(monkeypatch, inventory.experts(2)[-1].up)
     monkeypatch.setattr(convert, "usable_cores", lambda: 5)
     monkeypatch.setattr(backends, "default_threads", lambda beside_gpu: 1)
     assert localmla_here("quantize", tiny_original, "--out", tmp_path / "parts").status == 130

@@ -20,6 +20,7 @@ from localmla.quant.recipe import Recipe
 from localmla.quant.recipe_file import make_recipe
 from tests.support.cli import localmla_here
 from tests.support.compare import error, typical_error
+from tests.support.interrupts import interrupt_first_read
 from tests.support.sources import PACKED_MODEL, entries_of, inventory_of, rounded, store, weights_of
 from tests.support.tiny import tiny
 
@@ -204,15 +205,7 @@ def test_a_stopped_run_goes_on_unless_its_source_has_changed(tiny_chat, tmp_path
     whole, _ = quantize(tiny_chat, tmp_path / "whole")
     monkeypatch.setattr(writer, "_SHARD_BYTES", (50_000, 50_000))
     monkeypatch.setattr(steps, "_STEP_WEIGHTS", 30_000)
-    read, seen, last = Checkpoint.matrix, [], list(INVENTORY)[-1]
-
-    def read_or_stop(checkpoint, entry):
-        seen.append(entry)
-        if entry == last and seen.count(last) == 1:
-            raise KeyboardInterrupt
-        return read(checkpoint, entry)
-
-    monkeypatch.setattr(Checkpoint, "matrix", read_or_stop)
+    seen = interrupt_first_read(monkeypatch, list(INVENTORY)[-1])
     assert localmla_here("quantize", tiny_chat, "--out", tmp_path / "out").status == 130
     parts, _ = quantize(tiny_chat, tmp_path / "out")
     assert seen.count(INVENTORY.head) == 1 and len(list(parts.folder.glob("*.safetensors"))) > 3

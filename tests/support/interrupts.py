@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import sys
 
+from localmla.checkpoint.reader import Checkpoint
+
 
 @contextlib.contextmanager
 def interrupted_at(number, source):
@@ -29,3 +31,17 @@ def interrupted_at(number, source):
         caught.append(interrupt)
     finally:
         sys.settrace(before)
+
+
+def interrupt_first_read(monkeypatch, last):
+    """Ctrl-C comes when a checkpoint is first asked for this matrix. Returns all that are."""
+    read, seen = Checkpoint.matrix, []
+
+    def read_or_stop(checkpoint, entry):
+        seen.append(entry)
+        if entry == last and seen.count(last) == 1:
+            raise KeyboardInterrupt
+        return read(checkpoint, entry)
+
+    monkeypatch.setattr(Checkpoint, "matrix", read_or_stop)
+    return seen
