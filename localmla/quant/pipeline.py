@@ -182,9 +182,8 @@ class _Run:
         reads = [list(map(spans_of, step.entries)) for step in steps]
         follower = functools.cache(self._follower)
         with (
-            Converter(
-                _device(), self._wanted.threads
-            ) as converter,  # left last, when the feed has woken its threads
+            # The converter is left last, when the feed has woken its threads.
+            Converter(_device(), self._wanted.threads) as converter,
             feed.supplying(reads, journal.source_checks),
             reporter.task("Quantizing", weights_in(self._formats)) as advance,
         ):

@@ -47,6 +47,11 @@ class Sizer:
         """A little more than it will take."""
         return self._spare + self._bytes(recipe, self._entries)
 
+    @property
+    def table_bytes(self) -> int:
+        """Of an n-gram table, which takes disk but no memory."""
+        return self._bytes(Recipe(), [entry for entry in self._entries if entry.role == "table"])
+
     def recipe(self, size_bytes: int) -> Recipe:
         """Its scheme serves what no rule covers, such as an MTP layer's experts."""
         fitting = (each for each in FITTED if self.folder_bytes(Recipe(each)) <= size_bytes)

@@ -39,7 +39,7 @@ def sized(wanted: Wanted, sizer: Sizer, reporter: Reporter) -> Wanted:
         raise InputError(
             "--size and --fit choose the scheme. Leave out any other, and any recipe or group size."
         )
-    size = wanted.size_bytes or _room()
+    size = wanted.size_bytes or _room(sizer)
     if wanted.fits and sizer.folder_bytes(Recipe()) <= size:
         reporter.notice("The default scheme fits into this machine's memory.")
         return replace(wanted, fits=False)
@@ -57,7 +57,7 @@ def sized(wanted: Wanted, sizer: Sizer, reporter: Reporter) -> Wanted:
 
 def offer_to_fit(sizer: Sizer, reporter: Reporter) -> None:
     """If the default recipe would be read from disk."""
-    if sizer.folder_bytes(Recipe()) <= (size := _room()):
+    if sizer.folder_bytes(Recipe()) <= (size := _room(sizer)):
         return
     try:
         recipe = sizer.recipe(size)
@@ -69,8 +69,12 @@ def offer_to_fit(sizer: Sizer, reporter: Reporter) -> None:
     )
 
 
-def _room() -> int:
-    """In two digits, so that a pull which resumes most likely finds the same."""
-    room = max(1, most_in_memory(Budget.of(Options())))
-    step: int = 10 ** max(0, len(str(room)) - 2)
-    return room // step * step
+def _room(sizer: Sizer) -> int:
+    """The memory counts in two digits, so that a pull which resumes most likely finds the same."""
+    memory = _leading_digits(max(1, most_in_memory(Budget.of(Options()))), 2)
+    return _leading_digits(memory + sizer.table_bytes, 3)  # as many as its name has
+
+
+def _leading_digits(number: int, digits: int) -> int:
+    step: int = 10 ** max(0, len(str(number)) - digits)
+    return number // step * step

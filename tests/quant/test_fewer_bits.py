@@ -19,7 +19,10 @@ from localmla.files import folder_bytes
 from localmla.formats.format import INT2, INT3
 from localmla.quant import pipeline, sensitivity
 from localmla.quant.convert import Converter
+from localmla.quant.job import Wanted
+from localmla.quant.recipe import Recipe
 from localmla.quant.sizing import Sizer
+from localmla.reporting import Reporter
 from localmla.sizes import GIB, parse_size
 from localmla.store import fit
 from tests.quant.test_built_in import divergence, made
@@ -148,3 +151,13 @@ def test_an_infinite_base_is_refused(tmp_path):
         file.write(b"\x1b\x7c")
     with pytest.raises(DamagedError, match="infinite scale"):
         model.matrix(entry)
+
+
+def test_an_ngram_table_takes_none_of_the_memory_that_fit_fills(monkeypatch):
+    budget = Budget(12 * GIB, 60 * GIB)
+    monkeypatch.setattr(Budget, "of", lambda options: budget)
+    sizer = Sizer(parse_architecture(Settings(SHAPES["qwen3.8-flash-next"], "Flash-Next")))
+    wanted = fit.sized(Wanted(Recipe(), fits=True), sizer, Reporter())
+    in_memory = sizer.folder_bytes(wanted.recipe) - sizer.table_bytes
+    assert sizer.table_bytes > 100e9
+    assert 0.95 * fit.most_in_memory(budget) < in_memory <= fit.most_in_memory(budget)
