@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from localmla.chat.request import ANY_OBJECT, Schema
+from localmla.chat.schemas import described
 from localmla.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,16 +33,10 @@ def read_format(given: object) -> tuple[Schema | None, Parse | None]:
             return given.get("schema") or ANY_OBJECT, json.loads
         inner = given.get("json_schema")
         if given.get("type") == "json_schema" and isinstance(inner, Mapping) and "schema" in inner:
-            return _described(inner["schema"], inner.get("description")), json.loads
+            if not isinstance(inner["schema"], Mapping):
+                raise InputError(f"response_format has a schema that is no dictionary. {_SHAPES}")
+            return described(inner["schema"], inner.get("description")), json.loads
     raise InputError(f"response_format is {repr(given)[:100]}. {_SHAPES}")
-
-
-def _described(schema: Any, description: object) -> Any:
-    """The model is shown only the schema, so the format's description goes into it."""
-    if not isinstance(schema, Mapping):
-        raise InputError(f"response_format has a schema that is no dictionary. {_SHAPES}")
-    texts = [each for each in (description, schema.get("description")) if isinstance(each, str)]
-    return {**schema, "description": "\n".join(dict.fromkeys(texts))} if description else schema
 
 
 def _of_model(model: "type[BaseModel]") -> tuple[Schema, Parse]:

@@ -49,3 +49,11 @@ def containers(value: object) -> Iterator[tuple[int, object]]:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
+
+
+def described(schema: Mapping[str, Any], description: object) -> Mapping[str, Any]:
+    """With a format's description before its own, since the model is shown only the schema."""
+    if not description:
+        return schema
+    texts = [each for each in (description, schema.get("description")) if isinstance(each, str)]
+    return {**schema, "description": "\n".join(dict.fromkeys(texts))}

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from localmla.chat.request import ANY_OBJECT, Schema
+from localmla.chat.schemas import described
 from localmla.server.apis.fields import Fields, Json, refused
 
 
@@ -21,12 +22,7 @@ class JsonSchema(Fields):
 
     @property
     def document(self) -> Schema:
-        """With the format's description before its own, since the model is shown only this."""
-        if not self.description:
-            return self.given
-        in_schema = self.given.get("description")
-        texts = [self.description, *([in_schema] if isinstance(in_schema, str) else [])]
-        return {**self.given, "description": "\n".join(dict.fromkeys(texts))}
+        return described(self.given, self.description)
 
 
 class ObjectFormat(JsonSchema):
