@@ -119,6 +119,12 @@ def integer_tile(
     return weights
 
 
+def digest_of(*parts: Any) -> str:
+    """Of a codec's `triton.jit` functions, by their code, and of its constants."""
+    sources = [getattr(part, "cache_key", part) for part in parts]
+    return hashlib.sha256(repr(sources).encode()).hexdigest()[:16]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Codec:
     """An element's `triton.jit` functions. Kernels reach them as `W.codec`, at compile time.
@@ -152,6 +158,4 @@ class Codec:
 
     @functools.cached_property
     def _digest(self) -> str:
-        values = (getattr(self, field.name) for field in fields(self))
-        sources = [getattr(value, "cache_key", value) for value in values]
-        return hashlib.sha256(repr(sources).encode()).hexdigest()[:16]
+        return digest_of(*(getattr(self, field.name) for field in fields(self)))

@@ -6,14 +6,13 @@ knows each register's `k`, and so leaves nothing of the choices that depend on i
 """
 
 import functools
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from localmla.engine.kernels.gpu.codecs.base import dp4a, pick_bytes, sum_planes
+from localmla.engine.kernels.gpu.codecs.base import digest_of, dp4a, pick_bytes, sum_planes
 from localmla.engine.kernels.gpu.codecs.ggml.base import Place, from_half, load_number, word_numbers
 from localmla.engine.kernels.gpu.common import along_first_axis
 from localmla.formats.trellis import LEAST_MULTIPLE, UNIT, nibble_levels
@@ -134,6 +133,4 @@ class TrellisCodec:
 
     @functools.cached_property
     def _digest(self) -> str:
-        functions = self.load, self.dot, self.places, self.unpack
-        sources = [getattr(function, "cache_key", "") for function in functions]
-        return hashlib.sha256(repr((sources, self.tables)).encode()).hexdigest()[:16]
+        return digest_of(self.load, self.dot, self.places, self.unpack, self.tables)

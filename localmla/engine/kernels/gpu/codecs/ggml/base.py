@@ -6,7 +6,6 @@ Offsets count bytes from the start of a block's codes or scales: see `formats/bl
 """
 
 import functools
-import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from localmla.engine.kernels.gpu.codecs.base import byte_table
+from localmla.engine.kernels.gpu.codecs.base import byte_table, digest_of
 from localmla.engine.kernels.gpu.common import INTERPRETED, along_first_axis
 from localmla.formats.codecs.ggml import codebook
 
@@ -75,9 +74,8 @@ class BlockCodec:
 
     @functools.cached_property
     def _digest(self) -> str:
-        sources = [*(getattr(f, "cache_key", "") for f in (self.unpack, self.widen)), self.zero]
-        sources += self.codebook.tolist() if self.has_codebook else []
-        return hashlib.sha256(repr(sources).encode()).hexdigest()[:16]
+        codebook = self.codebook.tolist() if self.has_codebook else []
+        return digest_of(self.unpack, self.widen, self.zero, codebook)
 
 
 @triton.jit
