@@ -159,6 +159,7 @@ def _attend_split(
     top, total = tl.full((HEAD_BLOCK,), -1e30, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
     softmax = top, total, tl.zeros((HEAD_BLOCK, VALUES), tl.float32)
     # One tile is the usual share, and filling the loop's pipeline would take longer than it does.
+    # Each branch loads the query, or its wait would come before the loads of the keys start.
     if end - start <= KEYS:
         query = _load_query(starts, real, LATENT, C)
         tile = _load_keys(cache, cache_scales, first_row, start, low, end, C, KEYS)

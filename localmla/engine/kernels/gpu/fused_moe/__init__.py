@@ -70,10 +70,11 @@ def _launch_gates(
     levels = x.new_empty(count, groups, room, dtype=torch.uint8)
     steps = x.new_empty(count, groups)
     dense_tile, tile = tiles.gates((expert_mlp if top_k else dense_mlp).gate, dense_mlp.gate, count)
-    programs = count * groups - (count - count // dense_tile.tokens) * dense_down.columns // 32
+    dense_programs = count // dense_tile.tokens * dense_down.columns // 32
+    expert_programs = count * top_k * expert_down.columns // 32
     device.launch(
         open_gates,
-        (programs,),
+        (dense_programs + expert_programs,),
         x,
         gains,
         eps,
