@@ -25,9 +25,11 @@ from localmla.checkpoint.reader import Checkpoint
 from localmla.engine.engine import Engine
 from localmla.engine.options import Options
 from localmla.engine.planning.budget import Budget
+from localmla.engine.planning.estimate import Rates, decode_tps
 from localmla.engine.planning.footprint import Footprint
 from localmla.engine.planning.plan import SPARE_SLOTS, Plan
 from localmla.engine.planning.planner import PlanRequest, make_plan
+from localmla.engine.rates import MachineRates
 from localmla.engine.request import Request
 from localmla.engine.startup import load_runner
 from localmla.formats.matrix import Matrix
@@ -157,7 +159,10 @@ def time_shares(path: Path, options: Options, shares: list[float], prompt: int) 
     source = Checkpoint(path)
     footprint = Footprint.of(source.architecture, source.format)
     largest = Path(max(source.files.values(), key=lambda file: file.nbytes).path)
-    print("| On disk | GB/s | A token: ms | MB read (least) | Ratio | A prompt: the same three |")
+    machine = MachineRates(footprint.bulk_format, options.threads, Reporter())
+    rates = Rates(**machine.of_cpu(), **machine.of_gpu(), **machine.of_disk(largest))
+    columns = "A token: ms | MB read (least) | Ratio | A prompt: the same three"
+    print(f"| On disk | GB/s | {columns} | The estimate's error |")
     for share in (0, *shares):
         with contextlib.closing(open_engine(source, options, share)) as engine:
             prompt_cost(engine, prompt, 1)  # warms caches and clocks
@@ -166,7 +171,8 @@ def time_shares(path: Path, options: Options, shares: list[float], prompt: int) 
             in_ram = costs
         rate, least = read_rate(largest, seconds=1), bytes_on_disk(engine.plan, footprint)
         row = " | ".join(cells(*each, rate) for each in zip(costs, in_ram, least, strict=True))
-        print(f"| {share:.0%} | {rate / 1e9:.2f} | {row} |", flush=True)
+        error = decode_tps(engine.plan, footprint, rates) * costs[0].seconds - 1
+        print(f"| {share:.0%} | {rate / 1e9:.2f} | {row} | {error:+.0%} |", flush=True)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from localmla.engine.planning.plan import Plan
 # These were fitted to `benchmarks.placements` on an H100.
 _LAYER_S = 20e-6  # what a GPU takes for a layer besides reading its weights
 _EXPERT_HAND_OFF_S, _MATRIX_HAND_OFFS_S = 20e-6, 80e-6  # between the GPU and the CPU, in a layer
+_DISK_LATENCY_S = 300e-6  # what a layer that reads the disk waits for it, beyond the bytes
 _RAM_YIELD = 0.85  # of a probe's rate: short products leave threads idle at their ends
 _TORCH_TRAFFIC = 10  # plain torch widens each matrix to float32 before it multiplies
 
@@ -37,6 +38,9 @@ def decode_tps(plan: Plan, footprint: Footprint, rates: Rates) -> float:
     in_vram = min(1.0, plan.experts_in_vram(footprint) + _lent_share(plan, footprint))
     on_disk = max(0.0, plan.experts_on_disk(footprint) - _lent_share(plan, footprint))
     disk_s = routed * on_disk / rates.disk
+    if on_disk and (mixture := architecture.mixture):
+        reading_layers = len(architecture.moe_visits) * (1 - (1 - on_disk) ** mixture.top_k)
+        disk_s += reading_layers * _DISK_LATENCY_S
     if not plan.uses_gpu:
         return 1 / (footprint.step_bytes(1) / (_RAM_YIELD * rates.cpu) + disk_s)
 

@@ -13,6 +13,8 @@
 namespace localmla {
 namespace {
 
+constexpr int64_t PIECE_BYTES = 32 * 1024;  // stay in the first-level cache from check to copy
+
 [[noreturn]] void fail(const ModelFile& file, const std::string& problem, const char* advice) {
   throw ReadError("The model's experts are read from " + file.title + ", which " + problem + ". " +
                   advice);
@@ -162,26 +164,41 @@ Run ExpertFiles::part_of(Run run, int64_t first, int64_t bytes) const {
   return run;
 }
 
-int64_t ExpertFiles::read(const Read& runs, uint8_t* buffer, uint8_t* slot) const {
+std::vector<Run> ExpertFiles::pieces_of(const Read& runs) const {
+  std::vector<Run> pieces;
+  for (const Run& run : runs) {
+    const int64_t most = PIECE_BYTES - PIECE_BYTES % packings_[run.packing].unit_bytes;
+    for (int64_t done = 0; done < run.bytes; done += most)
+      pieces.push_back(part_of(run, done, std::min(most, run.bytes - done)));
+  }
+  return pieces;
+}
+
+int64_t ExpertFiles::read(const Read& runs, uint8_t* buffer, uint8_t* slot, Pool& unpackers) const {
   const ModelFile& file = files_[runs[0].file];
   const int64_t start = runs[0].offset / BLOCK_BYTES * BLOCK_BYTES;
   const int64_t end = runs.back().offset + runs.back().bytes;
   read_blocks(file, start, end, buffer);
   check(file);
-  for (const Run& run : runs) {
+  const std::vector<Run> pieces = pieces_of(runs);
+  unpackers.run(int(pieces.size()), [&](int number) {
+    const Run& run = pieces[number];
     const Packing& packing = packings_[run.packing];
     const uint8_t* bytes = buffer + (run.offset - start);
     if (has_fault(packing, bytes, run.bytes / packing.unit_bytes))
       fail(file, "holds a NaN or infinite number", "It is damaged: download the model again.");
     unpack(packing, run, bytes, slot);
-  }
+  });
   return end - runs[0].offset;
 }
 
 void ExpertFiles::read_experts(int first, int count, uint8_t* slots, int64_t slot_bytes) const {
   const std::unique_ptr<uint8_t[]> buffer(new uint8_t[read_bytes_ + 3 * BLOCK_BYTES]);
-  for (int i = 0; i < count; ++i)
-    for (const Read& runs : reads_of(first + i)) read(runs, buffer.get(), slots + i * slot_bytes);
+  Pool alone(1);
+  for (int i = 0; i < count; ++i) {
+    for (const Read& runs : reads_of(first + i))
+      read(runs, buffer.get(), slots + i * slot_bytes, alone);
+  }
 }
 
 void ExpertFiles::check_all() const { std::for_each(files_.begin(), files_.end(), check); }

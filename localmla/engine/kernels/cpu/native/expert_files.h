@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "pool.h"
+
 namespace localmla {
 
 // Python gets it as a `ModelError`, whose message the user reads.
@@ -55,8 +57,9 @@ class ExpertFiles {
   std::vector<Read> reads_of(int expert) const;
 
   // Neither format aligns its tensors to the disk's blocks, so the bytes pass through `buffer`.
-  // It is three blocks longer than a read. Returns the count of bytes.
-  int64_t read(const Read& runs, uint8_t* buffer, uint8_t* slot) const;
+  // It is three blocks longer than a read. Each piece of it is unpacked by a task of `unpackers`.
+  // Returns the count of bytes.
+  int64_t read(const Read& runs, uint8_t* buffer, uint8_t* slot, Pool& unpackers) const;
   // Reads so many experts, from `first` on, into slots that lie end to end.
   void read_experts(int first, int count, uint8_t* slots, int64_t slot_bytes) const;
 
@@ -65,6 +68,7 @@ class ExpertFiles {
 
  private:
   Run part_of(Run run, int64_t first, int64_t bytes) const;
+  std::vector<Run> pieces_of(const Read& runs) const;
 
   std::vector<ModelFile> files_;
   std::vector<Packing> packings_;

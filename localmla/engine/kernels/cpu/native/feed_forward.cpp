@@ -205,7 +205,7 @@ void run_jobs(Machine& machine, Activation activation, const std::vector<Job>& j
 // Calls `run(wave, is_last)` for the jobs whose weights are in RAM, while the disk reads the
 // others. Only the sum depends on an order, so the result is the same whichever come first.
 template <class Run>
-void run_as_they_arrive(const Mlps& experts, const std::vector<Job>& jobs, int picks,
+void run_as_they_arrive(Pool& pool, const Mlps& experts, const std::vector<Job>& jobs, int picks,
                         const std::function<void()>& after_requests, const Run& run) {
   std::vector<Job> wave, awaited;
   for (const Job& job : jobs) (job.address ? wave : awaited).push_back(job);
@@ -214,7 +214,7 @@ void run_as_they_arrive(const Mlps& experts, const std::vector<Job>& jobs, int p
   for (const Job& job : awaited) numbers.push_back(experts.cached->first_expert + job.mlp);
   // A step that picks so many of the experts would push out those of its own later layers.
   const auto access = 2 * picks > experts.count ? RamCache::Access::scan : RamCache::Access::picks;
-  Arrivals arrivals(*experts.cached->cache, numbers, access);
+  Arrivals arrivals(*experts.cached->cache, numbers, access, pool);
   after_requests();
   do {
     for (const auto [index, address] : arrivals.next(wave.empty())) {
@@ -251,7 +251,8 @@ void add_mlps(
              [&](int first, int count) { add_outputs(machine.leaves, jobs, picks, first, count); });
   };
   if (!block.experts || !block.experts->cached) return run(jobs, true);
-  run_as_they_arrive(*block.experts, jobs, x.count * routing.top_k, after_requests, run);
+  run_as_they_arrive(machine.pool, *block.experts, jobs, x.count * routing.top_k,
+                     after_requests, run);
 }
 
 }  // namespace

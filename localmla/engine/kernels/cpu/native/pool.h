@@ -59,11 +59,13 @@ class Pool {
     dispatch(count, call, &task);
   }
 
+  // Runs a task that nobody has started, if there is one. Any thread may help out so.
+  bool run_one();
+
  private:
   using Call = void (*)(const void*, int);
 
   void dispatch(int count, Call call, const void* task);
-  bool run_one();
   void work(int thread);
   void close();
 

@@ -11,6 +11,8 @@ namespace {
 // For a pick in the last two steps, which the merits may not have counted yet. On routing with 32
 // to 512 experts, 4 missed least overall, against 1, infinity and plain LRU.
 constexpr float RECENT_MERIT = 4;
+// Longer than an SSD takes for an expert. A wait that outlasts it gains little from help.
+constexpr auto HELPING_TIME = std::chrono::milliseconds(4);
 
 int count_placed(const std::vector<int>& slots) {
   return int(slots.size() - std::count(slots.begin(), slots.end(), -1));
@@ -30,8 +32,8 @@ RamCache::RamCache(ExpertFiles files, Tables tables, std::vector<Place> places,
   for (const Place& place : places) slots_.push_back({place});
   try {
     for (const uintptr_t buffer : buffers) {
-      readers_.emplace_back(
-          [this, buffer] { read_until_stopped(reinterpret_cast<uint8_t*>(buffer)); });
+      readers_.emplace_back(&RamCache::read_until_stopped, this, reinterpret_cast<uint8_t*>(buffer),
+                            std::ref(unpackers_.emplace_back(1)));
     }
   } catch (...) {
     stop();
@@ -117,6 +119,27 @@ std::vector<bool> RamCache::wait(const std::vector<int>& slots, int least) {
       filled.push_back(!slot.tasks_left);
     }
     if (std::count(filled.begin(), filled.end(), true) >= least) return filled;
+  }
+}
+
+void RamCache::help(const std::vector<int>& slots, Pool& threads) {
+  using Clock = std::chrono::steady_clock;
+  const auto end = Clock::now() + HELPING_TIME;
+  auto is_filled = [this](int slot) { return !slots_[slot].tasks_left; };
+  Lock lock(mutex_);
+  while (std::none_of(slots.begin(), slots.end(), is_filled) && Clock::now() < end) {
+    const int64_t before = events_;
+    lock.unlock();
+    threads.run(threads.threads(), [&](int) {
+      while (events_ == before && Clock::now() < end) {
+        for (Pool& unpackers : unpackers_) {
+          while (unpackers.run_one()) {
+          }
+        }
+        std::this_thread::yield();  // a reader may need this core
+      }
+    });
+    lock.lock();
   }
 }
 
@@ -282,7 +305,7 @@ void RamCache::await_progress(Lock& lock) {
   throw ReadError("The model has been closed.");
 }
 
-void RamCache::read_until_stopped(uint8_t* buffer) {
+void RamCache::read_until_stopped(uint8_t* buffer, Pool& unpackers) {
   for (Lock lock(mutex_);;) {
     has_reads_.wait(lock, [this] { return stopping_ || !reads_.empty(); });
     if (stopping_) return;
@@ -292,7 +315,8 @@ void RamCache::read_until_stopped(uint8_t* buffer) {
     int64_t bytes = 0;
     std::string failure;
     try {
-      bytes = files_.read(task.read, buffer, reinterpret_cast<uint8_t*>(address_of(task.slot)));
+      uint8_t* slot = reinterpret_cast<uint8_t*>(address_of(task.slot));
+      bytes = files_.read(task.read, buffer, slot, unpackers);
     } catch (const std::exception& error) {
       failure = error.what();
     }
@@ -301,8 +325,13 @@ void RamCache::read_until_stopped(uint8_t* buffer) {
   }
 }
 
-Arrivals::Arrivals(RamCache& cache, std::vector<int> experts, RamCache::Access access)
-    : cache_(cache), experts_(std::move(experts)), access_(access), unplaced_(experts_.size()) {
+Arrivals::Arrivals(RamCache& cache, std::vector<int> experts, RamCache::Access access,
+                   Pool& threads)
+    : cache_(cache),
+      experts_(std::move(experts)),
+      access_(access),
+      threads_(threads),
+      unplaced_(experts_.size()) {
   std::iota(unplaced_.begin(), unplaced_.end(), 0);
   place(0);
 }
@@ -314,6 +343,7 @@ Arrivals::~Arrivals() {
 std::vector<Arrivals::Arrival> Arrivals::next(bool waits) {
   cache_.release(std::exchange(in_use_, {}), RamCache::Holder::kernels);
   place(waits && placed_.empty());
+  if (waits) cache_.help(slots_, threads_);
   const std::vector<bool> filled = cache_.wait(slots_, waits);
   std::vector<Arrival> arrivals;
   size_t left = 0;

@@ -1,6 +1,7 @@
 // Slots in RAM for the experts of a model that does not fit there, and the threads that fill them.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -60,6 +61,9 @@ class RamCache {
   void prefetch(const std::vector<int>& experts);
   // Waits until `least` of these held slots are filled, and tells which are. Throws `ReadError`.
   std::vector<bool> wait(const std::vector<int>& slots, int least);
+  // Before a short `wait`. In place of sleeping, these threads help to unpack what the disk
+  // delivers, until one of the slots is filled or a few milliseconds have passed.
+  void help(const std::vector<int>& slots, Pool& threads);
 
   int64_t address_of(int slot) const { return slots_[slot].place.address; }
   // Tells that the merits have counted another step.
@@ -103,7 +107,7 @@ class RamCache {
   void finish(int slot, int64_t bytes, const std::string& failure);
   void note_progress();
   void await_progress(Lock& lock);
-  void read_until_stopped(uint8_t* buffer);
+  void read_until_stopped(uint8_t* buffer, Pool& unpackers);
 
   const ExpertFiles files_;
   const Tables tables_;
@@ -114,10 +118,11 @@ class RamCache {
   std::vector<int> slot_of_;  // by expert, or -1
   std::deque<Task> reads_, conversions_;
   int64_t step_ = 0, bytes_read_ = 0;
-  int64_t events_ = 0;  // that may end a wait
+  std::atomic<int64_t> events_{0};  // that may end a wait
   bool stopping_ = false;
   std::mutex mutex_;
   std::condition_variable progress_, has_reads_, has_conversions_;
+  std::deque<Pool> unpackers_;  // each reader's, with no thread but itself and any that `help`
   std::vector<std::thread> readers_;
 };
 
@@ -149,8 +154,8 @@ class Arrivals {
     int64_t address;
   };
 
-  // Starts the reads.
-  Arrivals(RamCache& cache, std::vector<int> experts, RamCache::Access access);
+  // Starts the reads. The `threads` are idle whenever it waits.
+  Arrivals(RamCache& cache, std::vector<int> experts, RamCache::Access access, Pool& threads);
   Arrivals(const Arrivals&) = delete;
   ~Arrivals();
 
@@ -165,6 +170,7 @@ class Arrivals {
   RamCache& cache_;
   const std::vector<int> experts_;
   const RamCache::Access access_;
+  Pool& threads_;
   std::vector<int> unplaced_, placed_;  // indices
   std::vector<int> slots_, in_use_;     // of those that are placed, and of the latest arrivals
 };
