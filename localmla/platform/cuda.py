@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -89,6 +90,11 @@ class Cuda:
                 "The system refused to pin the few megabytes of RAM through which the CPU and the "
                 "GPU talk. Close other programs that use the GPU, or use --device cpu."
             ) from None
+
+    def mapped(self, pinned: Tensor) -> Tensor:
+        """The same memory as a tensor on the GPU, whose kernels reach it over PCIe."""
+        layout = {**pinned.numpy().__array_interface__, "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=self.device)
 
     def staged(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         """A pinned copy of a small array, for a queued copy to read later."""

@@ -53,6 +53,9 @@ class FakeCuda:
         self.free_bytes -= zeros.nbytes
         return zeros
 
+    def mapped(self, pinned):
+        return pinned
+
     def staged(self, values, dtype=None):
         return torch.as_tensor(values, dtype=dtype).clone()
 

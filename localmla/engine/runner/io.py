@@ -74,7 +74,7 @@ class QueuedIo:
         """A wait `always_sleeps` if the CPU has a part in every step, and needs its cores."""
         self.device, self._cuda, self._always_sleeps = cuda.device, cuda, always_sleeps
         rows = cuda.pinned_zeros(_STEPS_IN_FLIGHT, MAX_SEQUENCES, dtype=torch.int32)
-        self._token_rows = itertools.cycle(zip(rows, map(np.asarray, rows), strict=True))
+        self._token_rows = itertools.cycle([(cuda.mapped(row), row.numpy()) for row in rows])
 
     def upload(self, array: np.ndarray) -> Tensor:
         return self._source(array).to(self.device, non_blocking=True, copy=True)
@@ -87,7 +87,8 @@ class QueuedIo:
 
     def download_tokens(self, tokens: Tensor) -> np.ndarray:
         row, numbers = next(self._token_rows)
-        row[: tokens.numel()].copy_(tokens, non_blocking=True)
+        # A kernel writes them, since a copy would hold up the next step for 8 µs longer.
+        torch.add(tokens, 0, out=row[: tokens.numel()])
         return numbers
 
     def fence(self, sleeps: bool) -> Fence:
