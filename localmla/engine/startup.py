@@ -1,7 +1,9 @@
 """From a source of weights to a running engine: choose the device, plan, load and assemble."""
 
 import functools
+import importlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -110,7 +112,13 @@ def load_runner(
     if pcie_share is None and plan.has_ram_matrices:  # before the weights fill the memory
         pcie_share = MachineRates(footprint.bulk_format, threads, reporter).pcie_share()
     loader = _loader(source, footprint, plan)
-    with reporter.task("Loading", len(footprint.layer_bytes)) as advance:
+    uses_triton = plan.mode in ("resident", "cached")
+    with (
+        reporter.task("Loading", len(footprint.layer_bytes)) as advance,
+        ThreadPoolExecutor(1) as helper,
+    ):
+        if uses_triton:  # the loading threads seldom need the GIL, and Triton parses every kernel
+            helper.submit(importlib.import_module, "localmla.engine.runner.warm_up")
         loading_threads = min(usable_cores(), _MOST_LOADING_THREADS)
         decoder = loader.load(plan.context, loading_threads, lambda: advance(1))
         weights = Weights(decoder, trace=trace)
@@ -132,7 +140,7 @@ def load_runner(
         share = pcie_share or 0.0
         return RamMatrixKernels(kernels, cpu(), cuda, memory, is_pinned, share, plan, footprint)
 
-    if plan.mode in ("resident", "cached"):
+    if uses_triton:
         triton, cuda = triton_kernels(), open_cuda()
         if plan.embedding_in_ram and not host:
             weights = weights._replace(decoder=pin_embedding(decoder, cuda))
