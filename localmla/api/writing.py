@@ -1,4 +1,4 @@
-"""Steps the engine for one reply or for many. Each function here is work for a `RequestQueue`."""
+"""Steps the engine for one reply or for many. Closing a generator here stops its work."""
 
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -94,6 +94,11 @@ def write_one(engine: Engine, writer: Writer) -> Generator[Event, None, None]:
     except LocalmlaError as error:
         writer.reply.error = error
         raise
+
+
+def events_of(engine: Engine, generation: Generation) -> Generator[Event, None, None]:
+    """For a reader that needs no `Reply`."""
+    return write_one(engine, Writer(generation, Reply(), None))
 
 
 def write_many(

@@ -1,10 +1,8 @@
 """One reply on its way out of the engine: tokens in; text, reasoning, calls and its end out."""
 
-import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from localmla.chat.infill import LineLimits
 from localmla.chat.loops import LoopDetector
@@ -30,7 +28,7 @@ from localmla.errors import LocalmlaError, refusing_because
 
 
 class Generation:
-    """The worker and Python call `begin`, then read after each step. `run` calls `stream`."""
+    """Its reader calls `begin`, and then reads after each step of the engine."""
 
     sequence: scheduling.Sequence  # from `begin` on
 
@@ -50,7 +48,7 @@ class Generation:
         self._lines = None if limits == (0, None) else LineLimits(*limits)
         self._has_limit = engine_request.max_tokens is not None
         self._tokens = self._reasoning_tokens = 0
-        self._finished: Finished | None = None
+        self._is_done = False
 
     def begin(self, engine: Engine) -> list[Update]:
         engine_request, raw_prompt = self.engine_request, self._request.prompt
@@ -84,26 +82,10 @@ class Generation:
 
     def read_events(self, engine: Engine) -> Iterator[tuple[Event, list[Update]]]:
         """The same, with the engine's event that each run of updates came from."""
-        while self.sequence.events and not self._finished:
+        while self.sequence.events and not self._is_done:
             if isinstance(event := self.sequence.events.popleft(), LocalmlaError):
                 raise event
             yield event, list(self._process(event, engine))
-
-    def stream(self, engine: Engine) -> Generator[Event, None, None]:
-        """Steps the engine, and gives the same updates as the public events, one for each token.
-
-        Closing the generator stops the work.
-        """
-        self.begin(engine)
-        with contextlib.closing(engine.events(self.sequence)) as events:
-            for event in events:
-                texts = _texts(list(self._process(event, engine)))
-                if not isinstance(event, Finished):
-                    yield replace(event, **texts)
-                    texts = {}
-                if self._finished:
-                    yield replace(self._finished, **texts)
-                    return
 
     def _process(self, event: Event, engine: Engine) -> Iterator[Update]:
         if isinstance(event, PromptProgress):
@@ -151,7 +133,7 @@ class Generation:
         elif finished.finish_reason == "stop":
             with refusing_because("the reply broke a rule of its schema"):
                 violations = parser.check(self._request.must_call)
-        self._finished, reason = finished, finished.finish_reason
+        self._is_done, reason = True, finished.finish_reason
         return Done(
             reason="tool_calls" if parser.calls and reason == "stop" else reason,
             stop=parser.stop,
@@ -174,13 +156,6 @@ class Generation:
     def _score(self, token: int, logprob: float | None, top: Sequence[Score] = ()) -> Score:
         data = self._tokenizer.piece(token)
         return Score(token, data.decode(errors="replace"), data, logprob, top)
-
-
-def _texts(updates: Sequence[Update]) -> dict[str, Any]:
-    """The `text` and `reasoning` of a public event, each left out if it is empty."""
-    text = "".join(update.text for update in updates if isinstance(update, Text))
-    reasoning = "".join(update.text for update in updates if isinstance(update, Reasoning))
-    return {key: value for key, value in (("text", text), ("reasoning", reasoning)) if value}
 
 
 def merged(updates: Sequence[Update]) -> Iterator[Update]:

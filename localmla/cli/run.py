@@ -85,6 +85,7 @@ def run(
     source = runnable(model, terminal, common.approver(terminal, yes), base)
 
     with head_start(options.device):
+        from localmla.api.writing import events_of
         from localmla.engine.cache.disk.identity import Stamp
         from localmla.engine.startup import start_engine
 
@@ -99,7 +100,7 @@ def run(
             terminal.aside(f"The context holds {engine.plan.context} tokens.\n")
         generation = processor.prepare_for(engine, request)
         events = _after_prompt(
-            generation.stream(engine), len(generation.engine_request.prompt), terminal
+            events_of(engine, generation), len(generation.engine_request.prompt), terminal
         )
         if as_json:
             _print_document(list(events), engine.runner.model.kernels.name)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from localmla.api.writing import events_of
 from localmla.chat.defaults import choose_sampling
 from localmla.chat.generation import merged
 from localmla.chat.messages import read_messages
@@ -33,7 +34,7 @@ def reply(folder, said, stop=None, max_tokens=None):
     request = GenerationRequest(
         messages=read_messages(HELLO), max_tokens=max_tokens, stop=stop or ()
     )
-    return list(processor.prepare(request).stream(engine))
+    return list(events_of(engine, processor.prepare(request)))
 
 
 def joined(events):
