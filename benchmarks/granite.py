@@ -28,6 +28,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from benchmarks.tasks import FILE, TASKS
+from localmla.api.writing import events_of
 from localmla.chat.encoder import Encoder
 from localmla.chat.processor import ChatProcessor
 from localmla.chat.request import ChatMessage, GenerationRequest
@@ -118,7 +119,7 @@ def check_speculation(name: str, engine: Engine, folder: Path) -> Check:
     processor = ChatProcessor(folder, engine.architecture)
     plain, drafted = processor.prepare(request), processor.prepare(request)
     # Both engines use one runner's caches, of which `engine` has no prefix of this prompt.
-    replies = [list(plain.stream(Engine(engine.runner))), list(drafted.stream(engine))]
+    replies = [list(events_of(Engine(engine.runner), plain)), list(events_of(engine, drafted))]
     texts = ["".join(event.text for event in events) for events in replies]
     prompt, output = list(drafted.engine_request.prompt), drafted.sequence.output
     logits = engine.logits(prompt + output[:-1], len(prompt))[len(prompt) - 1 :]

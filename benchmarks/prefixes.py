@@ -21,6 +21,7 @@ from typing import NamedTuple
 import torch
 
 from localmla import Token
+from localmla.api.writing import events_of
 from localmla.chat.messages import read_messages
 from localmla.chat.processor import ChatProcessor
 from localmla.chat.request import GenerationRequest
@@ -80,7 +81,7 @@ def answer(folder: Path, messages: list[dict], compared: int) -> Start:
         start_s, times_s, events = time.perf_counter(), [], []
         request = GenerationRequest(messages=read_messages(messages), max_tokens=REPLY_TOKENS)
         generation = processor.prepare(request)
-        for event in generation.stream(engine):
+        for event in events_of(engine, generation):
             events.append(event)
             if isinstance(event, Token):
                 times_s.append(time.perf_counter() - start_s)
