@@ -1,24 +1,25 @@
 """Checks a finished value against a normal schema, with jsonschema and in bounded time."""
 
+import functools
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from fractions import Fraction
-from typing import Any
-
-from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
-from jsonschema.exceptions import best_match
+from typing import TYPE_CHECKING, Any
 
 from localmla.chat.constraints.normal import NormalSchema, Part
 from localmla.chat.constraints.patterns import compile_pattern
 from localmla.chat.schemas import containers
 
+if TYPE_CHECKING:  # jsonschema is slow to import, and most replies have no schema
+    from jsonschema import ValidationError
+
 MAX_CHECK_S = 2.0
 # Those that jsonschema checks with no optional package. Any other format only describes a string.
-_FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
-_Errors = Iterator[ValidationError]
+_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
+_Errors = Iterator["ValidationError"]
 _deadline_s: ContextVar[float] = ContextVar("deadline_s")  # jsonschema passes no state of ours
 
 
@@ -26,11 +27,13 @@ class Checker:
     """All the checks of one checker share `MAX_CHECK_S` of its thread's CPU time."""
 
     def __init__(self, schema: NormalSchema) -> None:
+        from jsonschema import FormatChecker
+
         self._deadline_s = time.thread_time() + MAX_CHECK_S
         parts = (part for _, part in containers(schema.root) if isinstance(part, dict))
         has_patterns = any("patternProperties" in part for part in parts)
-        kind = _WithoutUnevaluated if has_patterns else _Validator
-        self._validator = kind(schema.root, format_checker=_FORMATS)
+        kind = _validator_class(has_patterns)
+        self._validator = kind(schema.root, format_checker=FormatChecker(_FORMATS))
 
     @property
     def is_out_of_time(self) -> bool:
@@ -38,6 +41,8 @@ class Checker:
 
     def problem(self, value: Any) -> str | None:
         """What is wrong with the value, and at which field."""
+        from jsonschema.exceptions import best_match
+
         _deadline_s.set(self._deadline_s)
         errors: list[ValidationError] = []
         try:
@@ -62,6 +67,12 @@ class Checker:
         return _finds(pattern, text)
 
 
+def _error(message: str, path: Iterable[str] = ()) -> "ValidationError":
+    from jsonschema import ValidationError
+
+    return ValidationError(message, path=path)
+
+
 def _time_left_s() -> float:
     if (left_s := _deadline_s.get() - time.thread_time()) <= 0:
         raise TimeoutError
@@ -78,9 +89,9 @@ def _finds(pattern: str, text: str) -> bool:
 def _pattern(_: Any, pattern: str, value: Any, __: Any) -> _Errors:
     try:
         if isinstance(value, str) and not _finds(pattern, value):
-            yield ValidationError(f"{value!r} does not match {pattern!r}")
+            yield _error(f"{value!r} does not match {pattern!r}")
     except TimeoutError:
-        yield ValidationError(f"{value!r} takes too long to match with {pattern!r}")
+        yield _error(f"{value!r} takes too long to match with {pattern!r}")
 
 
 def _pattern_properties(validator: Any, parts: dict[str, Part], value: Any, _: Any) -> _Errors:
@@ -96,7 +107,7 @@ def _additional_properties(validator: Any, part: Part, value: Any, schema: Any) 
         if key in schema.get("properties", ()) or any(_finds(each, key) for each in patterns):
             continue
         if part is False:
-            yield ValidationError("there is no such property", path=[key])
+            yield _error("there is no such property", path=[key])
         else:
             yield from validator.descend(value[key], part, path=key)
 
@@ -106,7 +117,7 @@ def _multiple_of(_: Any, step: float, value: Any, __: Any) -> _Errors:
     if type(value) in (int, float) and (
         abs(value) == float("inf") or Fraction(str(value)) % Fraction(str(step))
     ):
-        yield ValidationError(f"{value!r} is not a multiple of {step}")
+        yield _error(f"{value!r} is not a multiple of {step}")
 
 
 def _unique_items(_: Any, is_unique: bool, value: Any, __: Any) -> _Errors:
@@ -115,7 +126,7 @@ def _unique_items(_: Any, is_unique: bool, value: Any, __: Any) -> _Errors:
         counts = Counter(json.dumps(item, sort_keys=True, ensure_ascii=False) for item in value)
         for item, count in counts.most_common(1):
             if count > 1:
-                yield ValidationError(f"{item} occurs {count} times, and items must be unique")
+                yield _error(f"{item} occurs {count} times, and items must be unique")
 
 
 def _timed(check: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,14 +145,19 @@ def _shortened(message: str) -> str:
     return message if len(message) <= 300 else f"{message[:150]} ... {message[-150:]}"
 
 
-_KEYWORDS = {
-    **Draft202012Validator.VALIDATORS,
-    "pattern": _pattern,
-    "patternProperties": _pattern_properties,
-    "additionalProperties": _additional_properties,
-    "multipleOf": _multiple_of,
-    "uniqueItems": _unique_items,
-}
-_Validator = validators.extend(Draft202012Validator, {k: _timed(f) for k, f in _KEYWORDS.items()})
-# jsonschema's `unevaluatedProperties` also searches with `re`, for each of `patternProperties`.
-_WithoutUnevaluated = validators.extend(_Validator, {"unevaluatedProperties": lambda *_: ()})
+@functools.cache
+def _validator_class(has_patterns: bool) -> Any:
+    from jsonschema import Draft202012Validator, validators
+
+    keywords = {
+        **Draft202012Validator.VALIDATORS,
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "multipleOf": _multiple_of,
+        "uniqueItems": _unique_items,
+    }
+    if has_patterns:  # `unevaluatedProperties` also searches with `re`, for each of them
+        keywords["unevaluatedProperties"] = lambda *_: ()
+    timed = {keyword: _timed(check) for keyword, check in keywords.items()}
+    return validators.extend(Draft202012Validator, timed)
