@@ -90,10 +90,11 @@ def weight_files(present: Collection[str], fetch: Callable[[str], Path]) -> list
         if (index_name := f"{name}.index.json") in present:
             refuse_lfs_pointer(path := fetch(index_name))
             index = Settings.read(path)
-            shards = list(index.section("weight_map").values.values())
-            if not shards or not all(map(is_file_name, shards)):
+            shards = index.section("weight_map").values.values()
+            files = {shard if isinstance(shard, str) else "" for shard in shards}
+            if not files or not all(map(is_file_name, files)):
                 index.refuse("weight_map", "a map from tensors to files beside it")
-            return sorted(set(shards))
+            return sorted(files)
     others = [name for name in present if name.endswith(".safetensors") and "/" not in name]
     if len(others) == 1 and any(name in present for name in PACKING_FILES):
         return others  # AutoGPTQ names the file after its settings

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 
@@ -113,6 +112,8 @@ def _decoded(octets: np.ndarray, element: str) -> np.ndarray:
         return _FP8_VALUES.take(octets)
     if element == "bfloat16":
         return (octets.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    import gguf  # slow to import, and most models have no table
+
     return gguf.dequantize(octets, gguf.GGMLQuantizationType(NUMBERS[element]))
 
 
