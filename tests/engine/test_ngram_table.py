@@ -9,15 +9,23 @@ from safetensors.torch import load_file, save_file
 
 from localmla.checkpoint.ngram_shards import hash_constants
 from localmla.checkpoint.reader import Checkpoint
+from localmla.engine.engine import Engine
+from localmla.engine.events import Token
+from localmla.engine.kernels.cpu.backend import CpuKernels
 from localmla.engine.model.loading import open_ngram_table
 from localmla.engine.model.ngram_table import NgramTable
+from localmla.engine.model.stream_layer import StreamLayer
 from localmla.engine.options import Options
-from localmla.engine.request import Request
+from localmla.engine.request import Request, Sampling
+from localmla.engine.runner.assembly import Weights, gpu_parts
+from localmla.engine.runner.cuda_graphs import CudaGraphExecutor
+from localmla.engine.runner.runner import Runner
 from localmla.engine.startup import start_engine
 from localmla.errors import ModelError
 from localmla.reporting import Reporter
 from tests.support.cli import localmla_here
-from tests.support.engines import answers
+from tests.support.cuda import FakeCuda
+from tests.support.engines import TEXT, answers, tokens_of
 from tests.support.gguf_cases import FIXTURES
 from tests.support.gguf_files import Contents
 from tests.support.gguf_shapes import write_random_gguf
@@ -89,6 +97,41 @@ def test_only_the_rows_of_the_tokens_are_read_and_a_later_chunks_ahead(tmp_path,
     for place in ahead:
         following = events[place + 1][1]
         assert np.array_equal(events[place][1][: len(following)], following)
+
+
+@pytest.fixture
+def in_graphs_and_plain(tmp_path):
+    """Two engines. The first runs as on a GPU, and its table enters before the second layer."""
+    write_folder(tmp_path, micro(SHAPE, vocab_size=261, num_hidden_layers=3, ple_layer_ids=[2]))
+    options = Options("cpu", 1, context=256, speculate="off")
+    plain, cuda = start_engine(Checkpoint(tmp_path), options, Reporter()), FakeCuda()
+    weights, plan = Weights(plain.runner.model.decoder), plain.plan
+    eager, _ = gpu_parts(weights, plan, CpuKernels(1), cuda, None, options, Reporter())
+    return Engine(Runner(plan, eager, CudaGraphExecutor(eager, cuda, plan, None))), plain
+
+
+def test_a_graphs_first_layer_is_launched_before_the_rows_are_read(
+    in_graphs_and_plain, monkeypatch
+):
+    request = Request(TEXT[:9], 6, Sampling(1.0, seed=1), logprobs=0, keep_routing=True)
+    graphs, plain = in_graphs_and_plain
+    [expected], order, read, enter = answers(plain, request), [], NgramTable.read, StreamLayer.enter
+    monkeypatch.setattr(NgramTable, "read", lambda *a: order.append("read") or read(*a))
+    monkeypatch.setattr(StreamLayer, "enter", lambda *a: order.append("layer") or enter(*a))
+    assert answers(graphs, request)[0][:-1] == expected[:-1]
+    assert order[-20:] == ["layer", "read", "layer", "layer"] * 5
+
+
+def test_a_read_that_fails_between_two_graphs_ends_only_that_reply(in_graphs_and_plain, tmp_path):
+    (graphs, plain), file = in_graphs_and_plain, tmp_path / "model.safetensors"
+    events, whole = graphs.events(graphs.submit(Request(TEXT[:9], 50))), file.read_bytes()
+    next(event for event in events if isinstance(event, Token))
+    os.truncate(file, 100)
+    with pytest.raises(ModelError, match=r"n-gram table.*cut short"):
+        list(events)
+    file.write_bytes(whole)
+    replies = (answers(engine, Request(TEXT[:9], 5))[0] for engine in (graphs, plain))
+    assert tokens_of(next(replies)) == tokens_of(next(replies))
 
 
 def test_a_file_that_is_cut_short_later_is_named(tmp_path):

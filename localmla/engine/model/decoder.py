@@ -84,6 +84,11 @@ class Decoder:
         numbered = reversed(list(enumerate(self.visits)))
         return sorted({visit.layer.kind: index for index, visit in numbered}.values())
 
+    @property
+    def visits_before_ngrams(self) -> range:
+        """Those that can run while the n-gram table's rows are read. With no table, none."""
+        return range(self.architecture.ngram_layer or 0)
+
     def embed(self, kernels: Kernels, tokens: Tensor) -> Tensor:
         return kernels.embed(self.embedding, tokens, self.architecture.embedding_scale)
 

@@ -48,6 +48,7 @@ class CpuReplayExecutor:
         while len(self._recorded) > _KEPT_RECORDINGS and sum(self._recorded) > _KEPT_ROWS:
             del self._recorded[next(iter(self._recorded))]
         self._eager.io.write(recorded.packed_rows, self._eager.inputs.pack(entries, size))
+        self._eager.ngrams.fill(step)
         recorded.recording.replay()
         return self._eager.with_sampling(step, recorded.rows, recorded.activations)
 

@@ -21,6 +21,8 @@ from localmla.engine.sampling.sampler import GREEDY_PARAMS
 from localmla.engine.scheduler.step import ScheduledTokens, Step
 from localmla.platform.cuda import Cuda
 
+_PADDING = Step([], [], 0)
+
 
 class DecodeBatch:
     """Single tokens, padded to a fixed size, in tensors that keep their addresses."""
@@ -36,9 +38,17 @@ class DecodeBatch:
     def load(self, entries: list[ScheduledTokens]) -> None:
         self._eager.io.write(self._words, self._pack(entries))
 
-    def run_layers(self, offloader: Offloader | None) -> tuple[Activations, Tensor]:
-        """Runs the layers and the head, and returns the logits too."""
-        activations = self._eager.run_layers(self._rows, self._spans, offloader)
+    def begin_layers(self, offloader: Offloader | None) -> Activations:
+        return self._eager.begin_layers(self._rows, self._spans, offloader)
+
+    def run_layers(
+        self, offloader: Offloader | None, begun: Activations | None = None
+    ) -> tuple[Activations, Tensor]:
+        """Runs the layers, or those after the `begun` ones, and the head. With the logits."""
+        if begun:
+            activations = self._eager.model.resume(begun, offloader)
+        else:
+            activations = self._eager.run_layers(self._rows, self._spans, offloader)
         return activations, self._eager.model.logits(activations.hidden)
 
     def sample(self, activations: Activations, logits: Tensor) -> Tensor:
@@ -59,6 +69,7 @@ class DecodeBatch:
 
 class _StepGraphs(NamedTuple):
     batch: DecodeBatch
+    replay_first_layers: Callable[[], None] | None  # while the n-gram table's rows are read
     replay_layers: Callable[[], None]
     replay_sampler: Callable[[], None]
     activations: Activations
@@ -93,7 +104,7 @@ class CudaGraphExecutor:
         for size in reversed(decode_sizes(plan)):
             for offloads in {False, offload is not None}:
                 self._steps[size, offloads] = self._capture_step(size, offloads)
-                self._replay_layers([], size, offloads).sample()  # the first replay is slow
+                self._replay_layers(_PADDING, size, offloads).sample()  # the first replay is slow
         self._drafts: dict[int, _MtpGraph] = {}
         for size in [] if plan.offloads_mtp else draft_sizes(plan):
             batch = DecodeBatch(eager, size)
@@ -107,7 +118,7 @@ class CudaGraphExecutor:
         entries, offloads = step.entries, bool(self._offload and self._offload.has_misses)
         if not all(len(entry.tokens) == 1 and entry.params for entry in entries):
             return (self._prompts if self._prompts and not offloads else self._eager).forward(step)
-        graphs = self._replay_layers(entries, power_of_two(len(entries)), offloads)
+        graphs = self._replay_layers(step, power_of_two(len(entries)), offloads)
         return Forward(graphs.activations, graphs.sample)
 
     def draft(self, entries: list[ScheduledTokens]) -> Tensor:
@@ -120,17 +131,20 @@ class CudaGraphExecutor:
     def _capture_step(self, size: int, offloads: bool) -> _StepGraphs:
         batch, capture = DecodeBatch(self._eager, size), self._cuda.capture
         offloader = self._offload.decode if self._offload and offloads else None
-        layers, (activations, logits) = capture(functools.partial(batch.run_layers, offloader))
+        first, begun = None, None
+        if self._eager.model.decoder.visits_before_ngrams:
+            first, begun = capture(functools.partial(batch.begin_layers, offloader))
+        run_layers = functools.partial(batch.run_layers, offloader, begun)
+        layers, (activations, logits) = capture(run_layers)
         sampler, tokens = capture(functools.partial(batch.sample, activations, logits))
-        return _StepGraphs(batch, layers, sampler, activations, Sampled(logits, tokens))
+        return _StepGraphs(batch, first, layers, sampler, activations, Sampled(logits, tokens))
 
-    def _replay_layers(
-        self, entries: list[ScheduledTokens], size: int, offloads: bool
-    ) -> _StepGraphs:
+    def _replay_layers(self, step: Step, size: int, offloads: bool) -> _StepGraphs:
         graphs = self._steps[size, offloads]
-        graphs.batch.load(entries)
+        graphs.batch.load(step.entries)
         if self._offload and offloads:
             self._offload.decode.announce(size)
+        self._eager.ngrams.fill(step, sleeps=offloads, meanwhile=graphs.replay_first_layers)
         graphs.replay_layers()
         return graphs
 

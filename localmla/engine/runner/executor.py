@@ -12,6 +12,7 @@ from localmla.engine.model.decoder import Offloader
 from localmla.engine.runner.input_batch import InputBatch, Rows, spans_of
 from localmla.engine.runner.io import Io
 from localmla.engine.runner.model import Activations, Model
+from localmla.engine.runner.ngram_feed import NgramFeed
 from localmla.engine.sampling.sampler import Sampler
 from localmla.engine.scheduler.step import ScheduledTokens, Step
 from localmla.engine.speculation.mtp import MtpHead
@@ -52,8 +53,10 @@ class EagerExecutor:
     ) -> None:
         self.model, self.inputs, self.sampler, self.io = model, inputs, sampler, io
         self.offloader, self.mtp = offloader, mtp
+        self.ngrams = NgramFeed(model, io, sampler.last_sampled)
 
     def forward(self, step: Step) -> Forward:
+        self.ngrams.fill(step, sleeps=self.offloader is not None)
         spans = spans_of(step.entries)
         rows = self.inputs.upload(step.entries, spans[-1].rows.stop)
         activations = self.run_layers(rows, spans, self.offloader, not self._only_caches(step))
@@ -67,6 +70,13 @@ class EagerExecutor:
     ) -> Activations:
         tokens = self.sampler.inputs(rows.tokens, rows.slots)
         return self.model.forward(tokens, self.model.batch(rows, spans), offloader, is_read=is_read)
+
+    def begin_layers(
+        self, rows: Rows, spans: tuple[Span, ...], offloader: Offloader | None
+    ) -> Activations:
+        """Only those that need no rows of the n-gram table. `Model.resume` runs the others."""
+        tokens, batch = self.sampler.inputs(rows.tokens, rows.slots), self.model.batch(rows, spans)
+        return self.model.forward(tokens, batch, offloader, self.model.decoder.visits_before_ngrams)
 
     def run_mtp(self, rows: Rows, spans: tuple[Span, ...], offloads: bool = True) -> Tensor:
         assert self.mtp

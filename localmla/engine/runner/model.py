@@ -12,6 +12,7 @@ from localmla.engine.kernels.batch import Batch, Span
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.model.decoder import Decoder, Offloader
+from localmla.engine.model.residual import Residual, Streams
 from localmla.engine.planning.plan import most_rows
 from localmla.engine.runner.input_batch import Rows
 
@@ -61,8 +62,28 @@ class Model:
 
         Unless it `is_read`, the result's hidden state may be unfinished.
         """
-        picks: list[Tensor] = []
+        residual = self.decoder.start(self.kernels, tokens)
+        visits = visits or range(len(self.decoder.visits))
+        return self._run(residual, batch, [], offloader, visits, is_read)
 
+    def resume(self, begun: Activations, offloader: Offloader | None) -> Activations:
+        """After a `forward` through `decoder.visits_before_ngrams`, through the other visits."""
+        visits = range(len(self.decoder.visits_before_ngrams), len(self.decoder.visits))
+        streams = Streams(begun.hidden, begun.hidden)  # each layer makes its own mix of them
+        return self._run(streams, begun.batch, list(begun.picks), offloader, visits)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(self.kernels, hidden)
+
+    def _run(
+        self,
+        residual: Residual,
+        batch: Batch,
+        picks: list[Tensor],
+        offloader: Offloader | None,
+        visits: Sequence[int],
+        is_read: bool = True,
+    ) -> Activations:
         def note_routing(routing: Routing, batch: Batch) -> Routing:
             if self._trace is not None:
                 traced = self._trace[len(picks)]
@@ -71,12 +92,8 @@ class Model:
             picks.append(routing.experts)
             return routing
 
-        residual, caches = self.decoder.start(self.kernels, tokens), self.storage.caches
-        visits = visits or range(len(self.decoder.visits))
+        caches = self.storage.caches
         self.decoder.run_layers(
             self.kernels, residual, batch, caches, visits, note_routing, offloader, is_read
         )
         return Activations(batch, self.decoder.end(self.kernels, residual), picks)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.decoder.logits(self.kernels, hidden)

@@ -36,6 +36,7 @@ class _Graph:
     def forward(self, step: Step) -> Forward:
         eager, spans = self._eager, spans_of(step.entries)
         eager.io.write(self._words, eager.inputs.pack(step.entries, self._size))
+        eager.ngrams.fill(step)
         self._replay()
         count = spans[-1].rows.stop
         rows, hidden = Rows(*self._words[:, :count].unbind()), self._result.hidden[:count]

@@ -13,7 +13,6 @@ from localmla.engine.planning.footprint import LOGIT_ROWS
 from localmla.engine.planning.plan import Plan
 from localmla.engine.runner.executor import EagerExecutor, Executor, Sampled
 from localmla.engine.runner.model import Activations
-from localmla.engine.runner.ngram_feed import NgramFeed
 from localmla.engine.sampling.logprobs import top_logprobs
 from localmla.engine.scheduler.step import ScheduledTokens, Step
 
@@ -42,9 +41,6 @@ class Runner:
         self.plan, self.offload, self.is_draft_invariant = plan, offload, is_draft_invariant
         self.model, self.sampler, self.mtp = eager.model, eager.sampler, eager.mtp
         self._inputs, self._io, self._executor = eager.inputs, eager.io, executor
-        self._ngrams, table, rows = None, self.model.decoder.ngram_table, self.model.ngram_rows
-        if table and rows is not None:
-            self._ngrams = NgramFeed(table, rows, eager.io, self.sampler.last_sampled)
 
     @property
     def runs_ahead(self) -> bool:
@@ -62,8 +58,6 @@ class Runner:
             self._inputs.list_pages(entry.table)
             if entry.copy:
                 self.model.storage.copy_page(entry.copy)
-        if self._ngrams:
-            self._ngrams.fill(step, sleeps=bool(self.offload and self.offload.has_misses))
         activations, sample = self._executor.forward(step)
 
         def finish() -> PendingOutput:
