@@ -6,15 +6,13 @@ Random weights attend evenly and forget at once, which hides faults. These model
 by byte, from the standard library. It fails if the placements disagree, and if a model has learnt
 too little for that to mean anything: with a short memory, transformers itself must disagree.
 
-An indexer keeps its published budget, and learns nothing, so a tie that rounding breaks otherwise
-may drop a key that matters. A small share of what other keys altogether would change is allowed.
+An indexer keeps its published budget, and its model also learns to recall facts from far back.
+With another choice of keys, too, transformers itself must disagree.
 """
 
 import argparse
 import contextlib
-import copy
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,6 +23,12 @@ import transformers
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from benchmarks.trained_indexers import (
+    index_queries,
+    indexer_losses,
+    with_other_keys,
+    with_questions,
+)
 from localmla.checkpoint.inventory import HASH_TABLE
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.reader import WeightSource
@@ -38,8 +42,8 @@ from tests.support.tiny import break_ties_in_order, new_model, write_json, write
 
 FAMILIES = "qwen3.6-35b-a3b", "qwen3-coder-next", "gpt-oss-20b", "gemma-4-26b-a4b"
 FAMILIES += "inkling-2-mini", "nemotron-3-nano", "qwen3.8-flash-next", "glm-5.2", "v4-flash"
-FAMILIES += ("glm-5.3-flash",)
-OTHERS = "qwen3.8-27b", "gemma-4-31b", "nemotron-3-super", "v3.2"
+FAMILIES += "glm-5.3-flash", "v3.2"
+OTHERS = "qwen3.8-27b", "gemma-4-31b", "nemotron-3-super"
 # Heads keep their published widths, and windows their lengths, so the kernels are the real ones.
 SIZES = {
     "vocab_size": 261,
@@ -67,14 +71,14 @@ SIZES = {
     "hc_lowrank": 64,
     "ngram_vocab_size_base": 4096,
     "q_lora_rank": 128,
-    "index_n_heads": 16,
+    "index_n_heads": 8,
     "o_groups": 2,
     "o_lora_rank": 128,
 }
 LAYERS, LEARNING_RATE, WARM_UP_STEPS, SHORT_ROW, SHORT_MEMORY = 4, 2e-3, 30, 512, 128
 # Placements round their activations differently, so each may exceed the least KL by this much.
-SLACK_FACTOR, SLACK, SHARE_OF_OTHER_KEYS = 1.25, 5e-4, 0.05
-INDEX_QUERIES = re.compile(r"indexer\.(index_qk_proj|wq_b|q_b_proj)\.weight$")
+SLACK_FACTOR, SLACK = 1.25, 5e-4
+MARGIN = 5  # a fault must cost this many times what a check allows
 
 
 def small_config(shape: str) -> dict:
@@ -127,23 +131,28 @@ def untrained(config: dict) -> torch.nn.Module:
         # Gemma's scores have no divisor. With gains of 1, its softmax is too steep to learn.
         if name.endswith("k_norm.weight") and config["model_type"] == "gemma4_text":
             tensor.fill_(2 / len(tensor) ** 0.5)
+        if name.endswith("kpool_compress_gate"):  # all ones would give every channel one gate
+            tensor.normal_(std=0.02)
         if name.endswith(HASH_TABLE):
             tensor.copy_(torch.rand(len(tensor), config["n_routed_experts"]).argsort()[:, :2])
     break_ties_in_order(model)
     return model
 
 
-def index_queries(model: torch.nn.Module) -> list[Tensor]:
-    return [tensor for name, tensor in model.state_dict().items() if INDEX_QUERIES.search(name)]
+def lesson(model: torch.nn.Module, text: Tensor) -> Tensor:
+    """The inputs and the labels, stacked, for rows of bytes."""
+    return torch.stack(with_questions(text) if index_queries(model) else (text, text)).long()
 
 
 def gradient_adder(model: torch.nn.Module, rows: Tensor) -> Callable[[], None]:
-    """For whatever `rows` holds by then. A GPU replays a graph, since Python would be slower."""
+    """For the lesson that `rows` holds by then. A GPU replays a graph: Python would be slower."""
 
     def add() -> None:
-        model(rows, labels=rows, use_cache=False).loss.backward()
+        with indexer_losses(model) as losses:
+            loss = model(rows[0], labels=rows[1], use_cache=False).loss
+        sum(losses, loss).backward()
 
-    if not rows.is_cuda or index_queries(model):  # transformers' indexers wait for the GPU
+    if not rows.is_cuda:
         return add
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -167,7 +176,7 @@ def train(model: torch.nn.Module, text: Tensor, options: argparse.Namespace) -> 
     # Inkling's bias takes much memory, and with no rope it needs no practice at the full length.
     longest = tokens // 2 if "inkling" in model.config.model_type else tokens
     lengths = longest, min(longest, SHORT_ROW)
-    batches = [torch.zeros(tokens // n, n, dtype=torch.long, device=device) for n in lengths]
+    batches = [torch.zeros(2, tokens // n, n, dtype=torch.long, device=device) for n in lengths]
     adders = [gradient_adder(model, rows) for rows in batches]
     step, start_s = 0, time.monotonic()
     while (done := max(step / options.steps, (time.monotonic() - start_s) / options.seconds)) < 1:
@@ -175,8 +184,9 @@ def train(model: torch.nn.Module, text: Tensor, options: argparse.Namespace) -> 
         rate = LEARNING_RATE * min(1, step / WARM_UP_STEPS, 3 * (1 - done))
         optimizer.param_groups[0]["lr"] = rate
         rows, add_gradients = batches[step % 4 > 0], adders[step % 4 > 0]
-        starts = torch.randint(len(text) - rows.shape[1], (len(rows), 1))
-        rows.copy_(text[starts + torch.arange(rows.shape[1])])
+        _, count, length = rows.shape
+        starts = torch.randint(len(text) - length, (count, 1))
+        rows.copy_(lesson(model, text[starts + torch.arange(length)]))
         optimizer.zero_grad(set_to_none=False)
         add_gradients()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -197,14 +207,6 @@ def reference_logits(model: torch.nn.Module, tokens: list[int]) -> tuple[Tensor,
         runs = model(ids.unfold(0, 2 * SHORT_MEMORY, SHORT_MEMORY), use_cache=False).logits
     forgetful = torch.cat((runs[0, :SHORT_MEMORY], *runs[:, SHORT_MEMORY:]))
     return whole.cpu(), forgetful.cpu()
-
-
-def logits_with_other_keys(model: torch.nn.Module, tokens: list[int]) -> Tensor:
-    """Each indexer reads its input backwards."""
-    other = copy.deepcopy(model)
-    for matrix in index_queries(other):
-        matrix.copy_(matrix.flip(1))
-    return reference_logits(other, tokens)[0]
 
 
 def save(model: torch.nn.Module, config: dict, folder: Path) -> None:
@@ -236,10 +238,11 @@ def logits_in(source: WeightSource, options: Options, tokens: list[int], prompt:
 
 def measure(shape: str, text: Tensor, options: argparse.Namespace, scratch: Path) -> list[str]:
     """What is wrong, on a text that the model has not seen. Its last eighth is decoded."""
-    config, tokens = small_config(shape), text[-options.tokens :].tolist()
-    steps = train(model := untrained(config), text[: -options.tokens], options)
+    model = untrained(config := small_config(shape))
+    tokens, labels = lesson(model, text[None, -options.tokens :])[:, 0].tolist()
+    steps = train(model, text[: -options.tokens], options)
     (true, forgetful_logits), prompt = reference_logits(model, tokens), len(tokens) * 7 // 8
-    loss = torch.nn.functional.cross_entropy(true[:-1], torch.tensor(tokens[1:]))
+    loss = torch.nn.functional.cross_entropy(true[:-1], torch.tensor(labels[1:]))
 
     def divergences(scheme: str, where: str, logits: Tensor) -> Tensor:
         kls = [
@@ -250,10 +253,10 @@ def measure(shape: str, text: Tensor, options: argparse.Namespace, scratch: Path
         return torch.tensor(kls)
 
     forgetful, faults = divergences("none", "Short memory", forgetful_logits), []
-    slack = torch.tensor(SLACK)
+    other_keys = torch.tensor(torch.inf)
     if index_queries(model):
-        other = divergences("none", "Other keys", logits_with_other_keys(model, tokens))
-        slack = slack + SHARE_OF_OTHER_KEYS * other
+        other_logits, _ = reference_logits(with_other_keys(model), tokens)
+        other_keys = divergences("none", "Other keys", other_logits)
     save(model.cpu(), config, original := scratch / "original")
     for scheme in options.schemes:
         out = scratch / scheme
@@ -264,9 +267,11 @@ def measure(shape: str, text: Tensor, options: argparse.Namespace, scratch: Path
             [divergences(scheme, name, logits_in(source, o, tokens, prompt)) for name, o in places]
         )
         least = 0 if scheme == "none" else found.amin(0)
-        if not (found <= SLACK_FACTOR * least + slack).all():
+        if not (found <= (allowed := SLACK_FACTOR * least + SLACK)).all():
             faults.append(f"The placements disagree on {shape} in {scheme}.")
-    if not (forgetful > 5 * SLACK).all():
+        if not (other_keys > MARGIN * allowed).all():
+            faults.append(f"A wrong choice of keys would hardly show in {shape} in {scheme}.")
+    if not (forgetful > MARGIN * SLACK).all():
         faults.append(f"{shape} has learnt no long memory. Train it for more steps.")
     return faults
 
