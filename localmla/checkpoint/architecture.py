@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from localmla.checkpoint.cache_specs import CacheSpec
+from localmla.checkpoint.cache_specs import CacheSpec, PagedSpec
 from localmla.checkpoint.mixers.spec import MixerSpec
 from localmla.checkpoint.ngrams import Ngrams
 from localmla.checkpoint.rope import LongRope, Rope
@@ -188,6 +188,10 @@ class Architecture:
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         """Of every cache that a forward pass uses, in the order of the visits."""
         return tuple(spec for number in self.visits for spec in self.caches_of(self.layers[number]))
+
+    @property
+    def has_indexer(self) -> bool:
+        return any(isinstance(spec, PagedSpec) and spec.most_read for spec in self.cache_specs)
 
     @cached_property
     def ropes(self) -> tuple[Rope, ...]:

@@ -170,18 +170,34 @@ def test_the_default_context_is_the_longest_that_leaves_a_pool():
     assert planned("v2-lite", 24, 64).resident_experts == 64
 
 
-def test_flash_next_with_3_bit_experts_fits_a_desktop_at_a_long_context():
-    architecture = footprint("qwen3.8-flash-next").architecture
+@functools.cache
+def as_gguf(shape, experts):
+    """Its other matrices have 8 bits. Where 256 does not divide a row, an expert's have 4."""
 
-    def format_of(entry):  # no block of 256 divides the rows of a down matrix
-        element = "iq4_nl" if entry.shape[-1] % 256 else "iq3_xxs"
-        is_expert = entry.role == "expert"
-        return Format.of_blocks(element) if is_expert else recipe_format(architecture, entry)
+    def format_of(entry):
+        if entry.role in ("vector", "router"):
+            return Format("float32")
+        bulk = "iq4_nl" if entry.shape[-1] % 256 else experts
+        return Format.of_blocks(bulk if entry.role == "expert" else "q8_0")
 
-    sizes = Footprint.of(architecture, format_of)
-    plan = make_plan(sizes, Budget(12 * GIB, 60 * GIB), PlanRequest())
-    assert plan.context >= 65536 and plan.gpu_layers(sizes) == 48
-    assert not plan.experts_on_disk(sizes)
+    return Footprint.of(parse_architecture(Settings(SHAPES[shape], shape)), format_of)
+
+
+@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "experts", "vram_gib", "ram_gib"),
+    [("qwen3.8-flash-next", "iq3_xxs", 12, 60), ("v4-flash", "mxfp4", 24, 160)],
+)
+def test_a_sparse_model_gets_a_long_context_and_the_largest_chunk_on_one_card(
+    shape, experts, vram_gib, ram_gib, served
+):
+    request = PlanRequest(None, 16 if served else 1, shares_context=served, speculate="auto")
+    sizes = as_gguf(shape, experts)
+    plan = make_plan(sizes, Budget(vram_gib * GIB, ram_gib * GIB), request)
+    assert plan.context >= 65536 and plan.chunk == 4096 and plan.max_sequences > served
+    assert not plan.has_ram_matrices and not plan.experts_on_disk(sizes)
+    assert plan.vram_bytes <= vram_gib * GIB
+    assert plan.expert_slots * sizes.one_expert_bytes > sizes.routed_bytes(1)
 
 
 def test_deepseek_v3_fits_a_workstation():

@@ -34,6 +34,10 @@ _CRAMPED_CONTEXT = 8192  # the most for a model that does not fit
 _FEWEST_SHARING = 2  # sequences, so that an agent's short request need not wait for its long one
 _SHARE_FOR_SEQUENCES = 12  # the states and windows of all but one may take 1/12 of the memory
 _ROOMY_CONTEXT = 32768  # a coding agent needs so much, and more than it needs spare snapshots
+_ROOMY_INDEXED_CONTEXT = 65536  # with an indexer, so long a context is still quick
+# A prompt streams the experts once for each chunk. To halve that time is worth the VRAM that would
+# hold 1/16 of them.
+_SHARE_FOR_A_CHUNK = 16
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,8 @@ def _affordable_sequences(plan: Plan, footprint: Footprint, budget: Budget) -> i
 
 
 def _comfort(plan: Plan, footprint: Footprint) -> tuple[float, ...]:
-    context = min(plan.context, _ROOMY_CONTEXT)
+    roomy = _ROOMY_INDEXED_CONTEXT if footprint.architecture.has_indexer else _ROOMY_CONTEXT
+    context = min(plan.context, roomy)
     in_ram = plan.ram_matrix_bytes(footprint)
     return plan.uses_gpu, -in_ram, -plan.experts_on_disk(footprint), context
 
@@ -183,22 +188,32 @@ class _Planner:
         """With every weight besides the experts in VRAM. None if that leaves too little."""
         footprint, longest = self.footprint, self.contexts[0]
         room = vram_bytes - CUDA_CONTEXT_BYTES - footprint.dense_bytes - self.mtp.dense
-        most = min(room // 3, room - self._cache(self.contexts[-1], GPU_CHUNKS[0]))
+        most = max(room // 3, min(room // 2, self.all_experts // _SHARE_FOR_A_CHUNK))
+        most = min(most, room - self._cache(self.contexts[-1], GPU_CHUNKS[0]))
         chunk = next((c for c in GPU_CHUNKS if self._chunk_bytes(c) <= most), GPU_CHUNKS[-1])
         room -= self._workspace(chunk, longest)
-        # The context may not take the VRAM that holds the experts that a few tokens pick. It may
-        # take more with an indexer, which leaves a long context nearly as fast as a short one.
-        specs = self.architecture.cache_specs
-        tokens = 1 if any(getattr(spec, "most_read", None) for spec in specs) else 2
-        pool = min(self.all_experts, tokens * footprint.routed_bytes(1) + _RING_BYTES, room // 2)
-        context = next(
-            (c for c in self.contexts if self._cache(c, chunk) <= room - pool), self.contexts[-1]
-        )
+        fitting = (c for c in self.contexts if self._cache(c, chunk) <= room - self._pool(c, room))
+        context = next(fitting, self.contexts[-1])
         room -= self._cache(context, chunk)
         least_ring_bytes = self.least_ring * footprint.one_expert_bytes
         if room < self.all_experts and (chunk <= _SHORT_CHUNK or room < least_ring_bytes):
             return None
         return self._filled(self._blank(context, chunk), vram_bytes, room)
+
+    def _pool(self, context: int, room: int) -> float:
+        """Of the `room`, what the context must leave: enough for the experts that two tokens pick.
+
+        With an indexer, a roomy context is worth more. It leaves only one token's, and counts on
+        the VRAM that the embedding frees if it moves to RAM.
+        """
+        footprint = self.footprint
+        tokens, freed = 2, 0
+        if self.architecture.has_indexer and context <= _ROOMY_INDEXED_CONTEXT:
+            in_ram = _CUDA_PROCESS_BYTES + self.mtp.experts
+            moves = room < self.all_experts and self._pins_lookup(in_ram)
+            tokens, freed = 1, footprint.lookup_bytes * moves
+        picked = max(0, tokens * footprint.routed_bytes(1) - freed)
+        return min(self.all_experts, picked + _RING_BYTES, room // 2)
 
     def tight(self, vram_bytes: int) -> Plan | None:
         """Matrices move to RAM as far as they must. None if the rest does not fit even so."""
@@ -268,8 +283,7 @@ class _Planner:
             resident = min(room // footprint.expert_bytes(1), footprint.experts)
             plan = dataclasses.replace(plan, mode="torch", resident_experts=resident)
         else:
-            fits = self.all_experts + lookup <= min(self.ram_bytes - in_ram, self.pin_bytes)
-            if lookup and fits and not plan.embedding_in_ram:
+            if self._pins_lookup(in_ram) and not plan.embedding_in_ram:
                 plan = dataclasses.replace(plan, embedding_in_ram=True)
                 room, in_ram = room + lookup, in_ram + lookup
             plan = self._with_cache(plan, room, self.ram_bytes - in_ram)
@@ -277,6 +291,11 @@ class _Planner:
         used = vram_bytes - room + footprint.expert_bytes(plan.resident_experts) + copies
         plan = dataclasses.replace(plan, vram_bytes=used, offloads_mtp=mtp_in_ram > 0)
         return self._with_ram(plan, in_ram)
+
+    def _pins_lookup(self, in_ram: int) -> bool:
+        """Whether the embedding can lie in pinned RAM beside all experts, and `in_ram` bytes."""
+        lookup = self.footprint.lookup_bytes * self.footprint.suits_triton
+        return 0 < lookup <= min(self.ram_bytes - in_ram, self.pin_bytes) - self.all_experts
 
     def _graph_tokens(self, plan: Plan, room: int) -> int:
         """A prompt's graph needs every expert in VRAM, and gets only what that leaves."""
