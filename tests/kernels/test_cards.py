@@ -54,7 +54,8 @@ OF_SPARSE_FAMILIES = {
     *("_keep_inputs", "_compress", "_rotate_heads", "_score_keys", "_keep_best"),
     *("_attend_listed", "_merge_listed", "_raise_values", "_repeat", "_normalize_streams"),
     *("_activate_low_rank", "_mean_of_gated", "_join_streams", "_gate_ngrams", "_add_silu"),
-    *("_project_streams", "_weigh_streams", "_solve_channel_runs", "_scan_channel_runs"),
+    *("_project_streams", "_project_one_row", "_weigh_streams"),
+    *("_solve_channel_runs", "_scan_channel_runs"),
 }
 # A whole model takes 40 s to compile, so CI leaves out the products of a card's later ones.
 LATER_EXTRAS = [] if os.environ.get("LOCALMLA_TEST_ALL_KERNELS") else ["attention"]

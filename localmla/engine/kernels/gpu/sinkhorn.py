@@ -8,13 +8,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
+from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two, release_next, wait
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.weights import SinkhornMix
 from localmla.sizes import ceil_div
 
 _TOKENS, _PIECE, _DEPTH = tl.constexpr(16), tl.constexpr(512), tl.constexpr(64)
 _SUMS = tl.constexpr(32)  # of a piece: those of the matrix's rows, and last that of the squares
+_MOST_FOR_GEMV, _BAND = 8, tl.constexpr(8)  # tokens, and then the sums of one program
+
+
+@kernel
+def _project_one_row(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    sums: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """For a few tokens: a program loads all of its weights at once, before it waits."""
+    release_next(EARLY)
+    piece, token = tl.program_id(0), tl.program_id(2)
+    rows = tl.program_id(1) * _BAND + tl.arange(0, _BAND)[:, None]
+    columns = piece * _PIECE + tl.arange(0, _PIECE)[None, :]
+    weights = tl.load(matrix + rows * WIDTH + columns, (rows < ROWS) & (columns < WIDTH), 0.0)
+    wait(EARLY)
+    values = tl.load(x + token * WIDTH + columns, columns < WIDTH, 0.0)
+    results = tl.sum(values * tl.where(rows == _SUMS - 1, values, weights), 1, keep_dims=True)
+    tl.store(sums + (token * tl.num_programs(0) + piece) * _SUMS + rows, results)
 
 
 @kernel
@@ -106,8 +128,13 @@ def weigh_streams(device: Device, x: Tensor, mix: SinkhornMix) -> tuple[Tensor, 
     assert x.is_contiguous()
     (count, wide), streams, rows = x.shape, mix.spec.count, len(mix.bias)
     pieces, width, joins = ceil_div(wide, _PIECE.value), wide // streams, rows > streams
-    sums, grid = x.new_empty(count, pieces, _SUMS.value), (pieces, ceil_div(count, _TOKENS.value))
-    device.launch(_project_streams, grid, x, mix.matrix, sums, count, rows, wide, num_warps=2)
+    sums = x.new_empty(count, pieces, _SUMS.value)
+    if count <= _MOST_FOR_GEMV:
+        bands = pieces, _SUMS.value // _BAND.value, count
+        device.launch(_project_one_row, bands, x, mix.matrix, sums, rows, wide)
+    else:
+        grid = pieces, ceil_div(count, _TOKENS.value)
+        device.launch(_project_streams, grid, x, mix.matrix, sums, count, rows, wide, num_warps=2)
     out, weights = x.new_empty(count, width), x.new_empty(count, rows - streams)
     operands = x, sums, mix.bias, mix.norm.eps, out, weights if joins else None
     constants = width, pieces, mix.spec, power_of_two(streams)
