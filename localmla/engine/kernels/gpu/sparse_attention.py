@@ -6,7 +6,7 @@ That goes for a prompt too, whose time and memory then do not grow with its dept
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,6 +19,7 @@ from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.common import LOG2_E, begin, kernel, power_of_two
 from localmla.engine.kernels.gpu.compression import rotate_heads
+from localmla.engine.kernels.gpu.decode_attention import _attend_tile, _load_query
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.extras import NO_EXTRAS, Extras
 from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
@@ -79,6 +80,20 @@ def _listed_rows(
     return (page * C.heads + head) * L.page_rows + lasts % PAGE_TOKENS // L.pool
 
 
+@triton.jit
+def _load_rows(
+    cache: tl.tensor, cache_scales: tl.tensor, rows: tl.tensor, seen: tl.tensor, C: tl.constexpr
+) -> Any:
+    """A tile for `_attend_tile`. A row of one part is both its key and its value."""
+    first = load_part(cache, rows, seen, C, 0)
+    second = load_part(cache, rows, seen, C, 1) if C.second > 0 else first
+    first_scale, second_scale = tl.full((1, 1), 1.0, tl.float32), tl.full((1, 1), 1.0, tl.float32)
+    if cache_scales is not None:
+        first_scale = tl.load(cache_scales + rows * 2, seen, 0.0)[None, :]
+        second_scale = tl.load(cache_scales + rows * 2 + (C.second > 0), seen, 0.0)[None, :]
+    return seen, first, second, first_scale, second_scale
+
+
 @kernel
 def _attend_listed(
     queries: tl.tensor,
@@ -105,6 +120,7 @@ def _attend_listed(
     """With LATENT, a whole row is the key and its first part the value."""
     GROUP: tl.constexpr = HEADS // C.heads
     BLOCKS: tl.constexpr = (GROUP + HEAD_BLOCK - 1) // HEAD_BLOCK
+    VALUES: tl.constexpr = C.first_block
     begin(EARLY)
     head, split, token = tl.program_id(0) // BLOCKS, tl.program_id(1), tl.program_id(2)
     members = tl.program_id(0) % BLOCKS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
@@ -122,37 +138,19 @@ def _attend_listed(
         return
 
     pages = block_table + tl.load(slots + token) * table_width
-    columns = tl.arange(0, C.first_block)[None, :]
-    inside = real[:, None] & (columns < C.first)
     starts = queries + numbers[:, None] * (C.width if LATENT else C.first)
-    query = tl.load(starts + columns, inside, 0.0)
-    if LATENT and C.second > 0:
-        turned = tl.arange(0, C.second_block)[None, :]
-        rope_query = tl.load(starts + C.first + turned, real[:, None] & (turned < C.second), 0.0)
+    query = _load_query(starts, real, LATENT and C.second > 0, C)
     top, total = tl.full((HEAD_BLOCK,), _NO_KEYS, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
-    sums = tl.zeros(query.shape, tl.float32)
+    softmax = top, total, tl.zeros((HEAD_BLOCK, VALUES), tl.float32)
     for first_place in range(start, end, KEYS):
         places = first_place + tl.arange(0, KEYS)
         seen = places < end
         rows = _listed_rows(pages, chosen, head, places, seen, available - count, in_groups, L, C)
-        first = load_part(cache, rows, seen, C, 0)
-        scores = tl.dot(query, tl.trans(first))
-        if cache_scales is not None:
-            first_scale = tl.load(cache_scales + rows * 2, seen, 0.0)[None, :]
-            second_scale = tl.load(cache_scales + rows * 2 + 1, seen, 0.0)[None, :]
-            scores *= first_scale
-        if C.second > 0:
-            second = load_part(cache, rows, seen, C, 1)
-            if LATENT:
-                of_rope = tl.dot(rope_query, tl.trans(second))
-                scores += of_rope if cache_scales is None else of_rope * second_scale
-        scores = tl.where(seen[None, :], scores * scale, -float("inf"))
-        earlier_top, top = top, tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - top[:, None]), tl.exp2(earlier_top - top)
-        total = total * fade + tl.sum(weights, 1)
-        if cache_scales is not None:
-            weights *= first_scale if LATENT else second_scale
-        sums = tl.dot(weights.to(tl.bfloat16), first if LATENT else second, sums * fade[:, None])
+        tile = _load_rows(cache, cache_scales, rows, seen, C)
+        softmax = _attend_tile(softmax, query, tile, scale, None, real, 0, 0, 0)
+    top, total, sums = softmax
+    columns = tl.arange(0, VALUES)[None, :]
+    inside = real[:, None] & (columns < C.first)
     tl.store(log_sums + results, top + tl.log2(total), real)
     tl.store(partials + results[:, None] * C.first + columns, sums / total[:, None], inside)
 
