@@ -19,6 +19,7 @@ from localmla.engine.cache.disk.identity import Stamp
 from localmla.engine.cache.manager import CacheManager
 from localmla.engine.options import Options
 from localmla.engine.planning.footprint import Footprint
+from localmla.engine.planning.plan import Plan
 from localmla.engine.request import Request, Sampling
 from localmla.engine.runner.assembly import Weights, eager_runner
 from localmla.engine.startup import load_runner, start_engine
@@ -39,7 +40,7 @@ INKLING = "inkling-2-mini"
 NEMOTRON = "nemotron-3-super"
 FLASH_NEXT, GLM_5, DEEPSEEK_V4 = "qwen3.8-flash-next", "glm-5.2", "v4-flash"
 GLM_5_3 = "glm-5.3-flash"
-SPARSE = FLASH_NEXT, GLM_5, DEEPSEEK_V4, GLM_5_3
+SPARSE = FLASH_NEXT, "v3.2", GLM_5, DEEPSEEK_V4, GLM_5_3
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,8 @@ def mix(folder, seeds, monkeypatch):
         kernels = runner.model.kernels
         return eager_runner(Weights(decoder, mtp), plan, kernels, runs_ahead=True)
 
+    # With experts in RAM, a step goes on past a snapshot.
+    monkeypatch.setattr(Plan, "caches_experts", property(lambda plan: plan.chunk % 2 == 1))
     window = max(getattr(spec, "window", None) or 0 for spec in source.architecture.cache_specs)
     mix_everything(new_runner, window, seeds, folder, monkeypatch, bool(source.mtp_layers))
 
@@ -91,6 +94,18 @@ def test_a_snapshot_in_memory_or_on_disk_gives_the_very_same_reply(shape, device
         with contextlib.closing(engine):
             runs += [cached_and_scored(engine, request) for _ in range(count)]
     assert runs == [(cached, runs[0][1]) for cached in (0, 256, 256)]
+
+
+@pytest.mark.parametrize("shape", [INKLING, FLASH_NEXT, DEEPSEEK_V4])
+def test_with_experts_in_ram_a_snapshot_takes_no_step_of_its_own(shape, folder_of, monkeypatch):
+    monkeypatch.setattr(Plan, "caches_experts", True)
+    options = Options("cpu", 1, context=32768, speculate="off")
+    engine, steps = start_engine(Checkpoint(folder_of(shape)), options, Reporter()), []
+    launch = engine.runner.launch
+    engine.runner.launch = lambda s: steps.append([e.end for e in s.entries]) or launch(s)
+    first, second = (answers(engine, Request(TEXT[:100], 1, logprobs=1))[0] for _ in range(2))
+    assert steps == [[64, 100], [100]]
+    assert first[-2].logprobs.top[0] == pytest.approx(second[-2].logprobs.top[0], abs=1e-4)
 
 
 def test_a_loop_reads_its_layers_and_is_traced_for_each_pass(folder_of):
@@ -123,7 +138,10 @@ def restore_no_snapshot(monkeypatch):
 
 @pytest.mark.parametrize(
     ("shape", "plant"),
-    [(QWEN, draft_from_the_old_state), (QWEN, restore_no_snapshot), (GPT_OSS, restore_no_snapshot)],
+    [
+        (QWEN, draft_from_the_old_state),
+        *((shape, restore_no_snapshot) for shape in (QWEN, GPT_OSS, DEEPSEEK_V4)),
+    ],
 )
 def test_a_planted_fault_is_found(shape, plant, folder_of, monkeypatch):
     plant(monkeypatch)

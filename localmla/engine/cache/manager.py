@@ -100,7 +100,7 @@ class CacheManager:
         return True
 
     def chunk_end(self, table: BlockTable) -> int:
-        """How far the next prefill chunk may go: state can be kept only where a step ends."""
+        """How far the next prefill chunk may go: state can be kept only where an entry ends."""
         if not self.snapshots.are_needed:
             return table.prefill_end
         periodic = (table.scheduled // SNAPSHOT_PERIOD + 1) * SNAPSHOT_PERIOD

@@ -35,7 +35,7 @@ class Batch:
     What padding rows give, and leave in their slot, may be any finite numbers.
     """
 
-    spans: tuple[Span, ...]  # shortest first
+    spans: tuple[Span, ...]  # shortest first, but those of over 8 tokens in any order
     positions: Tensor  # int32 [tokens]
     slots: Tensor  # int32 [tokens]
     state_reads: Tensor  # int32 [tokens]

@@ -7,7 +7,7 @@ from localmla.checkpoint.cache_specs import PAGE_TOKENS
 from localmla.engine.cache.block_table import BlockTable
 from localmla.engine.cache.manager import CacheManager
 from localmla.engine.events import Load
-from localmla.engine.planning.plan import Plan
+from localmla.engine.planning.plan import MAX_VERIFIED_TOKENS, Plan
 from localmla.engine.request import Request
 from localmla.engine.scheduler.sequence import Sequence
 from localmla.engine.scheduler.step import ScheduledTokens, Step
@@ -58,11 +58,14 @@ class Scheduler:
                 counts[sequence], room = 1, room - 1
         if counts:
             room = min(room, ceil_div(self._plan.chunk, _PREFILL_SHARE_BESIDE_DECODE))
-        counts |= self._share_prefill(room, [s for s in self.running if s not in counts])
+        prefills = self._share_prefill(room, [s for s in self.running if s not in counts])
+        counts, room = counts | prefills, room - sum(prefills.values())
         if not counts:
             return None
         shortest_first = sorted(counts, key=counts.__getitem__)
         scheduled = [self._schedule(sequence, counts[sequence]) for sequence in shortest_first]
+        if self._plan.caches_experts:
+            scheduled += self._past_a_snapshot(scheduled[-1], room)
         return Step(scheduled, [], self.cache.pages.extent)
 
     def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
@@ -126,6 +129,16 @@ class Scheduler:
         states, tokens = self.cache.schedule(table, count), sequence.inputs(start, count)
         params = sequence.params_at(start + count) if start + count >= table.prefill_end else None
         return ScheduledTokens(sequence, table, start, tokens, states, params, table.slot, copy)
+
+    def _past_a_snapshot(self, last: ScheduledTokens, room: int) -> list[ScheduledTokens]:
+        """More of a prompt whose chunk ends early for a snapshot's sake, as a second entry.
+
+        In a step of its own, even a page of tokens would read most of the experts from RAM again.
+        """
+        count = min(room, self.cache.chunk_end(last.table) - last.end) if not last.params else 0
+        if min(count, len(last.tokens)) <= MAX_VERIFIED_TOKENS or last.wants_logprobs:
+            return []  # kernels take a span that short before the long ones
+        return [self._schedule(last.sequence, count)._replace(copy=None)]
 
     def _share_prefill(self, room: int, sequences: list[Sequence]) -> dict[Sequence, int]:
         """Shortest first, except that the oldest is never starved."""

@@ -37,7 +37,8 @@ class ScheduledTokens(NamedTuple):
 class Step(NamedTuple):
     """One forward pass."""
 
-    scheduled: list[ScheduledTokens]  # one for each sequence, shortest first
+    # One for each sequence, shortest first. The last may have a second one, past a snapshot.
+    scheduled: list[ScheduledTokens]
     drafts: list[ScheduledTokens]  # one for each draft token, in order within a sequence
     page_extent: int  # no page from this one on is in use
 
