@@ -5,6 +5,7 @@ those. The totals come from public reports, so they check the lines. Vision towe
 """
 
 import math
+import os
 import re
 
 import pytest
@@ -106,6 +107,90 @@ def flash_next():
     {ple}.value_proj.weight 2560,2560
     {ple}.conv1d.weight 10240,1,4
     {ple}.ple_embedding.ngram_embedding.shard_{{0..127}}.weight 2500012,160"""
+
+
+def fp8(module, rows, columns):
+    return f"""
+    {module}.weight {rows},{columns} F8_E4M3
+    {module}.weight_scale_inv {math.ceil(rows / 128)},{math.ceil(columns / 128)} F32"""
+
+
+def fp8_mlps(model, last, hidden, dense_width, experts):
+    """Three dense layers, and then mixtures up to the `last`, which is the MTP layer."""
+    dense, sparse = f"{model}.layers.{{0..2}}.mlp", f"{model}.layers.{{3..{last}}}.mlp"
+    routed = f"{sparse}.{{shared_experts,experts.{{0..{experts - 1}}}}}"
+    return f"""
+    {fp8(dense + ".{gate,up}_proj", dense_width, hidden)}
+    {fp8(dense + ".down_proj", hidden, dense_width)}
+    {fp8(routed + ".{gate,up}_proj", 2048, hidden)}
+    {fp8(routed + ".down_proj", hidden, 2048)}
+    {sparse}.gate.weight {experts},{hidden}
+    {sparse}.gate.e_score_correction_bias {experts} F32
+    {model}.layers.{last}.eh_proj.weight {hidden},{2 * hidden}"""
+
+
+def token_indexed(last, indexed, sizes, norms="BF16"):
+    hidden, vocabulary, dense_width, rank, queries, keys, index_heads = sizes
+    every, indexer = f"model.layers.{{0..{last}}}", f"model.layers.{indexed}.self_attn.indexer"
+    return f"""{fp8_mlps("model", last, hidden, dense_width, 256)}
+    {{lm_head,model.embed_tokens}}.weight {vocabulary},{hidden}
+    {{model.norm,{every}.{{input,post_attention}}_layernorm}}.weight {hidden} {norms}
+    model.layers.{last}.{{enorm,hnorm,shared_head.norm}}.weight {hidden} {norms}
+    {every}.self_attn.q_a_layernorm.weight {rank} {norms}
+    {every}.self_attn.kv_a_layernorm.weight 512 {norms}
+    {fp8(f"{every}.self_attn.q_a_proj", rank, hidden)}
+    {fp8(f"{every}.self_attn.q_b_proj", queries, rank)}
+    {fp8(f"{every}.self_attn.kv_a_proj_with_mqa", 576, hidden)}
+    {fp8(f"{every}.self_attn.kv_b_proj", keys, 512)}
+    {fp8(f"{every}.self_attn.o_proj", hidden, 16384)}
+    {fp8(f"{indexer}.wq_b", 128 * index_heads, rank)}
+    {fp8(f"{indexer}.wk", 128, hidden)}
+    {indexer}.k_norm.{{weight,bias}} 128 {norms}
+    {indexer}.weights_proj.weight {index_heads},{hidden}"""
+
+
+def deepseek_v3_2():
+    return f"""{token_indexed(61, "{0..61}", (7168, 129280, 18432, 1536, 24576, 32768, 64), "F32")}
+    model.layers.61.{{embed_tokens,shared_head.head}}.weight 129280,7168"""
+
+
+def glm_5_2():
+    indexed = f"{{0,1,{','.join(map(str, range(2, 79, 4)))}}}"
+    return token_indexed(78, indexed, (6144, 154880, 12288, 2048, 16384, 28672, 32))
+
+
+def glm_5_3():
+    model = "model.language_model"
+    kda = f"{model}.{layers(45, 4, False)}.self_attn"
+    mla = f"{model}.{{{layers(45, 4, True)},layers.45}}.self_attn"
+    return f"""{fp8_mlps(model, 45, 4096, 12288, 288)}
+    {{lm_head,{model}.embed_tokens}}.weight 154880,4096
+    {model}.{{norm,layers.{{0..45}}.{{input,post_attention}}_layernorm}}.weight 4096
+    {model}.layers.45.{{enorm,hnorm,shared_head.norm}}.weight 4096
+    {model}.layers.{{0..44}}.hc_{{attn,ffn}}_fn 24,16384
+    {model}.layers.{{0..44}}.hc_{{attn,ffn}}_base 24 F32
+    {model}.layers.{{0..44}}.hc_{{attn,ffn}}_scale 3 F32
+    {kda}.{{q,k,v}}_proj.weight 8192,4096
+    {kda}.{{q,k,v}}_conv1d.weight 8192,1,4
+    {kda}.b_proj.weight 64,4096
+    {kda}.{{f,g}}_a_proj.weight 128,4096
+    {kda}.{{f,g}}_b_proj.weight 8192,128
+    {kda}.A_log 64 F32
+    {kda}.dt_bias 8192 F32
+    {kda}.o_norm.weight 128
+    {kda}.o_proj.weight 4096,8192
+    {fp8(f"{mla}.q_a_proj", 1536, 4096)}
+    {fp8(f"{mla}.q_b_proj", 16384, 1536)}
+    {fp8(f"{mla}.kv_a_proj_with_mqa", 512, 4096)}
+    {fp8(f"{mla}.o_proj", 4096, 16384)}
+    {mla}.q_a_layernorm.weight 1536
+    {mla}.kv_a_layernorm.weight 512
+    {mla}.kv_b_proj.weight 32768,512
+    {mla}.indexer.wq_b.weight 4096,1536
+    {mla}.indexer.{{wk.weight,index_kpool_compress_gate}} 128,4096
+    {mla}.indexer.k_norm.{{weight,bias}} 128
+    {mla}.indexer.weights_proj.weight 32,4096
+    {mla}.indexer.index_kpool_compress_ape 4,128"""
 
 
 def gpt_oss(count, experts):
@@ -229,6 +314,8 @@ def nemotron_nano():
 
 
 MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+IN_ELEMENTS = "DeepSeek-V3.2", "GLM-5.2-FP8"  # whose second total counts those, and not bytes
 OSS_120B = {**MXFP4, "num_hidden_layers": 36, "num_local_experts": 128}
 # The shape, changes to its config, its lines, and the totals of tensors and bytes. Each total that
 # is a difference is the checkpoint's less its vision tower's.
@@ -238,6 +325,12 @@ CHECKPOINTS = {
     "Qwen3.8-Flash-Next": (  # less the three tensors of its hash, too, which are read to be checked
         *("qwen3.8-flash-next", {}, flash_next()),
         *(1658 - 333 - 3, 359_999_963_128 - 897_862_112 - 35 * 8),
+    ),
+    "DeepSeek-V3.2": ("v3.2", FP8, deepseek_v3_2(), 92_425, 685_396_921_376),
+    "GLM-5.2-FP8": ("glm-5.2", FP8, glm_5_2(), 118_629, 753_375_793_584),
+    "GLM-5.3-Flash": (
+        *("glm-5.3-flash", FP8, glm_5_3()),
+        *(76_108 - 347, 328_326_771_576 - 1_127_254_016),
     ),
     "gpt-oss-20b": ("gpt-oss-20b", MXFP4, gpt_oss(24, 32), 459, 13_761_264_768),
     "gpt-oss-120b": ("gpt-oss-20b", OSS_120B, gpt_oss(36, 128), 687, 65_248_815_744),
@@ -267,12 +360,15 @@ def spelled_out(pattern):
 def test_every_tensor_is_accounted_for(name, tmp_path):
     """Opening a checkpoint fails on a tensor that is missing, surplus or misshapen."""
     shape, changes, lines, *totals = CHECKPOINTS[name]
+    if totals[0] > 90_000 and not os.environ.get("LOCALMLA_TEST_MODELS"):
+        pytest.skip("it takes 6 s, so it runs with the other checks of published files")
     tensors, nbytes = {}, 0
     for pattern, sides, *kind in filter(None, map(str.split, lines.splitlines())):
         dtype, size = DTYPES[kind[0] if kind else "BF16"]
         stored = Stored(tuple(map(int, sides.split(","))), dtype, None, Span("model.safetensors"))
         tensors |= dict.fromkeys(names := spelled_out(pattern), stored)
-        nbytes += len(names) * size * math.prod(stored.shape)
+        nbytes += len(names) * (1 if name in IN_ELEMENTS else size) * math.prod(stored.shape)
     write_json(tmp_path / "config.json", {**SHAPES[shape], **changes})
-    assert len(Checkpoint(tmp_path, tensors).mtp_layers) == name.startswith("Qwen")
+    has_mtp = name.startswith(("Qwen", "DeepSeek", "GLM"))
+    assert len(Checkpoint(tmp_path, tensors).mtp_layers) == has_mtp
     assert [len(tensors), nbytes] == totals
