@@ -30,8 +30,11 @@ class Predicting(nn.Module):
             single["layer_types"] = ["full_attention"]
         if shape == "glm-5.3-flash":
             single |= {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
-        self.streams = self.config.get("hc_count", 1)
-        if self.streams > 1:
+        self.is_v4 = shape == "v4-flash"
+        self.streams = 4 if self.is_v4 else self.config.get("hc_count", 1)
+        if self.is_v4:
+            single |= {"compress_ratios": [0], "num_hash_layers": 0}
+        elif self.streams > 1:
             single["ple_layer_ids"] = []
         with tempfile.TemporaryDirectory() as scratch:
             self.main = write_model(Path(scratch, "main"), self.config)
@@ -40,14 +43,15 @@ class Predicting(nn.Module):
             _with_a_plain_residual(self.extra.get_decoder().layers[0])
         hidden, text = self.config["hidden_size"], self.main.config.get_text_config()
         eps = self.config.get("layer_norm_epsilon") or text.rms_norm_eps
-        self.enorm, self.hnorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(self.streams * hidden, eps)
+        normed = hidden if self.is_v4 else self.streams * hidden
+        self.enorm, self.hnorm = nn.RMSNorm(hidden, eps), nn.RMSNorm(normed, eps)
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
         for norm in (self.enorm, self.hnorm, self._last_norm):
             nn.init.normal_(norm.weight, 1, 0.3)
 
     @property
     def _last_norm(self):
-        if self.streams > 1:
+        if self.streams > 1 and not self.is_v4:
             return self.extra.model.hyper_connection_mixer.hc_norm
         return getattr(self.extra.model, "norm_f", None) or self.extra.get_decoder().norm
 
@@ -57,22 +61,25 @@ class Predicting(nn.Module):
 
     def next_states(self, states, following):
         embedded = self.main.get_input_embeddings()(following)
-        each = self.hnorm(states).chunk(self.streams, -1)
+        normed = self.hnorm(states)
+        each = normed.unbind(2) if self.is_v4 else normed.chunk(self.streams, -1)
         mixed = [self.eh_proj(torch.cat([self.enorm(embedded), state], -1)) for state in each]
         if self.streams == 1:
             return self._carried(self.extra.model, inputs_embeds=mixed[0])
-        with self.extra.model.layers[0].register_forward_pre_hook(
-            lambda _, given: (torch.cat(mixed, -1), *given[1:])
-        ):
+        streams, layer = torch.cat(mixed, -1).view(states.shape), self.extra.model.layers[0]
+        with layer.register_forward_pre_hook(lambda _, given: (streams, *given[1:])):
             return self._carried(self.extra.model, inputs_embeds=embedded)
 
     def _carried(self, model, **inputs):
         if self.streams == 1:
             return model(**inputs).last_hidden_state
         taken = []
-        with model.hyper_connection_mixer.register_forward_pre_hook(lambda _, x: taken.extend(x)):
+        with self._last_mix(model).register_forward_pre_hook(lambda _, x: taken.extend(x)):
             model(**inputs)
         return taken[0]
+
+    def _last_mix(self, model):
+        return model.hc_head if self.is_v4 else model.hyper_connection_mixer
 
     @torch.no_grad()
     def draft_logits(self, tokens, count):
@@ -81,8 +88,8 @@ class Predicting(nn.Module):
         states = self.states(tokens[:, :-1])
         for _ in range(count):
             last = self.next_states(states, tokens[:, 1:])[:, -1:]
-            merged = self.extra.model.hyper_connection_mixer(last) if self.streams > 1 else last
-            found.append(self.main.lm_head(merged))
+            merged = self._last_mix(self.extra.model)(last) if self.streams > 1 else last
+            found.append(self.main.lm_head(self._last_norm(merged) if self.is_v4 else merged))
             states, tokens = (
                 torch.cat([states, last], 1),
                 torch.cat([tokens, found[-1].argmax(2)], 1),
@@ -109,6 +116,8 @@ class Predicting(nn.Module):
         tensors = load_file(folder / "model.safetensors")
         if self.config["model_type"] == "nemotron_h":
             tensors |= self._as_nemotron(extra)
+        elif self.is_v4:
+            tensors |= self._as_v4(extra)
         else:
             tensors |= self._as_qwen(extra) if self.is_qwen else self._as_deepseek(extra)
         save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
@@ -123,6 +132,17 @@ class Predicting(nn.Module):
         for name in ("enorm", "hnorm", "eh_proj"):
             tensors[f"{prefix}{name}.weight"] = getattr(self, name).weight.detach()
         return tensors
+
+    def _as_v4(self, extra):
+        parts = {name.partition("layers.0.")[2]: tensor for name, tensor in extra.items()}
+        parts |= {f"hc_head_{n[3:]}": t for n, t in self.extra.model.hc_head.state_dict().items()}
+        weights = {"norm": self._last_norm.weight, "enorm": self.enorm.weight}
+        weights |= zip(("e_proj", "h_proj"), self.eh_proj.weight.chunk(2, 1), strict=True)
+        weights |= {"hnorm": self.hnorm.weight, "head": self.main.lm_head.weight}
+        parts |= {
+            f"{name}.weight": weight.detach().contiguous() for name, weight in weights.items()
+        }
+        return {f"mtp.0.{name}": tensor for name, tensor in parts.items() if name}
 
     def _as_nemotron(self, extra):
         """Its attention and its experts are numbered as two layers."""

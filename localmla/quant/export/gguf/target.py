@@ -46,7 +46,8 @@ class Target:
             tied_head=source.tied_head and name not in _NO_TIED_HEAD,
             padded_vocabulary=None,
         )
-        return cls(name, architecture, mtp_layers)
+        # llama.cpp takes DeepSeek-V4's MTP layer only from a file of its own.
+        return cls(name, architecture, 0 if name == "deepseek4" else mtp_layers)
 
     @cached_property
     def inventory(self) -> Inventory:
