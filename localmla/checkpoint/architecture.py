@@ -117,16 +117,19 @@ class Architecture:
     centred_norms: bool = False  # a norm's gain is 1 + its weight
     mtp_apart: bool = False  # the MTP layer's tensors lie under `mtp.`, and not among the layers
     padded_vocabulary: int | None = None  # the rows of the published tables, whose last are unused
+    mtp_mixer: MixerSpec | None = None  # if the MTP layer's is not that of the last to attend
 
     @cached_property
     def mtp_layer(self) -> LayerSpec:
         """A layer for multi-token prediction (MTP), where there is one, is shaped like the last.
 
-        It always attends, and it has streams only if they are gated.
+        It always attends, and it has streams only if the head learns how to read them.
         """
         attending = [layer for layer in self.layers if layer.mixer.ropes]
         last = (attending or self.layers)[-1]
-        return replace(last, mixer=last.mixer.standalone, streams=self.gated_streams, ngrams=None)
+        streams = self.streams if self.streams and self.streams.learned_end else None
+        mixer, mlp = self.mtp_mixer or last.mixer.standalone, replace(last.mlp, hashed=False)
+        return replace(last, mixer=mixer, mlp=mlp, streams=streams, ngrams=None)
 
     def layer(self, number: int) -> LayerSpec:
         """Checkpoints number their MTP layers after the others."""

@@ -93,6 +93,7 @@ def parse_architecture(config: Settings) -> Architecture:
         logit_cap=config.number("final_logit_softcapping", 0, zero=True) or None,
         centred_norms=family.centred_norms,
         mtp_apart=family.mtp_apart,
+        mtp_mixer=family.mtp_mixer(config) if family.mtp_mixer else None,
         padded_vocabulary=padded if padded > vocabulary else None,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 from localmla.checkpoint import mlp_rules, split_layers
 from localmla.checkpoint.architecture import Activation, MlpSpec, Names
 from localmla.checkpoint.mixers.channel_delta import pooled_hybrid
-from localmla.checkpoint.mixers.compressed import parse_compressed
+from localmla.checkpoint.mixers.compressed import parse_compressed, parse_windowed
 from localmla.checkpoint.mixers.gqa import GroupedParser
 from localmla.checkpoint.mixers.indexed_gqa import indexed_hybrid
 from localmla.checkpoint.mixers.indexed_mla import IndexedLatentParser
@@ -60,6 +60,7 @@ class Family:
     post_norms: bool = False
     centred_norms: bool = False
     mtp_apart: bool = False
+    mtp_mixer: Callable[[Settings], MixerSpec] | None = None
     scales_embedding: bool = False  # by the root of its width
 
     def key(self, config: Settings, usual: str) -> str:
@@ -166,6 +167,7 @@ _DEEPSEEK_V4 = Family(
     streams=parse_sinkhorn_streams,
     activation=mlp_rules.limited,
     scorings=("sqrtsoftplus",),
+    mtp_mixer=parse_windowed,
     supported_keys=("index_topk", "swiglu_limit"),
 )
 _GEMMA4 = Family(

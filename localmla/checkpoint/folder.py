@@ -52,8 +52,8 @@ class Folder:
         inventory, layers = self.inventory, len(self.inventory.architecture.layers)
         # The config's count of MTP layers is often wrong; their tensors are not.
         last, most = layers, layers + 1 if inventory.architecture.mtp_apart else math.inf
-        joined = dict(self.stacks.mtp_projection())
-        while last < most and (joined or self._has_mtp_layer(last)):
+        last += bool(joined := dict(self.stacks.mtp_projection()))
+        while last < most and self._has_mtp_layer(last):
             last += 1
         found = {entry: self._find_outer(entry) for entry in inventory.outer()} | joined
         found.update(self.stacks.message_queries())

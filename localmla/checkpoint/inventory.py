@@ -58,9 +58,7 @@ class Inventory:
         self.embedding = Entry(architecture.names.embedding, table, "embedding")
         self.head = self.embedding if architecture.tied_head else Entry("lm_head", table, "head")
         self.final_norm = self._residual_norm(architecture.names.final_norm)
-        self.last_mix = self._stream_mix(self.final_norm, joins=False)  # of the streams, if any
-        if isinstance(streams := architecture.streams, SinkhornStreams) and streams.learned_end:
-            self.last_mix = self._sinkhorn_mix("model.hc_head", streams.count, 1)
+        self.last_mix = self._last_mix(self.final_norm, "model")  # of the streams, if any
         # What a residual that is no plain sum needs outside the layers. Block sums have a norm of
         # the embedding, and the query of the last sums.
         self.outer_summing = list(self.last_mix.values())
@@ -120,8 +118,11 @@ class Inventory:
         parts = {short: self._norm(module) for short, module in modules.items()}
         parts |= {short: self._residual_norm(modules[short]) for short in _MTP_PARTS[2:]}
         projection = Entry(modules["eh_proj"], (hidden, 2 * hidden), "attention")
-        last_mix = self._stream_mix(parts["shared_head.norm"], joins=False)
-        return parts | {"eh_proj": projection} | last_mix
+        return parts | {"eh_proj": projection} | self.mtp_last_mix(layer, parts["shared_head.norm"])
+
+    def mtp_last_mix(self, layer: int, norm: Entry) -> dict[str, Entry]:
+        """With which the head reads an MTP layer's streams, beside its last `norm`."""
+        return self._last_mix(norm, self.prefix(layer))
 
     def mtp_tables(self, layer: int) -> dict[Entry, Entry]:
         """An MTP layer's embedding and head, each with the main one that it may be a copy of."""
@@ -309,6 +310,14 @@ class Inventory:
             Entry(f"{module}.shard_{number}", (rows, ngrams.row_width), "table")
             for number, rows in enumerate(ngrams.shard_rows)
         ]
+
+    def _last_mix(self, norm: Entry, parent: str) -> dict[str, Entry]:
+        if (
+            isinstance(streams := self.architecture.streams, SinkhornStreams)
+            and streams.learned_end
+        ):
+            return self._sinkhorn_mix(f"{parent}.hc_head", streams.count, 1)
+        return self._stream_mix(norm, joins=False)
 
     def _stream_mix(self, norm: Entry, joins: bool) -> dict[str, Entry]:
         """The matrices beside a norm of the streams. Only the head's input `joins` nothing."""

@@ -19,8 +19,7 @@ TOWERS = {
     "qwen4_exp": ("visual.",),
     "qwen4_moe": ("visual.",),
 }
-# These are of another kind than an MTP layer, and are left unread like a tower.
-_DRAFTERS = {"deepseek_v4": ("mtp.",)}
+_V4_MTP = "mtp.0."  # DeepSeek-V4's MTP layer. Some checkpoints repeat both tables in it
 # By family: the `model_type` of a text model whose family is named after the whole.
 TEXT_TYPES = {name: f"{name}_text" for name in TOWERS if name in FAMILIES}
 _TEXT_PREFIXES = {
@@ -57,9 +56,19 @@ def text_tensors(config: Settings, tensors: Mapping[str, T]) -> dict[str, T]:
     """The text model's tensors, under the names that they would have if it stood alone."""
     if not _unread(config):
         return dict(tensors)
-    return {
-        unprefixed(name): tensor for name, tensor in tensors.items() if not in_a_tower(config, name)
-    }
+    named = {unprefixed(name): t for name, t in tensors.items() if not in_a_tower(config, name)}
+    return _with_mtp_as_a_layer(config, named) if _whole_type(config) == "deepseek_v4" else named
+
+
+def _with_mtp_as_a_layer(config: Settings, tensors: dict[str, T]) -> dict[str, T]:
+    """DeepSeek-V4's becomes the layer after the last, as in DeepSeek-V3. Another drafter goes."""
+    found = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
+    if f"{_V4_MTP}enorm.weight" in tensors and f"{_V4_MTP}hnorm.weight" in tensors:
+        prefix = f"model.layers.{config.whole('num_hidden_layers')}."
+        for name in filter(lambda name: name.startswith(_V4_MTP), tensors):
+            part = name.removeprefix(_V4_MTP)
+            found[prefix + "shared_head." * (part == "norm.weight") + part] = tensors[name]
+    return found
 
 
 def as_deepseek_v4(name: str) -> str:
@@ -73,7 +82,10 @@ def in_a_tower(config: Settings, name: str) -> bool:
 
 
 def _unread(config: Settings) -> tuple[str, ...]:
-    return _towers(config) or _DRAFTERS.get(_whole_type(config), ())
+    """A drafter of whole blocks (DSpark) is no MTP layer, and is left unread like a tower."""
+    if _whole_type(config) != "deepseek_v4":
+        return _towers(config)
+    return ("mtp.",) if "dspark_block_size" in config else (f"{_V4_MTP}emb.", f"{_V4_MTP}head.")
 
 
 def _towers(config: Settings) -> tuple[str, ...]:

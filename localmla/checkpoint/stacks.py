@@ -80,14 +80,15 @@ class Stacks:
             yield entry, Found(Format("float32"), functools.partial(read, number), spans)
 
     def mtp_projection(self) -> Finds:
-        """Qwen4 is published with the columns for the embedding and for the state apart."""
-        whole = self.inventory.mtp_parts(len(self.inventory.architecture.layers))["eh_proj"]
-        if not (
-            self.inventory.architecture.gated_streams and self.modules.has(f"{whole.name}_hidden")
-        ):
+        """Qwen4 and DeepSeek-V4 have the columns for the embedding and for the state apart."""
+        architecture = self.inventory.architecture
+        whole = self.inventory.mtp_parts(len(architecture.layers))["eh_proj"]
+        names = [f"{whole.name}_{part}" for part in ("embedding", "hidden")]
+        if not architecture.gated_streams:
+            names = [whole.name.replace(".eh_", f".{part}_") for part in "eh"]
+        if not (architecture.mtp_layer.streams and self.modules.has(names[1])):
             return
         square = (whole.shape[0],) * 2
-        names = (f"{whole.name}_{part}" for part in ("embedding", "hidden"))
         halves = [self.modules.find(Entry(name, square, whole.role)) for name in names]
         element = "bfloat16" if halves[0].format.quantized else halves[0].format.element
 

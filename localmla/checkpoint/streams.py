@@ -1,6 +1,7 @@
 """Residuals of several streams (hyper-connections), which all start as the embedding."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from localmla.checkpoint.settings import Settings
 
@@ -16,6 +17,7 @@ class GatedStreams:
 
     count: int
     rank: int
+    learned_end: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)

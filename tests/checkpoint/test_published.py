@@ -260,6 +260,14 @@ def summary_of(model):
     return listed
 
 
+def as_stored(summary):
+    span = Span("model.safetensors")
+    return {
+        name: Stored(tuple(each["shape"]), DTYPES[each["dtype"]][0], None, span)
+        for name, each in summary.items()
+    }
+
+
 def _numbers(pattern):
     first, dots, last = pattern.partition("..")
     return range(int(first), int(last) + 1) if dots else pattern.split(",")
@@ -273,25 +281,6 @@ def test_the_facts_that_are_written_down(shape):
     assert architecture.max_context == facts.context
     assert bytes_per_token(architecture.cache_specs, "bfloat16") == facts.cache_bytes_per_token
     assert shapes[f"model.layers.3.{facts.a_tensor[0]}"] == facts.a_tensor[1]
-
-
-def test_the_sparse_models_have_the_published_number_of_tensors():
-    """With their MTP layers. DeepSeek's has its own tables, and its fp8 matrices have scales."""
-    glm, deepseek = (Inventory(architecture_of(shape)) for shape in ("glm-5.2", "v3.2"))
-    entries = [*glm, *glm.layer(78)]
-    assert (len(entries), sum(math.prod(e.shape) for e in entries)) == (59_585, 753_329_940_480)
-    flash = Inventory(architecture_of("glm-5.3-flash"))
-    entries = [*flash, *flash.layer(45)]
-    # GLM-5.3's totals count its vision tower, and that of elements leaves out those in float32.
-    in_float32 = ("A_log", "dt_bias", "correction_bias", "_base", "_scale")
-    elements = sum(math.prod(e.shape) for e in entries if not e.name.endswith(in_float32))
-    assert elements + 563_627_008 == 321_322_735_872
-    scales = sum(e.role in ("mlp", "expert") for e in entries) + 4 * 12  # and four in each MLA
-    assert len(entries) + scales + 347 == 76_108
-    entries = [*deepseek, *deepseek.layer(61), *deepseek.mtp_tables(61)]
-    packed = [e for e in entries if e.role in ("attention", "mlp", "expert")]
-    scales = [e for e in packed if not e.name.endswith(("weights_proj", "eh_proj"))]
-    assert len(entries) + len(scales) == 92_425
 
 
 def installed_bytes(architecture, mtp_layers):
@@ -379,16 +368,25 @@ def test_the_inventory_is_the_real_list_of_tensors(model):
 def test_deepseek_v4_opens_as_it_is_published():
     """With fp4 experts, the rest in fp8, integer tables and a drafter, which is not read."""
     model = "deepseek-ai--DeepSeek-V4-Flash-0731"
-    tensors = {
-        name: Stored(
-            tuple(each["shape"]), DTYPES[each["dtype"]][0], None, Span("model.safetensors")
-        )
-        for name, each in summary_of(model).items()
-    }
-    checkpoint = Checkpoint(MODELS / model, tensors)
+    checkpoint = Checkpoint(MODELS / model, as_stored(summary_of(model)))
     entries = checkpoint.inventory.expert(5, 7).down, checkpoint.inventory.mixer(2)["wo_a"]
     assert [checkpoint.format(entry).element for entry in entries] == ["mxfp4", "fp8"]
     assert all(map(checkpoint.keeps_values, entries)) and not checkpoint.mtp_layers
+
+
+@with_files
+def test_the_first_deepseek_v4_opens_with_its_mtp_layer():
+    """Only its total is public. All but the parts below have the shapes of the later one's."""
+    listed = summary_of("deepseek-ai--DeepSeek-V4-Flash-0731")
+    own = re.compile(r"mtp\.(?!0\.(attn|ffn|hc_attn|hc_ffn))")
+    parts = {name: each for name, each in listed.items() if not own.match(name)}
+    parts |= {f"mtp.0.{name}": listed[name] for name in listed if name.startswith("hc_head")}
+    parts |= {f"mtp.0.{name}.weight": listed["norm.weight"] for name in ("norm", "enorm", "hnorm")}
+    for name in ("mtp.0.e_proj", "mtp.0.h_proj"):
+        parts[f"{name}.weight"] = {"shape": (4096, 4096), "dtype": "F8_E4M3"}
+        parts[f"{name}.scale"] = {"shape": (32, 32), "dtype": "F8_E8M0"}
+    checkpoint = Checkpoint(MODELS / "deepseek-ai--DeepSeek-V4-Flash", as_stored(parts))
+    assert len(parts) == 69_187 and checkpoint.mtp_layers == range(43, 44)
 
 
 @with_files

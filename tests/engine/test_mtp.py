@@ -52,6 +52,7 @@ CPU = torch.device("cpu")
         "glm-5.2",
         "glm-5.3-flash",
         "qwen3.8-flash-next",
+        "v4-flash",
     ],
 )
 @pytest.mark.parametrize("on_gpu", [False, True])

@@ -48,7 +48,7 @@ def folder_of(tmp_path_factory):
     @functools.cache
     def write(shape):
         folder = tmp_path_factory.mktemp("model")
-        if shape in (QWEN, NEMOTRON, FLASH_NEXT, GLM_5, GLM_5_3):
+        if shape in (QWEN, NEMOTRON, FLASH_NEXT, GLM_5, GLM_5_3, DEEPSEEK_V4):
             torch.manual_seed(0)
             return Predicting(shape, vocab_size=VOCABULARY).write(folder)
         unpadded = {"unpadded_vocab_size": VOCABULARY} if shape == INKLING else {}

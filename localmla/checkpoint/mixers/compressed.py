@@ -137,6 +137,14 @@ def parse_compressed(config: Settings, layers: int) -> list[CompressedAttention]
     return [specs[kind] for kind in kinds]
 
 
+def parse_windowed(config: Settings) -> CompressedAttention:
+    """Of a layer with no entries."""
+    [mixer] = parse_compressed(
+        Settings({**config.values, "layer_types": [WINDOW]}, config.origin), 1
+    )
+    return mixer
+
+
 def _layer_types(config: Settings, layers: int) -> list[str]:
     """A published list of ratios goes on with those of the drafter's layers."""
     if "layer_types" in config:

@@ -140,14 +140,18 @@ class Loader:
     def mtp_layer(self, decoder: Decoder) -> MtpLayer:
         """The first of the source's MTP layers, which shares the decoder's rope tables."""
         number, eps = self.source.mtp_layers[0], self.architecture.norm_eps
-        parts, has_streams = self.inventory.mtp_parts(number), self.architecture.mtp_layer.streams
+        parts, streams = self.inventory.mtp_parts(number), self.architecture.mtp_layer.streams
+        state_norm, last_norm = self._norm(parts["hnorm"], eps), parts["shared_head.norm"]
+        if isinstance(streams, SinkhornStreams):  # all have the same gains
+            state_norm = Norm(state_norm.weight.repeat(streams.count), eps)
+        last_mix = self.inventory.mtp_last_mix(number, last_norm)
         return MtpLayer(
             token_norm=self._norm(parts["enorm"], eps),
-            state_norm=self._norm(parts["hnorm"], eps),
+            state_norm=state_norm,
             projection=self._matrix(parts["eh_proj"]),
             layer=self.layer(number, decoder.rope_tables),
-            final_norm=self._input_norm(parts["shared_head.norm"], eps),
-            last_mix=self._stream_mix(parts["shared_head.norm"], parts) if has_streams else None,
+            final_norm=self._input_norm(last_norm, eps),
+            last_mix=self._stream_mix(last_norm, last_mix) if streams else None,
         )
 
     def _with_its_joins(self, layer: Layer, number: int) -> Layer:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from localmla.checkpoint.streams import SinkhornStreams
 from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.weights import Norm
 from localmla.engine.model.decoder import Decoder
@@ -28,14 +29,17 @@ class MtpLayer:
     def start(self, kernels: Kernels, embedded: Tensor, state: Tensor) -> Residual:
         """From the next token's embedding and a `carried` state.
 
-        Streams are normed together, as in vLLM, and then projected one by one.
+        Streams are projected one by one. Gated ones are normed together, as in vLLM.
         """
         (count, hidden), streams = embedded.shape, self.layer.spec.streams
         token = _normalized(embedded, self.token_norm)
         if streams:
             token = kernels.repeat(token, streams.count).view(-1, hidden)
-        state = _normalized(state, self.state_norm).view(-1, hidden)
-        x = torch.zeros_like(state)
+        if isinstance(streams, SinkhornStreams):
+            state = kernels.normalize_streams(state, self.state_norm, streams.count)
+        else:
+            state = _normalized(state, self.state_norm)
+        x = torch.zeros_like(state := state.view(-1, hidden))
         kernels.add_projection(x, torch.cat((token, state), 1), self.projection, 1.0)
         return Streams(x.view(count, -1), embedded) if streams else Residual(x)
 
@@ -55,11 +59,11 @@ class MtpLayer:
 
 
 def carried(decoder: Decoder, x: Tensor) -> Tensor:
-    """The state that an MTP layer goes on from: gated streams, or the final norm's result."""
+    """The state that an MTP layer goes on from: the streams, or the final norm's result."""
     architecture = decoder.architecture
-    if architecture.gated_streams:
+    if architecture.mtp_layer.streams:
         return x
-    if streams := architecture.streams:  # no model whose head weighs them has an MTP layer
+    if streams := architecture.streams:
         x = x.unflatten(1, (streams.count, -1)).mean(1)
     return _normalized(x, decoder.final_norm)
 
