@@ -24,8 +24,9 @@ def _vram_room(budget: Budget) -> int:
     return max(0, (budget.vram_bytes or 0) - _OVERHEAD_BYTES)
 
 
-def where_it_runs(weight_bytes: int, budget: Budget) -> str:
-    vram_room = _vram_room(budget)
+def where_it_runs(size_bytes: int, budget: Budget, table_bytes: int = 0) -> str:
+    """Of its size, `table_bytes` are an n-gram table's, which is on disk in any case."""
+    weight_bytes, vram_room = size_bytes - table_bytes, _vram_room(budget)
     if weight_bytes <= vram_room:
         return IN_VRAM
     if weight_bytes <= most_in_memory(budget):
