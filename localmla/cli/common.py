@@ -76,10 +76,11 @@ def check_base(model: str | None, base: str | None) -> None:
 
 def approver(terminal: Terminal, yes: bool) -> Approve:
     def approve(cost: Cost) -> None:
+        place = where_it_runs(cost.installed_bytes, Budget.of(Options()), cost.table_bytes)
         terminal.notice(
             f"{cost.name}: {show_file_size(cost.download_bytes)} to download, "
             f"{show_file_size(cost.installed_bytes)} installed. "
-            f"It would run {where_it_runs(cost.installed_bytes, Budget.of(Options()))}."
+            f"It would run {place}."
         )
         listing = catalogue().get(cost.name)
         if listing and listing.ready_quantized and listing.ready_gb * 1e9 < cost.download_bytes:

@@ -21,6 +21,7 @@ from localmla.store.fit import where_it_runs
 from localmla.store.home import Slot
 from localmla.store.names import held_models, resolve
 from localmla.store.owned import SOURCE
+from localmla.store.tables import table_bytes_at
 from localmla.tui.terminal import Terminal, write, write_table
 
 
@@ -55,7 +56,8 @@ def list_models(
     available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
     held = _held()
     for model in (*installed, *held, *available):
-        model["runs"] = where_it_runs(model["size_bytes"], budget) if model["size_bytes"] else ""
+        size, table = model["size_bytes"], _table_bytes(model)
+        model["runs"] = where_it_runs(size, budget, table) if size else ""
         if model.get("problem"):
             model["runs"] = "no"
         elif model.get("scheme") in get_args(RetrievalKind):
@@ -136,6 +138,12 @@ def _say_what_stays(slot: Slot, terminal: Terminal) -> None:
 
 def _describe(name: str, path: Path, nbytes: int) -> dict[str, Any]:
     return {"name": name, "path": str(path), "size_bytes": nbytes}
+
+
+def _table_bytes(model: dict[str, Any]) -> int:
+    if "path" in model:
+        return table_bytes_at(Path(model["path"]))
+    return round(catalogue()[model["name"]].table_gb * 1e9)
 
 
 def _held() -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ REPOSITORY = re.compile(f"{_WORD}/{_WORD}", re.ASCII)
 _ALIAS = re.compile(f"{_WORD}(:{_WORD})?", re.ASCII)
 _FILE_NAME = "models.toml"
 _REPOSITORIES = ("repository", "ready_quantized")
-_SIZES = ("download_gb", "installed_gb", "ready_gb")
+_SIZES = ("download_gb", "installed_gb", "table_gb", "ready_gb")
 _NUMBER = re.compile(r"\s*\d{1,6}(\.\d+)?\s*", re.ASCII)  # it may be in quotes
 
 
@@ -33,6 +33,7 @@ class Listing:
     description: str = ""
     download_gb: float = 0
     installed_gb: float = 0
+    table_gb: float = 0  # of that, an n-gram table, which takes no memory
     ready_quantized: str | None = None  # a repository that is the smaller download
     ready_gb: float = 0
     aliases: tuple[str, ...] = ()  # its names in other apps, such as Ollama's `gpt-oss:20b`

@@ -16,6 +16,7 @@ from localmla.spelling import suggestion
 from localmla.store.fit import FROM_DISK, IN_VRAM, where_it_runs
 from localmla.store.gguf_tags import LATEST, Tagged, has_part, tagged_models, with_tag
 from localmla.store.home import Slot
+from localmla.store.tables import table_bytes_in
 from localmla.store.threads import DaemonPool
 
 if TYPE_CHECKING:
@@ -94,9 +95,14 @@ def _choice_among(models: Sequence[Tagged], hub: "Repository") -> ChoiceNeededEr
         sizes = dict(zip(parts, (file.size for file in pool.map(hub.describe, parts)), strict=True))
     totals = sorted((sum(sizes[part] for part in model.parts), model) for model in models)
     choices = [Choice(model, size, where_it_runs(size, budget)) for size, model in totals]
-    best = best_of(choices)
-    gguf_config(remote_header(best.model, hub))  # what cannot run is not recommended
-    return ChoiceNeededError(hub.name, choices, best)
+    gguf_config(header := remote_header(best_of(choices).model, hub))  # or it cannot run
+    if table_bytes_in(header):  # each type has a table of another size
+        tables = (table_bytes_in(remote_header(one.model, hub)) for one in choices)
+        choices = [
+            one._replace(runs=where_it_runs(one.size_bytes, budget, table))
+            for one, table in zip(choices, tables, strict=True)
+        ]
+    return ChoiceNeededError(hub.name, choices, best_of(choices))
 
 
 def _not_there(slot: Slot, models: Sequence[Tagged]) -> ModelError:

@@ -37,6 +37,7 @@ from localmla.store.names import resolve_source
 from localmla.store.origin import Origin, installed_gguf, refuse_lfs_pointers_in
 from localmla.store.owned import SOURCE
 from localmla.store.ready_quantized import kept_formats
+from localmla.store.tables import table_bytes_in, table_bytes_of
 
 if TYPE_CHECKING:
     from localmla.store.snapshot import Snapshot
@@ -47,6 +48,7 @@ class Cost(NamedTuple):
     name: str
     download_bytes: int
     installed_bytes: int
+    table_bytes: int = 0  # of those, an n-gram table's
 
 
 Approve = Callable[[Cost], None]  # raises to decline
@@ -237,7 +239,7 @@ class _Making:
         unwritten = size - written_bytes(partial_of(out))
         room, spare = (stream.room_bytes(), stream.spare_bytes(out)) if stream else (0, 0)
         check_space((folder, whole + room), (out, unwritten - spare))
-        self.approve(Cost(self._title, download, size))
+        self.approve(Cost(self._title, download, size, table_bytes_of(config, formats or {})))
         return unwritten if on_same_disk(folder, out) else 0
 
     def _quantize(
@@ -337,7 +339,7 @@ class _Making:
         copied = sum(origin.size_of(name) for name in names if not origin.is_download(name))
         check_space((origin.folder if download else out, download), (out, copied))
         if origin in self.snapshots:
-            self.approve(Cost(self._title, download, size))
+            self.approve(Cost(self._title, download, size, table_bytes_in(origin.gguf_header)))
         origin.fetch_all(names, self.reporter)
 
     @property

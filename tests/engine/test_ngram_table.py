@@ -1,5 +1,6 @@
 """The n-gram table is read by rows, from wherever it lies. Its maths is in test_families.py."""
 
+import math
 import os
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from localmla.checkpoint.ngram_shards import hash_constants
 from localmla.checkpoint.reader import Checkpoint
+from localmla.checkpoint.settings import Settings
 from localmla.engine.engine import Engine
 from localmla.engine.events import Token
 from localmla.engine.kernels.cpu.backend import CpuKernels
@@ -23,6 +25,8 @@ from localmla.engine.runner.runner import Runner
 from localmla.engine.startup import start_engine
 from localmla.errors import ModelError
 from localmla.reporting import Reporter
+from localmla.store.catalogue import catalogue
+from localmla.store.tables import table_bytes_at, table_bytes_of
 from tests.support.cli import localmla_here
 from tests.support.cuda import FakeCuda
 from tests.support.engines import TEXT, answers, tokens_of
@@ -132,6 +136,19 @@ def test_a_read_that_fails_between_two_graphs_ends_only_that_reply(in_graphs_and
     file.write_bytes(whole)
     replies = (answers(engine, Request(TEXT[:9], 5))[0] for engine in (graphs, plain))
     assert tokens_of(next(replies)) == tokens_of(next(replies))
+
+
+def test_a_table_is_not_counted_as_memory(tmp_path):
+    numbers = sum(math.prod(shard.shape) for shard in SHARDS)
+    folder = folder_with(tmp_path / "fp8", as_published_in_fp8)
+    file = write_random_gguf(CONFIG, tmp_path / "model.gguf", "q4_0", "q8_0")
+    assert table_bytes_at(folder) == numbers + 2  # with its scale
+    assert table_bytes_at(file) == numbers * 34 // 32
+    assert table_bytes_at(tmp_path / "absent") == table_bytes_at(FIXTURES / "granite.gguf") == 0
+    published = table_bytes_of(Settings(SHAPES[SHAPE], SHAPE), {})
+    assert round(published / 1e9) == catalogue()[SHAPE].table_gb
+    offers = localmla_here("list", "--vram", "12GiB", "--ram", "80GiB", "--json").json()
+    assert {one["name"]: one["runs"] for one in offers["available"]}[SHAPE] == "in VRAM and RAM"
 
 
 def test_a_file_that_is_cut_short_later_is_named(tmp_path):

@@ -39,6 +39,7 @@ class Offer(NamedTuple):
     holder: str = ""  # the other app that has it
     problem: str = ""  # for which it cannot run
     rank: int = 0  # the catalogue's
+    table_bytes: int = 0  # of its size, those that take no memory
 
 
 class Profile(NamedTuple):

@@ -24,6 +24,7 @@ from localmla.store.install import installed
 from localmla.store.names import held_models, name_of, resolve
 from localmla.store.owned import SOURCE
 from localmla.store.runnable import Runnable, without_links
+from localmla.store.tables import table_bytes_at
 from localmla.tui.backends.backend import ALTERNATIVES, Agrees, Backend, Offer, Profile, Readings
 from localmla.tui.backends.pulling import pull
 from localmla.tui.chats.chat import Chat
@@ -142,7 +143,8 @@ class LocalBackend(Backend):
                 continue
             listing = listing_of(slot.repository)
             about = listing.description if listing else ""
-            own.append(Offer(slot.name, about, folder_bytes(slot.folder)))
+            size, table = folder_bytes(slot.folder), table_bytes_at(slot.folder)
+            own.append(Offer(slot.name, about, size, table_bytes=table))
         available = [
             Offer(
                 one.name,
@@ -150,13 +152,14 @@ class LocalBackend(Backend):
                 round(one.installed_gb * 1e9),
                 round(one.download_gb * 1e9),
                 rank=one.rank,
+                table_bytes=round(one.table_gb * 1e9),
             )
             for one in catalogue().values()
             if one.download_gb and one.installed_gb and not Slot(one.repository).schemes()
         ]
         offers = [
-            offer._replace(runs=where_it_runs(offer.size_bytes, self._empty_machine()))
-            for offer in (*own, *_held_offers(), *available)
+            one._replace(runs=where_it_runs(one.size_bytes, self._empty_machine(), one.table_bytes))
+            for one in (*own, *_held_offers(), *available)
         ]
         held = [offer for offer in offers if offer.holder and not offer.problem]
         best = None if own else _to_start_with(held or [o for o in offers if not o.holder])
@@ -167,7 +170,8 @@ def _held_offers() -> Iterator[Offer]:
     for name, held in held_models().items():
         if facts := survey(held):
             about = facts.problem or f"Runs in place, from {held.app.title}"
-            yield Offer(name, about, facts.size_bytes, holder=held.app.title, problem=facts.problem)
+            offer = Offer(name, about, facts.size_bytes, table_bytes=table_bytes_at(held.path))
+            yield offer._replace(holder=held.app.title, problem=facts.problem)
 
 
 def _lasting_name(name: str) -> str:
