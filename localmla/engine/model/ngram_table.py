@@ -1,5 +1,6 @@
 """The n-gram table, which stays on disk. A token's rows follow from its id and those before it."""
 
+import math
 import os
 import weakref
 from collections.abc import Sequence
@@ -97,7 +98,10 @@ class NgramTable:
         if not self._reads(places).read(octets.ctypes.data):
             raise self._unreadable("a file was cut short, or the disk failed")
         scales = self._scales[numbers // self._shard_rows, None]
-        np.multiply(_decoded(octets, self._element), scales, out=out)
+        # `gguf` decodes sixteen rows at a time, which is three times as fast if they are longer.
+        joined = octets.reshape(len(octets) // math.gcd(len(octets), 16), -1)
+        decoded = _decoded(joined, self._element)
+        np.multiply(decoded.reshape(out.shape), scales, out=out)
 
     def _unreadable(self, why: str) -> ModelError:
         return ModelError(
