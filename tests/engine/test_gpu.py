@@ -136,10 +136,15 @@ def test_a_family_in_graphs_and_batches_with_drafts_and_spilled(shape):
 
 @pytest.mark.parametrize(
     ("shape", "experts_in_vram"),
-    [("glm-4.7-flash", None), ("glm-4.7-flash", 0.5), ("qwen3.6-35b-a3b", None)],
+    [
+        *(("glm-4.7-flash", None), ("glm-4.7-flash", 0.5), ("qwen3.6-35b-a3b", None)),
+        *(("qwen3.8-flash-next", 0.5), ("v4-flash", None)),
+    ],
 )
 def test_drafts_agree_with_plain_steps_and_nothing_compiles_later(shape, experts_in_vram):
-    source = LifelikeWeights.like(random_model(shape, 3, vocab_size=30000), with_mtp=True)
+    changes = {"v4-flash": {"n_routed_experts": 16}, "qwen3.8-flash-next": {"num_experts": 64}}
+    model = random_model(shape, 3, vocab_size=30000, **changes.get(shape, {}))
+    source = LifelikeWeights.like(model, with_mtp=True)
     request = Request(TOKENS[:50], 150, forced_tokens=TOKENS[50:200], logprobs=1)
     with started(source, context=256, speculate="off") as engine:
         expected, _ = best_logprobs(engine, request)
