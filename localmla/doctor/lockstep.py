@@ -248,7 +248,7 @@ def operation_errors(
     decoder = Loader(source, *arenas, 1024).load(len(tokens) + 1, 2, lambda: None)
     lockstep = Lockstep(kernels)
     plan = Plan(len(tokens) + 1, 1, 4096, "bfloat16", 1024)
-    engine = Engine(eager_runner(Weights(decoder), plan, lockstep))
+    engine = Engine(eager_runner(Weights(decoder), plan, lockstep, runs_ahead=True))
     prompt, forced_tokens = tokens[:prompt_tokens], tokens[prompt_tokens:]
     sequence = engine.submit(
         Request(

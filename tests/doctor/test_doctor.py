@@ -76,7 +76,7 @@ def spoil(monkeypatch, operation, only_on=""):
             return [part * 1.05 for part in result]
         if operation == "route":
             return result._replace(weights=result.weights * 1.05)
-        return (result + 250) % 500 if operation == "sample" else result * 1.05
+        return (result + 250) % 500 if operation in ("sample", "fill_in") else result * 1.05
 
     monkeypatch.setattr(CpuKernels, operation, spoilt)
 

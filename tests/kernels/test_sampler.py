@@ -101,3 +101,12 @@ def test_a_logit_that_is_not_finite_is_reported(backend, bad):
     tokens, counted = draw(backend, logits, params, state_for(logits))
     assert tokens == [NOT_FINITE, NOT_FINITE, int(logits[2].argmax())]
     assert not counted[:2].any()
+
+
+@pytest.mark.parametrize("count", [4, 131])
+def test_tokens_that_the_host_has_not_seen_are_filled_in(backend, count):
+    rows = [(5, 0, 5), (-1, 2, 9), (-1, 1, 0), (0, 2, 0)] * count
+    tokens, slots, expected = torch.tensor(rows[:count], dtype=torch.int32).T.contiguous()
+    sampled = torch.tensor([7, NOT_FINITE, 9], dtype=torch.int32)
+    given = (tensor.to(backend.device) for tensor in (tokens, slots, sampled))
+    assert backend.kernels.fill_in(*given).tolist() == expected.tolist()

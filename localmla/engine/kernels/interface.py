@@ -262,3 +262,6 @@ class Kernels(Protocol):
 
         The tokens drawn are counted into `state.seen`.
         """
+
+    def fill_in(self, tokens: Tensor, slots: Tensor, sampled: Tensor) -> Tensor:
+        """The tokens, with each negative one replaced by `sampled[slot]`, or 0 for `NOT_FINITE`."""

@@ -12,7 +12,6 @@ from localmla.engine.kernels.interface import Kernels
 from localmla.engine.kernels.sampler_state import SamplerState
 from localmla.engine.planning.plan import MAX_VERIFIED_TOKENS, Plan
 from localmla.engine.request import Sampling
-from localmla.engine.scheduler.sequence import LAST_SAMPLED
 from localmla.engine.scheduler.step import ScheduledTokens, Step
 from localmla.platform.allocation import threadless
 
@@ -89,8 +88,7 @@ class Sampler:
         """The tokens, with each `LAST_SAMPLED` replaced."""
         if not self.runs_ahead:
             return tokens
-        sampled = self.last_sampled.index_select(0, slots)
-        return torch.where(tokens == LAST_SAMPLED, sampled, tokens).clamp_(min=0)
+        return self._kernels.fill_in(tokens, slots, self.last_sampled)
 
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor) -> Tensor:
         tokens = self._kernels.sample(logits, params, slots, self.state)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -381,6 +382,10 @@ class CpuKernels:
         )
         self._call("sample", *inputs, *map(address, state), address(tokens))
         return tokens
+
+    def fill_in(self, tokens: Tensor, slots: Tensor, sampled: Tensor) -> Tensor:
+        filled = np.where(tokens.numpy() < 0, sampled.numpy()[slots.numpy()], tokens.numpy())
+        return torch.from_numpy(filled.clip(min=0))
 
     def gather(self, out: Tensor, sources: list[int]) -> None:
         """Fills each row of `out` with the bytes at an address."""

@@ -318,6 +318,9 @@ class GpuKernels:
     def sample(self, logits: Tensor, params: Tensor, slots: Tensor, state: SamplerState) -> Tensor:
         return sampler.sample(self.device, logits, params, slots, state, self._arrivals)
 
+    def fill_in(self, tokens: Tensor, slots: Tensor, sampled: Tensor) -> Tensor:
+        return sampler.fill_in(self.device, tokens, slots, sampled)
+
     def _attend(
         self,
         queries: Tensor,

@@ -34,6 +34,7 @@ _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _DRAW 
 # A row's state.
 _TOP, _TARGET, _LEAST_BY_RANK, _LEAST_BY_MASS, _LISTED, _IS_CUT = map(tl.constexpr, range(6))
 _STATE = tl.constexpr(8)
+_FILLED = tl.constexpr(128)  # tokens, by one program of `_fill_in`
 
 
 @triton.jit
@@ -308,3 +309,24 @@ def sample(
             )
     device.launch(_draw, grid, adjusted, sampling, slots, state.seen, *scratch, drawn, *sizes)
     return drawn
+
+
+@kernel
+def _fill_in(
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    sampled: tl.tensor,
+    out: tl.tensor,
+    count: tl.int32,
+    EARLY: tl.constexpr,
+) -> None:
+    begin(EARLY)
+    rows = tl.program_id(0) * _FILLED + tl.arange(0, _FILLED)
+    given, slot = tl.load(tokens + rows, rows < count, 0), tl.load(slots + rows, rows < count, 0)
+    tl.store(out + rows, tl.maximum(tl.load(sampled + slot, given < 0, given), 0), rows < count)
+
+
+def fill_in(device: Device, tokens: Tensor, slots: Tensor, sampled: Tensor) -> Tensor:
+    out, grid = torch.empty_like(tokens), (ceil_div(len(tokens), _FILLED.value),)
+    device.launch(_fill_in, grid, tokens, slots, sampled, out, len(tokens))
+    return out

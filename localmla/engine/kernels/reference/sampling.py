@@ -25,6 +25,9 @@ class SamplingKernels:
             tokens.append(token)
         return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
+    def fill_in(self, tokens: Tensor, slots: Tensor, sampled: Tensor) -> Tensor:
+        return torch.where(tokens < 0, sampled[slots], tokens).clamp(min=0)
+
 
 def sampling_weights(logits: Tensor, slot: SamplerState, *params: float) -> Tensor:
     """Each token's chance, up to a common factor. Tokens that tie are kept or cut together."""
