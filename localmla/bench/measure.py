@@ -162,6 +162,7 @@ def _decode_tps(engine: Engine, workload: Workload) -> float:
         for _ in range(workload.batch)
     ]
     times_s = [sequence.token_times_s for sequence in _run(engine, requests)]
+    engine.runner.model.advance_trace(count)
     start_s, end_s = max(times[0] for times in times_s), max(times[-1] for times in times_s)
     return sum(at_s > start_s for times in times_s for at_s in times) / (end_s - start_s)
 

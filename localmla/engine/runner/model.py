@@ -45,6 +45,11 @@ class Model:
         if trace is not None:
             self._trace = torch.from_numpy(trace).transpose(0, 1).contiguous().to(self.device)
 
+    def advance_trace(self, tokens: int) -> None:
+        """Between two replies. The expert cache would learn picks that came again."""
+        if self._trace is not None:
+            self._trace.copy_(self._trace.roll(-tokens, 1))
+
     def batch(self, rows: Rows, spans: tuple[Span, ...]) -> Batch:
         states = rows.state_reads, rows.state_writes
         ngrams = None if self.ngram_rows is None else self.ngram_rows[: len(rows.positions)]
