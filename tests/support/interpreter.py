@@ -1,5 +1,6 @@
 """Fills gaps in Triton's interpreter. The largest: it holds bf16 as bits, and adds those."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -51,6 +52,20 @@ def mend_interpreter():
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
     tl.constexpr.__rmod__ = lambda self, number: number % self.value
+
+    # It works out whether each integer overflows, and outside of debugging drops the answer.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+
+    # It builds its table of NumPy's types anew for each operation.
+    look_up, numpy_types = interpreter._get_np_dtype, {}
+
+    def numpy_type(type):
+        if (name := type.scalar.name) not in numpy_types:
+            numpy_types[name] = look_up(type)
+        return numpy_types[name]
+
+    interpreter._get_np_dtype = numpy_type
 
     # It patches the language anew at each call of a helper, which takes a third of its time.
     interpreter._patch_lang = patch_once = functools.cache(interpreter._patch_lang)
