@@ -53,20 +53,6 @@ def mend_interpreter():
     interpreter._patch_lang_tensor = patch_tensor_and_index
     tl.constexpr.__rmod__ = lambda self, number: number % self.value
 
-    # It works out whether each integer overflows, and outside of debugging drops the answer.
-    options = interpreter.interpreter_builder.options
-    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
-
-    # It builds its table of NumPy's types anew for each operation.
-    look_up, numpy_types = interpreter._get_np_dtype, {}
-
-    def numpy_type(type):
-        if (name := type.scalar.name) not in numpy_types:
-            numpy_types[name] = look_up(type)
-        return numpy_types[name]
-
-    interpreter._get_np_dtype = numpy_type
-
     # It patches the language anew at each call of a helper, which takes a third of its time.
     interpreter._patch_lang = patch_once = functools.cache(interpreter._patch_lang)
     run_grid = interpreter.GridExecutor.__call__
@@ -76,3 +62,29 @@ def mend_interpreter():
         return run_grid(self, *arguments, **options)
 
     interpreter.GridExecutor.__call__ = launch
+    _spare_needless_work(interpreter, tl)
+
+
+def _spare_needless_work(interpreter, tl):
+    # It works out whether each integer overflows, and outside of debugging drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It makes the same few types anew for each operation.
+    interpreter._get_np_dtype = _remembering(interpreter._get_np_dtype)
+    tl.block_type.with_element_ty = _remembering(tl.block_type.with_element_ty)
+    to_ir = tl.block_type.to_ir
+    interpreted = _remembering(lambda type: to_ir(type, builder))
+    tl.block_type.to_ir = lambda type, to: interpreted(type) if to is builder else to_ir(type, to)
+
+
+def _remembering(function):
+    """For a function of Triton's types. They go by name, since a block's type has no hash."""
+    results = {}
+
+    def remembered(*types):
+        if (names := tuple([type.name for type in types])) not in results:
+            results[names] = function(*types)
+        return results[names]
+
+    return remembered
