@@ -1,7 +1,7 @@
 """Compiles what a model would launch on a card that is not here, and prints what each kernel needs.
 
 usage: python -m tests.kernels.compile_for CAPABILITY SHAPE,... [SCHEME] [fp8-cache] [spill] [mtp]
-    [biases] [attention] [two-steps] [LANES]
+    [biases] [attention] [two-steps] [LANES] [+ SHAPE,... [SCHEME] ...]
 
 With `attention`, the matrix products, the experts and the sampler are left out. With `two-steps`,
 there is only a lone token, alone and beside a prompt, and not every size of step.
@@ -126,6 +126,9 @@ def compile_all(capability, shapes, *extras):
 
 
 if __name__ == "__main__":
-    card, kernels = compile_all(*sys.argv[1:])
+    capability, kernels = sys.argv[1], []
+    for model in " ".join(sys.argv[2:]).split("+"):
+        card, own = compile_all(capability, *model.split())
+        kernels += own
     needs = [{"name": kernel.name, "shared_bytes": kernel.metadata.shared} for kernel in kernels]
     print(json.dumps({"triton": triton.__version__, "limit": card.shared_bytes, "kernels": needs}))

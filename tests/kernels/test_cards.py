@@ -95,10 +95,9 @@ def kernels_that_fit(triton_version, capability, model, cache):
 
 @pytest.mark.parametrize(("triton_version", "capability"), CASES)
 def test_all_kernels_fit(triton_version, capability, tmp_path):
-    compiled = set()
-    first, *later = map(str.split, MODELS[capability])
-    for model in [first, *(model + LATER_EXTRAS for model in later)]:
-        compiled |= kernels_that_fit(triton_version, capability, model, tmp_path)
+    first, *later = MODELS[capability]
+    models = [first, *(word for model in later for word in ("+", model, *LATER_EXTRAS))]
+    compiled = kernels_that_fit(triton_version, capability, models, tmp_path)
     elsewhere = {name for name, card in RARE.items() if card != capability}
     assert EVERY_KERNEL - compiled == OF_FAMILIES | OF_SPARSE_FAMILIES | elsewhere
 
