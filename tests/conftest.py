@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -12,6 +13,17 @@ os.environ["LOCALMLA_APPS"] = "none"  # no test sees what this machine's other a
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support", "tests.server.support")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It makes millions of objects that stay, which each full collection of garbage would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
