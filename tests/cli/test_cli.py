@@ -30,7 +30,7 @@ def hub(tiny_chat, tmp_path):
 
 
 def names(state):
-    return [model["name"] for model in localmla("list", "--json").json()[state]]
+    return [model["name"] for model in localmla_here("list", "--json").json()[state]]
 
 
 def weights_downloads(hub):
@@ -48,7 +48,10 @@ def test_run_pulls_once_and_list_and_rm_follow(hub, home):
     assert (manifest["source"], manifest["revision"]) == (REPOSITORY, COMMIT)
 
     hub.down = True
-    streamed = localmla("run", REPOSITORY.upper(), "Hello", *SHORT[:-1], **hub.variables)
+    variables = {**hub.variables, "PYTHONPROFILEIMPORTTIME": "1"}
+    streamed = localmla("run", REPOSITORY.upper(), "Hello", *SHORT[:-1], **variables)
+    imported = {line.rpartition(" ")[2] for line in streamed.err.splitlines()}
+    assert imported & {"torch", "gguf", "huggingface_hub", "jsonschema", "textual"} == {"torch"}
     assert streamed.out == printable(answer["text"]) + "\n"
     assert names("installed") == [REPOSITORY.lower()] and names("available") == list(catalogue())
     assert localmla("rm", REPOSITORY, "--json").json()["freed_bytes"] > 10**5
@@ -62,14 +65,14 @@ def test_quantize_into_a_folder_and_never_over_one(tiny_chat, tmp_path):
     assert localmla("quantize", tiny_chat, "--out", out, "--json").json()["path"] == str(out)
     assert (out / "localmla.json").exists()
     before = sorted(tiny_chat.iterdir())
-    assert "not an empty folder" in localmla("quantize", out, "--out", tiny_chat).refusal()
+    assert "not an empty folder" in localmla_here("quantize", out, "--out", tiny_chat).refusal()
     assert sorted(tiny_chat.iterdir()) == before
-    assert "is a folder" in localmla("rm", out).refusal()
+    assert "is a folder" in localmla_here("rm", out).refusal()
 
 
 def test_pull_installs_a_folder_under_a_local_name(tiny_chat):
-    assert localmla("pull", tiny_chat).out.startswith("local/tiny is ready")
-    assert "local/tiny" in localmla("list").out
+    assert localmla_here("pull", tiny_chat).out.startswith("local/tiny is ready")
+    assert "local/tiny" in localmla_here("list").out
 
 
 def test_an_unsupported_model_is_refused_before_its_weights(hub, home):
@@ -137,7 +140,7 @@ def test_rm_says_what_stays(tiny_chat):
 
 def test_piped_input_joins_the_prompt_however_it_was_saved(tiny_original):
     settings = ("--system", "Be brief.", "--temperature", 1, "--top-k", 50, "--seed", 7, *SHORT)
-    typed = localmla("run", tiny_original, "Sum up:\n\none\ntwo", *settings).json()
+    typed = localmla_here("run", tiny_original, "Sum up:\n\none\ntwo", *settings).json()
     saved = "\ufeffone\r\ntwo\r\n\r\n".encode()
     piped = localmla("run", tiny_original, "Sum up:", *settings, piped=saved).json()
     assert (piped["text"], piped["prompt_tokens"]) == (typed["text"], typed["prompt_tokens"])
@@ -165,7 +168,7 @@ def test_mistakes_are_refused_before_any_download(arguments, piped, named, home)
 
 
 def test_a_prompt_longer_than_the_context(tiny_original):
-    refusal = localmla("run", tiny_original, "Hello", "--context", 10, *SHORT).refusal()
+    refusal = localmla_here("run", tiny_original, "Hello", "--context", 10, *SHORT).refusal()
     assert "25 tokens" in refusal and "holds 10" in refusal
 
 
@@ -193,7 +196,7 @@ def test_bench_from_a_config_alone(tiny_chat, tmp_path):
     assert result["prefill_tps"] > 0 < result["decode_tps"] and result["routing_evenness"] > 0.9
     used = result["decode_tps"] * result["bytes_per_token"] / result["bandwidth_bytes_per_s"]
     assert result["bandwidth_share"] == pytest.approx(used)
-    assert "no weights" in localmla("bench", tmp_path / "bare").refusal()
+    assert "no weights" in localmla_here("bench", tmp_path / "bare").refusal()
 
 
 def test_what_a_model_writes_is_shown_as_text(capsys):
@@ -242,13 +245,13 @@ def test_bench_replays_a_trace(tiny_original, tmp_path):
     trace = tmp_path / "trace.json"
     trace.write_text(json.dumps([[[0, 1, 2], [3, 4, 5]]] * 5), "utf-8-sig")
     work = "--prompt-tokens", 9, "--tokens", 4, "--device", "cpu", "--routing", trace, "--json"
-    assert localmla("bench", tiny_original, *work).json()["routing_evenness"] is None
+    assert localmla_here("bench", tiny_original, *work).json()["routing_evenness"] is None
     trace.write_text(json.dumps([[[0, 1, 6], [3, 4, 5]]]))
-    assert "from 0 to 5" in localmla("bench", tiny_original, *work).refusal()
+    assert "from 0 to 5" in localmla_here("bench", tiny_original, *work).refusal()
 
 
 def test_rm_takes_leftovers_before_the_model(tiny_chat):
-    folder = Path(localmla("pull", tiny_chat, "--json").json()["path"])
+    folder = Path(localmla_here("pull", tiny_chat, "--json").json()["path"])
     download = Revisions(folder.parent / "download").claim(COMMIT, ["shard"])
     (download / "shard").write_bytes(b"x")
     assert "unfinished" in localmla("rm", "local/tiny").out and names("installed") == ["local/tiny"]
