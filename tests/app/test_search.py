@@ -1,10 +1,13 @@
 """A search shows the words that it has found, and opens at them."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from localmla.tui.chats.chat import Chat, Message
+from localmla.tui.chats.history import History
 from localmla.tui.chats.search import best_span, spans_of
 from tests.app.window import stored, window
 from tests.support.app_backend import Scripted
@@ -37,6 +40,22 @@ async def test_words_in_another_branch_are_shown_and_opened_at():
         assert not w.style_of("Igel").reverse
         await w.say("And then?")
         assert "Große" in w.session.backend.asked[0][0][1][1]
+
+
+@pytest.mark.anyio
+async def test_enter_straight_after_the_words_opens_what_they_find(monkeypatch):
+    save_two_branches()
+    (latest := Chat()).add(Message("user", "Something else"))
+    with stored() as history:
+        history.save(latest)
+    async with window(Scripted()) as w:
+        await w.press("ctrl+o")
+        await w.sees("2 chats")
+        search = History.search  # of a long history, it takes a while
+        monkeypatch.setattr(History, "search", lambda *given: time.sleep(0.3) or search(*given))
+        await w.rattle(*"igel", "enter")
+        await w.until(lambda: w.session.chat.messages)
+        assert w.session.chat.title == "Tell me a story"
 
 
 def test_the_branch_in_view_comes_first():

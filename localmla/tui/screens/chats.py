@@ -59,6 +59,9 @@ class Chats(Dialog[Chosen]):
     @on(Input.Changed)
     @work(exclusive=True)
     async def _search(self) -> None:
+        await self._list_found()
+
+    async def _list_found(self) -> None:
         with self._session.storing():
             words = self._words.value
             found = await asyncio.to_thread(self._history.search, words)
@@ -98,7 +101,10 @@ class Chats(Dialog[Chosen]):
 
     @on(Input.Submitted)
     @on(OptionList.OptionSelected)
-    def _open(self) -> None:
+    async def _open(self) -> None:
+        if self._sought != self._words.value:  # Enter has overtaken the search
+            self.workers.cancel_group(self, "default")
+            await self._list_found()
         if (chosen := self._chosen) and (chat := self._load()):
             self.dismiss(Chosen(chat, chosen.match.message if chosen.match else "", self._sought))
         else:
