@@ -42,7 +42,7 @@ def stop(
     terminal = Terminal()
     client = Client.of(Settings.read(terminal), port, api_key)
     is_running = client.is_running()
-    before = [each["name"] for each in _loaded(client)] if is_running else []
+    before = list(dict.fromkeys(each["name"] for each in _loaded(client))) if is_running else []
     for name in [model] if model and is_running else before:
         client.ask("/api/generate", {"model": name, "keep_alive": 0}, patience_s=None)
     after = _loaded(client) if before else []
@@ -55,10 +55,12 @@ def stop(
         write(f"Unloaded {', '.join(unloaded)}.\n")
     if leaving:
         write(f"Still answering, and unloaded when that is done: {', '.join(leaving)}.\n")
-    if not (unloaded or leaving):
-        terminal.notice(
-            f"{model} is not loaded." if before else _nothing_loaded(client, is_running)
-        )
+    if unloaded or leaving:
+        return
+    if not before:
+        terminal.notice(_nothing_loaded(client, is_running))
+    else:
+        terminal.notice(f"{model} is not loaded." if model else "Requests have loaded them again.")
 
 
 def _loaded(client: Client) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ def add_ollama_routes(app: FastAPI, desk: Desk) -> None:
         if not body.is_empty:
             return desk.generate(body, lambda name: writer(body.model or name), body.keep_s)
         if body.keep_s == 0:
-            await desk.pool.unload(model := to_unload(body.model))
+            model = await unload(body.model)
         else:
             model = desk.names.find(body.model)
             async with desk.pool.use(model, is_chat=not model.kind, keep_s=body.keep_s):
@@ -40,15 +40,13 @@ def add_ollama_routes(app: FastAPI, desk: Desk) -> None:
         reason = "unload" if body.keep_s == 0 else "load"
         return json_response(writer(body.model or model.name).without_reply(reason))
 
-    def to_unload(name: str) -> Model:
-        """A model that was removed from the disk may still be loaded."""
-        try:
-            return desk.names.find(name)
-        except ApiError:
-            for each in desk.pool.loaded:
-                if models.tagged(each.model.name.lower()) == models.tagged(name.lower()):
-                    return each.model
-            raise
+    async def unload(name: str) -> Model:
+        """A name in `/api/ps` comes first: by now it may mean another model, or none at all."""
+        loaded, wanted = (each.model for each in desk.pool.loaded), models.tagged(name.lower())
+        named = [model for model in loaded if models.tagged(model.name.lower()) == wanted]
+        for model in named or [desk.names.find(name)]:
+            await desk.pool.unload(model)
+        return model
 
     @app.post("/api/chat")
     async def ollama_chat(body: ChatRequest) -> Response:
@@ -61,7 +59,7 @@ def add_ollama_routes(app: FastAPI, desk: Desk) -> None:
     @app.post("/api/embed")
     async def ollama_embed(body: EmbedRequest, http: Request) -> Response:
         if body.keep_s == 0 and not body.input:
-            await desk.pool.unload(model := to_unload(body.model))
+            model = await unload(body.model)
             return json_response({"model": body.model or model.name, "embeddings": []})
         done = await desk.retrieve(http, body.model, body.to_request(), body.keep_s)
         reply = {

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from datetime import UTC, datetime
+from pathlib import Path
 
 import ollama
 import pytest
@@ -16,6 +17,7 @@ from localmla.server import exchange
 from localmla.server.access import Access
 from localmla.server.apis.ollama.request import Kept
 from tests.server.support import CITY, HELLO, calling, held, until
+from tests.support.cli import localmla_here
 
 pytestmark = pytest.mark.xdist_group("port")
 
@@ -142,6 +144,19 @@ def test_an_empty_request_loads_and_keep_alive_says_for_how_long(serve, home):
     assert port.ollama.generate("two", "a", keep_alive="10ms").response == "two"
     until(lambda: not ps().models)
     assert port.ollama.chat("two", keep_alive=0).done_reason == "unload" and len(port.workers) == 2
+
+
+def test_stop_unloads_what_ps_shows_though_the_name_means_another_model_too(serve, home):
+    aliases = [(name, str(home / "models" / name / "int4")) for name in ("one", "two")]
+    for _, folder in aliases:
+        Path(folder, "config.json").write_text("{}")
+    port = serve(None, [(f"my-{name}", folder) for name, folder in aliases], holds=2)
+    assert [port.ollama.generate(name, "a").response for name in ("my-one", "my-two")] == [
+        "one",
+        "two",
+    ]
+    assert localmla_here("stop", "--port", port.port).out == "Unloaded int4.\n"
+    assert not any(worker.alive for worker in port.workers)
 
 
 def test_a_model_that_is_told_to_go_finishes_its_reply_first(serve):
