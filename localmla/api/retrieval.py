@@ -91,6 +91,8 @@ class Reranker(_Loaded):
         truncate: bool = False,
     ) -> list[Ranked]:
         """The documents, those that best answer the query first."""
+        if not isinstance(query, str):
+            raise InputError("Give the query as a string.")
         if top_n is not None:
             check_whole("top_n", top_n, 1)
         texts = _listed(documents)

@@ -108,7 +108,7 @@ def _bias(given: Any) -> dict[int, float]:
     """OpenAI's clients write the ids as text."""
     try:
         return {int(token): float(bias) for token, bias in given.items()}
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, OverflowError, TypeError, ValueError):
         raise InputError("logit_bias takes token ids and numbers. Write {42: -100}.") from None
 
 

@@ -73,8 +73,8 @@ class Retriever:
 
     def _checked_prompt(self, request: RetrievalRequest) -> str | None:
         if (request.query is None) != (self.kind == "embedder"):
-            wanted = "an embedder" if request.query is None else "a reranker"
-            raise InputError(f"This model is no {wanted.split()[1]}. Load {wanted}.")
+            wanted = "embedder" if request.query is None else "reranker"
+            raise InputError(f"This model is no {wanted}. Load one that is.")
         with refusing_because("the model has no such prompt, or fewer dimensions"):
             if request.dimensions and request.dimensions > self.dimensions:
                 raise InputError(

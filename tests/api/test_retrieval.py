@@ -62,7 +62,10 @@ def test_documents_come_best_first(tmp_path, tiny_original):
     folder = tiny_bert(tmp_path / "reranker", "BertForSequenceClassification")
     pairs = [("a", text) for text in TEXTS]
     scores = CrossEncoder(str(folder)).predict(pairs, activation_fn=torch.nn.Sigmoid())
-    best = localmla.load_reranker(folder).rerank("a", TEXTS, top_n=3)
+    reranker = localmla.load_reranker(folder)
+    with pytest.raises(localmla.InputError, match="Give the query as a string"):
+        reranker.rerank(None, TEXTS)
+    best = reranker.rerank("a", TEXTS, top_n=3)
     assert [(each.position, each.text) for each in best] == [
         (n, TEXTS[n]) for n in np.argsort(-scores)[:3]
     ]

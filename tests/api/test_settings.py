@@ -154,6 +154,7 @@ def test_a_stream_that_was_closed_has_no_reply(model):
         ({"logprobs": 21}, "from 0 to 20"),
         ({"logprobs": "yes"}, "whole number"),
         ({"logit_bias": [1]}, "token ids and numbers"),
+        ({"logit_bias": {1: 10**400}}, "token ids and numbers"),
         ({"chat_template_kwargs": "x"}, "names and values"),
     ],
     ids=str,
