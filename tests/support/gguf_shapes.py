@@ -5,29 +5,31 @@ It covers the shapes of `benchmarks/random_gguf.py`. It has no vocabulary and no
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import torch
 
 from localmla.checkpoint.gguf.file import open_gguf
 from localmla.checkpoint.inventory import HASH_TABLE
 from localmla.formats.blocks import BLOCKS
 from localmla.formats.codecs.ggml import random_blocks
+from localmla.platform.cpu import usable_cores
 from localmla.quant.export.gguf.header import Declared, start_file
 from localmla.quant.export.gguf.keys import architecture_keys, rope_factors
 from localmla.quant.export.gguf.target import Target
-from localmla.quant.export.gguf.weights import write_at
 from tests.support.sources import inventory_of
 
 # A token's own embedding outweighs what the layers add, so its picks cannot be foreseen.
 _EMBEDDING_SIZE = 8.0
 _DISTINCT_BLOCKS = 2**16 + 1  # valid blocks are slow to draw. Being odd, rows seldom repeat
-_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1"}  # where 256 does not divide a row. Otherwise Q8_0
+# As in llama-quantize, where 256 does not divide a row. Otherwise Q8_0.
+_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "iq3_xxs": "iq4_nl"}
+_PIECE_BYTES = 2**26
 
 
-def write_random_gguf(config, path, bulk="q4_k", others="q8_0"):
-    """`bulk` is the type of the routed experts, or of the MLPs in a model with none."""
-    target, random = Target.of(inventory_of(config).architecture), np.random.default_rng(0)
+def declare_gguf(config, path, bulk="q4_k", others="q8_0"):
+    """A sparse file of zeros. `bulk` is the type of the routed experts, or else of the MLPs."""
+    target = Target.of(inventory_of(config).architecture)
     bulk_role, factors = "expert" if target.architecture.mixture else "mlp", rope_factors(target)
     tensors = {name: Declared((len(values),), "float32") for name, values in factors.items()}
     for (entry, *_), name, shape in target.tensors():
@@ -36,12 +38,24 @@ def write_random_gguf(config, path, bulk="q4_k", others="q8_0"):
         tensors[name] = Declared(shape, element)
     keys = {**architecture_keys(target), "tokenizer.ggml.model": "none"}
     start_file(path, target.name, keys, tensors)
-    for name, tensor in open_gguf(path).header.tensors.items():
-        if name in factors:
-            values = np.float32(factors[name])
-        else:
-            values = _values(target.architecture, name, *tensors[name], random)
-        write_at(path, tensor.span.start, torch.from_numpy(values))
+    return target, tensors
+
+
+def write_random_gguf(config, path, bulk="q4_k", others="q8_0"):
+    target, tensors = declare_gguf(config, path, bulk, others)
+    factors, random = rope_factors(target), np.random.default_rng(0)
+    file = np.memmap(path, mode="r+")  # threads can fill a map together, where `write` takes turns
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for name, tensor in open_gguf(path).header.tensors.items():
+            if name in factors:
+                values = np.float32(factors[name])
+            else:
+                values = _values(target.architecture, name, *tensors[name], random)
+            octets = values.reshape(-1).view(np.uint8)
+            place = file[tensor.span.start : tensor.span.stop]
+            assert len(place) == len(octets), name
+            for start in range(0, len(octets), _PIECE_BYTES):
+                pool.submit(np.copyto, *(each[start:][:_PIECE_BYTES] for each in (place, octets)))
     return path
 
 
