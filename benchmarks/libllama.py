@@ -99,7 +99,10 @@ class Model:
     def context(
         self, tokens: int, batch: int, threads: int, cache_bytes: int = 0, cpu_share: float = 0.0
     ) -> Iterator[Callable[[int, int], float]]:
-        """Gives a function that starts anew, runs steps of random tokens, and returns its speed."""
+        """Gives a function that runs steps of so many random tokens, and returns their speed.
+
+        Only a prompt starts anew. Picks follow from the position, so the cache could learn a reply.
+        """
         params = self._call("llama_context_default_params", _ContextParams)
         params.n_ctx = params.n_batch = tokens
         params.n_ubatch, params.n_outputs_max, params.swa_full = batch, 1, False
@@ -110,8 +113,9 @@ class Model:
         context = self._make("llama_init_from_model", self.model, params)
 
         def speed(steps: int, count: int) -> float:
-            memory = self._make("llama_get_memory", context)
-            self._call("llama_memory_clear", None, memory, c_bool(False))
+            if count > 1:
+                memory = self._make("llama_get_memory", context)
+                self._call("llama_memory_clear", None, memory, c_bool(False))
             start_s = time.perf_counter()
             for _ in range(steps):
                 ids = (c_int32 * count)(*random.choices(range(self.vocabulary), k=count))
