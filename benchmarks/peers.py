@@ -121,7 +121,8 @@ def time_llama_fixed(case: Case, folder: Path) -> None:
 
 
 def time_ik(case: Case, folder: Path) -> None:
-    decode, [prefill] = time_fixed(case, folder, "-mmp", 0, prompts=[PROMPT])
+    flags = "-mmp", 0, "-mqkv", 1, "-muge", 1  # pinned, and with merged matrices
+    decode, [prefill] = time_fixed(case, folder, *flags, prompts=[PROMPT])
     print(f"ik_llama.cpp decodes at {decode:.1f}, and prefills at {prefill:.0f}", flush=True)
 
 
