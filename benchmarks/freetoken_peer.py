@@ -75,6 +75,7 @@ def start(folder: Path, layers: int):
         str(folder),
         use_dummy_weight=True,
         max_running_req=1,
+        cache_type="naive",  # of prefixes, which random prompts do not share
         max_seq_len_override=context,
         kv_reserve_tokens=context,
         moe_strategy="hybrid",

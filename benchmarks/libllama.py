@@ -98,9 +98,10 @@ class Model:
     @contextlib.contextmanager
     def context(
         self, tokens: int, batch: int, threads: int, cache_bytes: int = 0, cpu_share: float = 0.0
-    ) -> Iterator[Callable[[int, int], float]]:
+    ) -> Iterator[Callable[[int, int, float], float]]:
         """Gives a function that runs steps of so many random tokens, and returns their speed.
 
+        It stops early past a time limit: threads that outnumber the free cores are very slow.
         Only a prompt starts anew. Picks follow from the position, so the cache could learn a reply.
         """
         params = self._call("llama_context_default_params", _ContextParams)
@@ -112,18 +113,19 @@ class Model:
         self.log.clear()
         context = self._make("llama_init_from_model", self.model, params)
 
-        def speed(steps: int, count: int) -> float:
+        def speed(steps: int, count: int, limit_s: float) -> float:
             if count > 1:
                 memory = self._make("llama_get_memory", context)
                 self._call("llama_memory_clear", None, memory, c_bool(False))
-            start_s = time.perf_counter()
-            for _ in range(steps):
+            done, start_s = 0, time.perf_counter()
+            while done < steps and time.perf_counter() < start_s + limit_s:
                 ids = (c_int32 * count)(*random.choices(range(self.vocabulary), k=count))
                 step = self._call("llama_batch_get_one", _Batch, ids, count)
                 if status := self._call("llama_decode", c_int32, context, step):
                     raise SystemExit(f"llama_decode returned {status}.")
                 self._call("llama_synchronize", None, context)
-            return steps * count / (time.perf_counter() - start_s)
+                done += 1
+            return done * count / (time.perf_counter() - start_s)
 
         try:
             yield speed

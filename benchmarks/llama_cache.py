@@ -7,6 +7,7 @@ Decode and prefill each get their own settings, which one server could not have 
 """
 
 import argparse
+import math
 import re
 import statistics
 from pathlib import Path
@@ -19,8 +20,9 @@ from localmla.sizes import MIB, ceil_div, parse_size
 PROMPT, TOKENS, REPEATS = 4096, 64, 3
 CONTEXT_BYTES = 512 * MIB  # of CUDA's. Less than localmla sets aside, and its pool is not counted
 DECODE_BATCH, PROMPT_BATCHES = 512, (4096, 2048, 1024, 512)
-CPU_SHARES = 0.0, 0.35, 0.55, 0.95
+CPU_SHARES = 0.55, 0.0, 0.35, 0.95  # the first also decides on the threads
 TRIAL_TOKENS = 16  # as many again come first, and fill the cache
+TOKEN_LIMIT_S = 0.05  # on average. A slower setting is timed on fewer tokens
 
 
 class Setting(NamedTuple):
@@ -44,8 +46,8 @@ def spare_bytes(model: Model, batch: int, vram_bytes: int, kept: float) -> int:
 
 def decode_tps(model: Model, setting: Setting, tokens: int, repeats: int) -> float:
     with model.context(PROMPT, *setting) as speed:
-        speed(TRIAL_TOKENS, 1)
-        return statistics.median(speed(tokens, 1) for _ in range(repeats))
+        speed(TRIAL_TOKENS, 1, TRIAL_TOKENS * TOKEN_LIMIT_S)
+        return statistics.median(speed(tokens, 1, tokens * TOKEN_LIMIT_S) for _ in range(repeats))
 
 
 def time_decode(model: Model, vram_bytes: int, kept: float) -> None:
@@ -57,11 +59,12 @@ def time_decode(model: Model, vram_bytes: int, kept: float) -> None:
     cache_bytes = spare_bytes(model, DECODE_BATCH, vram_bytes, kept)
     if cache_bytes < 0:
         raise SystemExit("llama.cpp's weights besides the experts do not fit in this VRAM.")
-    for share in CPU_SHARES:
-        trial(Setting(DECODE_BATCH, cores, cache_bytes, share))
-    on_cpu = max((setting for setting in trials if setting.cpu_share), key=trials.__getitem__)
-    trial(on_cpu._replace(threads=ceil_div(cores, 2)))
-    trial(Setting(DECODE_BATCH, cores, 0))
+    for threads in (cores, ceil_div(cores, 2)):
+        trial(Setting(DECODE_BATCH, threads, cache_bytes, CPU_SHARES[0]))
+    first = max(trials, key=trials.__getitem__)
+    for share in CPU_SHARES[1:]:
+        trial(first._replace(cpu_share=share))
+    trial(first._replace(cache_bytes=0, cpu_share=0.0))
     best = max(trials, key=trials.__getitem__)
     speed = kept * decode_tps(model, best, TOKENS, REPEATS)
     hits = re.findall(r"hit rate = ([\d.]+%)", "".join(model.log)) or ["no"]
@@ -74,8 +77,8 @@ def time_prefill(model: Model, vram_bytes: int, kept: float) -> None:
     batch, cache_bytes = next(pair for pair in spares if pair[1] >= 0)
     setting = Setting(batch, usable_cores(logical=True), cache_bytes)
     with model.context(PROMPT, *setting) as speed:
-        speed(TRIAL_TOKENS, 1)
-        speeds = [kept * speed(1, PROMPT) for _ in range(1 + REPEATS)][1:]
+        speed(TRIAL_TOKENS, 1, TRIAL_TOKENS * TOKEN_LIMIT_S)
+        speeds = [kept * speed(1, PROMPT, math.inf) for _ in range(1 + REPEATS)][1:]
     print(f"llama.cpp prefills at {statistics.median(speeds):.0f}: {setting}", flush=True)
 
 
