@@ -318,6 +318,24 @@ def test_a_long_prompt_streams_every_missing_expert(monkeypatch):
     )
 
 
+@pytest.mark.parametrize("resident", [0, 1])
+def test_on_a_slow_bus_the_cpu_takes_a_long_prompts_quiet_experts_and_only_their_rows(
+    resident, monkeypatch
+):
+    monkeypatch.setattr(prefill, "_TOKENS_OF_A_LONG_CHUNK", 2)
+    monkeypatch.setitem(globals(), "PLAN", dataclasses.replace(PLAN, expert_slots=0, ring_slots=2))
+    gpu, offload = offloaded(resident)
+    collect, balance, rows = offload.prefill.mailbox.collect, offload.prefill.balance, []
+    offload.prefill.mailbox.collect = lambda *given: rows.append(len(given[2])) or collect(*given)
+    balance.cpu_s = balance.pcie_s = 1.0
+    monkeypatch.setattr(balance, "note_pcie", lambda *_: None)
+    torch.manual_seed(0)
+    check_layers(gpu, offload, offload.prefill, 21)
+    offload.close()
+    assert len(rows) == 2 and 0 < min(rows) <= max(rows) < 21
+    assert 2 * 2 <= offload.prefill.streamed_experts < 2 * (6 - resident)
+
+
 def test_the_next_start_is_warm(home):
     _, first = offloaded()
     first.after_step(np.array([[[5, 4, -1], [3, -1, -1]]] * 9), first.pool.in_vram)

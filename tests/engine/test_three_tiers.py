@@ -48,7 +48,7 @@ def model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def quick_waves(monkeypatch):
     """Prompts of 9 tokens count as long. With no GPU, the C++ kernels run the ring's waves."""
-    monkeypatch.setattr(prefill, "_TOKENS_TO_STREAM_ALL", 1)
+    monkeypatch.setattr(prefill, "_TOKENS_OF_A_LONG_CHUNK", 1)
     if torch.cuda.is_available():
         return
     kernels = CpuKernels(1)

@@ -68,14 +68,17 @@ class Mailbox:
         self._next_ticket = (ticket + len(turns) + 2**31) % 2**32 - 2**31
         return ticket
 
-    def collect(self, residual: Tensor, ticket: int) -> None:
-        """Queues a kernel that waits for the answer to `orders[0] + ticket`, and adds it."""
-        flags, (count, hidden) = (self._answered, self.timed_out), residual.shape
+    def collect(self, residual: Tensor, ticket: int, rows: Tensor | None = None) -> None:
+        """Queues a kernel that waits for the answer to `orders[0] + ticket`, and adds it.
+
+        `rows` are the residual's, if the message had only some of them.
+        """
+        flags, count = (self._answered, self.timed_out), len(residual if rows is None else rows)
         launch = self._device.launch
         if count > MOST_FOR_GEMV:  # many warps that poll across the bus would starve the uploads
             launch(mailbox.await_answer, (1,), *flags, self.orders, ticket, num_warps=1)
-        operands = residual, self.outputs, *flags, self.clock, self.orders, ticket, hidden
-        launch(mailbox.collect, (count,), *operands, num_warps=8)
+        operands = residual, rows, self.outputs, *flags, self.clock, self.orders, ticket
+        launch(mailbox.collect, (count,), *operands, residual.shape[1], num_warps=8)
 
     def await_idle(self) -> None:
         """Waits for all that was announced, on the host, where no watchdog minds how long."""

@@ -59,7 +59,8 @@ class OffloadManager:
         architecture = decoder.architecture
         assert architecture.mixture
         # The mailboxes must be pinned, so they come before the experts, which can do without.
-        sizes = power_of_two(plan.sampled_rows), longest_shared_chunk(architecture.mixture)
+        longest = min(plan.chunk, longest_shared_chunk(architecture.mixture))
+        sizes = power_of_two(plan.sampled_rows), longest
         self._mailboxes = [Mailbox(architecture, host, device, cuda, size) for size in sizes]
         pinned = _pin(decoder, host.cache, cuda, plan, reporter)
         self.pool = _pool_for(pinned, caches, host.cache, cuda, plan)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from localmla.checkpoint.architecture import Mixture
@@ -21,11 +22,12 @@ from localmla.engine.offload.pool import ExpertPool
 from localmla.engine.offload.ring import Ring, Wave
 from localmla.platform.cuda import Cuda
 
-# From so many tokens for the average expert, all experts are streamed. Not waiting for the router
-# keeps the bus busy during attention, which gains more than the CPU's help would.
-_TOKENS_TO_STREAM_ALL = 32
-# With fewer, the likeliest experts are sent ahead of the router, if most experts will be picked and
-# a layer's uploads take longer than its launches.
+# A chunk is long from so many tokens for the average expert. All its experts are then streamed with
+# no wait for the router, unless a layer's uploads take long enough for the CPU's help to repay it.
+_TOKENS_OF_A_LONG_CHUNK, _SLOW_UPLOADS_S = 32, 10e-3
+_TOKENS_TO_STREAM_ALL = 128  # with more, even the quietest experts are too much for the CPU
+# The likeliest experts are sent ahead of the router, if most experts will be picked and a layer's
+# uploads take longer than its launches.
 _TOKENS_TO_SEND_AHEAD, _LAUNCHES_S = 2, 3e-3
 # From disk, so many waves are read beside the two in the ring. More would evict more.
 _WAVES_READ_AHEAD = 1
@@ -74,6 +76,7 @@ class PrefillOffloader:
         self._wave_counts = [0] * len(self._turns)  # in this step, for each turn
         self._sent_ahead = _NO_EXPERTS  # of the next turn
         self._cpu_s = self._cpu_work = 0.0  # the server's time before its last task, and that task
+        self._is_long = self._is_shared = False  # of this step's chunk
         self._is_warming_up = False
 
     @contextlib.contextmanager
@@ -91,24 +94,15 @@ class PrefillOffloader:
         # Whether the experts in VRAM run along with the first wave, which saves launches.
         self._joins_resident = len(x) > MOST_FOR_GEMV
         self._ticket: int | None = None
-        is_shared = len(x) <= self.mailbox.max_tokens
+        self._rows: Tensor | None = None  # those that the CPU gets, unless it gets all
         if turn == 0:
-            self.reset()
-            if self._cache:  # the step before may read any slot
-                self._cuda.synchronize()
+            self._begin_step(routing, missing)
         if self._is_warming_up:
-            self._unsent.append(Wave(self._in_ram[turn], _NO_EXPERTS, True))
-            self._wave_counts[turn] = 1
-            self._ticket = self.mailbox.last_answered if is_shared else None
-        elif is_shared and missing[turn].any():
+            self._pretend(turn, x)
+        elif self._is_shared and missing[turn].any():
             streamed = self._share_with_cpu(turn, x, routing, missing[turn])
             self._queue(turn, streamed)
-            sent = len(self._sent_ahead) + len(streamed)
-            self._sent_ahead = self._likeliest(turn + 1, missing, sent)
-            self._queue(turn + 1, self._sent_ahead)
-        elif not is_shared and turn == 0:
-            for later, absent in enumerate(missing):
-                self._queue(later, np.flatnonzero(absent))
+            self._send_ahead(turn + 1, missing, len(self._sent_ahead) + len(streamed))
         self._fill_ring()
         if not self._wave_counts[turn]:
             return routing
@@ -129,7 +123,7 @@ class PrefillOffloader:
                 self._cache.take_back_uploaded(waits=True)
             if self._cache or self.is_patient:
                 self.mailbox.await_idle()
-            self.mailbox.collect(residual, self._ticket)
+            self.mailbox.collect(residual, self._ticket, self._rows)
         seconds, arrived = self._ring.arrivals()
         self.balance.note_pcie(seconds, arrived)
         self.pcie_s += seconds
@@ -145,6 +139,32 @@ class PrefillOffloader:
         self._sent_ahead = _NO_EXPERTS
         self._wave_counts = [0] * len(self._turns)
 
+    def _begin_step(self, routing: Routing, missing: np.ndarray) -> None:
+        self.reset()
+        if self._cache:  # the step before may read any slot
+            self._cuda.synchronize()
+        if self._is_warming_up:
+            return
+        self._is_long = routing.experts.numel() > _TOKENS_OF_A_LONG_CHUNK * missing.shape[1]
+        self._is_shared = len(routing.experts) <= self.mailbox.max_tokens
+        if self._is_long:
+            is_slow = missing.sum(1).mean() * self.balance.pcie_s >= _SLOW_UPLOADS_S
+            self._is_shared &= bool(is_slow) and all(self._is_pinned) and not self._cache
+        if not self._is_shared:
+            for turn, absent in enumerate(missing):
+                self._queue(turn, np.flatnonzero(absent))
+        elif self._is_long:
+            self._send_ahead(0, missing, missing[0].sum())
+            self._fill_ring()
+
+    def _pretend(self, turn: int, x: Tensor) -> None:
+        """A wave with no expert, and an answer that has come, both for all rows and for some."""
+        self._unsent.append(Wave(self._in_ram[turn], _NO_EXPERTS, True))
+        self._wave_counts[turn] = 1
+        if len(x) <= self.mailbox.max_tokens:
+            self._ticket = self.mailbox.last_answered
+            self._rows = self._post_rows(x, np.arange(len(x))) if len(x) > 1 else None
+
     def _queue(self, turn: int, experts: np.ndarray) -> None:
         pool, size = self._pool, self._ring.wave_size
         for first in range(0, len(experts), size):
@@ -156,8 +176,9 @@ class PrefillOffloader:
             self._wave_counts[turn] += 1
         self.streamed_experts += len(experts)
 
-    def _likeliest(self, turn: int, missing: np.ndarray, streamed_before: int) -> np.ndarray:
-        """The experts that keep the bus busy until this layer's router has chosen."""
+    def _send_ahead(self, turn: int, missing: np.ndarray, streamed_before: int) -> None:
+        """Queues the experts that keep the bus busy until this layer's router has chosen."""
+        self._sent_ahead, wave = _NO_EXPERTS, self._ring.wave_size
         if (
             turn == len(missing)
             or self._cache  # the disk is the limit then, and not the bus
@@ -165,10 +186,12 @@ class PrefillOffloader:
             or self._routing.experts.numel() < _TOKENS_TO_SEND_AHEAD * missing.shape[1]
             or streamed_before * self.balance.pcie_s < _LAUNCHES_S
         ):
-            return _NO_EXPERTS
+            return
         absent = np.flatnonzero(missing[turn])
         ranks = np.argsort(-self._pool.policy.counts[self._indices[turn], absent], kind="stable")
-        return np.sort(absent[ranks[: min(self._ring.wave_size, streamed_before // 2)]])
+        count = 2 * wave if self._is_long else min(wave, streamed_before // 2)
+        self._sent_ahead = np.sort(absent[ranks[:count]])
+        self._queue(turn, self._sent_ahead)
 
     def _fill_ring(self) -> None:
         self._read_ahead()
@@ -187,10 +210,11 @@ class PrefillOffloader:
     ) -> np.ndarray:
         """Sets the CPU to work on the experts with the fewest tokens, and returns the others."""
         box, count = self.mailbox, len(x)
-        box.inputs[:count].copy_(x, non_blocking=True)
-        box.routing.weights[:count].copy_(routing.weights, non_blocking=True)
+        if not self._is_long:
+            box.inputs[:count].copy_(x, non_blocking=True)
+        weights = box.routing.weights[:count].copy_(routing.weights, non_blocking=True).numpy()
         routed = self._cuda.record_timed_event()
-        picks = box.routing.experts[:count].copy_(routing.experts).numpy()  # the layer's one wait
+        picks = box.routing.experts[:count].copy_(routing.experts).numpy()  # waits for the router
         before_s, self._cpu_s = self._cpu_s, box.served()[0]
         self.balance.note_cpu(self._cpu_s - before_s, self._cpu_work)
         tokens = np.bincount(picks.ravel(), minlength=len(missing)) * missing
@@ -203,6 +227,16 @@ class PrefillOffloader:
             kept = np.full(len(missing), -1, np.int32)
             kept[on_cpu] = on_cpu
             picks[:] = kept[picks]
+            if self._is_long:  # few of its rows pick a quiet expert, and each crosses the bus twice
+                count = len(rows := np.flatnonzero((picks >= 0).any(1)))
+                picks[:count], weights[:count] = picks[rows], weights[rows]
+                self._rows = self._post_rows(x, rows)
             self._ticket = box.expect(count, range(turn, turn + 1))
             box.posted.numpy()[:] = self._ticket
         return streamed
+
+    def _post_rows(self, x: Tensor, rows: np.ndarray) -> Tensor:
+        """Waits until these rows are in the mailbox. Returns their numbers, on the GPU."""
+        numbers = self._cuda.staged(rows, torch.int32).to(x.device, non_blocking=True)
+        self.mailbox.inputs[: len(rows)].copy_(x.index_select(0, numbers))
+        return numbers

@@ -24,6 +24,9 @@ GPU_CHUNKS = (4096, 2048, 1024, 512, 256)  # the largest whose working space fit
 CUDA_CONTEXT_BYTES = 768 * MIB
 _PROCESS_BYTES, _CUDA_PROCESS_BYTES = 400 * MIB, 1792 * MIB  # of RAM, for Python and its libraries
 _RING_BYTES, _LEAST_RING_BYTES = 256 * MIB, 64 * MIB
+# The bus fills the ring while the GPU attends, which in a large model takes longer. Where pinned
+# RAM holds all experts, the ring may take the VRAM of 1/100 of them.
+_SHARE_FOR_THE_RING, _MOST_RING_BYTES = 100, 1024 * MIB
 _LEAST_STAGING_BYTES = 16 * MIB
 _SHORT_CHUNK = 512  # up to here, a prompt that streams the experts is too slow to settle for
 # Streaming a byte for a prompt's token, against reading one for a reply's. A turn of an agent has
@@ -308,7 +311,11 @@ class _Planner:
     def _with_cache(self, plan: Plan, room: int, ram_room: int) -> Plan:
         footprint, forced = self.footprint, self.request.experts_in_vram
         places, layers = room // footprint.one_expert_bytes, footprint.moe_layers
-        ring = min(_RING_BYTES // footprint.one_expert_bytes, places // 3, footprint.experts)
+        ring_bytes = _RING_BYTES
+        if self.all_experts <= min(ram_room, self.pin_bytes):
+            larger = min(self.all_experts // _SHARE_FOR_THE_RING, _MOST_RING_BYTES, room // 4)
+            ring_bytes = max(ring_bytes, larger)
+        ring = min(ring_bytes // footprint.one_expert_bytes, places // 3, footprint.experts)
         ring = max(ring, self.least_ring) // 2 * 2
         # When RAM is short, some experts live in VRAM alone, so that the two add up. If they do
         # not, both are caches of the disk.

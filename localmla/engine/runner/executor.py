@@ -56,10 +56,15 @@ class EagerExecutor:
         self.ngrams = NgramFeed(model, io, sampler.last_sampled)
 
     def forward(self, step: Step) -> Forward:
-        self.ngrams.fill(step, sleeps=self.offloader is not None)
         spans = spans_of(step.entries)
         rows = self.inputs.upload(step.entries, spans[-1].rows.stop)
-        activations = self.run_layers(rows, spans, self.offloader, not self._only_caches(step))
+        if self.offloader and self.model.decoder.visits_before_ngrams:
+            begun = self.begin_layers(rows, spans, self.offloader)  # whose experts stream meanwhile
+            self.ngrams.fill(step, sleeps=True)
+            activations = self.model.resume(begun, self.offloader)
+        else:
+            self.ngrams.fill(step, sleeps=self.offloader is not None)
+            activations = self.run_layers(rows, spans, self.offloader, not self._only_caches(step))
         return self.with_sampling(step, rows, activations)
 
     def draft(self, entries: list[ScheduledTokens]) -> Tensor:

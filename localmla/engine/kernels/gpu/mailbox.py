@@ -222,6 +222,7 @@ def await_answer(
 @kernel
 def collect(
     residual: tl.tensor,
+    rows: tl.tensor,
     outputs: tl.tensor,
     answered: tl.tensor,
     timed_out: tl.tensor,
@@ -240,6 +241,7 @@ def collect(
         tl.atomic_add(clock + _PCIE_PICKS, across, sem="relaxed")
     _await(answered, timed_out, ticket, start_ns)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
-    places, inside = tl.program_id(0) * HIDDEN + columns, columns < HIDDEN
-    answer = tl.load(outputs + places, inside)  # every thread has acquired the flag
-    tl.store(residual + places, tl.load(residual + places, inside) + answer, inside)
+    number, inside = tl.program_id(0), columns < HIDDEN
+    answer = tl.load(outputs + number * HIDDEN + columns, inside)  # each thread acquired the flag
+    places = residual + (number if rows is None else tl.load(rows + number)) * HIDDEN + columns
+    tl.store(places, tl.load(places, inside) + answer, inside)

@@ -86,7 +86,8 @@ void MailboxServer::serve(const Step& step) {
     const bool foreseen = i > 0 && step.tokens == 1 && layer.experts;
     warm_up(layer);
     if (!await(step, ticket, foreseen ? &*layer.experts : nullptr)) return;
-    std::fill_n(mailbox_.outputs.data, step.tokens * mailbox_.outputs.stride, 0.0f);
+    const Rows& outputs = mailbox_.outputs;
+    machine_.for_each(step.tokens, [&](int i) { std::fill_n(outputs[i], outputs.stride, 0.0f); });
     try {
       if (!layer.experts || !layer.experts->cached) {
         compute(layer, step.tokens);
