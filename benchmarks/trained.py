@@ -12,6 +12,7 @@ With another choice of keys, too, transformers itself must disagree.
 
 import argparse
 import contextlib
+import functools
 import os
 import tempfile
 import time
@@ -24,6 +25,7 @@ from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from benchmarks.trained_indexers import (
+    answer_loss,
     index_queries,
     indexer_losses,
     with_other_keys,
@@ -135,6 +137,8 @@ def untrained(config: dict) -> torch.nn.Module:
             tensor.normal_(std=0.02)
         if name.endswith(HASH_TABLE):
             tensor.copy_(torch.rand(len(tensor), config["n_routed_experts"]).argsort()[:, :2])
+    if index_queries(model):  # or the wide heads' results drown a fact before its layer reads it
+        model.get_input_embeddings().weight.data.normal_()
     break_ties_in_order(model)
     return model
 
@@ -144,22 +148,29 @@ def lesson(model: torch.nn.Module, text: Tensor) -> Tensor:
     return torch.stack(with_questions(text) if index_queries(model) else (text, text)).long()
 
 
-def gradient_adder(model: torch.nn.Module, rows: Tensor) -> Callable[[], None]:
-    """For the lesson that `rows` holds by then. A GPU replays a graph: Python would be slower."""
+def add_gradients(model: torch.nn.Module, rows: Tensor) -> None:
+    inputs, labels = rows.unbind()
+    with indexer_losses(model, inputs) as losses:
+        output = model(inputs, labels=labels, use_cache=False)
+    if losses:
+        losses.append(answer_loss(output.logits, inputs, labels))
+    sum(losses, output.loss).backward()
 
-    def add() -> None:
-        with indexer_losses(model) as losses:
-            loss = model(rows[0], labels=rows[1], use_cache=False).loss
-        sum(losses, loss).backward()
 
-    if not rows.is_cuda:
-        return add
+def gradient_adders(model: torch.nn.Module, batches: list[Tensor]) -> list[Callable[[], None]]:
+    """For the lessons that they hold by then. A GPU replays graphs: Python would be slower."""
+    if not batches[0].is_cuda:
+        return [functools.partial(add_gradients, model, rows) for rows in batches]
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        add()  # so that the graph adds to gradients that exist
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-        add()
-    return graph.replay
+    with torch.cuda.stream(stream):
+        for rows in batches:
+            add_gradients(model, rows)  # so that the graphs add to gradients that exist
+    graphs = [torch.cuda.CUDAGraph() for _ in batches]
+    for graph, rows in zip(graphs, batches, strict=True):
+        with torch.cuda.graph(graph, pool, stream):
+            add_gradients(model, rows)
+    return [graph.replay for graph in graphs]
 
 
 def as_stored(tensor: Tensor) -> Tensor:
@@ -177,18 +188,18 @@ def train(model: torch.nn.Module, text: Tensor, options: argparse.Namespace) -> 
     longest = tokens // 2 if "inkling" in model.config.model_type else tokens
     lengths = longest, min(longest, SHORT_ROW)
     batches = [torch.zeros(2, tokens // n, n, dtype=torch.long, device=device) for n in lengths]
-    adders = [gradient_adder(model, rows) for rows in batches]
+    adders = gradient_adders(model, batches)
     step, start_s = 0, time.monotonic()
     while (done := max(step / options.steps, (time.monotonic() - start_s) / options.seconds)) < 1:
         step += 1
         rate = LEARNING_RATE * min(1, step / WARM_UP_STEPS, 3 * (1 - done))
         optimizer.param_groups[0]["lr"] = rate
-        rows, add_gradients = batches[step % 4 > 0], adders[step % 4 > 0]
+        rows, add = batches[step % 4 > 0], adders[step % 4 > 0]
         _, count, length = rows.shape
         starts = torch.randint(len(text) - length, (count, 1))
         rows.copy_(lesson(model, text[starts + torch.arange(length)]))
         optimizer.zero_grad(set_to_none=False)
-        add_gradients()
+        add()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     torch.set_float32_matmul_precision("highest")
@@ -241,6 +252,7 @@ def measure(shape: str, text: Tensor, options: argparse.Namespace, scratch: Path
     model = untrained(config := small_config(shape))
     tokens, labels = lesson(model, text[None, -options.tokens :])[:, 0].tolist()
     steps = train(model, text[: -options.tokens], options)
+    torch.cuda.empty_cache()  # of its graphs, which took gigabytes
     (true, forgetful_logits), prompt = reference_logits(model, tokens), len(tokens) * 7 // 8
     loss = torch.nn.functional.cross_entropy(true[:-1], torch.tensor(labels[1:]))
 
