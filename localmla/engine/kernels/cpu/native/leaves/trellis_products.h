@@ -29,10 +29,11 @@ struct RunOperand {
 
 // A row that ends inside a vector of runs reads on into the next rows, where it meets no
 // activation. Nothing is fetched past the last row, as that is another thread's.
-template <class C, int TOKENS>
+template <class C, int TOKENS, bool VBMI>
 [[gnu::flatten, gnu::noinline]] void stream_runs(const Matrix& matrix, const RunOperand* operands,
                                                  Rows out) {
   constexpr int STEP_BYTES = C::WORDS * VECTOR_BYTES, RUN = most_products(C::LARGEST);
+  constexpr int CHAINS = HAS_DOT && TOKENS == 1 ? 2 : 1;  // or each product waits for the last
   const size_t row_bytes = matrix.row_bytes(), plane_bytes = row_bytes / C::WORDS;
   const size_t scale_bytes = 2 * matrix.row_groups();
   const uint8_t *codes = matrix.codes, *end = codes + matrix.rows * row_bytes;
@@ -41,24 +42,30 @@ template <class C, int TOKENS>
     Floats sums[TOKENS] = {};
     const RunOperand* x = operands;
     const uint8_t *ahead = codes + PREFETCH_BYTES, *scales = row_scales;
+    for (size_t at = 0; at < scale_bytes && ahead < end; at += 64) {
+      fetch(scales + at + PREFETCH_BYTES / 8);
+    }
     for (size_t at = 0; at < plane_bytes; at += VECTOR_BYTES) {
       if (ahead < end) {
         for (int line = 0; line < STEP_BYTES; line += 64) fetch(ahead + line);
-        fetch(scales + PREFETCH_BYTES / 16);
       }
-      Products<4> products[TOKENS] = {};
-      each<TOKENS>([&](int t) { products[t].sums = x[t].starts; });
+      Products<4> products[TOKENS][CHAINS] = {};
+      each<TOKENS>([&](int t) { products[t][0].sums = x[t].starts; });
       int added = 0;
-      C::unpack([&](int word) { return load<Words>(codes + word * plane_bytes + at); },
-                [&](int quad, Words numbers) {
-                  ++added;
-                  each<TOKENS>([&](int t) {
-                    products[t].add(numbers, x[t].levels[quad]);
-                    products[t].settle(added % RUN == 0);
-                  });
-                });
+      auto word = [&](int number) { return load<Words>(codes + number * plane_bytes + at); };
+      C::template unpack<VBMI>(word, [&](int quad, Words numbers) {
+        ++added;
+        each<TOKENS>([&](int t) {
+          products[t][added % CHAINS].add(numbers, x[t].levels[quad]);
+          products[t][0].settle(added % RUN == 0);
+        });
+      });
       const Floats own = run_scales(scales);
-      each<TOKENS>([&](int t) { sums[t] += to_floats(products[t].total()) * (own * x[t].steps); });
+      each<TOKENS>([&](int t) {
+        Ints total = {};
+        for (const Products<4>& chain : products[t]) total += chain.total();
+        sums[t] += to_floats(total) * (own * x[t].steps);
+      });
       ahead += STEP_BYTES, scales += RUN_SCALE_BYTES, x += TOKENS;
     }
     each<TOKENS>([&](int t) { out[t][row] = sum_of(sums[t]); });
@@ -81,7 +88,7 @@ inline Matrix padded_copy(const Matrix& rows, Scratch& scratch) {
 
 template <class C, int TOKENS>
 void multiply_runs_few(const Matrix& matrix, const void* const* operands, Rows out) {
-  for (int line = 0; line < PREFETCH_BYTES / 16; line += 64) fetch(matrix.scales_of(0) + line);
+  for (int line = 0; line < PREFETCH_BYTES / 8; line += 64) fetch(matrix.scales_of(0) + line);
   for (int line = 0; line < PREFETCH_BYTES; line += 64) fetch(matrix.codes + line);
   Scratch scratch;
   const int runs = matrix.columns / ROUNDING_GROUP;
@@ -91,10 +98,11 @@ void multiply_runs_few(const Matrix& matrix, const void* const* operands, Rows o
   }
   const int copied = smaller(matrix.rows, ceil_div(round_up(runs, LANES) - runs, runs));
   const int in_place = matrix.rows - copied;
-  stream_runs<C, TOKENS>(matrix.slice(0, in_place), x, out);
+  auto* stream = has_vbmi() ? stream_runs<C, TOKENS, MAY_HAVE_VBMI> : stream_runs<C, TOKENS, false>;
+  stream(matrix.slice(0, in_place), x, out);
   if (copied == 0) return;
-  stream_runs<C, TOKENS>(padded_copy(matrix.slice(in_place, copied), scratch), x,
-                         {out.data + in_place, TOKENS, out.stride});
+  stream(padded_copy(matrix.slice(in_place, copied), scratch), x,
+         {out.data + in_place, TOKENS, out.stride});
 }
 
 // What `multiply_panel` takes for the codec of a panel that has been unpacked to bytes.
