@@ -2,7 +2,8 @@
 
 python -m benchmarks.quality_sensitivity --texts FOLDER --int4 MODEL --int2 MODEL
 
-One part at a time of the int4 model is replaced. The text is apart from the scored one.
+The second model is of the smallest `--size`: its experts are all int2, and the rest is int4. One
+part at a time of the int4 model is replaced by its. The text is apart from the scored one.
 """
 
 import argparse
@@ -17,7 +18,6 @@ from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.backends import real_backend
 from localmla.quant.evaluation import score_tokens, summarize
-from localmla.quant.rounding import quantize
 from localmla.quant.sensitivity import ERRORS
 from localmla.quant.steps import weights_in
 from localmla.reporting import Reporter
@@ -67,9 +67,11 @@ def main() -> None:
         return summarize(scores, backend).kl_mean
 
     inventory, usual = original.inventory, kl_of(int4)
-    attention = [entry for entry in inventory if entry.role == "attention"]
-    rounded = Swapped(int4, attention, INT4, lambda e: quantize(original.matrix(e).codes, INT4))
-    print(f"int4: {usual:.4f}. Attention in int4 adds {kl_of(rounded) - usual:.4f}", flush=True)
+    print(f"int4: {usual:.4f}", flush=True)
+    for role in ("attention", "embedding"):  # which is the head too
+        entries = [entry for entry in inventory if entry.role == role]
+        added = kl_of(Swapped(int4, entries, INT4, int2.matrix)) - usual
+        print(f"{role} in int4: {added:.4f}", flush=True)
     count = len(original.architecture.layers)
     weights = weights_in(entry for entry in inventory if entry.role == "expert")
     for side in ("gate_up", "down"):

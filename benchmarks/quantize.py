@@ -117,6 +117,7 @@ def run(root: Path, config: dict, scale: float, write_text: bool) -> None:
     jobs = {
         "quantize": Wanted(Recipe()),
         "quantize with no data": Wanted(Recipe(), data_free=True),
+        "quantize to int2": Wanted(Recipe("int2")),
         "calibrate": Wanted(Recipe(), True, data),
     }
     if write_text:

@@ -22,19 +22,24 @@ from localmla.quant.corpus import Document
 from localmla.quant.passages import PASSAGE_TOKENS, Passage, encode
 from localmla.quant.walk import LayerVisit, Walk
 
-_TOKENS_A_COLUMN = 8  # at most, which leaves a tiny model a part of the text
+_TOKENS_A_COLUMN = 8  # at most for each file, which leaves a tiny model a part of the text
 _TEXTS_A_CHAT = 5
 
 
-def _file() -> str:
-    return resources.files(__package__).joinpath("built_in.toml").read_text("utf-8")
+def _files(longer: bool) -> list[str]:
+    names = ("built_in.toml", "built_in_more.toml")[: 1 + longer]
+    return [resources.files(__package__).joinpath(name).read_text("utf-8") for name in names]
 
 
-def text_sha256() -> str:
-    return hashlib.sha256(_file().encode()).hexdigest()
+def text_sha256(longer: bool = False) -> str:
+    return hashlib.sha256("".join(_files(longer)).encode()).hexdigest()
 
 
-def built_in_passages(encoder: Encoder, architecture: Architecture) -> list[Passage]:
+def built_in_passages(
+    encoder: Encoder, architecture: Architecture, longer: bool = False
+) -> list[Passage]:
+    """The shorter text keeps a plain `pull` quick."""
+
     def chat(question: str, answer: str) -> Passage:
         turns: Document = [
             {"role": "user", "content": question},
@@ -45,11 +50,12 @@ def built_in_passages(encoder: Encoder, architecture: Architecture) -> list[Pass
         except (ModelError, InputError):  # a base model has no template
             return encode(f"{question}\n\n{answer}", encoder, architecture)
 
-    documents = tomllib.loads(_file())
-    passages = [encode(text, encoder, architecture) for text in documents["texts"]]
-    for place, turns in zip(itertools.count(1, _TEXTS_A_CHAT + 1), documents["chats"]):
+    files = list(map(tomllib.loads, _files(longer)))
+    passages = [encode(text, encoder, architecture) for file in files for text in file["texts"]]
+    chats = (turns for file in files for turns in file["chats"])
+    for place, turns in zip(itertools.count(1, _TEXTS_A_CHAT + 1), chats):
         passages.insert(place, chat(*turns))
-    kept, room = [], _TOKENS_A_COLUMN * architecture.hidden
+    kept, room = [], _TOKENS_A_COLUMN * len(files) * architecture.hidden
     for passage in passages:
         if start := passage[: min(room, PASSAGE_TOKENS, architecture.max_context)]:
             kept.append(start)
@@ -74,16 +80,28 @@ class Follower:
         backend = real_backend(result, torch.device("cpu"), threads)
         self._walk = Walk(result, passages, backend, vocabulary)
         self._ahead = iter(result.architecture.visits)
-        self._visit, self._routing = self._enter_next()
+        self._layer = next(self._ahead)
+        self._entered: tuple[LayerVisit, Routing | None] | None = None
+
+    def try_mixer(self, layer: int) -> LayerVisit:
+        """The layer's first visit, in a fork of the walk: its mixer may yet be written anew."""
+        self._reach(layer)
+        return LayerVisit(self._walk.fork(), layer)
 
     def at_mlps(self, layer: int) -> tuple[LayerVisit, Routing | None]:
         """The layer's first visit, once its mixer has run."""
-        while self._visit.number != layer:
-            self._visit.run_mlps(self._routing)
-            self._visit, self._routing = self._enter_next()
-        return self._visit, self._routing
+        self._reach(layer)
+        return self._enter()
 
-    def _enter_next(self) -> tuple[LayerVisit, Routing | None]:
-        visit = LayerVisit(self._walk, next(self._ahead))
-        visit.run_mixer()
-        return visit, visit.route()
+    def _reach(self, layer: int) -> None:
+        while self._layer != layer:
+            visit, routing = self._enter()
+            visit.run_mlps(routing)
+            self._layer, self._entered = next(self._ahead), None
+
+    def _enter(self) -> tuple[LayerVisit, Routing | None]:
+        if not self._entered:
+            visit = LayerVisit(self._walk, self._layer)
+            visit.run_mixer()
+            self._entered = visit, visit.route()
+        return self._entered

@@ -6,6 +6,7 @@ Each layer sees the text as the calibrated MLPs before it have left it.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,9 @@ from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
-from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_with_feedback
+from localmla.quant.built_in import built_in_passages
+from localmla.quant.convert import norms_of, relative_error
+from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_balanced, round_with_feedback
 from localmla.quant.mlp_input import MlpInput
 from localmla.quant.openings import fragile_openings
 from localmla.quant.own_text import write_passages
@@ -27,11 +30,22 @@ from localmla.quant.walk import LayerVisit, Walk, in_batches
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, MIB
 
-Matrices = dict[Entry, Matrix]
-
 _FEWEST_TOKENS, _TOKENS_AN_EXPERT = 32768, 8192
 _RESIDUAL_BYTES = 1 * GIB
 _WORKING_BYTES = {"cpu": 512 * MIB, "cuda": 3 * GIB}  # for a batch of experts
+_LINEAR_IN_UP = ("silu", "gelu", "gelu_tanh", "relu")
+
+
+class Result(NamedTuple):
+    matrix: Matrix  # on the CPU
+    error: float  # relative to the weights that were rounded
+
+    @classmethod
+    def of(cls, matrix: Matrix, weights: Tensor) -> "Result":
+        return cls(matrix.to(torch.device("cpu")), relative_error([norms_of(matrix, weights)]))
+
+
+Results = dict[Entry, Result]
 
 
 def calibrate(
@@ -40,8 +54,8 @@ def calibrate(
     data: Path | None,
     reporter: Reporter,
     threads: int | None = None,
-) -> Iterator[tuple[Entry, Matrix]]:
-    """Yields the matrices that it improves, on the CPU. With no `data` the model writes a text."""
+) -> Iterator[tuple[Entry, Result]]:
+    """Yields the matrices that it improves. With no `data`, the model adds to the built-in text."""
     architecture, inventory = checkpoint.architecture, checkpoint.inventory
     by_layer = [
         {
@@ -64,6 +78,7 @@ def calibrate(
             passages = read_passages(data, encoder, architecture, tokens)
         else:
             passages = write_passages(checkpoint, encoder, tokens, device, reporter, threads)
+            passages += built_in_passages(encoder, architecture, longer=True)
         if (count := sum(map(len, passages))) < tokens // 4:
             reporter.notice(
                 f"The calibration text has {count:,} tokens, and this model can use {tokens:,}. "
@@ -97,21 +112,21 @@ class _Layer:
         self._source, self._residual = visit.walk.source, visit.walk.residual
         self._device = self._residual.device
 
-    def calibrate(self) -> Iterator[tuple[Entry, Matrix]]:
+    def calibrate(self) -> Iterator[tuple[Entry, Result]]:
         visit, source = self._visit, self._source
         yield from self._mixer().items()
         if routing := visit.route():
             most = _WORKING_BYTES[self._device.type] // _working_bytes(visit.experts[0])
             for held in in_batches(range(len(visit.experts)), most):
                 mlps = [visit.experts[number] for number in held]
-                matrices = self._mlps(mlps, [MlpInput.of_expert(visit, routing, n) for n in held])
-                visit.run_experts(_Overlay(source, self._formats, matrices), held, routing)
-                yield from matrices.items()
-        matrices = self._mlps([visit.dense], [MlpInput.of_dense(visit)]) if visit.dense else {}
-        visit.finish(_Overlay(source, self._formats, matrices))
-        yield from matrices.items()
+                results = self._mlps(mlps, [MlpInput.of_expert(visit, routing, n) for n in held])
+                visit.run_experts(_Overlay(source, self._formats, results), held, routing)
+                yield from results.items()
+        results = self._mlps([visit.dense], [MlpInput.of_dense(visit)]) if visit.dense else {}
+        visit.finish(_Overlay(source, self._formats, results))
+        yield from results.items()
 
-    def _mixer(self) -> Matrices:
+    def _mixer(self) -> Results:
         visit = self._visit
         names = {entry: name for name, entry in visit.inventory.mixer(visit.number).items()}
         stacks = [s for s in visit.inventory.mixer_products(visit.number) if self._rounds(s)]
@@ -122,16 +137,16 @@ class _Layer:
                 sums.add(inputs[names[stack[0]]])
 
         visit.run_mixer(listen if stacks else None)
-        matrices: Matrices = {}
+        results: Results = {}
         for stack, sums in zip(stacks, moments, strict=True):
-            matrices |= self._round([stack], sums.evidence()[None])
-        return matrices
+            results |= self._round([stack], sums.evidence()[None])
+        return results
 
-    def _mlps(self, mlps: Sequence[MlpEntries], inputs: Sequence[MlpInput]) -> Matrices:
-        matrices: Matrices = {}
+    def _mlps(self, mlps: Sequence[MlpEntries], inputs: Sequence[MlpInput]) -> Results:
+        results: Results = {}
         if any(self._rounds(mlp.gate_up) for mlp in mlps):
             evidence = torch.stack([each.moments(self._device).evidence() for each in inputs])
-            matrices |= self._round([mlp.gate_up for mlp in mlps], evidence)
+            results |= self._round([mlp.gate_up for mlp in mlps], evidence)
         if any(self._rounds([mlp.down]) for mlp in mlps):
             units = slice(0, mlps[0].down.shape[1])
             evidence = torch.stack(
@@ -140,31 +155,56 @@ class _Layer:
                     for mlp, each in zip(mlps, inputs, strict=True)
                 ]
             )
-            matrices |= self._round([[mlp.down] for mlp in mlps], evidence)
-        return matrices
+            if self._may_balance(mlps, inputs[0]):
+                results |= self._round_balanced(mlps, evidence, results)
+            else:
+                results |= self._round([[mlp.down] for mlp in mlps], evidence)
+        return results
 
     def _rounds(self, stack: Sequence[Entry]) -> bool:
         return any(entry in self._formats for entry in stack)
 
-    def _round(self, stacks: Sequence[Sequence[Entry]], evidence: Tensor) -> Matrices:
+    def _may_balance(self, mlps: Sequence[MlpEntries], inputs: MlpInput) -> bool:
+        """Whether a factor can move from up's rows to down's columns. Only int4 gains by it."""
+        (up, down), *others = {tuple(map(self._formats.get, (m.up, m.down))) for m in mlps}
+        if others or not up or not down or not up.element == down.element == "int4":
+            return False
+        return inputs.bias is None and inputs.spec.mlp.activation in _LINEAR_IN_UP
+
+    def _round_balanced(
+        self, mlps: Sequence[MlpEntries], evidence: Tensor, of_gate_up: Results
+    ) -> Results:
+        """The down matrices, and the up matrices with the scales that go with them."""
+        weights = torch.stack([self._weights([mlp.down]) for mlp in mlps])
+        downs, factors = round_balanced(weights, evidence, self._formats[mlps[0].down])
+        results = {}
+        for mlp, down, wanted, own in zip(mlps, downs, weights, factors.cpu(), strict=True):
+            up, error = of_gate_up[mlp.up]
+            assert up.scales is not None
+            scales = (up.scales / own[:, None]).to(up.scales.dtype)
+            results[mlp.up] = Result(Matrix(up.codes, scales, up.format), error)
+            results[mlp.down] = Result.of(down, wanted)
+        return results
+
+    def _round(self, stacks: Sequence[Sequence[Entry]], evidence: Tensor) -> Results:
         """A stack's entries share their input. Those with one format are rounded as one matrix."""
         batches: dict[tuple[Format, int], dict[int, list[Entry]]] = {}  # by format and rows
         for number, stack in enumerate(stacks):
             for format in dict.fromkeys(filter(None, map(self._formats.get, stack))):
                 alike = [entry for entry in stack if self._formats.get(entry) == format]
                 batches.setdefault((format, sum(e.shape[0] for e in alike)), {})[number] = alike
-        matrices = {}
+        results = {}
         for (format, _), batch in batches.items():
             weights = torch.stack([self._weights(alike) for alike in batch.values()])
             only_batch = len(batches) == 1 and len(batch) == len(stacks)
             expendable = evidence if only_batch else evidence[list(batch)]  # rounding uses it up
             rounded = round_with_feedback(weights, expendable, format)
-            for alike, matrix in zip(batch.values(), rounded, strict=True):
-                row, whole = 0, matrix.to(torch.device("cpu"))
+            for alike, matrix, wanted in zip(batch.values(), rounded, weights, strict=True):
+                row = 0
                 for entry in alike:
-                    matrices[entry] = whole[row : row + entry.shape[0]]
-                    row += entry.shape[0]
-        return matrices
+                    rows = slice(row, row := row + entry.shape[0])
+                    results[entry] = Result.of(matrix[rows], wanted[rows])
+        return results
 
     def _weights(self, stack: Sequence[Entry]) -> Tensor:
         return torch.cat([self._source.matrix(entry).to(self._device).expand() for entry in stack])
@@ -176,16 +216,16 @@ class _Overlay:
     mtp_layers = range(0)
 
     def __init__(
-        self, source: WeightSource, formats: Mapping[Entry, Format], matrices: Matrices
+        self, source: WeightSource, formats: Mapping[Entry, Format], results: Results
     ) -> None:
         self.architecture, self.vector = source.architecture, source.vector
-        self._source, self._formats, self._matrices = source, formats, matrices
+        self._source, self._formats, self._results = source, formats, results
 
     def format(self, entry: Entry) -> Format:
         return self._formats.get(entry) or self._source.format(entry)
 
     def matrix(self, entry: Entry) -> Matrix:
-        return self._matrices[entry] if entry in self._formats else self._source.matrix(entry)
+        return self._results[entry].matrix if entry in self._formats else self._source.matrix(entry)
 
 
 def _working_bytes(mlp: MlpEntries) -> int:

@@ -91,12 +91,6 @@ class Converter:
 
         return relative_error(self._by_pieces(source, round_piece, format.band))
 
-    def error(self, source: Matrix, result: Matrix) -> float:
-        def compare(rows: slice, weights: Tensor) -> list[float]:
-            return norms_of(result[rows].to(self.device), weights)
-
-        return relative_error(self._by_pieces(source, compare))
-
     def importance(self, stack: Sequence[Matrix], format: Format) -> Tensor:
         """The columns' importance, from all rows: it must not depend on the size of the pieces."""
         peaks = []

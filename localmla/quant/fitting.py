@@ -1,4 +1,4 @@
-"""One pass of GPTQ over a layer's MLPs, in pieces that bound its memory whatever their size."""
+"""One pass of GPTQ over a layer's matrices, in pieces that bound its memory at any size."""
 
 import functools
 import itertools
@@ -13,8 +13,9 @@ from localmla.engine.kernels.weights import Routing
 from localmla.formats.format import GROUP_SIZES, Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.convert import Converter, check_finite, norms_of, relative_error
-from localmla.quant.gptq import Feedback, as_matrices
+from localmla.quant.gptq import RESIDUAL_DAMPING, Feedback, Moments, as_matrices
 from localmla.quant.mlp_input import MlpInput
+from localmla.quant.openings import weight_of_opening
 from localmla.quant.steps import Step, gains_from_data, weights_in
 from localmla.quant.walk import LayerVisit
 from localmla.sizes import ceil_div, round_up
@@ -41,8 +42,7 @@ class LayerFit:
     ) -> None:
         self._source, self._formats, self._converter = source, formats, converter
         self._visit, self._routing, self._device = visit, routing, converter.device
-        # torch loads CUDA's linear algebra at its first use, and fails if two threads race there.
-        torch.linalg.cholesky_ex(torch.ones(1, 1, device=self._device))
+        _load_linear_algebra(self._device)
         self._shared: dict[int, Tensor] = {}  # by the first of some columns
         if routing:
             inputs = MlpInput.of_all_experts(visit)
@@ -75,8 +75,7 @@ class LayerFit:
     def _bytes(self, batch: Batch) -> int:
         """Its source, and the factors of its Hessians. Pieces are bounded by the threads."""
         entries = [entry for mlp in batch.values() for entry in mlp]
-        widths = (side for mlp in batch.values() for side in mlp.up.shape)
-        factors = sum(4 * width * min(width, _MOST_COLUMNS) for width in widths)
+        factors = sum(_factor_bytes(side) for mlp in batch.values() for side in mlp.up.shape)
         return factors + sum(self._source.format(e).stored_bytes(*e.shape) for e in entries)
 
     def _round(self, batch: Batch, put: Put) -> dict[Entry, float]:
@@ -118,6 +117,69 @@ class LayerFit:
             return MlpInput.of_dense(self._visit)
         assert self._routing
         return MlpInput.of_expert(self._visit, self._routing, expert)
+
+
+class MixerFit:
+    """For some of a mixer's matrices. The visit has them rounded without data, and is used up."""
+
+    def __init__(
+        self,
+        source: WeightSource,
+        formats: Mapping[Entry, Format],
+        converter: Converter,
+        visit: LayerVisit,
+    ) -> None:
+        self._source, self._formats, self._converter = source, formats, converter
+        self._visit = visit
+        _load_linear_algebra(converter.device)
+
+    def round(self, step: Step, put: Put) -> Iterator[tuple[Entry, float]]:
+        """Yields each entry's relative error, once it is put."""
+        products = self._visit.inventory.mixer_products(self._visit.number)
+        stacks = [stack for stack in products if any(entry in step.entries for entry in stack)]
+        moments = self._moments([stack[0] for stack in stacks])
+        of_inputs = {entry: moments[stack[0]] for stack in stacks for entry in stack}
+
+        def round_one(entry: Entry) -> dict[Entry, float]:
+            return _Stacks({entry: self._source.matrix(entry)}, self._converter, put).round(
+                [[entry]],
+                self._formats[entry],
+                lambda _, columns: of_inputs[entry][columns.start].evidence(),
+            )
+
+        for errors in self._converter.map(round_one, step.entries, self._bytes):
+            yield from errors.items()
+
+    def _bytes(self, entry: Entry) -> int:
+        return _factor_bytes(entry.shape[1]) + self._source.format(entry).stored_bytes(*entry.shape)
+
+    def _moments(self, entries: Sequence[Entry]) -> dict[Entry, dict[int, Moments]]:
+        """Of each entry's inputs, by the first of some columns."""
+        visit, device = self._visit, self._converter.device
+        names = {entry: name for name, entry in visit.inventory.mixer(visit.number).items()}
+        moments = {
+            entry: {
+                block.start: Moments(block.stop - block.start, RESIDUAL_DAMPING, device)
+                for block in _blocks(entry.shape[1])
+            }
+            for entry in entries
+        }
+        factors = torch.ones(len(visit.walk.residual), 1)
+        factors[: visit.walk.openings] = weight_of_opening(len(factors)) ** 0.5
+        chunks = iter(visit.walk.chunks)
+
+        def add(entry: Entry, inputs: Tensor, columns: slice) -> None:
+            moments[entry][columns.start].add(inputs[:, columns].to(device))
+
+        def listen(inputs: dict[str, Tensor]) -> None:
+            own = factors[next(chunks).rows]
+            for entry in entries:
+                if len(x := inputs[names[entry]]):
+                    work = functools.partial(add, entry, x * own)
+                    self._converter.each(work, _blocks(entry.shape[1]))
+
+        visit.run_mixer(listen)
+        return moments
 
 
 class _Stacks:
@@ -165,6 +227,15 @@ class _Stacks:
         most = max(1, _PIECE_WEIGHTS[converter.device.type] // (len(entries) * width))
         norms = converter.each(round_rows, _even_slices(height, most, 1))
         return dict(zip(entries, map(relative_error, zip(*norms, strict=True)), strict=True))
+
+
+def _load_linear_algebra(device: torch.device) -> None:
+    """torch loads CUDA's at its first use, and fails if two threads race there."""
+    torch.linalg.cholesky_ex(torch.ones(1, 1, device=device))
+
+
+def _factor_bytes(columns: int) -> int:
+    return 4 * columns * min(columns, _MOST_COLUMNS)
 
 
 def _blocks(columns: int) -> list[slice]:

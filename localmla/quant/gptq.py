@@ -17,6 +17,8 @@ from localmla.formats.matrix import Matrix
 from localmla.quant.rounding import column_importance
 
 _STRIP = 256  # columns of the moments that one product adds to
+# Chosen on Granite. Theory says 1/4, but the search for a scale favours such columns already.
+_BALANCE, _MOST_FACTOR = 0.15, 2
 
 
 class Damping(NamedTuple):
@@ -59,10 +61,32 @@ class Moments:
         return moments
 
 
-def round_with_feedback(weights: Tensor, evidence: Tensor, format: Format) -> list[Matrix]:
+def round_with_feedback(
+    weights: Tensor, evidence: Tensor, format: Format, importance: Tensor | None = None
+) -> list[Matrix]:
     """In two passes, from float32 `[matrices, rows, columns]`. The evidence is used up."""
-    feedback = Feedback(evidence, column_importance(weights, format), format, second_pass=True)
+    if importance is None:
+        importance = column_importance(weights, format)
+    feedback = Feedback(evidence, importance, format, second_pass=True)
     return as_matrices(*feedback.round(weights), format)
+
+
+def round_balanced(
+    weights: Tensor, evidence: Tensor, format: Format
+) -> tuple[list[Matrix], Tensor]:
+    """The same, after each column has been multiplied by a factor, in place.
+
+    A column with small weights or large inputs is enlarged, and so gets more of its group's levels,
+    as in AWQ (Lin et al., 2023). The inputs must be divided by the factors that it returns.
+    """
+    importance = column_importance(weights, format)
+    assert importance is not None
+    needs = (evidence.diagonal(dim1=1, dim2=2) + importance) / weights.square().mean(1)
+    usual = needs.sort().values[:, needs.shape[1] // 2, None]
+    factors = (needs / usual).pow_(_BALANCE).nan_to_num_(1).clamp_(1 / _MOST_FACTOR, _MOST_FACTOR)
+    weights *= factors[:, None]
+    evidence.div_(factors[:, None]).div_(factors[:, :, None])
+    return round_with_feedback(weights, evidence, format, importance / factors.square()), factors
 
 
 def as_matrices(codes: Tensor, scales: Tensor, format: Format) -> list[Matrix]:

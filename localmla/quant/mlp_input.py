@@ -1,6 +1,5 @@
 """What an MLP reads at a layer of a walk, and the second moments of that."""
 
-import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,11 +11,11 @@ from localmla.checkpoint.architecture import LayerSpec
 from localmla.engine.kernels.reference import gated, normalize
 from localmla.engine.kernels.weights import Norm, Routing
 from localmla.quant.gptq import HIDDEN_DAMPING, RESIDUAL_DAMPING, Moments
+from localmla.quant.openings import weight_of_opening
 from localmla.quant.walk import LayerVisit
 
 _ROWS_AT_A_TIME = 4096
 _ALL = slice(None)
-_OPENING_SHARE = 1 / 512  # of the text, for each passage of one token. See `openings.py`
 
 
 class MlpInput(NamedTuple):
@@ -26,7 +25,7 @@ class MlpInput(NamedTuple):
     rows: Tensor  # of the tokens that it gets
     shares: Tensor  # their router weights
     norm: Norm | None
-    openings: int  # how many of the first rows are such passages
+    openings: int  # how many of the first rows are passages of one token
     bias: Tensor | None = None  # [2, width], of its gate and up
 
     @classmethod
@@ -52,8 +51,7 @@ class MlpInput(NamedTuple):
     def _of_every_token(cls, visit: LayerVisit, x: Tensor, norm: Norm | None) -> "MlpInput":
         rows = torch.arange(len(x), device=x.device)
         walk, shares = visit.walk, torch.ones_like(rows)
-        openings = bisect.bisect(walk.passages, 1, key=len)
-        return cls(visit.layer.spec, x, walk.residual, rows, shares, norm, openings)
+        return cls(visit.layer.spec, x, walk.residual, rows, shares, norm, walk.openings)
 
     def moments(self, device: torch.device, columns: slice = _ALL) -> Moments:
         moments = Moments(self.x[:0, columns].shape[1], RESIDUAL_DAMPING, device)
@@ -81,5 +79,5 @@ class MlpInput(NamedTuple):
             inputs = normalize(self.x[rows], self.norm) if self.norm else self.x[rows]
             # An error counts against the size of the residual that it is added to.
             counts = shares / (self.residual[rows].square().mean(1) + self.spec.norm_eps)
-            counts[rows < self.openings] *= max(1, _OPENING_SHARE * len(self.x))
+            counts[rows < self.openings] *= weight_of_opening(len(self.x))
             yield inputs.to(device), counts.sqrt_()[:, None].to(device)

@@ -18,8 +18,14 @@ from localmla.reporting import Reporter
 _SINK_GROWTH = 20  # of the median residual over the first layer's, once there is a sink
 _FRAGILE = 0.5  # of that median
 _COLUMNS_AN_OPENING = 16  # GPTQ pays for each with the precision of all other inputs
+_SHARE = 1 / 512  # of the text, for each
 _CAPITALS = "".join(map(chr, (*range(0x410, 0x430), *range(0x391, 0x3A2), *range(0x3A3, 0x3AA))))
 _FIRST_CHARACTERS = string.ascii_uppercase + _CAPITALS + string.digits + "\"'#([{<*-/"
+
+
+def weight_of_opening(tokens: int) -> float:
+    """As how many tokens one counts, in a text of so many."""
+    return max(1, _SHARE * tokens)
 
 
 def likely_openings(encoder: Encoder, architecture: Architecture) -> list[Passage]:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,7 +34,7 @@ from localmla.quant.backends import torch_threads
 from localmla.quant.built_in import Follower, built_in_passages, text_sha256
 from localmla.quant.compressed import quantization_config
 from localmla.quant.convert import Converter
-from localmla.quant.fitting import LayerFit
+from localmla.quant.fitting import LayerFit, MixerFit
 from localmla.quant.job import BUILT_IN, CorruptFile, Source, Wanted, damaged_twice
 from localmla.quant.journal import Journal
 from localmla.quant.openings import likely_openings
@@ -76,7 +76,7 @@ def write_quantized(
 def _schedule(
     source: Source, wanted: Wanted, targets: Targets, reporter: Reporter
 ) -> tuple[list[Step], list[Passage]]:
-    """The steps, and the text that their MLPs are fitted to, if they are."""
+    """The steps, and the text that their matrices are fitted to, if they are."""
     checkpoint, formats = source.checkpoint, targets.formats
     steps = [] if wanted.calibrate or wanted.data_free else in_layer_order(checkpoint, formats)
     if steps:
@@ -84,13 +84,18 @@ def _schedule(
             if any(format.ordered for format in formats.values()):
                 raise ModelError("The result keeps matrices whose columns are reordered.")
             encoder = Encoder(checkpoint.tokenizer_folder)
-            passages = built_in_passages(encoder, checkpoint.architecture)
-            if any(format.has_trellis for format in formats.values()):
+            passages = built_in_passages(encoder, checkpoint.architecture, _has_trellis(targets))
+            if _has_trellis(targets):
                 passages += likely_openings(encoder, checkpoint.architecture)
             return steps, passages
         except ModelError as error:
             reporter.notice(f"Rounding without calibration, which is less exact. {error}")
     return in_file_order(checkpoint, formats), []
+
+
+def _has_trellis(targets: Targets) -> bool:
+    """Whether its rounding is so coarse, and so slow, that more text is worth the time."""
+    return any(format.has_trellis for format in targets.formats.values())
 
 
 class _Run:
@@ -105,13 +110,15 @@ class _Run:
     ) -> None:
         self._steps, self._passages, self._settings = steps, passages, wanted.settings
         if passages:
-            self._settings = {**wanted.settings, "calibration": {BUILT_IN: text_sha256()}}
+            text = {BUILT_IN: text_sha256(longer=_has_trellis(targets))}
+            self._settings = {**wanted.settings, "calibration": text}
         self._source, self._wanted, self._targets, self._folder = source, wanted, targets, folder
         self._checkpoint, self._formats = source.checkpoint, targets.formats
         self._shards = lay_out(folder, targets.formats, targets.repeats)
         self._shard_of = {entry: shard for shard in self._shards for entry in shard.entries}
         self._journal = self._resume()
         self._checksums: dict[Shard, Future[str]] = {}
+        self._drafts: set[Entry] = set()  # written without data, for a walk to find their inputs
         unwritten = sum(shard.data_bytes for shard in self._shards) - written_bytes(folder)
         check_space((folder, unwritten - source.feed.spare_bytes(folder)))
         for shard in self._shards:
@@ -151,8 +158,7 @@ class _Run:
             self._forget_damaged(hashers, reporter)
             self._round_all(hashers, reporter)
             if self._awaits_calibration:
-                with Converter(_device(), self._wanted.threads) as converter:
-                    self._calibrate(converter, reporter)
+                self._calibrate(reporter)
             self._hash_finished(self._shards, hashers)
 
     @property
@@ -189,15 +195,7 @@ class _Run:
         ):
             advance(weights_in(self._formats) - sum(weights_in(step.entries) for step in steps))
             for number, step in enumerate(steps):
-                if step.layer is None:
-                    rounded = converter.map(
-                        lambda entry: self._round(entry, converter), step.entries, self._bytes
-                    )
-                else:
-                    inputs = follower().at_mlps(step.layer)
-                    fit = LayerFit(self._checkpoint, self._formats, converter, *inputs)
-                    rounded = fit.round(step, self._put)
-                for entry, error in rounded:
+                for entry, error in self._round_step(step, converter, follower):
                     self._note(entry, error)
                     advance(math.prod(entry.shape))
                 touched = {self._shard_of[entry] for entry in step.entries}
@@ -210,20 +208,36 @@ class _Run:
             journal.source_checks = feed.checks()
             self._commit(())
 
+    def _round_step(
+        self, step: Step, converter: Converter, follower: Callable[[], Follower]
+    ) -> Iterator[tuple[Entry, float]]:
+        def without_data() -> Iterator[tuple[Entry, float]]:
+            return converter.map(lambda e: self._round(e, converter), step.entries, self._bytes)
+
+        if step.layer is None:
+            return without_data()
+        parts = self._checkpoint, self._formats, converter
+        if step.mlps:
+            return LayerFit(*parts, *follower().at_mlps(step.layer)).round(step, self._put)
+        self._drafts = {entry for entry, _ in without_data()}
+        return MixerFit(*parts, follower().try_mixer(step.layer)).round(step, self._put)
+
     def _pending_steps(self) -> Iterator[Step]:
-        """MLPs are fitted in whole steps, since a batch's size may change the last bits."""
+        """Matrices are fitted in whole steps, since a batch's size may change the last bits."""
         for step in self._steps:
             if missing := [entry for entry in step.entries if not self._is_written(entry)]:
-                if step.mlps:
+                if step.is_fitted:
                     self._forget(step.entries)
-                yield step if step.mlps else Step(missing)
+                yield step if step.is_fitted else Step(missing)
 
     def _is_written(self, entry: Entry) -> bool:
         return entry.name in self._journal.errors
 
     def _follower(self) -> Follower:
-        architecture = self._checkpoint.architecture
-        parts = architecture, self._formats, self._shards, self._is_written
+        def is_there(entry: Entry) -> bool:
+            return self._is_written(entry) or entry in self._drafts
+
+        parts = self._checkpoint.architecture, self._formats, self._shards, is_there
         return Follower(functools.partial(Written, *parts), self._passages, self._wanted.threads)
 
     def _confirm_source(self) -> None:
@@ -232,12 +246,12 @@ class _Run:
             feed.confirm()
 
     def _forget_made_from(self, file: str) -> None:
-        """Every MLP after a damaged matrix has been fitted to damaged inputs."""
+        """What was fitted after a damaged matrix has been fitted to damaged inputs."""
         journal, feed, spans_of = self._journal, self._source.feed, self._checkpoint.spans_of
         is_tainted = False
         for step in self._steps:
             made = [e for e in step.entries if any(span.file == file for span in spans_of(e))]
-            self._forget(step.entries if is_tainted and step.mlps else made)
+            self._forget(step.entries if is_tainted and step.is_fitted else made)
             is_tainted |= bool(made)
         journal.source_checks = {name: n for name, n in feed.checks().items() if name != file}
         self._commit(self._shards)
@@ -262,15 +276,15 @@ class _Run:
         """While it is worked on. A reader may unpack it on the way."""
         return math.prod(entry.shape) + self._checkpoint.format(entry).stored_bytes(*entry.shape)
 
-    def _calibrate(self, converter: Converter, reporter: Reporter) -> None:
+    def _calibrate(self, reporter: Reporter) -> None:
         """It writes over the data-free results that it can improve."""
         from localmla.quant.calibration import calibrate
 
         checkpoint, data = self._checkpoint, self._wanted.calibration_data
         threads = self._wanted.threads
-        for entry, matrix in calibrate(checkpoint, self._formats, data, reporter, threads):
+        for entry, (matrix, error) in calibrate(checkpoint, self._formats, data, reporter, threads):
             self._shard_of[entry].write(entry, matrix)
-            self._note(entry, converter.error(checkpoint.matrix(entry), matrix))
+            self._note(entry, error)
         self._journal.calibrated = True
         self._commit(self._shards)
 

@@ -1,10 +1,12 @@
 """Which format each tensor gets."""
 
+import functools
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.inventory import Entry, Inventory
+from localmla.checkpoint.inventory import Entry, Inventory, MlpEntries
 from localmla.errors import InputError
 from localmla.formats.format import FP8, GROUP_SIZES, INT2, INT3, NF4, W8A8, Format
 from localmla.spelling import choose
@@ -18,6 +20,7 @@ _DEFAULT_GROUPS = {"int4": 32, "int8": 64, "nf4": NF4.group}
 _NARROW = (*FITTED, "nf4")
 _ONE_FORMAT = {"w8a8": W8A8, "fp8": FP8, "int3": INT3, "int2": INT2}
 _BFLOAT16 = Format("bfloat16")
+_BITS_SAVED_BY_INT4 = 8.25 - 4.5  # a weight, with the scales of the default groups
 # A few rows that set how fast a recurrent state is written and forgotten, so their error adds up.
 _GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj")
 
@@ -126,14 +129,19 @@ class Recipe:
         # A token reads one row of an untied embedding, and other engines cannot open it packed.
         if entry.role == "embedding" and not architecture.tied_head:
             return Rule("none")
+        # Beside experts in int2, these bytes do more good there. See `_int3_matrices`.
+        if scheme == "int2" and entry.role in ("attention", "embedding", "head"):
+            return Rule("int4")
         # Every token reads the whole head. At 8 bits, small groups are the most exact.
         if entry.role in ("embedding", "head"):
             return Rule("int8")
         # Routed experts hold most of the bytes and matter least each, so they alone get few bits.
         if scheme in _NARROW and entry.role != bulk_role(architecture):
             return Rule("int8")
-        if scheme == "int2" and _is_outer_down(architecture, entry):
-            return Rule("int3")
+        if scheme == "int2":
+            layer = Inventory(architecture).layer_of(entry)
+            if (layer, short_name(entry)) in _int3_matrices(architecture):
+                return Rule("int3")
         return Rule(scheme, self.group_size)
 
 
@@ -146,14 +154,31 @@ def bulk_role(architecture: Architecture) -> str:
     return "expert" if architecture.moe_layers else "mlp"
 
 
-def _is_outer_down(architecture: Architecture, entry: Entry) -> bool:
-    """Whether it is a down matrix in the first or last eighth of the layers, which matter most."""
+def bulk_mlps(architecture: Architecture, layer: int) -> list[MlpEntries]:
+    inventory = Inventory(architecture)
+    mlps = inventory.experts(layer) if architecture.moe_layers else [inventory.dense_mlp(layer)]
+    return [mlp for mlp in mlps if mlp]
+
+
+@functools.lru_cache(maxsize=4)
+def _int3_matrices(architecture: Architecture) -> set[tuple[int, str]]:
+    """The layers and names on which int2 spends what int4 saves in attention and the head.
+
+    The first and last quarter of the layers matter most. Their down matrices come first.
+    """
     inventory, count = Inventory(architecture), len(architecture.layers)
-    layer = inventory.layer_of(entry)
-    if layer is None or layer >= count or min(layer, count - 1 - layer) >= count // 8:
-        return False
-    mlp = inventory.expert(layer, 0) if entry.role == "expert" else inventory.dense_mlp(layer)
-    return mlp is not None and short_name(entry) == short_name(mlp.down)
+    mixers = (entry for layer in range(count) for entry in inventory.mixer(layer).values())
+    narrowed = [inventory.embedding, *(entry for entry in mixers if entry.role == "attention")]
+    room = _BITS_SAVED_BY_INT4 * sum(math.prod(entry.shape) for entry in narrowed)
+    outer = [layer for depth in range(count // 4) for layer in (depth, count - 1 - depth)]
+    chosen: set[tuple[int, str]] = set()
+    for side in (slice(-1, None), slice(-1)):
+        for layer in outer:
+            entries = [entry for mlp in bulk_mlps(architecture, layer) for entry in mlp[side]]
+            if (room := room - sum(math.prod(entry.shape) for entry in entries)) < 0:
+                return chosen
+            chosen |= {(layer, short_name(entry)) for entry in entries}
+    return chosen
 
 
 def _is_draft_head(architecture: Architecture, entry: Entry) -> bool:

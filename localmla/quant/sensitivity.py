@@ -9,7 +9,7 @@ _OF_MLPS = {
     "gate_up": (0.79, 0.32, 0.39, 0.67),
     "down": (1.05, 0.30, 0.42, 0.79),
 }
-OF_ATTENTION = 0.1035  # what int4 adds there
+OF_ATTENTION, OF_HEAD = 0.025, 0.024  # what int4 adds there
 # The squared error of an expert's output on other text than the calibration's, over int2's.
 ERRORS = {"int2": 1.0, "int3": 0.25, "int4": 0.095, "int8": 0.001}
 # From `benchmarks.quality`: the experts' bits a weight, the KL, and how often the top token stays.

@@ -14,7 +14,7 @@ from localmla.checkpoint.inventory import Entry, Inventory
 from localmla.errors import InputError
 from localmla.formats.format import Format
 from localmla.quant import sensitivity
-from localmla.quant.recipe import FITTED, Recipe, Rule, bulk_role, short_name
+from localmla.quant.recipe import FITTED, Recipe, Rule, bulk_mlps, bulk_role, short_name
 from localmla.sizes import KIB, ceil_div, show_file_size
 
 _LADDER = ("int2", "int3", "int4", "int8")
@@ -107,9 +107,9 @@ class Sizer:
         count = len(self._architecture.layers)
         weights = sum(math.prod(entry.shape) for entry in inventory if entry.role == role)
         for layer in range(count):
-            mlps = inventory.experts(layer) if role == "expert" else [inventory.dense_mlp(layer)]
-            gate_up = [entry for mlp in mlps if mlp for entry in mlp.gate_up]
-            for side, entries in (("gate_up", gate_up), ("down", [m.down for m in mlps if m])):
+            mlps = bulk_mlps(self._architecture, layer)
+            gate_up = [entry for mlp in mlps for entry in mlp.gate_up]
+            for side, entries in (("gate_up", gate_up), ("down", [m.down for m in mlps])):
                 if entries:
                     names = tuple(dict.fromkeys(map(short_name, entries)))
                     share = sum(math.prod(entry.shape) for entry in entries) / weights
@@ -124,10 +124,16 @@ class Sizer:
                     ]
         others = [e for e in self._entries if e.role in ("attention", "mlp") and e.role != role]
         roles = tuple(dict.fromkeys(entry.role for entry in others))
-        yield [
-            option(Rule("int4", roles=roles), others, sensitivity.OF_ATTENTION),
-            option(Rule("int8", roles=roles), others, 0.0),
-        ]
+        head = Rule("int8", roles=("head",))
+        heads = [entry for entry in self._entries if head.covers(self._architecture, entry)]
+        for some, entries, kl in (
+            (roles, others, sensitivity.OF_ATTENTION),
+            (head.roles, heads, sensitivity.OF_HEAD),
+        ):
+            yield [
+                option(Rule("int4", roles=some), entries, kl),
+                option(Rule("int8", roles=some), entries, 0.0),
+            ]
 
 
 def size_name(nbytes: int, up: bool = False) -> str:

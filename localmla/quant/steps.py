@@ -19,9 +19,13 @@ _STEP_WEIGHTS = 2**29  # the most work that a kill undoes. Their source stays on
 
 class Step(NamedTuple):
     entries: list[Entry]
-    # If they are fitted to the text: their layer, and their MLPs by expert. None is the dense one.
-    layer: int | None = None
+    layer: int | None = None  # if they are fitted to the text
+    # Their MLPs by expert, where None is the dense one. With no MLP they are the mixer's.
     mlps: Mapping[int | None, MlpEntries] = {}
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.layer is not None
 
 
 def gains_from_data(entry: Entry, stored: Format, wanted: Format) -> bool:
@@ -41,7 +45,11 @@ def in_file_order(checkpoint: Checkpoint, entries: Iterable[Entry]) -> list[Step
 
 
 def in_layer_order(checkpoint: Checkpoint, formats: Mapping[Entry, Format]) -> list[Step]:
-    """A layer's MLPs follow all that makes their input. Empty if none would gain from that."""
+    """Fitted matrices follow all that makes their input. Empty if none would gain from that."""
+
+    def gains(entry: Entry) -> bool:
+        return gains_from_data(entry, checkpoint.format(entry), formats[entry])
+
     inventory, steps = checkpoint.inventory, []
     waiting = [inventory.embedding, *inventory.outer_summing]
     for layer in dict.fromkeys(checkpoint.architecture.visits):
@@ -51,17 +59,21 @@ def in_layer_order(checkpoint: Checkpoint, formats: Mapping[Entry, Format]) -> l
                 (None, inventory.dense_mlp(layer)),
                 *enumerate(inventory.experts(layer)),
             )
-            if mlp and any(gains_from_data(e, checkpoint.format(e), formats[e]) for e in mlp)
+            if mlp and any(map(gains, mlp))
         }
-        fitted = {entry for mlp in mlps.values() for entry in mlp}
+        mixer = [entry for stack in inventory.mixer_products(layer) for entry in stack]
+        mixer = list(filter(gains, mixer))
+        fitted = {*mixer, *(entry for mlp in mlps.values() for entry in mlp)}
         waiting += (entry for entry in inventory.layer(layer) if entry not in fitted)
-        if mlps:
-            steps += [*in_file_order(checkpoint, waiting), *_fitting(checkpoint, layer, mlps)]
+        if fitted:
+            steps += in_file_order(checkpoint, waiting)
+            steps += [Step(mixer, layer)] if mixer else []
+            steps += _fitting(checkpoint, layer, mlps)
             waiting = []
     if not steps:
         return []
     # The head, its norm, MTP layers and any last layers that are left go to the nearer end.
-    start = _place(checkpoint, next(step for step in steps if step.mlps).entries[0])
+    start = _place(checkpoint, next(step for step in steps if step.is_fitted).entries[0])
     left = formats.keys() - {entry for step in steps for entry in step.entries}
     rest = [entry for entry in formats if entry in left]
     before = in_file_order(checkpoint, (e for e in rest if _place(checkpoint, e) < start))

@@ -1,5 +1,7 @@
 """Runs passages through a model of which only one layer is in memory at a time."""
 
+import bisect
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -75,6 +77,17 @@ class Walk:
         self.is_plain = not (outer.summing or source.architecture.streams)
         if self.is_plain:
             self.streams = [Residual(self.residual[rows]) for rows, _ in self.chunks]
+
+    def fork(self) -> "Walk":
+        """One that goes on from here, and leaves this one where it is."""
+        fork = copy.copy(self)
+        fork.residual, fork.streams = copy.deepcopy((self.residual, self.streams))
+        return fork
+
+    @property
+    def openings(self) -> int:
+        """How many of the first rows are passages of one token. See `openings.py`."""
+        return bisect.bisect(self.passages, 1, key=len)
 
     def run_layer(self, number: int) -> None:
         visit = LayerVisit(self, number)

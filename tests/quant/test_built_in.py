@@ -56,6 +56,31 @@ def test_it_lowers_the_divergence_on_other_text(in_pieces, tmp_path, monkeypatch
     assert divergence(plain, source) < 0.5 * divergence(free, source)
 
 
+@pytest.fixture
+def narrow_attention(tmp_path):
+    (recipe := tmp_path / "narrow.toml").write_text(
+        'scheme = "none"\n[[rule]]\nroles = ["attention"]\nscheme = "int4"'
+    )
+    return "--recipe", recipe
+
+
+def test_attention_in_int4_is_fitted_too(tiny_original, narrow_attention, tmp_path):
+    plain = made(tiny_original, tmp_path / "plain", *narrow_attention)
+    free = made(tiny_original, tmp_path / "free", *narrow_attention, "--no-calibrate")
+    assert divergence(plain, tiny_original) < 0.7 * divergence(free, tiny_original)
+
+
+def test_a_stop_while_attention_is_fitted_changes_no_byte(
+    tiny_original, narrow_attention, tmp_path, monkeypatch
+):
+    whole = made(tiny_original, tmp_path / "whole", *narrow_attention)
+    interrupt_first_read(monkeypatch, Checkpoint(tiny_original).inventory.mixer_products(1)[-1][0])
+    monkeypatch.setattr(convert, "usable_cores", lambda: 5)
+    parts = tmp_path / "parts"
+    assert localmla_here("quantize", tiny_original, "--out", parts, *narrow_attention).status == 130
+    assert read_manifest(made(tiny_original, parts, *narrow_attention)) == read_manifest(whole)
+
+
 def test_neither_threads_nor_a_stop_change_a_byte(tiny_original, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "_STEP_WEIGHTS", 30_000)
     whole, inventory = made(tiny_original, tmp_path / "whole"), Checkpoint(tiny_original).inventory

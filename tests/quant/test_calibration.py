@@ -19,7 +19,7 @@ from localmla.errors import InputError, ResourceError
 from localmla.formats.format import Format
 from localmla.quant import calibration, corpus, own_text
 from localmla.quant.corpus import read_documents
-from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_with_feedback
+from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_balanced, round_with_feedback
 from localmla.quant.passages import PASSAGE_TOKENS, read_passages
 from localmla.quant.recipe import Recipe, Rule
 from localmla.quant.rounding import quantize
@@ -77,6 +77,18 @@ def test_few_tokens_lead_smoothly_to_the_data_free_result():
     assert error(rounded[1].expand(), weights) < 1.05 * error(rounded[0].expand(), weights)
 
 
+def test_balancing_lowers_the_error_where_columns_differ_in_their_inputs():
+    weights, format, sizes = torch.randn(96, 128), Format("int4", 32), torch.randn(128).exp()
+    weights[:, 9] = 0
+    seen, unseen = torch.randn(2, 2000, 128) * sizes
+    [plain] = round_with_feedback(weights[None], evidence_of(seen)[None], format)
+    [matrix], factors = round_balanced(weights[None].clone(), evidence_of(seen)[None], format)
+    before, after = (
+        error(unseen @ w.T, unseen @ weights.T) for w in (plain.expand(), matrix.expand() / factors)
+    )
+    assert after < 0.9 * before
+
+
 def test_inputs_that_overflow_are_no_evidence():
     inputs = correlated(100)
     inputs[7, 300] = 1e30
@@ -93,7 +105,9 @@ def test_a_column_with_a_huge_weight_is_rounded_more_finely_without_data():
 def calibrated(folder, recipe, data):
     checkpoint = Checkpoint(folder)
     formats = {e: recipe.format(checkpoint.architecture, e) for e in checkpoint.inventory}
-    return formats, dict(calibration.calibrate(checkpoint, formats, data, Reporter()))
+    results = dict(calibration.calibrate(checkpoint, formats, data, Reporter()))
+    assert all(0.05 < result.error < 0.2 for result in results.values())
+    return formats, {entry: result.matrix for entry, result in results.items()}
 
 
 @pytest.mark.parametrize(
@@ -118,9 +132,10 @@ def test_each_matrix_is_fitted_to_its_own_inputs(shape, tmp_path, text, monkeypa
         module.register_forward_pre_hook(lambda _, given, name=name: inputs.update({name: given}))
     tiny.logits_of(model, Encoder(tmp_path).encode(TEXT[700:1200]))
 
-    by_name = {entry.name: matrix for entry, matrix in matrices.items()}
+    fitted = {entry.name: matrix for entry, matrix in matrices.items()}
 
-    def output_error(entry, matrix):
+    def output_error(entry, by_name):
+        matrix = by_name[entry.name]
         x, weights = inputs[entry.name][0].flatten(0, -2), checkpoint.matrix(entry).expand()
         wanted, mlp = x @ weights.T, entry.name.removesuffix("down_proj")
         if mlp != entry.name:  # a down reads what the rounded gate and up make
@@ -129,10 +144,20 @@ def test_each_matrix_is_fitted_to_its_own_inputs(shape, tmp_path, text, monkeypa
             x = torch.nn.functional.silu(gate) * up
         return error(x @ matrix.expand().T, wanted)
 
-    seen = [entry for entry in matrices if entry.name in inputs]
-    plain = {entry: quantize(checkpoint.matrix(entry).codes, formats[entry]) for entry in seen}
-    ratios = {e.name: output_error(e, matrices[e]) / output_error(e, plain[e]) for e in seen}
-    assert len(ratios) >= 10 and max(ratios.values()) < 1, ratios
+    # The rows of an up matrix are scaled to suit its down, so it is judged with that.
+    seen = [e for e in matrices if e.name in inputs and not e.name.endswith("up_proj")]
+    plain = {e.name: quantize(checkpoint.matrix(e).codes, formats[e]) for e in matrices}
+    ratios = {e.name: output_error(e, fitted) / output_error(e, plain) for e in seen}
+    assert len(ratios) >= 8 and max(ratios.values()) < 1, ratios
+
+
+def test_rows_of_up_keep_their_size_where_the_activation_clamps_them(tmp_path, text):
+    tiny.write_model(tmp_path, tiny.tiny("gpt-oss-20b", num_hidden_layers=2), torch.bfloat16)
+    tiny.write_tokenizer(tmp_path)
+    checkpoint, (_, matrices) = Checkpoint(tmp_path), calibrated(tmp_path, Recipe(), text)
+    up = checkpoint.inventory.expert(0, 0).up
+    rounded, original = matrices[up].expand(), checkpoint.matrix(up).expand()
+    assert (rounded.norm(dim=1) / original.norm(dim=1) - 1).abs().max() < 0.06
 
 
 def test_calibrating_lowers_the_divergence_and_repeats_exactly(tiny_original, text, tmp_path):

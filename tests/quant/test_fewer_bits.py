@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from localmla.checkpoint.config import parse_architecture
+from localmla.checkpoint.inventory import Inventory
 from localmla.checkpoint.manifest import read_manifest
 from localmla.checkpoint.reader import Checkpoint
 from localmla.checkpoint.settings import Settings
@@ -20,7 +21,7 @@ from localmla.formats.format import INT2, INT3
 from localmla.quant import pipeline, sensitivity
 from localmla.quant.convert import Converter
 from localmla.quant.job import Wanted
-from localmla.quant.recipe import Recipe
+from localmla.quant.recipe import Recipe, Rule
 from localmla.quant.sizing import Sizer
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, parse_size
@@ -58,6 +59,16 @@ def test_more_bits_and_calibration_each_lower_the_divergence(source, tmp_path):
     assert {e.role for e in result.inventory if result.format(e) == INT3} == {"expert"}
     with pytest.raises(ValueError, match="run with localmla"):
         transformers.AutoModelForCausalLM.from_pretrained(models[2])
+
+
+@pytest.mark.parametrize("shape", ["granite", "v2-lite"])
+def test_int2_spends_on_outer_layers_what_it_saves_in_attention_and_the_head(shape):
+    architecture, int2 = parse_architecture(Settings(SHAPES[shape], shape)), Recipe("int2")
+    even = Recipe("int3", rules=(Rule("int2", roles=("expert",)),))
+    sizer, inventory = Sizer(architecture), Inventory(architecture)
+    assert 0.99 < sizer.folder_bytes(int2) / sizer.folder_bytes(even) <= 1
+    downs = (inventory.expert(layer, 3).down for layer in (1, 12, len(architecture.layers) - 1))
+    assert [int2.format(architecture, down) for down in downs] == [INT3, INT2, INT3]
 
 
 def test_a_size_is_filled_and_one_out_of_reach_is_refused(source, tmp_path):
@@ -100,11 +111,12 @@ def test_the_smallest_size_is_within_reach_and_larger_ones_are_used(shape):
 
 def test_the_most_sensitive_part_gets_more_bits_first(monkeypatch):
     monkeypatch.setattr(sensitivity, "OF_ATTENTION", 0.0001)
+    monkeypatch.setattr(sensitivity, "OF_HEAD", 0.0001)
     monkeypatch.setattr(
         sensitivity, "of_mlps", lambda side, depth: 1 + 2 * (side == "down" and depth > 0.75)
     )
     sizer = Sizer(parse_architecture(Settings(SHAPES["granite"], "granite")))
-    [rule] = (rule for rule in sizer.recipe(440 * 10**6).rules if rule.scheme == "int3")
+    [rule] = (rule for rule in sizer.recipe(417 * 10**6).rules if rule.scheme == "int3")
     assert rule.tensors == ("down_proj",) and rule.layers == tuple(range(18, 24))
 
 
