@@ -46,10 +46,10 @@ def envelope(rows: dict[str, Row]) -> list[Row]:
 def over_envelope(row: Row, rows: dict[str, Row]) -> tuple[float, np.ndarray] | None:
     """Its KL over the envelope's at its size, with KL on a log scale; and that in each draw.
 
-    A row that is smaller than all of the peer's files is held against the smallest.
+    A row that is up to 2% smaller than all of the peer's files is held against the smallest.
     """
     for small, large in itertools.pairwise(envelope(rows)):
-        if row["bytes"] <= large["bytes"]:
+        if 0.98 * small["bytes"] <= row["bytes"] <= large["bytes"]:
             share = max(0, row["bytes"] - small["bytes"]) / (large["bytes"] - small["bytes"])
             ours, left, right = (
                 np.append(each["kl_mean"], resampled_kl(each)) for each in (row, small, large)

@@ -98,10 +98,26 @@ def test_calibration_fits_the_experts_to_what_they_read(shape, tmp_path):
     for number in picks.unique().tolist():
         up, x = visit.experts[number].up, inputs[(picks == number).any(1)]
         weights = source.matrix(up).expand()
-        both = calibrated[up], quantize(weights, int4)
-        errors.append([float((x @ (each.expand() - weights).T).norm()) for each in both])
+        rounded = calibrated[up].matrix.expand()
+        rounded *= (weights.norm(dim=1) / rounded.norm(dim=1))[:, None]  # down has taken a factor
+        both = rounded, quantize(weights, int4).expand()
+        errors.append([float((x @ (each - weights).T).norm()) for each in both])
     fitted, data_free = torch.tensor(errors).sum(0)
     assert fitted < 0.8 * data_free
+
+
+@pytest.mark.parametrize("shape", ["inkling-2-mini", "v4-flash"])
+def test_int2_fits_attention_without_disturbing_block_sums_or_streams(shape, tmp_path):
+    tiny.write_model(source := tmp_path / "source", tiny.steady(shape), torch.bfloat16)
+    tiny.write_tokenizer(source)
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    here("quantize", source, "--out", tmp_path / "fitted", "--scheme", "int2")
+    here("quantize", source, "--out", tmp_path / "free", "--scheme", "int2", "--no-calibrate")
+    fitted, free = (
+        here("eval", tmp_path / name, "--against", source, "--text", text, "--device", "cpu")
+        for name in ("fitted", "free")
+    )
+    assert fitted["kl_mean"] < free["kl_mean"]
 
 
 def test_a_rule_that_names_a_gate_has_its_way():
