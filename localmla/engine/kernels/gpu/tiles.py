@@ -92,9 +92,9 @@ def downs(device: Device, packing: Packing, groups: int, tokens: int) -> RowTile
     if tokens > 2:
         return RowTile(8, 128, 4, ahead=0, prefetches=True)
     rows = min(16, power_of_two(ceil_div(packing.rows, device.multiprocessors), 4))
-    ahead = 2 if packing.block_bytes else 4
+    ahead = 2 if packing.block_bytes else 8 if packing.trellis else 4
     tiles = groups * 32 / (64 * packing.chunk)
-    return RowTile(rows, 64, 8, ahead=ahead, prefetches=tiles > 2 * ahead)
+    return RowTile(rows, 64, 8, ahead=ahead, prefetches=tiles > min(2 * ahead, 8))
 
 
 def gemm(device: Device, packing: Packing, tokens: int, routed: bool, rounded: bool) -> GemmTile:
