@@ -113,6 +113,12 @@ def _dot_bytes(_, types, a, b, total):
     return encode(total, "s32")
 
 
+def _dot_halves(flags, types, a, b, total):
+    assert "lo" in flags and list(types) == ["u32", "u32"]
+    products = (x * y for x, y in zip(split(a, 2, 16), split(b, 2, 8), strict=True))
+    return (total + sum(products)) & 0xFFFFFFFF
+
+
 def _look_up(_, __, a, b, c, table):
     rows = [row for row in range(8) if int(table[0]) >> row & 1]
     terms = ((a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows)
@@ -136,5 +142,6 @@ _OTHERS = {
     "bfi": _insert,
     "prmt": _permute,
     "dp4a": _dot_bytes,
+    "dp2a": _dot_halves,
     "lop3": _look_up,
 }

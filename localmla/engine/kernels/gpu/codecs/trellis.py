@@ -14,11 +14,41 @@ import triton.language as tl
 
 from localmla.engine.kernels.gpu.codecs.base import digest_of, dp4a, pick_bytes, sum_planes
 from localmla.engine.kernels.gpu.codecs.ggml.base import Place, from_half, load_number, word_numbers
-from localmla.engine.kernels.gpu.common import along_first_axis
+from localmla.engine.kernels.gpu.common import INTERPRETED, along_first_axis
 from localmla.formats.trellis import LEAST_MULTIPLE, UNIT, nibble_levels
 
 _ZERO = 32  # with it every level is a byte from 0 to 127
 _LEAST_SCALE = tl.constexpr(LEAST_MULTIPLE * UNIT)
+
+
+@triton.jit
+def _blend(others: tl.tensor, chosen: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The bits of `chosen` that the mask has. The compiler would take two instructions."""
+    if INTERPRETED:
+        blended = others & ~mask | chosen & mask
+    else:
+        none = tl.zeros_like(chosen)
+        blended = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xd8;",
+            "=r,r,r,r",
+            [others + none, chosen, mask + none],
+            dtype=tl.int32,
+            is_pure=True,
+            pack=1,
+        )
+    return blended
+
+
+@triton.jit
+def _upper_half(words: tl.tensor) -> tl.tensor:
+    """By a dot product, since picks and logic keep the unit that shifts busy enough."""
+    if INTERPRETED:
+        half = words >> 16
+    else:
+        half = tl.inline_asm_elementwise(
+            "dp2a.lo.u32.u32 $0, $1, 256, 0;", "=r,r", [words], dtype=tl.int32, is_pure=True, pack=1
+        )
+    return half
 
 
 @triton.jit
@@ -37,11 +67,11 @@ def _nibbles(place: Place, k: tl.tensor, ONCE: tl.constexpr, W: tl.constexpr) ->
     pairs = path ^ tl.where(k % 2 == 0, path << 2 & ~0x55555555, later & 0x55555555)
     if W.bits == 3:
         second = _word(place, 2, ONCE, W)
-        own = tl.where(k < 2, 0x33333333, ~0x33333333)
-        nibbles = pairs & own | tl.where(k % 2 == 0, first, second) & ~own
+        quarters = tl.where(k % 2 == 0, first, second)
+        nibbles = _blend(quarters, pairs, tl.where(k < 2, 0x33333333, ~0x33333333))
     else:  # with the top bit clear, one pick finds any level
-        quarters = tl.where(k < 2, first >> k % 2, first << 2 - k % 2)
-        nibbles = pairs >> (k & 2) & 0x33333333 | quarters & 0x44444444
+        quarters = (first >> k % 2 & 0x55555555) << (k & 2)
+        nibbles = _blend(quarters, pairs >> (k & 2), 0x33333333)
     return nibbles
 
 
@@ -50,7 +80,7 @@ def _scale(place: Place) -> tl.tensor:
     """The run's two bits become the top of a float's mantissa."""
     bits = load_number(place.scales, place, tl.uint16)
     least = tl.full((1, 1, 1), _LEAST_SCALE, tl.float32).to(tl.int32, bitcast=True)
-    multiple = bits << 21 - 2 * place.group & 0x600000 | least
+    multiple = _blend(least, bits << 21 - 2 * place.group, 0x600000)
     return from_half(bits & 0xFF00) * multiple.to(tl.float32, bitcast=True)
 
 
@@ -88,7 +118,7 @@ def _dot(
     for half in tl.static_range(W.bits - 1):
         nibbles = words ^ ~0x77777777 if half else words
         sums = dp4a(_pick(nibbles, k, none, 2 * half, W), first, sums)
-        sums = dp4a(_pick(nibbles >> 16, k, none, 2 * half, W), second, sums)
+        sums = dp4a(_pick(_upper_half(nibbles), k, none, 2 * half, W), second, sums)
     return (tl.sum(sums, 2) - tl.sum(total, 2) * zero).to(tl.float32)
 
 
