@@ -130,7 +130,7 @@ class Recipe:
         if entry.role == "embedding" and not architecture.tied_head:
             return Rule("none")
         # Beside experts in int2, these bytes do more good there. See `_int3_matrices`.
-        if scheme == "int2" and entry.role in ("attention", "embedding", "head"):
+        if scheme == "int2" and _is_int4_beside_int2(entry):
             return Rule("int4")
         # Every token reads the whole head. At 8 bits, small groups are the most exact.
         if entry.role in ("embedding", "head"):
@@ -160,6 +160,11 @@ def bulk_mlps(architecture: Architecture, layer: int) -> list[MlpEntries]:
     return [mlp for mlp in mlps if mlp]
 
 
+def _is_int4_beside_int2(entry: Entry) -> bool:
+    """MLA's up-projection is spared: it is small, and makes every key and value."""
+    return entry.role in ("attention", "embedding", "head") and short_name(entry) != "kv_b_proj"
+
+
 @functools.lru_cache(maxsize=4)
 def _int3_matrices(architecture: Architecture) -> set[tuple[int, str]]:
     """The layers and names on which int2 spends what int4 saves in attention and the head.
@@ -168,7 +173,7 @@ def _int3_matrices(architecture: Architecture) -> set[tuple[int, str]]:
     """
     inventory, count = Inventory(architecture), len(architecture.layers)
     mixers = (entry for layer in range(count) for entry in inventory.mixer(layer).values())
-    narrowed = [inventory.embedding, *(entry for entry in mixers if entry.role == "attention")]
+    narrowed = filter(_is_int4_beside_int2, (inventory.embedding, *mixers))
     room = _BITS_SAVED_BY_INT4 * sum(math.prod(entry.shape) for entry in narrowed)
     outer = [layer for depth in range(count // 4) for layer in (depth, count - 1 - depth)]
     chosen: set[tuple[int, str]] = set()

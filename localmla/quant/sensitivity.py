@@ -30,6 +30,6 @@ def outlook(bits: float) -> str:
     kl = math.pow(low[1], 1 - share) * math.pow(high[1], share)
     same = low[2] + share * (high[2] - low[2])
     return (
-        f"On Granite 1B, that gives {kl / usual_kl:.1f} times the default's KL divergence, and the "
-        f"original's top token {same:.0%} of the time in place of {usual_same:.0%}."
+        f"On Granite 1B, that gives about {kl / usual_kl:.1f} times the default's KL divergence, "
+        f"and the original's top token {same:.0%} of the time in place of {usual_same:.0%}."
     )
