@@ -40,6 +40,12 @@ def exact_backend(device: torch.device) -> Backend:
     return Backend(device, ReferenceKernels, "float32")
 
 
+def walking_backend(source: WeightSource, device: torch.device, threads: int | None) -> Backend:
+    """On a GPU the reference kernels are fast enough, compile nothing and add in a fixed order."""
+    on_gpu = device.type == "cuda"
+    return exact_backend(device) if on_gpu else real_backend(source, device, threads)
+
+
 @contextlib.contextmanager
 def torch_threads(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()

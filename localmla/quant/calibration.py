@@ -17,7 +17,7 @@ from localmla.checkpoint.inventory import Entry, MlpEntries
 from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
-from localmla.quant.backends import choose_device, exact_backend, explained_memory, real_backend
+from localmla.quant.backends import choose_device, explained_memory, walking_backend
 from localmla.quant.built_in import built_in_passages
 from localmla.quant.convert import norms_of, relative_error
 from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_balanced, round_with_feedback
@@ -84,9 +84,7 @@ def calibrate(
                 f"The calibration text has {count:,} tokens, and this model can use {tokens:,}. "
                 "More text gives a better result."
             )
-        # On a GPU the reference kernels are fast enough, compile nothing and add in a fixed order.
-        on_gpu = device.type == "cuda"
-        backend = exact_backend(device) if on_gpu else real_backend(checkpoint, device, threads)
+        backend = walking_backend(checkpoint, device, threads)
         openings = fragile_openings(checkpoint, encoder, tokens, backend, reporter)
         walk = Walk(checkpoint, [*openings, *passages], backend)
         with reporter.task("Calibrating", len(visits)) as advance:

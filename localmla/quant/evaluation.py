@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -126,6 +126,21 @@ def score_tokens(
     table = _compare(model, found, original, wanted, torch.cat(following), backend, reporter)
     parts = table.split([int((tokens >= 0).sum()) for tokens in following], 1)
     return [parts[place] for place in sorted(range(len(order)), key=order.__getitem__)]
+
+
+def divergences(
+    models: Iterable[WeightSource],
+    original: WeightSource,
+    passages: Sequence[Passage],
+    backend: Backend,
+) -> Iterator[float]:
+    """Each model's mean KL over all tokens. The original runs on the same kernels."""
+    passages, quiet = sorted((each for each in passages if len(each) > 1), key=len), Reporter()
+    wanted = _last_residual(original, passages, backend, "original", quiet)
+    following = torch.cat([_to_predict(passage, 0) for passage in passages])
+    for model in models:
+        found = _last_residual(model, passages, backend, "model", quiet)
+        yield float(_compare(model, found, original, wanted, following, backend, quiet)[0].mean())
 
 
 def summarize(scores: Sequence[Tensor], backend: Backend) -> Quality:

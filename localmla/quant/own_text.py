@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import threading
 import tomllib
 from collections.abc import Sequence
 from importlib import resources
@@ -12,7 +11,6 @@ from torch import Tensor
 
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.architecture import Architecture
-from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.reader import WeightSource
 from localmla.engine.engine import Engine
 from localmla.engine.options import MAX_SEQUENCES, Options
@@ -22,40 +20,15 @@ from localmla.engine.planning.planner import PlanRequest, make_plan
 from localmla.engine.request import Request, Sampling
 from localmla.engine.startup import start_engine
 from localmla.errors import LocalmlaError, ModelError, ResourceError
-from localmla.formats.format import Format
-from localmla.formats.matrix import Matrix
 from localmla.quant.corpus import Document
 from localmla.quant.passages import Passage, encode
-from localmla.quant.recipe import recipe_format
+from localmla.quant.recipe import Recipe
 from localmla.quant.results import fingerprint, remembered
-from localmla.quant.rounding import quantize
+from localmla.quant.rounded import Rounded
 from localmla.reporting import Reporter
 from localmla.sizes import ceil_div, show_memory
 
 _PASSAGE_TOKENS = 256  # many short passages cover more subjects than a few long ones
-
-
-class Rounded:
-    """A source in the default recipe, quantized as it is read."""
-
-    mtp_layers = range(0)
-
-    def __init__(self, source: WeightSource, device: torch.device) -> None:
-        self.architecture, self.vector = source.architecture, source.vector
-        self._source, self._device = source, device
-        self._lock = threading.Lock()  # the loader's threads would each take working space
-
-    def format(self, entry: Entry) -> Format:
-        format = recipe_format(self.architecture, entry)
-        return format if format.quantized else self._source.format(entry)
-
-    def matrix(self, entry: Entry) -> Matrix:
-        matrix, format = self._source.matrix(entry), self.format(entry)
-        if matrix.format == format:
-            return matrix
-        with self._lock:
-            matrix = matrix.to(self._device)
-            return quantize(matrix.expand() if matrix.format.quantized else matrix.codes, format)
 
 
 def write_passages(
@@ -73,7 +46,7 @@ def write_passages(
     prompts = list(itertools.islice(itertools.cycle(seeds), ceil_div(tokens, length)))
 
     def write() -> Tensor:
-        rounded = Rounded(source, device)
+        rounded = Rounded(source, Recipe(), device)
         engine = start_engine(rounded, _options(rounded, length, device, threads), reporter)
         try:
             return torch.tensor(_continue(engine, prompts, length, reporter), dtype=torch.int32)

@@ -2,23 +2,30 @@
 
 import itertools
 import math
+from typing import NamedTuple
 
-# From `benchmarks.quality_sensitivity`. For each quarter of the layers: what all MLP weights would
-# add in int2, were they as sensitive as these.
-_OF_MLPS = {
-    "gate_up": (0.79, 0.32, 0.39, 0.67),
-    "down": (1.05, 0.30, 0.42, 0.79),
-}
-OF_ATTENTION, OF_HEAD = 0.025, 0.024  # what int4 adds there
+BANDS = 4  # into which the layers are divided
+
+
+class Sensitivities(NamedTuple):
+    # For each band: what all MLP weights would add in int2, were they as sensitive as these.
+    gate_up: tuple[float, ...]
+    down: tuple[float, ...]
+    attention: float  # what int4 adds there, with any shared experts and dense layers
+    head: float
+
+
+# Granite's, from `benchmarks.quality_sensitivity`. Heads differ most, so that figure is the
+# geometric mean of Granite's 0.024 and SmolLM2's 0.126.
+USUAL = Sensitivities((0.79, 0.32, 0.39, 0.67), (1.05, 0.30, 0.42, 0.79), 0.025, 0.055)
 # The squared error of an expert's output on other text than the calibration's, over int2's.
 ERRORS = {"int2": 1.0, "int3": 0.25, "int4": 0.095, "int8": 0.001}
 # From `benchmarks.quality`: the experts' bits a weight, the KL, and how often the top token stays.
 CURVE = ((2.21, 0.513, 0.706), (3.125, 0.129, 0.851), (3.7, 0.0835, 0.876), (4.5, 0.0501, 0.908))
 
 
-def of_mlps(side: str, depth: float) -> float:
-    """`depth` is from 0 to 1."""
-    return _OF_MLPS[side][int(depth * len(_OF_MLPS[side]))]
+def band_of(layer: int, layers: int) -> int:
+    return int((layer + 0.5) / layers * BANDS)
 
 
 def outlook(bits: float) -> str:

@@ -247,6 +247,7 @@ class _Making:
     ) -> Path:
         from localmla.checkpoint.opening import open_source
         from localmla.quant.pipeline import write_quantized
+        from localmla.quant.probing import measure_sensitivities
         from localmla.quant.targets import choose_targets
 
         wanted = self.order.wanted
@@ -276,6 +277,10 @@ class _Making:
             own_folder=origin.folder if has_folder else None,
         )
         out = self.destination(wanted.name(targets.scheme), None)
+        if wanted.size_bytes and wanted.calibrate:  # so the whole source is at hand
+            own = measure_sensitivities(checkpoint, self.reporter, wanted.threads)
+            wanted = replace(wanted, recipe=sizer.recipe(wanted.size_bytes, own))
+            targets = choose_targets(checkpoint, wanted.recipe)
         write_quantized(source, wanted, targets, out, self.reporter)
         return out
 

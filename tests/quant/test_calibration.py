@@ -207,6 +207,7 @@ def test_v2_lite_can_write_in_8_gib_of_vram_and_12_of_ram(monkeypatch):
         SimpleNamespace(
             architecture=architecture, vector=None, format=lambda _: Format("bfloat16")
         ),
+        Recipe(),
         CPU,
     )
     for budget in (Budget(7 * GIB, int(10.8 * GIB)), Budget(None, int(10.8 * GIB))):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from localmla.checkpoint.config import parse_architecture
 from localmla.checkpoint.inventory import Inventory
@@ -18,10 +19,11 @@ from localmla.checkpoint.shards import DamagedError
 from localmla.engine.planning.budget import Budget
 from localmla.files import folder_bytes
 from localmla.formats.format import INT2, INT3
-from localmla.quant import pipeline, sensitivity
+from localmla.quant import pipeline
 from localmla.quant.convert import Converter
 from localmla.quant.job import Wanted
 from localmla.quant.recipe import Recipe, Rule
+from localmla.quant.sensitivity import Sensitivities
 from localmla.quant.sizing import Sizer
 from localmla.reporting import Reporter
 from localmla.sizes import GIB, parse_size
@@ -109,15 +111,27 @@ def test_the_smallest_size_is_within_reach_and_larger_ones_are_used(shape):
         sizer.recipe(int(least * 0.98))
 
 
-def test_the_most_sensitive_part_gets_more_bits_first(monkeypatch):
-    monkeypatch.setattr(sensitivity, "OF_ATTENTION", 0.0001)
-    monkeypatch.setattr(sensitivity, "OF_HEAD", 0.0001)
-    monkeypatch.setattr(
-        sensitivity, "of_mlps", lambda side, depth: 1 + 2 * (side == "down" and depth > 0.75)
-    )
+def test_the_most_sensitive_part_gets_more_bits_first():
+    sensitivities = Sensitivities((1, 1, 1, 1), (1, 1, 1, 3), 0.0001, 0.0001)
     sizer = Sizer(parse_architecture(Settings(SHAPES["granite"], "granite")))
-    [rule] = (rule for rule in sizer.recipe(417 * 10**6).rules if rule.scheme == "int3")
+    [rule] = (r for r in sizer.recipe(417 * 10**6, sensitivities).rules if r.scheme == "int3")
     assert rule.tensors == ("down_proj",) and rule.layers == tuple(range(18, 24))
+
+
+@pytest.mark.parametrize("muted", [0, 1])
+def test_with_calibrate_a_size_goes_by_the_models_own_sensitivities(source, muted, tmp_path):
+    """One layer's experts add next to nothing to the residual, so their errors do not count."""
+    original = Checkpoint(source := shutil.copytree(source, tmp_path / "source"))
+    inventory, tensors = original.inventory, load_file(file := source / "model.safetensors")
+    for expert in inventory.experts(muted):
+        tensors[f"{expert.down.name}.weight"] /= 64
+    save_file(tensors, file)
+    (text := tmp_path / "text.txt").write_text("The ferry leaves at nine.")
+    size = Sizer(original.architecture).folder_bytes(Recipe("int3"))
+    flags = "--size", f"{size}B", "--calibration-data", text
+    result = Checkpoint(made(source, tmp_path / "model", *flags))
+    for few, more in zip(inventory.expert(muted, 0), inventory.expert(1 - muted, 0), strict=True):
+        assert result.format(few) == INT2 != result.format(more)
 
 
 def test_pull_offers_to_fit_a_model_that_is_too_large(source, tmp_path, monkeypatch):
