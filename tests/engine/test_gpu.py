@@ -224,6 +224,15 @@ def test_every_placement_gives_the_same_logits(in_plenty, options, pin_limit, mo
         assert typical_error(actual[300:], expected[300:]) < 0.02
 
 
+def test_the_cpus_part_in_a_long_prompt_changes_no_logit(in_plenty, monkeypatch):
+    source, expected = in_plenty
+    monkeypatch.setattr("localmla.engine.offload.prefill._SLOW_UPLOADS_S", 0)
+    monkeypatch.setattr("localmla.engine.planning.planner._RING_BYTES", 0)
+    with started(source, context=2048, experts_in_vram=0.0) as engine:
+        assert typical_error(engine.logits(TOKENS[:400]), expected) < 0.02
+        assert engine.runner.offload.prefill.mailbox.served()[1] > 0
+
+
 def test_v2_lite_in_4_gib_gives_the_same_logits_as_in_plenty():
     source, forced_tokens = random_model("v2-lite", 27), TOKENS[:8000] + TOKENS[:3] * 60
     with started(source, context=8192) as engine:

@@ -35,7 +35,12 @@ def round_groups(groups: tl.tensor, W: tl.constexpr) -> Any:
 
 @triton.jit
 def load_chunks(
-    matrix: tl.tuple, rows: tl.tensor, chunks: tl.tensor, inside: tl.tensor, W: tl.constexpr
+    matrix: tl.tuple,
+    rows: tl.tensor,
+    chunks: tl.tensor,
+    inside: tl.tensor,
+    W: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> Any:
     """`rows` is `[1 or chunks, rows]`. With `[chunks]` pointers, each has a matrix of its own."""
     if W.block_bytes:
@@ -43,20 +48,26 @@ def load_chunks(
     elif W.trellis:
         loaded = W.codec.load(locate_groups(matrix, rows, chunks, inside, W), W)
     else:
-        loaded = _load_words(matrix, rows, chunks, inside, W)
+        loaded = _load_words(matrix, rows, chunks, inside, W, TILE)
     return loaded
 
 
 @triton.jit
 def _load_words(
-    matrix: tl.tuple, rows: tl.tensor, chunks: tl.tensor, inside: tl.tensor, W: tl.constexpr
+    matrix: tl.tuple,
+    rows: tl.tensor,
+    chunks: tl.tensor,
+    inside: tl.tensor,
+    W: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> Any:
     """The chunks' words, scales and zero points."""
     codes, scales, zeros, _ = matrix
     first_words = (codes + chunks * 4)[:, None] + rows * (W.row_bytes // 4)
     word_places = along_first_axis(first_words[:, :, None] + tl.arange(0, 4), 4)
-    # A weight is read once a step, and should not push code and activations out of the caches.
-    words = tl.load(word_places, inside[:, None, None], 0, eviction_policy="evict_first")
+    # A weight that is read once a step should not push code and activations out of the caches.
+    POLICY: tl.constexpr = "" if TILE.rereads else "evict_first"
+    words = tl.load(word_places, inside[:, None, None], 0, eviction_policy=POLICY)
     groups, starts = chunks * W.chunk // W.group, groups_before(rows, W)
     factors = tl.load(along_first_axis((scales + groups)[:, None] + starts), inside[:, None], 0.0)
     if W.zeros:
@@ -107,11 +118,16 @@ def _multiply_rounded(loaded: tl.tuple, x: tl.tensor, W: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _load_tile(
-    matrix: tl.tuple, rows: tl.tensor, chunks: tl.tensor, W: tl.constexpr, WHOLE: tl.constexpr
+    matrix: tl.tuple,
+    rows: tl.tensor,
+    chunks: tl.tensor,
+    W: tl.constexpr,
+    TILE: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> Any:
     if W.group:
         inside = (chunks < W.columns // W.chunk) | WHOLE
-        loaded = load_chunks(matrix, rows[None, :], chunks, inside, W)
+        loaded = load_chunks(matrix, rows[None, :], chunks, inside, W, TILE)
     else:
         columns = chunks[:, None, None] * W.chunk + tl.arange(0, W.chunk)
         starts = matrix[0] + rows.to(tl.int64)[None, :, None] * W.columns
@@ -194,7 +210,9 @@ def multiply_rows(
     squares = [tl.zeros(places.shape, tl.float32) for t in TILE.each_token]
     for first in range(0, (W.columns + WIDTH - 1) // WIDTH, TILE.ahead):
         chunks = tl.arange(0, CHUNKS) + first * CHUNKS
-        loaded = [_load_tile(matrix, rows, chunks + i * CHUNKS, W, WHOLE) for i in TILE.each_ahead]
+        loaded = [
+            _load_tile(matrix, rows, chunks + i * CHUNKS, W, TILE, WHOLE) for i in TILE.each_ahead
+        ]
         columns = [places + (first + i) * WIDTH for i in TILE.each_ahead]
         inside = [(columns[i] < W.columns) | WHOLE for i in TILE.each_ahead]
         if W.ordered:

@@ -30,6 +30,7 @@ class RowTile:
     tokens: int = 1
     ahead: int = 1  # tiles of a row whose loads are in flight together
     prefetches: bool = False  # the program's rows, into the L2 cache
+    rereads: bool = False  # programs for other tokens are likely to read the same weights
 
     @property
     def each_token(self) -> tl.tuple:
@@ -64,6 +65,7 @@ def gates(packing: Packing, dense: Packing, tokens: int) -> tuple[RowTile, RowTi
     """
     prefetches = _fits_l2(packing, 64) and _fits_l2(dense, 64)
     tile = RowTile(64, 16 if packing.block_bytes else 32, 8, prefetches=prefetches)
+    tile = replace(tile, rereads=tokens > 4 and not packing.block_bytes)
     dense_tile = replace(tile, tokens=2 if tokens in (2, 4) and dense.rows else 1)
     if not packing.block_bytes and packing.columns == 64 * packing.chunk:
         tile = replace(tile, ahead=2, prefetches=False)  # a prefetch would hold up its own loads
@@ -90,7 +92,7 @@ def gemv(device: Device, packing: Packing, outputs: int, tokens: int) -> RowTile
 def downs(device: Device, packing: Packing, groups: int, tokens: int) -> RowTile:
     """A row has `groups` of 32 columns, in all of a token's MLPs."""
     if tokens > 2:
-        return RowTile(8, 128, 4, ahead=0, prefetches=True)
+        return RowTile(8, 128, 4, ahead=0, prefetches=True, rereads=True)
     rows = min(16, power_of_two(ceil_div(packing.rows, device.multiprocessors), 4))
     ahead = 2 if packing.block_bytes else 8 if packing.trellis else 4
     tiles = groups * 32 / (64 * packing.chunk)

@@ -34,6 +34,7 @@ def _load_downs(
     chunks: tl.tensor,
     W: tl.constexpr,
     PICKS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
     """Joins the picked experts' down rows end to end, which keeps all threads busy at any width."""
     ROW_CHUNKS: tl.constexpr = W.columns // W.chunk
@@ -43,7 +44,7 @@ def _load_downs(
     group = chunks % ROW_CHUNKS // (32 // W.chunk)
     address = address_of(addresses, expert, group, W.columns // 32)
     held = address != 0
-    return load_chunks(matrix_at(address, W), rows, chunks % ROW_CHUNKS, held, W), held
+    return load_chunks(matrix_at(address, W), rows, chunks % ROW_CHUNKS, held, W, TILE), held
 
 
 @triton.jit
@@ -79,16 +80,17 @@ def _sum_downs(
     W: tl.constexpr,
     PICKS: tl.constexpr,
     ROOM: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     """Each thread's sums for its `rows`. The first tiles were loaded `ahead`."""
+    CHUNKS: tl.constexpr = TILE.chunks
     sums = tl.zeros(rows.shape, tl.float32)
     for tile in tl.static_range((PICKS * W.columns // W.chunk + CHUNKS - 1) // CHUNKS):
         chunks = tl.arange(0, rows.shape[0]) % CHUNKS + tile * CHUNKS
         if tile < len(ahead):
             downs = ahead[tile]
         else:
-            downs = _load_downs(addresses, experts, rows, chunks, W, PICKS)
+            downs = _load_downs(addresses, experts, rows, chunks, W, PICKS, TILE)
         sums += _multiply_downs(downs, chunks, levels, steps, W, ROOM)
     return sums
 
@@ -164,21 +166,22 @@ def add_downs(
         bias = _sum_biases(biases, addresses, experts, weights, rows, EXPERT, EXPERTS, TOP_K)
     threads = tl.arange(0, 32 * TILE.warps)
     team_rows = first + threads[:, None] // CHUNKS * TEAM_ROWS + tl.arange(0, TEAM_ROWS)
+    chunks = threads % CHUNKS
     of_experts = [
-        _load_downs(addresses, experts, team_rows, threads % CHUNKS + i * CHUNKS, EXPERT, TOP_K)
+        _load_downs(addresses, experts, team_rows, chunks + i * CHUNKS, EXPERT, TOP_K, TILE)
         for i in EXPERT_AHEAD
     ]
     of_dense = [
-        _load_downs(dense, None, team_rows, threads % CHUNKS + i * CHUNKS, DENSE, 1)
+        _load_downs(dense, None, team_rows, chunks + i * CHUNKS, DENSE, 1, TILE)
         for i in DENSE_AHEAD
     ]
     wait(EARLY)
     group = token * ((DENSE.columns + TOP_K * EXPERT.columns) // 32)
     levels, steps = levels + group * ROOM, steps + group
-    dense_sums = _sum_downs(of_dense, dense, None, team_rows, levels, steps, DENSE, 1, ROOM, CHUNKS)
+    dense_sums = _sum_downs(of_dense, dense, None, team_rows, levels, steps, DENSE, 1, ROOM, TILE)
     levels, steps = levels + DENSE.columns // 32 * ROOM, steps + DENSE.columns // 32
     sums = _sum_downs(
-        of_experts, addresses, experts, team_rows, levels, steps, EXPERT, TOP_K, ROOM, CHUNKS
+        of_experts, addresses, experts, team_rows, levels, steps, EXPERT, TOP_K, ROOM, TILE
     )
     if dense_out is None:
         sums += dense_sums
