@@ -24,6 +24,8 @@ from localmla.store.owned import SOURCE
 from localmla.store.tables import table_bytes_at
 from localmla.tui.terminal import Terminal, write, write_table
 
+_TABLE = "table_bytes"  # of an n-gram table. It only decides where a model runs
+
 
 def list_models(
     vram: Annotated[
@@ -37,6 +39,7 @@ def list_models(
     slots = Slot.all()
     installed = [
         {**_describe(each.name, each.folder, folder_bytes(each.folder)), "scheme": each.scheme}
+        | {_TABLE: table_bytes_at(each.folder)}
         for slot in slots
         for each in slot.schemes()
     ]
@@ -56,7 +59,7 @@ def list_models(
     available = [_offer(one) for one in catalogue().values() if not Slot(one.repository).schemes()]
     held = _held()
     for model in (*installed, *held, *available):
-        size, table = model["size_bytes"], _table_bytes(model)
+        size, table = model["size_bytes"], model.pop(_TABLE)
         model["runs"] = where_it_runs(size, budget, table) if size else ""
         if model.get("problem"):
             model["runs"] = "no"
@@ -140,12 +143,6 @@ def _describe(name: str, path: Path, nbytes: int) -> dict[str, Any]:
     return {"name": name, "path": str(path), "size_bytes": nbytes}
 
 
-def _table_bytes(model: dict[str, Any]) -> int:
-    if "path" in model:
-        return table_bytes_at(Path(model["path"]))
-    return round(catalogue()[model["name"]].table_gb * 1e9)
-
-
 def _held() -> list[dict[str, Any]]:
     surveys = ((name, held, survey(held)) for name, held in held_models().items())
     return [
@@ -154,6 +151,7 @@ def _held() -> list[dict[str, Any]]:
             "app": held.app.key,
             "holder": held.app.title,
             "problem": facts.problem or None,
+            _TABLE: facts.table_bytes,
         }
         for name, held, facts in surveys
         if facts
@@ -168,6 +166,7 @@ def _offer(listing: Listing) -> dict[str, Any]:
         "description": listing.description,
         "download_bytes": round(listing.download_gb * 1e9),
         "size_bytes": round(listing.installed_gb * 1e9),
+        _TABLE: round(listing.table_gb * 1e9),
         "ready_quantized": ready if listing.ready_quantized else None,
     }
 

@@ -15,7 +15,9 @@ from localmla.checkpoint.sources import kind_of, read_config
 from localmla.errors import LocalmlaError
 from localmla.formats.format import Format
 
-_ARCHITECTURE = "qwen4"  # the start of the names that GGUF files with a table have
+
+def may_have_table(gguf_architecture: str) -> bool:
+    return gguf_architecture.startswith("qwen4")
 
 
 def table_bytes_in(header: Header) -> int:
@@ -34,14 +36,15 @@ def table_bytes_at(path: Path) -> int:
     """Of a folder or a GGUF file. Only a model that may have a table has its tensors listed."""
     with contextlib.suppress(LocalmlaError, OSError):  # loading it will say what is wrong
         if kind_of(path) == "gguf":
-            return table_bytes_in(open_gguf(path).header) if _may_have_one(path) else 0
+            is_worth_it = may_have_table(_architecture_of(path))
+            return table_bytes_in(open_gguf(path).header) if is_worth_it else 0
         if read_config(path).items("ple_layer_ids"):
             tensors = open_tensors(path).items()
             return sum(each.span.nbytes for name, each in tensors if ".ngram_embedding." in name)
     return 0
 
 
-def _may_have_one(gguf: Path) -> bool:
+def _architecture_of(gguf: Path) -> str:
     first = parts_of(gguf)[0]
     metadata = read_leading_metadata(OpenFile(first).fill, first.stat().st_size, first.name)
-    return metadata.text("general.architecture", "").startswith(_ARCHITECTURE)
+    return metadata.text("general.architecture", "")

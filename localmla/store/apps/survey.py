@@ -14,6 +14,7 @@ from localmla.checkpoint.shards import OpenFile, weight_files
 from localmla.errors import LocalmlaError
 from localmla.store.apps.held import Held
 from localmla.store.apps.reading import entries_of, list_in, size_of, small_json, text_in
+from localmla.store.tables import may_have_table, table_bytes_at
 
 # llama.cpp's names of models that write no replies: of images, embeddings and speech.
 _NO_CHAT = ("clip", "bert", "embed", "encoder", "whisper", "tokenizer-dec", "flux", "sdxl")
@@ -23,6 +24,7 @@ _WRITERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 class Survey(NamedTuple):
     size_bytes: int
     problem: str = ""  # for which it cannot run
+    table_bytes: int = 0  # of an n-gram table, for which alone more of a header is read
 
 
 def survey(model: Held) -> Survey | None:
@@ -52,7 +54,7 @@ def _of_gguf(path: Path, size: int) -> Survey | None:
         return None
     if OTHER_SPELLINGS.get(architecture, architecture) not in GGUF_FAMILIES:
         return Survey(size, f"localmla does not run the architecture {architecture!r:.60}.")
-    return Survey(size)
+    return Survey(size, table_bytes=table_bytes_at(path) if may_have_table(architecture) else 0)
 
 
 def _of_folder(folder: Path) -> Survey | None:
@@ -68,7 +70,7 @@ def _of_folder(folder: Path) -> Survey | None:
         return Survey(size, str(error))
     if None in sizes or not present.intersection(VOCABULARIES):
         return Survey(size, "Its download is not whole.")
-    return Survey(size)
+    return Survey(size, table_bytes=table_bytes_at(folder))
 
 
 def _writes_text(config: Any) -> bool:

@@ -170,7 +170,7 @@ def _held_offers() -> Iterator[Offer]:
     for name, held in held_models().items():
         if facts := survey(held):
             about = facts.problem or f"Runs in place, from {held.app.title}"
-            offer = Offer(name, about, facts.size_bytes, table_bytes=table_bytes_at(held.path))
+            offer = Offer(name, about, facts.size_bytes, table_bytes=facts.table_bytes)
             yield offer._replace(holder=held.app.title, problem=facts.problem)
 
 
