@@ -6,7 +6,6 @@ from torch import Tensor
 from localmla.checkpoint.architecture import Architecture
 from localmla.engine.kernels.cpu import views
 from localmla.engine.kernels.gpu import mailbox
-from localmla.engine.kernels.gpu.backend import MOST_FOR_GEMV
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.weights import Routing
 from localmla.engine.offload.host import HostExperts
@@ -75,7 +74,7 @@ class Mailbox:
         """
         flags, count = (self._answered, self.timed_out), len(residual if rows is None else rows)
         launch = self._device.launch
-        if count > MOST_FOR_GEMV:  # many warps that poll across the bus would starve the uploads
+        if count > mailbox.MOST_POLLING:
             launch(mailbox.await_answer, (1,), *flags, self.orders, ticket, num_warps=1)
         operands = residual, rows, self.outputs, *flags, self.clock, self.orders, ticket
         launch(mailbox.collect, (count,), *operands, residual.shape[1], num_warps=8)

@@ -10,7 +10,10 @@ from localmla.engine.kernels.gpu.common import INTERPRETED, begin, kernel, wait
 
 TIMEOUT_S = 1  # half of what a display's watchdog allows a kernel
 WHOLE_SHARE = 1024
-_WHOLE_SHARE = tl.constexpr(WHOLE_SHARE)
+# Programs of `collect` that read the flag themselves. More would starve the uploads, so they follow
+# `await_answer`, and never read it.
+MOST_POLLING = 4
+_WHOLE_SHARE, _MOST_POLLING = tl.constexpr(WHOLE_SHARE), tl.constexpr(MOST_POLLING)
 # The clock: the current layer's start and picks across PCIe (in WHOLE_SHARE), then running totals.
 CLOCK_SIZE = 5
 _START_NS, _PICKS, _GPU_NS, _PCIE_NS, _PCIE_PICKS = map(tl.constexpr, range(CLOCK_SIZE))
@@ -239,9 +242,10 @@ def collect(
         spent_ns = start_ns - tl.load(clock + _START_NS)
         tl.atomic_add(clock + tl.where(across > 0, _PCIE_NS, _GPU_NS), spent_ns, sem="relaxed")
         tl.atomic_add(clock + _PCIE_PICKS, across, sem="relaxed")
-    _await(answered, timed_out, ticket, start_ns)
+    if tl.num_programs(0) <= _MOST_POLLING:
+        _await(answered, timed_out, ticket, start_ns)
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN))
     number, inside = tl.program_id(0), columns < HIDDEN
-    answer = tl.load(outputs + number * HIDDEN + columns, inside)  # each thread acquired the flag
+    answer = tl.load(outputs + number * HIDDEN + columns, inside)
     places = residual + (number if rows is None else tl.load(rows + number)) * HIDDEN + columns
     tl.store(places, tl.load(places, inside) + answer, inside)
