@@ -61,13 +61,14 @@ class AttentionTile(NamedTuple):
 def gates(packing: Packing, dense: Packing, tokens: int) -> tuple[RowTile, RowTile]:
     """The gate and up rows of one rounding group: of the dense MLP, and of an expert.
 
-    A ggml type's chunk takes twice the registers. A third token's would spill.
+    A chunk of nf4 or of a ggml type takes twice the registers. A third token's would spill.
     """
     prefetches = _fits_l2(packing, 64) and _fits_l2(dense, 64)
-    tile = RowTile(64, 16 if packing.block_bytes else 32, 8, prefetches=prefetches)
+    is_heavy = packing.block_bytes > 0 or packing.element == "nf4"
+    tile = RowTile(64, 16 if is_heavy else 32, 8, prefetches=prefetches)
     tile = replace(tile, rereads=tokens > 4 and not packing.block_bytes)
     dense_tile = replace(tile, tokens=2 if tokens in (2, 4) and dense.rows else 1)
-    if not packing.block_bytes and packing.columns == 64 * packing.chunk:
+    if not is_heavy and packing.columns == 64 * packing.chunk:
         tile = replace(tile, ahead=2, prefetches=False)  # a prefetch would hold up its own loads
     return dense_tile, tile
 
