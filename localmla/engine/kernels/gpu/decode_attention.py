@@ -45,7 +45,7 @@ def _share_keys(
 
 
 @triton.jit
-def _load_query(starts: tl.tensor, real: tl.tensor, LATENT: tl.constexpr, C: tl.constexpr) -> Any:
+def load_query(starts: tl.tensor, real: tl.tensor, LATENT: tl.constexpr, C: tl.constexpr) -> Any:
     """A latent query has a second part, which is rotated."""
     columns = tl.arange(0, C.first_block)[None, :]
     first = tl.load(starts + columns, real[:, None] & (columns < C.first), 0.0)
@@ -79,7 +79,7 @@ def _load_keys(
 
 
 @triton.jit
-def _attend_tile(
+def attend_tile(
     softmax: tl.tuple,
     query: tl.tuple,
     tile: tl.tuple,
@@ -161,15 +161,15 @@ def _attend_split(
     # One tile is the usual share, and filling the loop's pipeline would take longer than it does.
     # Each branch loads the query, or its wait would come before the loads of the keys start.
     if end - start <= KEYS:
-        query = _load_query(starts, real, LATENT, C)
+        query = load_query(starts, real, LATENT, C)
         tile = _load_keys(cache, cache_scales, first_row, start, low, end, C, KEYS)
-        softmax = _attend_tile(softmax, query, tile, scale, biases, real, start, position, RING)
+        softmax = attend_tile(softmax, query, tile, scale, biases, real, start, position, RING)
     else:
-        query = _load_query(starts, real, LATENT, C)
+        query = load_query(starts, real, LATENT, C)
         for key in range(start, end, KEYS):
             row = row_of(pages, head, key, C)
             tile = _load_keys(cache, cache_scales, row, key, low, end, C, KEYS)
-            softmax = _attend_tile(softmax, query, tile, scale, biases, real, key, position, RING)
+            softmax = attend_tile(softmax, query, tile, scale, biases, real, key, position, RING)
     top, total, sums = softmax
     results = numbers * tl.num_programs(1) + split
     columns = tl.arange(0, VALUES)[None, :]

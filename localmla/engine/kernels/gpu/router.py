@@ -61,7 +61,7 @@ def _router_logits(
 
 
 @triton.jit
-def _ordered(x: tl.tensor) -> tl.tensor:
+def ordered(x: tl.tensor) -> tl.tensor:
     """Integers in the floats' order: a warp finds their maximum in one instruction."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), _STRUCK + 1)
@@ -90,7 +90,7 @@ def _in_best_groups(merits: tl.tensor, M: tl.constexpr) -> Any:
         group_merits += tl.max(
             tl.where(numbers[None, :] == places[:, None], -float("inf"), table), 1
         )
-    ranks = _rank_best(tl.where(groups < M.groups, _ordered(group_merits), _STRUCK), M.kept_groups)
+    ranks = _rank_best(tl.where(groups < M.groups, ordered(group_merits), _STRUCK), M.kept_groups)
     return tl.max((member & (ranks[:, None] >= 0)).to(tl.int32), 0) > 0
 
 
@@ -134,7 +134,7 @@ def _pick_experts(
     if M.groups > 1:
         eligible &= _in_best_groups(scores + offsets, M)
     if table is None:
-        merits = _ordered(scores + offsets)
+        merits = ordered(scores + offsets)
     else:
         merits, listed = tl.zeros_like(numbers), table + tl.load(tokens + token) * M.top_k
         for place in range(M.top_k):

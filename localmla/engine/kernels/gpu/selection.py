@@ -17,7 +17,7 @@ from localmla.engine.kernels.batch import Batch, Selection, Span
 from localmla.engine.kernels.gpu.common import begin, kernel, power_of_two
 from localmla.engine.kernels.gpu.compression import KeyShape, pooled_row, rotate_heads
 from localmla.engine.kernels.gpu.device import Device
-from localmla.engine.kernels.gpu.router import _ordered
+from localmla.engine.kernels.gpu.router import ordered
 from localmla.engine.kernels.weights import IndexHeads
 from localmla.engine.planning import footprint
 from localmla.sizes import ceil_div
@@ -72,9 +72,9 @@ def _score_keys(
         if weights is not None:
             products *= by_head
         sums = tl.sum(tl.reshape(products, (_KEYS, TOKENS, HEAD_BLOCK)), 2)
-        ordered = _ordered(tl.where(sums == 0, 0.0, sums))  # -0 is no less than 0
+        ranks = ordered(tl.where(sums == 0, 0.0, sums))  # -0 is no less than 0
         targets = scores + tokens * score_stride + keys[:, None]
-        tl.store(targets, ordered, exists[:, None] & (tokens < count))
+        tl.store(targets, ranks, exists[:, None] & (tokens < count))
 
 
 @kernel

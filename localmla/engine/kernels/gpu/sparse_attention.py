@@ -19,7 +19,7 @@ from localmla.engine.kernels.batch import Batch, Selection
 from localmla.engine.kernels.gpu import tiles
 from localmla.engine.kernels.gpu.common import LOG2_E, begin, kernel, power_of_two
 from localmla.engine.kernels.gpu.compression import rotate_heads
-from localmla.engine.kernels.gpu.decode_attention import _attend_tile, _load_query
+from localmla.engine.kernels.gpu.decode_attention import attend_tile, load_query
 from localmla.engine.kernels.gpu.device import Device
 from localmla.engine.kernels.gpu.extras import NO_EXTRAS, Extras
 from localmla.engine.kernels.gpu.packed import expand, packing_of, parts_of
@@ -84,7 +84,7 @@ def _listed_rows(
 def _load_rows(
     cache: tl.tensor, cache_scales: tl.tensor, rows: tl.tensor, seen: tl.tensor, C: tl.constexpr
 ) -> Any:
-    """A tile for `_attend_tile`. A row of one part is both its key and its value."""
+    """A tile for `attend_tile`. A row of one part is both its key and its value."""
     first = load_part(cache, rows, seen, C, 0)
     second = load_part(cache, rows, seen, C, 1) if C.second > 0 else first
     first_scale, second_scale = tl.full((1, 1), 1.0, tl.float32), tl.full((1, 1), 1.0, tl.float32)
@@ -139,7 +139,7 @@ def _attend_listed(
 
     pages = block_table + tl.load(slots + token) * table_width
     starts = queries + numbers[:, None] * (C.width if LATENT else C.first)
-    query = _load_query(starts, real, LATENT and C.second > 0, C)
+    query = load_query(starts, real, LATENT and C.second > 0, C)
     top, total = tl.full((HEAD_BLOCK,), _NO_KEYS, tl.float32), tl.zeros((HEAD_BLOCK,), tl.float32)
     softmax = top, total, tl.zeros((HEAD_BLOCK, VALUES), tl.float32)
     for first_place in range(start, end, KEYS):
@@ -147,7 +147,7 @@ def _attend_listed(
         seen = places < end
         rows = _listed_rows(pages, chosen, head, places, seen, available - count, in_groups, L, C)
         tile = _load_rows(cache, cache_scales, rows, seen, C)
-        softmax = _attend_tile(softmax, query, tile, scale, None, real, 0, 0, 0)
+        softmax = attend_tile(softmax, query, tile, scale, None, real, 0, 0, 0)
     top, total, sums = softmax
     columns = tl.arange(0, VALUES)[None, :]
     inside = real[:, None] & (columns < C.first)
