@@ -21,16 +21,19 @@ USUAL = Sensitivities((0.79, 0.32, 0.39, 0.67), (1.05, 0.30, 0.42, 0.79), 0.025,
 # The squared error of an expert's output on other text than the calibration's, over int2's.
 ERRORS = {"int2": 1.0, "int3": 0.25, "int4": 0.095, "int8": 0.001}
 # From `benchmarks.quality`: the experts' bits a weight, the KL, and how often the top token stays.
-CURVE = ((2.21, 0.513, 0.706), (3.125, 0.129, 0.851), (3.7, 0.0835, 0.876), (4.5, 0.0501, 0.908))
+CURVE = ((2.51, 0.345, 0.754), (3.125, 0.107, 0.864), (3.7, 0.0738, 0.885), (4.5, 0.0501, 0.908))
 
 
 def band_of(layer: int, layers: int) -> int:
     return int((layer + 0.5) / layers * BANDS)
 
 
-def outlook(bits: float) -> str:
+def outlook(bits: float, is_smaller: bool) -> str:
+    """`is_smaller` is whether the model is smaller than the default, whatever its MLPs get."""
     *_, (most_bits, usual_kl, usual_same) = CURVE
     if bits >= most_bits:
+        if is_smaller:
+            return "The rest gets fewer than in the default, which is closer to the original."
         return "That is at least as close to the original as the default."
     low, high = next(pair for pair in itertools.pairwise(CURVE) if bits < pair[1][0])
     share = (bits - low[0]) / (high[0] - low[0])

@@ -85,7 +85,8 @@ class Sizer:
         bulk = [entry for entry in self._inventory if entry.role == role]
         bits = 8 * self._bytes(recipe, bulk) / sum(math.prod(entry.shape) for entry in bulk)
         what = "experts" if architecture.moe_layers else "MLPs"
-        return f"Its {what} get {bits:.1f} bits a weight. {sensitivity.outlook(bits)}"
+        is_smaller = self.folder_bytes(recipe) < self.folder_bytes(Recipe())
+        return f"Its {what} get {bits:.1f} bits a weight. {sensitivity.outlook(bits, is_smaller)}"
 
     def _bytes(self, recipe: Recipe, entries: list[Entry]) -> int:
         """A layer's experts are many and alike, so one of them stands for the others."""
