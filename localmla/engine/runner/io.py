@@ -74,7 +74,7 @@ class QueuedIo:
         """A wait `always_sleeps` if the CPU has a part in every step, and needs its cores."""
         self.device, self._cuda, self._always_sleeps = cuda.device, cuda, always_sleeps
         rows = cuda.pinned_zeros(_STEPS_IN_FLIGHT, MAX_SEQUENCES, dtype=torch.int32)
-        self._token_rows = itertools.cycle([(cuda.mapped(row), row.numpy()) for row in rows])
+        self._token_rows = itertools.cycle([(cuda.mapped(row), np.asarray(row)) for row in rows])
 
     def upload(self, array: np.ndarray) -> Tensor:
         return self._source(array).to(self.device, non_blocking=True, copy=True)
