@@ -15,7 +15,7 @@ from localmla.formats.matrix import Matrix
 from localmla.quant.convert import Converter, check_finite, norms_of, relative_error
 from localmla.quant.gptq import RESIDUAL_DAMPING, Feedback, Moments, as_matrices
 from localmla.quant.mlp_input import MlpInput
-from localmla.quant.openings import weight_of_opening
+from localmla.quant.openings import mixer_factors
 from localmla.quant.steps import Step, gains_from_data, weights_in
 from localmla.quant.walk import LayerVisit
 from localmla.sizes import ceil_div, round_up
@@ -164,9 +164,7 @@ class MixerFit:
             }
             for entry in entries
         }
-        factors = torch.ones(len(visit.walk.residual), 1)
-        factors[: visit.walk.openings] = weight_of_opening(len(factors)) ** 0.5
-        chunks = iter(visit.walk.chunks)
+        factors, chunks = mixer_factors(visit.walk), iter(visit.walk.chunks)
 
         def add(entry: Entry, inputs: Tensor, columns: slice) -> None:
             moments[entry][columns.start].add(inputs[:, columns].to(device))

@@ -5,7 +5,11 @@ BOS, that token can be any. Nearly all reach the same size, but a few stop on th
 error decides how the rest of the text is read. Each gets a passage of its own.
 """
 
+import itertools
 import string
+
+import torch
+from torch import Tensor
 
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.architecture import Architecture
@@ -19,6 +23,7 @@ _SINK_GROWTH = 20  # of the median residual over the first layer's, once there i
 _FRAGILE = 0.5  # of that median
 _COLUMNS_AN_OPENING = 16  # GPTQ pays for each with the precision of all other inputs
 _SHARE = 1 / 512  # of the text, for each
+_FIRST_TOKENS_SHARE = 1 / 8
 _CAPITALS = "".join(map(chr, (*range(0x410, 0x430), *range(0x391, 0x3A2), *range(0x3A3, 0x3AA))))
 _FIRST_CHARACTERS = string.ascii_uppercase + _CAPITALS + string.digits + "\"'#([{<*-/"
 
@@ -26,6 +31,21 @@ _FIRST_CHARACTERS = string.ascii_uppercase + _CAPITALS + string.digits + "\"'#([
 def weight_of_opening(tokens: int) -> float:
     """As how many tokens one counts, in a text of so many."""
     return max(1, _SHARE * tokens)
+
+
+def mixer_factors(walk: Walk) -> Tensor:
+    """`[tokens, 1]`: the square root of how much each counts in a mixer's inputs.
+
+    Every later token reads a sink's key and value. So first tokens make up a fixed share of the
+    text, of which the passages of one token take theirs first.
+    """
+    tokens, openings = len(walk.residual), walk.openings
+    firsts = list(itertools.accumulate(map(len, walk.passages[:-1]), initial=0))[openings:]
+    left = tokens * (_FIRST_TOKENS_SHARE - openings * _SHARE)
+    factors = torch.ones(tokens, 1, device=walk.residual.device)
+    factors[:openings] = weight_of_opening(tokens) ** 0.5
+    factors[firsts] = max(1, left / max(1, len(firsts))) ** 0.5
+    return factors
 
 
 def likely_openings(encoder: Encoder, architecture: Architecture) -> list[Passage]:

@@ -14,7 +14,7 @@ from localmla.quant.sizing import mlp_parts, other_parts
 from localmla.reporting import Reporter
 
 # The parts are rounded without data. On Granite, calibration leaves about these shares of that KL.
-_LEFT_IN_MLPS, _LEFT_IN_ATTENTION = 0.6, 0.25
+_LEFT_IN_MLPS, _LEFT_IN_ATTENTION = 0.6, 0.3
 
 
 def measure_sensitivities(

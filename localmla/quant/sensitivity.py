@@ -16,8 +16,8 @@ class Sensitivities(NamedTuple):
 
 
 # Granite's, from `benchmarks.quality_sensitivity`. Heads differ most, so that figure is the
-# geometric mean of Granite's 0.024 and SmolLM2's 0.126.
-USUAL = Sensitivities((0.79, 0.32, 0.39, 0.67), (1.05, 0.30, 0.42, 0.79), 0.025, 0.055)
+# geometric mean of Granite's 0.045 and SmolLM2's 0.126.
+USUAL = Sensitivities((0.79, 0.32, 0.39, 0.67), (1.05, 0.30, 0.42, 0.79), 0.032, 0.075)
 # The squared error of an expert's output on other text than the calibration's, over int2's.
 ERRORS = {"int2": 1.0, "int3": 0.25, "int4": 0.095, "int8": 0.001}
 # From `benchmarks.quality`: the experts' bits a weight, the KL, and how often the top token stays.

@@ -64,10 +64,13 @@ def narrow_attention(tmp_path):
     return "--recipe", recipe
 
 
-def test_attention_in_int4_is_fitted_too(tiny_original, narrow_attention, tmp_path):
-    plain = made(tiny_original, tmp_path / "plain", *narrow_attention)
-    free = made(tiny_original, tmp_path / "free", *narrow_attention, "--no-calibrate")
-    assert divergence(plain, tiny_original) < 0.7 * divergence(free, tiny_original)
+def test_attention_in_int4_is_fitted_too(narrow_attention, tmp_path):
+    config = tiny.tiny("qwen3-8b", num_hidden_layers=2, hidden_size=256)
+    tiny.write_model(source := tmp_path / "source", config, torch.bfloat16)
+    tiny.write_tokenizer(source)
+    plain = made(source, tmp_path / "plain", *narrow_attention)
+    free = made(source, tmp_path / "free", *narrow_attention, "--no-calibrate")
+    assert divergence(plain, source) < 0.7 * divergence(free, source)
 
 
 def test_a_stop_while_attention_is_fitted_changes_no_byte(

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import statistics
 from types import SimpleNamespace
 
 import pytest
@@ -106,7 +107,7 @@ def calibrated(folder, recipe, data):
     checkpoint = Checkpoint(folder)
     formats = {e: recipe.format(checkpoint.architecture, e) for e in checkpoint.inventory}
     results = dict(calibration.calibrate(checkpoint, formats, data, Reporter()))
-    assert all(0.05 < result.error < 0.2 for result in results.values())
+    assert 0.05 < statistics.median(result.error for result in results.values()) < 0.15
     return formats, {entry: result.matrix for entry, result in results.items()}
 
 

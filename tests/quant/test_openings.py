@@ -8,8 +8,9 @@ from localmla.chat.encoder import Encoder
 from localmla.checkpoint.reader import Checkpoint
 from localmla.quant import calibration
 from localmla.quant.backends import exact_backend
-from localmla.quant.openings import fragile_openings
+from localmla.quant.openings import fragile_openings, mixer_factors
 from localmla.quant.recipe import Recipe
+from localmla.quant.walk import Walk
 from localmla.reporting import Reporter
 from tests.quant.test_calibration import CPU, TEXT, calibrated
 from tests.support import tiny
@@ -44,7 +45,7 @@ def test_they_are_found_unless_texts_start_with_a_bos(model, monkeypatch):
 
 def test_calibration_spares_them(model, monkeypatch):
     (text := model.folder / "text.txt").write_text(TEXT)
-    entry, seen, errors = model.inventory.dense_mlp(0).up, [], []
+    entry, seen, errors = model.inventory.dense_mlp(0).gate, [], []
     of_dense = calibration.MlpInput.of_dense
     monkeypatch.setattr(
         calibration.MlpInput,
@@ -56,3 +57,12 @@ def test_calibration_spares_them(model, monkeypatch):
         rounded, x = calibrated(model.folder, Recipe(), text)[1][entry], seen[0][: len(FRAGILE)]
         errors.append(error(x @ rounded.expand().T, x @ model.matrix(entry).expand().T))
     assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.parametrize("openings", [0, 32])
+def test_first_tokens_are_an_eighth_of_what_a_mixer_is_fitted_to(model, openings):
+    walk = Walk(model, [[5] * 300, [6] * 200, *[[7]] * openings], exact_backend(CPU))
+    counts = mixer_factors(walk)[:, 0].square()
+    firsts = [*range(openings + 1), openings + 200]
+    assert counts[firsts].sum() == pytest.approx(len(counts) / 8)
+    assert counts.sum() - counts[firsts].sum() == pytest.approx(498)
