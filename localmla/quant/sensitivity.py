@@ -33,7 +33,7 @@ def outlook(bits: float, is_smaller: bool) -> str:
     *_, (most_bits, usual_kl, usual_same) = CURVE
     if bits >= most_bits:
         if is_smaller:
-            return "The rest gets fewer than in the default, which is closer to the original."
+            return "The model is still smaller than the default, and may be less exact."
         return "That is at least as close to the original as the default."
     low, high = next(pair for pair in itertools.pairwise(CURVE) if bits < pair[1][0])
     share = (bits - low[0]) / (high[0] - low[0])
