@@ -45,7 +45,9 @@ def draw(axes: Axes, rows: dict[str, Row]) -> None:
         points = {
             name: point_of(row)
             for name, row in rows.items()
-            if kind_of(name, row) == kind and not name.endswith(VARIANTS)
+            if kind_of(name, row) == kind
+            and not name.endswith(VARIANTS)
+            and (kind != "stock" or row in envelope(rows))  # the others' labels would collide
         }
         if points:
             axes.scatter(*zip(*points.values(), strict=True), s=24, zorder=2, **style)

@@ -37,7 +37,7 @@ def envelope(rows: dict[str, Row]) -> list[Row]:
     """The peer's stock files that no smaller one beats, from small to large."""
     stock = (row for name, row in rows.items() if row["peer"] and not is_mix(name))
     best: list[Row] = []
-    for row in sorted(stock, key=lambda row: row["bytes"]):
+    for row in sorted(stock, key=lambda row: (row["bytes"], row["kl_mean"])):
         if not best or row["kl_mean"] < best[-1]["kl_mean"]:
             best.append(row)
     return best
