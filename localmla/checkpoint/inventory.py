@@ -181,6 +181,11 @@ class Inventory:
         matrices = (entry for entry in self.mixer(layer).values() if entry.role != "vector")
         return [inputs, *([entry] for entry in matrices if entry not in inputs)]
 
+    def mlps(self, layer: int) -> list[MlpEntries]:
+        """The dense one, if there is one, and the experts."""
+        dense = self.dense_mlp(layer)
+        return [dense, *self.experts(layer)] if dense else list(self.experts(layer))
+
     def dense_mlp(self, layer: int) -> MlpEntries | None:
         """The MLP that every token runs: a dense layer's only one, or the shared experts."""
         mlp = self.architecture.layer(layer).mlp

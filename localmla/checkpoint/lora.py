@@ -26,6 +26,8 @@ from localmla.errors import ModelError
 from localmla.formats.format import Float, Format
 from localmla.formats.matrix import Matrix
 
+# In config.json: calibration has moved factors from the rows of up matrices to the columns of down.
+BALANCED_MARK = "localmla_balanced"
 _PREFIX = "base_model.model."
 _ADVICE = "Name the model that the adapter was trained on with --base."
 _TOKENIZERS = ("tokenizer.json", "tiktoken.model")
@@ -56,12 +58,24 @@ class MergedCheckpoint(Checkpoint):
                 raise table.mismatch("the embedding has another size than the base's, and no head")
             found = {e: f for e, f in found.items() if e.role not in ("embedding", "head")}
         found.update(tables)
+        unmerged = dict(found)
         _Adapter(table, config, after).merge_into(found)
+        if self.config.flag(BALANCED_MARK):
+            _refuse_balanced(after, {e for e in found if found[e] is not unmerged.get(e)}, base)
         self._hold(found)
         if any((adapter / name).is_file() for name in _TOKENIZERS):
             self.tokenizer_folder = adapter
         if before.architecture.tied_head and not self.architecture.tied_head:
             self.notices.append("The adapter unties the head, which is then stored apart.")
+
+
+def _refuse_balanced(inventory: Inventory, changed: set[Entry], base: Path) -> None:
+    layers = range(len(inventory.architecture.layers))
+    if any({mlp.up, mlp.down} & changed for layer in layers for mlp in inventory.mlps(layer)):
+        raise ModelError(
+            f"--calibrate has rescaled the MLPs of {base}, so this adapter's changes to them would "
+            "be wrong. Name the original model with --base, and add --calibrate."
+        )
 
 
 def _open_adapter(folder: Path) -> Table:

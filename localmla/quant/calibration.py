@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from localmla.chat.encoder import Encoder
-from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.architecture import Architecture, LayerSpec
 from localmla.checkpoint.inventory import Entry, MlpEntries
 from localmla.checkpoint.reader import Checkpoint, WeightSource
 from localmla.formats.format import Format
@@ -46,6 +46,20 @@ class Result(NamedTuple):
 
 
 Results = dict[Entry, Result]
+
+
+def rescales_mlps(checkpoint: Checkpoint, formats: Mapping[Entry, Format]) -> bool:
+    """Whether `calibrate` may balance any MLP, which then no longer suits an adapter."""
+    return any(
+        _are_balanced(spec, formats[mlp.up], formats[mlp.down])
+        for layer, spec in enumerate(checkpoint.architecture.layers)
+        for mlp in checkpoint.inventory.mlps(layer)
+    )
+
+
+def _are_balanced(spec: LayerSpec, up: Format, down: Format) -> bool:
+    """Whether a factor can move from up's rows to down's columns. Only int4 gains by it."""
+    return up.element == down.element == "int4" and spec.mlp.activation in _LINEAR_IN_UP
 
 
 def calibrate(
@@ -166,11 +180,10 @@ class _Layer:
         return any(entry in self._formats for entry in stack)
 
     def _may_balance(self, mlps: Sequence[MlpEntries], inputs: MlpInput) -> bool:
-        """Whether a factor can move from up's rows to down's columns. Only int4 gains by it."""
         (up, down), *others = {tuple(map(self._formats.get, (m.up, m.down))) for m in mlps}
-        if others or not up or not down or not up.element == down.element == "int4":
+        if others or not up or not down or inputs.bias is not None:
             return False
-        return inputs.bias is None and inputs.spec.mlp.activation in _LINEAR_IN_UP
+        return _are_balanced(inputs.spec, up, down)
 
     def _round_balanced(
         self, mlps: Sequence[MlpEntries], evidence: Tensor, of_gate_up: Results

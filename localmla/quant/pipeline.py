@@ -9,12 +9,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from localmla.chat.encoder import Encoder
 from localmla.chat.source import open_chat_source
 from localmla.checkpoint.inventory import Entry
+from localmla.checkpoint.lora import BALANCED_MARK
 from localmla.checkpoint.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -306,7 +308,7 @@ class _Run:
         delete(set(output_files(folder)) - {shard.path for shard in shards})
         write_index(shards, folder)
         quantization = quantization_config(formats)
-        extras.write_config(checkpoint.config.values, quantization, folder)
+        extras.write_config(self._config(), quantization, folder)
         extras.copy_chat_files(checkpoint.tokenizer_folder, checkpoint.folder, folder)
         origins = [origin for origin in (self._source.own_folder, checkpoint.folder) if origin]
         extras.copy_licences(origins, folder)
@@ -331,6 +333,16 @@ class _Run:
         known = {shard.path: self._checksums[shard].result() for shard in shards}
         checksums = {p.name: known.get(p) or sha256(p) for p in output_files(folder)}
         dataclasses.replace(manifest, sha256=checksums).write(folder)
+
+    def _config(self) -> dict[str, Any]:
+        """The source's, and so with any mark that it has."""
+        config = dict(self._checkpoint.config.values)
+        if self._wanted.calibrate:
+            from localmla.quant.calibration import rescales_mlps
+
+            if rescales_mlps(self._checkpoint, self._formats):
+                config[BALANCED_MARK] = True
+        return config
 
     def _without_copies(self) -> tuple[dict[Entry, Format], list[Shard]]:
         digests, repeats = self._journal.digests, self._targets.repeats.items()

@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from localmla.checkpoint.lora import BALANCED_MARK
 from localmla.checkpoint.opening import open_source
 from localmla.checkpoint.sources import base_hint, kind_of
 from localmla.engine.options import Options
@@ -14,9 +15,10 @@ from localmla.formats.format import W8A8
 from localmla.quant.compressed import quantization_config, tensors_of
 from localmla.quant.rounding import quantize
 from localmla.reporting import Reporter
+from tests.support.cli import localmla_here
 from tests.support.compare import error
 from tests.support.sources import inventory_of, micro, read_all, weights_of, write_folder
-from tests.support.tiny import logits_of, tiny, write_json, write_model
+from tests.support.tiny import logits_of, tiny, write_json, write_model, write_tokenizer
 
 TOKENS = list(range(3, 250, 9))
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -86,6 +88,23 @@ def merged_logits(folder):
 def test_the_merged_model_is_the_one_that_peft_runs(shape, options, tmp_path):
     expected = train(tmp_path, shape, **options)
     assert error(merged_logits(tmp_path), expected) < 1e-4
+
+
+@pytest.mark.parametrize("module", ["q_proj", "down_proj"])
+def test_mlps_that_calibration_has_rescaled_take_no_adapter(module, tmp_path):
+    """Nor do they after another `quantize`. The rest of such a base is as it was."""
+    train(tmp_path, "qwen3-8b", target_modules=[module])
+    write_tokenizer(base := tmp_path / "base")
+    (text := tmp_path / "text.txt").write_text("Some words to calibrate on. " * 9)
+    first, second = tmp_path / "first", tmp_path / "second"
+    localmla_here("quantize", base, "--calibration-data", text, "--out", first, "--json").json()
+    localmla_here("quantize", first, "--scheme", "w8a8", "--out", second, "--json").json()
+    for rescaled in (first, second):
+        if module == "q_proj":
+            assert open_source(tmp_path / "adapter", rescaled).config.flag(BALANCED_MARK)
+        else:
+            with pytest.raises(ModelError, match="Name the original model with --base"):
+                open_source(tmp_path / "adapter", rescaled)
 
 
 def test_an_adapter_of_a_whole_multimodal_model(tmp_path):
