@@ -121,10 +121,18 @@ def test_a_recipe_may_part_them_and_calibration_rounds_those_in_int4(tiny_origin
         "down_proj",
         "kv_a_proj_with_mqa",
     }
+    rounded = {entry: matrix.expand() for entry, matrix in matrices.items()}
+    for layer in range(len(checkpoint.architecture.layers)):
+        for mlp in (mlp for mlp in checkpoint.inventory.mlps(layer) if mlp.up in rounded):
+            # Balancing has moved a factor from each row of up to that column of down.
+            up = checkpoint.matrix(mlp.up).expand()
+            factors = up.square().sum(1) / (up * rounded[mlp.up]).sum(1)
+            rounded[mlp.up] *= factors[:, None]
+            rounded[mlp.down] /= factors
     for entry, matrix in matrices.items():
         weights = checkpoint.matrix(entry).expand()
         plain = error(quantize(weights, wanted[entry]).expand(), weights)
-        assert matrix.format == wanted[entry] and error(matrix.expand(), weights) < 1.5 * plain
+        assert matrix.format == wanted[entry] and error(rounded[entry], weights) < 1.5 * plain
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def test_a_real_granite_layer_on_real_activations(backend, granite_layer):
     source = Checkpoint(granite_layer)
     tokens = list(range(source.architecture.vocabulary))
     errors = operation_errors(source, backend.kernels, tokens, len(tokens) - 12)
-    assert len(errors) == 7 and max(errors.values()) < 0.02, errors
+    assert len(errors) == 8 and max(errors.values()) < 0.02, errors
 
 
 @pytest.mark.gpu
@@ -47,4 +47,4 @@ def test_published_shapes_at_full_width(shape, scheme):
         sizes |= {key: 8 for key in counts if key in SHAPES[shape]}
     source = LifelikeWeights.like(random_model(shape, scheme=scheme, **sizes))
     errors = operation_errors(source, triton_backend().kernels, list(range(258)), 255)
-    assert len(errors) >= 6 and max(errors.values()) < (0.04 if scheme == "fp8" else 0.02), errors
+    assert len(errors) >= 7 and max(errors.values()) < (0.04 if scheme == "fp8" else 0.02), errors
