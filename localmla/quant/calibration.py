@@ -22,7 +22,7 @@ from localmla.quant.built_in import built_in_passages
 from localmla.quant.convert import norms_of, relative_error
 from localmla.quant.gptq import RESIDUAL_DAMPING, Moments, round_balanced, round_with_feedback
 from localmla.quant.mlp_input import MlpInput
-from localmla.quant.openings import fragile_openings, mixer_factors
+from localmla.quant.openings import fragile_openings, listen_to_mixer
 from localmla.quant.own_text import write_passages
 from localmla.quant.passages import read_passages
 from localmla.quant.steps import gains_from_data
@@ -140,21 +140,12 @@ class _Layer:
 
     def _mixer(self) -> Results:
         visit = self._visit
-        names = {entry: name for name, entry in visit.inventory.mixer(visit.number).items()}
         stacks = [s for s in visit.inventory.mixer_products(visit.number) if self._rounds(s)]
-        moments = [Moments(stack[0].shape[1], RESIDUAL_DAMPING, self._device) for stack in stacks]
-        factors, chunks = mixer_factors(visit.walk), iter(visit.walk.chunks)
-
-        def listen(inputs: dict[str, Tensor]) -> None:
-            own = factors[next(chunks).rows]
-            for stack, sums in zip(stacks, moments, strict=True):
-                if len(x := inputs[names[stack[0]]]):
-                    sums.add(x * own)
-
-        visit.run_mixer(listen if stacks else None)
+        moments = {s[0]: Moments(s[0].shape[1], RESIDUAL_DAMPING, self._device) for s in stacks}
+        listen_to_mixer(visit, list(moments), lambda entry, x: moments[entry].add(x))
         results: Results = {}
-        for stack, sums in zip(stacks, moments, strict=True):
-            results |= self._round([stack], sums.evidence()[None])
+        for stack in stacks:
+            results |= self._round([stack], moments[stack[0]].evidence()[None])
         return results
 
     def _mlps(self, mlps: Sequence[MlpEntries], inputs: Sequence[MlpInput]) -> Results:

@@ -15,7 +15,7 @@ from localmla.formats.matrix import Matrix
 from localmla.quant.convert import Converter, check_finite, norms_of, relative_error
 from localmla.quant.gptq import RESIDUAL_DAMPING, Feedback, Moments, as_matrices
 from localmla.quant.mlp_input import MlpInput
-from localmla.quant.openings import mixer_factors
+from localmla.quant.openings import listen_to_mixer
 from localmla.quant.steps import Step, gains_from_data, weights_in
 from localmla.quant.walk import LayerVisit
 from localmla.sizes import ceil_div, round_up
@@ -155,8 +155,7 @@ class MixerFit:
 
     def _moments(self, entries: Sequence[Entry]) -> dict[Entry, dict[int, Moments]]:
         """Of each entry's inputs, by the first of some columns."""
-        visit, device = self._visit, self._converter.device
-        names = {entry: name for name, entry in visit.inventory.mixer(visit.number).items()}
+        device = self._converter.device
         moments = {
             entry: {
                 block.start: Moments(block.stop - block.start, RESIDUAL_DAMPING, device)
@@ -164,19 +163,14 @@ class MixerFit:
             }
             for entry in entries
         }
-        factors, chunks = mixer_factors(visit.walk), iter(visit.walk.chunks)
 
-        def add(entry: Entry, inputs: Tensor, columns: slice) -> None:
-            moments[entry][columns.start].add(inputs[:, columns].to(device))
+        def add(entry: Entry, inputs: Tensor) -> None:
+            def add_block(columns: slice) -> None:
+                moments[entry][columns.start].add(inputs[:, columns].to(device))
 
-        def listen(inputs: dict[str, Tensor]) -> None:
-            own = factors[next(chunks).rows]
-            for entry in entries:
-                if len(x := inputs[names[entry]]):
-                    work = functools.partial(add, entry, x * own)
-                    self._converter.each(work, _blocks(entry.shape[1]))
+            self._converter.each(add_block, _blocks(entry.shape[1]))
 
-        visit.run_mixer(listen)
+        listen_to_mixer(self._visit, entries, add)
         return moments
 
 

@@ -7,16 +7,18 @@ error decides how the rest of the text is read. Each gets a passage of its own.
 
 import itertools
 import string
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from localmla.chat.encoder import Encoder
 from localmla.checkpoint.architecture import Architecture
+from localmla.checkpoint.inventory import Entry
 from localmla.checkpoint.reader import WeightSource
 from localmla.quant.backends import Backend
 from localmla.quant.passages import Passage, encode
-from localmla.quant.walk import Walk
+from localmla.quant.walk import LayerVisit, Walk
 from localmla.reporting import Reporter
 
 _SINK_GROWTH = 20  # of the median residual over the first layer's, once there is a sink
@@ -46,6 +48,22 @@ def mixer_factors(walk: Walk) -> Tensor:
     factors[:openings] = weight_of_opening(tokens) ** 0.5
     factors[firsts] = max(1, left / max(1, len(firsts))) ** 0.5
     return factors
+
+
+def listen_to_mixer(
+    visit: LayerVisit, entries: Sequence[Entry], add: Callable[[Entry, Tensor], None]
+) -> None:
+    """Runs it. For each chunk, `add` gets what each entry multiplies, times `mixer_factors`."""
+    names = {entry: name for name, entry in visit.inventory.mixer(visit.number).items()}
+    factors, chunks = mixer_factors(visit.walk), iter(visit.walk.chunks)
+
+    def listen(inputs: dict[str, Tensor]) -> None:
+        own = factors[next(chunks).rows]
+        for entry in entries:
+            if len(x := inputs[names[entry]]):
+                add(entry, x * own)
+
+    visit.run_mixer(listen if entries else None)
 
 
 def likely_openings(encoder: Encoder, architecture: Architecture) -> list[Passage]:
