@@ -18,11 +18,11 @@ from localmla.formats.format import Format
 from localmla.formats.matrix import Matrix
 from localmla.quant.backends import real_backend
 from localmla.quant.evaluation import score_tokens, summarize
-from localmla.quant.sensitivity import ERRORS
+from localmla.quant.sensitivity import BANDS, ERRORS
 from localmla.quant.steps import weights_in
 from localmla.reporting import Reporter
 
-BANDS, PASSAGES_A_KIND, TOKENS = 4, 3, 256
+PASSAGES_A_KIND, TOKENS = 3, 256
 INT4 = Format("int4", 32)
 
 

@@ -8,8 +8,7 @@ from localmla.checkpoint.packings.found import Found
 
 def mark_differing_orders(found: dict[Entry, Found], inventory: Inventory, layer: int) -> None:
     """A stack of matrices has one order, so the mark keeps `layouts.joined` from stacking these."""
-    mlps = [*inventory.experts(layer), *filter(None, [inventory.dense_mlp(layer)])]
-    for entries in (inventory.mixer_inputs(layer), *(mlp.gate_up for mlp in mlps)):
+    for entries in (inventory.mixer_inputs(layer), *(mlp.gate_up for mlp in inventory.mlps(layer))):
         ordered = [entry for entry in entries if found[entry].order]
         if len({found[entry].order for entry in ordered}) > 1:
             found.update({entry: _marked(found[entry]) for entry in ordered})

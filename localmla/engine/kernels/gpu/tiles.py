@@ -65,8 +65,8 @@ def gates(packing: Packing, dense: Packing, tokens: int) -> tuple[RowTile, RowTi
     """
     prefetches = _fits_l2(packing, 64) and _fits_l2(dense, 64)
     is_heavy = packing.block_bytes > 0 or packing.element == "nf4"
-    tile = RowTile(64, 16 if is_heavy else 32, 8, prefetches=prefetches)
-    tile = replace(tile, rereads=tokens > 4 and not packing.block_bytes)
+    rereads = tokens > 4 and not packing.block_bytes
+    tile = RowTile(64, 16 if is_heavy else 32, 8, prefetches=prefetches, rereads=rereads)
     dense_tile = replace(tile, tokens=2 if tokens in (2, 4) and dense.rows else 1)
     if not is_heavy and packing.columns == 64 * packing.chunk:
         tile = replace(tile, ahead=2, prefetches=False)  # a prefetch would hold up its own loads
